@@ -1,0 +1,17 @@
+"""Tool calls from a local model's raw text. Only the names exported here are a public API."""
+
+from proxy.errors import ProxyError
+from proxy.events import ArgumentsDelta, CallStart, Event, Reasoning, Repair, Text, ToolCall
+from proxy.parsing.parser import Parser
+
+__all__ = [
+    "ArgumentsDelta",
+    "CallStart",
+    "Event",
+    "Parser",
+    "ProxyError",
+    "Reasoning",
+    "Repair",
+    "Text",
+    "ToolCall",
+]

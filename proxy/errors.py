@@ -1,0 +1,48 @@
+"""Every error that is the user's to act on. Each message is one line that names the cause."""
+
+
+class ProxyError(Exception):
+    """Base of the errors that are shown without a traceback."""
+
+
+class FormatError(ProxyError):
+    """A format is unknown, or its grammar file has a mistake."""
+
+
+class InputError(ProxyError):
+    """A file or value that the user gave cannot be read."""
+
+
+class ModelError(ProxyError):
+    """A model cannot be found, converted, loaded or run."""
+
+
+class UpstreamError(ProxyError):
+    """The upstream server cannot be reached, is too slow, or failed."""
+
+    def __init__(self, message: str, status: int = 502) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class TemplateError(ProxyError):
+    """A chat template cannot be compiled or rendered."""
+
+
+class RequestError(ProxyError):
+    """A request cannot be served as it stands. `param` names the field."""
+
+    status = 400
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class ContextOverflowError(RequestError):
+    """The prompt leaves no room to answer. Clients match this wording to compact their history."""
+
+    def __init__(self, tokens: int, limit: int) -> None:
+        message = f"prompt is too long: {tokens} tokens > {limit} maximum"
+        super().__init__(message, "messages", "context_length_exceeded")

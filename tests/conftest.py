@@ -1,0 +1,39 @@
+import sys
+
+import pytest
+
+from proxy.cli import main
+from proxy.models.hub import HubError
+from proxy.models.resolve import resolve
+from proxy.settings import CACHE_DIR
+from tests.tiny import write_model
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("tiny") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def small():
+    try:
+        return resolve("HuggingFaceTB/SmolLM2-135M-Instruct", CACHE_DIR).path
+    except HubError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def command(monkeypatch, capfd, tmp_path):
+    """Runs the command line in a scratch folder. Gives its exit status and all that it printed."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["toolcall-proxy", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            main()
+        code = end.value.code or 0
+        out, err = capfd.readouterr()
+        return (1, code) if isinstance(code, str) else (code, out if not code else out + err)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("proxy.cli._start_logging", lambda: None)
+    return run
