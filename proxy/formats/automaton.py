@@ -1,0 +1,197 @@
+"""A grammar's rules as states, each of which knows what may come next and what may be missing.
+
+A state is the set of ways in which the rules can go on. States are built when first reached, so
+rules may nest, and no grammar has conflicts to resolve.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from proxy.formats.rules import (
+    ARGUMENT_LISTS,
+    CallObject,
+    Choice,
+    Kind,
+    Marker,
+    Node,
+    Repeat,
+    Rule,
+    Sequence,
+    Slot,
+    Space,
+    Tolerated,
+    is_tag,
+)
+
+END_OF_CALL = "end of call"
+"""The note on the way out of the rule `call`. Every other note is the name of a repair."""
+
+_Rest = tuple[Node | str, ...]
+_Leaf = Marker | Slot | CallObject
+_Way = tuple[_Leaf | None, _Rest, frozenset[str]]
+
+_MAY_BE_MISSING = (*ARGUMENT_LISTS, Kind.END_KEY, Kind.INDEX, Kind.ORDINAL, Kind.ID)
+_MAX_MISSING = 8
+_MAX_SURVEYED = 300
+
+
+@dataclass(frozen=True)
+class Edge:
+    """One step. `notes` are those that every way of taking it passes first."""
+
+    leaf: _Leaf
+    target: "State"
+    notes: frozenset[str]
+
+
+Path = tuple[Edge, ...]
+
+
+class State:
+    def __init__(self, automaton: "Automaton", ways: list[_Way]) -> None:
+        self._automaton = automaton
+        self._ways = ways
+        self.accepting = any(leaf is None for leaf, _, _ in ways)
+        self.ends_call = all(END_OF_CALL in notes for _, _, notes in ways)
+
+    @cached_property
+    def edges(self) -> list[Edge]:
+        groups: dict[object, list[tuple[_Leaf, _Rest, frozenset[str]]]] = {}
+        for leaf, rest, notes in self._ways:
+            if isinstance(leaf, Marker):
+                groups.setdefault(leaf.text, []).append((leaf, rest, notes))
+            elif leaf is not None:
+                key = leaf.kind if isinstance(leaf, Slot) else CallObject
+                groups.setdefault(key, []).append((leaf, rest, notes))
+        edges = []
+        for group in groups.values():
+            shared = frozenset.intersection(*(notes for _, _, notes in group))
+            # A repair that only some ways have passed stays with them, and counts if they win.
+            rests = [(*sorted(notes - shared - {END_OF_CALL}), *rest) for _, rest, notes in group]
+            edges.append(Edge(group[0][0], self._automaton.state(rests), shared))
+        return edges
+
+    @cached_property
+    def markers(self) -> dict[str, Edge]:
+        """The markers that go on from here. One that begins a new block or message does not."""
+        automaton = self._automaton
+        found = {edge.leaf.text: edge for edge in self.edges if isinstance(edge.leaf, Marker)}
+        if self.accepting and self is not automaton.start:
+            fresh = {*automaton.start.markers, *automaton.frames}
+            return {text: edge for text, edge in found.items() if text not in fresh}
+        return found
+
+    @cached_property
+    def slots(self) -> dict[Kind, Edge]:
+        return {edge.leaf.kind: edge for edge in self.edges if isinstance(edge.leaf, Slot)}
+
+    @cached_property
+    def object(self) -> Edge | None:
+        return next((edge for edge in self.edges if isinstance(edge.leaf, CallObject)), None)
+
+    @property
+    def names_next(self) -> bool:
+        return self.object is not None or Kind.NAME in self.slots or Kind.RECIPIENT in self.slots
+
+    @cached_property
+    def repairs(self) -> dict[str, Path]:
+        """For each tag that fits only once something is supplied: the shortest way through it."""
+        found: dict[str, Path] = {}
+        for path, state in self.reachable(_MAY_BE_MISSING):
+            for text, edge in state.markers.items():
+                if text not in self.markers and is_tag(text):
+                    found.setdefault(text, (*path, edge))
+        return found
+
+    @cached_property
+    def ending(self) -> Path | None:
+        """The shortest run of missing parts after which the block is complete."""
+        return next((p for p, state in self.reachable(_MAY_BE_MISSING) if state.accepting), None)
+
+    @cached_property
+    def leads_to_name(self) -> bool:
+        return any(state.names_next for _, state in self.reachable((Kind.ID,)))
+
+    def reachable(self, kinds: tuple[Kind, ...] = ()) -> Iterator[tuple[Path, "State"]]:
+        """This state and those behind markers and the given slots, nearest first."""
+        queue: deque[tuple[Path, State]] = deque([((), self)])
+        seen = {self}
+        while queue:
+            path, state = queue.popleft()
+            yield path, state
+            slots = [edge for kind, edge in state.slots.items() if kind in kinds]
+            for edge in [*state.markers.values(), *slots]:
+                if edge.target not in seen and len(path) < _MAX_MISSING:
+                    seen.add(edge.target)
+                    queue.append(((*path, edge), edge.target))
+
+
+class Automaton:
+    def __init__(self, rules: dict[str, Node], frames: tuple[str, ...]) -> None:
+        self._rules = rules
+        self._states: dict[frozenset[_Rest], State] = {}
+        self._loops: dict[Repeat, Repeat] = {}
+        self.frames = frozenset(frame.strip() for frame in frames)
+        self.start = self.state([(Rule("start"),)])
+
+    def state(self, rests: list[_Rest]) -> State:
+        key = frozenset(rests)
+        if key not in self._states:
+            ways = (way for rest in rests for way in self._expand(rest, frozenset()))
+            self._states[key] = State(self, list(dict.fromkeys(ways)))
+        return self._states[key]
+
+    @cached_property
+    def openers(self) -> frozenset[str]:
+        """The tags that stand before a call's name."""
+        return frozenset(
+            text
+            for _, state in self.start.reachable((Kind.ID, Kind.RECIPIENT))
+            for text, edge in state.markers.items()
+            if is_tag(text) and edge.target.leads_to_name and not edge.target.accepting
+            if state is self.start or not state.accepting
+        )
+
+    @cached_property
+    def closers(self) -> frozenset[str]:
+        """The tags after which only other markers are needed to end the block."""
+        states, found = [self.start], set()
+        for state in states:
+            for edge in state.edges:
+                if edge.target not in states and len(states) < _MAX_SURVEYED:
+                    states.append(edge.target)
+            for text, edge in state.markers.items():
+                ends = (after.accepting for _, after in edge.target.reachable((Kind.END_KEY,)))
+                if is_tag(text) and any(ends):
+                    found.add(text)
+        return frozenset(found) - self.openers
+
+    def _expand(self, rest: _Rest, notes: frozenset[str]) -> Iterator[_Way]:
+        if not rest:
+            yield None, (), notes
+            return
+        head, tail = rest[0], rest[1:]
+        match head:
+            case str():
+                yield from self._expand(tail, notes | {head})
+            case Space():
+                yield from self._expand(tail, notes)
+            case Sequence(items):
+                yield from self._expand((*items, *tail), notes)
+            case Choice(options):
+                for option in options:
+                    yield from self._expand((option, *tail), notes)
+            case Repeat(item, least):
+                loop = self._loops.setdefault(head, Repeat(item, 0)) if least else head
+                yield from self._expand((item, loop, *tail), notes)
+                if not least:
+                    yield from self._expand(tail, notes)
+            case Tolerated(item, repair):
+                yield from self._expand((item, repair, *tail), notes)
+            case Rule(name):
+                leaving = (END_OF_CALL,) if name == "call" else ()
+                yield from self._expand((self._rules[name], *leaving, *tail), notes)
+            case _:
+                yield head, tail, notes

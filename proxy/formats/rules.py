@@ -1,0 +1,132 @@
+"""The parts of a grammar's rules. The parser, the constraint and the writer all walk these."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Kind(Enum):
+    """The terminals that a grammar may `%declare`. docs/formats.md says what each reads."""
+
+    NAME = auto()
+    RECIPIENT = auto()
+    ID = auto()
+    INDEX = auto()
+    ORDINAL = auto()
+    KEY = auto()
+    END_KEY = auto()
+    TYPE = auto()
+    RAW_VALUE = auto()
+    STRING_VALUE = auto()
+    JSON_VALUE = auto()
+    ARGUMENTS = auto()
+    PYTHON_ARGUMENTS = auto()
+    QUOTED_ARGUMENTS = auto()
+    CODE = auto()
+    REASONING = auto()
+    TEXT = auto()
+
+
+VALUES = (Kind.RAW_VALUE, Kind.STRING_VALUE, Kind.JSON_VALUE)
+ARGUMENT_LISTS = (Kind.ARGUMENTS, Kind.PYTHON_ARGUMENTS, Kind.QUOTED_ARGUMENTS)
+
+
+@dataclass(frozen=True, eq=False)
+class Marker:
+    """Literal text, without whitespace at its ends."""
+
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """The usual whitespace at a place where the parser takes any."""
+
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """A declared terminal. Around a raw value, `before` and `after` are framing, not value."""
+
+    kind: Kind
+    before: str = ""
+    after: str = ""
+
+
+@dataclass(frozen=True)
+class Member:
+    """One member of a `CallObject`. Without a key, the tool's name is the key."""
+
+    key: str | None
+    value: Kind | str
+    optional: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class CallObject:
+    """A call written as one JSON object: the rule named `object`."""
+
+    members: tuple[Member, ...]
+
+    def key_of(self, kind: Kind) -> str | None:
+        return next((member.key for member in self.members if member.value is kind), None)
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Sequence:
+    items: "tuple[Node, ...]"
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """The first option is the usual one."""
+
+    options: "tuple[Node, ...]"
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    item: "Node"
+    least: int
+
+
+@dataclass(frozen=True, eq=False)
+class Tolerated:
+    """An alternative with an alias: it is read and reported as that repair, and never written."""
+
+    item: "Node"
+    repair: str
+
+
+Node = Marker | Space | Slot | CallObject | Rule | Sequence | Choice | Repeat | Tolerated
+
+_TAG = re.compile(r"<[^\s<>]{2}|\[/?[A-Z_]{3}")
+
+
+def is_tag(marker: str) -> bool:
+    """Whether a marker is markup, as opposed to prose or punctuation."""
+    return _TAG.search(marker) is not None
+
+
+def walk(node: Node, rules: dict[str, Node], seen: set[str] | None = None) -> Iterator[Node]:
+    """Every node at or under `node`, entering each rule once."""
+    seen = set() if seen is None else seen
+    yield node
+    children: tuple[Node, ...] = ()
+    match node:
+        case Sequence(items) | Choice(items):
+            children = items
+        case Repeat(item) | Tolerated(item):
+            children = (item,)
+        case Rule(name) if name not in seen:
+            seen.add(name)
+            children = (rules[name],)
+    for child in children:
+        yield from walk(child, rules, seen)

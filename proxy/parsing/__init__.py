@@ -1,0 +1,1 @@
+"""Text in, events out: no I/O, no clock, no model names."""

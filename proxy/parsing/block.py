@@ -1,0 +1,385 @@
+"""One attempt to read a block of calls by one grammar, supplying and dropping markers as needed."""
+
+import html
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from proxy.events import Repair, ToolCall
+from proxy.formats.automaton import END_OF_CALL, Edge, Path, State
+from proxy.formats.rules import ARGUMENT_LISTS, VALUES, CallObject, Kind, Marker, Slot, is_tag
+from proxy.parsing.calls import OpenCall
+from proxy.parsing.entries import Entry, is_prose
+from proxy.parsing.envelope import ObjectReader, read_arguments
+from proxy.parsing.names import NAME, Toolbox
+from proxy.parsing.raw import RawReader
+from proxy.parsing.source import SPACE, Markers, Reading, Source, Unreadable, markers
+from proxy.parsing.strings import escape
+from proxy.parsing.values import Dialect
+from proxy.parsing.words import read_name, read_word, watched
+
+_WORDS = (Kind.KEY, Kind.END_KEY, Kind.TYPE, Kind.ID, Kind.INDEX, Kind.ORDINAL)
+_OPENS_LIST = {Kind.ARGUMENTS: '{"', Kind.PYTHON_ARGUMENTS: "(", Kind.QUOTED_ARGUMENTS: "{("}
+_ANYTHING = re.compile(r"(?s).*")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a block needs to know of the turn around it."""
+
+    source: Source
+    toolbox: Toolbox
+    closers: frozenset[str]
+    """Every family's closers: the markers that may be dropped as strays."""
+    stream: bool = False
+    walls: frozenset[str] = frozenset()
+
+
+class Block:
+    """`marked`: more than punctuation says that this is a call. `sure`: it is one, if it ends."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        entry: Entry,
+        on_call: Callable[["Block"], None],
+        *,
+        opened: bool = False,
+    ) -> None:
+        """With `opened`, the model's own opener stands before the cursor."""
+        self.entry = entry
+        self.start = self.checkpoint = setting.source.position
+        self.marked = opened
+        self.sure = self.cut = self.named = False
+        self.call: OpenCall | None = None
+        self.finished: list[Repair | ToolCall] = []
+        self.count = 0
+        self._setting = setting
+        self._source = setting.source
+        self._format = entry.format
+        self._state = entry.state
+        self._on_call = on_call
+        self._trusted = opened
+        self._tagged = False
+        self._previous = ""
+        self._notes: list[tuple[str, str]] = []
+        self._after_value = False
+        self._object_state: State | None = None
+        self._before_comma: State | None = None
+        if not entry.own:
+            self._note("format-drift", f"the call was read as {entry.format.name}")
+        elif entry.lost:
+            self._note("missing-open-tag", f"supplied {entry.lost!r}")
+
+    def read(self) -> Reading[None]:
+        """Raises `Unreadable` where the text stops being this block. Finished calls stand."""
+        try:
+            while (yield from self._step()):
+                if self._state.accepting and self.call is None:
+                    self.checkpoint = self._source.position
+        except Unreadable:
+            wanted = watched(self._state, self._setting.closers | {self._format.quote})
+            self.cut = (yield from self._source.dangling(wanted)) and self._source.ended == "length"
+            raise
+        self.finished += [Repair(*note) for note in self._notes]
+
+    def _step(self) -> Reading[bool]:
+        source, state = self._source, self._state
+        if state.accepting and not (state.markers or state.object):
+            return self._end(())
+        start = source.position
+        value = next((edge for kind, edge in state.slots.items() if kind in VALUES), None)
+        if value and not state.markers:
+            return (yield from self._raw(value))
+        character = yield from source.run(SPACE)
+        also = frozenset(value.target.markers) if value else self._setting.closers
+        wanted = watched(state, also | {self._previous} if is_tag(self._previous) else also)
+        marker = yield from source.match(wanted)
+        if marker in state.markers:
+            return self._take(marker, (state.markers[marker],))
+        if value:
+            source.seek(start)
+            return (yield from self._raw(value))
+        if state.accepting and not (state.object and character == "{"):
+            source.seek(start)
+            return self._end(())
+        if marker in state.repairs and self._may_supply(state.repairs[marker]):
+            return self._take(marker, state.repairs[marker])
+        if marker and (marker == self._previous or (self.named and marker not in state.repairs)):
+            if not (yield from source.dangling(watched(state))):
+                return self._drop(marker)
+        if character and (yield from self._read_slot(character)):
+            return True
+        if (yield from source.dangling(watched(state, self._format.automaton.closers))):
+            return (yield from self._end_early(start))
+        if character in ("}", "]") and self.named and self._between_values:
+            if self._previous == "," and self._before_comma:
+                self._state, self._previous = self._before_comma, ""
+                return True
+            return self._drop(character)
+        trusted = self._tagged or (self._trusted and self.has_object)
+        if trusted and not marker and (yield from self._find_slot(start)):
+            return True
+        return (yield from self._end_early(start))
+
+    def _find_slot(self, start: int) -> Reading[bool]:
+        """Supply the markers before something that can only be the next part of the call."""
+        source, here = self._source, self._source.position
+        character = yield from source.peek()
+        if self._object_state and self._between_values:
+            source.skip(character if character in ",;" else "")
+            if (yield from source.run(SPACE)) == "{":
+                self._note("parallel-calls", "a second call stood in the same wrapper")
+                self._finish_call()
+                self._state = self._object_state
+                return True
+            source.seek(here)
+        word = yield from source.take(NAME)
+        following = yield from source.run(SPACE)
+        source.seek(here)
+        for path, state in self._state.reachable():
+            for kind, edge in state.slots.items() if path else ():
+                if self._fits(kind, character, word, following):
+                    if isinstance(edge.leaf, Slot) and edge.leaf.before:
+                        source.seek(start)
+                    self._note("missing-inner-tag", f"supplied {_spelled(path)!r}")
+                    for step in path:
+                        self._supply(step)
+                    return True
+        return False
+
+    def _fits(self, kind: Kind, character: str, word: str, following: str) -> bool:
+        if kind is Kind.NAME:
+            return following in "<[{(" and self._setting.toolbox.resolve(word)[0] is not None
+        if kind is Kind.KEY:
+            return bool(self.call and word in self.call.missing and following == "<")
+        return kind is Kind.RAW_VALUE or character in _OPENS_LIST.get(kind, "").replace('"', "")
+
+    @property
+    def has_object(self) -> bool:
+        return self._object_state is not None
+
+    @property
+    def _between_values(self) -> bool:
+        return self.call is None or self.call.has_arguments
+
+    def _may_supply(self, path: Path) -> bool:
+        """Only once this is known to be a call. Arguments count as left out only before a closer."""
+        if _skips_list(path) and _spelled(path[-1:]) not in self._setting.closers:
+            return bool(self.call and self.call.may_end_early and len(path) == 2)
+        return self.named or (self._tagged and not path[-1].target.accepting)
+
+    def _drop(self, text: str) -> bool:
+        self._source.skip(text)
+        self._note("stray-tag", f"dropped {text!r}")
+        return True
+
+    def _end_early(self, start: int) -> Reading[bool]:
+        """Supply the block's ending, if what was read visibly ended."""
+        source, path = self._source, self._state.ending
+        at_end = yield from source.dangling(watched(self._state, self._format.automaton.closers))
+        if path is None or not self.named or (at_end and source.ended == "length"):
+            raise Unreadable
+        call = self.call
+        if call and not (call.has_arguments or (at_end and self.marked and call.may_end_early)):
+            raise Unreadable
+        if at_end and self._previous in (",", ";"):
+            raise Unreadable
+        if at_end:
+            source.skip_rest()
+        elif (yield from source.peek()) in ',"{(':
+            raise Unreadable  # more of the call was to come
+        else:
+            source.seek(start)
+        self._note("missing-close-tag", f"supplied {_spelled(path)!r}")
+        return self._end(path)
+
+    def _end(self, path: Path) -> bool:
+        for edge in path:
+            self._supply(edge)
+        self._finish_call()
+        return False
+
+    def _take(self, marker: str, path: Path) -> bool:
+        if len(path) > 1:
+            kind = "zero-arguments" if _skips_list(path) else "missing-inner-tag"
+            self._note(
+                kind, f"supplied {_spelled(path[:-1]) or 'an empty list'!r} before {marker!r}"
+            )
+        for edge in path[:-1]:
+            self._supply(edge)
+        self._source.skip(marker)
+        tag = is_tag(marker)
+        self._trusted |= self.entry.native and (tag or is_prose(marker))
+        self.marked |= tag or self._trusted
+        self._tagged |= tag
+        opens = tag and marker not in self._format.shared_markers
+        self.sure |= (opens and self.entry.native) or (self.named and self.marked)
+        self._previous, self._before_comma = marker, self._state
+        self._enter(path[-1])
+        self._leave(path[-1])
+        if self._tagged and self.entry.native and Kind.NAME in self._state.slots:
+            self.sure |= marker not in self._format.automaton.frames
+        return True
+
+    def _supply(self, edge: Edge) -> None:
+        self._enter(edge)
+        if isinstance(edge.leaf, Slot) and edge.leaf.kind is Kind.END_KEY:
+            self._end_key()
+        self._leave(edge)
+
+    def _enter(self, edge: Edge) -> None:
+        for note in sorted(edge.notes - {END_OF_CALL}):
+            self._note(note, "")
+        if END_OF_CALL in edge.notes:
+            self._finish_call()
+
+    def _leave(self, edge: Edge) -> None:
+        self._state = edge.target
+        if edge.target.ends_call:
+            self._finish_call()
+
+    def _read_slot(self, character: str) -> Reading[bool]:
+        source, state = self._source, self._state
+        if state.object and character == "{":
+            assert isinstance(state.object.leaf, CallObject)
+            self._enter(state.object)
+            self._object_state = state
+            dialect = Dialect(closers=self._closers(state.object.target))
+            strict = not self.marked
+            yield from ObjectReader(
+                source, dialect, state.object.leaf, self._begin, strict=strict
+            ).read()
+            self._previous = ""
+            self._leave(state.object)
+            return True
+        for kind, edge in state.slots.items():
+            if character not in _OPENS_LIST.get(kind, character):
+                continue
+            if kind in (Kind.NAME, Kind.RECIPIENT) and character in "{[]}<":
+                continue
+            if kind is Kind.ID and not (self.marked or self.named):
+                continue  # any word of the answer would fit
+            self._enter(edge)
+            if kind in (Kind.NAME, Kind.RECIPIENT):
+                name = yield from read_name(source, edge.target, self._setting.toolbox)
+                if kind is Kind.NAME:
+                    self._begin(name)
+            elif kind in _WORDS:
+                self._use_word(kind, (yield from read_word(source, kind, edge.target)))
+            elif kind is Kind.CODE:
+                yield from self._code(character)
+            else:
+                yield from self._argument_list(kind, edge.target)
+            self._previous = ""
+            self._leave(edge)
+            return True
+        return False
+
+    def _begin(self, name: str) -> OpenCall:
+        self._finish_call()
+        call = OpenCall(name, self._setting.toolbox)
+        if not name.strip() or not (call.tool or self._trusted):
+            raise Unreadable
+        self.call, self.named = call, True
+        self.sure |= self.has_object and call.tool is not None
+        return call
+
+    def _open_call(self) -> OpenCall:
+        if self.call is None:
+            raise Unreadable
+        return self.call
+
+    def _use_word(self, kind: Kind, word: str) -> None:
+        if kind is Kind.KEY:
+            call = self._open_call()
+            if word not in call.value_schema.keys and html.unescape(word) in call.value_schema.keys:
+                word = html.unescape(word)
+            call.open_value(word, self._format.item)
+        elif kind is Kind.END_KEY:
+            self._end_key()
+
+    def _end_key(self) -> None:
+        if not self._after_value:
+            self._open_call().close_value()
+        self._after_value = False
+
+    def _raw(self, edge: Edge) -> Reading[bool]:
+        call, setting = self._open_call(), self._setting
+        self._enter(edge)
+        reader = RawReader(self._source, self._format.automaton, edge, call, setting.walls)
+        yield from reader.read(stream=setting.stream, nested=bool(self._format.item))
+        call.close_value()
+        self._after_value, self._previous = True, ""
+        self._leave(edge)
+        return True
+
+    def _argument_list(self, kind: Kind, after: State) -> Reading[None]:
+        source, call = self._source, self._open_call()
+        # A format without markers has only its name and bracket to say that this is a call.
+        self.marked |= self.entry.native and call.tool is not None
+        self.sure |= self.entry.own or self.marked
+        quote = self._format.quote if kind is Kind.QUOTED_ARGUMENTS else ""
+        dialect = Dialect(kind is Kind.PYTHON_ARGUMENTS, quote, self._closers(after))
+        yield from read_arguments(source, dialect, call)
+        if after.accepting and "," not in after.markers:
+            end = source.position
+            if (yield from source.run(SPACE)) == "," and (yield from self._key_follows()):
+                raise Unreadable  # the bracket closed too early
+            source.seek(end)
+
+    def _key_follows(self) -> Reading[bool]:
+        self._source.at += 1
+        return (yield from self._source.run(SPACE)) == '"'
+
+    def _code(self, first: str) -> Reading[None]:
+        """Source code to the end of the turn, or the arguments of the tool that runs it."""
+        source = self._source
+        self._trusted = False
+        if not self.entry.own:
+            raise Unreadable
+        call = self._begin(self._format.code_tool)
+        if first == "{":
+            return (yield from read_arguments(source, Dialect(), call))
+        call.open_value(next(iter(call.schema.keys), "code"))
+        call.write('"')
+        yield from source.run(_ANYTHING, lambda text: call.write(escape(text)))
+        if source.ended == "length":
+            raise Unreadable
+        call.write('"')
+        call.close_value()
+
+    def _closers(self, after: State) -> Markers:
+        tags = (text for text in (*after.markers, *after.repairs) if len(text) > 2)
+        return markers(
+            tags, self._setting.walls, () if self._format.quote else self._setting.closers
+        )
+
+    def _note(self, kind: str, detail: str) -> None:
+        if self.call:
+            self.call.note(kind, detail)
+        elif (kind, detail) not in self._notes:
+            self._notes.append((kind, detail))
+
+    def _finish_call(self) -> None:
+        call = self.call
+        if call is None:
+            return
+        arguments = call.close()
+        for note in self._notes:
+            call.note(*note)
+        self._notes.clear()
+        if call.tool or call.name != self._format.no_call:
+            self.finished += [*call.repairs, ToolCall(call.name, arguments)]
+            self.count += 1
+        self.checkpoint = self._source.position
+        self._on_call(self)
+        self.call = None
+
+
+def _spelled(path: Path) -> str:
+    return "".join(edge.leaf.text for edge in path if isinstance(edge.leaf, Marker))
+
+
+def _skips_list(path: Path) -> bool:
+    return any(isinstance(edge.leaf, Slot) and edge.leaf.kind in ARGUMENT_LISTS for edge in path)

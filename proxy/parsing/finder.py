@@ -1,0 +1,339 @@
+"""Which reading of a possible call counts: the repair policy, one candidate after another."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from proxy.events import ArgumentsDelta, CallStart, Event, Repair, ToolCall
+from proxy.formats import Format
+from proxy.formats.rules import is_tag
+from proxy.parsing.block import Block, Setting
+from proxy.parsing.calls import OpenCall
+from proxy.parsing.entries import Entry, entries_of
+from proxy.parsing.names import Toolbox
+from proxy.parsing.prose import RUNS
+from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
+
+_FENCES = markers(["```", "~~~"])
+_LABEL = re.compile(r"[^\n`{\[<]*")
+_SHOWN = 200
+
+
+@dataclass
+class Found:
+    """The outcome at one place. Without blocks, the text up to the cursor is no call."""
+
+    blocks: list[Block] = field(default_factory=list)
+    repairs: list[Repair] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The block that the parser is sure of. `native`: it began as the model's format says."""
+
+    start: int
+    native: bool
+    call: OpenCall | None
+
+    @property
+    def mended(self) -> bool:
+        """Whether a marker had to be supplied inside the open call."""
+        return bool(self.call and any(r.kind == "missing-inner-tag" for r in self.call.repairs))
+
+
+class CallFinder:
+    def __init__(
+        self,
+        source: Source,
+        format: Format,
+        toolbox: Toolbox,
+        emit: Callable[[Event], None],
+        *,
+        stream: bool,
+    ) -> None:
+        self._source = source
+        self._format = format
+        self._entries = entries_of(format)
+        self._emit = emit
+        self._setting = Setting(source, toolbox, self._entries.closers, stream)
+        self._strays = markers(self._entries.closers, "}]")
+        self._live: Block | None = None
+        self._direct = False
+        self._start = 0
+        self._streamed: tuple[OpenCall, int] | None = None
+        self.triggers = markers(self._entries.by_trigger)
+        self.line_openers = markers(
+            lead + name for lead in self._entries.line_openers for name in toolbox.by_name
+        )
+        self.drafting = False
+        """Whether a possible call inside reasoning is being read."""
+        self.closed_at = 0
+        """Where the reasoning closed after such a call, while the end of the turn is awaited."""
+        self.starts: list[int] = []
+        """For each event that `is_attempt`, where its block began."""
+
+    @property
+    def opening(self) -> Opening | None:
+        block = self._live
+        if not block or not block.sure or self._setting.walls:
+            return None
+        if not block.marked and block.call and not block.call.in_arguments:
+            return None  # JSON with a tool's name may still be data
+        native = block.entry.native and block.start == self._start
+        return Opening(self._start, native, block.call)
+
+    def marked(self, trigger: str) -> Reading[bool]:
+        """At a trigger in the answer. If it is no call, the cursor ends where text resumes."""
+        self._start = self._source.position
+        found = yield from self._at_trigger(trigger, direct=True)
+        return (yield from self._deliver(found))
+
+    def unmarked(self, *, first: bool, opened: bool) -> Reading[bool]:
+        """Where an answer or a message begins. Only the `first` may be bare or fenced JSON."""
+        source = self._source
+        start = self._start = source.position
+        if (yield from source.match(_FENCES)):
+            found = (yield from self._fenced()) if first else Found()
+        else:
+            found = yield from self._bare(direct=True, opened=opened, whole=first)
+            if found.blocks and not found.blocks[0].marked:
+                if not found.blocks[0].entry.native:
+                    found.repairs.append(Repair("bare-json-call", "the whole answer was a call"))
+                yield from self._more_blocks(found, bare=True)
+                if not (yield from self._turn_ends(found)):
+                    found = Found()
+        if not found.blocks:
+            source.seek(start)
+            found = Found()
+        return (yield from self._deliver(found))
+
+    def in_reasoning(self, trigger: str) -> Reading[bool]:
+        """At a trigger in reasoning. It counts only if the turn ends on it."""
+        source, plain = self._source, self._setting
+        closers = frozenset(closer.strip() for closer in self._format.reasoning.closers)
+        start = self._start = source.position
+        self._setting, self.drafting = replace(plain, walls=closers, stream=False), True
+        found = yield from self._at_trigger(trigger, direct=False)
+        if found.blocks:
+            yield from self._more_blocks(found, bare=False)
+        self._setting = plain
+        end = source.position
+        if any(block.count for block in found.blocks):
+            yield from source.run(SPACE)
+            if closer := (yield from source.match(markers(closers))):
+                source.skip(closer)
+                self.closed_at = source.position
+            if not (yield from source.run(SPACE)) and source.ended == "stop":
+                found.repairs.append(Repair("call-in-reasoning", "the turn ended on this call"))
+                return (yield from self._deliver(found))
+        self.drafting, self.closed_at = False, 0
+        source.seek(end if found.blocks or not source.can_replay else start)
+        return False
+
+    def stream(self) -> None:
+        """Emit what the open call has gained."""
+        block = self._live
+        if not block or not block.call or not (self._direct and block.sure and block.marked):
+            return
+        call = block.call
+        if len(call.pieces) == 1:
+            return  # a name alone may still turn out to belong to another reading
+        if self._streamed is None or self._streamed[0] is not call:
+            self._emit(CallStart(call.name))
+            self._streamed = (call, 0)
+        if text := "".join(call.pieces[self._streamed[1] :]):
+            self._emit(ArgumentsDelta(text))
+        self._streamed = (call, len(call.pieces))
+
+    def _at_trigger(self, trigger: str, *, direct: bool) -> Reading[Found]:
+        source = self._source
+        start = resume = source.position
+        failed: list[Block] = []
+        for entry in self._entries.by_trigger[trigger]:
+            block = yield from self._attempt(entry, direct=direct, failed=failed)
+            if block and block.marked:
+                return Found([block])
+            if not source.can_replay:
+                break
+            source.seek(start)
+        else:
+            if is_tag(trigger) and trigger in self._format.automaton.start.markers:
+                if (found := (yield from self._wrapped(trigger))).blocks:
+                    return found
+            # What a broken call had read is its own: a call quoted in its values must not come out.
+            resume = max(
+                (b.checkpoint for b in failed if b.call and b.sure and b.marked), default=start
+            )
+            source.seek(resume)
+        if any(block.sure and block.call and block.marked for block in failed):
+            return Found([], [Repair("unparseable-call", "a broken call was returned as text")])
+        return Found()
+
+    def _wrapped(self, opener: str) -> Reading[Found]:
+        """The model's own opener around another family's body, a fence, or itself again."""
+        source = self._source
+        source.skip(opener)
+        yield from source.run(SPACE)
+        fence = yield from self._open_fence()
+        start = source.position
+        trigger = yield from source.match(self.triggers)
+        candidates = self._entries.by_trigger.get(trigger, []) + self._entries.bare[-1:]
+        for entry in candidates:
+            if block := (yield from self._attempt(entry, opened=entry is candidates[-1])):
+                if fence:
+                    yield from self._close_fence(fence)
+                return Found([block], [Repair("format-drift", f"another body stood in {opener!r}")])
+            source.seek(start)
+        return Found()
+
+    def _bare(self, *, direct: bool, opened: bool, whole: bool) -> Reading[Found]:
+        start = self._source.position
+        for entry in self._entries.bare:
+            block = yield from self._attempt(entry, direct=direct, opened=opened and entry.native)
+            if block and (block.marked or (whole and _may_go_unmarked(block))):
+                return Found([block])
+            self._source.seek(start)
+            if not self._source.can_replay:
+                break
+        return Found()
+
+    def _fenced(self) -> Reading[Found]:
+        found = Found([], [Repair("fenced-json-call", "the whole answer was a fenced call")])
+        while fence := (yield from self._open_fence()):
+            before = len(found.blocks)
+            yield from self._more_blocks(found, bare=True)
+            if len(found.blocks) == before or any(block.cut for block in found.blocks):
+                return Found()
+            yield from self._close_fence(fence)
+            yield from self._source.run(SPACE)
+        ends = not (yield from self._source.peek()) and self._source.ended == "stop"
+        return found if ends else Found()
+
+    def _open_fence(self) -> Reading[str]:
+        source = self._source
+        if not (fence := (yield from source.match(_FENCES))):
+            return ""
+        yield from source.run(RUNS[fence[0]])
+        yield from source.take(_LABEL)
+        yield from source.run(SPACE)
+        return fence
+
+    def _close_fence(self, fence: str) -> Reading[None]:
+        yield from self._source.run(SPACE)
+        if (yield from self._source.match(_FENCES)) == fence:
+            yield from self._source.run(RUNS[fence[0]])
+
+    def _more_blocks(self, found: Found, *, bare: bool) -> Reading[None]:
+        """Add the blocks that follow at once. The cursor ends after the last."""
+        source = self._source
+        while True:
+            if found.blocks:
+                yield from self._drop_strays(found)
+            end = source.position
+            more = Found()
+            if (yield from source.run(SPACE)):
+                start = source.position
+                if trigger := (yield from source.match(self.triggers)):
+                    more = yield from self._at_trigger(trigger, direct=False)
+                if bare and not more.blocks:
+                    source.seek(start)
+                    more = yield from self._bare(direct=False, opened=False, whole=True)
+            if not more.blocks:
+                return source.seek(end)
+            found.blocks += more.blocks
+            found.repairs += more.repairs
+
+    def _turn_ends(self, found: Found) -> Reading[bool]:
+        if (yield from self._source.run(SPACE)):
+            return False
+        return self._source.ended == "stop" or found.blocks[0].entry.own
+
+    def _attempt(
+        self,
+        entry: Entry,
+        *,
+        direct: bool = False,
+        opened: bool = False,
+        failed: list[Block] | None = None,
+    ) -> Reading[Block | None]:
+        """With `direct`, calls in the model's own markup go out as soon as each is whole."""
+        source = self._source
+        block = self._live = Block(self._setting, entry, self._on_call, opened=opened)
+        self._direct = direct and entry.own
+        try:
+            yield from block.read()
+        except Unreadable:
+            if block.cut and (block.sure or block.count):
+                source.skip_rest()
+                if block.call or not block.count:
+                    cut = source.slice(block.checkpoint, block.checkpoint + _SHOWN).strip()
+                    block.finished.append(Repair("truncated-call", f"the limit cut {cut!r}"))
+            elif block.count and block.marked:
+                if block.call:
+                    block.finished.append(Repair("unparseable-call", "a later call was broken"))
+                source.seek(block.checkpoint)
+            else:
+                block.checkpoint = source.position
+                if failed is not None:
+                    failed.append(block)
+                return None
+        finally:
+            self._live = None
+        if not block.count and not block.cut:
+            if not (entry.native and block.marked) and not opened:
+                return None
+            block.finished.append(Repair("empty-call-list", "an empty list is no call"))
+        return block
+
+    def _on_call(self, block: Block) -> None:
+        if self._direct and block.marked:
+            if self._setting.stream and block.count:
+                self.stream()
+            self._flush(block)
+
+    def _flush(self, block: Block) -> None:
+        for event in block.finished:
+            self._send(event)
+        block.finished.clear()
+
+    def _send(self, event: Repair | ToolCall) -> None:
+        if is_attempt(event):
+            self.starts.append(self._start)
+        self._emit(event)
+
+    def _deliver(self, found: Found) -> Reading[bool]:
+        for repair in found.repairs:
+            self._send(repair)
+        for block in found.blocks:
+            self._flush(block)
+        if found.blocks:
+            after = Found()
+            yield from self._drop_strays(after)
+            for repair in after.repairs:
+                self._emit(repair)
+        return bool(found.blocks)
+
+    def _drop_strays(self, found: Found) -> Reading[None]:
+        source = self._source
+        while True:
+            end = source.position
+            yield from source.run(SPACE)
+            stray = yield from source.match(self._strays)
+            frames = (*self._format.frames, *self._setting.walls)
+            if not stray or stray in frames or (yield from source.match(self.triggers)):
+                return source.seek(end)
+            source.skip(stray)
+            repair = Repair("stray-tag", f"dropped {stray!r}")
+            if repair not in found.repairs[-8:]:
+                found.repairs.append(repair)
+
+
+def is_attempt(event: Event) -> bool:
+    """Whether the model meant to call here: a call, a broken one, or an empty list."""
+    failed = isinstance(event, Repair) and event.kind in ("empty-call-list", "unparseable-call")
+    return failed or isinstance(event, ToolCall)
+
+
+def _may_go_unmarked(block: Block) -> bool:
+    """JSON may, and so may the model's own list of calls."""
+    return block.has_object or (block.entry.own and "[" in block.entry.state.markers)

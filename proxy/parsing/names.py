@@ -1,0 +1,47 @@
+"""From the name that a model wrote to the name that was declared. Never a fuzzy guess."""
+
+import re
+from collections.abc import Iterable
+
+from proxy.parsing.source import markers
+from proxy.tools import Tool
+
+NAME = re.compile(r"""[^\s<>"'`(){}\[\],;=|]*""")
+
+_PREFIX = re.compile(r"(?i)^(?:functions?|tools?)[_-]?")
+_NAMESPACE = re.compile(r"[.:/]|__")
+_COUNTER = re.compile(r"[:_.#-]\d+$")
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[-_\s]", "", name).casefold()
+
+
+class Toolbox:
+    def __init__(self, tools: Iterable[Tool]) -> None:
+        self.by_name = {tool.name: tool for tool in tools}
+        self.odd_names = markers(name for name in self.by_name if not NAME.fullmatch(name))
+        self._by_fold: dict[str, list[Tool]] = {}
+        for name, tool in self.by_name.items():
+            self._by_fold.setdefault(_folded(name), []).append(tool)
+
+    def resolve(self, written: str) -> tuple[Tool | None, str]:
+        """The one tool that `written` can mean, and the repair that this takes."""
+        if written in self.by_name:
+            return self.by_name[written], ""
+        if len(written) > 400:
+            return None, ""
+        if found := self._by_fold.get(_folded(written)):
+            return (found[0], "wrong-case-name") if len(found) == 1 else (None, "")
+        bare = {written, *(written[cut.end() :] for cut in _NAMESPACE.finditer(written))}
+        if unprefixed := {_PREFIX.sub("", written)} - {written}:
+            bare |= unprefixed | {name.rstrip("0123456789") for name in unprefixed}
+        uncounted = {_COUNTER.sub("", name) for name in bare}
+        # The least cutting that leaves a declared tool decides.
+        for name in sorted(bare | uncounted, key=lambda name: (-len(name), name)):
+            found = (
+                [self.by_name[name]] if name in self.by_name else self._by_fold.get(_folded(name))
+            )
+            if found:
+                return (found[0], "decorated-name") if len(found) == 1 else (None, "")
+        return None, ""

@@ -1,0 +1,193 @@
+"""The model's text as it arrives.
+
+Readers are generators that yield when they need more text. They see characters, never chunks, so
+every split of the same text gives the same result.
+"""
+
+import io
+import re
+from collections.abc import Callable, Generator, Iterable
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from proxy.events import FinishReason
+
+_T = TypeVar("_T")
+Reading = Generator[None, None, _T]
+Sink = Callable[[str], None]
+
+SPACE = re.compile(r"\s*")
+_REPLAYS = 8
+_FREE_REPLAY = 1 << 16
+
+
+class Unreadable(Exception):  # noqa: N818 - an outcome, not an error
+    """The text is not what the reader was asked to read."""
+
+
+class Markers:
+    """A set of strings to look for. The leftmost wins, then the longest."""
+
+    def __init__(self, texts: frozenset[str]) -> None:
+        self.texts = texts
+        self.prefixes = frozenset(text[:end] for text in texts for end in range(1, len(text)))
+        trie: dict[str, Any] = {}
+        for text in sorted(texts):
+            node = trie
+            for character in text:
+                node = node.setdefault(character, {})
+            node[""] = {}
+        self.whole = re.compile(_pattern(trie, "") or "(?!)")
+        self.begun = re.compile(_pattern(trie, r"\Z", root=True) or "(?!)")
+
+
+def _pattern(node: dict[str, Any], cut: str, *, root: bool = False) -> str:
+    """A trie as a regular expression, in which `cut` may stand for the rest of a string."""
+    options = [re.escape(c) + _pattern(child, cut) for c, child in node.items() if c]
+    if options and not root and ("" in node or cut):
+        options.append("" if "" in node else cut)
+    return f"(?:{'|'.join(options)})" if len(options) > 1 else "".join(options)
+
+
+_cached = lru_cache(maxsize=4096)(Markers)
+
+
+def markers(*groups: Iterable[str]) -> Markers:
+    return _cached(frozenset(text for group in groups for text in group if text))
+
+
+class Source:
+    """A cursor in growing text. Only the window `text[at:]` is searched, so work stays linear."""
+
+    def __init__(self, whole: str | None = None) -> None:
+        self.text = ""
+        self.at = 0
+        self.ended: FinishReason | None = None
+        self._base = 0
+        self._store = io.StringIO(newline="")
+        self._furthest = 0
+        self.replayed = 0
+        if whole is not None:
+            self.push(whole)
+            self.ended = "stop"
+
+    def push(self, chunk: str) -> None:
+        self._store.write(chunk)
+        self._base += self.at
+        self.text = self.text[self.at :] + chunk
+        self.at = 0
+
+    @property
+    def position(self) -> int:
+        return self._base + self.at
+
+    @property
+    def size(self) -> int:
+        return self._base + len(self.text)
+
+    @property
+    def can_replay(self) -> bool:
+        """False once the text has been read several times over. Readers then take no chances."""
+        return self.replayed <= _REPLAYS * self._furthest + _FREE_REPLAY
+
+    def slice(self, start: int, end: int) -> str:
+        if start >= self._base:
+            return self.text[start - self._base : end - self._base]
+        self._store.seek(start)
+        text = self._store.read(end - start)
+        self._store.seek(0, io.SEEK_END)
+        return text
+
+    def seek(self, position: int) -> None:
+        self._furthest = max(self._furthest, self.position)
+        self.replayed += max(0, self.position - position)
+        if position < self._base:
+            self.text, self._base = self.slice(position, self.size), position
+        self.at = position - self._base
+
+    def skip(self, text: str) -> None:
+        self.at += len(text)
+
+    def peek(self) -> Reading[str]:
+        """The next character, or nothing at the end."""
+        while self.at == len(self.text):
+            if self.ended:
+                return ""
+            yield
+        return self.text[self.at]
+
+    def run(self, pattern: re.Pattern[str], sink: Sink | None = None) -> Reading[str]:
+        """Pass a run of characters of one class, and peek at the next."""
+        while True:
+            found = pattern.match(self.text, self.at)
+            if found and found.end() > self.at:
+                self.at = found.end()
+                if sink:
+                    sink(found.group())
+            if self.at < len(self.text):
+                return self.text[self.at]
+            if self.ended:
+                return ""
+            yield
+
+    def take(self, pattern: re.Pattern[str], limit: int = 400) -> Reading[str]:
+        """A run of characters of one class, cut at `limit`."""
+        taken = ""
+        while True:
+            found = pattern.match(self.text, self.at, self.at + limit - len(taken))
+            if found:
+                taken += found.group()
+                self.at = found.end()
+            if self.at < len(self.text) or self.ended or len(taken) == limit:
+                return taken
+            yield
+
+    def match(self, wanted: Markers) -> Reading[str]:
+        """The longest of `wanted` at the cursor, which stays where it is."""
+        while not self.ended:
+            if self.at < len(self.text):
+                found = wanted.begun.match(self.text, self.at)
+                if found is None:
+                    return ""
+                if found.end() < len(self.text) or found.group() not in wanted.prefixes:
+                    return found.group()
+            yield
+        found = wanted.whole.match(self.text, self.at)
+        return found.group() if found else ""
+
+    def find(self, wanted: Markers, sink: Sink | None = None) -> Reading[str]:
+        """Move to the next of `wanted`, or to the end. Only a possible marker is held back."""
+        while True:
+            text, at = self.text, self.at
+            found = (wanted.whole if self.ended else wanted.begun).search(text, at)
+            self.at = found.start() if found else len(text)
+            if sink and self.at > at:
+                sink(text[at : self.at])
+            if self.ended:
+                return found.group() if found else ""
+            if found and (found.end() < len(text) or found.group() not in wanted.prefixes):
+                return found.group()
+            yield
+
+    def dangling(self, wanted: Markers) -> Reading[bool]:
+        """Whether all that is left is nothing, or the beginning of one of `wanted`."""
+        while True:
+            rest = self.text[self.at : self.at + 200]
+            if rest and rest not in wanted.prefixes:
+                return False
+            if self.ended:
+                return True
+            yield
+
+    def skip_rest(self) -> None:
+        self.at = len(self.text)
+
+
+def complete(reading: Reading[_T]) -> _T:
+    """The result of a reader on a source that has ended."""
+    try:
+        next(reading)
+    except StopIteration as done:
+        result: _T = done.value
+        return result
+    raise RuntimeError("a reader waited on a source that has ended")

@@ -1,0 +1,110 @@
+"""Quoted strings, rewritten as the inside of a JSON string while they arrive."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+
+from proxy.parsing.source import SPACE, Reading, Sink, Source, Unreadable, markers
+
+_ESCAPE = r"\\[\\bfnrt]|\\u[0-9a-fA-F]{4}"
+_READY = {
+    '"': re.compile(rf'(?:[^"\\\x00-\x1f]++|{_ESCAPE}|\\")*+'),
+    "'": re.compile(rf"""(?:[^'"\\\x00-\x1f]++|{_ESCAPE}|\\")*+"""),
+}
+_HEX = re.compile(r"[0-9a-fA-F]*")
+_DIGITS = {"u": 4, "x": 2, "U": 8}
+_PYTHON_ESCAPES = {"\n": "", "/": "\\/"}
+_TRIPLES = markers(['"""', "'''"])
+
+
+def escape(text: str) -> str:
+    return json.encoder.encode_basestring(text)[1:-1]
+
+
+def read_escaped(
+    source: Source, sink: Sink, mended: Callable[[], None], *, python: bool
+) -> Reading[None]:
+    """A string in either quote. An escape that means nothing keeps its backslash."""
+    quote = source.text[source.at]
+    closer = (python and (yield from source.match(_TRIPLES))) or quote
+    source.skip(closer)
+    ready = _READY[quote].match
+    while True:
+        found = ready(source.text, source.at)
+        if found and found.end() > source.at:
+            source.at = found.end()
+            sink(found.group())
+        if source.at == len(source.text):
+            if source.ended:
+                raise Unreadable
+            yield
+            continue
+        character = source.text[source.at]
+        if character == quote and (closer == quote or (yield from source.match(_TRIPLES))):
+            source.skip(closer)
+            return
+        source.at += 1
+        if character == "\\":
+            sink((yield from _read_escape(source, mended, python=python)))
+        else:
+            if character < " ":
+                mended()
+            sink(escape(character))
+
+
+def _read_escape(source: Source, mended: Callable[[], None], *, python: bool) -> Reading[str]:
+    letter = yield from source.peek()
+    source.skip(letter)
+    if python and letter in _PYTHON_ESCAPES:
+        return escape(_PYTHON_ESCAPES[letter])
+    if letter and letter in '"\\/bfnrt':
+        return "\\" + letter
+    digits = ""
+    if letter == "u" or (python and letter in _DIGITS):
+        digits = yield from source.take(_HEX, _DIGITS[letter])
+        if len(digits) == _DIGITS[letter] and int(digits, 16) <= 0x10FFFF:
+            return "\\u" + digits if letter == "u" else escape(chr(int(digits, 16)))
+    mended()
+    return letter if letter == "'" else escape("\\" + letter + digits)
+
+
+def read_delimited(
+    source: Source,
+    sink: Sink,
+    mended: Callable[[], None],
+    quote: str,
+    keys: Iterable[str],
+    closers: Iterable[str],
+) -> Reading[None]:
+    """A string between two `quote` tokens, with no escapes.
+
+    If the second is lost, the string ends before one of `keys`, or where the call's closer ends
+    the turn.
+    """
+    source.skip(quote)
+    next_keys = {f",{key}:" for key in keys}
+    endings = [plain + "}" + closer for closer in closers for plain in ("", '"', "'")]
+    wanted = markers([quote], next_keys, endings)
+    while marker := (yield from source.find(wanted, lambda text: sink(escape(text)))):
+        start = source.position
+        source.skip(marker)
+        if marker == quote:
+            return
+        if marker not in next_keys:
+            lost = not (yield from source.run(SPACE)) and source.ended == "stop"
+        elif not (lost := (yield from _is_unclosed(source, quote))):
+            wanted = markers([quote])
+        source.seek(start + (marker[0] in "\"'" or not lost))
+        if lost:
+            return mended()
+        sink(escape(marker[0]))
+    raise Unreadable
+
+
+def _is_unclosed(source: Source, quote: str) -> Reading[bool]:
+    """Whether no further quote comes, or the next one opens another string."""
+    if not (yield from source.find(markers([quote]))):
+        return source.ended == "stop"
+    opens = source.slice(source.position - 1, source.position) in ":["
+    source.skip(quote)
+    return opens and (yield from source.run(SPACE)) not in ("", ",", "}", "]")

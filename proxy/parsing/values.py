@@ -1,0 +1,337 @@
+"""JSON, Python literals and custom-quoted literals, rewritten as valid JSON while they arrive.
+
+Writing JSON text rather than Python values keeps each number's spelling, and lets the same code
+serve whole calls and streamed ones.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from proxy.parsing.source import (
+    SPACE,
+    Markers,
+    Reading,
+    Sink,
+    Source,
+    Unreadable,
+    complete,
+    markers,
+)
+from proxy.parsing.strings import escape, read_delimited, read_escaped
+from proxy.schema import Schema, type_of
+
+MAX_DEPTH = 64
+Note = Callable[[str], None]
+
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_LOOSE_NUMBER = re.compile(r"(?:\+|(-))?(0|[1-9][0-9_]*|(?=\.[0-9]))(?:\.([0-9]*))?")
+_CONSTANTS = {"true": "true", "false": "false", "null": "null"}
+_CONSTANTS |= {"True": "true", "False": "false", "None": "null"}
+_WORD = re.compile(r"[\w.+-]*")
+_BARE_KEY = re.compile(r"""[^\n:=,{}()\[\]"'<`]*""")
+_BRACKETS = {"{": "}", "[": "]", "(": ")"}
+_QUOTES = ('"', "'")
+_NO_MARKERS = markers()
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How values are spelled. `closers` are the markers before which a lost bracket is supplied."""
+
+    python: bool = False
+    quote: str = ""
+    closers: Markers = _NO_MARKERS
+
+
+def _ignore(_text: str) -> None:
+    """The sink for text that is only passed over."""
+
+
+class ValueReader:
+    def __init__(
+        self, source: Source, dialect: Dialect, note: Note, *, whole: bool = False
+    ) -> None:
+        """With `whole`, the source is one value, and no lost bracket is supplied at its end."""
+        self._source = source
+        self._dialect = dialect
+        self._note = note
+        self._whole = whole
+        self._quote = markers([dialect.quote])
+        self._depth = 0
+        self._last_was_string = False
+
+    def value(self, schema: Schema, sink: Sink, siblings: tuple[str, ...] = ()) -> Reading[None]:
+        first = yield from self._source.run(SPACE)
+        delimited = bool(self._dialect.quote and (yield from self._source.match(self._quote)))
+        if self._dialect.quote and first in _QUOTES and (yield from self._ends_in_delimiter(first)):
+            self._source.at += 1
+            sink(self._retyped((yield from self._unopened_string()), schema))
+        elif delimited or first in _QUOTES:
+            if schema.allows("string"):
+                sink('"')
+                yield from self._string(sink, siblings, delimited=delimited)
+                sink('"')
+            else:
+                parts: list[str] = []
+                yield from self._string(parts.append, siblings, delimited=delimited)
+                sink(self._retyped(json.loads(f'"{"".join(parts)}"'), schema))
+        elif first == "{":
+            yield from self._object(schema, sink)
+        elif first in _BRACKETS:
+            yield from self._array(schema, sink)
+        else:
+            sink((yield from self._scalar(schema)))
+        self._last_was_string = delimited or first in _QUOTES
+
+    def skip(self) -> Reading[None]:
+        yield from self.value(Schema(), _ignore)
+
+    def string(self) -> Reading[str]:
+        parts: list[str] = []
+        yield from self.value(Schema(), parts.append)
+        if parts[0] != '"':
+            raise Unreadable
+        text: str = json.loads("".join(parts))
+        return text
+
+    def members(self, each: Callable[[str], Reading[None]]) -> Reading[None]:
+        """The brackets at the cursor. `each` gets every key and reads its value."""
+        closer = self._open()
+        first = True
+        while (yield from self._more(closer, first=first)):
+            yield from each((yield from self._key()))
+            first = False
+
+    def _object(self, schema: Schema, sink: Sink) -> Reading[None]:
+        lead = "{"
+
+        def member(key: str) -> Reading[None]:
+            nonlocal lead
+            sink(f'{lead}"{escape(key)}": ')
+            lead = ", "
+            return self.value(schema.member(key), sink, schema.keys)
+
+        yield from self.members(member)
+        sink("{}" if lead == "{" else "}")
+
+    def _array(self, schema: Schema, sink: Sink) -> Reading[None]:
+        closer = self._open()
+        sink("[")
+        count = 0
+        while (yield from self._more(closer, first=not count)):
+            if count:
+                sink(", ")
+            yield from self.value(schema.item(count), sink)
+            count += 1
+        sink("]")
+
+    def _open(self) -> str:
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            raise Unreadable
+        self._source.at += 1
+        return _BRACKETS[self._source.text[self._source.at - 1]]
+
+    def _more(self, closer: str, *, first: bool) -> Reading[bool]:
+        """Whether another member follows. If not, the bracket is passed or supplied."""
+        source = self._source
+        start = source.position
+        character = yield from source.run(SPACE)
+        comma = character == "," and not first
+        if comma:
+            source.at += 1
+            character = yield from source.run(SPACE)
+        if character == closer:
+            source.at += 1
+            if comma:
+                self._foreign()
+        elif comma and character == "{" and closer == "}" and not self._whole:
+            source.seek(start)  # the next object of a list: this one lost its brace
+            self._mended()
+        elif first or comma:
+            return True
+        elif character and character in "}])":
+            # An outer bracket closes this one too, and is left for its owner.
+            if self._whole or (self._depth == 1 and character != "]"):
+                raise Unreadable
+            self._mended()
+        elif (not character and source.ended == "stop" and not self._whole) or (
+            yield from source.match(self._dialect.closers)
+        ):
+            self._mended()
+        elif character == '"' and closer == "}" and self._visibly_apart(start):
+            self._mended()
+            return True
+        else:
+            raise Unreadable
+        self._depth -= 1
+        self._last_was_string = False
+        return False
+
+    def _visibly_apart(self, start: int) -> bool:
+        """Whether a lost comma is the only reading. After a string it may be an inner quote."""
+        return not self._last_was_string or "\n" in self._source.slice(start, self._source.position)
+
+    def _key(self) -> Reading[str]:
+        source = self._source
+        if (yield from source.peek()) in _QUOTES or (yield from source.match(self._quote)):
+            key = yield from self.string()
+        else:
+            key = (yield from source.take(_BARE_KEY)).rstrip()
+            if not key:
+                raise Unreadable
+            if not self._dialect.quote:
+                self._foreign()
+        separator = yield from source.run(SPACE)
+        if separator not in (":", "="):
+            raise Unreadable
+        if separator == "=":
+            self._foreign()
+        source.at += 1
+        return key
+
+    def _string(self, sink: Sink, siblings: tuple[str, ...], *, delimited: bool) -> Reading[None]:
+        source, dialect = self._source, self._dialect
+        if delimited:
+            closers = dialect.closers.texts
+            return read_delimited(source, sink, self._mended, dialect.quote, siblings, closers)
+        if dialect.quote or source.text[source.at] == "'":
+            self._foreign()
+        return read_escaped(source, sink, self._foreign, python=dialect.python)
+
+    def _scalar(self, schema: Schema) -> Reading[str]:
+        source = self._source
+        start = source.position
+        word = yield from source.take(_WORD)
+        if not (yield from source.peek()) and not self._whole and word not in _CONSTANTS:
+            raise Unreadable  # a number that ends with the text may have been cut
+        text = _CONSTANTS.get(word) or _number(word)
+        if self._dialect.quote and (not text or (yield from source.run(SPACE)) not in ",}]"):
+            if not text or not (yield from source.match(self._dialect.closers)):
+                source.seek(start)
+                return self._retyped((yield from self._unopened_string()), schema)
+        only_text = "string" in schema.types and not {"number", "integer"} & schema.types
+        if only_text and (word.isdecimal() or (text and text != "null")):
+            if not (word in _CONSTANTS and "boolean" in schema.types):
+                self._note("wrong-type")
+                return f'"{word}"'
+        if not text:
+            raise Unreadable
+        if text != word and not self._dialect.quote:
+            self._foreign()
+        return text
+
+    def _ends_in_delimiter(self, opener: str) -> Reading[bool]:
+        """Whether a string that a plain quote opens is closed by the format's own."""
+        source, start = self._source, self._source.position
+        source.at += 1
+        closer = yield from source.find(markers([opener, self._dialect.quote]))
+        source.seek(start)
+        return closer == self._dialect.quote
+
+    def _unopened_string(self) -> Reading[str]:
+        """A custom-quoted string that lost its first quote, or both."""
+        source, quote = self._source, self._dialect.quote
+        start = source.position
+        if source.can_replay and (
+            yield from source.find(markers([quote], self._dialect.closers.texts))
+        ):
+            text = source.slice(start, source.position)
+            if (yield from source.match(self._quote)) and not text.endswith((":", "[", ",")):
+                source.skip(quote)
+                self._mended()
+                return text
+        source.seek(start)
+        text = yield from source.take(_BARE_KEY)
+        if not text.strip() or not (yield from source.peek()):
+            raise Unreadable
+        self._mended()
+        return text
+
+    def _retyped(self, text: str, schema: Schema) -> str:
+        return as_declared(text, schema, self._note, self._depth)
+
+    def _foreign(self) -> None:
+        """A spelling that is Python's own, and a slip anywhere else."""
+        if not self._dialect.python:
+            self._mended()
+
+    def _mended(self) -> None:
+        self._note("custom-quoting" if self._dialect.quote else "malformed-json")
+
+
+def _number(word: str) -> str:
+    if _NUMBER.fullmatch(word):
+        return word
+    loose = _LOOSE_NUMBER.fullmatch(word)
+    if not loose:
+        return ""
+    fraction = "" if loose[3] is None else "." + (loose[3] or "0")
+    return (loose[1] or "") + (loose[2].replace("_", "") or "0") + fraction
+
+
+def _literal(text: str, schema: Schema, note: Note, depth: int) -> str | None:
+    """`text` as JSON, if all of it is one literal of a type that the schema allows."""
+    stripped = text.strip()
+    if not stripped or stripped[0] in _QUOTES:
+        return None
+    notes: list[str] = []
+    parts: list[str] = []
+    if stripped[0] in _BRACKETS:
+        source = Source(stripped)
+        python = '"' not in stripped.partition("'")[0]
+        reader = ValueReader(source, Dialect(python), notes.append, whole=True)
+        reader._depth = depth
+        try:
+            complete(reader.value(schema, parts.append))
+        except Unreadable:
+            return None
+        if source.position < source.size or (stripped[0] == "(" and "," not in stripped):
+            return None
+        kind = "object" if stripped[0] == "{" else "array"
+    elif stripped in _CONSTANTS or (len(stripped) < 400 and _NUMBER.fullmatch(stripped)):
+        parts.append(_CONSTANTS.get(stripped, stripped))
+        value = json.loads(parts[0])
+        kind = "integer" if isinstance(value, float) and value.is_integer() else type_of(value)
+    else:
+        return None
+    if not schema.allows(kind) and not (kind == "integer" and schema.allows("number")):
+        return None
+    for repair in notes:
+        note(repair)
+    return "".join(parts)
+
+
+def as_declared(text: str, schema: Schema, note: Note, depth: int = 0) -> str:
+    """JSON for a string. It stays a string unless the schema forbids that and allows one reading."""
+    if not schema.allows("string") and (typed := _literal(text, schema, note, depth)):
+        note("wrong-type")
+        return typed
+    return f'"{escape(text)}"'
+
+
+def as_untyped(text: str, schema: Schema, note: Note) -> str:
+    """JSON for raw text between tags, which takes its type from the schema."""
+    if not schema.allows("string"):
+        return as_json(text, schema, note)
+    if schema.types != {"string"} and text == text.strip():
+        slips: list[str] = []
+        typed = _literal(text, schema, slips.append, 0)
+        if typed and not slips and schema.violation(json.loads(typed)) is None:
+            return typed
+    return f'"{escape(text)}"'
+
+
+def as_json(text: str, schema: Schema, note: Note) -> str:
+    """JSON for raw text that should be a literal. What is not one stays a string."""
+    typed = _literal(text, schema, note, 0)
+    if typed is None and text.lstrip().startswith('"'):
+        try:
+            return as_declared(json.loads(text, strict=False), schema, note)
+        except ValueError:
+            pass
+    if typed is None and "string" not in schema.types:
+        typed = _literal(text, Schema(), note, 0)
+    return typed or f'"{escape(text)}"'
