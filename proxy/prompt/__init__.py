@@ -1,0 +1,1 @@
+"""From a history to the prompt that this model expects."""

@@ -1,0 +1,179 @@
+"""A client's history, rearranged into one that the template takes. No text is lost or moved."""
+
+import json
+from dataclasses import replace
+
+from proxy.formats import Format
+from proxy.formats.writing import short_id, write_calls, write_id
+from proxy.prompt.quirks import Quirks
+from proxy.request import Message
+from proxy.tools import Tool
+
+_RESULT = "tool result"
+"""The name of a user turn that holds a tool's result."""
+
+_OPENING_TURN = "Continue."
+_BRIDGE = "OK."
+_AFTER_RESULTS = "If that is all you need, give me the answer in your own words."
+
+
+def split_reasoning(message: Message, format: Format) -> Message:
+    """Move a reasoning block that a client sends back inside the content to its own field."""
+    content = message.content.lstrip()
+    if message.role != "assistant" or message.reasoning:
+        return message
+    for opener in format.reasoning.openers:
+        for closer in format.reasoning.closers:
+            if content.startswith(opener) and closer in content:
+                reasoning, _, answer = content.removeprefix(opener).partition(closer)
+                return replace(message, reasoning=reasoning.strip(), content=answer.lstrip("\n"))
+    return message
+
+
+def arrange(
+    messages: tuple[Message, ...], tools: tuple[Tool, ...], format: Format, quirks: Quirks
+) -> list[Message]:
+    turns = _pair_results([m for m in messages if m.role != "assistant" or m.content or m.calls])
+    turns = _with_ids(turns, format, quirks)
+    if quirks.native_calls and not quirks.parallel_calls:
+        turns = _one_call_each(turns)
+    turns = [new for turn in turns for new in _as_supported(turn, format, quirks)]
+    lead = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
+    system = [turn.content for turn in turns[:lead] if turn.content]
+    if tools and quirks.tools == "prompt":
+        system.append(tool_prompt(tools, format))
+    turns = turns[lead:]
+    if not quirks.late_system:
+        turns = [replace(t, role="user") if t.role == "system" else t for t in turns]
+    if system and not quirks.system:
+        turns.insert(0, Message("user", "\n\n".join(system)))
+    if not turns or (turns[0].role != "user" and not quirks.opens_without_user):
+        turns.insert(0, Message("user", _OPENING_TURN))
+    turns = [
+        replace(turn, content=_joined(turn.content, _AFTER_RESULTS), name="")
+        if turn.name == _RESULT and turn.role == "user"
+        else turn
+        for turn in _alternate(turns, quirks)
+    ]
+    if (system or (tools and quirks.tools == "system-field")) and quirks.system:
+        turns.insert(0, Message("system", "\n\n".join(system)))
+    return turns
+
+
+def tool_prompt(tools: tuple[Tool, ...], format: Format) -> str:
+    """For a template that never shows tools."""
+    listed = [{"type": "function", "function": tool.definition} for tool in tools]
+    example = write_calls(format, [("tool_name", {"parameter": "value"})])
+    return (
+        "You have access to the following tools:\n"
+        f"<tools>{json.dumps(listed, ensure_ascii=False)}</tools>\n\n"
+        "When a tool can help with the request, call it by replying in this format:\n"
+        f"{example.strip()}\n"
+        "If no tool is needed, or once a tool has given its result, answer the user in plain text."
+    )
+
+
+def _result_as_text(result: Message) -> Message:
+    # In words, not tags: a small model that sees a result in tags answers with a tag, mostly the
+    # same call again.
+    call = f"The call to {result.name}" if result.name else "A tool call"
+    return Message("user", f"{call} is done and returned:\n{result.content}", name=_RESULT)
+
+
+def _pair_results(messages: list[Message]) -> list[Message]:
+    """Results in the order of their calls, each with its tool's name. An orphan becomes user text."""
+    turns: list[Message] = []
+    at = 0
+    while at < len(messages):
+        turn = messages[at]
+        turns.append(_result_as_text(turn) if turn.role == "tool" else turn)
+        at += 1
+        results = []
+        while turn.calls and at < len(messages) and messages[at].role == "tool":
+            results.append(messages[at])
+            at += 1
+        for call in turn.calls:
+            found = next((r for r in results if r.call_id == call.id), None)
+            found = found or next((r for r in results if not r.call_id), None)
+            if found:
+                results.remove(found)
+                turns.append(replace(found, call_id=call.id, name=call.name))
+        turns += map(_result_as_text, results)
+    return turns
+
+
+def _with_ids(turns: list[Message], format: Format, quirks: Quirks) -> list[Message]:
+    """Each id in the shape that the model expects. It depends only on what came before it."""
+    result: list[Message] = []
+    waiting: list[tuple[str, str]] = []
+    count = 0
+    for turn in turns:
+        if turn.calls:
+            calls, waiting = [], []
+            for call in turn.calls:
+                taken = any(call.id == old for old, _ in waiting)
+                fits = not quirks.short_ids or (len(call.id) == 9 and call.id.isalnum())
+                plain = call.id if call.id and fits and not taken else short_id(f"{call.id}{count}")
+                calls.append(replace(call, id=write_id(format, call.name, count) or plain))
+                waiting.append((call.id, calls[-1].id))
+                count += 1
+            turn = replace(turn, calls=tuple(calls))
+        elif turn.role == "tool":
+            pair = next(pair for pair in waiting if pair[0] == turn.call_id)
+            waiting.remove(pair)
+            turn = replace(turn, call_id=pair[1])
+        result.append(turn)
+    return result
+
+
+def _one_call_each(turns: list[Message]) -> list[Message]:
+    result: list[Message] = []
+    for at, turn in enumerate(turns):
+        if turn.role != "tool" and not turn.calls:
+            result.append(turn)
+        for index, call in enumerate(turn.calls):
+            result.append(replace(turn if index == 0 else Message("assistant"), calls=(call,)))
+            answers = turns[at + 1 : at + 1 + len(turn.calls)]
+            end = next((i for i, a in enumerate(answers) if a.role != "tool"), len(answers))
+            result += [answer for answer in answers[:end] if answer.call_id == call.id]
+    return result
+
+
+def _as_supported(turn: Message, format: Format, quirks: Quirks) -> list[Message]:
+    if turn.role == "tool" and not quirks.native_results:
+        return [_result_as_text(turn)]
+    if not turn.calls:
+        return [turn]
+    style = quirks.text_with_calls if turn.content.strip() else "content"
+    if style == "written" or not quirks.native_calls:
+        written = write_calls(format, [(call.name, call.arguments) for call in turn.calls])
+        return [replace(turn, content=turn.content + written, calls=())]
+    if style in ("apart", "bridged"):
+        bridge = [Message("user", _OPENING_TURN)] if style == "bridged" else []
+        return [replace(turn, calls=()), *bridge, Message("assistant", calls=turn.calls)]
+    if style == "reasoning":
+        return [replace(turn, content="", reasoning=_joined(turn.reasoning, turn.content))]
+    return [turn]
+
+
+def _alternate(turns: list[Message], quirks: Quirks) -> list[Message]:
+    result: list[Message] = []
+    for index, turn in enumerate(turns):
+        last = result[-1] if result else None
+        if last and last.role == turn.role != "tool" and not last.calls:
+            one_turn = last.name == turn.name == _RESULT or (index == 1 and not quirks.system)
+            if one_turn or not quirks.repeated_roles:
+                result[-1] = replace(
+                    turn,
+                    content=_joined(last.content, turn.content),
+                    reasoning=_joined(last.reasoning, turn.reasoning),
+                )
+                continue
+        if last and last.role == "tool" and turn.role == "user" and not quirks.user_after_result:
+            result.append(Message("assistant", _BRIDGE))
+        result.append(turn)
+    return result
+
+
+def _joined(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)

@@ -1,0 +1,193 @@
+"""Finding a template's quirks: render small conversations, and see which of their words show."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from proxy.errors import TemplateError
+from proxy.formats import Format
+from proxy.prompt.quirks import Quirks
+from proxy.prompt.template import Template, TemplateLimitError
+from proxy.prompt.variables import render
+from proxy.request import Message, PastCall
+from proxy.tools import Tool
+
+_PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "place": {"type": "string", "description": "Where."},
+        "count": {"type": "integer", "description": "How many."},
+    },
+    "required": ["place"],
+}
+TOOLS = (Tool("probe_tool", "probe-description", _PARAMETERS),)
+CALLS = (
+    PastCall("call_probe_000001", "probe_tool", {"count": 7, "place": "probe-first"}),
+    PastCall("call_probe_000002", "probe_tool", {"count": 8, "place": "probe-second"}),
+)
+USER = Message("user", "probe-question")
+RESULTS = tuple(Message("tool", f"probe-result-{i}", call_id=c.id) for i, c in enumerate(CALLS))
+
+_SYSTEM = Message("system", "probe-system")
+_ANSWER = Message("assistant", "probe-answer")
+_AGAIN = Message("user", "probe-again")
+_CALLING = Message("assistant", calls=CALLS[:1])
+_ROUND = (USER, _CALLING, RESULTS[0])
+
+_SWITCHES: tuple[tuple[str, Any, Any], ...] = (
+    ("enable_thinking", True, False),
+    ("thinking", True, False),
+    ("reasoning", True, False),
+    ("thinking_mode", "enabled", "disabled"),
+    ("thinking_budget", -1, 0),
+    ("reasoning_effort", "high", "no_think"),
+    ("reasoning_effort", "high", "none"),
+    ("reasoning_effort", "high", "low"),
+)
+
+
+def probe(template: Template, format: Format) -> Quirks:
+    return _Prober(template, format).run()
+
+
+class _Prober:
+    def __init__(self, template: Template, format: Format) -> None:
+        self._template = template
+        self._format = format
+        self._quirks = Quirks()
+
+    def run(self) -> Quirks:
+        first = self._settle_first
+        if not first((USER,), ["probe-question"], {}, {"tools_must_be_list": True}, tools=()):
+            if not first((USER,), ["probe-question"], {}):
+                render(self._template, (USER,), (), self._format, self._quirks)
+                raise TemplateError("the chat template does not show the user's message")
+        talk = (USER, _ANSWER, _AGAIN)
+        first(talk, ["probe-answer"], {}, {"reasoning_required": True})
+        self._flag("system", (_SYSTEM, *talk), _texts(_SYSTEM, *talk))
+        first((USER,), ["probe-description"], *_each("tools", "variable", "system-field", "prompt"))
+        self._flag("repeated_roles", (USER, _AGAIN, _ANSWER, _ANSWER, USER), _texts(USER, _AGAIN))
+        late = (_SYSTEM, USER, _ANSWER, Message("system", "probe-late"), _AGAIN)
+        self._flag("late_system", late, _texts(*late))
+        self._switch()
+        self._calls()
+        self._flag("opens_without_user", (_SYSTEM, *_ROUND[1:]), ["probe-first", "probe-result-0"])
+        self._flag("user_after_result", (*_ROUND, _AGAIN), ["probe-result-0", "probe-again"])
+        return self._quirks
+
+    def _calls(self) -> None:
+        first = self._settle_first
+        spellings = [
+            {"null_content": null, "short_ids": short, "arguments_as_text": text}
+            for text in (False, True)
+            for null in (False, True)
+            for short in (False, True)
+        ]
+        shown = ["probe-first", "probe-result-0"]
+        written = {"native_calls": False}
+        known = {"tool_call", "'tool'", '"tool"'}
+        has_role = (
+            any(word in self._template.source for word in known) or self._quirks.tools != "prompt"
+        )
+        first(
+            _ROUND,
+            shown,
+            *spellings,
+            *(spelling | {"native_results": False} for spelling in spellings),
+            *([written] if has_role else []),
+            written | {"native_results": False},
+        )
+        both = (USER, Message("assistant", calls=CALLS), *RESULTS)
+        self._flag("parallel_calls", both, ["probe-first", "probe-second", *_texts(*RESULTS)])
+        self._reasoning(shown)
+        spoken = (
+            USER,
+            replace(_CALLING, content="probe-aside", reasoning="probe-thought"),
+            RESULTS[0],
+        )
+        # Where text has a frame of its own, a call written into the content would land inside it.
+        styles = ("reasoning", "apart") if self._format.text.openers else ("written", "apart")
+        for style in _each("text_with_calls", "content", *styles, "bridged"):
+            text = self._render(spoken, style) or ""
+            lasts = self._render((*spoken, _ANSWER, _AGAIN), style) is not None
+            if lasts and all(word in text for word in ["probe-aside", *shown]):
+                self._quirks = replace(self._quirks, **style)
+                return
+
+    def _reasoning(self, shown: list[str]) -> None:
+        fields = _each("reasoning", "reasoning_content", "thinking", "reasoning", "parts", "blocks")
+        calling = (USER, replace(_CALLING, reasoning="probe-thought"), RESULTS[0])
+        answering = (USER, replace(_ANSWER, reasoning="probe-thought"))
+        for messages, words in ((calling, shown), (answering, ["probe-answer"])):
+            for change in fields:
+                text = self._render(messages, change, options=self._quirks.thinking_on) or ""
+                printed_as_data = re.search(r"""probe-thought['"]""", text)
+                if _in_order(["probe-thought", *words], text) and not printed_as_data:
+                    self._quirks = replace(self._quirks, **change)
+                    return
+
+    def _switch(self) -> None:
+        source = self._template.source
+        for name, on, off in _SWITCHES:
+            spelled = (
+                not isinstance(off, str) or off == "low" or re.search(f"['\"]{off}['\"]", source)
+            )
+            if name in self._template.variables and spelled:
+                texts = [self._render((USER,), {}, (), {name: value}) for value in (on, off)]
+                if None not in texts and texts[0] != texts[1]:
+                    self._quirks = replace(
+                        self._quirks, thinking_on={name: on}, thinking_off={name: off}
+                    )
+                    return
+
+    def _flag(self, name: str, messages: tuple[Message, ...], words: list[str]) -> None:
+        if not self._settle_first(messages, words, {}):
+            self._quirks = replace(self._quirks, **{name: False})  # type: ignore[arg-type]
+
+    def _settle_first(
+        self,
+        messages: tuple[Message, ...],
+        words: list[str],
+        *changes: dict[str, Any],
+        tools: tuple[Tool, ...] = TOOLS,
+    ) -> bool:
+        """Adopt the first change under which all the words show, in order."""
+        for change in changes:
+            text = self._render(messages, change, tools)
+            if text is not None and _in_order(words, text):
+                self._quirks = replace(self._quirks, **change)
+                return True
+        return False
+
+    def _render(
+        self,
+        messages: tuple[Message, ...],
+        change: dict[str, Any],
+        tools: tuple[Tool, ...] = TOOLS,
+        options: dict[str, Any] | None = None,
+    ) -> str | None:
+        quirks = replace(self._quirks, **change)
+        try:
+            return render(self._template, messages, tools, self._format, quirks, options)
+        except TemplateLimitError:
+            raise
+        except TemplateError:
+            return None
+
+
+def _each(name: str, *values: Any) -> list[dict[str, Any]]:
+    return [{name: value} for value in values]
+
+
+def _texts(*messages: Message) -> list[str]:
+    return [message.content for message in messages]
+
+
+def _in_order(words: Iterable[str], text: str) -> bool:
+    at = 0
+    for word in words:
+        at = text.find(word, at)
+        if at < 0:
+            return False
+    return True

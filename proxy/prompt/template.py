@@ -1,0 +1,151 @@
+"""A chat template, rendered as transformers renders it, in a sandbox with limits."""
+
+import json
+import threading
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.meta
+from jinja2 import nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import SandboxedEnvironment
+
+from proxy.errors import TemplateError
+
+FALLBACK = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+"""ChatML, for a model that has no template."""
+
+_MAX_SECONDS = 10.0
+_MAX_CHARACTERS = 1 << 27
+_MAX_REPEATED = 1 << 20
+_PADDERS = ("center", "ljust", "rjust", "zfill", "expandtabs")
+_clock = threading.local()
+
+
+class TemplateLimitError(TemplateError):
+    """The template left its sandbox's bounds. Trying it with other input is pointless."""
+
+
+def _check_time() -> None:
+    if time.thread_time() > _clock.deadline:
+        raise SecurityError(f"it ran for more than {_MAX_SECONDS:.0f} seconds")
+
+
+def _timed(items: Any) -> Iterator[Any]:
+    for item in items:
+        _check_time()
+        yield item
+
+
+def _sized(value: Any) -> Any:
+    if isinstance(value, str | list) and len(value) > _MAX_CHARACTERS:
+        raise SecurityError("it built too large a value")
+    return value
+
+
+class _Sandbox(SandboxedEnvironment):
+    """Lists may be changed, which some templates need: each render gets its own copies."""
+
+    intercepted_binops = frozenset({"*", "**", "+"})
+
+    def call(self, context: Context, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _check_time()
+        if getattr(target, "__name__", "") in _PADDERS and args and args[0] > _MAX_REPEATED:
+            raise SecurityError("it built too large a value")
+        return _sized(super().call(context, target, *args, **kwargs))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator != "+":
+            sizes = [len(x) if isinstance(x, str | list | tuple) else abs(x) for x in (left, right)]
+            if sizes[0] * sizes[1] > _MAX_REPEATED or (operator == "**" and sizes[1] > 64):
+                raise SecurityError("it built too large a value")
+        return _sized(super().call_binop(context, operator, left, right))
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks text for training, and means nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja's own attribute
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value,
+        ensure_ascii=ensure_ascii,
+        indent=indent,
+        separators=separators,
+        sort_keys=sort_keys,
+        default=lambda other: None if isinstance(other, jinja2.Undefined) else list(other),
+    )
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+_ENVIRONMENT = _Sandbox(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
+)
+_ENVIRONMENT.filters.update(tojson=_to_json, _timed=_timed, _sized=_sized)
+_ENVIRONMENT.globals.update(
+    raise_exception=_raise, strftime_now=lambda pattern: datetime.now().strftime(pattern)
+)
+
+
+class Template:
+    def __init__(self, source: str, bos: str = "", eos: str = "", origin: str = "template") -> None:
+        self.source = source
+        self._tokens = {"bos_token": bos, "eos_token": eos}
+        self.eos = eos
+        _clock.deadline = time.thread_time() + _MAX_SECONDS
+        try:
+            tree = _ENVIRONMENT.parse(source)
+            self.variables = jinja2.meta.find_undeclared_variables(tree)
+            for loop in list(tree.find_all(nodes.For)):
+                loop.iter = nodes.Filter(
+                    loop.iter, "_timed", [], [], None, None, lineno=loop.lineno
+                )
+            for step in list(tree.find_all(nodes.Assign)):
+                step.node = nodes.Filter(
+                    step.node, "_sized", [], [], None, None, lineno=step.lineno
+                )
+            self._compiled = _ENVIRONMENT.from_string(tree.set_environment(_ENVIRONMENT))  # type: ignore[arg-type]
+        except jinja2.TemplateSyntaxError as error:
+            raise TemplateError(f"{origin}:{error.lineno}: {error.message}") from None
+        except RecursionError:
+            raise TemplateError(f"{origin}: the template is nested too deeply") from None
+
+    def render(self, variables: dict[str, Any]) -> str:
+        _clock.deadline = time.thread_time() + _MAX_SECONDS
+        parts, size = [], 0
+        try:
+            for part in self._compiled.generate(self._tokens | variables):
+                parts.append(part)
+                size += len(part)
+                if size > _MAX_CHARACTERS:
+                    raise SecurityError("it wrote too much")
+        except (SecurityError, MemoryError) as error:
+            raise TemplateLimitError(f"the chat template was stopped: {error}") from None
+        except Exception as error:  # a template is a foreign program, and may raise anything
+            cause = " ".join(str(error).split())[:300] or type(error).__name__
+            raise TemplateError(f"the chat template failed: {cause}") from None
+        return "".join(parts)
