@@ -1,0 +1,1 @@
+"""A format plus tool schemas gives a decoding constraint, which llguidance enforces."""

@@ -1,0 +1,195 @@
+"""The same rules in GBNF, for an upstream server.
+
+GBNF cannot wait for our parser to be sure of a call, so it is sent only where the turn must be
+calls or data. Any other call is validated when it is whole, and generated again under the grammar.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from itertools import combinations
+
+from proxy.constraint.calls import Calls, turn
+from proxy.constraint.free_form import REGEX_PART
+from proxy.constraint.lark import NOTHING, Lark, Relaxed, one_of, quoted
+from proxy.constraint.plan import ANSWER, Compiled, Demand, Enforcer, Plan, Written
+from proxy.constraint.values import NUMBER_BOUNDS, Spelling, Values
+from proxy.formats import Format
+from proxy.parsing.scanner import Scanner
+from proxy.schema import MORE_PATTERNS, Node, Schema
+from proxy.vocabulary import any_of
+
+_LITERAL = re.compile(r'"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/')
+_CLASSES = {".": r"[^\x00]", r"\s": r"[ \t\r\n]"}
+_IN_CLASS = {r"\p{L}": r"a-zA-Z\u00c0-\ud7ff", r"\p{N}": "0-9", r"\/": "/"}
+_IN_STRING = {r"\b": r"\x08", r"\f": r"\x0c"}
+_ESCAPE = re.compile(r"\\p\{\w\}|\\.")
+_UNENFORCED = {
+    "string": ("pattern",),
+    "object": ("propertyNames",),
+    "integer": NUMBER_BOUNDS,
+    "number": NUMBER_BOUNDS,
+}
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
+_MAX_COUNT = 256
+_MAX_UNORDERED = 5
+
+
+def _translated(found: re.Match[str]) -> str:
+    """A string or a regular expression of llguidance's dialect."""
+    if found[0].startswith('"'):
+        return _ESCAPE.sub(lambda escape: _IN_STRING.get(escape[0], escape[0]), found[0])
+    parts = []
+    for syntax, _, character in REGEX_PART.findall(found[0][1:-1]):
+        if syntax:
+            parts.append(" (" if syntax.startswith("(") else syntax)
+        elif character.startswith("["):
+            parts.append(" " + _ESCAPE.sub(lambda e: _IN_CLASS.get(e[0], e[0]), character))
+        elif character in _CLASSES or character.startswith(r"\x"):
+            parts.append(" " + _CLASSES.get(character, f'"{character}"'))
+        else:
+            parts.append(" " + quoted(character[-1]))
+    return f"({''.join(parts)})"
+
+
+def _none_of(characters: Iterable[str]) -> str:
+    codes = (f"\\x{c:02x}" if c < 128 else f"\\U{c:08x}" for c in sorted(map(ord, characters)))
+    return f"[^{''.join(codes)}]"
+
+
+class Gbnf(Lark):
+    def __init__(self) -> None:
+        super().__init__(any_of(()), None, closed=True)
+        # Room for indented JSON, but not for the blank lines that a model writes to stall.
+        self.space = self.terminal(r"/[ ]{1,2}|[ ]?[\n]{1,3}[ \t]{0,32}/")
+
+    def text(self, start: str) -> str:
+        return "\n".join([f"root ::= {_LITERAL.sub(_translated, start)}", *self._lines, ""])
+
+    def define(self, name: str, body: str) -> str:
+        self._lines.append(f"{name} ::= {_LITERAL.sub(_translated, body)}")
+        return name
+
+    def spelled(self, text: str) -> str:
+        return quoted(text)
+
+    def but(self, terminal: str, texts: list[str]) -> str:
+        return terminal
+
+    def without(self, markers: Iterable[str]) -> str:
+        """One rule for each start of a marker that the text so far can end in."""
+        whole = tuple(markers)
+        starts = {text[:end] for text in whole for end in range(len(text))}
+        names = {start: self.fresh() for start in sorted(starts, key=lambda s: (-len(s), s))}
+        for start, name in names.items():
+            steps: dict[str, str | None] = {}
+            for character in sorted(set("".join(whole))):
+                longest = next(other for other in names if (start + character).endswith(other))
+                if (start + character).endswith(whole):
+                    steps[character] = None
+                elif longest:
+                    steps[character] = f"{quoted(character)} {names[longest]}"
+            ways = [NOTHING, f"{_none_of(steps)} {names['']}", *filter(None, steps.values())]
+            self.define(name, " | ".join(ways))
+        return names[""]
+
+    def until(self, closers: list[str], avoiding: list[str]) -> str:
+        return self.rule(f"{self.without(closers + avoiding)} {one_of(map(quoted, closers))}")
+
+    def enforceable(self, kind: str, option: Node, relax: Callable[[str], None]) -> Node:
+        low, high = (option.get(key) for key in ("minimum", "maximum"))
+        if kind == "integer" and "enum" not in option and low is not None and high is not None:
+            if high - low <= _MAX_COUNT:
+                return option | {"enum": list(range(math.ceil(low), math.floor(high) + 1))}
+        if "enum" in option:
+            return option
+        dropped = [key for key in _UNENFORCED.get(kind, ()) if key in option]
+        dropped += [key for key in _COUNTS if option.get(key, 0) > _MAX_COUNT]
+        for keyword in dropped:
+            relax(keyword)
+        return {k: v for k, v in option.items() if k not in (*dropped, "format", MORE_PATTERNS)}
+
+    def any_order(
+        self,
+        members: list[str],
+        required: int,
+        extra: str | None,
+        separator: str = "",
+        trailing: bool = False,
+    ) -> str:
+        """One rule for each set of members that are still to come.
+
+        That tracks few members. Beyond them, the optional ones may repeat, and the required ones
+        keep their order.
+        """
+        tracked = len(members) if len(members) <= _MAX_UNORDERED else required
+        free = [*members[tracked:], *filter(None, [extra])]
+        everything = tuple(range(tracked))
+        states = [everything[start:] for start in range(tracked + 1)]
+        if tracked <= _MAX_UNORDERED:
+            states = [left for n in range(tracked + 1) for left in combinations(everything, n)]
+        rests = {left: self.fresh() for left in states}
+        steps = {}
+        for left, rest in rests.items():
+            after = {index: tuple(other for other in left if other != index) for index in left}
+            ways = [f"{members[i]} {rests[after[i]]}" for i in left if after[i] in rests]
+            ways += [f"{self.rule(one_of(free))} {rest}"] if free else []
+            steps[left] = self.rule(one_of(ways)) if ways else ""
+            may_end = [NOTHING] if all(index >= required for index in left) else []
+            self.define(rest, " | ".join([f"{separator} {steps[left]}"] * bool(ways) + may_end))
+        return steps[everything] + "?" * (not required) if steps[everything] else NOTHING
+
+
+class Grammar(Compiled):
+    def __init__(self, format: Format, demand: Demand) -> None:
+        super().__init__(demand)
+        self._gbnf = gbnf = Gbnf()
+        block = answer = None
+        if demand.tools:
+            calls = Calls(gbnf, format, demand.tools, single=demand.single)
+            block = f"({calls.block(may_be_empty=False)} {gbnf.space}?)"
+        if demand.answer:
+            schema = Schema(demand.answer.schema)
+            answer = Values(gbnf, ANSWER).value(schema, Spelling(mended=False), "$")
+        self._after = gbnf.rule(
+            turn(gbnf, format, block, answer, single=demand.single, may_think=False)
+        )
+        self._thought = self._whole_thought = ""
+        if format.reasoning.openers:
+            self._thought = gbnf.until([text.strip() for text in format.reasoning.closers], [])
+            opener = one_of(quoted(text.lstrip()) for text in format.reasoning.openers)
+            lone_closer = quoted(format.reasoning.closers[0].strip())
+            self._whole_thought = f"({gbnf.space}? ({opener} {self._thought} | {lone_closer}))?"
+        free_form = (tool for tool in demand.tools if tool.grammar)
+        self.relaxed = gbnf.relaxed + [
+            Relaxed(f"tool {t.name!r}", "format", "$") for t in free_form
+        ]
+        self.refuse_if_strict(())  # a call can be validated before it is sent; an answer cannot
+
+    def text(self, *, thinking: bool, may_think: bool) -> str:
+        lead = self._thought if thinking else self._whole_thought * may_think
+        return self._gbnf.text(f"{lead} {self._after}")
+
+
+class GbnfCompiler(Enforcer[Grammar]):
+    def __init__(self, format: Format) -> None:
+        super().__init__()
+        self._format = format
+
+    def _compile(self, demand: Demand) -> Grammar:
+        return Grammar(self._format, demand)
+
+    def restraint(
+        self, plan: Plan[Grammar], new_scanner: Callable[[], Scanner], written: Written
+    ) -> str | None:
+        if not (plan.required and plan.constraint) and not plan.avoid:
+            return None
+        scanner = new_scanner()
+        scanner.feed(written.text)
+        if plan.required and plan.constraint:
+            may_think = scanner.at_boundary and plan.reasoning_budget != 0
+            return plan.constraint.text(thinking=scanner.thinking, may_think=may_think)
+        gbnf = Gbnf()
+        opener = quoted("".join(self._format.text.openers[:1]) * scanner.at_boundary)
+        first = _none_of({plan.avoid, *" \t\r\n"})
+        return gbnf.text(rf"{opener} {gbnf.space}? {first} [^\x00]*")

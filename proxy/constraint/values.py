@@ -1,0 +1,368 @@
+"""The literals that a schema allows, in JSON, in Python's spelling, or with custom quotes.
+
+llguidance's own `%json` fixes the order of keys, so it is used for single numbers and strings only.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from proxy.constraint.free_form import input_rule, letters
+from proxy.constraint.lark import (
+    MAX_TRACKED,
+    NOTHING,
+    Lark,
+    Relaxed,
+    compiles,
+    one_of,
+    quoted,
+)
+from proxy.constraint.patterns import length_of, patterns_of, plain_text, raw_text, short_bounds
+from proxy.schema import TYPES, UNMET, Node, Schema, type_of
+from proxy.tools import Tool
+
+_UNENFORCED = {
+    "": ("not", "if", "$dynamicRef", "$recursiveRef"),
+    "array": ("uniqueItems", "contains", "unevaluatedItems"),
+    "object": (
+        "patternProperties",
+        "minProperties",
+        "maxProperties",
+        "dependentRequired",
+        "dependentSchemas",
+        "dependencies",
+        "unevaluatedProperties",
+    ),
+}
+NUMBER_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_WHOLE = r"-?(0|[1-9][0-9]{0,79})"
+_NUMBERS = {
+    "integer": rf"/{_WHOLE}(\.0{{1,4}})?/",
+    "number": rf"/{_WHOLE}(\.[0-9]{{1,80}})?([eE](\+?[0-9]{{1,2}}|-[0-9]{{1,3}}))?/",
+}
+_UNICODE = (  # never half of a surrogate pair
+    r"u([0-9a-cA-Ce-fE-F][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}"
+    r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"
+)
+_CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+_MAX_DEPTH = 40
+_MAX_RULES = 4000
+_MAX_ITEMS = 10_000
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """`mended`: the parser will read this, so slips that it mends without loss may stand."""
+
+    python: bool = False
+    quote: str = ""
+    mended: bool = True
+
+
+@dataclass(frozen=True)
+class Property:
+    """With no `key`: any other key that the schema allows, described by `names`."""
+
+    key: str | None
+    schema: Schema
+    path: str
+    required: bool = False
+    names: str | None = None
+
+
+class Values:
+    """The rules for one tool's schema, or for the answer's."""
+
+    def __init__(self, lark: Lark, owner: str, free_form: Tool | None = None) -> None:
+        """The string of a `free_form` tool follows that tool's grammar."""
+        self.lark = lark
+        self.free_form = free_form
+        self._owner = owner
+        self._rules: dict[tuple[object, str], str] = {}
+        self._first_rule = len(lark)
+        self._depth = 0
+
+    def relaxer(self, path: str) -> Callable[[str], None]:
+        def relax(keyword: str) -> None:
+            if (relaxed := Relaxed(self._owner, keyword, path)) not in self.lark.relaxed:
+                self.lark.relaxed.append(relaxed)
+
+        return relax
+
+    def alternatives(self, schema: Schema, path: str) -> Iterator[tuple[str, Node]]:
+        """Each type that is allowed here, with the keywords that apply to it."""
+        relax = self.relaxer(path)
+        if not schema.options:
+            relax("not")
+        for option in schema.options or [{}]:
+            for keyword in option.get(UNMET, ()):
+                relax(keyword)
+            for kind in option.get("type", TYPES):
+                if kind == "integer" and "number" in option.get("type", TYPES):
+                    continue
+                for keyword in _UNENFORCED[""] + _UNENFORCED.get(kind, ()):
+                    if keyword in option and option[keyword] not in (False, 0, {}):
+                        relax(keyword)
+                kept = self.lark.enforceable(kind, option, relax)
+                if "enum" not in kept:
+                    yield kind, kept
+                elif allowed := _allowed(kind, kept, schema):
+                    yield kind, kept | {"enum": allowed}
+            if option.get("enum") == []:
+                relax("enum")
+
+    def shared(self, key: object, schema: Schema, path: str, body: Callable[[Schema], str]) -> str:
+        """One rule for each schema and purpose, so that a schema may refer to itself."""
+        identity = (key, json.dumps(schema.node))
+        if identity not in self._rules:
+            if self._depth > _MAX_DEPTH or len(self.lark) - self._first_rule > _MAX_RULES:
+                if schema.node is not True:
+                    self.relaxer(path)("$ref")
+                    return self.shared(key, Schema(), path, body)
+            name = self._rules[identity] = self.lark.fresh()
+            self._depth += 1
+            self.lark.define(name, body(schema))
+            self._depth -= 1
+        return self._rules[identity]
+
+    def value(
+        self, schema: Schema, spelling: Spelling, path: str, kinds: tuple[str, ...] = TYPES
+    ) -> str:
+        def body(schema: Schema) -> str:
+            found = [(k, o) for k, o in self.alternatives(schema, path) if k in kinds]
+            found = found or [(kind, {}) for kind in kinds]
+            return one_of(self._typed(kind, schema.at(o), spelling, path) for kind, o in found)
+
+        return self.shared((spelling, kinds), schema, path, body)
+
+    def properties(self, schema: Schema, path: str) -> list[Property]:
+        """Of one object alternative: the required first, and last any other key, if allowed."""
+        option, relax = schema.node, self.relaxer(path)
+        declared, required = option.get("properties", {}), option.get("required", [])
+        others = option.get("additionalProperties", True)
+        if option.get("patternProperties"):
+            others = True
+        found = []
+        for key in dict.fromkeys([*required, *declared]):
+            member = schema.at(declared.get(key, others or True))
+            if member.options or key in required:
+                found.append(Property(key, member, f"{path}.{key}", key in required))
+        if len(required) > MAX_TRACKED:
+            relax("required")
+        unsaid = "additionalProperties" not in option and "patternProperties" not in option
+        if schema.at(others).options and not (
+            self.lark.closed and unsaid and "properties" in option
+        ):
+            naming = schema.at(option.get("propertyNames", True)).options
+            if len(naming) > 1:
+                relax("propertyNames")
+            names = plain_text(naming[0], relax) if len(naming) == 1 else None
+            if len(naming) == 1 and naming[0].get("enum"):
+                names = one_of(quoted(str(name)) for name in naming[0]["enum"])
+            if naming:
+                found.append(Property(None, schema.at(others), f"{path}.*", names=names))
+        return found
+
+    def other_key(self, schema: Schema, other: Property, characters: str) -> str:
+        """A terminal for a key that is not declared."""
+        taken = [*schema.node.get("properties", ()), *schema.node.get("required", ())]
+        return self.lark.but(
+            f"({characters} & {other.names})" if other.names else characters, taken
+        )
+
+    def members(
+        self, schema: Schema, spelling: Spelling, path: str, *, keywords: bool = False
+    ) -> str:
+        """What stands between an object's braces or, with `keywords`, a Python call's parentheses."""
+        lark, space = self.lark, f"{self.lark.space}?"
+        bare = keywords or bool(spelling.quote)
+        rules: dict[str | None, str] = {}
+        found = self.properties(schema, path)
+        for member in found:
+            if member.key is not None:
+                key = self._key(member.key, spelling, bare=bare)
+            elif bare:
+                key = lark.terminal(
+                    self.other_key(schema, member, r"/[\p{L}\p{N}_$@][\p{L}\p{N}_.$@\/-]{0,127}/")
+                )
+            elif len(found) == 1 and not member.names:
+                key = self._string({}, spelling, path)
+            else:
+                name = self.other_key(schema, member, r"""/[^"'\\\x00-\x1f\x7f]{0,128}/""")
+                key = lark.terminal(
+                    one_of(f"{q} {name} {q}" for q in map(quoted, _quotes(spelling)))
+                )
+            value = self.value(member.schema, spelling, member.path)
+            sign = quoted("=" if keywords else ":")
+            rules[member.key] = lark.rule(f"{key} {space} {sign} {space} {value} {space}")
+        extra = rules.pop(None, None)
+        required = sum(member.required for member in found)
+        listed = lark.any_order(
+            list(rules.values()), required, extra, f'"," {space}', self._lenient(spelling)
+        )
+        return f"{space} {listed}"
+
+    def _lenient(self, spelling: Spelling) -> bool:
+        return spelling.mended and not self.lark.closed
+
+    def _key(self, key: str, spelling: Spelling, *, bare: bool) -> str:
+        spellings = self._literals(key, Spelling(spelling.python))
+        plain = key and key == key.strip() and not set(key) & set("\n:=,{}()[]\"'<`")
+        if spelling.quote:
+            spellings = self._literals(key, spelling)
+        return self.lark.terminal(
+            one_of(
+                [quoted(key), *spellings[: bool(spelling.quote)]] if bare and plain else spellings
+            )
+        )
+
+    def _typed(self, kind: str, schema: Schema, spelling: Spelling, path: str) -> str:
+        option, lark = schema.node, self.lark
+        if "enum" in option and kind in ("array", "object"):
+            return one_of(
+                self.value(schema.at(_exactly(v)), spelling, path) for v in option["enum"]
+            )
+        values = option.get("enum") or _CONSTANTS.get(kind)
+        if values:
+            return lark.terminal(
+                one_of(text for v in values for text in self._literals(v, spelling))
+            )
+        if kind == "string":
+            return self._string(option, spelling, path)
+        if kind == "object":
+            return f'("{{" {self.members(schema, spelling, path)} "}}")'
+        if kind == "array":
+            return self._array(schema, spelling, path)
+        bounds = {keyword: option[keyword] for keyword in NUMBER_BOUNDS if keyword in option}
+        while bounds:
+            if compiles(body := f"%json {json.dumps({'type': kind} | bounds)}"):
+                return lark.rule(body)
+            alone = (
+                k
+                for k, v in bounds.items()
+                if not compiles(f"%json {json.dumps({'type': kind, k: v})}")
+            )
+            keyword = next(alone, list(bounds)[-1])
+            self.relaxer(path)(keyword)
+            del bounds[keyword]
+        if kind == "number" and self._lenient(spelling):
+            return lark.terminal(rf"{_NUMBERS[kind]} | /-?\.[0-9]{{1,80}}/")
+        return lark.terminal(_NUMBERS[kind])
+
+    def _literals(self, value: Any, spelling: Spelling) -> list[str]:
+        if isinstance(value, str) and spelling.quote:
+            quote = self.lark.marker(spelling.quote)
+            return [f"{quote} {quoted(value)} {quote}"]
+        texts = [json.dumps(value, ensure_ascii=False), json.dumps(value)]
+        if spelling.python or spelling.quote:
+            texts.append(repr(value))
+        if type(value) in (int, float) and abs(value) < 1e15 and value == int(value):
+            texts += [str(int(value)), str(float(value))]
+        return [quoted(text) for text in texts]
+
+    def _string(self, option: Node, spelling: Spelling, path: str) -> str:
+        lark, relax = self.lark, self.relaxer(path)
+        if self.free_form:
+            quote = letters(lark, spelling.quote or '"')
+            return (
+                f"({quote} {input_rule(lark, self.free_form, escaped=not spelling.quote)} {quote})"
+            )
+        if spelling.quote:
+            inside = raw_text(option, relax, lark, [spelling.quote]) or lark.without(
+                [spelling.quote]
+            )
+            return lark.terminal(
+                f"{lark.marker(spelling.quote)} {inside} {lark.spelled(spelling.quote)}"
+            )
+        if patterns := patterns_of(option, relax):
+            demands = {"type": "string", "allOf": [{"pattern": each} for each in patterns]}
+            escaped = f"%json {json.dumps(demands | short_bounds(option, relax))}"
+            simple = rf"""({plain_text(option, relax)} & /[^"'\\\x00-\x1f]*/)"""
+            options = [lark.terminal(f"{q} {simple} {q}") for q in map(quoted, _quotes(spelling))]
+            return one_of([lark.rule(escaped), *options[1:]] if compiles(escaped) else options)
+        length, lenient = length_of(option), self._lenient(spelling)
+        options = []
+        for quote in _quotes(spelling):
+            refused = "" if lenient else r"\x00-\x1f"
+            escapes = rf"""["\\\/bfnrt{"'" if spelling.python else ""}]|{_UNICODE}"""
+            if length == "*":
+                character = rf"[^{quote}\\{refused}]|\\({'(?s:.)' if lenient else escapes})"
+            else:
+                character = rf"\x7f?[^{quote}\\\x7f{refused}]|\\({escapes})"
+            options.append(f"/{quote}({character}){length}{quote}/")
+            if spelling.python and lenient and length == "*":
+                options.append(rf"/{quote * 3}({quote}{{0,2}}({character}))*{quote * 3}/")
+        return lark.terminal(one_of(options))
+
+    def items(
+        self, schema: Schema, path: str, item: Callable[[Schema, str], str], separator: str
+    ) -> str:
+        """An array alternative's items, each by `item`."""
+        option, relax = schema.node, self.relaxer(path)
+        fixed = [
+            item(schema.at(node), f"{path}[{i}]")
+            for i, node in enumerate(option.get("prefixItems", ()))
+        ]
+        later = schema.at(option.get("items", True))
+        least, most = (
+            max(int(min(option.get("minItems", 0), 1e9)), 0),
+            option.get("maxItems", float("inf")),
+        )
+        if least > _MAX_ITEMS:
+            relax("minItems")
+            least = 0
+        if _MAX_ITEMS < most < float("inf"):
+            relax("maxItems")
+            most = float("inf")
+        if not later.options:
+            most = min(most, len(fixed))
+        body = ""
+        if most > len(fixed):
+            fixed = fixed or [item(later, f"{path}[]")]
+            bounds = {"minItems": least - len(fixed), "maxItems": most - len(fixed)}
+            if most > len(fixed):
+                body = f"({separator} {item(later, f'{path}[]')}){length_of(bounds, *bounds)}"
+        for index in reversed(range(int(min(len(fixed), most)))):
+            body = f"({separator if index else ''} {fixed[index]} {body})" + "?" * (index >= least)
+        return body or NOTHING
+
+    def _array(self, schema: Schema, spelling: Spelling, path: str) -> str:
+        space = f"{self.lark.space}?"
+
+        def item(node: Schema, place: str) -> str:
+            return f"{self.value(node, spelling, place)} {space}"
+
+        listed = self.items(schema, path, item, f'"," {space}')
+        if self._lenient(spelling) and listed != NOTHING:
+            # A trailing comma is let through: refusing the bracket after it would invent an item.
+            listed = f'({listed.removesuffix("?")} ("," {space})?)' + "?" * listed.endswith("?")
+        brackets = ("[]", "()") if spelling.python and self._lenient(spelling) else ("[]",)
+        listed = self.lark.rule(f"{space} {listed}")
+        return one_of(f'("{pair[0]}" {listed} "{pair[1]}")' for pair in brackets)
+
+
+def _quotes(spelling: Spelling) -> str:
+    return "\"'" if spelling.python else '"'
+
+
+def _allowed(kind: str, option: Node, schema: Schema) -> list[Any]:
+    """The enum's values of this type that meet the other keywords too."""
+    kinds = ("integer", "number") if kind in ("integer", "number") else (kind,)
+    rest = {key: value for key, value in option.items() if key != "enum"}
+    check = schema.at(rest) if len(rest) > 1 or kind == "integer" else None
+    values = (value for value in option["enum"] if type_of(value) in kinds)
+    return [value for value in values if not check or check.violation(value) is None]
+
+
+def _exactly(value: Any) -> Node:
+    if isinstance(value, dict):
+        members = {key: {"const": item} for key, item in value.items()}
+        return {
+            "type": "object",
+            "properties": members,
+            "required": list(value),
+            "additionalProperties": False,
+        }
+    items = [{"const": item} for item in value]
+    return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}

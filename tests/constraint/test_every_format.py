@@ -1,0 +1,132 @@
+"""The constraint in every format, with markers as control tokens and as plain text."""
+
+import numpy as np
+import pytest
+
+from proxy.api.toolset import Toolset
+from proxy.constraint.guide import GuideCompiler
+from proxy.constraint.plan import Demand, Plan, Written
+from proxy.drivers import Ended, Job, Piece
+from proxy.drivers.llama.generation import Generation
+from proxy.formats import load_format
+from proxy.parsing.scanner import Scanner
+from proxy.request import Sampling
+from proxy.tools import read_tools
+from tests.scripted import vocabulary_for, wandering
+from tests.support import FORMATS, NOW, cases, client_requests, parse, tool
+
+both = pytest.mark.parametrize("control", [True, False], ids=["control", "plain"])
+each_format = pytest.mark.parametrize("format", FORMATS)
+
+SHORT = {"type": "string", "maxLength": 6}
+PLACE = {
+    "type": "object",
+    "properties": {"x": {"type": "number"}},
+    "required": ["x"],
+    "additionalProperties": False,
+}
+TOOLS = read_tools(
+    [
+        NOW,
+        tool(
+            "find",
+            ["q", "n"],
+            q=SHORT,
+            n={"type": "integer", "minimum": 1, "maximum": 9},
+            deep="boolean",
+        ),
+        tool(
+            "find_all",
+            ["unit"],
+            unit={"enum": ["m", "km"]},
+            code={"type": "string", "pattern": "^[A-Z]{2}$"},
+        ),
+        tool(
+            "mark", ["at", "tags"], at=PLACE, tags={"type": "array", "items": SHORT, "maxItems": 2}
+        ),
+        tool("note", ["text"], text="string", due={"type": ["integer", "null"]}),
+    ]
+)
+
+
+def guide_for(format, words, tools, prompt_end="", **plan):
+    compiler = GuideCompiler(words, format)
+    plan = Plan(compiler.compile(Demand(tools)), **plan)
+    return compiler.restraint(plan, lambda: Scanner(format, tools, prompt_end), Written([], ""))
+
+
+@both
+@each_format
+def test_random_logits_give_only_valid_calls(format, control):
+    words, loaded, finished = vocabulary_for(format, control), load_format(format), 0
+    schemas = {tool.name: tool.schema for tool in TOOLS}
+    for seed in range(8):
+        guide = guide_for(loaded, words, TOOLS, required=True, reasoning_budget=5)
+        job = Job([0], Sampling(temperature=1, seed=seed), 400, guide=guide)
+        generation, logits = (
+            Generation(job, words, None),
+            wandering(words, np.random.default_rng(seed)),
+        )
+        while not generation.ended and not guide._called:
+            generation.advance([logits()], [])
+        text = "".join(piece.text for piece in generation.outputs if isinstance(piece, Piece))
+        stopped = Ended("stop", generation.passes) in generation.outputs
+        result = parse(format, text, TOOLS, finish="stop" if stopped else "length")
+        assert result["calls"] or not stopped, text
+        for name, arguments in result["calls"]:
+            assert schemas[name].violation(arguments) is None, text
+        finished += bool(result["calls"])
+    assert finished >= 3
+
+
+def overruled(guide, words, text):
+    """The text up to the first token that the guide does not let through."""
+    tokens = [*words.split(text, True), words.eos]
+    for index, token in enumerate(tokens):
+        if guide.choose(token, lambda mask: int(mask.argmax()))[1]:
+            return b"".join(words.pieces[t] for t in tokens[: index + 1])
+        if token != words.eos:
+            guide.accept(token)
+    return None
+
+
+@both
+@each_format
+def test_clean_output_is_never_overruled(format, control):
+    words = vocabulary_for(format, control)
+    own = [case for case in cases("clean") + cases("extra") if case.format.name == format]
+    own = [case for case in own if case.kind != "unparseable-call" and not case.parse().repairs]
+    for case in own:
+        schemas = {tool.name: tool.schema for tool in case.tools}
+        calls = case.parse().calls
+        if (
+            case.finish != "stop"
+            or not case.tools
+            or any(c.name not in schemas or schemas[c.name].violation(c.arguments) for c in calls)
+        ):
+            continue
+        for required in {False, bool(calls) and not case.parse().content.strip()}:
+            guide = guide_for(case.format, words, case.tools, case.prompt_end, required=required)
+            assert overruled(guide, words, case.output) is None, (case.id, required)
+    assert own
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen3-coder", "lfm2", "gemma4", "minimax-m3"])
+def test_every_real_clients_tools_compile_and_hold(format):
+    words, loaded, tools = vocabulary_for(format, True), load_format(format), {}
+    compiler = GuideCompiler(words, loaded)
+    for name, request in client_requests().items():
+        toolset = Toolset()
+        toolset.add(request["body"].get("tools"))
+        tools |= {repr(tool): tool for tool in toolset.tools}
+        if toolset.tools:
+            relaxed = compiler.compile(Demand(read_tools(toolset.tools))).relaxed
+            assert {place.keyword for place in relaxed} <= {"minLength", "maxLength", "pattern"}, (
+                name
+            )
+    for seed, each in enumerate(tools.values()):
+        guide = guide_for(loaded, words, (each,), required=True, reasoning_budget=0)
+        generation = Generation(Job([0], Sampling(seed=seed), 150, guide=guide), words, None)
+        logits = wandering(words, np.random.default_rng(seed))
+        while not generation.ended:
+            generation.advance([logits()], [])  # raises if the constraint gives up
