@@ -1,0 +1,168 @@
+"""Llama-architecture safetensors to a quantised GGUF file, one tensor at a time, without torch."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import Progress
+
+from proxy.errors import ModelError
+from proxy.models.tokenizer import Tokenizer, read_object, unsupported
+from proxy.models.weights import Tensor, read_tensors
+
+QUANTISATIONS = ("Q4_0", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16")
+
+
+def check_convertible(folder: Path) -> tuple[dict[str, Any], Tokenizer]:
+    config = read_object(folder / "config.json")
+    if not config:
+        raise ModelError(f"{folder} has safetensors but no config.json")
+    architectures = config.get("architectures") or [config.get("model_type")]
+    if architectures not in (["LlamaForCausalLM"], ["llama"]):
+        raise unsupported(f"the architecture {', '.join(map(str, architectures))}")
+    if config.get("hidden_act", "silu") != "silu":
+        raise unsupported(f"the activation {config['hidden_act']}")
+    for setting in ("quantization_config", "attention_bias", "mlp_bias", "rope_interleaved"):
+        if config.get(setting):
+            raise unsupported(f"the setting {setting}")
+    if (config | _rope(config)).get("partial_rotary_factor", 1) != 1:
+        raise unsupported("the rope setting partial_rotary_factor")
+    if _rope(config)["rope_type"] not in ("default", "linear", "llama3"):
+        raise unsupported(f"the rope scaling {_rope(config)['rope_type']}")
+    return config, Tokenizer(folder)
+
+
+def convert(folder: Path, work: Path, kind: str) -> Path:
+    """Returns the finished file, which is inside `work`."""
+    from proxy.drivers.llama.binding import quantize
+
+    config, tokenizer = check_convertible(folder)
+    tensors = read_tensors(folder)
+    whole, result = work / "unquantised", work / "quantised"
+    console = Console(stderr=True)
+    console.print(
+        f"Converting {len(tensors)} tensors to {kind}. This is done once.", highlight=False
+    )
+    with Progress(console=console) as progress:
+        try:
+            _write(whole, folder, config, tokenizer, tensors, progress)
+        except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+            raise ModelError(
+                f"cannot convert {folder}: a setting is missing or wrong: {error}"
+            ) from None
+        task = progress.add_task("Quantising", total=len(tensors))
+        quantize(whole, result, kind, lambda: progress.advance(task))
+        progress.update(task, completed=len(tensors))
+    with result.open("r+b") as file:
+        os.fsync(file.fileno())
+    return result
+
+
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
+    rope.setdefault("rope_type", rope.get("type", "default"))
+    rope.setdefault("rope_theta", config.get("rope_theta", 10000.0))
+    return rope
+
+
+def _write(
+    path: Path,
+    folder: Path,
+    config: dict[str, Any],
+    tokenizer: Tokenizer,
+    tensors: dict[str, Tensor],
+    progress: Progress,
+) -> None:
+    heads = config["num_attention_heads"]
+    groups = config.get("num_key_value_heads") or heads
+    width = config.get("head_dim") or config["hidden_size"] // heads
+    writer = gguf.GGUFWriter(path, "llama")
+    _describe(writer, config, groups, width)
+    _recommend(writer, read_object(folder / "generation_config.json"))
+    tokenizer.write(writer, config["vocab_size"], config)
+    named = _renamed(tensors, config)
+    for name, tensor in named.items():
+        kind = gguf.GGMLQuantizationType["F32" if len(tensor.shape) == 1 else tensor.kind]
+        size = math.prod(tensor.shape) * gguf.GGML_QUANT_SIZES[kind][1]
+        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, kind)
+    factors = _frequency_factors(_rope(config), width)
+    if factors is not None:
+        writer.add_tensor_info("rope_freqs.weight", factors.shape, factors.dtype, factors.nbytes)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for name, tensor in progress.track(named.items(), description="Converting"):
+        data = tensor.widened() if len(tensor.shape) == 1 else tensor.stored()
+        if count := {"attn_q": heads, "attn_k": groups}.get(name.split(".")[-2]):
+            # llama.cpp rotates neighbouring rows, and transformers the two halves of a head.
+            data = data.reshape(count, 2, width // 2, -1).swapaxes(1, 2).reshape(tensor.shape)
+        writer.write_tensor_data(data)
+    if factors is not None:
+        writer.write_tensor_data(factors)
+    writer.close()
+
+
+def _renamed(tensors: dict[str, Tensor], config: dict[str, Any]) -> dict[str, Tensor]:
+    layers = config["num_hidden_layers"]
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
+    named = {}
+    for name, tensor in tensors.items():
+        if not name.endswith("rotary_emb.inv_freq"):
+            if not (new := names.get_name(name, try_suffixes=(".weight",))):
+                raise unsupported(f"the tensor {name}")
+            named[new] = tensor
+    expected = 9 * layers + 2 + (not config.get("tie_word_embeddings", False))
+    if len(named) < expected:
+        raise ModelError(
+            f"the safetensors files hold {len(named)} of the model's {expected} tensors"
+        )
+    return named
+
+
+def _describe(writer: gguf.GGUFWriter, config: dict[str, Any], groups: int, width: int) -> None:
+    rope = _rope(config)
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(groups)
+    writer.add_key_length(width)
+    writer.add_value_length(width)
+    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
+    writer.add_rope_dimension_count(width)
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] == "linear":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(rope["factor"])
+
+
+def _recommend(writer: gguf.GGUFWriter, generation: dict[str, Any]) -> None:
+    keys = {
+        "temperature": "temp",
+        "top_p": "top_p",
+        "min_p": "min_p",
+        "repetition_penalty": "penalty_repeat",
+    }
+    for name, key in keys.items():
+        if generation.get(name) is not None:
+            writer.add_float32(f"general.sampling.{key}", generation[name])
+    if generation.get("top_k") is not None:
+        writer.add_int32("general.sampling.top_k", generation["top_k"])
+
+
+def _frequency_factors(rope: dict[str, Any], width: int) -> NDArray[np.float32] | None:
+    """Llama 3 slows its long waves by `factor`, leaves its short ones, and blends in between."""
+    if rope["rope_type"] != "llama3":
+        return None
+    wavelengths = 2 * np.pi * rope["rope_theta"] ** (np.arange(0, width, 2) / width)
+    turns = rope["original_max_position_embeddings"] / wavelengths
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    kept = np.clip((turns - low) / (high - low), 0, 1)
+    return np.asarray(1 / (kept + (1 - kept) / rope["factor"]), np.float32)

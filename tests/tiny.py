@@ -1,0 +1,95 @@
+"""Tiny GGUF models with random weights, one for each kind of state that llama.cpp keeps."""
+
+import gguf
+import numpy as np
+
+from proxy.prompt.template import FALLBACK
+
+KINDS = {"attention": "llama", "sliding-window": "gemma3", "recurrent": "mamba", "hybrid": "lfm2"}
+WIDTH, HEADS, LAYERS = 64, 2, 6
+CONTROLS = ["<|im_start|>", "<|im_end|>"]
+
+
+def byte_tokens():
+    """Each byte as byte-level BPE spells it."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    return [chr(byte if byte in visible else 256 + hidden.index(byte)) for byte in range(256)]
+
+
+def _layer(kind, index):
+    square, wide, head = (WIDTH, WIDTH), 2 * WIDTH, (WIDTH // HEADS,)
+    shapes = {"attn_norm.weight": (WIDTH,)}
+    if kind == "recurrent":
+        return shapes | {
+            "ssm_in.weight": (2 * wide, WIDTH),
+            "ssm_conv1d.weight": (wide, 4),
+            "ssm_conv1d.bias": (wide,),
+            "ssm_x.weight": (4 + 2 * 16, wide),
+            "ssm_dt.weight": (wide, 4),
+            "ssm_dt.bias": (wide,),
+            "ssm_a": (wide, 16),
+            "ssm_d": (wide,),
+            "ssm_out.weight": (WIDTH, wide),
+        }
+    parts = dict.fromkeys(("ffn_gate", "ffn_up", "ffn_down"), square) | {"ffn_norm": (WIDTH,)}
+    if kind == "hybrid" and index % 2 == 0:
+        parts |= {
+            "shortconv.conv": (WIDTH, 3),
+            "shortconv.in_proj": (3 * WIDTH, WIDTH),
+            "shortconv.out_proj": square,
+        }
+    else:
+        parts |= dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_output"), square)
+        parts |= dict.fromkeys(("attn_q_norm", "attn_k_norm") if kind != "attention" else (), head)
+    if kind == "sliding-window":
+        parts |= dict.fromkeys(("post_attention_norm", "post_ffw_norm"), (WIDTH,))
+    return shapes | {f"{name}.weight": shape for name, shape in parts.items()}
+
+
+def write_model(path, kind="attention", *, split=0, temperature=None):
+    tokens = [*byte_tokens(), "ab", *CONTROLS]
+    writer = gguf.GGUFWriter(path, KINDS[kind], split_max_tensors=split)
+    writer.add_context_length(8192)
+    writer.add_embedding_length(WIDTH)
+    writer.add_block_count(LAYERS)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_feed_forward_length(0 if kind == "recurrent" else WIDTH)
+    writer.add_head_count(0 if kind == "recurrent" else HEADS)
+    if kind == "recurrent":
+        writer.add_ssm_conv_kernel(4)
+        writer.add_ssm_inner_size(2 * WIDTH)
+        writer.add_ssm_state_size(16)
+        writer.add_ssm_time_step_rank(4)
+    elif kind == "hybrid":
+        writer.add_head_count_kv([HEADS * (index % 2) for index in range(LAYERS)])
+        writer.add_shortconv_l_cache(3)
+    elif kind == "sliding-window":
+        writer.add_sliding_window(32)
+    if temperature is not None:
+        writer.add_float32("general.sampling.temp", temperature)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens)
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if t in CONTROLS else gguf.TokenType.NORMAL for t in tokens]
+    )
+    writer.add_token_merges(["a b"])
+    writer.add_bos_token_id(len(tokens) - 2)
+    writer.add_eos_token_id(len(tokens) - 1)
+    writer.add_chat_template(FALLBACK)
+    last_norm = "token_embd_norm.weight" if kind == "hybrid" else "output_norm.weight"
+    shapes = {"token_embd.weight": (len(tokens), WIDTH), last_norm: (WIDTH,)}
+    for index in range(LAYERS):
+        shapes |= {f"blk.{index}.{name}": shape for name, shape in _layer(kind, index).items()}
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        values = np.ones(shape) if "norm" in name else random.normal(size=shape) / shape[-1] ** 0.5
+        writer.add_tensor(
+            name, (-np.abs(values) if name.endswith("ssm_a") else values).astype(np.float32)
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
