@@ -1,0 +1,100 @@
+"""Drivers turn a prompt's tokens into text. Everything above them knows only this interface."""
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from proxy.events import FinishReason, Repair
+from proxy.request import Sampling
+from proxy.vocabulary import Vocabulary
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    device: str
+    context_size: int
+    vocabulary: Vocabulary
+    template: str | None
+    sampling: Sampling
+    """What the model's file recommends."""
+    remote: bool = False
+    """The model runs in another server, which takes a `Job.grammar` and sends text, not tokens."""
+
+
+class Guide(Protocol):
+    """Limits what one generation may write. It is called on the driver's own thread."""
+
+    def choose(self, token: int, resample: Callable[[Mask], int]) -> tuple[int, Repair | None]:
+        """The sampled token if it is allowed, else one that is, and what that overruled."""
+
+    def accept(self, token: int) -> None: ...
+
+    def forced(self) -> Sequence[int]:
+        """The tokens that must come next, whatever the model would say."""
+
+    def expected(self) -> tuple[str, bytes] | None:
+        """Inside a call: the kind of guess, and the text that usually comes next."""
+
+    def allowed(self, tokens: list[int]) -> int:
+        """How many of these tokens could come next."""
+
+
+@dataclass(frozen=True)
+class Job:
+    tokens: Sequence[int]
+    sampling: Sampling
+    max_tokens: int
+    logprobs: int | None = None
+    guide: Guide | None = None
+    grammar: str | None = None
+    stops: frozenset[int] = frozenset()
+    """The tokens that end a turn in this format, beside the model's own."""
+    markers: frozenset[str] = frozenset()
+    """The format's tags, whose control tokens must stay in the text."""
+
+
+@dataclass(frozen=True)
+class Started:
+    cached: int
+    """The prompt's tokens that needed no evaluation."""
+    known: int
+    """How far the closest earlier prompt agrees with this one."""
+
+
+@dataclass(slots=True)
+class Piece:
+    """One token. `text` holds whole characters only, and nothing for a stop token."""
+
+    token: int
+    text: str
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+    overruled: Repair | None = None
+
+
+@dataclass(frozen=True)
+class Ended:
+    reason: FinishReason
+    passes: int
+    """The model passes that generating took, the one that ended the prompt included."""
+    counted: tuple[int, int] | None = None
+    """The cached and the generated tokens, from a driver that learns them only now."""
+
+
+Output = Started | Piece | Ended
+
+
+class Driver(Protocol):
+    @property
+    def info(self) -> ModelInfo: ...
+
+    def generate(self, job: Job) -> AsyncGenerator[list[Output]]:
+        """Outputs as they come, several at a time when they come fast. Closing it stops the work."""
+
+    def close(self) -> None: ...

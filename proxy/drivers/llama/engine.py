@@ -1,0 +1,103 @@
+"""The driver: one thread owns the context, and the event loop never waits on it."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass, replace
+
+from proxy.drivers import Ended, Job, ModelInfo, Output
+from proxy.drivers.llama.backend import Backend
+from proxy.drivers.llama.cache import Cache
+from proxy.drivers.llama.costs import Costs
+from proxy.drivers.llama.disk import DiskStore
+from proxy.drivers.llama.generation import Generation
+from proxy.drivers.llama.scheduler import Drafting, Scheduler
+from proxy.errors import ModelError
+
+_IDLE_SECONDS = 0.2
+"""Prefixes go to disk once no request has come for this long."""
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    parallel: int = 4
+    drafting: Drafting = "measured"
+    cache_bytes: int = 1 << 30
+    disk: DiskStore | None = None
+    banned: Sequence[int] = ()
+
+
+class Engine:
+    def __init__(
+        self,
+        backend: Backend,
+        info: ModelInfo,
+        costs: Costs,
+        options: EngineOptions,
+        on_close: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.info = info
+        self.cache = Cache(backend, options.cache_bytes, options.disk, lambda: costs.per_token)
+        self.scheduler = Scheduler(
+            backend, info.vocabulary, self.cache, costs, options.parallel, options.drafting
+        )
+        self._backend = backend
+        self._banned = options.banned
+        self._on_close = on_close
+        self._inbox: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
+        self._thread.start()
+
+    async def generate(self, job: Job) -> AsyncGenerator[list[Output]]:
+        loop = asyncio.get_running_loop()
+        delivered: asyncio.Queue[list[Output] | Exception] = asyncio.Queue()
+
+        def deliver(item: list[Output] | Exception) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody listens
+                loop.call_soon_threadsafe(delivered.put_nowait, item)
+
+        if not self._thread.is_alive():
+            raise ModelError("the engine has stopped")
+        room = self._backend.size - len(job.tokens)
+        job = replace(job, max_tokens=min(job.max_tokens, room))
+        generation = Generation(job, self.info.vocabulary, deliver, self._banned)
+        self._inbox.put(generation)
+        try:
+            while True:
+                item = await delivered.get()
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+                if item and isinstance(item[-1], Ended):
+                    return
+        finally:
+            generation.cancelled = True
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._inbox.put(None)
+            self._thread.join()
+            self._on_close()
+
+    def _serve(self) -> None:
+        scheduler, unsaved = self.scheduler, False
+        while True:
+            busy = bool(scheduler.running or scheduler.waiting)
+            try:
+                if busy and self._inbox.empty():
+                    unsaved = True
+                    scheduler.step()
+                elif arrival := self._inbox.get(timeout=_IDLE_SECONDS if unsaved else None):
+                    scheduler.waiting.append(arrival)
+                else:
+                    break
+            except queue.Empty:
+                unsaved = self.cache.persist()
+            except Exception as error:  # a fault of the engine itself: start afresh, and go on
+                for generation in [*scheduler.running, *scheduler.waiting]:
+                    scheduler.fail(generation, error)
+        self.cache.persist(closing=True)
+        for generation in [*scheduler.running, *scheduler.waiting]:
+            scheduler.fail(generation, ModelError("the server is shutting down"))

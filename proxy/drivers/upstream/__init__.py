@@ -1,0 +1,1 @@
+"""The raw completions of llama-server, vLLM or SGLang, over HTTP."""

@@ -1,0 +1,85 @@
+"""From a URL to a driver: the kind of server, its model, template and context size."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from proxy.drivers import ModelInfo
+from proxy.drivers.upstream.driver import UpstreamDriver
+from proxy.drivers.upstream.kinds import KINDS, Json, Kind
+from proxy.drivers.upstream.link import Link
+from proxy.drivers.upstream.tokenizer import RemoteTokenizer
+from proxy.errors import UpstreamError
+from proxy.files import read_text
+from proxy.formats import builtin_formats
+from proxy.request import Sampling
+from proxy.settings import Settings, Upstream
+
+
+def connect(
+    upstream: Upstream, settings: Settings, from_hub: Callable[[str], Json]
+) -> UpstreamDriver:
+    """`from_hub` gives a repository's tokenizer configuration, or nothing."""
+    link = Link(upstream)
+    cards = link.optional("/v1/models").get("data") or []
+    kind = KINDS[upstream.kind] if upstream.kind else _recognised(link, cards)
+    card = next((card for card in cards if upstream.model in (None, card.get("id"))), None)
+    if card is None and (cards or not upstream.model) and kind.name != "llama-server":
+        names = ", ".join(str(card.get("id")) for card in cards) or "none"
+        raise UpstreamError(f"--upstream-model must be one of the upstream's models: {names}")
+    card = card or {}
+    name = upstream.model or str(card.get("id") or "upstream")
+    config = link.optional("/props" if kind.name == "llama-server" else "/tokenizer_info")
+    template = read_text(settings.chat_template) if settings.chat_template else _template(config)
+    if not template or ("eos_token" in template and not config.get("eos_token")):
+        path = link.optional("/model_info").get("tokenizer_path") or card.get("root") or name
+        config |= from_hub(str(path))
+        template = template or _template(config)
+    if not template:
+        raise UpstreamError(
+            f"neither the upstream nor the hub has a chat template for {name}; pass --chat-template"
+        )
+    served = (config.get("default_generation_settings") or {}).get("n_ctx") or card.get(
+        "max_model_len"
+    )
+    if not served and not settings.ctx_size:
+        raise UpstreamError("the upstream does not say its context size; pass --ctx-size")
+    eos = config.get("eos_token") or ""
+    tags = (tag for format in builtin_formats().values() for tag in format.tags)
+    vocabulary = (
+        RemoteTokenizer(link, kind, name)
+        .vocabulary(
+            eos.get("content", "") if isinstance(eos, dict) else eos,
+            (card.get("meta") or {}).get("n_vocab"),
+            template,
+        )
+        .knowing(json.dumps(sorted(tags), ensure_ascii=False))
+    )
+    size = min(size for size in (served, settings.ctx_size) if size)
+    device = f"{kind.name} at {link.shown}"
+    return UpstreamDriver(
+        link, kind, ModelInfo(name, device, size, vocabulary, template, Sampling(), remote=True)
+    )
+
+
+def _recognised(link: Link, cards: list[Json]) -> Kind:
+    for kind in KINDS.values():
+        if any(card.get("owned_by") == kind.owner for card in cards):
+            return kind
+    if link.optional("/api/version").get("version"):
+        raise UpstreamError(
+            "the upstream is Ollama, whose raw mode drops control tokens; serve its GGUF file "
+            "directly (`ollama show --modelfile NAME` gives the path after FROM)"
+        )
+    if "default_generation_settings" in link.optional("/props"):
+        return KINDS["llama-server"]
+    raise UpstreamError(f"{link.shown} is not recognised; pass --upstream-kind {'|'.join(KINDS)}")
+
+
+def _template(config: Json) -> str | None:
+    template: Any = config.get("chat_template_tool_use") or config.get("chat_template")
+    if isinstance(template, list):
+        template = {entry.get("name"): entry.get("template") for entry in template}
+    if isinstance(template, dict):
+        template = template.get("tool_use") or template.get("default")
+    return template if isinstance(template, str) else None

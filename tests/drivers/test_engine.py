@@ -1,0 +1,92 @@
+"""llama.cpp itself, on each kind of model: logits after any reuse match those of a cold run."""
+
+import asyncio
+from contextlib import closing, contextmanager
+
+import numpy as np
+import pytest
+
+from proxy.drivers import Job, Piece
+from proxy.drivers.llama.loading import load_engine
+from proxy.request import Sampling
+from proxy.settings import Settings
+from tests.tiny import KINDS, write_model
+
+END = 258
+
+
+def message(seed, size):
+    return [*map(int, np.random.default_rng(seed).integers(0, 256, size - 1)), END]
+
+
+SYSTEM = message(0, 900)
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def model(request, tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("tiny") / "tiny.gguf", request.param)
+
+
+@contextmanager
+def engine_of(model, **settings):
+    defaults = {"ctx_size": 2048, "threads": 1, "cache_disk": 0}
+    with closing(load_engine(model, "tiny", Settings(**defaults | settings))) as engine:
+        engine.cache._seconds_per_token = lambda: 1.0  # as for a model that is worth caching
+        yield engine
+
+
+async def generate(engine, prompt, count):
+    job = Job(prompt, Sampling(temperature=0, logit_bias={END: -100}), count, logprobs=259)
+    outputs = [output async for outputs in engine.generate(job) for output in outputs]
+    pieces = [output for output in outputs if isinstance(output, Piece)]
+    scores = [[logprob for _, logprob in sorted(piece.alternatives)] for piece in pieces]
+    return outputs[0].cached, [piece.token for piece in pieces], np.array(scores)
+
+
+def checked(engine, model, prompt, count=3):
+    """The cached count and the answer, once its logits are seen to be those of a cold run."""
+    cached, tokens, scores = asyncio.run(generate(engine, prompt, count))
+    with engine_of(model) as fresh:
+        expected = asyncio.run(generate(fresh, prompt + tokens[:-1], 1))[2]
+        other = asyncio.run(generate(fresh, [*prompt[:-3], 1, *prompt[-2:], *tokens[:-1]], 1))[2]
+    assert np.abs(scores[-1] - expected).max() < 0.01 < np.abs(other - expected).max()
+    return cached, tokens
+
+
+def test_continuing_branching_and_editing(model):
+    with engine_of(model) as engine:
+        first = SYSTEM + message(1, 100)
+        _, answer = checked(engine, model, first)
+        second = first + answer + message(2, 100)
+        assert checked(engine, model, second)[0] == 1002
+        assert checked(engine, model, [*SYSTEM, 300 % 256, *message(3, 700)])[0] >= 900
+        assert checked(engine, model, first + message(4, 50))[0] >= 1000
+        assert checked(engine, model, second)[0] >= 1003
+        assert checked(engine, model, SYSTEM[:500] + message(5, 50))[0] in (0, 500, 501)
+
+
+def test_what_left_the_context_comes_back(model):
+    with engine_of(model, ctx_size=1280, parallel=1) as engine:
+        _, answer = checked(engine, model, SYSTEM)
+        for seed in range(1, 7):
+            asyncio.run(generate(engine, message(seed, 1000), 1))
+        assert checked(engine, model, SYSTEM + answer + message(9, 20))[0] == 902
+
+
+def test_a_prefix_survives_a_restart(model, tmp_path):
+    for seed, cached in ((1, 0), (2, 900)):
+        with engine_of(model, cache_dir=tmp_path, cache_disk=100) as engine:
+            assert checked(engine, model, [*SYSTEM, seed, *message(seed, 80)])[0] == cached
+
+
+def test_streams_at_once_do_not_mix(model):
+    prompts = [SYSTEM[:200] + message(seed, 30 * seed) for seed in range(1, 7)]
+
+    async def together(engine):
+        return await asyncio.gather(*(generate(engine, prompt, 12) for prompt in prompts))
+
+    with engine_of(model) as engine, engine_of(model, draft=False) as alone:
+        engine.scheduler.drafting = "full"
+        for prompt, (_, tokens, scores) in zip(prompts, asyncio.run(together(engine)), strict=True):
+            expected = asyncio.run(generate(alone, prompt + tokens[:-1], 1))[2]
+            assert np.abs(scores[-1] - expected).max() < 0.01

@@ -1,0 +1,141 @@
+from contextlib import closing, contextmanager
+
+import httpx
+import pytest
+
+from proxy.api.app import create_app
+from proxy.client import Client, ServerError
+from proxy.drivers.upstream.connecting import connect
+from proxy.errors import UpstreamError
+from proxy.prompt.template import FALLBACK
+from proxy.settings import Settings, Upstream
+from proxy.turn.service import Service
+from tests.drivers.mock_upstream import BOS, DIE, STALL, WORDS, MockUpstream
+from tests.serving import HELLO, eventually, frames, hermes, listening
+from tests.support import FIND
+
+each_kind = pytest.mark.parametrize("kind", ["llama-server", "vllm", "sglang"])
+ASK = {"messages": HELLO, "tools": [FIND]}
+CALL = hermes(q="tern")
+
+
+def from_hub(repository):
+    return {"chat_template": "{{ bos_token }}" + FALLBACK} if repository == "owner/m" else {}
+
+
+@contextmanager
+def in_front_of(mock, **upstream):
+    with listening(mock.app) as far:
+        settings = Settings(format="hermes")
+        driver = connect(Upstream(f"{far}/v1/", **upstream), settings, from_hub)
+        with closing(driver), listening(create_app(Service(driver, settings))) as url:
+            yield Client(url)
+
+
+def grammar_of(body):
+    return (
+        body.get("grammar") or body.get("ebnf") or body.get("structured_outputs", {}).get("grammar")
+    )
+
+
+@each_kind
+def test_control_tokens_come_back_and_only_the_templates_go_out(kind):
+    mock = MockUpstream(kind, ["Well. ", CALL[:30], CALL[30:]], key="k")
+    text = "a <|im_end|> b <|hidden|> <b>"
+    with in_front_of(mock, key="k") as client:
+        answer = client.ask(
+            ASK | {"messages": [{"role": "user", "content": text}], "top_k": 3, "max_tokens": 50}
+        )
+        assert client.model()["context_length"] == 4096
+    assert (answer.text, answer.calls[0]["function"]["arguments"], answer.extension["repairs"]) == (
+        "Well.",
+        '{"q": "tern"}',
+        [],
+    )
+    (body,) = mock.bodies
+    assert (answer.usage["prompt_tokens"], answer.cached, answer.usage["completion_tokens"]) == (
+        len(body["prompt"]),
+        5,
+        9,
+    )
+    counts = [
+        body["prompt"].count(token) for token in (BOS, WORDS.eos, WORDS.controls["<|hidden|>"])
+    ]
+    assert (counts, text in mock.spelled(body["prompt"])) == ([1, 2, 0], True)
+    assert (body["top_k"], body.get("n_predict") or body["max_tokens"], grammar_of(body)) == (
+        3,
+        50,
+        None,
+    )
+
+
+@each_kind
+def test_an_invalid_call_is_generated_again_under_the_grammar(kind):
+    mock = MockUpstream(kind, ["Well.\n", hermes(n=1)], [CALL])
+    with in_front_of(mock) as client:
+        answer = client.ask(ASK)
+        client.ask(ASK | {"tool_choice": "required"})
+    assert (answer.text, [call["function"]["arguments"] for call in answer.calls]) == (
+        "Well.",
+        ['{"q": "tern"}'],
+    )
+    assert mock.spelled(mock.bodies[1]["prompt"]).endswith("assistant\nWell.\n")
+    assert all('"<tool_call>"' in grammar_of(body) for body in mock.bodies[1:])
+
+
+def test_none_and_the_reasoning_budget_are_enforced():
+    mock = MockUpstream("vllm", [CALL], ["Words."], ["<think>", *"abcdef"], ["Done."])
+    with in_front_of(mock) as client:
+        assert client.ask(ASK | {"tool_choice": "none"}).message == {
+            "role": "assistant",
+            "content": "Words.",
+        }
+        answer = client.ask({"messages": HELLO, "reasoning_budget": 3})
+    assert (answer.reasoning, answer.text) == ("abc", "Done.")
+    assert mock.spelled(mock.bodies[-1]["prompt"]).endswith("<think>abc</think>")
+
+
+@each_kind
+@pytest.mark.parametrize(("ending", "status"), [(DIE, 502), (STALL, 504)])
+def test_a_dying_or_slow_upstream_never_gives_half_a_call(kind, ending, status):
+    with in_front_of(MockUpstream(kind, [CALL[:-13], ending]), timeout=0.5) as client:
+        url = f"{client.url}/v1/chat/completions"
+        assert httpx.post(url, json=ASK).status_code == status
+        events = frames(httpx.post(url, json=ASK | {"stream": True}))
+    assert "upstream" in events[-1]["error"]["message"]
+    assert "tool_calls" not in str(events)
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "code"),
+    [
+        ((400, "This model's maximum context length is 9 tokens."), 400, "context_length_exceeded"),
+        ((500, "out of memory"), 502, None),
+    ],
+)
+def test_its_refusal_is_our_status_even_for_a_stream(error, status, code):
+    with in_front_of(MockUpstream("vllm", error)) as client, pytest.raises(ServerError) as refusal:
+        client.ask(ASK)
+    assert (refusal.value.status, refusal.value.code) == (status, code)
+
+
+def test_a_hang_up_cancels_the_upstream_request():
+    mock = MockUpstream("vllm", ["a", STALL])
+    with in_front_of(mock) as client:
+        with httpx.stream("POST", f"{client.url}/v1/chat/completions", json=ASK | {"stream": True}):
+            assert mock.running == 1
+        eventually(lambda: not mock.running)
+
+
+def test_what_cannot_stand_behind_us_is_named():
+    for mock, options, cause in [
+        (MockUpstream("library", []), {}, "Ollama.*GGUF"),
+        (MockUpstream("other", []), {}, "--upstream-kind"),
+        (MockUpstream("vllm", [], key="k"), {}, "--upstream-key"),
+        (MockUpstream("vllm", []), {"model": "x"}, "--upstream-model"),
+        (MockUpstream("sglang", []), {}, "--chat-template"),
+    ]:
+        with listening(mock.app) as url, pytest.raises(UpstreamError, match=cause):
+            connect(Upstream(url, **options), Settings(), lambda _: {})
+    with pytest.raises(UpstreamError, match="cannot be reached"):
+        connect(Upstream(url), Settings(), from_hub)
