@@ -1,0 +1,1 @@
+"""One turn, from a request to its events: prompt, driver and parser, under the constraint."""

@@ -1,0 +1,69 @@
+"""What a running turn has at hand."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from proxy.constraint.plan import Compiled, Enforcer
+from proxy.drivers import Driver, Piece
+from proxy.formats import Format
+from proxy.request import Request
+from proxy.settings import Settings
+from proxy.turn.events import Finished, Scored
+from proxy.turn.prompter import Prompter, Rendered
+from proxy.vocabulary import Vocabulary
+
+_log = logging.getLogger("proxy.turn")
+
+
+@dataclass(frozen=True)
+class Shared:
+    """The same for every turn of one model."""
+
+    driver: Driver
+    vocabulary: Vocabulary
+    format: Format
+    settings: Settings
+    enforcer: Enforcer[Any]
+    prompter: Prompter
+
+    def scored(self, piece: Piece) -> list[Scored]:
+        if piece.logprob is None or piece.token in self.vocabulary.stops:
+            return []
+        pieces = self.vocabulary.pieces
+        alternatives = tuple((pieces[token], logprob) for token, logprob in piece.alternatives)
+        return [Scored(pieces[piece.token], piece.logprob, alternatives)]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A request that has been accepted."""
+
+    request: Request
+    prompt: Rendered
+    max_tokens: int
+    constraint: Compiled | None = None
+    prefill: tuple[Piece, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.prompt.tokens) + len(self.prefill)
+
+
+def pieces_of(text: str, tokens: list[int]) -> list[Piece]:
+    """Text that the model did not write, as if it had."""
+    return [Piece(token, text if at == len(tokens) else "") for at, token in enumerate(tokens, 1)]
+
+
+def logged(finished: Finished) -> Finished:
+    usage = finished.usage
+    _log.info(
+        "%s: prompt %d tokens, %d cached, %d evaluated (new from token %d); %d generated",
+        finished.reason,
+        usage.prompt_tokens,
+        usage.cached_tokens,
+        usage.prompt_tokens - usage.cached_tokens,
+        usage.diverged_at,
+        usage.completion_tokens,
+    )
+    return finished

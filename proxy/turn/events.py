@@ -1,0 +1,36 @@
+"""What a turn adds to the parser's events."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from proxy.events import Event
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One generated token, with the model's log probabilities."""
+
+    piece: bytes
+    logprob: float
+    alternatives: tuple[tuple[bytes, float], ...]
+
+
+@dataclass
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    diverged_at: int = 0
+    """How many tokens of the prompt agree with the closest earlier one."""
+    passes: int = 0
+
+
+@dataclass(frozen=True)
+class Finished:
+    reason: Literal["stop", "length", "tool_calls"]
+    usage: Usage
+    stop_string: str | None = None
+
+
+TurnEvent = Event | Scored | Finished

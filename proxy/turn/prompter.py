@@ -1,0 +1,77 @@
+"""A request's prompt as tokens: the template's text, our own past turns, and tools on demand."""
+
+import re
+from dataclasses import dataclass, replace
+
+from proxy.formats import Format
+from proxy.parsing.scanner import PROMPT_END
+from proxy.prompt.budget import ToolBudget
+from proxy.prompt.builder import PromptBuilder
+from proxy.prompt.template import Template
+from proxy.request import Request
+from proxy.settings import Settings
+from proxy.turn.recall import Recall
+from proxy.vocabulary import Markup, Plain, Prompt, Vocabulary
+
+
+@dataclass(frozen=True)
+class Rendered:
+    template_text: str
+    """As the template wrote it, before our own past turns were put back."""
+    text: str
+    tokens: list[int]
+    unseen: frozenset[str] = frozenset()
+    """The tools of which the prompt has only an index entry."""
+
+    @property
+    def ending(self) -> str:
+        return self.text[-PROMPT_END:]
+
+
+class Prompter:
+    def __init__(
+        self, template: Template, format: Format, vocabulary: Vocabulary, settings: Settings
+    ) -> None:
+        self.recall = Recall(format, vocabulary)
+        self._builder = PromptBuilder(template, format, vocabulary.controls)
+        self._format = format
+        self._vocabulary = vocabulary
+        self._thinking = settings.thinking
+        self._budget = (
+            ToolBudget(settings.tool_budget, self.count) if settings.tool_budget else None
+        )
+
+    def count(self, text: str) -> int:
+        return len(self._vocabulary.split(text, True))
+
+    def render(self, request: Request, reached: tuple[str, ...] = ()) -> Rendered:
+        """`reached` are the tools that the model has begun to call in this turn."""
+        thinking = self._thinking if request.thinking is None else request.thinking
+        request = replace(
+            request,
+            messages=self.recall.with_reasoning(request.messages),
+            thinking=False if request.prefill else thinking,
+        )
+        unseen: frozenset[str] = frozenset()
+        if self._budget:
+            request, unseen = self._budget.applied(request, reached)
+        vocabulary, builder = self._vocabulary, self._builder
+        if vocabulary.discover:
+            vocabulary = vocabulary.knowing(repr(request))
+            builder = (
+                builder if vocabulary is self._vocabulary else builder.guarding(vocabulary.controls)
+            )
+        written = builder.build(request)
+        prompt = self.recall.with_own_tokens(written, request.tools)
+        return Rendered(written.text, prompt.text, vocabulary.encode(prompt), unseen)
+
+    def continuation(self, text: str) -> list[int]:
+        """Tokens for text within the model's turn. Only the format's own markers are control tokens."""
+        vocabulary = self._vocabulary.knowing(text)
+        markup = [tag for tag in self._format.tags if tag not in self._format.stops]
+        parts = re.split(f"({vocabulary.control_pattern.pattern})", text)
+        segments = (
+            Plain(part) if index % 2 and not any(part in tag for tag in markup) else Markup(part)
+            for index, part in enumerate(parts)
+        )
+        return vocabulary.encode(Prompt(tuple(segments)), continues=True)

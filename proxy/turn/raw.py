@@ -1,0 +1,41 @@
+"""A raw completion: the model's text as it is, with no template and no parser."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from proxy.drivers import Ended, Job, Started
+from proxy.events import FinishReason, Text
+from proxy.turn.context import Prepared, Shared, logged
+from proxy.turn.events import Finished, TurnEvent, Usage
+from proxy.turn.stops import StopFilter
+
+
+async def complete(shared: Shared, prepared: Prepared) -> AsyncGenerator[list[TurnEvent]]:
+    request, usage = prepared.request, Usage(prepared.size)
+    stops = StopFilter(request.stop)
+    reason: FinishReason = "stop"
+    job = Job(
+        prepared.prompt.tokens,
+        request.sampling,
+        prepared.max_tokens,
+        request.logprobs,
+        markers=shared.format.tags,
+    )
+    async with aclosing(shared.driver.generate(job)) as stream:
+        async for outputs in stream:
+            events: list[TurnEvent] = []
+            for output in outputs:
+                if isinstance(output, Started):
+                    usage.cached_tokens, usage.diverged_at = output.cached, output.known
+                elif isinstance(output, Ended):
+                    usage.passes = output.passes
+                    if output.counted:
+                        usage.cached_tokens, usage.completion_tokens = output.counted
+                    reason = "stop" if stops.found else output.reason
+                elif not stops.found:
+                    usage.completion_tokens += 1
+                    events += [*shared.scored(output), Text(stops.feed(output.text))]
+            yield events
+            if stops.found:
+                break
+    yield [Text(stops.flush()), logged(Finished(reason, usage, stops.found))]

@@ -1,0 +1,107 @@
+"""A driver whose model wishes to write given texts, and a small vocabulary for it."""
+
+import asyncio
+import re
+from collections import deque
+from functools import cache
+
+import numpy as np
+
+from proxy.drivers import ModelInfo, Started
+from proxy.drivers.llama.generation import Generation
+from proxy.formats import load_format
+from proxy.prompt.template import FALLBACK
+from proxy.request import Sampling
+from proxy.vocabulary import Vocabulary, any_of
+
+_TAG = re.compile(r"""\]<\]\w+\[>\[|<[^<>\s=]+>|\[/?[A-Z_]+\]""")
+END = "<|im_end|>"
+_WORDS = ['{"', '":', ' "', '",', '"}', "}}", "}]", ">\n", "\n<", "</", ".<", ">The", "name", "tool", "_call", " the", "  ", "\n\n", "arguments", "é"]  # fmt: skip
+
+
+def vocabulary(controls=(), stops=(END,)):
+    texts = list(dict.fromkeys(["<|im_start|>", *stops, *controls]))
+    pieces = [bytes([byte]) for byte in range(256)] + [t.encode() for t in _WORDS + texts]
+    ids = {piece: token for token, piece in enumerate(pieces)}
+    special = any_of(texts)
+    words = any_of(_WORDS)
+
+    def split(text, continues):
+        tokens, at = [], 0
+        while at < len(text):
+            found = special.match(text, at) or words.match(text, at)
+            crosses = found and any(special.match(text, i) for i in range(at + 1, found.end()))
+            piece = found.group() if found and (found.re is special or not crosses) else text[at]
+            tokens += [ids[piece.encode()]] if piece.encode() in ids else list(piece.encode())
+            at += len(piece)
+        return tokens
+
+    by_text = {text: ids[text.encode()] for text in texts}
+    stop_tokens = frozenset(by_text[text] for text in stops)
+    return Vocabulary(pieces, by_text, {}, stop_tokens, split, eos=by_text[stops[0]])
+
+
+@cache
+def vocabulary_for(format, control):
+    """With `control`, each of the format's tags is one control token."""
+    loaded = load_format(format)
+    tags = _TAG.findall(" ".join(loaded.tags - set(loaded.stops)))
+    return vocabulary(sorted(set(tags)) if control else ())
+
+
+def wandering(words, random):
+    """Logits of a model that knows nothing, but likes the tokens that end things."""
+    closing = np.array([any(c in p for c in b"\"'}])<>") for p in words.pieces]) * 3.0
+    closing[list(words.controls.values())] = 4.5
+    return lambda: (random.normal(size=len(closing)) + closing).astype(np.float32)
+
+
+class ScriptedDriver:
+    """Each job takes the next script. Once held off its script, the model wanders."""
+
+    def __init__(self, *scripts, words=None, template=FALLBACK, context=200_000, pause=0.0):
+        self.scripts = deque(scripts)
+        self.info = ModelInfo(
+            "scripted", "none", context, words or vocabulary(), template, Sampling(temperature=0)
+        )
+        self.jobs = []
+        self.running = self.written = 0
+        self.pause = pause
+
+    def prompt(self, index=-1):
+        return b"".join(self.info.vocabulary.pieces[t] for t in self.jobs[index].tokens).decode()
+
+    async def generate(self, job):
+        self.jobs.append(job)
+        words = self.info.vocabulary
+        script = self.scripts.popleft() if len(self.scripts) > 1 else self.scripts[0]
+        script = script(self.prompt()) if callable(script) else script
+        generation = Generation(job, words, None)
+        wander = wandering(words, np.random.default_rng(len(self.jobs)))
+        self.running += 1
+        try:
+            yield [Started(0, 0)]
+            if isinstance(script, Exception):
+                raise script
+            wished = script.encode()
+            while not generation.ended:
+                written = b"".join(words.pieces[t] for t in generation.tokens[len(job.tokens) :])
+                logits = wander()
+                if wished.startswith(written):
+                    logits[self._next(wished[len(written) :])] = 100
+                generation.advance([logits], [])
+                outputs, generation.outputs = generation.outputs, []
+                self.written += 1
+                await asyncio.sleep(self.pause)
+                yield outputs
+        finally:
+            self.running -= 1
+
+    def _next(self, rest):
+        words = self.info.vocabulary
+        if not rest or 0x80 <= rest[0] < 0xC0:
+            return rest[0] if rest else words.eos
+        return words.split(rest[:200].decode(errors="ignore"), True)[0]
+
+    def close(self):
+        pass

@@ -1,0 +1,83 @@
+"""The application on a scripted model, with a socket or without."""
+
+import json
+import socket
+import threading
+import time
+from contextlib import contextmanager
+
+import uvicorn
+from fastapi.testclient import TestClient
+
+from proxy.api.app import create_app
+from proxy.settings import Settings
+from proxy.turn.service import Service
+from tests.scripted import ScriptedDriver, vocabulary_for
+from tests.support import FIND, NOW
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+class Served(TestClient):
+    def __init__(self, *scripts, format="hermes", control=True, driver=None, **settings):
+        options = {"words": vocabulary_for(format, control)} | (driver or {})
+        self.driver = ScriptedDriver(*scripts, **options)
+        service = Service(self.driver, Settings(format=format, **settings))
+        super().__init__(create_app(service), base_url="http://localhost")
+
+    def ask(self, **fields):
+        body = {"messages": HELLO, "tools": [FIND, NOW], "max_tokens": 2000} | fields
+        return self.post("/v1/chat/completions", json=body)
+
+    def chat(self, **fields):
+        """The first choice as plain data."""
+        response = self.ask(**fields)
+        assert response.status_code == 200, response.text
+        body = response.json()
+        message = body["choices"][0]["message"]
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        return {
+            "content": message["content"],
+            "reasoning": message.get("reasoning_content"),
+            "calls": [(call["name"], json.loads(call["arguments"])) for call in calls],
+            "finish": body["choices"][0]["finish_reason"],
+            "repairs": [repair["kind"] for repair in body["toolcall_proxy"]["repairs"]],
+            "message": message,
+        }
+
+
+def frames(response):
+    """The JSON of each server-sent event."""
+    assert response.status_code == 200, response.text
+    lines = [line for line in response.text.split("\n") if line.startswith("data: {")]
+    return [json.loads(line.removeprefix("data: ")) for line in lines]
+
+
+def hermes(name="find_bird", /, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+@contextmanager
+def listening(app):
+    """The URL at which `app` runs, on a thread."""
+    server = uvicorn.Server(
+        uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=1)
+    )
+    with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def eventually(condition):
+    """Waits for what another thread or process must soon do."""
+    for _ in range(3000):
+        if condition():
+            return
+        time.sleep(0.01)
+    raise AssertionError("it never happened")

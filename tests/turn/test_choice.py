@@ -1,0 +1,190 @@
+"""What a request may demand of a turn, against a model that wishes otherwise."""
+
+import json
+
+import pytest
+
+from proxy.formats import load_format
+from proxy.formats.writing import write_calls
+from tests.serving import Served, hermes
+from tests.support import FIND, FORMATS, tool
+
+TERN = ("find_bird", {"q": "tern"})
+CALL = hermes(q="tern")
+PICK = tool("pick", ["n"], n={"enum": [1, 2]})
+PICK["function"]["parameters"]["additionalProperties"] = False
+SCHEMA = {
+    "type": "json_schema",
+    "json_schema": {"name": "a", "schema": PICK["function"]["parameters"]},
+}
+both = pytest.mark.parametrize("control", [True, False])
+
+
+def test_a_valid_turn_is_left_alone():
+    result = Served(f"<think>Try {hermes(q=1)} no.</think>Like `<tool_call>x`.\n{CALL}").chat()
+    assert (result["calls"], result["repairs"], result["finish"]) == ([TERN], [], "tool_calls")
+
+
+def test_a_bad_value_is_overruled_and_reported():
+    result = Served(hermes("pick", n=3)).chat(tools=[PICK], parallel_tool_calls=False)
+    assert result["calls"][0] in [("pick", {"n": 1}), ("pick", {"n": 2})]
+    assert "overruled" in result["repairs"]
+
+
+def test_without_the_constraint_a_bad_call_is_passed_on_and_reported():
+    result = Served(hermes("pick", n=3), constrain=False).chat(tools=[PICK])
+    assert (result["calls"], result["repairs"]) == ([("pick", {"n": 3})], ["invalid-call"])
+
+
+@both
+@pytest.mark.parametrize("format", FORMATS)
+def test_required_gives_a_call_and_no_prose(format, control):
+    served = Served("I would rather talk.", format=format, control=control)
+    result = served.chat(
+        tools=[PICK], tool_choice="required", parallel_tool_calls=False, reasoning_budget=9
+    )
+    assert ([name for name, _ in result["calls"]], result["content"]) == (["pick"], None)
+
+
+@both
+def test_a_model_may_think_before_a_required_call(control):
+    result = Served("<think>Hm.</think>The end", control=control).chat(
+        tools=[PICK], tool_choice={"type": "function", "function": {"name": "pick"}}
+    )
+    assert (result["reasoning"], result["content"], len(result["calls"])) == ("Hm.", None, 1)
+
+
+def test_a_named_tool_is_the_only_one_and_the_prompt_stays_the_same():
+    served = Served(CALL, CALL, CALL, "No.")
+    served.chat()
+    named = served.chat(tool_choice={"type": "function", "function": {"name": "now"}})
+    served.chat(tool_choice="required")
+    served.chat(tool_choice="none")
+    assert [name for name, _ in named["calls"]] == ["now"]
+    assert len({served.driver.prompt(i) for i in range(4)}) == 1
+
+
+@both
+@pytest.mark.parametrize("format", FORMATS)
+def test_none_gives_text_and_no_call(format, control):
+    call = write_calls(load_format(format), [TERN])
+    result = Served(call, "Words.", format=format, control=control).chat(
+        tool_choice="none", max_tokens=200
+    )
+    assert result["calls"] == []
+    assert result["content"] or result["reasoning"]
+    assert "find_bird" not in result["content"]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("constrain", [True, False])
+def test_one_call_only(format, constrain):
+    calls = write_calls(load_format(format), [TERN, ("now", {})])
+    result = Served(calls, format=format, constrain=constrain).chat(parallel_tool_calls=False)
+    assert (result["calls"], result["content"], result["finish"]) == ([TERN], None, "tool_calls")
+
+
+@both
+@pytest.mark.parametrize("constrain", [True, False])
+def test_an_empty_list_is_generated_again_as_an_answer(control, constrain):
+    result = Served(
+        "<tool_call>[]</tool_call>",
+        "Hello there.",
+        format="smollm2",
+        control=control,
+        constrain=constrain,
+    ).chat()
+    assert (result["content"], result["finish"]) == ("Hello there.", "stop")
+    assert "regenerated" in result["repairs"]
+    assert "tool_calls" not in result["message"]
+
+
+def test_an_empty_list_beside_text_is_dropped():
+    result = Served("No need.<tool_call>[]</tool_call>", format="smollm2").chat()
+    assert (result["content"], result["repairs"]) == ("No need.", ["empty-call-list"])
+
+
+@pytest.mark.parametrize(
+    "foreign",
+    [
+        '[TOOL_CALLS]find_bird[ARGS]{"n": 1}',
+        "<function=find_bird><parameter=n>1</parameter></function>",
+    ],
+)
+def test_an_invalid_call_in_foreign_syntax_is_generated_once_more(foreign):
+    result = Served(f"Well.\n{foreign}", CALL).chat()
+    assert (result["content"], result["calls"], result["repairs"]) == (
+        "Well.",
+        [TERN],
+        ["regenerated"],
+    )
+
+
+def test_a_valid_call_in_foreign_syntax_stands():
+    result = Served('[TOOL_CALLS]find_bird[ARGS]{"q": "tern"}', "unused").chat()
+    assert (result["calls"], result["repairs"]) == ([TERN], ["format-drift"])
+
+
+@both
+@pytest.mark.parametrize("where", ["request", "flag"])
+def test_the_reasoning_budget_closes_the_block(control, where):
+    budget = {"reasoning_budget": 10}
+    served = Served("<think>" + "x" * 99, control=control, **budget if where == "flag" else {})
+    result = served.chat(tools=[], max_tokens=60, **budget if where == "request" else {})
+    assert result["reasoning"] == "x" * 10
+
+
+@both
+@pytest.mark.parametrize("format", ["hermes", "harmony", "llama3-json", "command-r", "kimi-k3"])
+def test_a_response_format_is_enforced_alone_or_beside_tools(format, control):
+    def ask(script, **fields):
+        return Served(script, format=format, control=control).chat(
+            response_format=SCHEMA, reasoning_budget=9, **fields
+        )
+
+    assert json.loads(ask("Sure, one.", tools=[])["content"])["n"] in (1, 2)
+    assert ask('{"n": 2}')["content"] == '{"n": 2}'
+    assert ask(write_calls(load_format(format), [TERN]))["calls"] == [TERN]
+
+
+def test_json_object_is_any_object():
+    served = Served('{"a": [1, {"b": "<tool_call>"}]}')
+    assert (
+        served.chat(response_format={"type": "json_object"})["content"]
+        == '{"a": [1, {"b": "<tool_call>"}]}'
+    )
+
+
+def test_a_stop_string_ends_text_but_never_a_value():
+    result = Served(hermes(q="a STOP b") + "Then STOP more").chat(stop="STOP")
+    assert (result["calls"], result["content"]) == ([("find_bird", {"q": "a STOP b"})], "Then ")
+
+
+def test_a_cut_call_is_not_sent():
+    result = Served(CALL + hermes(q="x" * 500)).chat(max_tokens=150)
+    assert (result["calls"], result["finish"], result["repairs"]) == (
+        [TERN],
+        "length",
+        ["truncated-call"],
+    )
+
+
+@pytest.mark.parametrize("format", ["hermes", "smollm2", "qwen3-coder", "lfm2", "gemma4"])
+def test_a_misnamed_required_key_is_taken_back(format):
+    def written(*calls):
+        return write_calls(load_format(format), [TERN, *calls])
+
+    def corrected(prompt):
+        return written(("pick", {"n": 2})).removeprefix(prompt.rpartition("assistant\n")[2])
+
+    tools = [FIND, tool("pick", ["n"], n="integer")]
+    result = Served(written(("pick", {"count": 2})), corrected, format=format).chat(tools=tools)
+    assert (result["calls"], result["repairs"]) == ([TERN, ("pick", {"n": 2})], ["regenerated"])
+    valid = ("pick", {"count": 2, "n": 2})
+    assert Served(written(valid), format=format).chat(tools=tools)["calls"] == [TERN, valid]
+
+
+def test_a_streamed_call_with_a_misnamed_key_is_led_to_the_required_one():
+    served = Served(hermes("pick", count="2"), stream_arguments=True)
+    result = served.chat(tools=[tool("pick", ["n"], n={"enum": [1]})], parallel_tool_calls=False)
+    assert result["calls"][0][1].items() >= {("count", "2"), ("n", 1)}
