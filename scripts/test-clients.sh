@@ -1,0 +1,16 @@
+#!/bin/bash
+# Installs third-party agent clients under .clients, and runs each in a network that has only
+# loopback. Needs Node.js 22, npm, unshare and ip. The arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+if [ ! -e .clients/installed ]; then
+    mkdir -p .clients
+    npm install --prefix .clients --no-fund --no-audit opencode-ai @openai/codex \
+        @anthropic-ai/claude-code @qwen-code/qwen-code @mariozechner/pi-coding-agent \
+        ai @ai-sdk/openai-compatible zod
+    .venv/bin/python -m venv .clients/python
+    .clients/python/bin/pip install -q openai-agents 'pydantic-ai-slim[openai]' langchain-openai
+    touch .clients/installed
+fi
+.venv/bin/toolcall-proxy pull HuggingFaceTB/SmolLM2-1.7B-Instruct
+exec unshare --net --map-root-user sh -c 'ip link set lo up && exec .venv/bin/pytest -m clients "$@"' sh "$@"

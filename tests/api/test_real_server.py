@@ -1,0 +1,124 @@
+"""The real command, over a real socket, on real weights."""
+
+import json
+import signal
+
+import httpx
+import openai
+import pytest
+
+from proxy.bench.workloads import short_calls
+from proxy.child import serving
+from proxy.schema import Schema
+from tests.serving import HELLO
+
+
+@pytest.fixture(scope="module")
+def client(small, tmp_path_factory):
+    with serving(
+        small, "--ctx-size", 2048, "--cache-dir", tmp_path_factory.mktemp("cache")
+    ) as server:
+        assert all(fact in server.log.read_text() for fact in ("threads", "2048 tokens", "smollm2"))
+        yield openai.OpenAI(base_url=f"{server.url}/v1", api_key="any", max_retries=0)
+
+
+def ask(client, text="What is the capital of France?", **fields):
+    fields = {
+        "messages": [{"role": "user", "content": text}],
+        "temperature": 0,
+        "max_tokens": 12,
+    } | fields
+    return client.chat.completions.create(model="any", **fields)
+
+
+def test_the_converted_model_knows_a_fact_streamed_and_not(client):
+    whole = ask(client)
+    assert "Paris" in whole.choices[0].message.content
+    assert (
+        "".join(chunk.choices[0].delta.content or "" for chunk in ask(client, stream=True))
+        == whole.choices[0].message.content
+    )
+    assert ask(client).usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens
+    assert client.models.list().data[0].context_length == 2048
+
+
+def test_seeds_choices_stops_and_log_probabilities(client):
+    def texts(seed):
+        return [
+            c.message.content
+            for c in ask(client, "Tell a story.", temperature=1.5, seed=seed, n=2).choices
+        ]
+
+    assert texts(1) == texts(1) != texts(2)
+    assert len(set(texts(1))) == 2
+    assert "Paris" not in ask(client, stop="Paris").choices[0].message.content
+    scored = ask(client, logprobs=True, top_logprobs=3).choices[0]
+    assert "".join(token.token for token in scored.logprobs.content) == scored.message.content
+    assert all(
+        token.logprob == token.top_logprobs[0].logprob <= 0 for token in scored.logprobs.content
+    )
+
+
+def test_raw_completions_keep_control_tokens(client):
+    answer = client.completions.create(
+        model="any", prompt="Hi", max_tokens=2, logit_bias={"1": 100}
+    )
+    assert answer.choices[0].text == "<|im_start|>" * 2
+
+
+def test_a_model_that_never_learned_tools_makes_only_valid_calls(client):
+    finished = 0
+    for seed, body in enumerate(short_calls()):
+        answer = ask(client, **body | {"temperature": 1, "seed": seed, "tool_choice": "required"})
+        assert not answer.choices[0].message.content
+        for call in answer.choices[0].message.tool_calls or ():
+            declared = body["tools"][0]["function"]
+            assert call.function.name == declared["name"]
+            assert (
+                Schema(declared["parameters"]).violation(json.loads(call.function.arguments))
+                is None
+            )
+            finished += 1
+    assert finished >= 5
+
+
+def test_another_address_gets_a_key_and_sigterm_lets_an_answer_finish(tiny, tmp_path):
+    with serving(tiny, "--host", "0.0.0.0", "--cache-dir", tmp_path) as server:
+        url = server.url.replace("0.0.0.0", "127.0.0.1")
+        key = server.log.read_text().partition("API key")[2].split()[0]
+        body = {"messages": HELLO, "stream": True, "max_tokens": 1500, "logit_bias": {"258": -100}}
+        assert httpx.post(f"{url}/v1/chat/completions", json=body).status_code == 401
+        with httpx.stream(
+            "POST", f"{url}/v1/chat/completions", json=body, headers={"x-api-key": key}, timeout=60
+        ) as response:
+            server.process.send_signal(signal.SIGTERM)
+            assert '"finish_reason":"length"' in response.read().decode()
+        assert server.process.wait() == 0
+        assert server.log.read_text().count(key) == 1
+
+
+@pytest.mark.real_model
+def test_a_round_trip_on_the_model_that_is_trained_for_tools():
+    with serving("HuggingFaceTB/SmolLM2-1.7B-Instruct", "--cache-disk", 0) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="any")
+
+        def streamed(**fields):
+            with client.chat.completions.stream(**fields) as stream:
+                return stream.get_final_completion()
+
+        for create in (client.chat.completions.create, streamed):
+            body = short_calls()[0] | {"model": "any"}
+            first = create(**body).choices[0].message
+            (call,) = first.tool_calls
+            assert (call.function.name, json.loads(call.function.arguments)["city"]) == (
+                "get_weather",
+                "Lisbon",
+            )
+            result = {
+                "role": "tool",
+                "tool_call_id": call.id,
+                "content": '{"temperature": 67, "sky": "foggy"}',
+            }
+            second = create(**body | {"messages": [*body["messages"], first, result]})
+            assert "67" in second.choices[0].message.content
+            assert second.choices[0].finish_reason == "stop"

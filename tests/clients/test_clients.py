@@ -1,0 +1,180 @@
+"""Real agent clients, each configured by what `connect` prints. See scripts/test-clients.sh."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from proxy.child import serving
+from proxy.settings import Access
+from tests.serving import Served, hermes, listening
+from tests.support import ROOT
+
+pytestmark = pytest.mark.clients
+
+INSTALLED = ROOT / ".clients"
+KEY = "client-key"
+QUIET = {
+    **{
+        f"OPENCODE_DISABLE_{name}": "1"
+        for name in ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "SHARE")
+    },
+    **dict.fromkeys(
+        ("DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER", "DISABLE_ERROR_REPORTING", "DO_NOT_TRACK"), "1"
+    ),
+    **dict.fromkeys(("PI_OFFLINE", "PI_SKIP_VERSION_CHECK", "OPENAI_AGENTS_DISABLE_TRACING"), "1"),
+    **dict.fromkeys(
+        ("PI_TELEMETRY", "QWEN_TELEMETRY_ENABLED", "QWEN_USAGE_STATISTICS_ENABLED"), "0"
+    ),
+}
+CODEX = "codex exec -c analytics.enabled=false -c feedback.enabled=false -c check_for_update_on_startup=false --skip-git-repo-check -s danger-full-access"
+READER = '''
+def read_note(path: str) -> str:
+    """Return the text of a file."""
+    return open(path).read()
+import sys
+task = sys.argv[1]
+'''
+PROGRAMS = {
+    "ai-sdk": """
+import { streamText, stepCountIs, tool } from "ai"; import { z } from "zod"; import fs from "node:fs";
+const read_note = tool({ inputSchema: z.object({ path: z.string() }), execute: async ({ path }) => fs.readFileSync(path, "utf8") });
+console.log(await streamText({ model, tools: { read_note }, prompt: process.argv[2], stopWhen: stepCountIs(4) }).text);
+""",
+    "openai-agents": """
+from agents import Agent, ModelSettings, Runner, function_tool
+agent = Agent("a", model=model, tools=[function_tool(read_note)], model_settings=ModelSettings(temperature=0))
+print(Runner.run_sync(agent, task).final_output)
+""",
+    "pydantic-ai": "from pydantic_ai import Agent\nprint(Agent(model, tools=[read_note]).run_sync(task).output)",
+    "langchain": """
+from langchain_core.tools import tool
+reader = tool(read_note)
+bound = model.bind_tools([reader])
+first = sum((chunks := list(bound.stream(task)))[1:], chunks[0])
+print(bound.invoke([task, first, reader.invoke(first.tool_calls[0])]).content)
+""",
+}
+# For each: where its configuration goes, its command, and a damaged call that reads the note.
+CLIENTS = {
+    "opencode": (
+        "opencode.json",
+        "opencode run --pure",
+        '<tool_call>{"name": "Read", "arguments": {"filePath": "NOTE",}}',
+    ),
+    "codex": (
+        ".codex/config.toml",
+        CODEX,
+        "<function=exec_command><parameter=cmd>\ncat NOTE\n</parameter></function></tool_call>",
+    ),
+    "claude-code": (
+        "variables",
+        ". ./variables; claude -p",
+        "<tool_call>{'name': 'read', 'arguments': {'file_path': 'NOTE'}}</tool_call>",
+    ),
+    "qwen-code": (
+        ".qwen/settings.json",
+        "qwen -p",
+        '[TOOL_CALLS]ReadFile[ARGS]{"file_path": "NOTE"}',
+    ),
+    "pi": (
+        ".pi/agent/models.json",
+        "pi --provider local --model local -p",
+        '```json\n{"name": "read", "arguments": {"path": "NOTE"}}\n```',
+    ),
+} | {
+    name: (
+        f"main.{suffix}",
+        f"{program} main.{suffix}",
+        """[TOOL_CALLS]Read_Note[ARGS]{'path': 'NOTE',}""",
+    )
+    for name in PROGRAMS
+    for suffix, program in [
+        ("mjs", "node") if name == "ai-sdk" else ("py", INSTALLED / "python" / "bin" / "python")
+    ]
+}
+
+
+def run(name, url, home, task, flags=""):
+    assert [interface for _, interface in socket.if_nameindex()] == ["lo"], "use make test-clients"
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "proxy", "connect", name, "--url", url, "--api-key", KEY], text=True
+    )
+    file, command, _ = CLIENTS[name]
+    (home / file).parent.mkdir(parents=True, exist_ok=True)
+    program = READER * file.endswith(".py") + PROGRAMS.get(name, "")
+    (home / file).write_text(re.sub(r"\A//.*", "", printed) + program)
+    (home / "node_modules").symlink_to(INSTALLED / "node_modules")
+    (home / "note.txt").write_text("The password is marmalade.\n")
+    variables = QUIET | {
+        "HOME": str(home),
+        "PATH": f"{INSTALLED}/node_modules/.bin:{os.environ['PATH']}",
+    }
+    done = subprocess.run(
+        ["bash", "-c", f'{command} "$0" {flags}', task],
+        cwd=home,
+        env=variables,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=500,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def scripted(call, sign="marmalade"):
+    def script(prompt):
+        if "<tools>" not in prompt:
+            return "A title"
+        return (
+            f"<think>Seen.</think>It is {sign}, I read."
+            if sign in prompt
+            else f"<think>Look.</think>{call}"
+        )
+
+    return Served(script, constrain=False, access=Access(KEY))
+
+
+@pytest.mark.parametrize("name", CLIENTS)
+def test_a_round_trip_on_damaged_text(name, tmp_path):
+    served = scripted(CLIENTS[name][2].replace("NOTE", str(tmp_path / "note.txt")))
+    with listening(served.app) as url:
+        assert "It is marmalade, I read." in run(name, url, tmp_path, "Read the note.")
+    first, second = [
+        p
+        for i in range(len(served.driver.jobs))
+        if "Read the note." in (p := served.driver.prompt(i)) and "<tools>" in p
+    ][:2]
+    assert second.startswith(first)
+
+
+def test_codex_applies_a_patch_under_its_own_grammar(tmp_path):
+    patch = '*** Begin Patch\n*** Add File: new.txt\n+say "hé"\n*** End Patch\n'
+    served = scripted(hermes("apply_patch", input=patch), "is done and returned")
+    with listening(served.app) as url:
+        run("codex", url, tmp_path, "Add a file.", "-m gpt-5.5")
+    assert (tmp_path / "new.txt").read_text() == 'say "hé"\n'
+    assert served.driver.jobs[0].guide
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("name", ["pi", "openai-agents"])
+def test_a_round_trip_on_the_real_model(name, tmp_path):
+    with serving(
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        "--api-key",
+        KEY,
+        "--temperature",
+        0,
+        "--max-tokens",
+        200,
+        "--cache-disk",
+        0,
+    ) as server:
+        assert "marmalade" in run(
+            name, server.url, tmp_path, "Read the file note.txt and tell me the password."
+        )
