@@ -1,0 +1,1 @@
+"""The three benchmarks: parsers, models and speed."""

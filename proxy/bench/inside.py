@@ -1,0 +1,140 @@
+"""The parts of `bench speed` that HTTP cannot show: a bare loop, full drafts, and the constraint."""
+
+import json
+from collections.abc import AsyncGenerator, Callable
+from contextlib import ExitStack, aclosing, closing
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from proxy.bench import local, workloads
+from proxy.client import Json
+from proxy.constraint.guide import GuideCompiler
+from proxy.constraint.plan import Demand
+from proxy.drivers import Job, Output
+from proxy.drivers.llama import binding
+from proxy.drivers.llama.backend import Feed
+from proxy.drivers.llama.engine import Engine
+from proxy.drivers.llama.loading import load_engine
+from proxy.machine import usable_cores
+from proxy.request import Message, Request
+from proxy.schema import Schema
+from proxy.settings import Settings
+from proxy.tools import read_tools
+from proxy.turn.service import Service
+
+_TOKEN = 100
+
+
+class _Stopwatch:
+    """The engine, with the time that its guides take added up."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.info, self.close, self.seconds = engine.info, engine.close, 0.0
+        self._engine = engine
+
+    async def generate(self, job: Job) -> AsyncGenerator[list[Output]]:
+        for name in ("choose", "accept", "forced") if job.guide else ():
+            setattr(job.guide, name, self._timed(getattr(job.guide, name)))
+        async with aclosing(self._engine.generate(job)) as stream:
+            async for outputs in stream:
+                yield outputs
+
+    def _timed(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
+            began = perf_counter()
+            result = method(*arguments)
+            self.seconds += perf_counter() - began
+            return result
+
+        return timed
+
+
+class Inside(ExitStack):
+    def __init__(self, path: Path, settings: Settings, context_size: int) -> None:
+        super().__init__()
+        self._path = path
+        self._settings = replace(settings, ctx_size=context_size, cache_disk=0)
+        gpus = binding.gpus() if settings.gpu_layers != 0 else []
+        threads = settings.threads or usable_cores()
+        self.device = ", ".join(name for name, _ in gpus) or f"CPU, {threads} threads"
+        model = self.enter_context(
+            closing(binding.Model(path, (settings.gpu_layers or -1) if gpus else 0))
+        )
+        self._context = self.enter_context(
+            closing(binding.Context(model, context_size, 1, threads))
+        )
+        self._vocabulary = model.vocabulary()
+        self._context.decode([Feed(0, 0, [_TOKEN] * 16, 1)])
+        self.context_bytes = self._context.state_size(0) // 16 * context_size
+
+    def filler(self, tokens: int) -> str:
+        """Text of that length which no cache has seen."""
+        words = self._vocabulary.split(workloads.filler(tokens), True)[:tokens]
+        return "".join(map(self._vocabulary.spell, words))
+
+    def decoding(self, tokens: int) -> float:
+        """Tokens a second, after a prompt as long as that of the servers."""
+        self._context.trim(0, 0)
+        self._context.decode([Feed(0, 0, [_TOKEN] * 20, 1)])
+        began = perf_counter()
+        for position in range(20, 20 + tokens):
+            self._context.decode([Feed(0, position, [_TOKEN], 1)])
+        return tokens / (perf_counter() - began)
+
+    def reading(self, tokens: int) -> float:
+        self._context.trim(0, 0)
+        began, size = perf_counter(), self._context.batch_size
+        for position in range(0, tokens, size):
+            count = min(size, tokens - position)
+            self._context.decode(
+                [Feed(0, position, [_TOKEN] * count, int(position + count == tokens))]
+            )
+        return tokens / (perf_counter() - began)
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return self.enter_context(closing(load_engine(self._path, "model", self._settings)))
+
+    def tokens_per_pass(self, bodies: list[Json]) -> float:
+        self._engine.scheduler.drafting = "full"
+        service = Service(self._engine, self._settings)
+        answers = [local.ask(service, body) for body in bodies]
+        tokens = sum(answer.usage["completion_tokens"] for answer in answers)
+        return float(tokens / sum(answer.extension["passes"] for answer in answers))
+
+    def compiling_shares(self, declared: list[Json]) -> tuple[float, float]:
+        """The first time and the second. Reading is priced at its rate on a short prompt, its best."""
+        service, tools = Service(self._engine, self._settings), read_tools(declared)
+        size = len(service.prompter.render(Request((Message("user", "Hello."),), tools)).tokens)
+        reading = size / self.reading(256)
+        compiler, shares = GuideCompiler(self._engine.info.vocabulary, service.format), []
+        for _ in range(2):
+            began = perf_counter()
+            compiler.compile(Demand(tools)).warm()
+            shares.append((perf_counter() - began) / reading)
+        return shares[0], shares[1]
+
+    def masking(self, bodies: list[Json], count: int) -> tuple[float, int, int]:
+        """The guide's time as a share of the rest, and the valid and the finished calls."""
+        self._engine.scheduler.drafting = "off"
+        stopwatch = _Stopwatch(self._engine)
+        service, valid, finished, guided, total = Service(stopwatch, self._settings), 0, 0, 0.0, 0.0
+        for seed in range(count):
+            free: Json = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": seed}
+            body: Json = (
+                bodies[seed % len(bodies)] | free | {"tool_choice": "required", "max_tokens": 150}
+            )
+            local.ask(service, body | {"max_tokens": 1})
+            stopwatch.seconds = 0.0
+            answer = local.ask(service, body)
+            guided, total = guided + stopwatch.seconds, total + answer.seconds
+            schemas = {
+                t["function"]["name"]: Schema(t["function"]["parameters"]) for t in body["tools"]
+            }
+            for call in (call["function"] for call in answer.calls):
+                schema, finished = schemas.get(call["name"]), finished + 1
+                valid += bool(schema and not schema.violation(json.loads(call["arguments"])))
+        return guided / (total - guided), valid, finished

@@ -1,0 +1,1 @@
+"""What the model really wrote, and what became of it."""

@@ -1,0 +1,84 @@
+"""A model's text, cut into what the parser made of each part."""
+
+from collections.abc import Callable
+from typing import Any
+
+from proxy.cases import Case
+from proxy.events import Event, Reasoning, Repair, Text, ToolCall
+from proxy.parsing.finder import is_attempt
+from proxy.parsing.prose import Prose
+from proxy.parsing.scanner import Scanner
+
+_Span = tuple[int, int, str]
+
+
+class _Mapper(Scanner):
+    """A parser that notes where it found the text and the reasoning."""
+
+    def __init__(self, case: Case) -> None:
+        self.spans: list[_Span] = []
+        super().__init__(case.format, case.tools, case.prompt_end)
+
+    def _prose(self, event: Callable[[str], Event]) -> Prose:
+        spans, source, kind = self.spans, self.source, "text" if event is Text else "reasoning"
+
+        class Located(Prose):
+            def write(self, text: str) -> None:
+                start = source.position - len(text)
+                if spans and spans[-1][1:] == (start, kind):
+                    start = spans.pop()[0]
+                spans.append((start, source.position, kind))
+                super().write(text)
+
+        return Located(event, self._events.append)
+
+
+def describe(case: Case, *, running: bool = False) -> dict[str, Any]:
+    mapper, text = _Mapper(case), case.output
+    events = mapper.feed(text)
+    open_at = [mapper.opening.start] if mapper.opening else []
+    events += [] if running else mapper.finish(case.finish)
+    spans, at = [], 0
+    for start, end, kind in [*mapper.spans, (len(text), len(text), "text")]:
+        if start > at:
+            is_call = any(at <= call < start for call in (*mapper.call_starts, *open_at))
+            spans.append((at, start, "call" if is_call else "marker"))
+        if end > max(at, start):
+            spans.append((max(at, start), end, kind))
+        at = max(at, end)
+    return {
+        "spans": [{"kind": kind, "text": text[start:end]} for start, end, kind in spans],
+        "content": "".join(event.text for event in events if isinstance(event, Text)),
+        "reasoning": "".join(event.text for event in events if isinstance(event, Reasoning)),
+        "calls": [shown_call(event) for event in events if isinstance(event, ToolCall)],
+        "repairs": _repairs(events, [*mapper.call_starts, *open_at], spans, text),
+    }
+
+
+def shown_call(call: ToolCall) -> str:
+    return f"{call.name} {call.arguments_json}"
+
+
+def _repairs(
+    events: list[Event], starts: list[int], spans: list[_Span], text: str
+) -> list[dict[str, str]]:
+    """A repair belongs to the call that follows it, or else to the last one."""
+    attempts = [(index, event) for index, event in enumerate(events) if is_attempt(event)]
+    repairs = []
+    for index, event in enumerate(events):
+        if isinstance(event, Repair):
+            number = sum(at < index for at, _ in attempts)
+            number = max(0, min(number, len(starts) - 1))
+            start = starts[number] if starts else 0
+            end = next((end for _, end, _ in spans if end > start), len(text))
+            outcome = attempts[number][1] if number < len(attempts) else None
+            after = shown_call(outcome) if isinstance(outcome, ToolCall) else "(no call)"
+            repairs.append(
+                {
+                    "kind": event.kind,
+                    "detail": event.detail,
+                    "before": text[start:end],
+                    "after": after,
+                }
+            )
+    return repairs[:100]
