@@ -1,0 +1,49 @@
+"""A tiny MCP server whose tools stay inside one folder: server.py FOLDER [PORT]."""
+
+import sys
+from pathlib import Path
+
+from mcp.server import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
+
+FOLDER = Path(sys.argv[1]).resolve()
+READ_ONLY = ToolAnnotations(read_only_hint=True)
+
+server = MCPServer("scratch")
+
+
+def inside(name: str) -> Path:
+    path = (FOLDER / name).resolve()
+    if path.parent != FOLDER:
+        raise ToolError(f"{name!r} is not a plain file name")
+    return path
+
+
+@server.tool(annotations=READ_ONLY)
+def list_files() -> str:
+    """List the names of the files."""
+    return "\n".join(sorted(path.name for path in FOLDER.iterdir())) or "There are no files."
+
+
+@server.tool(annotations=READ_ONLY)
+def read_file(name: str) -> str:
+    """Return the text of a file."""
+    if not inside(name).is_file():
+        raise ToolError(f"there is no file {name!r}")
+    return inside(name).read_text(encoding="utf-8", errors="replace")
+
+
+@server.tool()
+def write_file(name: str, text: str) -> str:
+    """Write text to a file."""
+    inside(name).write_text(text, encoding="utf-8")
+    return f"Saved {name}."
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    if len(sys.argv) > 2:
+        server.run("streamable-http", port=int(sys.argv[2]))
+    else:
+        server.run()

@@ -1,0 +1,68 @@
+"""The agent loop: ask the model, run the calls that it makes, and ask again with their results."""
+
+import json
+import time
+from dataclasses import dataclass
+
+from proxy.agent.terminal import Terminal
+from proxy.agent.tools import McpTool
+from proxy.agent.window import Window
+from proxy.client import Answer, Client, Json, ServerError
+from proxy.errors import ProxyError
+
+
+@dataclass(frozen=True)
+class Agent:
+    client: Client
+    tools: dict[str, McpTool]
+    terminal: Terminal
+    temperature: float | None = None
+
+    def run(self, task: str, max_steps: int) -> str:
+        """The model's final answer."""
+        window = Window(task, self.client, self.terminal)
+        for step in range(1, max_steps + 1):
+            answer = self._ask(window)
+            self.terminal.step(step, answer)
+            if not answer.calls:
+                return answer.text
+            window.add(answer, [self._result(call) for call in answer.calls])
+        raise ProxyError(f"no answer within the step limit of {max_steps}; see --max-steps")
+
+    def _ask(self, window: Window) -> Answer:
+        tools = [{"type": "function", "function": tool.definition} for tool in self.tools.values()]
+        body = {"model": self.client.model_name, "tools": tools, "temperature": self.temperature}
+        while window.is_full and window.shrink():
+            pass
+        while True:
+            try:
+                answer = self.client.ask(body | {"messages": window.messages})
+            except ServerError as error:
+                if error.code != "context_length_exceeded" or not window.shrink():
+                    raise
+            else:
+                if answer.finish != "length" or answer.calls:
+                    return answer
+                if not window.shrink():
+                    self.terminal.notice("The answer was cut at the token limit.")
+                    return answer
+
+    def _result(self, call: Json) -> Json:
+        name, written = call["function"]["name"], call["function"]["arguments"]
+        self.terminal.call(name, written)
+        tool, began = self.tools.get(name), time.perf_counter()
+        try:
+            arguments = json.loads(written or "{}")
+        except ValueError:
+            arguments = None
+        if tool is None:
+            text = f"Error: there is no tool named {name!r}."
+        elif not isinstance(arguments, dict):
+            text = "Error: the arguments are not a JSON object."
+        elif tool.read_only or self.terminal.approves(name):
+            began = time.perf_counter()
+            text = tool.call(arguments)
+        else:
+            text = "Error: the user declined this call, so it was not run."
+        self.terminal.result(text, time.perf_counter() - began)
+        return {"role": "tool", "tool_call_id": call["id"], "content": text}

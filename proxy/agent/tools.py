@@ -1,0 +1,119 @@
+"""The tools of MCP servers, as plain functions that return text."""
+
+import json
+import tempfile
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TextIO
+
+import anyio
+import httpx2
+import mcp
+from anyio.from_thread import start_blocking_portal
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+
+from proxy.agent.config import ServerEntry
+from proxy.errors import InputError
+
+_START_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class McpTool:
+    definition: dict[str, Any]
+    read_only: bool
+    call: Callable[[dict[str, Any]], str]
+    """Never raises: an error or a time-out is the result."""
+
+
+@contextmanager
+def connected(servers: dict[str, ServerEntry], timeout: float) -> Iterator[dict[str, McpTool]]:
+    """Tools by name. One that two servers have gets its server's name in front."""
+    with ExitStack() as stack:
+        portal, found = stack.enter_context(start_blocking_portal()), []
+        for server, entry in servers.items():
+            log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+            session = portal.wrap_async_context_manager(_session(entry, log))
+            try:
+                client, listed = session.__enter__()
+            except Exception as error:  # each transport raises its own
+                log.seek(0)
+                cause = log.read().strip().rpartition("\n")[2] or _cause(error)
+                raise InputError(f"cannot connect to the MCP server {server!r}: {cause}") from None
+            # Closed as if all went well, or the session would wrap our own errors in its groups.
+            stack.callback(_close, session)
+            found += [(server, client, tool) for tool in listed]
+        counts, tools = Counter(tool.name for _, _, tool in found), {}
+        for server, client, tool in found:
+            name = tool.name if counts[tool.name] == 1 else f"{server}__{tool.name}"
+            tools[name] = McpTool(
+                {
+                    "name": name,
+                    "description": tool.description or "",
+                    "parameters": tool.input_schema,
+                },
+                bool(tool.annotations and tool.annotations.read_only_hint),
+                partial(portal.call, _call, client, tool.name, timeout),
+            )
+        yield tools
+
+
+def _close(session: Any) -> None:
+    with suppress(Exception):  # a server that has died has already been reported as a result
+        session.__exit__(None, None, None)
+
+
+@asynccontextmanager
+async def _session(
+    entry: ServerEntry, log: TextIO
+) -> AsyncIterator[tuple[mcp.Client, list[mcp.Tool]]]:
+    async with AsyncExitStack() as stack:
+        if entry.command:
+            program = mcp.StdioServerParameters(
+                command=entry.command, args=entry.args or [], env=entry.env, cwd=entry.cwd
+            )
+            transport = mcp.stdio_client(program, log)
+        elif entry.type == "sse":
+            transport = sse_client(str(entry.url), entry.headers)
+        else:
+            http = httpx2.AsyncClient(headers=entry.headers, timeout=httpx2.Timeout(30, read=None))
+            transport = streamable_http_client(
+                str(entry.url), http_client=await stack.enter_async_context(http)
+            )
+        client = await stack.enter_async_context(
+            mcp.Client(transport, read_timeout_seconds=_START_SECONDS)
+        )
+        page = await client.list_tools()
+        listed = list(page.tools)
+        while page.next_cursor:
+            page = await client.list_tools(cursor=page.next_cursor)
+            listed += page.tools
+        yield client, listed
+
+
+async def _call(client: mcp.Client, name: str, timeout: float, arguments: dict[str, Any]) -> str:
+    try:
+        with anyio.fail_after(timeout):
+            result = await client.call_tool(name, arguments, read_timeout_seconds=timeout + 1)
+    except TimeoutError:
+        return f"Error: the tool timed out after {timeout:g} seconds."
+    except Exception as error:
+        return f"Error: {_cause(error)}"
+    texts = [
+        getattr(getattr(part, "resource", part), "text", f"[{part.type} left out]")
+        for part in result.content
+    ]
+    if not texts and result.structured_content is not None:
+        texts = [json.dumps(result.structured_content, ensure_ascii=False)]
+    text = "\n".join(texts) or "(no output)"
+    return f"Error: {text}" if result.is_error and not text.startswith("Error") else text
+
+
+def _cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return str(error) or type(error).__name__

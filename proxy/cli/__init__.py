@@ -1,0 +1,56 @@
+"""The command line. It wires the other packages together."""
+
+import logging
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from proxy.cli.bench import bench
+from proxy.cli.connect import connect
+from proxy.cli.formats import formats
+from proxy.cli.parse import parse
+from proxy.cli.run import run
+from proxy.cli.serve import pull, serve
+from proxy.errors import ProxyError
+from proxy.files import printable
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (serve, pull, formats, parse, connect, run):
+    app.command()(command)
+app.add_typer(bench, name="bench")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("toolcall-proxy"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Structured tool calls from a local GGUF model, behind the APIs that agent clients speak."""
+
+
+def _start_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logging.getLogger("proxy").addHandler(handler)
+    logging.getLogger("proxy").setLevel(logging.INFO)
+
+
+def main() -> None:
+    _start_logging()
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        app(prog_name="toolcall-proxy")
+    except ProxyError as error:
+        sys.exit(printable(f"error: {error}"))
+    except MemoryError:
+        sys.exit("error: too little memory")

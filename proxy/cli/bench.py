@@ -1,0 +1,187 @@
+"""`bench`."""
+
+import logging
+import shlex
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from proxy.cli.options import CacheDir, GpuLayers, Threads
+from proxy.errors import InputError
+from proxy.files import printable
+from proxy.settings import CACHE_DIR, Settings
+
+bench = typer.Typer(no_args_is_help=True, help="Measure parsers, models or the engine's speed.")
+
+JsonFile = Annotated[Path, typer.Option("--json", help="Where the results go.")]
+HtmlFile = Annotated[Path | None, typer.Option("--html", help="By default, beside the JSON file.")]
+Key = Annotated[
+    str | None, typer.Option(envvar="TOOLCALL_PROXY_BENCH_KEY", help="The key for a URL.")
+]
+
+
+@bench.command()
+def parsers(
+    cases: Annotated[
+        list[Path] | None, typer.Option(help="A case file. By default, the bundled ones.")
+    ] = None,
+    templates: Annotated[
+        Path | None, typer.Option(help="The folder of the templates that cases name.")
+    ] = None,
+    format: Annotated[
+        list[str] | None,
+        typer.Option(help="Only this format's cases. A grammar file is used in its place."),
+    ] = None,
+    kind: Annotated[list[str] | None, typer.Option(help="Only cases of this kind.")] = None,
+    failures: Annotated[
+        bool, typer.Option("--failures", help="Show each failure as a diff.")
+    ] = False,
+    check: Annotated[
+        bool,
+        typer.Option(
+            "--check", help="Exit with 1 if our parser gets a case wrong. Skips the costs."
+        ),
+    ] = False,
+    peers: Annotated[
+        Path | None, typer.Option(metavar="VENV", help="An environment with vLLM and SGLang.")
+    ] = None,
+    adapter: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=COMMAND", help="Another parser.")
+    ] = None,
+    cost: Annotated[
+        bool | None, typer.Option("--cost/--no-cost", help="Time each parser too.")
+    ] = None,
+    json_file: JsonFile = Path("bench-parsers.json"),
+    html_file: HtmlFile = None,
+) -> None:
+    """Run parser cases, whole and streamed. No model is needed."""
+    from proxy.bench import adapters
+    from proxy.bench import parsers as benchmark
+    from proxy.bench.selection import select
+
+    chosen = select(cases or benchmark.BUNDLED, templates, format or [], kind or [])
+    commands = adapters.peer_commands(peers) if peers else {}
+    for given in adapter or ():
+        name, _, command = given.partition("=")
+        try:
+            commands[name] = shlex.split(command)
+        except ValueError as error:
+            raise InputError(f"--adapter {given!r}: {error}") from None
+        if not commands[name] or name in ("", adapters.OWN):
+            raise InputError(f"--adapter takes NAME=COMMAND, not {given!r}")
+    with ExitStack() as stack:
+        others = [
+            stack.enter_context(closing(adapters.Program(*each))) for each in commands.items()
+        ]
+        timed = not check if cost is None else cost
+        report, verdicts = benchmark.run(
+            [adapters.OwnParser(), *others], chosen, bundled=not cases, cost=timed
+        )
+    for name, diff in report.failures.items():
+        if failures or (check and name.startswith(f"{adapters.OWN}: ")):
+            print(printable(f"{name}\n{diff}\n"))
+    report.publish(json_file, html_file or json_file.with_suffix(".html"))
+    if check and any(not verdict.right for verdict in verdicts if verdict.parser == adapters.OWN):
+        raise typer.Exit(1)
+
+
+@bench.command()
+def models(
+    targets: Annotated[
+        list[str],
+        typer.Argument(metavar="MODEL|URL...", help="Models, or OpenAI-compatible servers."),
+    ],
+    bfcl: Annotated[
+        Path | None, typer.Option(help="A folder with BFCL's files, in place of our suite.")
+    ] = None,
+    category: Annotated[list[str] | None, typer.Option(help="Only tasks of this category.")] = None,
+    sample: Annotated[int | None, typer.Option(min=1, help="Run only this many tasks.")] = None,
+    seed: Annotated[int, typer.Option(help="Chooses the sample.")] = 0,
+    tools: Annotated[
+        int | None, typer.Option(min=1, help="Give each task this many tools.")
+    ] = None,
+    tool_budget: Annotated[
+        int | None, typer.Option(min=1, help="Compare with and without this budget.")
+    ] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="For each answer.")] = 1024,
+    served_model: Annotated[str | None, typer.Option(help="The model's name at a URL.")] = None,
+    api_key: Key = None,
+    threads: Threads = None,
+    gpu_layers: GpuLayers = None,
+    cache_dir: CacheDir = CACHE_DIR,
+    json_file: JsonFile = Path("bench-models.json"),
+    html_file: HtmlFile = None,
+) -> None:
+    """Run a tool-calling suite. After an interruption, the same command goes on where it stopped."""
+    from proxy.bench import models as benchmark
+    from proxy.bench import suites
+
+    logging.getLogger("proxy").setLevel(logging.WARNING)
+    suite = suites.bfcl_suite(bfcl) if bfcl else suites.own_suite()
+    known = sorted({task.category for task in suite})
+    for name in set(category or ()) - set(known):
+        raise InputError(f"no task has the category {name!r}; choose from {', '.join(known)}")
+    tasks = suites.sampled(
+        [task for task in suite if task.category in (category or known)], sample, seed
+    )
+    if tools:
+        # Among other tasks' tools, one may well suit a task that needed none of its own.
+        needing = [task for task in tasks if task.calls]
+        tasks = suites.crowded(needing, tools, suites.sampled(suite, None, seed))
+    if not tasks:
+        raise InputError("--tools needs tasks that have a call")
+    settings = Settings(
+        threads=threads,
+        gpu_layers=gpu_layers,
+        cache_dir=cache_dir,
+        cache_disk=0,
+        tool_budget=tool_budget,
+    )
+    journal = json_file.with_suffix(".partial")
+    options = benchmark.Options(max_tokens, served_model, api_key)
+    results = benchmark.run(list(dict.fromkeys(targets)), tasks, settings, options, journal)
+    source = f"{len(tasks)} tasks, seed {seed}. {suites.BFCL_CREDIT if bfcl else suites.OWN_CREDIT}"
+    benchmark.report(results, source).publish(
+        json_file, html_file or json_file.with_suffix(".html")
+    )
+    journal.unlink()
+
+
+@bench.command()
+def speed(
+    model: Annotated[str, typer.Argument(help="As for serve.")],
+    against: Annotated[
+        str | None, typer.Option(metavar="URL", help="Another server with the same model.")
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(help="plain, streams, calls, drafts, turn, restart, constraint or memory."),
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Turns for each comparison.")] = 5,
+    api_key: Key = None,
+    threads: Threads = None,
+    gpu_layers: GpuLayers = None,
+    cache_dir: CacheDir = CACHE_DIR,
+    json_file: JsonFile = Path("bench-speed.json"),
+    html_file: HtmlFile = None,
+) -> None:
+    """Measure the engine. Leave the machine idle meanwhile."""
+    from proxy.bench.figures import report
+    from proxy.bench.speed import SECTIONS, Speed
+    from proxy.client import Client
+    from proxy.models.resolve import resolve
+
+    logging.getLogger("proxy").setLevel(logging.WARNING)
+    for name in set(only or ()) - set(SECTIONS):
+        raise InputError(f"--only takes {', '.join(SECTIONS)}, not {name!r}")
+    other = Client(against, api_key) if against else None
+    versus = f" The other server is {other.url}, with {other.model_name}." if other else ""
+    local, figures = resolve(model, cache_dir), []
+    with Speed(local.path, Settings(threads=threads, gpu_layers=gpu_layers), other, repeats) as run:
+        for section in only or SECTIONS:
+            typer.echo(f"Measuring: {section}", err=True)
+            figures += getattr(run, section)()
+    setup = f"{local.path.name} on {run.inside.device}.{versus}"
+    report(figures, setup).publish(json_file, html_file or json_file.with_suffix(".html"))

@@ -1,0 +1,67 @@
+"""`connect`."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Annotated
+
+import typer
+
+from proxy.cli.options import ServerKey, ServerUrl
+from proxy.errors import InputError
+
+_FOLDER = files("proxy.cli") / "clients"
+CLIENTS = sorted(entry.name.removesuffix(".jinja") for entry in _FOLDER.iterdir())
+_ALIASES = {
+    "claude": "claude-code",
+    "qwen": "qwen-code",
+    "vercel": "ai-sdk",
+    "hermes": "hermes-agent",
+}
+_ALIASES |= {"vercel-ai-sdk": "ai-sdk", "langchain-openai": "langchain", "python": "openai"}
+_AGENT_PROMPT = 16_000
+
+
+@dataclass(frozen=True)
+class _Server:
+    url: str
+    model: str
+    context: int
+    key: str
+
+    @property
+    def output(self) -> int:
+        return min(self.context // 4, 16384)
+
+
+def connect(
+    client: Annotated[str, typer.Argument(help=f"One of: {', '.join(CLIENTS)}.")],
+    url: ServerUrl = None,
+    api_key: ServerKey = None,
+) -> None:
+    """Print a client's configuration for the running server. No file is changed."""
+    import jinja2
+
+    from proxy.client import Client
+
+    name = "-".join(client.lower().replace("_", " ").split())
+    name = _ALIASES.get(name, name)
+    if name not in CLIENTS:
+        raise InputError(f"unknown client {client!r}; choose from {', '.join(CLIENTS)}")
+    running = Client(url, api_key)
+    card = running.model()
+    server = _Server(running.url, card["id"], card["context_length"], api_key or "none")
+    environment = jinja2.Environment(undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
+    environment.filters.update(q=lambda text: json.dumps(text, ensure_ascii=False), sh=shlex.quote)
+    template = environment.from_string((_FOLDER / f"{name}.jinja").read_text())
+    print(template.render(vars(server), v1=f"{server.url}/v1", output=server.output), end="")
+    if server.context <= _AGENT_PROMPT and name in (
+        "opencode",
+        "codex",
+        "claude-code",
+        "qwen-code",
+        "hermes-agent",
+    ):
+        message = f"note: this client's first prompt can fill a context of {server.context} tokens"
+        typer.echo(message, err=True)

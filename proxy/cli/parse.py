@@ -1,0 +1,54 @@
+"""`parse`."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from proxy.errors import InputError
+from proxy.files import decode
+
+
+def parse(
+    format: Annotated[str | None, typer.Option(help="A format's name or a grammar file.")] = None,
+    tools: Annotated[Path | None, typer.Option(help="The declared tools, as JSON.")] = None,
+    cases: Annotated[
+        Path | None, typer.Option(help="Parse each line of this case file instead.")
+    ] = None,
+    templates: Annotated[
+        Path | None, typer.Option(help="The folder of the templates that cases name.")
+    ] = None,
+    chunk: Annotated[
+        int | None, typer.Option(min=0, help="Feed this many characters at a time.")
+    ] = None,
+    prompt_end: Annotated[str, typer.Option(help="How the prompt ends, such as '<think>'.")] = "",
+    cut: Annotated[bool, typer.Option("--cut", help="The token limit ended the text.")] = False,
+) -> None:
+    """Parse a model's raw text from standard input, and print the result as JSON."""
+    from proxy.cases import Case, read_cases, read_tools_file
+    from proxy.formats import load_format
+
+    if cases and (tools or prompt_end or cut):
+        raise InputError(
+            "--tools, --prompt-end and --cut do not go with --cases: each case has its own"
+        )
+    if cases:
+        loaded = read_cases(cases, templates, load_format(format) if format else None)
+    elif not format or not tools:
+        raise InputError(
+            "give --format and --tools with the text on standard input, or give --cases"
+        )
+    else:
+        grammar, declared = load_format(format), read_tools_file(tools)
+        text = decode(sys.stdin.buffer.read(), "standard input")
+        if "\n" not in text.replace("\r\n", ""):
+            text = text.replace(
+                "\r\n", "\n"
+            )  # saved by a Windows editor, since models end lines with LF
+        loaded = [Case(None, grammar, declared, text, prompt_end, "length" if cut else "stop")]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    for case in loaded:
+        print(case.parse(chunk or 0).as_json())

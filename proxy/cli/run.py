@@ -1,0 +1,54 @@
+"""`run`."""
+
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from proxy.cli.options import CacheDir, ServerKey, ServerUrl
+from proxy.errors import InputError
+from proxy.files import printable
+from proxy.settings import CACHE_DIR
+
+
+def run(
+    task: Annotated[str, typer.Argument(help="What the agent should do.")],
+    mcp_config: Annotated[Path, typer.Option(help="A JSON file with mcpServers.")],
+    url: ServerUrl = None,
+    api_key: ServerKey = None,
+    model: Annotated[
+        str | None, typer.Option(help="Serve this model for the run, in place of --url.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Run every tool without asking.")] = False,
+    max_steps: Annotated[int, typer.Option(min=1, help="Answers of the model.")] = 20,
+    tool_timeout: Annotated[float, typer.Option(min=0.01, help="Seconds for each call.")] = 60,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="By default, the server's.")
+    ] = None,
+    cache_dir: CacheDir = CACHE_DIR,
+) -> None:
+    """Run a small agent on the tools of MCP servers, and show each step."""
+    if not find_spec("mcp"):
+        raise InputError("run needs the mcp extra; in the checkout: pip install '.[mcp]'")
+    if model and url:
+        raise InputError("give --model or --url, not both")
+    from proxy.agent.config import read_config
+    from proxy.agent.loop import Agent
+    from proxy.agent.terminal import Terminal
+    from proxy.agent.tools import connected
+    from proxy.child import serving
+    from proxy.client import Client
+    from proxy.models.resolve import resolve
+
+    servers, terminal = read_config(mcp_config), Terminal(yes=yes)
+    with ExitStack() as stack:
+        if model:
+            path = resolve(model, cache_dir).path
+            url = stack.enter_context(serving(path, "--cache-dir", cache_dir)).url
+        client = Client(url, api_key)
+        name = client.model_name
+        tools = stack.enter_context(connected(servers, tool_timeout))
+        terminal.notice(f"{name}, with {', '.join(tools) or 'no tools'}")
+        print(printable(Agent(client, tools, terminal, temperature).run(task, max_steps)))

@@ -1,0 +1,95 @@
+"""Starting the server: what can fail quickly is tried first, and the model is loaded last."""
+
+import contextlib
+import gc
+import logging
+import signal
+import socket
+
+import uvicorn
+
+from proxy.api.app import create_app
+from proxy.drivers import Driver
+from proxy.errors import InputError
+from proxy.files import read_text
+from proxy.formats import load_format
+from proxy.models.hub import tokenizer_config
+from proxy.models.resolve import resolve
+from proxy.prompt.template import Template
+from proxy.settings import Settings
+from proxy.turn.service import Service
+
+_log = logging.getLogger("proxy")
+_GRACE_SECONDS = 20
+
+
+def run_server(
+    model: str | None, host: str, port: int, settings: Settings, *, made_key: bool
+) -> None:
+    if settings.format:
+        load_format(settings.format)
+    if settings.chat_template:
+        Template(read_text(settings.chat_template), origin=str(settings.chat_template))
+    with _bound(host, port) as listener, contextlib.closing(_driver(model, settings)) as driver:
+        service = Service(driver, settings)
+        info, detection = service.info, service.detection
+        _log.info("model    %s", info.name)
+        _log.info("device   %s", info.device)
+        _log.info("context  %d tokens", info.context_size)
+        _log.info("format   %s (%s)", detection.format.name, detection.reason)
+        if made_key:
+            _log.info("API key  %s (made now; see --api-key and --no-auth)", settings.access.key)
+        config = uvicorn.Config(
+            create_app(service),
+            log_level="warning",
+            lifespan="off",
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+        )
+        _listen(listener, host)
+        gc.freeze()
+        # Uvicorn raises the signal again once it has stopped. The cache must still be saved.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with contextlib.suppress(KeyboardInterrupt):
+            uvicorn.Server(config).run([listener])
+
+
+def _driver(model: str | None, settings: Settings) -> Driver:
+    if settings.upstream:
+        from proxy.drivers.upstream.connecting import connect
+
+        return connect(settings.upstream, settings, tokenizer_config)
+    from proxy.drivers.llama.loading import load_engine  # before gigabytes are fetched in vain
+
+    local = resolve(model, settings.cache_dir)
+    return load_engine(local.path, local.name, settings)
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        family, kind, protocol, _, address = min(
+            found, key=lambda entry: entry[0] != socket.AF_INET
+        )
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise _cannot_listen(host, port, error) from None
+    return listener
+
+
+def _listen(listener: socket.socket, host: str) -> None:
+    port = listener.getsockname()[1]
+    try:
+        listener.listen(2048)
+    except OSError as error:
+        raise _cannot_listen(host, port, error) from None
+    _log.info("ready    http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> InputError:
+    cause = getattr(error, "strerror", None) or error
+    return InputError(
+        f"cannot listen on {host} port {port}: {cause}; choose another --port or --host"
+    )

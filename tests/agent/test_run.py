@@ -1,0 +1,119 @@
+"""The agent, on the example's real MCP server and a scripted model."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.serving import Served, eventually, hermes, listening
+from tests.support import ROOT
+
+SERVER = str(ROOT / "examples" / "scratch" / "server.py")
+WRITE, READ = (
+    hermes("write_file", name="a.txt", text="\x1b[2Jtern"),
+    hermes("read_file", name="a.txt"),
+)
+
+
+@pytest.fixture
+def agent(command, tmp_path):
+    def run(served, *flags, servers=None):
+        servers = servers or {"scratch": {"command": "${PYTHON}", "args": [SERVER, "files"]}}
+        (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}), "utf-8-sig")
+        with listening(served.app) as url:
+            return command("run", "Do it.", "--mcp-config", "mcp.json", "--url", url, *flags)
+
+    return run
+
+
+def test_it_calls_tools_until_the_model_answers_and_shows_each_step(agent, tmp_path):
+    served = Served(WRITE, READ + hermes("read_file", name="../mcp.json"), "It says tern.")
+    status, shown = agent(served, "--yes")
+    assert (status, (tmp_path / "files" / "a.txt").read_text()) == (0, "\x1b[2Jtern")
+    assert all(
+        text in shown
+        for text in ("Step 3", "prompt tokens", 'call read_file {"name": "a.txt"}', "\\x1b[2Jtern")
+    )
+    assert shown.endswith("It says tern.\n")
+    assert "is not a plain file name" in served.driver.prompt()
+
+
+@pytest.mark.parametrize(
+    ("terminal", "typed", "runs"), [(False, "y", False), (True, "", False), (True, "y", True)]
+)
+def test_only_a_read_only_tool_runs_unasked(agent, tmp_path, monkeypatch, terminal, typed, runs):
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: terminal)
+    monkeypatch.setattr("builtins.input", lambda _: typed)
+    served = Served(hermes("list_files") + WRITE, "Done.")
+    agent(served)
+    assert (
+        (tmp_path / "files" / "a.txt").exists()
+        == runs
+        == ("declined" not in served.driver.prompt())
+    )
+    assert "There are no files." in served.driver.prompt()
+
+
+def test_a_time_out_is_a_result_and_the_steps_are_limited(agent, tmp_path):
+
+    (tmp_path / "files").mkdir()
+    os.mkfifo(tmp_path / "files" / "a.txt")  # nobody reads it, so a write never returns
+    served = Served(WRITE)
+    status, said = agent(served, "--yes", "--tool-timeout", 0.2, "--max-steps", 2)
+    assert (status, "step limit of 2" in said) == (1, True)
+    assert "timed out after 0.2 seconds" in served.driver.prompt()
+
+
+def test_a_full_window_shortens_results_and_then_summarises(agent, tmp_path):
+    (tmp_path / "files").mkdir()
+    (tmp_path / "files" / "a.txt").write_text("wave " * 200)
+
+    def script(prompt):
+        return "SUMMARY" if "Summarise" in prompt else "Done." if "SUMMARY" in prompt else READ
+
+    status, shown = agent(Served(script, driver={"context": 4000}))
+    assert (status, shown.endswith("Done.\n")) == (0, True)
+    assert 0 < shown.index("shortened old tool results") < shown.index("summarised")
+
+
+def test_an_http_server_beside_one_with_the_same_tools(agent, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    process = subprocess.Popen([sys.executable, SERVER, tmp_path / "far", str(port)])
+    try:
+        eventually(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
+        servers = {
+            "near": {"command": sys.executable, "args": [SERVER, "near"]},
+            "far": {"url": f"http://127.0.0.1:{port}/mcp"},
+            "off": {"disabled": True},
+        }
+        assert (
+            agent(
+                Served(hermes("far__write_file", name="a", text="b"), "Done."),
+                "--yes",
+                servers=servers,
+            )[0]
+            == 0
+        )
+    finally:
+        process.kill()
+        process.wait()
+    assert [path.parent.name for path in tmp_path.glob("*/a")] == ["far"]
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ({}, "either"),
+        ({"command": "a", "args": "b"}, "args"),
+        ({"command": "${NO_SUCH_VARIABLE}"}, "NO_SUCH_VARIABLE"),
+        ({"command": "no-such-program"}, "no-such-program"),
+        ({"command": sys.executable, "args": ["-c", "exit('bad token')"]}, "bad token"),
+    ],
+)
+def test_a_bad_server_is_named(agent, entry, cause):
+    status, said = agent(Served("Hi"), servers={"mine": entry})
+    assert (status, "'mine'" in said, cause in said) == (1, True, True), said

@@ -1,0 +1,121 @@
+import io
+import json
+import os
+import socket
+import subprocess
+import sys
+import tomllib
+from ctypes.util import find_library
+
+import pytest
+
+from proxy.cli.connect import CLIENTS
+from proxy.settings import Access
+from tests.serving import Served, hermes, listening
+from tests.support import FAMILIES, FIND, FORMATS, TEMPLATES, needs_templates
+
+CASE = {"id": "a", "format": "hermes", "tools": [FIND], "output": hermes("FIND_BIRD", q="é")}
+
+
+def test_formats_lists_each_with_an_example(command, tiny):
+    _, listed = command("formats")
+    assert [line.split()[0] for line in listed.splitlines() if line[:1].strip()] == FORMATS
+    assert listed.count("tern") >= len(FORMATS)
+    assert command("formats", "--detect", tiny)[1].startswith(
+        "smollm2\n  why: the template knows no tools"
+    )
+
+
+@pytest.mark.parametrize("tools", [[FIND], [FIND["function"]], FIND, {"tools": [FIND]}])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_parse_reads_files_as_people_save_them(command, tmp_path, monkeypatch, tools, encoding):
+    (tmp_path / "tools.json").write_text(
+        json.dumps(tools, indent=1) + "\n\n", encoding, newline="\r\n"
+    )
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(CASE["output"].encode(encoding))))
+    result = json.loads(command("parse", "--format", "hermes", "--tools", "tools.json")[1])
+    assert result["tool_calls"] == [{"name": "find_bird", "arguments": {"q": "é"}}]
+    assert result["repairs"][0]["kind"] == "wrong-case-name"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("{oops}", "not valid JSON"),
+        ('{"id": 1}', "has no 'tools'"),
+        (json.dumps(CASE | {"format": "hermez"}), "did you mean"),
+        (json.dumps(CASE | {"tools": [7]}), "tools[0]"),
+    ],
+)
+def test_a_bad_case_is_named_by_its_line(command, tmp_path, line, cause):
+    (tmp_path / "cases.jsonl").write_text(f"{json.dumps(CASE)}\n\n{line}\n")
+    status, said = command("parse", "--cases", "cases.jsonl")
+    assert (status, said.startswith("error: cases.jsonl:3: "), cause in said) == (1, True, True)
+
+
+@needs_templates
+def test_a_case_takes_its_format_and_prompt_end_from_its_template(command, tmp_path):
+    case = {
+        "id": 1,
+        "template": "Qwen3.5-4B.jinja",
+        "template_kwargs": {"enable_thinking": True},
+        "tools": [],
+        "output": "a</think>b",
+    }
+    (tmp_path / "cases.jsonl").write_text(json.dumps(case))
+    result = json.loads(
+        command("parse", "--cases", "cases.jsonl", "--templates", TEMPLATES, "--chunk", 1)[1]
+    )
+    assert (result["format"], result["reasoning"], result["content"]) == (
+        FAMILIES[case["template"]]["family"],
+        "a",
+        "b",
+    )
+
+
+def test_what_stops_the_server_from_starting_is_one_line(command, tiny, tmp_path, monkeypatch):
+    (tmp_path / "cut.gguf").write_bytes(tiny.read_bytes()[:20_000])
+    (tmp_path / "text.gguf").write_text("not found")
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        for arguments, cause in [
+            (["gone.gguf"], "no such model"),
+            (["cut.gguf"], "cannot load"),
+            (["text.gguf"], "not a GGUF file"),
+            ([tiny, "--port", busy.getsockname()[1]], "cannot listen"),
+            ([tiny, "--ctx-size", 1 << 24], "too little memory"),
+            ([tiny, "--format", "nothing"], "unknown format"),
+            ([tiny, "--tensor-split", "a"], "--tensor-split"),
+            ([tiny, "--api-key", "k", "--no-auth"], "contradict"),
+            (["--upstream", "nowhere"], "must be a URL"),
+        ]:
+            monkeypatch.setattr("proxy.drivers.llama.loading.available_memory", lambda: 1 << 30)
+            monkeypatch.setenv("TOOLCALL_PROXY_PORT", "0")
+            status, said = command("serve", *arguments)
+            assert (status, cause in said, said.count("\n")) == (1, True, 0), said
+
+
+def test_connect_prints_each_clients_configuration(command):
+    with listening(Served("Hi", access=Access('k"$y'), driver={"context": 54321}).app) as url:
+        printed = {
+            name: command("connect", name, "--url", url, "--api-key", 'k"$y')[1] for name in CLIENTS
+        }
+        assert "--api-key" in command("connect", "pi", "--url", url)[1]
+    assert all(url in text and "54321" in text for text in printed.values())
+    assert tomllib.loads(printed["codex"])["model_context_window"] == 54321
+    assert json.loads(printed["pi"].partition("\n")[2])["providers"]["local"]["apiKey"] == 'k"$y'
+    assert """ANTHROPIC_API_KEY='k"$y'""" in printed["claude-code"]
+    assert "toolcall-proxy serve" in command("connect", "pi", "--url", url)[1]
+    assert "choose from" in command("connect", "nobody")[1]
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or bool(find_library("cuda")), reason="needs Linux without a driver"
+)
+def test_a_cuda_build_without_its_driver_says_what_is_missing(tiny, tmp_path):
+    link = ["cc", "-shared", "-x", "c", "/dev/null", "-x", "none", "-Wl,--no-as-needed", "-o"]
+    subprocess.run([*link, "libcuda.so.1"], cwd=tmp_path, check=True)
+    subprocess.run([*link, "libllama.so", "libcuda.so.1"], cwd=tmp_path, check=True)
+    variables = os.environ | {"LLAMA_CPP_LIB_PATH": str(tmp_path)}
+    serve = [sys.executable, "-m", "proxy", "serve", tiny, "--port", "0"]
+    done = subprocess.run(serve, env=variables, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr.count("\n"), "--gpus all" in done.stderr) == (1, 1, True)
