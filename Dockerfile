@@ -1,0 +1,46 @@
+# CPU:  docker build -t toolcall-proxy .
+# CUDA: docker build -t toolcall-proxy:cuda --target cuda .
+ARG BASE=debian:bookworm-slim
+ARG CUDA_BUILD=nvidia/cuda:12.8.1-devel-ubuntu24.04
+ARG CUDA_BASE=nvidia/cuda:12.8.1-runtime-ubuntu24.04
+
+FROM ${CUDA_BUILD} AS cuda-build
+ARG CUDA_ARCHITECTURES="75;80;86;89;90;120"
+COPY docker/engine.sh scripts/trim-llama.cmake constraints.txt /src/
+RUN /src/engine.sh "-DGGML_CUDA=on -DGGML_CUDA_NCCL=off -DCMAKE_CUDA_ARCHITECTURES=${CUDA_ARCHITECTURES}"
+COPY . /src/project
+RUN /opt/venv/bin/pip install --no-cache-dir -c /src/constraints.txt "/src/project[mcp]"
+
+FROM ${CUDA_BASE} AS cuda
+COPY docker/runtime.sh /tmp/
+RUN /tmp/runtime.sh
+COPY --from=cuda-build /opt/venv /opt/venv
+# Some hosts mount the driver only in /usr/local/nvidia/lib64.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/cuda/lib64 \
+    PATH=/opt/venv/bin:$PATH HF_HOME=/data/hub \
+    TOOLCALL_PROXY_CACHE_DIR=/data TOOLCALL_PROXY_HOST=0.0.0.0 TOOLCALL_PROXY_PORT=8080
+USER 10001
+VOLUME /data
+EXPOSE 8080
+HEALTHCHECK --start-period=30m --interval=15s --timeout=10s CMD ["toolcall-proxy-health"]
+ENTRYPOINT ["toolcall-proxy"]
+CMD ["serve"]
+
+FROM ${BASE} AS cpu-build
+COPY docker/engine.sh scripts/trim-llama.cmake constraints.txt /src/
+RUN /src/engine.sh ""
+COPY . /src/project
+RUN /opt/venv/bin/pip install --no-cache-dir -c /src/constraints.txt "/src/project[mcp]"
+
+FROM ${BASE} AS cpu
+COPY docker/runtime.sh /tmp/
+RUN /tmp/runtime.sh
+COPY --from=cpu-build /opt/venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH HF_HOME=/data/hub \
+    TOOLCALL_PROXY_CACHE_DIR=/data TOOLCALL_PROXY_HOST=0.0.0.0 TOOLCALL_PROXY_PORT=8080
+USER 10001
+VOLUME /data
+EXPOSE 8080
+HEALTHCHECK --start-period=30m --interval=15s --timeout=10s CMD ["toolcall-proxy-health"]
+ENTRYPOINT ["toolcall-proxy"]
+CMD ["serve"]
