@@ -1,5 +1,6 @@
 """The one request type. Every protocol translates to it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
@@ -24,6 +25,11 @@ class Message:
     calls: tuple[PastCall, ...] = ()
     call_id: str = ""
     name: str = ""
+
+
+def leading_system(messages: Sequence[Message]) -> int:
+    """How many system messages stand at the start."""
+    return next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field
 
 from proxy.api.bodies import Open, load_json, refuse, validated
-from proxy.request import AnswerSchema, Message, Request, Sampling
+from proxy.request import AnswerSchema, Message, Request, Sampling, leading_system
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
@@ -74,7 +74,7 @@ def with_verbosity(request: Request, verbosity: Verbosity | None) -> Request:
     if not wish:
         return request
     messages = request.messages
-    lead = next((i for i, message in enumerate(messages) if message.role != "system"), 0)
+    lead = leading_system(messages)
     return replace(request, messages=(*messages[:lead], Message("system", wish), *messages[lead:]))
 
 

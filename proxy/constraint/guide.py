@@ -5,12 +5,13 @@ import codecs
 import re
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
-from llguidance import LLMatcher
 
 from proxy.constraint.compiler import Constraint, Scope
 from proxy.constraint.free_form import violation
+from proxy.constraint.hold import Hold
 from proxy.constraint.plan import Demand, Enforcer, Plan, Strayed, Written
 from proxy.constraint.tokens import Tokens
 from proxy.constraint.usual import Usual
@@ -60,9 +61,7 @@ class Guide:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._recent = ""
         self._queue: deque[int] = deque()
-        self._matcher: LLMatcher | None = None
-        self._scope = Scope.BLOCK
-        self._matched: list[int] = []
+        self._hold: Hold | None = None
         self._block: int | None = None
         self._closed, self._called, self._thinking = plan.closed, False, False
         self._strayed_at: int | None = None
@@ -80,7 +79,7 @@ class Guide:
             may_think = self._scanner.at_boundary and not self._spent
             scope = Scope.TURN if may_think else Scope.AFTER_REASONING
             opening = self._scanner.opening
-            if not self._hold(scope, opening.start if opening else self._scanner.source.size):
+            if not self._take_hold(scope, opening.start if opening else self._scanner.source.size):
                 self._lose_hold()
         self._update()
 
@@ -89,8 +88,8 @@ class Guide:
             return self._queue[0], None
         if self._thinking:
             chosen = self._choose_in_reasoning(token)
-        elif self._matcher:
-            chosen = self._choose_by_grammar(token, resample)
+        elif self._hold:
+            chosen = self._choose_by_grammar(self._hold, token, resample)
         else:
             chosen = self._choose_in_text(token, resample)
         if chosen == token:
@@ -109,23 +108,18 @@ class Guide:
             self._queue.popleft()
         elif self._vocabulary.pieces[token].strip():
             self._avoid = ""
-        if self._matcher:
-            self._matched.append(token)
-            if not self._matcher.consume_token(token):
-                self._lose_hold()
+        if self._hold and not self._hold.accept(token):
+            self._lose_hold()
         self._read(token)
         self._update()
 
     def forced(self) -> Sequence[int]:
         if self._queue:
             return list(self._queue)
-        if self._matcher and self._matcher.compute_ff_bytes():
-            tokens = self._matcher.compute_ff_tokens()
-            return tokens[: self._matcher.validate_tokens(tokens)]
-        return ()
+        return self._hold.forced() if self._hold else ()
 
     def allowed(self, tokens: list[int]) -> int:
-        return self._matcher.validate_tokens(tokens) if self._matcher else len(tokens)
+        return self._hold.allowed(tokens) if self._hold else len(tokens)
 
     def expected(self) -> tuple[str, bytes] | None:
         source, opening = self._scanner.source, self._scanner.opening
@@ -155,17 +149,17 @@ class Guide:
         scanner, was_thinking = self._scanner, self._thinking
         self._thinking = scanner.thinking
         if self._thinking:
-            self._matcher = None
+            self._hold = None
             between_characters = not self._decoder.getstate()[0]
             if self._spent and between_characters and not self._queue and not scanner.in_draft:
                 self._close_reasoning()
             return
         if was_thinking and self._required:
             # A draft can delay the parser's verdict on the closer, until other text has followed.
-            if not self._hold(Scope.AFTER_REASONING, scanner.reasoning_end):
-                self._hold(Scope.AFTER_REASONING, scanner.source.size)
+            if not self._take_hold(Scope.AFTER_REASONING, scanner.reasoning_end):
+                self._take_hold(Scope.AFTER_REASONING, scanner.source.size)
         opening = scanner.opening
-        if self._matcher is None:
+        if self._hold is None:
             constraint = self._plan.constraint
             if (
                 opening
@@ -175,70 +169,57 @@ class Guide:
                 and constraint.demand.tools
             ):
                 self._block = opening.start
-                self._hold(Scope.BLOCK, opening.start)
+                self._take_hold(Scope.BLOCK, opening.start)
         elif opening and self._block is None:
             self._block = opening.start
-        if self._matcher and (self._block is not None or self._called):
-            self._let_go_after_block()
+        if self._hold and (self._block is not None or self._called):
+            self._let_go_after_block(self._hold)
 
-    def _let_go_after_block(self) -> None:
+    def _let_go_after_block(self, hold: Hold) -> None:
         """Where calls are required, the grammar holds to the end of the turn."""
-        assert self._matcher and self._plan.constraint
         opening = self._scanner.opening
         has_call = self._called or bool(opening and opening.call)
-        if self._matcher.is_accepting() and self._plan.constraint.demand.single and has_call:
+        if hold.complete and hold.constraint.demand.single and has_call:
             self._queue.append(self._tokens.stop)
         elif not (opening and opening.mended):
             in_block = not self._called or (opening and opening.start == self._block)
-            if self._required or (in_block and not self._matcher.is_accepting()):
+            if self._required or (in_block and not hold.complete):
                 return
-        self._matcher, self._required = None, False
+        self._hold, self._required = None, False
 
-    def _hold(self, scope: Scope, start: int) -> bool:
+    def _take_hold(self, scope: Scope, start: int) -> bool:
         """Enforce `scope` from `start`, unless the text since then has already left it."""
         assert self._plan.constraint
         source = self._scanner.source
-        self._scope = scope
-        self._matched = self._vocabulary.split(source.slice(start, source.size), True)
-        self._matcher = (self._closed and self._replayed(closed=True)) or self._replayed(
-            closed=False
-        )
-        return self._matcher is not None
-
-    def _replayed(self, *, closed: bool) -> LLMatcher | None:
-        assert self._plan.constraint
-        matcher = self._plan.constraint.matcher(self._scope, closed=closed)
-        fits = not matcher.is_error() and matcher.try_consume_tokens(self._matched) == len(
-            self._matched
-        )
-        return matcher if fits else None
+        tokens = self._vocabulary.split(source.slice(start, source.size), True)
+        self._hold = Hold.take(self._plan.constraint, scope, tokens, closed=self._closed)
+        return self._hold is not None
 
     def _lose_hold(self) -> None:
         """A call that slipped out is validated afterwards. What was demanded must not slip."""
-        cause = self._matcher.get_error() if self._matcher else "it does not compile"
-        self._matcher = None
+        cause = self._hold.error if self._hold else "it does not compile"
+        self._hold = None
         if self._required:
             raise ModelError(f"the constraint could not be kept: {cause.splitlines()[0]}")
 
-    def _choose_by_grammar(self, token: int, resample: Callable[[Mask], int]) -> int:
-        assert self._matcher
+    def _choose_by_grammar(self, hold: Hold, token: int, resample: Callable[[Mask], int]) -> int:
         if token in self._vocabulary.stops:
-            if self._matcher.is_accepting() or self._may_stop():
+            if hold.complete or self._may_stop():
                 return token
-        elif self._matcher.validate_tokens([token]):
+        elif hold.allowed([token]):
             return token
         if self._quotes_tags(token):
             # The grammar took a quoted tag for structure. The call is validated when it is whole.
-            self._matcher, self._required = None, False
+            self._hold, self._required = None, False
             return token
-        if self._matcher.is_accepting():
+        if hold.complete:
             return self._tokens.stop  # anything else that the grammar allows would be invented
         if not self._closed:
-            self._close()
-        if self._force_required_key():
+            self._close(hold)
+        if self._force_required_key(hold):
             return self._queue[0]
-        mask = self._tokens.allowed(self._matcher)
-        if self._matcher.is_error():
+        mask = hold.mask()
+        if hold.error:
             self._lose_hold()
             return token
         quoting = self._tokens.quoting.get(self._vocabulary.pieces[token][:1])
@@ -246,15 +227,10 @@ class Guide:
             mask = alike  # the model meant the string to end here, whatever it put after it
         return resample(mask)
 
-    def _close(self) -> None:
+    def _close(self, hold: Hold) -> None:
         """This call would not have been valid, so nothing is lost by leaving less room to stray."""
-        assert self._plan.constraint
         self._closed = True
-        matcher = self._plan.constraint.matcher(self._scope, closed=True)
-        rest = self._matched[matcher.try_consume_tokens(self._matched) :]
-        if not rest and not matcher.is_error():
-            self._matcher = matcher
-        elif self._has_undeclared_key:
+        if (rest := hold.close()) is not None and self._has_undeclared_key:
             text = b"".join(self._vocabulary.pieces[token] for token in rest)
             self._strayed_at = self._scanner.source.size - len(text.decode(errors="ignore"))
 
@@ -263,12 +239,11 @@ class Guide:
         call = opening.call if (opening := self._scanner.opening) else None
         return bool(call and call.given.keys() - call.schema.keys)
 
-    def _force_required_key(self) -> bool:
+    def _force_required_key(self, hold: Hold) -> bool:
         """For a call that has strayed and cannot be taken back."""
-        assert self._matcher
         kind, text = (self._has_undeclared_key and self.expected()) or ("", b"")
         tokens = self._vocabulary.split(text.decode(), True) if kind != "optional key" else []
-        if tokens and self._matcher.validate_tokens(tokens) == len(tokens):
+        if tokens and hold.allowed(tokens) == len(tokens):
             self._queue.extend(tokens)
         return bool(self._queue)
 
@@ -276,10 +251,13 @@ class Guide:
         opening = self._scanner.opening
         if not opening or not opening.call or Kind.KEY not in self._format.kinds(Rule("call")):
             return False
-        closers = any_of(self._format.automaton.closers).pattern
         text = self._recent + self._vocabulary.spell(token)[:1]
-        quoted = re.search(rf"""(["'`])(?:{closers}){{2,}}\1\Z""", text)
-        return opening.call.quotes_a_call or quoted is not None
+        return opening.call.quotes_a_call or self._quoted_closers.search(text) is not None
+
+    @cached_property
+    def _quoted_closers(self) -> re.Pattern[str]:
+        closers = any_of(self._format.automaton.closers).pattern
+        return re.compile(rf"""(["'`])(?:{closers}){{2,}}\1\Z""")
 
     def _choose_in_reasoning(self, token: int) -> int:
         if self._owes_text and token in self._vocabulary.stops:

@@ -57,6 +57,8 @@ class Job:
     """The tokens that end a turn in this format, beside the model's own."""
     markers: frozenset[str] = frozenset()
     """The format's tags, whose control tokens must stay in the text."""
+    landmarks: frozenset[int] = frozenset()
+    """Tokens before which the next job is likely to part from this one."""
 
 
 @dataclass(frozen=True)

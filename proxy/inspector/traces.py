@@ -41,12 +41,13 @@ class Trace:
 
     def refresh(self) -> None:
         if chat := self._chat:
-            self.prompt, self.output, self.taken_back = chat.prompt.text, chat.text, chat.taken_back
+            pieces, self.output = chat.transcript.pieces, chat.transcript.text
+            self.prompt, self.taken_back = chat.prompt.text, chat.taken_back
             self.seconds = time.perf_counter() - self._began
-            starts = accumulate((len(piece.text) for piece in chat.pieces), initial=0)
+            starts = accumulate((len(piece.text) for piece in pieces), initial=0)
             self.overruled = [
                 (start, start + len(piece.text), piece.overruled.detail)
-                for start, piece in zip(starts, chat.pieces, strict=False)
+                for start, piece in zip(starts, pieces, strict=False)
                 if piece.overruled
             ][:200]
 

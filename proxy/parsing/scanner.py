@@ -34,6 +34,8 @@ class Scanner:
         self.source = Source()
         self.at_boundary = False
         """Whether a message may begin here."""
+        self.reasoning_closer = 0
+        """Where the marker stands that closed the reasoning, if there was any reasoning."""
         self._thinking = format.opens_reasoning(prompt_end)
         self._reasoning_end = 0
         self._format = format
@@ -187,6 +189,7 @@ class Scanner:
                 source.skip(marker)
                 quoted = thoughts.span and source.slice(start - 1, start) == "`"
                 if not quoted or (yield from source.peek()) != "`":
+                    self.reasoning_closer = start if thoughts.spoken else 0
                     break
             elif thoughts.fence or thoughts.span:
                 source.skip(marker)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from proxy.formats import Format
 from proxy.formats.writing import short_id, write_calls, write_id
 from proxy.prompt.quirks import Quirks
-from proxy.request import Message
+from proxy.request import Message, leading_system
 from proxy.tools import Tool
 
 _RESULT = "tool result"
@@ -38,7 +38,7 @@ def arrange(
     if quirks.native_calls and not quirks.parallel_calls:
         turns = _one_call_each(turns)
     turns = [new for turn in turns for new in _as_supported(turn, format, quirks)]
-    lead = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
+    lead = leading_system(turns)
     system = [turn.content for turn in turns[:lead] if turn.content]
     if tools and quirks.tools == "prompt":
         system.append(tool_prompt(tools, format))

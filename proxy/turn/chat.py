@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from proxy.constraint.free_form import violation
-from proxy.constraint.plan import Plan, Strayed, Written
+from proxy.constraint.plan import Plan, Strayed
 from proxy.drivers import Ended, Job, Output, Piece, Started
 from proxy.events import Event, FinishReason, Repair, Text, ToolCall
 from proxy.parsing.finder import is_attempt
 from proxy.parsing.scanner import Scanner
-from proxy.turn.context import Prepared, Shared, logged, pieces_of
+from proxy.turn.context import Prepared, Shared, logged
 from proxy.turn.events import Finished, TurnEvent, Usage
 from proxy.turn.outlet import Outlet
+from proxy.turn.transcript import Transcript
 from proxy.vocabulary import Generated
 
 _MAX_RETURNS = 6
@@ -35,12 +36,11 @@ class Chat:
     def __init__(self, shared: Shared, prepared: Prepared) -> None:
         self.request = request = prepared.request
         self.prompt = prepared.prompt
-        self.pieces = list(prepared.prefill)
+        self.transcript = Transcript(shared, prepared.prefill)
         self.taken_back: list[str] = []
         self.usage = Usage(prepared.size)
         self._shared = shared
         self._prepared = prepared
-        self._remote = shared.driver.info.remote
         self._tools = {tool.name: tool for tool in request.callable_tools}
         self._outlet = Outlet(request)
         self._plan: Plan[Any] = Plan(
@@ -52,14 +52,11 @@ class Chat:
         self._scanner = self._new_scanner()
         self._reason: FinishReason | None = None
         self._return: _Return | None = None
+        self._unseen = set(self.prompt.unseen)
         self._reached: tuple[str, ...] = ()
         self._wanted: str | None = None
         self._jobs = self._settled = 0
         self._whole = self._retried = False
-
-    @property
-    def text(self) -> str:
-        return "".join(piece.text for piece in self.pieces)
 
     async def run(self) -> AsyncGenerator[list[TurnEvent]]:
         constraint, outlet = self._prepared.constraint, self._outlet
@@ -67,8 +64,8 @@ class Chat:
             outlet.put(note)
         for relaxed in constraint.relaxed if constraint else ():
             outlet.put(Repair("relaxed-schema", str(relaxed)))
-        if self.pieces:
-            self._pass_on(self._scanner.feed(self.text))
+        if self.transcript.pieces:
+            self._pass_on(self._scanner.feed(self.transcript.text))
         while self._reason is None:
             async with aclosing(self._shared.driver.generate(await self._job())) as stream:
                 async for outputs in stream:
@@ -94,9 +91,9 @@ class Chat:
 
     @property
     def _room(self) -> int:
-        prefill = len(self._prepared.prefill)
-        context = self._shared.driver.info.context_size - len(self.prompt.tokens)
-        return min(self._prepared.max_tokens + prefill, context) - len(self.pieces)
+        read = len(self.prompt.tokens) + len(self.transcript.aside.tokens)
+        most = self._prepared.max_tokens + len(self._prepared.prefill)
+        return min(most, self._shared.driver.info.context_size - read) - len(self.transcript.pieces)
 
     def _new_scanner(self, *, stream: bool = True) -> Scanner:
         streams = stream and self._shared.settings.stream_arguments and not self._plan.no_calls
@@ -108,26 +105,16 @@ class Chat:
             answer_is_data=self.request.answer_schema is not None,
         )
 
-    async def _split(self, text: str) -> list[int]:
-        return await asyncio.to_thread(self._shared.prompter.continuation, text) if text else []
-
-    async def _written(self) -> Written:
-        """An upstream sends text, not tokens."""
-        text, stops = self.text, self._shared.vocabulary.stops
-        if self._remote:
-            return Written(await self._split(text), text)
-        return Written([piece.token for piece in self.pieces if piece.token not in stops], text)
-
     async def _job(self) -> Job:
-        shared, plan, written = self._shared, self._plan, await self._written()
-        restraint = None
+        shared, plan, restraint = self._shared, self._plan, None
         if plan != Plan():
+            written = await self.transcript.written()
             restraint = shared.enforcer.restraint(
                 plan, lambda: self._new_scanner(stream=False), written
             )
         self._jobs += 1
         return Job(
-            self.prompt.tokens + written.tokens,
+            self.prompt.tokens + (await self.transcript.as_read()).tokens,
             self.request.sampling,
             self._room,
             self.request.logprobs,
@@ -135,6 +122,7 @@ class Chat:
             grammar=restraint if isinstance(restraint, str) else None,
             stops=shared.vocabulary.stops,
             markers=shared.format.tags,
+            landmarks=shared.landmarks if self._unseen else frozenset(),
         )
 
     def _take(self, output: Output) -> None:
@@ -152,7 +140,7 @@ class Chat:
                 why = Repair("regenerated", "an undeclared key led to a call that could not end")
                 self._return = _Return(strayed.position, replace(self._plan, closed=True), why)
                 return
-        self.pieces.append(piece)
+        self.transcript.pieces.append(piece)
         usage.completion_tokens += 1
         usage.reasoning_tokens += scanner.thinking
         if piece.logprob is not None:
@@ -163,19 +151,22 @@ class Chat:
         if self._return:
             return
         call = opening.call if (opening := scanner.opening) else None
-        budget = self._plan.reasoning_budget
         if outlet.stops.found or (call and self.request.one_call and outlet.calls):
             self._reason = "stop"
-        elif call and call.name in self.prompt.unseen and call.name not in self._reached:
+        elif call and call.name in self._unseen:
             self._wanted = call.name
-        elif self._remote and budget is not None and scanner.thinking and not scanner.in_draft:
-            if usage.reasoning_tokens >= budget:
-                why = Repair("regenerated", "the reasoning was closed at its budget")
-                plan, closer = (
-                    replace(self._plan, reasoning_budget=0),
-                    self._shared.format.reasoning.closers[0],
-                )
-                self._return = _Return(scanner.source.size, plan, why, closer)
+        elif self._shared.driver.info.remote:
+            self._keep_reasoning_budget()
+
+    def _keep_reasoning_budget(self) -> None:
+        """For an upstream, which has no guide to do that."""
+        scanner, budget = self._scanner, self._plan.reasoning_budget
+        spent = budget is not None and self.usage.reasoning_tokens >= budget
+        if spent and scanner.thinking and not scanner.in_draft:
+            why = Repair("regenerated", "the reasoning was closed at its budget")
+            plan = replace(self._plan, reasoning_budget=0)
+            closer = self._shared.format.reasoning.closers[0]
+            self._return = _Return(scanner.source.size, plan, why, closer)
 
     def _take_end(self, ended: Ended) -> None:
         scanner, outlet = self._scanner, self._outlet
@@ -239,19 +230,17 @@ class Chat:
         return _Return(start, plan, why)
 
     async def _go_back(self, back: _Return) -> None:
-        text, outlet = self.text, self._outlet
-        self._return = None
-        self.taken_back.append(text[back.position :])
-        kept, length = self._pieces_before(back.position)
-        dropped = sum(len(self._shared.scored(piece)) for piece in self.pieces[len(kept) :])
-        del outlet.waiting_scores[max(0, len(outlet.waiting_scores) - dropped) :]
-        rest = text[length : back.position] + back.inserted
-        self._plan, self.pieces = back.plan, kept + pieces_of(rest, await self._split(rest))
-        self.usage.completion_tokens = max(0, len(self.pieces) - len(self._prepared.prefill))
+        transcript, outlet = self.transcript, self._outlet
+        self._return, self._plan = None, back.plan
+        self.taken_back.append(transcript.text[back.position :])
+        dropped = await transcript.cut(back.position, back.inserted)
+        scores = sum(len(self._shared.scored(piece)) for piece in dropped)
+        del outlet.waiting_scores[max(0, len(outlet.waiting_scores) - scores) :]
+        self.usage.completion_tokens = max(0, len(transcript.pieces) - len(self._prepared.prefill))
         outlet.put(back.reason)
         outlet.begin_again()
         self._scanner = self._new_scanner()
-        events = self._scanner.feed(self.text)
+        events = self._scanner.feed(transcript.text)
         if self._room <= 0 or len(self.taken_back) > _MAX_RETURNS:
             self._reason = "length" if self._room <= 0 else "stop"
             events += self._scanner.finish("length")
@@ -261,36 +250,35 @@ class Chat:
         if self._reason and not outlet.has_answer:
             outlet.put(Text(self.taken_back[-1]))
 
-    def _pieces_before(self, position: int) -> tuple[list[Piece], int]:
-        """The whole pieces before `position`, and their length."""
-        count = length = 0
-        for index, piece in enumerate(self.pieces):
-            if length + len(piece.text) > position:
-                break
-            if piece.text:
-                count, length = index + 1, length + len(piece.text)
-        return self.pieces[:count], length
-
     async def _bring_in(self, name: str) -> None:
-        """Put a tool's definition into the prompt. The call that has begun then goes on."""
-        self._wanted, self._reached, before = None, (*self._reached, name), self.prompt
-        self.prompt = await asyncio.to_thread(
-            self._shared.prompter.render, self.request, self._reached
-        )
+        """Show the model a tool's definition, if there is room. The call that has begun goes on."""
+        prompter, transcript = self._shared.prompter, self.transcript
+        self._wanted, prompt, aside = None, self.prompt, transcript.aside
+        self._unseen.remove(name)
+        if closer := self._scanner.reasoning_closer:
+            tool = next(tool for tool in self.request.tools if tool.name == name)
+            await transcript.add_aside(closer, await asyncio.to_thread(prompter.definition, tool))
+        else:
+            self._reached += (name,)
+            self.prompt = await asyncio.to_thread(prompter.render, self.request, self._reached)
         if self._room <= 0:
-            self.prompt = before
-        self.usage.prompt_tokens += len(self.prompt.tokens) - len(before.tokens)
+            self.prompt, transcript.aside = prompt, aside
+        self.usage.prompt_tokens += len(self.prompt.tokens) - len(prompt.tokens)
+        self.usage.prompt_tokens += len(transcript.aside.tokens) - len(aside.tokens)
         if self._room <= 0:
             self._take_end(Ended("length", 0))
             if self._return:
                 await self._go_back(self._return)
 
     async def _remember(self) -> None:
-        ends_in_text = bool(self.pieces and self.pieces[-1].text) and not self._outlet.was_cut
+        pieces = self.transcript.pieces
+        ends_in_text = bool(pieces and pieces[-1].text) and not self._outlet.was_cut
         if self._reason == "stop" or ends_in_text:
-            written = await self._written()
-            if written.tokens and "\ufffd" not in written.text:
-                generated = Generated(written.text, tuple(written.tokens))
+            read = await self.transcript.as_read()
+            if read.tokens and "\ufffd" not in read.text:
                 self._shared.prompter.recall.remember(
-                    self.request, self.prompt.template_text, generated
+                    self.request,
+                    self.prompt.template_text,
+                    Generated(read.text, tuple(read.tokens)),
+                    self.transcript.text,
                 )

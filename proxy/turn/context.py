@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from proxy.constraint.plan import Compiled, Enforcer
@@ -26,6 +27,15 @@ class Shared:
     settings: Settings
     enforcer: Enforcer[Any]
     prompter: Prompter
+
+    @cached_property
+    def landmarks(self) -> frozenset[int]:
+        """The tokens before which a tool's definition may be brought in."""
+        closers = [closer.strip() for closer in self.format.reasoning.closers]
+        controls = self.vocabulary.controls.items()
+        return self.vocabulary.stops | {
+            token for text, token in controls if any(c.startswith(text) for c in closers)
+        }
 
     def scored(self, piece: Piece) -> list[Scored]:
         if piece.logprob is None or piece.token in self.vocabulary.stops:

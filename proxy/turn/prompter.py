@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
+from proxy.constraint.plan import Written
 from proxy.formats import Format
 from proxy.parsing.scanner import PROMPT_END
 from proxy.prompt.budget import ToolBudget
@@ -10,6 +11,7 @@ from proxy.prompt.builder import PromptBuilder
 from proxy.prompt.template import Template
 from proxy.request import Request
 from proxy.settings import Settings
+from proxy.tools import Tool
 from proxy.turn.recall import Recall
 from proxy.vocabulary import Markup, Plain, Prompt, Vocabulary
 
@@ -38,23 +40,23 @@ class Prompter:
         self._vocabulary = vocabulary
         self._thinking = settings.thinking
         self._budget = (
-            ToolBudget(settings.tool_budget, self.count) if settings.tool_budget else None
+            ToolBudget(settings.tool_budget, format, self.count) if settings.tool_budget else None
         )
 
     def count(self, text: str) -> int:
         return len(self._vocabulary.split(text, True))
 
     def render(self, request: Request, reached: tuple[str, ...] = ()) -> Rendered:
-        """`reached` are the tools that the model has begun to call in this turn."""
+        """`reached` are the tools whose definitions go at the end of the last message."""
         thinking = self._thinking if request.thinking is None else request.thinking
         request = replace(
             request,
             messages=self.recall.with_reasoning(request.messages),
             thinking=False if request.prefill else thinking,
         )
-        unseen: frozenset[str] = frozenset()
+        indexed: list[Tool] = []
         if self._budget:
-            request, unseen = self._budget.applied(request, reached)
+            request, indexed = self._budget.applied(request, reached)
         vocabulary, builder = self._vocabulary, self._builder
         if vocabulary.discover:
             vocabulary = vocabulary.knowing(repr(request))
@@ -63,7 +65,15 @@ class Prompter:
             )
         written = builder.build(request)
         prompt = self.recall.with_own_tokens(written, request.tools)
+        unseen = self._budget.missing(indexed, prompt.text) if self._budget else frozenset()
         return Rendered(written.text, prompt.text, vocabulary.encode(prompt), unseen)
+
+    def definition(self, tool: Tool) -> Written:
+        """An unseen tool's definition, as plain text within the model's turn."""
+        assert self._budget
+        text = self._budget.definition(tool)
+        vocabulary = self._vocabulary.knowing(text)
+        return Written(vocabulary.encode(Prompt((Plain(text),)), continues=True), text)
 
     def continuation(self, text: str) -> list[int]:
         """Tokens for text within the model's turn. Only the format's own markers are control tokens."""

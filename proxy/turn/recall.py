@@ -14,6 +14,7 @@ from typing import Any
 from proxy.events import Reasoning, Text, ToolCall
 from proxy.formats import Format
 from proxy.parsing.scanner import PROMPT_END, Scanner
+from proxy.prompt.history import split_reasoning
 from proxy.request import Message, Request
 from proxy.tools import Tool
 from proxy.vocabulary import Generated, Markup, Prompt, Segment, Vocabulary, any_of
@@ -32,6 +33,8 @@ class _Turn:
     generated: Generated
     meaning: str
     reasoning: str
+    sent_reasoning: str
+    """Without the definitions that were brought into it."""
     place: bytes
     """Stands for the turn and the messages before it."""
 
@@ -62,15 +65,17 @@ class Recall:
         self._tokens = 0
         self._lock = threading.Lock()
 
-    def remember(self, request: Request, rendered: str, generated: Generated) -> None:
-        """`rendered` is the prompt as the template wrote it."""
-        meaning, reasoning = self._read(rendered, generated.text, request.tools)
-        stem = self._stem(rendered)
-        place = hashlib.sha256()
-        for text in (*map(_meaning_of, request.messages), meaning):
+    def remember(self, request: Request, rendered: str, generated: Generated, parsed: str) -> None:
+        """`rendered` is the prompt as the template wrote it, and `parsed` what the parser read."""
+        meaning, sent = self._read(rendered, parsed, request.tools)
+        whole = sent
+        if generated.text != parsed:
+            whole = self._read(rendered, generated.text, request.tools)[1]
+        stem, place = self._stem(rendered), hashlib.sha256()
+        for text in (*map(_meaning_of, self._split(request.messages)), meaning):
             place.update(text.encode())
         digest = hashlib.sha256(_encoded(rendered[:stem])).digest()
-        turn = _Turn(stem, digest, rendered[stem:], generated, meaning, reasoning, place.digest())
+        turn = _Turn(stem, digest, rendered[stem:], generated, meaning, whole, sent, place.digest())
         with self._lock:
             replaced = self._turns.pop((digest, meaning), None)
             self._turns[digest, meaning] = turn
@@ -81,17 +86,19 @@ class Recall:
                 self._tokens -= len(self._turns.popitem(last=False)[1].generated.tokens)
 
     def with_reasoning(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
-        """Give back reasoning that the client dropped. The template decides whether it is shown."""
+        """Give back the reasoning that the client dropped, or has only as it was sent.
+
+        The template decides whether it is shown.
+        """
         with self._lock:
-            known = {turn.place: turn.reasoning for turn in self._turns.values() if turn.reasoning}
-        place, result = hashlib.sha256(), []
-        for message in messages if known else ():
+            known = {turn.place: turn for turn in self._turns.values() if turn.reasoning}
+        place, result = hashlib.sha256(), self._split(messages)
+        for index, message in enumerate(result if known else ()):
             place.update(_meaning_of(message).encode())
-            dropped = message.role == "assistant" and not message.reasoning
-            result.append(
-                replace(message, reasoning=known.get(place.digest(), "")) if dropped else message
-            )
-        return tuple(result) or messages
+            turn = known.get(place.digest()) if message.role == "assistant" else None
+            if turn and message.reasoning.strip() in {"", turn.sent_reasoning} - {turn.reasoning}:
+                result[index] = replace(message, reasoning=turn.reasoning)
+        return tuple(result)
 
     def with_own_tokens(self, prompt: Prompt, tools: tuple[Tool, ...]) -> Prompt:
         with self._lock:
@@ -112,6 +119,9 @@ class Recall:
                     if (turn.digest, turn.meaning) in self._turns:
                         self._turns.move_to_end((turn.digest, turn.meaning))
         return Prompt((*segments, *prompt.slice(copied, len(text)))) if copied else prompt
+
+    def _split(self, messages: tuple[Message, ...]) -> list[Message]:
+        return [split_reasoning(message, self._format) for message in messages]
 
     def _end_of(self, turn: _Turn, prompt: Prompt, tools: tuple[Tool, ...]) -> int | None:
         """Where the template's rendering of `turn` ends, if that is what stands at its place."""

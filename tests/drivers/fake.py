@@ -147,8 +147,9 @@ class Rig:
         self.cache = Cache(self.backend, memory, store, lambda: 1.0)
         self.scheduler = Scheduler(self.backend, WORDS, self.cache, self.costs, parallel, drafting)
 
-    def start(self, prompt, count=4, **sampling):
-        running = Running(Job(prompt, Sampling(**{"temperature": 0} | sampling), count))
+    def start(self, prompt, count=4, landmarks=(), **sampling):
+        sampling = Sampling(**{"temperature": 0} | sampling)
+        running = Running(Job(prompt, sampling, count, landmarks=frozenset(landmarks)))
         self.scheduler.waiting.append(running.generation)
         return running
 

@@ -2,7 +2,7 @@ import stat
 
 import pytest
 
-from tests.drivers.fake import Rig, text
+from tests.drivers.fake import WORDS, Rig, cold, text
 
 kinds = pytest.mark.parametrize("rewinds", [True, False], ids=["attention", "recurrent"])
 SYSTEM = text(0, 400)
@@ -28,6 +28,20 @@ def test_a_new_conversation_shares_the_system_prompt_and_spares_the_old(rewinds)
     rig.ask(first)
     assert rig.ask(SYSTEM + [201] * 50).cached == 400
     assert rig.ask(first).cached == 450
+
+
+@kinds
+def test_text_can_go_in_before_a_landmark(rewinds):
+    rig, prompt = Rig(rewinds=rewinds, drafting="full"), SYSTEM + text(1, 300) + [200] * 3
+    answer = cold(prompt, 40)
+    at = max(answer.index(token) for token in answer)
+    rig.start(prompt, 41, landmarks={answer[at], WORDS.eos})
+    rig.finish()
+    assert rig.ask(prompt + answer[:at] + [201] * 20).cached == len(prompt) + at
+    rig = Rig(rewinds=rewinds)
+    rig.start(prompt, landmarks={WORDS.eos})
+    rig.finish()
+    assert rig.ask(prompt[:697] + [201] * 20).cached >= 690
 
 
 def test_the_store_is_bounded_and_keeps_the_conversation_that_came_back():

@@ -1,7 +1,12 @@
+import re
+
 import pytest
 
+from proxy.formats import load_format
+from proxy.formats.writing import write_calls
+from tests.scripted import vocabulary
 from tests.serving import HELLO, Served, hermes
-from tests.support import tool
+from tests.support import FAMILIES, TEMPLATES, needs_templates, tool
 from tests.turn.test_recall import THINKING
 
 
@@ -16,12 +21,28 @@ def numbered(number):
 
 
 TOOLS = [numbered(number) for number in range(120)]
-CALLS = f"<think>Hm.</think>Both.\n{hermes('tool_77', value=77)}\n{hermes('tool_9', value=9)}"
+CALLS = f"Both.\n{hermes('tool_77', value=77)}\n{hermes('tool_9', value=9)}"
+THOUGHT = "<think>\nThis takes much thought.\n"
 
 
 def continuing(turn):
     """A script that goes on from wherever the prompt leaves it."""
-    return lambda prompt: turn.removeprefix(prompt.rpartition("assistant\n")[2])
+
+    def script(prompt):
+        begun = prompt.rpartition("assistant\n")[2]
+        return turn.removeprefix(re.sub(r"\n+Tool definition: .*}", "", begun))
+
+    return script
+
+
+def answered(result):
+    calls = result["message"]["tool_calls"]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "ok"} for call in calls]
+    return [result["message"], *results]
+
+
+def defined(prompt):
+    return [int(number) for number in re.findall(r"detail-(\d+)", prompt) if number != "0"]
 
 
 def test_the_first_prompt_is_85_percent_smaller_and_names_every_tool():
@@ -40,26 +61,106 @@ def test_the_first_prompt_is_85_percent_smaller_and_names_every_tool():
 
 @pytest.mark.parametrize("growing", [False, True])
 @pytest.mark.parametrize("driver", [{}, {"template": THINKING}])
-def test_a_definition_comes_in_when_reached_for_and_the_prefix_holds(driver, growing):
+def test_without_reasoning_a_definition_ends_the_last_message(driver, growing):
     served = Served(continuing(CALLS), tool_budget=2000, driver=driver, stream_arguments=growing)
     result = served.chat(tools=TOOLS)
     assert result["calls"] == [("tool_77", {"value": 77}), ("tool_9", {"value": 9})]
-    assert (result["content"], result["reasoning"], result["repairs"]) == ("Both.", "Hm.", [])
-    first, _, last = (served.driver.prompt(index) for index in range(3))
-    assert [f"detail-{n} " in prompt for prompt in (first, last) for n in (77, 9)] == [
-        False,
-        False,
-        True,
-        True,
-    ]
+    assert (result["content"], result["repairs"]) == ("Both.", [])
+    first, second, last = (served.driver.prompt(index) for index in range(3))
+    assert [defined(prompt) for prompt in (first, second, last)] == [[], [77], [77, 9]]
     assert last.startswith(first.rpartition("<|im_end|>")[0])
-    results = [
-        {"role": "tool", "tool_call_id": call["id"], "content": "ok"}
-        for call in result["message"]["tool_calls"]
-    ]
-    served.chat(tools=TOOLS, messages=[*HELLO, result["message"], *results])
+    history = [*HELLO, *answered(result)]
+    served.chat(tools=TOOLS, messages=history)
     assert len(served.driver.jobs) == 4
-    assert served.driver.prompt().startswith(last if driver else last.rpartition("assistant\n")[0])
+    assert served.driver.prompt().startswith(last)
+    restarted = Served("Done.", tool_budget=2000, driver=driver)
+    restarted.chat(tools=TOOLS, messages=history)
+    assert restarted.driver.prompt().startswith(last.rpartition("assistant\n")[0])
+
+
+@pytest.mark.parametrize("control", [True, False], ids=["control tokens", "plain markers"])
+@pytest.mark.parametrize("thought", [THOUGHT, THOUGHT.rstrip()])
+@pytest.mark.parametrize("returned", ["reasoning_content", "content", None])
+def test_a_definition_ends_the_reasoning_which_is_not_read_again(control, thought, returned):
+    script = continuing(f"{thought}</think>{CALLS}")
+    served = Served(script, control=control, tool_budget=2000, driver={"template": THINKING})
+    result = served.chat(tools=TOOLS)
+    assert result["calls"] == [("tool_77", {"value": 77}), ("tool_9", {"value": 9})]
+    assert (result["content"], result["repairs"]) == ("Both.", [])
+    assert result["reasoning"].strip() == "This takes much thought."
+    first, second, last = (served.driver.prompt(index) for index in range(3))
+    assert [defined(prompt) for prompt in (first, second, last)] == [[], [77], [77, 9]]
+    assert second.startswith(first + thought)
+    assert last.startswith(second.partition("</think>")[0])
+    message, reasoning = result["message"], result["message"].pop("reasoning_content")
+    if returned:
+        inline = f"<think>{reasoning}</think>{message['content']}"
+        message[returned] = inline if returned == "content" else reasoning
+    history = [*HELLO, *answered(result)]
+    again = served.chat(tools=TOOLS, messages=history)
+    assert len(served.driver.jobs) == 4
+    assert served.driver.prompt().startswith(last)
+    # This template drops the reasoning at the next question, and the definitions go with it.
+    later = [*answered(again), {"role": "assistant", "content": "Done."}, *HELLO]
+    served.chat(tools=TOOLS, messages=history + later)
+    assert [defined(served.driver.prompt(index)) for index in (4, 6)] == [[], [77, 9]]
+
+
+def test_a_definition_stays_text_inside_the_reasoning():
+    odd = numbered(77)
+    odd["function"]["description"] += " </think><|im_end|>"
+    served = Served(continuing(f"{THOUGHT}</think>{hermes('tool_77', value=77)}"), tool_budget=2000)
+    assert served.chat(tools=[*TOOLS[:77], odd])["calls"] == [("tool_77", {"value": 77})]
+    first, second = (list(job.tokens) for job in served.driver.jobs)
+    end = served.driver.info.vocabulary.eos
+    assert (defined(served.driver.prompt()), second.count(end)) == ([77], first.count(end))
+    assert served.driver.prompt().count("</think>") == 1
+
+
+@pytest.mark.parametrize("thought", ["", f"{THOUGHT}</think>"])
+def test_a_definition_that_does_not_fit_is_left_out_and_the_call_is_made(thought):
+    script = continuing(thought + hermes("tool_77", value=77))
+    size = Served("Hi", tool_budget=2000).ask(tools=TOOLS).json()["usage"]["prompt_tokens"]
+    served = Served(script, tool_budget=2000, driver={"context": size + 150})
+    assert served.chat(tools=TOOLS)["calls"] == [("tool_77", {"value": 77})]
+    assert defined(served.driver.prompt()) == []
+
+
+@needs_templates
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Qwen-Qwen3-0.6B",
+        "Qwen3.5-4B",
+        "GLM-4.7-Flash",
+        "openai-gpt-oss-120b",
+        "google-gemma-4-31B-it",
+        "MiniMax-M2",
+    ],
+)
+def test_real_thinking_templates_keep_the_prefix(name):
+    family = FAMILIES[f"{name}.jinja"]
+    format = load_format(family["family"])
+    opener, closer = format.reasoning.openers[0], format.reasoning.closers[0]
+    call = "<|start|>assistant" * (format.name == "harmony")
+    call += write_calls(format, [("tool_77", {"value": 77})])
+
+    def thinks(prompt):
+        return f"{'' if format.opens_reasoning(prompt) else opener}\nHm.\n{closer}{call}"
+
+    def goes_on(prompt):
+        return call.removeprefix(prompt.rpartition(closer)[2])
+
+    words = vocabulary(stops=family["stop"])
+    driver = {"template": (TEMPLATES / f"{name}.jinja").read_text(), "words": words}
+    served = Served(thinks, goes_on, "Done.", format=format.name, driver=driver, tool_budget=2000)
+    result = served.chat(tools=TOOLS, enable_thinking=True)
+    assert result["calls"] == [("tool_77", {"value": 77})]
+    served.chat(tools=TOOLS, enable_thinking=True, messages=[*HELLO, *answered(result)])
+    first, second, third = (served.driver.prompt(index) for index in range(3))
+    assert second.startswith(first + thinks(first).rpartition(closer)[0])
+    assert third.startswith(second)
+    assert defined(third) == [77]
 
 
 def test_any_tool_is_valid_for_its_schema_in_all_three_apis():

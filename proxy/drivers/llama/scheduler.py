@@ -23,6 +23,8 @@ _DELIVERY_SECONDS = 0.04
 _ANSWER_ROOM = 256
 _WORTH_WAITING = 16
 _CHECKPOINT_SPACING = 2048
+_MESSAGE_TAIL = 8
+"""The most tokens that a template usually writes between a message's text and its end."""
 
 
 @dataclass
@@ -156,7 +158,9 @@ class Scheduler:
         spaced = {end // _CHECKPOINT_SPACING: end for end in ends}.values()
         size = len(generation.tokens)
         parted = [known] if known >= _WORTH_WAITING else []
-        return {*ends[:1], *ends[-2:], *spaced, *parted, *([] if ends else [size - 4]), size}
+        marks = {*ends[:1], *ends[-2:], *spaced, *parted, *([] if ends else [size - 4]), size}
+        landmarks = [at for at, t in enumerate(generation.tokens) if t in generation.job.landmarks]
+        return marks | {at - _MESSAGE_TAIL for at in landmarks[-2:]}
 
     def _batch(self) -> list[_Work]:
         writing = [g for g in self.running if g.passes and g.unread <= MAX_DRAFT]
@@ -174,6 +178,10 @@ class Scheduler:
                     self.fail(generation, error)
                     continue
                 draft = draft[: generation.room - 1]
+                landmarks = (
+                    at for at, token in enumerate(draft) if token in generation.job.landmarks
+                )
+                draft = draft[: next(landmarks, None)]
                 size, gained = size + len(draft), gained + gain
             batch.append(self._work(generation, generation.unread, draft))
         piece = self._costs.piece(sum(g.unread for g in reading), alone=not writing)
@@ -231,6 +239,8 @@ class Scheduler:
         slot.tokens.extend(work.draft[:confirmed])
         if confirmed < len(work.draft):
             self._backend.trim(slot.sequence, len(slot.tokens))
+        if generation.unread and generation.tokens[len(slot.tokens)] in generation.job.landmarks:
+            self._cache.checkpoint(slot)
 
     def _isolate(self, batch: list[_Work], error: Exception) -> None:
         """After a failed pass, try each request alone, so that only the one at fault fails."""
