@@ -1,15 +1,14 @@
 """The parts of `bench speed` that HTTP cannot show: a bare loop, full drafts, and the constraint."""
 
-import json
 from collections.abc import AsyncGenerator, Callable
-from contextlib import ExitStack, aclosing, closing
+from contextlib import AbstractContextManager, ExitStack, aclosing, closing
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from proxy.bench import local, workloads
+from proxy.bench.suites import decoded_calls, is_valid
 from proxy.client import Json
 from proxy.constraint.guide import GuideCompiler
 from proxy.constraint.plan import Demand
@@ -17,10 +16,9 @@ from proxy.drivers import Job, Output
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.backend import Feed
 from proxy.drivers.llama.engine import Engine
-from proxy.drivers.llama.loading import load_engine
+from proxy.drivers.llama.loading import load_engine, on_passing_thread
 from proxy.machine import usable_cores
 from proxy.request import Message, Request
-from proxy.schema import Schema
 from proxy.settings import Settings
 from proxy.tools import read_tools
 from proxy.turn.service import Service
@@ -67,7 +65,7 @@ class Inside(ExitStack):
             closing(binding.Context(model, context_size, 1, threads))
         )
         self._vocabulary = model.vocabulary()
-        self._context.decode([Feed(0, 0, [_TOKEN] * 16, 1)])
+        self.reading(16)
         self.context_bytes = self._context.state_size(0) // 16 * context_size
 
     def filler(self, tokens: int) -> str:
@@ -77,64 +75,67 @@ class Inside(ExitStack):
 
     def decoding(self, tokens: int) -> float:
         """Tokens a second, after a prompt as long as that of the servers."""
-        self._context.trim(0, 0)
-        self._context.decode([Feed(0, 0, [_TOKEN] * 20, 1)])
-        began = perf_counter()
-        for position in range(20, 20 + tokens):
-            self._context.decode([Feed(0, position, [_TOKEN], 1)])
-        return tokens / (perf_counter() - began)
+        steps = [Feed(0, position, [_TOKEN], 1) for position in range(20, 20 + tokens)]
+        return tokens / self._seconds(steps, after=[Feed(0, 0, [_TOKEN] * 20, 1)])
 
     def reading(self, tokens: int) -> float:
-        self._context.trim(0, 0)
-        began, size = perf_counter(), self._context.batch_size
-        for position in range(0, tokens, size):
-            count = min(size, tokens - position)
-            self._context.decode(
-                [Feed(0, position, [_TOKEN] * count, int(position + count == tokens))]
-            )
-        return tokens / (perf_counter() - began)
+        size = self._context.batch_size
+        pieces = [
+            Feed(0, at, [_TOKEN] * min(size, tokens - at), int(at + size >= tokens))
+            for at in range(0, tokens, size)
+        ]
+        return tokens / self._seconds(pieces, after=[])
 
-    @cached_property
-    def _engine(self) -> Engine:
-        return self.enter_context(closing(load_engine(self._path, "model", self._settings)))
+    def _seconds(self, feeds: list[Feed], after: list[Feed]) -> float:
+        def timed() -> float:
+            self._context.trim(0, 0)
+            for feed in after:
+                self._context.decode([feed])
+            began = perf_counter()
+            for feed in feeds:
+                self._context.decode([feed])
+            return perf_counter() - began
+
+        return on_passing_thread(timed)
+
+    def _engine(self) -> AbstractContextManager[Engine]:
+        """Never kept, since it would slow the bare loop."""
+        return closing(load_engine(self._path, "model", self._settings))
 
     def tokens_per_pass(self, bodies: list[Json]) -> float:
-        self._engine.scheduler.drafting = "full"
-        service = Service(self._engine, self._settings)
-        answers = [local.ask(service, body) for body in bodies]
+        with self._engine() as engine:
+            engine.scheduler.drafting = "full"
+            service = Service(engine, self._settings)
+            answers = [local.ask(service, body) for body in bodies]
         tokens = sum(answer.usage["completion_tokens"] for answer in answers)
         return float(tokens / sum(answer.extension["passes"] for answer in answers))
 
     def compiling_shares(self, declared: list[Json]) -> tuple[float, float]:
         """The first time and the second. Reading is priced at its rate on a short prompt, its best."""
-        service, tools = Service(self._engine, self._settings), read_tools(declared)
-        size = len(service.prompter.render(Request((Message("user", "Hello."),), tools)).tokens)
-        reading = size / self.reading(256)
-        compiler, shares = GuideCompiler(self._engine.info.vocabulary, service.format), []
-        for _ in range(2):
-            began = perf_counter()
-            compiler.compile(Demand(tools)).warm()
-            shares.append((perf_counter() - began) / reading)
+        rate, tools, shares = self.reading(256), read_tools(declared), []
+        with self._engine() as engine:
+            service = Service(engine, self._settings)
+            prompt = service.prompter.render(Request((Message("user", "Hello."),), tools))
+            compiler = GuideCompiler(engine.info.vocabulary, service.format)
+            for _ in range(2):
+                began = perf_counter()
+                compiler.compile(Demand(tools)).warm()
+                shares.append((perf_counter() - began) * rate / len(prompt.tokens))
         return shares[0], shares[1]
 
     def masking(self, bodies: list[Json], count: int) -> tuple[float, int, int]:
         """The guide's time as a share of the rest, and the valid and the finished calls."""
-        self._engine.scheduler.drafting = "off"
-        stopwatch = _Stopwatch(self._engine)
-        service, valid, finished, guided, total = Service(stopwatch, self._settings), 0, 0, 0.0, 0.0
-        for seed in range(count):
-            free: Json = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": seed}
-            body: Json = (
-                bodies[seed % len(bodies)] | free | {"tool_choice": "required", "max_tokens": 150}
-            )
-            local.ask(service, body | {"max_tokens": 1})
-            stopwatch.seconds = 0.0
-            answer = local.ask(service, body)
-            guided, total = guided + stopwatch.seconds, total + answer.seconds
-            schemas = {
-                t["function"]["name"]: Schema(t["function"]["parameters"]) for t in body["tools"]
-            }
-            for call in (call["function"] for call in answer.calls):
-                schema, finished = schemas.get(call["name"]), finished + 1
-                valid += bool(schema and not schema.violation(json.loads(call["arguments"])))
-        return guided / (total - guided), valid, finished
+        free = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "tool_choice": "required"}
+        verdicts, guided, total = [], 0.0, 0.0
+        with self._engine() as engine:
+            engine.scheduler.drafting = "off"
+            stopwatch = _Stopwatch(engine)
+            service = Service(stopwatch, self._settings)
+            for seed in range(count):
+                body: Json = bodies[seed % len(bodies)] | free | {"seed": seed}
+                local.ask(service, body | {"max_tokens": 1})
+                stopwatch.seconds = 0.0
+                answer = local.ask(service, body | {"max_tokens": 150})
+                guided, total = guided + stopwatch.seconds, total + answer.seconds
+                verdicts += [is_valid(call, body["tools"]) for call in decoded_calls(answer)]
+        return guided / (total - guided), sum(verdicts), len(verdicts)

@@ -54,3 +54,13 @@ def test_a_character_is_never_split():
         "",
         "🌊",
     ]
+
+
+@pytest.mark.parametrize("size", [100, 1024, 3000])
+@pytest.mark.parametrize("top_k", [2, 9])
+def test_top_k_takes_exactly_the_best_of_any_vocabulary(size, top_k):
+    logits = np.random.default_rng(size).normal(size=size).astype(np.float32)
+    logits[[0, 512 % size, -1]] = 5, 6, 7
+    sampler = Sampler(Sampling(**OFF | {"top_k": top_k, "temperature": 50}), [])
+    assert {sampler.sample(logits) for _ in range(300)} == set(np.argsort(logits)[-top_k:])
+    assert sampler.sample(logits, np.arange(size) == 5) == 5

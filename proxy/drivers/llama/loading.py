@@ -3,8 +3,10 @@
 import hashlib
 import logging
 import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from proxy.drivers import ModelInfo
 from proxy.drivers.llama import binding
@@ -17,6 +19,8 @@ from proxy.errors import ModelError
 from proxy.machine import available_memory, usable_cores
 from proxy.request import Sampling
 from proxy.settings import Settings
+
+_T = TypeVar("_T")
 
 _log = logging.getLogger(__name__)
 _MIB = 1 << 20
@@ -35,7 +39,21 @@ _RECOMMENDATIONS = {
 }
 
 
+def on_passing_thread(work: Callable[[], _T]) -> _T:
+    """For passes of a model outside its engine.
+
+    OpenMP keeps a team of workers for as long as the thread lives that asked for one. With a second
+    team it counts more threads than cores, and sleeps at each barrier, which costs a tenth.
+    """
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
 def load_engine(path: Path, name: str, settings: Settings) -> Engine:
+    return on_passing_thread(lambda: _load(path, name, settings))
+
+
+def _load(path: Path, name: str, settings: Settings) -> Engine:
     gpus = binding.gpus() if settings.gpu_layers != 0 else []
     if not gpus and settings.gpu_layers:
         _log.warning("--gpu-layers has no effect: this build of llama.cpp finds no GPU")

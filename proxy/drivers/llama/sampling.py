@@ -4,6 +4,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from proxy.drivers import Mask
 from proxy.drivers.llama.backend import Logits
@@ -14,6 +15,7 @@ DEFAULTS = Sampling(temperature=0.8, top_p=0.95, top_k=40, min_p=0.05, repeat_la
 """llama.cpp's own, for what neither the request, the flags nor the model says."""
 
 _GREEDY_BELOW = 1e-4
+_LANES = 512
 
 
 class Sampler:
@@ -54,7 +56,7 @@ class Sampler:
             return best
         top_p = 1.0 if settings.top_p is None else settings.top_p
         if 0 < top_k < len(scores):
-            tokens = np.flatnonzero(scores >= np.partition(scores, -top_k)[-top_k])
+            tokens = _best(scores, top_k)
         else:
             tokens = np.flatnonzero(scores > scores[best] - 30 * temperature)
         weights = np.exp((scores[tokens] - scores[best]).astype(np.float64) / temperature)
@@ -79,6 +81,18 @@ class Sampler:
             scores[np.fromiter(self._counts, np.int64)] -= penalty
         scores[self._biased] += self._bias
         return scores
+
+
+def _best(scores: Logits, count: int) -> NDArray[np.intp]:
+    """The `count` best tokens, and any that tie with the last."""
+    floor = -np.inf
+    if count <= _LANES <= len(scores):
+        # The peaks of a few lanes give a floor, several times as fast as ranking all tokens.
+        peaks = scores[: len(scores) // _LANES * _LANES].reshape(-1, _LANES).max(axis=0)
+        floor = np.partition(peaks, -count)[-count]
+    tokens = np.flatnonzero(scores >= floor)
+    above = scores[tokens]
+    return tokens[np.flatnonzero(above >= np.partition(above, -count)[-count])]
 
 
 def logprobs(logits: Logits, token: int, count: int) -> tuple[float, tuple[tuple[int, float], ...]]:

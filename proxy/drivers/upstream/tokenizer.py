@@ -48,9 +48,8 @@ class RemoteTokenizer:
         controls = self._discover(likely) | {ends[0]: eos}
         if bos is not None:
             body = self._model | {"tokens": [bos], "skip_special_tokens": False}
-            controls[self._link.post("/detokenize", body, "content", "prompt", "text").strip()] = (
-                bos
-            )
+            spelled = self._link.post("/detokenize", body, "content", "prompt", "text")
+            controls[spelled.strip()] = bos
         controls.pop("", None)
         pieces = [b""] * (size or _MOST_TOKENS)
         for text, token in controls.items():
