@@ -12,6 +12,7 @@ from typing import Any
 import httpx
 
 from proxy.errors import InputError, ProxyError
+from proxy.machine import is_loopback
 
 Json = dict[str, Any]
 
@@ -74,6 +75,7 @@ class Client:
                 headers={"authorization": f"Bearer {key}"} if key else {},
                 timeout=httpx.Timeout(3600, connect=10),
                 limits=httpx.Limits(keepalive_expiry=2),
+                trust_env=not is_loopback(httpx.URL(self.url).host),  # HTTP_PROXY cannot reach it
             )
         except (httpx.InvalidURL, UnicodeError) as error:
             raise InputError(f"the server's URL or key is malformed: {error}") from None

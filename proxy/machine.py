@@ -1,5 +1,6 @@
-"""What this process may use of the machine, inside a container too."""
+"""This machine: its names, and what this process may use of it, inside a container too."""
 
+import ipaddress
 import math
 import os
 from pathlib import Path
@@ -7,6 +8,13 @@ from pathlib import Path
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def _limit(name: str) -> list[int]:

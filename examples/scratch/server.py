@@ -1,4 +1,4 @@
-"""A tiny MCP server whose tools stay inside one folder: server.py FOLDER [PORT]."""
+"""A tiny MCP server whose tools stay inside one folder: server.py FOLDER [PORT [sse]]."""
 
 import sys
 from pathlib import Path
@@ -43,7 +43,9 @@ def write_file(name: str, text: str) -> str:
 
 if __name__ == "__main__":
     FOLDER.mkdir(parents=True, exist_ok=True)
-    if len(sys.argv) > 2:
+    if sys.argv[3:] == ["sse"]:
+        server.run("sse", port=int(sys.argv[2]))
+    elif len(sys.argv) > 2:
         server.run("streamable-http", port=int(sys.argv[2]))
     else:
         server.run()

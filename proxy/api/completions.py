@@ -24,9 +24,8 @@ class CompletionBody(Completing):
             dict.fromkeys(("tools", "response_format"), "use /v1/chat/completions") | {"suffix": ""}
         )
         given: list[object] = [self.prompt] if isinstance(self.prompt, str) else [*self.prompt]
-        prompts = [p for p in given if isinstance(p, str | list)] or [
-            [t for t in given if isinstance(t, int)]
-        ]
+        tokens = [token for token in given if isinstance(token, int)]
+        prompts = [prompt for prompt in given if isinstance(prompt, str | list)] or [tokens]
         if not given or len(prompts) * (self.n or 1) > MAX_CHOICES:
             refuse(
                 "prompt", f"must hold at least one prompt, and give at most {MAX_CHOICES} choices"

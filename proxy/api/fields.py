@@ -15,14 +15,8 @@ Objects = list[dict[str, Any]]
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 _OTHER_SAMPLERS = (
     *("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a", "top_n_sigma"),
-    *(
-        "min_tokens",
-        "ignore_eos",
-        "stop_token_ids",
-        "use_beam_search",
-        "bad_words",
-        "allowed_token_ids",
-    ),
+    *("min_tokens", "ignore_eos", "stop_token_ids", "use_beam_search"),
+    *("bad_words", "allowed_token_ids"),
 )
 _OTHER_CONSTRAINTS = (
     *("grammar", "json_schema", "structured_outputs", "regex", "ebnf"),

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import math
-import statistics
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -15,30 +13,12 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from proxy.bench import local
-from proxy.bench.plots import Bars
-from proxy.bench.report import Report, Table
-from proxy.bench.suites import Task
+from proxy.bench.suites import Task, decoded_calls, is_valid
 from proxy.client import Answer, Client, Json, ServerError
 from proxy.errors import InputError, RequestError
-from proxy.schema import Schema
 from proxy.settings import Settings
 
 Ask = Callable[[Json], Answer]
-
-_NOT_PARSER_REPAIRS = {
-    "overruled",
-    "relaxed-schema",
-    "invalid-call",
-    "regenerated",
-    "empty-call-list",
-}
-_METHOD = (
-    "Greedy decoding under tool_choice auto. Intervals are 95% Wilson intervals. Right: exactly the "
-    "expected calls with accepted values, or none where none is needed. Schema-valid: of the answers "
-    "with calls. Needless: of the tasks that need no call. Strict is the unconstrained answer, with "
-    "no call counted if it needed any repair. A local model's seconds leave out reading the prompt, "
-    "which is given apart; a URL's include it."
-)
 
 
 @dataclass(frozen=True)
@@ -65,13 +45,6 @@ class Result:
     tokens: int
     seconds: float
     prompt_seconds: float
-
-
-def wilson(hits: int, count: int) -> tuple[float, float]:
-    z, share = 1.96, hits / count
-    spread = z * math.sqrt(share * (1 - share) / count + (z / count) ** 2 / 4)
-    centre, scale = share + z * z / (2 * count), 1 + z * z / count
-    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
 
 
 def _is_url(target: str) -> bool:
@@ -114,17 +87,14 @@ def _measure(ask: Ask, task: Task, head: tuple[str, str, str], max_tokens: int) 
         if isinstance(refusal, ServerError) and refusal.status not in (400, 422, 500):
             raise
         error = str(refusal)
-    calls = [(c["function"]["name"], _loaded(c["function"]["arguments"])) for c in answer.calls]
-    schemas = {
-        tool["function"]["name"]: Schema(tool["function"]["parameters"]) for tool in task.tools
-    }
+    calls = decoded_calls(answer)
     return Result(
         *head,
         task.id,
         task.category,
         bool(task.calls),
         not error and task.is_right(calls),
-        all(name in schemas and not schemas[name].violation(value) for name, value in calls),
+        all(is_valid(call, task.tools) for call in calls),
         calls,
         sorted({repair["kind"] for repair in answer.extension.get("repairs", ())}),
         error,
@@ -133,13 +103,6 @@ def _measure(ask: Ask, task: Task, head: tuple[str, str, str], max_tokens: int) 
         answer.seconds,
         reading,
     )
-
-
-def _loaded(arguments: str) -> Any:
-    try:
-        return json.loads(arguments)
-    except ValueError:
-        return arguments
 
 
 def _finished(journal: Path) -> dict[str, Result]:
@@ -160,9 +123,8 @@ def run(
 
     def key(target: str, mode: str, task: Task) -> str:
         setup = [options.max_tokens, options.served_model, settings.tool_budget, settings.format]
-        return hashlib.sha256(json.dumps([target, mode, asdict(task), setup]).encode()).hexdigest()[
-            :16
-        ]
+        text = json.dumps([target, mode, asdict(task), setup])
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     done, console = _finished(journal), Console(stderr=True, markup=False, highlight=False)
     plan = {t: [(task, mode) for task in tasks for mode in _modes(t, settings)] for t in targets}
@@ -187,82 +149,3 @@ def run(
                 with journal.open("a", encoding="utf-8") as file:
                     file.write("\n" + json.dumps(asdict(result)))
     return [done[key(target, mode, task)] for target, steps in plan.items() for task, mode in steps]
-
-
-def _strict(result: Result) -> Result:
-    if set(result.repairs) <= _NOT_PARSER_REPAIRS:
-        return replace(result, mode="strict", repairs=[])
-    return replace(result, mode="strict", right=not result.needs_call, calls=[], repairs=[])
-
-
-def _rate(outcomes: list[bool], *, bad: bool = False) -> str | tuple[str, float]:
-    if not outcomes:
-        return "-"
-    hits, count = sum(outcomes), len(outcomes)
-    low, high = wilson(hits, count)
-    return f"{hits}/{count} {hits / count:.0%} ({100 * low:.0f}-{100 * high:.0f})", abs(
-        bad - hits / count
-    )
-
-
-def report(results: list[Result], source: str) -> Report:
-    groups: dict[tuple[str, str], list[Result]] = {}
-    for result in results:
-        for each in (_strict(result), result) if result.mode == "repair" else (result,):
-            groups.setdefault((each.target, each.mode), []).append(each)
-    categories = sorted({result.category for result in results})
-    quality = Table(
-        "Calls", ["model", "mode", "right", "schema-valid", "needless", "repaired", "refused"]
-    )
-    by_category = Table("Right by category", ["model", "mode", *categories])
-    speed = Table(
-        "Speed, as means",
-        ["model", "mode", "prompt tokens", "prompt seconds", "answer seconds", "tokens/s"],
-    )
-    bars = Bars("Right, in percent")
-    for (target, mode), group in groups.items():
-        right = [result.right for result in group]
-        quality.add(
-            target,
-            mode,
-            _rate(right),
-            _rate([result.valid for result in group if result.calls]),
-            _rate([bool(result.calls) for result in group if not result.needs_call], bad=True),
-            str(sum(bool(result.repairs) for result in group)),
-            str(sum(bool(result.error) for result in group)),
-        )
-        shares = ([r.right for r in group if r.category == category] for category in categories)
-        by_category.add(target, mode, *((f"{sum(s)}/{len(s)}", sum(s) / len(s)) for s in shares))
-        low, high = wilson(sum(right), len(right))
-        bars.bars.append((f"{target}, {mode}", 100 * statistics.mean(right), 100 * low, 100 * high))
-        if mode != "strict":
-            speed.add(target, mode, *_speeds(group, groups.get((target, "repair"), group)))
-    notes = [source, _METHOD, *_pairings(groups)]
-    everything = [result for group in groups.values() for result in group]
-    return Report("models", everything, [quality, by_category, speed], [bars], notes)
-
-
-def _speeds(group: list[Result], cold: list[Result]) -> list[str]:
-    """`cold` is the mode that read these prompts first."""
-    seconds = [result.seconds for result in group]
-    margin = 1.96 * statistics.pstdev(seconds) / math.sqrt(len(group))
-    return [
-        f"{statistics.mean(result.prompt_tokens for result in group):.0f}",
-        f"{statistics.mean(result.prompt_seconds for result in cold):.2f}",
-        f"{statistics.mean(seconds):.2f} ± {margin:.2f}",
-        f"{sum(result.tokens for result in group) / (sum(seconds) or 1):.1f}",
-    ]
-
-
-def _pairings(groups: dict[tuple[str, str], list[Result]]) -> Iterator[str]:
-    """The same tasks under two modes, which shows a difference better than two intervals do."""
-    for (target, mode), group in groups.items():
-        base = {"constraint": "repair", "budget": "constraint"}.get(mode, "")
-        if before := groups.get((target, base)):
-            changed = [
-                new.right for old, new in zip(before, group, strict=True) if old.right != new.right
-            ]
-            won, count = sum(changed), len(changed)
-            tail = sum(math.comb(count, k) for k in range(min(won, count - won) + 1)) / 2**count
-            score = f"wins {won} and loses {count - won} (sign test, p = {min(1, 2 * tail):.2f})"
-            yield f"{target}: {mode} against {base} {score}."

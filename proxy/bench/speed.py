@@ -76,8 +76,7 @@ class Speed(ExitStack):
     def _compared(self, name: str, rates: dict[str, list[float]], least: float) -> Iterator[Figure]:
         yield Figure(name, statistics.median(rates[OURS]), "tokens/s")
         for other in (other for other in rates if other != OURS):
-            ratios = [ours / theirs for ours, theirs in zip(rates[OURS], rates[other], strict=True)]
-            yield Figure.of_ratios(f"{name}, against {other}", ratios, least)
+            yield _against(name, rates, other, 0.97 if other == NO_DRAFT else least)
 
     def _each(
         self, measure: Callable[[Client, int], float], servers: dict[str, Client] | None = None
@@ -125,12 +124,7 @@ class Speed(ExitStack):
         rates = self._turns(
             self._each(lambda client, turn: _warm_rate(client, bodies[turn]), servers), len(bodies)
         )
-        yield from self._compared(
-            "Short tool calls", {n: r for n, r in rates.items() if n != NO_DRAFT}, 1.15
-        )
-        yield from list(
-            self._compared("Short tool calls", {n: rates[n] for n in (OURS, NO_DRAFT)}, 0.97)
-        )[1:]
+        yield from self._compared("Short tool calls", rates, 1.15)
         per_pass = self.inside.tokens_per_pass(bodies)
         yield Figure(
             "Short tool calls, drafts at full length", per_pass, "tokens a pass", least=2.5
@@ -142,9 +136,7 @@ class Speed(ExitStack):
             ("Prose", lambda client, turn: self._decoding(client, 50 + turn)),
             ("Copying code into a call", lambda client, _: _warm_rate(client, workloads.copying())),
         ):
-            yield from list(self._compared(name, self._turns(self._each(measure, servers)), 0.97))[
-                1:
-            ]
+            yield _against(name, self._turns(self._each(measure, servers)), NO_DRAFT, 0.97)
 
     def turn(self) -> Iterator[Figure]:
         for name, client in self._servers.items():
@@ -206,6 +198,11 @@ class Speed(ExitStack):
             "MiB",
             most=5,
         )
+
+
+def _against(name: str, rates: dict[str, list[float]], other: str, least: float) -> Figure:
+    ratios = [ours / theirs for ours, theirs in zip(rates[OURS], rates[other], strict=True)]
+    return Figure.of_ratios(f"{name}, against {other}", ratios, least)
 
 
 def _ask(client: Client, body: Json, path: str = "/chat/completions") -> Answer:

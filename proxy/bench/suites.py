@@ -1,5 +1,6 @@
 """Tool-calling tasks: our own, or those of the Berkeley Function Calling Leaderboard (BFCL)."""
 
+import json
 import random
 import re
 from dataclasses import dataclass, replace
@@ -7,9 +8,10 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-from proxy.client import Json
+from proxy.client import Answer, Json
 from proxy.errors import InputError
 from proxy.files import read_json_values
+from proxy.schema import Schema
 
 OWN_CREDIT = "The suite is our own, model-written and model-labelled."
 BFCL_CREDIT = (
@@ -40,6 +42,25 @@ class Task:
 
     def is_right(self, calls: list[tuple[str, Any]]) -> bool:
         return len(calls) == len(self.calls) and _assigned(calls, self.calls)
+
+
+def decoded_calls(answer: Answer) -> list[tuple[str, Any]]:
+    """Each call's name and arguments. Arguments that are not JSON stay text."""
+    functions = (call["function"] for call in answer.calls)
+    return [(function["name"], _loaded(function["arguments"])) for function in functions]
+
+
+def _loaded(arguments: str) -> Any:
+    try:
+        return json.loads(arguments)
+    except ValueError:
+        return arguments
+
+
+def is_valid(call: tuple[str, Any], tools: list[Json]) -> bool:
+    name, arguments = call
+    named = (tool["function"] for tool in tools if tool["function"]["name"] == name)
+    return any(not Schema(function["parameters"]).violation(arguments) for function in named)
 
 
 def _assigned(calls: list[tuple[str, Any]], wanted: list[Json]) -> bool:

@@ -117,6 +117,7 @@ def models(
     """Run a tool-calling suite. After an interruption, the same command goes on where it stopped."""
     from proxy.bench import models as benchmark
     from proxy.bench import suites
+    from proxy.bench.models_report import report
 
     logging.getLogger("proxy").setLevel(logging.WARNING)
     suite = suites.bfcl_suite(bfcl) if bfcl else suites.own_suite()
@@ -143,9 +144,7 @@ def models(
     options = benchmark.Options(max_tokens, served_model, api_key)
     results = benchmark.run(list(dict.fromkeys(targets)), tasks, settings, options, journal)
     source = f"{len(tasks)} tasks, seed {seed}. {suites.BFCL_CREDIT if bfcl else suites.OWN_CREDIT}"
-    benchmark.report(results, source).publish(
-        json_file, html_file or json_file.with_suffix(".html")
-    )
+    report(results, source).publish(json_file, html_file or json_file.with_suffix(".html"))
     journal.unlink()
 
 

@@ -17,9 +17,12 @@ _ALIASES = {
     "claude": "claude-code",
     "qwen": "qwen-code",
     "vercel": "ai-sdk",
+    "vercel-ai-sdk": "ai-sdk",
     "hermes": "hermes-agent",
+    "langchain-openai": "langchain",
+    "python": "openai",
 }
-_ALIASES |= {"vercel-ai-sdk": "ai-sdk", "langchain-openai": "langchain", "python": "openai"}
+_LONG_PROMPTS = ("opencode", "codex", "claude-code", "qwen-code", "hermes-agent")
 _AGENT_PROMPT = 16_000
 
 
@@ -56,12 +59,6 @@ def connect(
     environment.filters.update(q=lambda text: json.dumps(text, ensure_ascii=False), sh=shlex.quote)
     template = environment.from_string((_FOLDER / f"{name}.jinja").read_text())
     print(template.render(vars(server), v1=f"{server.url}/v1", output=server.output), end="")
-    if server.context <= _AGENT_PROMPT and name in (
-        "opencode",
-        "codex",
-        "claude-code",
-        "qwen-code",
-        "hermes-agent",
-    ):
+    if server.context <= _AGENT_PROMPT and name in _LONG_PROMPTS:
         message = f"note: this client's first prompt can fill a context of {server.context} tokens"
         typer.echo(message, err=True)

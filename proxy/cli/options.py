@@ -7,9 +7,8 @@ import typer
 
 
 def flag(name: str, help: str, panel: str | None = None, **limits: Any) -> Any:
-    variable = "TOOLCALL_PROXY_" + name.partition("/")[0].removeprefix("--").upper().replace(
-        "-", "_"
-    )
+    bare = name.partition("/")[0].removeprefix("--")
+    variable = f"TOOLCALL_PROXY_{bare.upper().replace('-', '_')}"
     return typer.Option(
         name, envvar=variable, show_envvar=False, help=help, rich_help_panel=panel, **limits
     )

@@ -1,6 +1,5 @@
 """`serve` and `pull`."""
 
-import ipaddress
 import re
 import secrets
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Annotated, Literal
 
 from proxy.cli.options import CacheDir, GpuLayers, Model, Threads, flag
 from proxy.errors import InputError
+from proxy.machine import is_loopback
 from proxy.request import Sampling
 from proxy.settings import CACHE_DIR, Access, Placement, Settings, Upstream
 
@@ -208,11 +208,7 @@ def _key(given: str | None, host: str, *, no_auth: bool) -> str | None:
         raise InputError("--api-key and --no-auth contradict each other")
     if given and (given != given.strip() or not given.isascii() or not given.isprintable()):
         raise InputError("--api-key must be printable ASCII, with no space at its ends")
-    try:
-        loopback = host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        loopback = False
-    return given or (None if no_auth or loopback else f"sk-{secrets.token_urlsafe(24)}")
+    return given or (None if no_auth or is_loopback(host) else f"sk-{secrets.token_urlsafe(24)}")
 
 
 def _listed(values: list[str] | None) -> list[str]:

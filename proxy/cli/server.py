@@ -58,11 +58,29 @@ def _driver(model: str | None, settings: Settings) -> Driver:
     if settings.upstream:
         from proxy.drivers.upstream.connecting import connect
 
+        _warn_of_engine_flags(settings)
         return connect(settings.upstream, settings, tokenizer_config)
     from proxy.drivers.llama.loading import load_engine  # before gigabytes are fetched in vain
 
     local = resolve(model, settings.cache_dir)
     return load_engine(local.path, local.name, settings)
+
+
+def _warn_of_engine_flags(settings: Settings) -> None:
+    defaults = Settings()
+    given = {
+        "--threads": settings.threads,
+        "--gpu-layers": settings.gpu_layers is not None,
+        "--split-mode": settings.placement.split_mode != defaults.placement.split_mode,
+        "--tensor-split": settings.placement.tensor_split,
+        "--cpu-moe": settings.placement.cpu_moe,
+        "--cache-type": settings.cache_type != defaults.cache_type,
+        "--cache-ram": settings.cache_ram != defaults.cache_ram,
+        "--cache-disk": settings.cache_disk != defaults.cache_disk,
+        "--no-draft": not settings.draft,
+    }
+    if flags := [flag for flag, is_given in given.items() if is_given]:
+        _log.warning("no effect with --upstream, which runs the model: %s", ", ".join(flags))
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -16,10 +16,9 @@ def part_names(name: str) -> list[str]:
     found = _PART.search(name)
     if not found:
         return [name]
-    stem = name[: found.start()]
-    return [f"{stem}-{part:05}-of-{found[2]}.gguf" for part in range(1, int(found[2]) + 1)] or [
-        name
-    ]
+    stem, count = name[: found.start()], int(found[2])
+    names = [f"{stem}-{part:05}-of-{found[2]}.gguf" for part in range(1, count + 1)]
+    return names or [name]
 
 
 def checked(path: Path) -> Path:

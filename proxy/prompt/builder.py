@@ -27,6 +27,7 @@ class PromptBuilder:
         self._template = template
         self._format = format
         self._guard(controls)
+        self._last_tools: tuple[str, tuple[Tool, ...]] = ("", ())
         self._plainest = replace(
             self.quirks,
             native_calls=False,
@@ -94,9 +95,11 @@ class PromptBuilder:
 
     def _renderable(self, tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
         """Each tool as declared, or simplified if the template fails on it or hides a parameter."""
-        if not tools or self._shows(tools):
-            return tools
-        return tuple(self._shown(tool) for tool in tools)
+        key, (known, shown) = repr(tools), self._last_tools
+        if key != known:
+            shown = tools if not tools or self._shows(tools) else tuple(map(self._shown, tools))
+            self._last_tools = (key, shown) if tools else self._last_tools
+        return shown
 
     def _shown(self, tool: Tool) -> Tool:
         if self._shows((tool,)):

@@ -27,7 +27,7 @@ class Detection:
 def detect(template: Template, control_tokens: Collection[str] = ()) -> Detection:
     fallback = load_format(TOOL_PROMPT_FORMAT)
     quirks = probe(template, fallback)
-    if quirks.native_calls and (found := _by_reading(template, fallback, quirks)):
+    if quirks.native_calls and (found := _by_reading(template, quirks)):
         return found
     if quirks.tools == "prompt" and not quirks.native_calls:
         return Detection(
@@ -39,7 +39,7 @@ def detect(template: Template, control_tokens: Collection[str] = ()) -> Detectio
     return Detection(fallback, "no known format fits this template; pass --format NAME or FILE")
 
 
-def _by_reading(template: Template, any_format: Format, quirks: Quirks) -> Detection | None:
+def _by_reading(template: Template, quirks: Quirks) -> Detection | None:
     count = 2 if quirks.parallel_calls else 1
     turn = (USER, Message("assistant", calls=CALLS[:count]), *RESULTS[:count])
     expected = [(call.name, call.arguments) for call in CALLS[:count]]

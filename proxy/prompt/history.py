@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import cache
 
 from proxy.formats import Format
 from proxy.formats.writing import short_id, write_calls, write_id
@@ -63,14 +64,18 @@ def arrange(
 def tool_prompt(tools: tuple[Tool, ...], format: Format) -> str:
     """For a template that never shows tools."""
     listed = [{"type": "function", "function": tool.definition} for tool in tools]
-    example = write_calls(format, [("tool_name", {"parameter": "value"})])
     return (
         "You have access to the following tools:\n"
         f"<tools>{json.dumps(listed, ensure_ascii=False)}</tools>\n\n"
         "When a tool can help with the request, call it by replying in this format:\n"
-        f"{example.strip()}\n"
+        f"{_example(format)}\n"
         "If no tool is needed, or once a tool has given its result, answer the user in plain text."
     )
+
+
+@cache
+def _example(format: Format) -> str:
+    return write_calls(format, [("tool_name", {"parameter": "value"})]).strip()
 
 
 def _result_as_text(result: Message) -> Message:

@@ -58,7 +58,6 @@ def test_only_a_read_only_tool_runs_unasked(agent, tmp_path, monkeypatch, termin
 
 
 def test_a_time_out_is_a_result_and_the_steps_are_limited(agent, tmp_path):
-
     (tmp_path / "files").mkdir()
     os.mkfifo(tmp_path / "files" / "a.txt")  # nobody reads it, so a write never returns
     served = Served(WRITE)
@@ -79,15 +78,16 @@ def test_a_full_window_shortens_results_and_then_summarises(agent, tmp_path):
     assert 0 < shown.index("shortened old tool results") < shown.index("summarised")
 
 
-def test_an_http_server_beside_one_with_the_same_tools(agent, tmp_path):
+@pytest.mark.parametrize(("transport", "path"), [("streamable-http", "mcp"), ("sse", "sse")])
+def test_an_http_server_beside_one_with_the_same_tools(agent, tmp_path, transport, path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    process = subprocess.Popen([sys.executable, SERVER, tmp_path / "far", str(port)])
+    process = subprocess.Popen([sys.executable, SERVER, tmp_path / "far", str(port), transport])
     try:
         eventually(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
         servers = {
             "near": {"command": sys.executable, "args": [SERVER, "near"]},
-            "far": {"url": f"http://127.0.0.1:{port}/mcp"},
+            "far": {"url": f"http://127.0.0.1:{port}/{path}", "type": transport},
             "off": {"disabled": True},
         }
         assert (

@@ -8,6 +8,7 @@ import pytest
 from proxy.bench import models, suites
 from proxy.bench.adapters import Outcome
 from proxy.bench.judging import faults
+from proxy.bench.models_report import wilson
 from proxy.cases import Case
 from proxy.child import serving
 from proxy.formats import load_format
@@ -130,7 +131,7 @@ def test_scoring(calls, right):
 
 
 def test_the_interval_is_wilsons():
-    assert models.wilson(8, 10) == pytest.approx((0.490, 0.943), abs=0.001)
+    assert wilson(8, 10) == pytest.approx((0.490, 0.943), abs=0.001)
 
 
 def test_a_run_on_bfcls_files_goes_on_after_an_interruption(command, tmp_path, monkeypatch):

@@ -94,6 +94,22 @@ def test_what_stops_the_server_from_starting_is_one_line(command, tiny, tmp_path
             assert (status, cause in said, said.count("\n")) == (1, True, 0), said
 
 
+def test_engine_flags_beside_an_upstream_are_named(command, caplog):
+    command("serve", "--upstream", "nowhere", "--port", 0, "--gpu-layers", 0, "--no-draft")
+    assert (
+        "no effect with --upstream, which runs the model: --gpu-layers, --no-draft" in caplog.text
+    )
+
+
+def test_a_local_server_is_not_asked_through_a_web_proxy(command, monkeypatch):
+    with socket.socket() as closed, listening(Served("Hi").app) as url:
+        closed.bind(("127.0.0.1", 0))
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        assert command("connect", "openai", "--url", url)[0] == 0
+
+
 def test_connect_prints_each_clients_configuration(command):
     with listening(Served("Hi", access=Access('k"$y'), driver={"context": 54321}).app) as url:
         printed = {
