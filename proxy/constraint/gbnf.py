@@ -186,6 +186,8 @@ class GbnfCompiler(Enforcer[Grammar]):
             return None
         scanner = new_scanner()
         scanner.feed(written.text)
+        if scanner.opening:  # a grammar cannot begin inside a call, which is validated instead
+            return None
         if plan.required and plan.constraint:
             may_think = scanner.at_boundary and plan.reasoning_budget != 0
             return plan.constraint.text(thinking=scanner.thinking, may_think=may_think)

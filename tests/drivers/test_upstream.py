@@ -12,7 +12,7 @@ from proxy.settings import Settings, Upstream
 from proxy.turn.service import Service
 from tests.drivers.mock_upstream import BOS, DIE, STALL, WORDS, MockUpstream
 from tests.serving import HELLO, eventually, frames, hermes, listening
-from tests.support import FIND
+from tests.support import FIND, NOW
 
 each_kind = pytest.mark.parametrize("kind", ["llama-server", "vllm", "sglang"])
 ASK = {"messages": HELLO, "tools": [FIND]}
@@ -24,9 +24,9 @@ def from_hub(repository):
 
 
 @contextmanager
-def in_front_of(mock, **upstream):
+def in_front_of(mock, tool_budget=None, **upstream):
     with listening(mock.app) as far:
-        settings = Settings(format="hermes")
+        settings = Settings(format="hermes", tool_budget=tool_budget)
         driver = connect(Upstream(f"{far}/v1/", **upstream), settings, from_hub)
         with closing(driver), listening(create_app(Service(driver, settings))) as url:
             yield Client(url)
@@ -67,6 +67,20 @@ def test_control_tokens_come_back_and_only_the_templates_go_out(kind):
         50,
         None,
     )
+
+
+@each_kind
+@pytest.mark.parametrize("thought", ["", "<think>Hm.</think>"])
+@pytest.mark.parametrize("valid", [True, False])
+def test_a_required_call_goes_on_after_its_definition_came_in(kind, thought, valid):
+    begun, _, rest = (CALL if valid else hermes(n=1)).partition(' "arguments"')
+    mock = MockUpstream(kind, [thought + begun, STALL], [f' "arguments"{rest}'], [CALL])
+    with in_front_of(mock, tool_budget=10) as client:
+        answer = client.ask(ASK | {"tools": [FIND, NOW], "tool_choice": "required"})
+    assert [call["function"]["arguments"] for call in answer.calls] == ['{"q": "tern"}']
+    first, second = (mock.spelled(body["prompt"]) for body in mock.bodies[:2])
+    assert ('"q"' in first, '"q"' in second, second.endswith(begun)) == (False, True, True)
+    assert [bool(grammar_of(body)) for body in mock.bodies] == [True, False, True][: 3 - valid]
 
 
 @each_kind
