@@ -36,13 +36,15 @@ class Trace:
 
     @property
     def size(self) -> int:
-        texts = (self.prompt, self.system, self.tools, self.output, self.output, *self.taken_back)
-        return sum(map(len, texts))
+        # The calls and the repairs hold about as much as the output.
+        outputs = (self.output, self.output, self.output_as_read, *self.taken_back)
+        return sum(map(len, (self.prompt, self.system, self.tools, *outputs)))
 
     def refresh(self) -> None:
         if chat := self._chat:
             pieces, self.output = chat.transcript.pieces, chat.transcript.text
             self.prompt, self.taken_back = chat.prompt.text, chat.taken_back
+            self.output_as_read = chat.transcript.text_as_read
             self.seconds = time.perf_counter() - self._began
             starts = accumulate((len(piece.text) for piece in pieces), initial=0)
             self.overruled = [

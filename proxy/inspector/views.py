@@ -72,17 +72,18 @@ def _context(trace: Trace, service: Service) -> list[tuple[str, int]]:
 
 def _divergence(trace: Trace, earlier: list[Trace]) -> Json | None:
     """Where the prompt leaves the closest earlier one, unless it simply continues it."""
-    prompt, best, at = trace.prompt, None, 0
+    prompt, best, then, at = trace.prompt, None, "", 0
     for other in earlier:
-        shared = len(os.path.commonprefix([prompt, other.prompt + other.output]))  # noqa: RUF071
+        text = other.prompt + other.output_as_read
+        shared = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071
         if shared >= at:
-            best, at = other, shared
-    if best is None or at in (len(prompt), len(best.prompt + best.output)):
+            best, then, at = other, text, shared
+    if best is None or at in (len(prompt), len(then)):
         return None
     return {
         "from": best.id,
         "shared": prompt[max(0, at - _AROUND) : at],
-        "then": (best.prompt + best.output)[at : at + _AROUND],
+        "then": then[at : at + _AROUND],
         "now": prompt[at : at + _AROUND],
     }
 

@@ -17,9 +17,13 @@ from proxy.request import Message, Request, leading_system
 from proxy.tools import Tool
 from proxy.vocabulary import any_of
 
-_SUMMARY_WORDS = (20, 14, 10, 7, 5, 3, 0)
+_STUB_WORDS = (20, 14, 10, 7)
+_LINE_WORDS = (*_STUB_WORDS, 5, 3, 0)
 _LARGEST_SHARE = 0.12
-_HEAD = "You also have these tools. Call one by its name, and its parameters are then shown to you."
+_CHEAP = 1000
+"""Stubs of up to this many tokens are worth more than the share that they save."""
+_HOW = "Call one by its name, and its parameters are then shown to you."
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\.\w\.)\s|\n")
 _LABEL = "Tool definition: "
 _DEFINITION = re.compile(f"^{_LABEL}.*", re.MULTILINE)
 
@@ -39,11 +43,9 @@ class ToolBudget:
         whole = self._count(_definitions(listed))
         if whole <= self._tokens or len(listed) < 2:
             return request, []
-        # A template explains how to call only if it has a tool to list.
-        shown = min(listed, key=lambda tool: len(_definitions([tool])))
-        unseen = {tool.name: tool for tool in listed if tool is not shown}
-        tools = tuple(replace(t, deferred=True) if t.name in unseen else t for t in request.tools)
-        index = self._index(list(unseen.values()), min(self._tokens, whole * _LARGEST_SHARE))
+        shown, index = self._index(listed, whole)
+        defined = {tool.name for tool in shown if tool.parameters}
+        unseen = {tool.name: tool for tool in listed if tool.name not in defined}
         messages: list[Message] = []
         in_reasoning: set[str] = set()
         for message in request.messages:
@@ -56,7 +58,7 @@ class ToolBudget:
             messages.append(message)
         self._bring_in(messages, unseen, reached)
         messages.insert(leading_system(messages), Message("system", index))
-        return replace(request, tools=tools, messages=tuple(messages)), list(unseen.values())
+        return replace(request, tools=tuple(shown), messages=tuple(messages)), list(unseen.values())
 
     def definition(self, tool: Tool) -> str:
         """One line, in which nothing can end a reasoning block."""
@@ -74,13 +76,24 @@ class ToolBudget:
             )
         )
 
-    def _index(self, tools: list[Tool], room: float) -> str:
-        """With the longest summaries that fit. Every name is there, whatever that takes."""
-        for words in _SUMMARY_WORDS:
-            index = "\n".join([_HEAD, *(_entry(tool, words) for tool in tools)])
+    def _index(self, tools: list[Tool], whole: int) -> tuple[list[Tool], str]:
+        """The tools for the template to list, and a text about the rest. Every name is there.
+
+        A model picks best from stubs in the list that it was trained on. Lines take far less room.
+        """
+        room = min(self._tokens, whole * _LARGEST_SHARE)
+        for words in _STUB_WORDS:
+            stubs = [Tool(tool.name, _summary(tool, words), {}) for tool in tools]
+            if self._count(_definitions(stubs)) <= max(room, min(self._tokens, _CHEAP)):
+                return stubs, f"The tools are listed without their parameters. {_HOW}"
+        # A template explains how to call only if it has a tool to list.
+        shown = min(tools, key=lambda tool: len(_definitions([tool])))
+        for words in _LINE_WORDS:
+            lines = (_line(tool, words) for tool in tools if tool is not shown)
+            index = "\n".join([f"You also have these tools. {_HOW}", *lines])
             if self._count(index) <= room:
                 break
-        return index
+        return [shown], index
 
     def _bring_in(
         self, messages: list[Message], unseen: dict[str, Tool], names: Iterable[str]
@@ -95,11 +108,17 @@ class ToolBudget:
                     messages.append(Message("user", line))
 
 
-def _entry(tool: Tool, words: int) -> str:
-    sentence = re.split(r"(?<=[.!?])\s|\n", tool.description.strip(), maxsplit=1)[0]
-    summary = " ".join(sentence.split()[:words])[: words * 12]
-    return f"{tool.name}: {summary}" if summary else tool.name
+def _summary(tool: Tool, words: int) -> str:
+    sentence = _SENTENCE_END.split(tool.description.strip(), maxsplit=1)[0]
+    return " ".join(sentence.split()[:words])[: words * 12]
+
+
+def _line(tool: Tool, words: int) -> str:
+    """The name is quoted as in a call, or a small model makes up its own."""
+    summary = _summary(tool, words)
+    return f'"{tool.name}": {summary}' if summary else f'"{tool.name}"'
 
 
 def _definitions(tools: list[Tool]) -> str:
-    return json.dumps([tool.definition for tool in tools], ensure_ascii=False)
+    listed = [{"type": "function", "function": tool.definition} for tool in tools]
+    return json.dumps(listed, ensure_ascii=False)

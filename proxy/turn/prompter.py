@@ -54,6 +54,7 @@ class Prompter:
             messages=self.recall.with_reasoning(request.messages),
             thinking=False if request.prefill else thinking,
         )
+        tools = request.tools
         indexed: list[Tool] = []
         if self._budget:
             request, indexed = self._budget.applied(request, reached)
@@ -64,7 +65,7 @@ class Prompter:
                 builder if vocabulary is self._vocabulary else builder.guarding(vocabulary.controls)
             )
         written = builder.build(request)
-        prompt = self.recall.with_own_tokens(written, request.tools)
+        prompt = self.recall.with_own_tokens(written, tools)
         unseen = self._budget.missing(indexed, prompt.text) if self._budget else frozenset()
         return Rendered(written.text, prompt.text, vocabulary.encode(prompt), unseen)
 

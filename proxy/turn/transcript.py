@@ -21,6 +21,11 @@ class Transcript:
     def text(self) -> str:
         return _text(self.pieces)
 
+    @property
+    def text_as_read(self) -> str:
+        text = self.text
+        return text[: self._aside_at] + self.aside.text + text[self._aside_at :]
+
     async def written(self) -> Written:
         """Without the aside."""
         return Written(await self._tokens(self.pieces), self.text)
@@ -28,11 +33,8 @@ class Transcript:
     async def as_read(self) -> Written:
         """With the aside."""
         count = self._whole_pieces(self._aside_at)
-        before, after = self.pieces[:count], self.pieces[count:]
-        return Written(
-            await self._tokens(before) + self.aside.tokens + await self._tokens(after),
-            _text(before) + self.aside.text + _text(after),
-        )
+        before, after = [await self._tokens(p) for p in (self.pieces[:count], self.pieces[count:])]
+        return Written(before + self.aside.tokens + after, self.text_as_read)
 
     async def cut(self, position: int, inserted: str) -> list[Piece]:
         """Put `inserted` in place of all from `position` on. Returns the pieces that this drops."""

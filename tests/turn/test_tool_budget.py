@@ -4,9 +4,21 @@ import pytest
 
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
+from proxy.request import Message, Request
+from proxy.settings import Settings
+from proxy.tools import read_tools
+from proxy.turn.prompter import Prompter
 from tests.scripted import vocabulary
 from tests.serving import HELLO, Served, hermes
-from tests.support import FAMILIES, TEMPLATES, needs_templates, tool
+from tests.support import (
+    FAMILIES,
+    FORMATS,
+    TEMPLATES,
+    each_template,
+    needs_templates,
+    template,
+    tool,
+)
 from tests.turn.test_recall import THINKING
 
 
@@ -52,11 +64,37 @@ def test_the_first_prompt_is_85_percent_smaller_and_names_every_tool():
     ]
     assert sizes[1] < 0.15 * sizes[0]
     assert all(
-        f"tool_{number}: Does job {number}." in budgeted.driver.prompt() for number in range(1, 120)
+        f'"tool_{number}": Does job {number}.' in budgeted.driver.prompt()
+        for number in range(1, 120)
     )
     for served in (whole, budgeted):
         served.ask(tools=TOOLS[:3])
     assert whole.driver.prompt() == budgeted.driver.prompt()
+
+
+@pytest.mark.parametrize("driver", [{}, {"template": THINKING}])
+def test_where_they_fit_the_template_lists_stubs(driver):
+    script = continuing(hermes("tool_3", value=3))
+    served = Served(script, tool_budget=900, driver=driver)
+    result = served.chat(tools=TOOLS[:5])
+    assert result["calls"] == [("tool_3", {"value": 3})]
+    served.chat(tools=TOOLS[:5], messages=[*HELLO, *answered(result)])
+    first, second, third = (served.driver.prompt(index) for index in range(3))
+    assert first.count('.", "parameters": {}}') == 5
+    assert ("detail" in first, defined(second), third.startswith(second)) == (False, [3], True)
+
+
+@each_template
+@pytest.mark.parametrize("count", [5, 40], ids=["stubs", "lines"])
+def test_every_template_shows_every_name_and_a_called_tools_definition(name, count):
+    family = FAMILIES[name]["family"]
+    format = load_format(family if family in FORMATS else "smollm2")
+    prompter = Prompter(template(name), format, vocabulary(), Settings(tool_budget=900))
+    request = Request((Message("user", "Hello"),), read_tools(TOOLS[:count]))
+    first, second = prompter.render(request), prompter.render(request, ("tool_3",))
+    assert all(f"tool_{number}" in first.text for number in range(count))
+    assert (defined(first.text), defined(second.text)) == ([], [3])
+    assert first.unseen - second.unseen == {"tool_3"}
 
 
 @pytest.mark.parametrize("growing", [False, True])
@@ -100,6 +138,7 @@ def test_a_definition_ends_the_reasoning_which_is_not_read_again(control, though
     again = served.chat(tools=TOOLS, messages=history)
     assert len(served.driver.jobs) == 4
     assert served.driver.prompt().startswith(last)
+    assert served.get("/inspector/requests/2").json()["divergence"] is None
     # This template drops the reasoning at the next question, and the definitions go with it.
     later = [*answered(again), {"role": "assistant", "content": "Done."}, *HELLO]
     served.chat(tools=TOOLS, messages=history + later)
