@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from proxy.formats import Format
+from proxy.prompt.builder import PromptBuilder
 from proxy.request import Message, Request, leading_system
 from proxy.tools import Tool
 from proxy.vocabulary import any_of
@@ -29,9 +30,13 @@ _DEFINITION = re.compile(f"^{_LABEL}.*", re.MULTILINE)
 
 
 class ToolBudget:
-    def __init__(self, tokens: int, format: Format, count: Callable[[str], int]) -> None:
+    def __init__(
+        self, tokens: int, builder: PromptBuilder, format: Format, count: Callable[[str], int]
+    ) -> None:
         self._tokens = tokens
+        self._builder = builder
         self._count = lru_cache(maxsize=32)(count)
+        self._prompt_size = lru_cache(maxsize=32)(lambda listed: count(self._prompt(listed)))
         self._closers = any_of(closer.strip() for closer in format.reasoning.closers)
 
     def applied(self, request: Request, reached: Iterable[str]) -> tuple[Request, list[Tool]]:
@@ -40,8 +45,8 @@ class ToolBudget:
         `reached` are the tools that a turn without reasoning has begun to call.
         """
         listed = [tool for tool in request.tools if not tool.deferred]
-        whole = self._count(_definitions(listed))
-        if whole <= self._tokens or len(listed) < 2:
+        whole = self._size(listed) if len(listed) > 1 else 0
+        if whole <= self._tokens:
             return request, []
         shown, index = self._index(listed, whole)
         defined = {tool.name for tool in shown if tool.parameters}
@@ -84,7 +89,7 @@ class ToolBudget:
         room = min(self._tokens, whole * _LARGEST_SHARE)
         for words in _STUB_WORDS:
             stubs = [Tool(tool.name, _summary(tool, words), {}) for tool in tools]
-            if self._count(_definitions(stubs)) <= max(room, min(self._tokens, _CHEAP)):
+            if self._size(stubs) <= max(room, min(self._tokens, _CHEAP)):
                 return stubs, f"The tools are listed without their parameters. {_HOW}"
         # A template explains how to call only if it has a tool to list.
         shown = min(tools, key=lambda tool: len(_definitions([tool])))
@@ -94,6 +99,14 @@ class ToolBudget:
             if self._count(index) <= room:
                 break
         return [shown], index
+
+    def _size(self, tools: list[Tool]) -> int:
+        """Their tokens as this template spells them, without its words on how to call."""
+        return self._prompt_size(_definitions(tools)) - self._prompt_size(_definitions([Tool("a")]))
+
+    def _prompt(self, definitions: str) -> str:
+        tools = tuple(Tool(**definition) for definition in json.loads(definitions))
+        return self._builder.build(Request((Message("user", "Hello."),), tools)).text
 
     def _bring_in(
         self, messages: list[Message], unseen: dict[str, Tool], names: Iterable[str]
@@ -120,5 +133,4 @@ def _line(tool: Tool, words: int) -> str:
 
 
 def _definitions(tools: list[Tool]) -> str:
-    listed = [{"type": "function", "function": tool.definition} for tool in tools]
-    return json.dumps(listed, ensure_ascii=False)
+    return json.dumps([tool.definition for tool in tools], ensure_ascii=False)

@@ -40,7 +40,9 @@ class Prompter:
         self._vocabulary = vocabulary
         self._thinking = settings.thinking
         self._budget = (
-            ToolBudget(settings.tool_budget, format, self.count) if settings.tool_budget else None
+            ToolBudget(settings.tool_budget, self._builder, format, self.count)
+            if settings.tool_budget
+            else None
         )
 
     def count(self, text: str) -> int:

@@ -84,14 +84,26 @@ def test_where_they_fit_the_template_lists_stubs(driver):
     assert ("detail" in first, defined(second), third.startswith(second)) == (False, [3], True)
 
 
+def rendered(name, count, budget, reached=()):
+    family = FAMILIES[name]["family"]
+    format = load_format(family if family in FORMATS else "smollm2")
+    prompter = Prompter(template(name), format, vocabulary(), Settings(tool_budget=budget))
+    return prompter.render(Request((Message("user", "Hello"),), read_tools(TOOLS[:count])), reached)
+
+
+@needs_templates
+@pytest.mark.parametrize(
+    "name", ["openai-gpt-oss-120b", "Qwen3-Coder", "meta-llama-Llama-3.1-8B-Instruct"]
+)
+def test_the_saving_holds_however_a_template_spells_tools(name):
+    whole, indexed = (rendered(f"{name}.jinja", 120, budget) for budget in (None, 20_000))
+    assert len(indexed.tokens) < 0.15 * len(whole.tokens)
+
+
 @each_template
 @pytest.mark.parametrize("count", [5, 40], ids=["stubs", "lines"])
 def test_every_template_shows_every_name_and_a_called_tools_definition(name, count):
-    family = FAMILIES[name]["family"]
-    format = load_format(family if family in FORMATS else "smollm2")
-    prompter = Prompter(template(name), format, vocabulary(), Settings(tool_budget=900))
-    request = Request((Message("user", "Hello"),), read_tools(TOOLS[:count]))
-    first, second = prompter.render(request), prompter.render(request, ("tool_3",))
+    first, second = (rendered(name, count, 900, reached) for reached in ((), ("tool_3",)))
     assert all(f"tool_{number}" in first.text for number in range(count))
     assert (defined(first.text), defined(second.text)) == ([], [3])
     assert first.unseen - second.unseen == {"tool_3"}
