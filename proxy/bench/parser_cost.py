@@ -29,7 +29,8 @@ _SOURCE = '''def tide(hour):
 _SAVE = Tool("save", "", {"type": "object", "properties": {"text": {"type": "string"}}})
 _NOTE = (
     "Cost is CPU time for each 4-character chunk. A yardstick is one json.dumps of a streamed chunk, "
-    "timed just before. A size is skipped where it would take over half a minute."
+    "timed just before. Up to 10 KB it is the best of five, which one pause would otherwise swamp. "
+    "A size is skipped where it would take over half a minute."
 )
 
 
@@ -54,7 +55,7 @@ def _costs(adapter: Adapter, format: Format, output: Callable[[int], str]) -> di
     for size in _KILOBYTES:
         case = Case("cost", format, (_SAVE,), output(size * 1000))
         chunks, yardstick = _chunks(case), _yardstick()
-        outcomes = [adapter.parse(case, chunks) for _ in range(5 if size == 1 else 1)]
+        outcomes = [adapter.parse(case, chunks) for _ in range(5 if size <= 10 else 1)]
         seconds = min((o.seconds for o in outcomes if o and not o.error), default=0)
         if not seconds:
             break

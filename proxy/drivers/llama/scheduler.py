@@ -177,11 +177,9 @@ class Scheduler:
                 except Exception as error:
                     self.fail(generation, error)
                     continue
-                draft = draft[: generation.room - 1]
-                landmarks = (
-                    at for at, token in enumerate(draft) if token in generation.job.landmarks
-                )
-                draft = draft[: next(landmarks, None)]
+                # A landmark ends the draft, so that a checkpoint can be taken before it.
+                cuts = [at for at, token in enumerate(draft) if token in generation.job.landmarks]
+                draft = draft[: min([generation.room - 1, *cuts])]
                 size, gained = size + len(draft), gained + gain
             batch.append(self._work(generation, generation.unread, draft))
         piece = self._costs.piece(sum(g.unread for g in reading), alone=not writing)
