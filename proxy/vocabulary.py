@@ -118,6 +118,15 @@ class Vocabulary:
         return tokens
 
 
+def tokens_after(newline: list[int], text: str, tokenize: Callable[[str], list[int]]) -> list[int]:
+    """The tokens of `text` as it stands after a `newline`, if that is given as its tokens.
+
+    SentencePiece puts a space before any text. A newline, which joins nothing, takes it.
+    """
+    tokens = tokenize("\n" + text if newline else text)
+    return tokens[len(newline) :] if tokens[: len(newline)] == newline else list(tokenize(text))
+
+
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """A pattern for the longest of `texts`."""
     ordered = sorted(set(texts) - {""}, key=lambda text: (-len(text), text))

@@ -107,14 +107,15 @@ class Chat:
 
     async def _job(self) -> Job:
         shared, plan, restraint = self._shared, self._plan, None
+        read = await self.transcript.as_read()
         if plan != Plan():
-            written = await self.transcript.written()
+            written = await self.transcript.written() if self.transcript.aside.text else read
             restraint = shared.enforcer.restraint(
                 plan, lambda: self._new_scanner(stream=False), written
             )
         self._jobs += 1
         return Job(
-            self.prompt.tokens + (await self.transcript.as_read()).tokens,
+            self.prompt.tokens + read.tokens,
             self.request.sampling,
             self._room,
             self.request.logprobs,

@@ -14,7 +14,7 @@ import numpy as np
 from proxy.drivers.llama.backend import Feed, Logits
 from proxy.errors import ModelError
 from proxy.settings import Placement
-from proxy.vocabulary import Vocabulary
+from proxy.vocabulary import Vocabulary, tokens_after
 
 try:
     from llama_cpp import __version__, _ggml, llama_cpp
@@ -193,13 +193,14 @@ class Model:
         )
 
     def _split(self, text: str, continues: bool) -> list[int]:
-        # SentencePiece puts a space before any text. A newline, which joins nothing, takes it.
-        lead = self._newline if continues else []
-        data = ("\n" + text if lead else text).encode(errors="replace")
+        return tokens_after(self._newline if continues else [], text, self._tokenize)
+
+    def _tokenize(self, text: str) -> list[int]:
+        data = text.encode(errors="replace")
         buffer = (ctypes.c_int32 * (len(data) * 3 + 8))()
         count = _api.llama_tokenize(self._vocab, data, len(data), buffer, len(buffer), False, True)
         tokens: list[int] = buffer[:count]
-        return tokens[len(lead) :] if tokens[: len(lead)] == lead else self._split(text, False)
+        return tokens
 
     def close(self) -> None:
         _api.llama_model_free(self.handle)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from proxy.drivers.upstream.kinds import Kind
 from proxy.drivers.upstream.link import Link
 from proxy.errors import UpstreamError
-from proxy.vocabulary import Vocabulary
+from proxy.vocabulary import Vocabulary, tokens_after
 
 _SHAPES = [
     re.compile(shape)
@@ -65,11 +65,8 @@ class RemoteTokenizer:
         return tokens
 
     def _split(self, text: str, continues: bool) -> list[int]:
-        # SentencePiece puts a space before any text. A newline, which joins nothing, takes it.
-        lead = self._newline if continues else []
         tokenize = self._short if len(text) < 200 else self._tokenize
-        tokens = tokenize("\n" + text if lead else text)
-        return tokens[len(lead) :] if tokens[: len(lead)] == lead else list(tokenize(text))
+        return tokens_after(self._newline if continues else [], text, tokenize)
 
     def _discover(self, text: str) -> dict[str, int]:
         """Whatever has a control token's shape and is one token counts as one."""
