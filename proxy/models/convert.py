@@ -1,4 +1,4 @@
-"""Llama-architecture safetensors to a quantised GGUF file, one tensor at a time, without torch."""
+"""Llama or SmolLM3 safetensors to a quantised GGUF file, one tensor at a time, without torch."""
 
 import math
 import os
@@ -17,14 +17,23 @@ from proxy.models.weights import Tensor, read_tensors
 
 QUANTISATIONS = ("Q4_0", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16")
 
+# llama.cpp's name for each architecture. SmolLM3 has Llama's tensors.
+_ARCHITECTURES = {
+    "LlamaForCausalLM": "llama",
+    "llama": "llama",
+    "SmolLM3ForCausalLM": "smollm3",
+    "smollm3": "smollm3",
+}
+_NO_ROPE_INTERVAL = 4
+"""llama.cpp leaves rope out of every fourth layer of a SmolLM3 model, whatever its file says."""
+
 
 def check_convertible(folder: Path) -> tuple[dict[str, Any], Tokenizer]:
     config = read_object(folder / "config.json")
     if not config:
         raise ModelError(f"{folder} has safetensors but no config.json")
-    architectures = config.get("architectures") or [config.get("model_type")]
-    if architectures not in (["LlamaForCausalLM"], ["llama"]):
-        raise unsupported(f"the architecture {', '.join(map(str, architectures))}")
+    if _architecture(config) == "smollm3":
+        _check_smollm3(config)
     if config.get("hidden_act", "silu") != "silu":
         raise unsupported(f"the activation {config['hidden_act']}")
     for setting in ("quantization_config", "attention_bias", "mlp_bias", "rope_interleaved"):
@@ -63,6 +72,25 @@ def convert(folder: Path, work: Path, kind: str) -> Path:
     return result
 
 
+def _architecture(config: dict[str, Any]) -> str:
+    named = ", ".join(map(str, config.get("architectures") or [config.get("model_type")]))
+    if named not in _ARCHITECTURES:
+        raise unsupported(f"the architecture {named}")
+    return _ARCHITECTURES[named]
+
+
+def _check_smollm3(config: dict[str, Any]) -> None:
+    """Refuse the variants that llama.cpp would load, and then compute wrongly."""
+    if config.get("use_sliding_window"):
+        raise unsupported("the setting use_sliding_window")
+    if uses_rope := config.get("no_rope_layers"):
+        usual = [layer % _NO_ROPE_INTERVAL > 0 for layer in range(1, len(uses_rope) + 1)]
+        if uses_rope != usual:
+            raise unsupported("this pattern of no_rope_layers")
+    elif config.get("no_rope_layer_interval", _NO_ROPE_INTERVAL) != _NO_ROPE_INTERVAL:
+        raise unsupported("this no_rope_layer_interval")
+
+
 def _rope(config: dict[str, Any]) -> dict[str, Any]:
     rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
     rope.setdefault("rope_type", rope.get("type", "default"))
@@ -81,7 +109,7 @@ def _write(
     heads = config["num_attention_heads"]
     groups = config.get("num_key_value_heads") or heads
     width = config.get("head_dim") or config["hidden_size"] // heads
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, _architecture(config))
     _describe(writer, config, groups, width)
     _recommend(writer, read_object(folder / "generation_config.json"))
     tokenizer.write(writer, config["vocab_size"], config)

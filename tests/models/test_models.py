@@ -36,6 +36,7 @@ TOKENIZER = {
     "added_tokens": [{"id": 257, "content": "<|im_end|>", "special": True}],
     "pre_tokenizer": {"type": "ByteLevel"},
 }
+SMOLLM3 = {"architectures": ["SmolLM3ForCausalLM"]}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8,
@@ -59,10 +60,20 @@ def weights():
     }
 
 
-def write_folder(folder, config=None, tokenizer=None):
+def as_layer(index, count):
+    """The weights of `count` layers, of which all but this one pass their input through."""
+    return {
+        name.replace("layers.0", f"layers.{layer}"): tensor
+        * (layer == index or "_proj" not in name)
+        for name, tensor in weights().items()
+        for layer in range(count)
+    }
+
+
+def write_folder(folder, config=None, tokenizer=None, tensors=None):
     folder.mkdir()
     header, data = {}, b""
-    for name, tensor in weights().items():
+    for name, tensor in (tensors or weights()).items():
         header[f"{name}.weight"] = {
             "dtype": "F32",
             "shape": tensor.shape,
@@ -77,7 +88,7 @@ def write_folder(folder, config=None, tokenizer=None):
     return folder
 
 
-def reference(tokens, slowed):
+def reference(tokens, slowed=False, rope=True):
     """The last log probabilities of one Llama layer, as transformers defines it."""
     w = {name.split(".")[-1]: tensor for name, tensor in weights().items()}
     size, count = WIDTH // HEADS, len(tokens)
@@ -85,7 +96,7 @@ def reference(tokens, slowed):
     if slowed:
         smooth = np.clip((32 * frequencies / (2 * np.pi) - 1) / 3, 0, 1)
         frequencies = (1 - smooth) * frequencies / 8 + smooth * frequencies
-    angles = np.tile(np.outer(np.arange(count), frequencies), 2)
+    angles = np.tile(np.outer(np.arange(count), frequencies), 2) * rope
 
     def norm(x, name):
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w[name]
@@ -138,9 +149,23 @@ def test_a_converted_model_computes_what_its_weights_say(tmp_path, slowed):
     assert info.sampling.temperature == 0.25
 
 
+@pytest.mark.parametrize(("layer", "rope"), [(2, True), (3, False)])
+def test_smollm3_leaves_rope_out_of_every_fourth_layer(tmp_path, layer, rope):
+    config = SMOLLM3 | {"num_hidden_layers": 4, "no_rope_layers": [1, 1, 1, 0]}
+    folder = write_folder(tmp_path / "m", config, tensors=as_layer(layer, 4))
+    tokens = list(range(40, 100))
+    piece, _ = first_piece(resolve(f"{folder}:F16", tmp_path).path, tokens)
+    scores = np.array([score for _, score in sorted(piece.alternatives)])
+    errors = [np.abs(scores - reference(tokens, rope=each)).max() for each in (rope, not rope)]
+    assert errors[0] < 0.03 < errors[1]
+
+
 @pytest.mark.parametrize(
     ("config", "tokenizer", "named"),
     [
+        (SMOLLM3 | {"no_rope_layers": [1, 0]}, {}, "no_rope_layers"),
+        (SMOLLM3 | {"no_rope_layer_interval": 2}, {}, "no_rope_layer_interval"),
+        (SMOLLM3 | {"use_sliding_window": True}, {}, "use_sliding_window"),
         ({"architectures": ["OtherForCausalLM"]}, {}, "OtherForCausalLM"),
         ({"rope_scaling": {"rope_type": "yarn"}}, {}, "yarn"),
         ({}, {"model": {"type": "Unigram"}}, "Unigram"),
