@@ -1,7 +1,7 @@
 """Case files: a model's text with what is needed to parse it, one JSON object to a line."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -18,7 +18,9 @@ from proxy.request import Message, Request
 from proxy.tools import Tool, read_tools
 
 _FIELDS: dict[str, tuple[type, str]] = {
-    **dict.fromkeys(("output", "format", "template", "prompt_end"), (str, "a string")),
+    **dict.fromkeys(
+        ("output", "format", "template", "prompt_end", "second_choice"), (str, "a string")
+    ),
     **dict.fromkeys(("template_kwargs", "expect"), (dict, "an object")),
     "tools": (list, "a list"),
 }
@@ -31,6 +33,17 @@ class Parsed:
     reasoning: str
     calls: list[ToolCall]
     repairs: list[Repair]
+    error: str = ""
+
+    @staticmethod
+    def of(case: "Case", events: Sequence[object]) -> "Parsed":
+        return Parsed(
+            case,
+            "".join(event.text for event in events if isinstance(event, Text)),
+            "".join(event.text for event in events if isinstance(event, Reasoning)),
+            [event for event in events if isinstance(event, ToolCall)],
+            [event for event in events if isinstance(event, Repair)],
+        )
 
     def as_json(self) -> str:
         """One line. The arguments go in as written, so that no number is rounded."""
@@ -47,6 +60,7 @@ class Parsed:
             "content": self.content,
             "reasoning": self.reasoning,
         }
+        head |= {"error": self.error} if self.error else {}
         repairs = dump([asdict(repair) for repair in self.repairs])
         line = f'{dump(head)[:-1]}, "tool_calls": [{calls}], "repairs": {repairs}}}'
         # Some tools end a line at these too.
@@ -65,6 +79,8 @@ class Case:
     expect: dict[str, Any] | None = None
     template: str | None = None
     template_kwargs: dict[str, Any] | None = None
+    second_choice: str | None = None
+    """What the scripted model writes instead, once it has been refused or the turn has gone back."""
 
     def parse(self, chunk: int = 0) -> Parsed:
         size = chunk or len(self.output) or 1
@@ -76,13 +92,7 @@ class Case:
         scanner = Scanner(self.format, self.tools, self.prompt_end)
         events: list[Event] = [event for piece in pieces for event in scanner.feed(piece)]
         events += scanner.finish(self.finish)
-        return Parsed(
-            self,
-            "".join(event.text for event in events if isinstance(event, Text)),
-            "".join(event.text for event in events if isinstance(event, Reasoning)),
-            [event for event in events if isinstance(event, ToolCall)],
-            [event for event in events if isinstance(event, Repair)],
-        )
+        return Parsed.of(self, events)
 
 
 def read_tools_file(path: Path) -> tuple[Tool, ...]:
@@ -182,6 +192,7 @@ class _Reader:
             data.get("expect"),
             name,
             data.get("template_kwargs"),
+            data.get("second_choice"),
         )
 
     def _named(self, name: str) -> Format:

@@ -40,6 +40,15 @@ class RequestError(ProxyError):
         self.code = code
 
 
+class SchemaNotMetError(RequestError):
+    """The request demands a valid call or answer, and the model gave none in several tries."""
+
+    status = 422
+
+    def __init__(self, rule: str, param: str) -> None:
+        super().__init__(f"the model failed in several tries: {rule}", param, "schema_not_met")
+
+
 class ContextOverflowError(RequestError):
     """The prompt leaves no room to answer. Clients match this wording to compact their history."""
 

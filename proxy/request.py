@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any, Literal
 
 from proxy.events import Repair
+from proxy.schema import Schema
 from proxy.tools import Tool
 
 Role = Literal["system", "user", "assistant", "tool"]
+ToolChoice = Literal["auto", "none", "required"]
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,10 @@ class AnswerSchema:
     schema: dict[str, Any]
     strict: bool = False
 
+    @cached_property
+    def parsed(self) -> Schema:
+        return Schema(self.schema)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -66,7 +73,7 @@ class Request:
     tools: tuple[Tool, ...] = ()
     prefill: str = ""
     """How the answer begins. It is not sent back."""
-    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_choice: ToolChoice = "auto"
     allowed_tools: tuple[str, ...] | None = None
     """The tools that may be called, if not all. The prompt shows all either way."""
     parallel_calls: bool = True

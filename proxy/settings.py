@@ -55,6 +55,8 @@ class Settings:
     cache_disk: int = 10240
     stream_arguments: bool = False
     constrain: bool = True
+    strict_tools: bool = False
+    loop_limit: int = 3072
     draft: bool = True
     tool_budget: int | None = None
     traces: int = 100

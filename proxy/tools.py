@@ -24,6 +24,11 @@ class Tool:
     def definition(self) -> dict[str, Any]:
         return {"name": self.name, "description": self.description, "parameters": self.parameters}
 
+    @property
+    def must_be_valid(self) -> bool:
+        """Whether the client counts on every call to it being valid."""
+        return self.strict or self.grammar is not None
+
     @cached_property
     def schema(self) -> Schema:
         return Schema(self.parameters)

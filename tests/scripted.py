@@ -57,7 +57,7 @@ def wandering(words, random):
 
 
 class ScriptedDriver:
-    """Each job takes the next script. Once held off its script, the model wanders."""
+    """Each job takes the next script. Once held off its script, or given None, the model wanders."""
 
     def __init__(self, *scripts, words=None, template=FALLBACK, context=200_000, pause=0.0):
         self.scripts = deque(scripts)
@@ -83,11 +83,11 @@ class ScriptedDriver:
             yield [Started(0, 0)]
             if isinstance(script, Exception):
                 raise script
-            wished = script.encode()
+            wished = None if script is None else script.encode()
             while not generation.ended:
                 written = b"".join(words.pieces[t] for t in generation.tokens[len(job.tokens) :])
                 logits = wander()
-                if wished.startswith(written):
+                if wished is not None and wished.startswith(written):
                     logits[self._next(wished[len(written) :])] = 100
                 generation.advance([logits], [])
                 outputs, generation.outputs = generation.outputs, []

@@ -5,6 +5,7 @@ import os
 from functools import cache
 from pathlib import Path
 
+import jsonschema
 import pytest
 
 from proxy import Parser, Reasoning, Repair, Text, ToolCall
@@ -45,6 +46,12 @@ def tool(name, required=(), /, **properties):
 
 FIND = tool("find_bird", ["q"], q="string", n="integer")
 NOW = tool("now")
+
+
+def is_valid(schema, value):
+    """As jsonschema itself judges it, with its own format checkers."""
+    kind = jsonschema.validators.validator_for(schema)
+    return kind(schema, format_checker=kind.FORMAT_CHECKER).is_valid(value)
 
 
 def exact(value):

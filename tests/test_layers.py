@@ -36,7 +36,8 @@ def test_a_package_imports_only_from_those_below_it():
         if LAYERS.get(other[1], len(ROWS)) <= LAYERS.get(module[1], len(ROWS) - 1)
     ]
     assert upward == []
-    assert {path.parent.name for path in ROOT.glob("proxy/*/__init__.py")} <= LAYERS.keys()
+    packages = {path.parent.name for path in ROOT.glob("proxy/*/__init__.py")}
+    assert packages - LAYERS.keys() == {"schema"}  # part of the shared vocabulary
 
 
 def test_no_modules_import_each_other():

@@ -11,6 +11,7 @@ from proxy.bench.report import Report, Table
 
 _NOT_PARSER_REPAIRS = {
     "overruled",
+    "forced-structure",
     "relaxed-schema",
     "invalid-call",
     "regenerated",
@@ -19,7 +20,8 @@ _NOT_PARSER_REPAIRS = {
 _METHOD = (
     "Greedy decoding under tool_choice auto. Intervals are 95% Wilson intervals. Right: exactly the "
     "expected calls with accepted values, or none where none is needed. Schema-valid: of the answers "
-    "with calls. Needless: of the tasks that need no call. Strict is the unconstrained answer, with "
+    "with calls. Needless: of the tasks that need no call. Values overruled: the answers in which a "
+    "grammar, and not the model, decided on a value. Strict is the unconstrained answer, with "
     "no call counted if it needed any repair. A local model's seconds leave out reading the prompt, "
     "which is given apart; a URL's include it."
 )
@@ -55,7 +57,17 @@ def report(results: list[Result], source: str) -> Report:
             groups.setdefault((each.target, each.mode), []).append(each)
     categories = sorted({result.category for result in results})
     quality = Table(
-        "Calls", ["model", "mode", "right", "schema-valid", "needless", "repaired", "refused"]
+        "Calls",
+        [
+            "model",
+            "mode",
+            "right",
+            "schema-valid",
+            "needless",
+            "repaired",
+            "values overruled",
+            "refused",
+        ],
     )
     by_category = Table("Right by category", ["model", "mode", *categories])
     speed = Table(
@@ -72,6 +84,7 @@ def report(results: list[Result], source: str) -> Report:
             _rate([result.valid for result in group if result.calls]),
             _rate([bool(result.calls) for result in group if not result.needs_call], bad=True),
             str(sum(bool(result.repairs) for result in group)),
+            str(sum("overruled" in result.repairs for result in group)),
             str(sum(bool(result.error) for result in group)),
         )
         shares = ([r.right for r in group if r.category == category] for category in categories)

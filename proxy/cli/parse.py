@@ -1,14 +1,18 @@
 """`parse`."""
 
 import io
+import logging
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from proxy.errors import InputError
 from proxy.files import decode
+
+if TYPE_CHECKING:
+    from proxy.cases import Case
 
 
 def parse(
@@ -25,6 +29,13 @@ def parse(
     ] = None,
     prompt_end: Annotated[str, typer.Option(help="How the prompt ends, such as '<think>'.")] = "",
     cut: Annotated[bool, typer.Option("--cut", help="The token limit ended the text.")] = False,
+    constrain: Annotated[
+        bool,
+        typer.Option(
+            "--constrain",
+            help="Run the whole turn, on a scripted model that wants to write the text.",
+        ),
+    ] = False,
 ) -> None:
     """Parse a model's raw text from standard input, and print the result as JSON."""
     from proxy.cases import Case, read_cases, read_tools_file
@@ -49,5 +60,24 @@ def parse(
         loaded = [Case(None, grammar, declared, text, prompt_end, "length" if cut else "stop")]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if constrain:
+        return _run_turns(loaded)
     for case in loaded:
         print(case.parse(chunk or 0).as_json())
+
+
+def _run_turns(cases: "list[Case]") -> None:
+    """A case that the server would refuse has an `error` in its line, and the others still run."""
+    from proxy.turn.cases import CaseRunner
+
+    logging.getLogger("proxy").setLevel(logging.WARNING)
+    runner, refusals = CaseRunner(), []
+    for case in cases:
+        result = runner.run(case)
+        print(result.as_json())
+        if result.error:
+            refusals.append(
+                result.error if case.id is None else f"case {case.id!r}: {result.error}"
+            )
+    if refusals:
+        raise InputError("; ".join(refusals))

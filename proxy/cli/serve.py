@@ -88,6 +88,19 @@ def serve(
     no_constrain: Annotated[
         bool, flag("--no-constrain", "Constrain decoding only where a request demands it.", _CALLS)
     ] = False,
+    strict_tools: Annotated[
+        bool,
+        flag("--strict-tools", "Treat every tool as strict: no invalid call is sent.", _CALLS),
+    ] = False,
+    loop_limit: Annotated[
+        int,
+        flag(
+            "--loop-limit",
+            "Tokens of exact repetition after which a turn is ended; 0 ends none.",
+            _CALLS,
+            min=0,
+        ),
+    ] = Settings.loop_limit,
     tool_budget: Annotated[
         int | None,
         flag(
@@ -194,6 +207,8 @@ def serve(
         cache_disk=cache_disk,
         stream_arguments=stream_arguments,
         constrain=not no_constrain,
+        strict_tools=strict_tools,
+        loop_limit=loop_limit,
         draft=not no_draft,
         sampling=sampling,
         max_tokens=max_tokens,

@@ -85,6 +85,8 @@ class Calls:
                 ways = [way for o in kept if (way := self._write(o, filling, needed=needed))]
                 return one_of(ways) if ways else None
             case Repeat() | Rule("argument") if filling and format.contains(node, "argument"):
+                if free := self._lark.free_arguments():
+                    return free
                 tags = Tags(
                     format, filling.values, lambda part: self._write(part, filling) or NOTHING
                 )
@@ -149,6 +151,8 @@ class Calls:
             kind is Kind.PYTHON_ARGUMENTS, self._format.quote * (kind is Kind.QUOTED_ARGUMENTS)
         )
         opener, closer = "()" if spelling.python else "{}"
+        if free := lark.free_arguments():
+            return lark.rule(f"{marker(lark, opener)} {free} {quoted(closer)}")
         objects = [
             option for name, option in values.alternatives(tool.schema, "$") if name == "object"
         ]
@@ -226,17 +230,19 @@ def turn(
     def markers(texts: tuple[str, ...], most: int) -> str:
         return f"{lark.rule(one_of(map(opening, texts)))}{{0,{most}}}" if texts else ""
 
+    def unlike_calls(openers: tuple[str, ...]) -> tuple[str, ...]:
+        """An opener that begins as the usual call does would take the lexer away from that call."""
+        head = write_calls(format, [("", {})]).split()[0]
+        return tuple(text for text in openers if not text.startswith(head)) or openers
+
     ways = [f"({calls} {markers(format.frames, 3)})" + "+" * (not single)] if calls else []
     if answer:
         ending = markers(format.text.closers + format.frames, 3)
-        # An opener that begins as the usual call does would take the lexer away from that call.
-        head = write_calls(format, [("", {})]).split()[0]
-        openers = tuple(text for text in format.text.openers if not text.startswith(head))
-        opener = markers(openers or format.text.openers, 1)
+        opener = markers(unlike_calls(format.text.openers), 1)
         # A model that wanted to write prose would stall in any more whitespace than this.
         gap = lark.terminal(r"/[ \n]{1,2}/")
         ways.append(f"({opener} {gap}? {answer} {ending} {gap}?)")
     if may_think:
-        ways += [opening(opener, ANYTHING) for opener in format.reasoning.openers]
+        ways += [opening(opener, ANYTHING) for opener in unlike_calls(format.reasoning.openers)]
     lone_closers = format.reasoning.closers if may_think else ()
     return f"{markers(format.frames + lone_closers, 3)} {one_of(ways)}"

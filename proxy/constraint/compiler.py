@@ -13,7 +13,6 @@ from proxy.constraint.values import Spelling, Values
 from proxy.errors import RequestError
 from proxy.formats import Format
 from proxy.request import AnswerSchema
-from proxy.schema import Schema
 
 _ANY_OBJECT = {"type": "object"}
 
@@ -45,7 +44,6 @@ class Constraint(Compiled):
                 f"the {format.name} format cannot enforce these tools: {cause}", "tools"
             )
         self._matchers[scope, False] = matcher
-        self.refuse_if_strict(demand.tools)
 
     def warm(self) -> None:
         self.matcher(Scope.TURN)
@@ -64,8 +62,7 @@ class Constraint(Compiled):
             calls = Calls(lark, self.format, demand.tools, single=demand.single)
             start = f"({calls.block(may_be_empty=scope is Scope.BLOCK)} {lark.space}?)"
         if demand.answer and scope is not Scope.BLOCK:
-            schema = Schema(demand.answer.schema)
-            answer = Values(lark, ANSWER).value(schema, Spelling(mended=False), "$")
+            answer = Values(lark, ANSWER).value(demand.answer.parsed, Spelling(mended=False), "$")
         if scope is not Scope.BLOCK:
             may_think = scope is Scope.TURN
             start = turn(

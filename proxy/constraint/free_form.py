@@ -17,6 +17,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from proxy.constraint.lark import LIMITS, NOTHING, Lark, one_of, quoted
 from proxy.errors import RequestError
+from proxy.schema import Violation
 from proxy.tools import Tool
 from proxy.vocabulary import any_of
 
@@ -52,16 +53,18 @@ def check_grammar(tool: Tool) -> None:
         raise RequestError(f"tool {tool.name!r}: its grammar cannot be enforced: {cause}", "tools")
 
 
-def violation(tool: Tool, arguments: dict[str, Any]) -> str | None:
-    """Why these arguments do not fit the tool's schema or its grammar."""
-    if (found := tool.schema.violation(arguments)) or not tool.grammar:
+def violations(tool: Tool, arguments: dict[str, Any]) -> list[Violation]:
+    """The rules of the tool's schema, or of its grammar, that these arguments break."""
+    if (found := tool.schema.violations(arguments)) or not tool.grammar:
         return found
     matcher = _matcher(tool.grammar).deep_copy()
     text = list(arguments["input"].encode(errors="replace"))
     fits = matcher.try_consume_tokens(text)
     if fits == len(text) and matcher.is_accepting():
-        return None
-    return f"$.input: it leaves the tool's grammar at byte {fits}"
+        return []
+    before = bytes(text[max(fits - 40, 0) : fits]).decode(errors="ignore")
+    where = f"after {before!r}" if before else "at its start"
+    return [Violation(("input",), "format", f"it leaves the tool's grammar {where}")]
 
 
 @cache

@@ -1,7 +1,8 @@
 """The same rules in GBNF, for an upstream server.
 
-GBNF cannot wait for our parser to be sure of a call, so it is sent only where the turn must be
-calls or data. Any other call is validated when it is whole, and generated again under the grammar.
+GBNF cannot wait for our parser to be sure of a call, so it is sent only where a call or data must
+come next. Nor does an upstream say where it masked a token. So each level of `Masking` has a grammar
+of its own, which holds no more than that level allows.
 """
 
 import math
@@ -12,11 +13,13 @@ from itertools import combinations
 from proxy.constraint.calls import Calls, turn
 from proxy.constraint.free_form import REGEX_PART
 from proxy.constraint.lark import NOTHING, Lark, Relaxed, one_of, quoted
-from proxy.constraint.plan import ANSWER, Compiled, Demand, Enforcer, Plan, Written
+from proxy.constraint.plan import ANSWER, Compiled, Demand, Enforcer, Masking, Plan, Written
 from proxy.constraint.values import NUMBER_BOUNDS, Spelling, Values
+from proxy.events import ToolCall
 from proxy.formats import Format
 from proxy.parsing.scanner import Scanner
-from proxy.schema import MORE_PATTERNS, Node, Schema
+from proxy.schema import MORE_PATTERNS, Node
+from proxy.schema.string_formats import STRING_FORMATS
 from proxy.vocabulary import any_of
 
 _LITERAL = re.compile(r'"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/')
@@ -31,6 +34,7 @@ _UNENFORCED = {
     "number": NUMBER_BOUNDS,
 }
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
+_STRUCTURE = ("type", "properties", "required", "additionalProperties", "items", "prefixItems")
 _MAX_COUNT = 256
 _MAX_UNORDERED = 5
 
@@ -58,8 +62,9 @@ def _none_of(characters: Iterable[str]) -> str:
 
 
 class Gbnf(Lark):
-    def __init__(self) -> None:
+    def __init__(self, masking: Masking = Masking.VALUES) -> None:
         super().__init__(any_of(()), None, closed=True)
+        self._masking = masking
         # Room for indented JSON, but not for the blank lines that a model writes to stall.
         self.space = self.terminal(r"/[ ]{1,2}|[ ]?[\n]{1,3}[ \t]{0,32}/")
 
@@ -72,6 +77,9 @@ class Gbnf(Lark):
 
     def spelled(self, text: str) -> str:
         return quoted(text)
+
+    def free_arguments(self) -> str | None:
+        return self.rule(r"/[^\x00]*/") if self._masking is Masking.NAME else None
 
     def but(self, terminal: str, texts: list[str]) -> str:
         return terminal
@@ -97,6 +105,11 @@ class Gbnf(Lark):
         return self.rule(f"{self.without(closers + avoiding)} {one_of(map(quoted, closers))}")
 
     def enforceable(self, kind: str, option: Node, relax: Callable[[str], None]) -> Node:
+        if self._masking is not Masking.VALUES:
+            for keyword in [*(option.keys() - _STRUCTURE), *["type"] * (kind == "integer")]:
+                relax(keyword)
+            kept = {key: value for key, value in option.items() if key in _STRUCTURE}
+            return kept | {"type": ["number"]} if kind == "integer" else kept
         low, high = (option.get(key) for key in ("minimum", "maximum"))
         if kind == "integer" and "enum" not in option and low is not None and high is not None:
             if high - low <= _MAX_COUNT:
@@ -104,6 +117,7 @@ class Gbnf(Lark):
         if "enum" in option:
             return option
         dropped = [key for key in _UNENFORCED.get(kind, ()) if key in option]
+        dropped += ["format"] * (option.get("format") in STRING_FORMATS)
         dropped += [key for key in _COUNTS if option.get(key, 0) > _MAX_COUNT]
         for keyword in dropped:
             relax(keyword)
@@ -140,17 +154,17 @@ class Gbnf(Lark):
         return steps[everything] + "?" * (not required) if steps[everything] else NOTHING
 
 
-class Grammar(Compiled):
-    def __init__(self, format: Format, demand: Demand) -> None:
-        super().__init__(demand)
-        self._gbnf = gbnf = Gbnf()
+class _TurnGrammar:
+    """Owns the rules for a turn that must be calls or data, at one level of masking."""
+
+    def __init__(self, format: Format, demand: Demand, masking: Masking) -> None:
+        self.gbnf = gbnf = Gbnf(masking)
         block = answer = None
         if demand.tools:
             calls = Calls(gbnf, format, demand.tools, single=demand.single)
             block = f"({calls.block(may_be_empty=False)} {gbnf.space}?)"
         if demand.answer:
-            schema = Schema(demand.answer.schema)
-            answer = Values(gbnf, ANSWER).value(schema, Spelling(mended=False), "$")
+            answer = Values(gbnf, ANSWER).value(demand.answer.parsed, Spelling(mended=False), "$")
         self._after = gbnf.rule(
             turn(gbnf, format, block, answer, single=demand.single, may_think=False)
         )
@@ -160,15 +174,25 @@ class Grammar(Compiled):
             opener = one_of(quoted(text.lstrip()) for text in format.reasoning.openers)
             lone_closer = quoted(format.reasoning.closers[0].strip())
             self._whole_thought = f"({gbnf.space}? ({opener} {self._thought} | {lone_closer}))?"
-        free_form = (tool for tool in demand.tools if tool.grammar)
-        self.relaxed = gbnf.relaxed + [
-            Relaxed(f"tool {t.name!r}", "format", "$") for t in free_form
-        ]
-        self.refuse_if_strict(())  # a call can be validated before it is sent; an answer cannot
 
     def text(self, *, thinking: bool, may_think: bool) -> str:
         lead = self._thought if thinking else self._whole_thought * may_think
-        return self._gbnf.text(f"{lead} {self._after}")
+        return self.gbnf.text(f"{lead} {self._after}")
+
+
+class Grammar(Compiled):
+    def __init__(self, format: Format, demand: Demand) -> None:
+        super().__init__(demand)
+        self._levels = {masking: _TurnGrammar(format, demand, masking) for masking in Masking}
+        free_form = (tool for tool in demand.tools if tool.grammar)
+        self.relaxed = self._levels[Masking.VALUES].gbnf.relaxed + [
+            Relaxed(f"tool {t.name!r}", "format", "$") for t in free_form
+        ]
+        # A grammar cannot begin inside an answer, so one that could break a rule waits until whole.
+        self.streams_answer = not self._levels[Masking.NAME].gbnf.relaxed
+
+    def text(self, masking: Masking, *, thinking: bool, may_think: bool) -> str:
+        return self._levels[masking].text(thinking=thinking, may_think=may_think)
 
 
 class GbnfCompiler(Enforcer[Grammar]):
@@ -180,18 +204,15 @@ class GbnfCompiler(Enforcer[Grammar]):
         return Grammar(self._format, demand)
 
     def restraint(
-        self, plan: Plan[Grammar], new_scanner: Callable[[], Scanner], written: Written
+        self, plan: Plan, new_scanner: Callable[[], Scanner], written: Written
     ) -> str | None:
-        if not (plan.required and plan.constraint) and not plan.avoid:
+        if not plan.demand or not (plan.required or plan.call_next):
             return None
         scanner = new_scanner()
-        scanner.feed(written.text)
-        if scanner.opening:  # a grammar cannot begin inside a call, which is validated instead
+        has_call = any(isinstance(event, ToolCall) for event in scanner.feed(written.text))
+        # A grammar cannot begin inside a call, which is validated instead.
+        if scanner.opening or (has_call and not plan.call_next):
             return None
-        if plan.required and plan.constraint:
-            may_think = scanner.at_boundary and plan.reasoning_budget != 0
-            return plan.constraint.text(thinking=scanner.thinking, may_think=may_think)
-        gbnf = Gbnf()
-        opener = quoted("".join(self._format.text.openers[:1]) * scanner.at_boundary)
-        first = _none_of({plan.avoid, *" \t\r\n"})
-        return gbnf.text(rf"{opener} {gbnf.space}? {first} [^\x00]*")
+        may_think = scanner.at_boundary and plan.reasoning_budget != 0 and not plan.call_next
+        grammar = self.compile(plan.demand)
+        return grammar.text(plan.masking, thinking=scanner.thinking, may_think=may_think)

@@ -37,7 +37,8 @@ class Relaxed:
     path: str
 
     def __str__(self) -> str:
-        return f"{self.owner}: the keyword {self.keyword!r} at {self.path} cannot be enforced"
+        place = f"{self.owner}: the keyword {self.keyword!r} at {self.path}"
+        return f"{place} cannot be enforced by a grammar, and is validated instead"
 
 
 def quoted(text: str) -> str:
@@ -114,6 +115,10 @@ class Lark:
 
     def holding(self, texts: Iterable[str]) -> str:
         return f"({ANYTHING} {one_of(map(self.spelled, texts))} {ANYTHING})"
+
+    def free_arguments(self) -> str | None:
+        """A rule for any arguments at all, in a grammar that holds a call only up to its name."""
+        return None
 
     def but(self, terminal: str, texts: list[str]) -> str:
         return f"({terminal} & ~{one_of(map(quoted, texts))})" if texts else terminal

@@ -5,22 +5,8 @@ from collections.abc import Callable
 
 from proxy.constraint.lark import Lark, compiles, runs
 from proxy.schema import MORE_PATTERNS, Node
+from proxy.schema.string_formats import STRING_FORMATS
 
-_DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
-_TIME = (
-    r"([01][0-9]|2[0-3]):[0-5][0-9]:([0-5][0-9]|60)(\.[0-9]{1,9})?([zZ]|[+-][0-2][0-9]:[0-5][0-9])?"
-)
-_OCTET = r"(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
-# A time may lack its zone: forcing one would invent it. Other formats are annotations.
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}[tT]{_TIME}",
-    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-    "email": r"[^@\s]+@[^@\s]+",
-    "uri": r"[a-zA-Z][a-zA-Z0-9+.-]*:\S*",
-}
 _ATOM = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 _ASCII = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]", "/": r"\/", "\n": r"\n"}
 _MAX_LENGTH = 1 << 30
@@ -35,8 +21,8 @@ def patterns_of(option: Node, relax: Callable[[str], None]) -> list[str]:
             patterns.append(pattern)
         elif isinstance(pattern, str):
             relax("pattern")
-    known = _FORMATS.get(str(option.get("format")))
-    return patterns or ([f"^{known}$"] if known else [])
+    known = STRING_FORMATS.get(str(option.get("format")))
+    return [*patterns, f"^{known}$"] if known else patterns
 
 
 def whole_match(pattern: str) -> str:
@@ -90,6 +76,12 @@ def raw_text(option: Node, relax: Callable[[str], None], lark: Lark, ends: list[
         return None
     if lark.tokenizer and runs(terminal := f"({text} & ~{lark.holding(ends)})", lark.tokenizer):
         return terminal
-    for keyword in sorted(option.keys() & {"pattern", "format", "minLength", "maxLength"}):
-        relax(keyword)
+    relax_all([option], relax)
     return None
+
+
+def relax_all(options: list[Node], relax: Callable[[str], None]) -> None:
+    """Leave the rules of these strings to validation."""
+    for option in options:
+        for keyword in sorted(option.keys() & {"pattern", "format", "minLength", "maxLength"}):
+            relax(keyword)

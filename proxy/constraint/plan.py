@@ -6,19 +6,25 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
 from typing import Generic, TypeVar
 
 from proxy.constraint.free_form import check_grammar
 from proxy.constraint.lark import Relaxed
 from proxy.drivers import Guide
 from proxy.errors import RequestError
-from proxy.events import Repair
 from proxy.parsing.scanner import Scanner
 from proxy.request import AnswerSchema
+from proxy.schema.defects import defects
 from proxy.tools import Tool
 
 ANSWER = "response_format"
 """The owner of what is relaxed in the answer's schema."""
+OVERRULED = "overruled"
+"""The repair for a value that the grammar decided on."""
+FORCED = "forced-structure"
+"""The repair for a marker, a name or a key that the grammar decided on."""
 
 _KEPT = 16
 
@@ -31,21 +37,33 @@ class Demand:
     answer: AnswerSchema | None = None
     single: bool = False
 
+    @cached_property
+    def key(self) -> str:
+        """Equal for demands that compile alike."""
+        tools = [(t.name, t.parameters, t.strict, t.grammar) for t in self.tools]
+        answer = self.answer and (self.answer.schema, self.answer.strict)
+        return json.dumps([tools, answer, self.single])
+
 
 class Compiled:
+    """A demand's grammars, with what they leave to validation and what nothing can check."""
+
     def __init__(self, demand: Demand) -> None:
+        """Refuses a strict schema for which no valid value can be promised."""
         self.demand = demand
         self.relaxed: list[Relaxed] = []
-
-    def refuse_if_strict(self, tools: tuple[Tool, ...]) -> None:
-        """Refuse what was relaxed in a strict answer, or in a strict one of `tools`."""
-        strict = {f"tool {tool.name!r}": "tools" for tool in tools if tool.strict}
-        if self.demand.answer and self.demand.answer.strict:
-            strict[ANSWER] = ANSWER
-        for relaxed in self.relaxed:
-            if relaxed.owner in strict:
-                message = f"{relaxed}; remove it, or set strict to false"
-                raise RequestError(message, strict[relaxed.owner], "unsupported_schema")
+        self.defects: list[str] = []
+        self.streams_answer = True
+        """Whether a generation can go on in the middle of an answer, and still be held to it."""
+        schemas = [(f"tool {t.name!r}", "tools", t.schema, t.strict) for t in demand.tools]
+        if answer := demand.answer:
+            schemas.append((ANSWER, ANSWER, answer.parsed, answer.strict))
+        for owner, param, schema, strict in schemas:
+            for defect in defects(schema):
+                if strict:
+                    message = f"{owner}: {defect}, so it cannot be strict"
+                    raise RequestError(message, param, "unsupported_schema")
+                self.defects.append(f"{owner}: {defect}")
 
     def warm(self) -> None:
         """Compile now what a required call will need, where that holds up no other request."""
@@ -54,27 +72,33 @@ class Compiled:
 _Compiled = TypeVar("_Compiled", bound=Compiled)
 
 
+class Masking(Enum):
+    """How far into a call the grammar decides against the model."""
+
+    NAME = auto()
+    """Up to the tool's name where a call must come, and otherwise not at all."""
+    KEYS = auto()
+    """Up to the first value, which is for a call that is written a second time."""
+    VALUES = auto()
+    """Throughout, which is the last resort for a call that must be made and must be valid."""
+
+
 @dataclass(frozen=True)
-class Plan(Generic[_Compiled]):
-    constraint: _Compiled | None = None
+class Plan:
+    """What one generation is held to."""
+
+    demand: Demand | None = None
     required: bool = False
-    """The turn must be calls or, if the constraint has a schema for it, that answer."""
+    """The turn must be calls or, if the demand has a schema for it, that answer."""
+    call_next: bool = False
+    """A call must come next, because one was taken back here."""
     no_calls: bool = False
+    masking: Masking = Masking.NAME
     reasoning_budget: int | None = None
-    avoid: str = ""
-    """A character with which the text must not go on, because a call began with it."""
-    closed: bool = False
-    """Only declared keys are allowed."""
 
-
-@dataclass(slots=True)
-class Strayed(Repair):
-    """An overruled token in a call that had gone its own way earlier, at `position` in the text.
-
-    A model that wrote an undeclared key in place of a required one does not find its way back.
-    """
-
-    position: int
+    @property
+    def is_free(self) -> bool:
+        return not self.demand and self.reasoning_budget is None
 
 
 @dataclass(frozen=True)
@@ -93,8 +117,7 @@ class Enforcer(ABC, Generic[_Compiled]):
         self._lock = threading.Lock()
 
     def compile(self, demand: Demand) -> _Compiled:
-        tools = [(t.name, t.parameters, t.strict, t.grammar) for t in demand.tools]
-        key = json.dumps([tools, demand.answer and vars(demand.answer), demand.single])
+        key = demand.key
         with self._lock:
             compiled = self._kept.pop(key, None)
         if compiled is None:
@@ -113,6 +136,6 @@ class Enforcer(ABC, Generic[_Compiled]):
 
     @abstractmethod
     def restraint(
-        self, plan: Plan[_Compiled], new_scanner: Callable[[], Scanner], written: Written
+        self, plan: Plan, new_scanner: Callable[[], Scanner], written: Written
     ) -> Guide | str | None:
         """What holds one generation to `plan`: a guide, or a grammar in GBNF."""

@@ -1,10 +1,12 @@
 """Arguments written as tags: the rule `argument`, filled in for each key of a schema."""
 
+import string
 from collections.abc import Callable
+from functools import cached_property
 
 from proxy.constraint.free_form import input_rule, letters
 from proxy.constraint.lark import ANYTHING, Lark, one_of, quoted
-from proxy.constraint.patterns import raw_text
+from proxy.constraint.patterns import raw_text, relax_all
 from proxy.constraint.values import Spelling, Values
 from proxy.formats import Format
 from proxy.formats.rules import (
@@ -23,7 +25,6 @@ from proxy.schema import TYPES, Schema
 
 _Items = tuple[Node, ...]
 _LITERAL = Spelling(python=True)
-_OTHER_KEY = r"/[\p{L}\p{N}_$@][\p{L}\p{N}_.$@-]{0,127}/"
 
 
 def marker(lark: Lark, text: str) -> str:
@@ -49,16 +50,24 @@ class Tags:
 
     def _members(self, schema: Schema, path: str) -> str:
         found = self._values.properties(schema, path)
-        rules: dict[str | None, str] = {}
+        rules = []
         for member in found:
             key = (
-                self._values.other_key(schema, member, _OTHER_KEY)
+                self._values.other_key(schema, member, self._other_key)
                 if member.key is None
                 else quoted(member.key)
             )
-            rules[member.key] = self._argument(self._lark.terminal(key), member.schema, member.path)
-        extra = rules.pop(None, None)
-        return self._lark.any_order(list(rules.values()), sum(m.required for m in found), extra)
+            rules.append(self._argument(self._lark.terminal(key), member.schema, member.path))
+        return self._values.any_order(found, rules, "")
+
+    @cached_property
+    def _other_key(self) -> str:
+        """Any text on one line, without the characters with which a marker after it could begin."""
+        nodes = self._format.nodes(Rule("argument"))
+        initials = {node.text[0] for node in nodes if isinstance(node, Marker)} | set('<>"')
+        ends = "".join(rf"\x{ord(c):02x}" for c in sorted(initials) if c in string.punctuation)
+        closing = r"\x2f" * bool(self._format.item)  # where a key is the tag's own name
+        return rf"/[^ {closing}{ends}\x00-\x1f\x7f][^{ends}\x00-\x1f\x7f]{{0,127}}/"
 
     def _argument(self, key: str, schema: Schema, path: str) -> str:
         def body(schema: Schema) -> str:
@@ -126,6 +135,14 @@ class Tags:
         others = tuple(
             kind for kind in TYPES if kind != "string" and any(kind == k for k, _ in found)
         )
+        if slot.kind is not Kind.STRING_VALUE and any("enum" not in o for o in strings if texts):
+            # A number or null begins as such a string could, and the lexer cannot try both.
+            if {"array", "object"} & set(others) and None not in texts:
+                relax_all(strings, values.relaxer(path))
+                texts.append(None)
+            scalars = [(k, o) for k, o in found if k in others and k not in ("array", "object")]
+            texts += [values.plain_scalars(k, o, path) for k, o in scalars if None not in texts]
+            others = ()
         ways = []
         if values.free_form and texts:
             rule = input_rule(lark, values.free_form, escaped=False)

@@ -60,12 +60,6 @@ class Tokens:
         return mask
 
     @cached_property
-    def initials(self) -> NDArray[np.uint8]:
-        """Each token's first byte after whitespace, or 0."""
-        firsts = b"".join(piece.lstrip()[:1] or b"\0" for piece in self.vocabulary.pieces)
-        return np.frombuffer(firsts, np.uint8)
-
-    @cached_property
     def quoting(self) -> dict[bytes, NDArray[np.bool_]]:
         """For each quote mark, the tokens that begin with it."""
         firsts = np.array([piece[:1] for piece in self.vocabulary.pieces])

@@ -4,6 +4,7 @@ llguidance's own `%json` fixes the order of keys, so it is used for single numbe
 """
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,22 +19,29 @@ from proxy.constraint.lark import (
     one_of,
     quoted,
 )
-from proxy.constraint.patterns import length_of, patterns_of, plain_text, raw_text, short_bounds
+from proxy.constraint.patterns import (
+    length_of,
+    patterns_of,
+    plain_text,
+    raw_text,
+    short_bounds,
+    whole_match,
+)
 from proxy.schema import TYPES, UNMET, Node, Schema, type_of
+from proxy.schema.defects import has_room, is_satisfiable
 from proxy.tools import Tool
 
-_UNENFORCED = {
-    "": ("not", "if", "$dynamicRef", "$recursiveRef"),
-    "array": ("uniqueItems", "contains", "unevaluatedItems"),
-    "object": (
-        "patternProperties",
-        "minProperties",
-        "maxProperties",
-        "dependentRequired",
-        "dependentSchemas",
-        "dependencies",
-        "unevaluatedProperties",
-    ),
+# The keywords that no grammar holds, each with the values that make it demand nothing.
+_UNENFORCED: dict[str, dict[str, tuple[Any, ...]]] = {
+    "": {"not": (False,), "if": ()},
+    "array": {"uniqueItems": (False,), "contains": (), "unevaluatedItems": (True, {})},
+    "object": {
+        "patternProperties": ({},),
+        "minProperties": (0,),
+        "maxProperties": (),
+        "dependentSchemas": ({},),
+        "unevaluatedProperties": (True, {}),
+    },
 }
 NUMBER_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _WHOLE = r"-?(0|[1-9][0-9]{0,79})"
@@ -45,6 +53,8 @@ _UNICODE = (  # never half of a surrogate pair
     r"u([0-9a-cA-Ce-fE-F][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}"
     r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"
 )
+_BARE_KEY = r"/[\p{L}\p{N}_$@\/.#][\p{L}\p{N}_.$@\/#+ -]{0,127}/"
+_KEYWORD = _BARE_KEY.replace("+ -", "+: -")
 _CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 _MAX_DEPTH = 40
 _MAX_RULES = 4000
@@ -93,24 +103,21 @@ class Values:
     def alternatives(self, schema: Schema, path: str) -> Iterator[tuple[str, Node]]:
         """Each type that is allowed here, with the keywords that apply to it."""
         relax = self.relaxer(path)
-        if not schema.options:
-            relax("not")
-        for option in schema.options or [{}]:
+        for option in schema.options:
             for keyword in option.get(UNMET, ()):
                 relax(keyword)
             for kind in option.get("type", TYPES):
                 if kind == "integer" and "number" in option.get("type", TYPES):
                     continue
-                for keyword in _UNENFORCED[""] + _UNENFORCED.get(kind, ()):
-                    if keyword in option and option[keyword] not in (False, 0, {}):
+                for keyword, idle in (_UNENFORCED[""] | _UNENFORCED.get(kind, {})).items():
+                    if keyword in option and option[keyword] not in idle:
                         relax(keyword)
                 kept = self.lark.enforceable(kind, option, relax)
-                if "enum" not in kept:
-                    yield kind, kept
-                elif allowed := _allowed(kind, kept, schema):
-                    yield kind, kept | {"enum": allowed}
-            if option.get("enum") == []:
-                relax("enum")
+                if "enum" in kept:
+                    if allowed := _allowed(kind, kept, schema):
+                        yield kind, kept | {"enum": allowed}
+                elif has_room(kind, kept):
+                    yield "number" if kept.get("type") == ["number"] else kind, kept
 
     def shared(self, key: object, schema: Schema, path: str, body: Callable[[Schema], str]) -> str:
         """One rule for each schema and purpose, so that a schema may refer to itself."""
@@ -137,32 +144,43 @@ class Values:
         return self.shared((spelling, kinds), schema, path, body)
 
     def properties(self, schema: Schema, path: str) -> list[Property]:
-        """Of one object alternative: the required first, and last any other key, if allowed."""
-        option, relax = schema.node, self.relaxer(path)
+        """Of one object alternative: the required first, and last the other keys that it allows."""
+        option = schema.node
         declared, required = option.get("properties", {}), option.get("required", [])
-        others = option.get("additionalProperties", True)
-        if option.get("patternProperties"):
-            others = True
-        found = []
-        for key in dict.fromkeys([*required, *declared]):
-            member = schema.at(declared.get(key, others or True))
-            if member.options or key in required:
-                found.append(Property(key, member, f"{path}.{key}", key in required))
+        found = [
+            Property(key, schema.member(key), f"{path}.{key}", key in required)
+            for key in dict.fromkeys([*required, *declared])
+            if key in required or is_satisfiable(schema.member(key))
+        ]
         if len(required) > MAX_TRACKED:
-            relax("required")
-        unsaid = "additionalProperties" not in option and "patternProperties" not in option
-        if schema.at(others).options and not (
-            self.lark.closed and unsaid and "properties" in option
-        ):
-            naming = schema.at(option.get("propertyNames", True)).options
-            if len(naming) > 1:
-                relax("propertyNames")
-            names = plain_text(naming[0], relax) if len(naming) == 1 else None
-            if len(naming) == 1 and naming[0].get("enum"):
-                names = one_of(quoted(str(name)) for name in naming[0]["enum"])
-            if naming:
-                found.append(Property(None, schema.at(others), f"{path}.*", names=names))
-        return found
+            self.relaxer(path)("required")
+        if self.lark.closed and option.get("maxProperties", math.inf) <= len(required):
+            return found[: len(required)]
+        return found + self._other_properties(schema, path)
+
+    def _other_properties(self, schema: Schema, path: str) -> list[Property]:
+        option, relax = schema.node, self.relaxer(path)
+        naming = schema.at(option.get("propertyNames", True)).options
+        if not naming:
+            return []
+        if len(naming) > 1:
+            relax("propertyNames")
+        names = plain_text(naming[0], relax) if len(naming) == 1 else None
+        if len(naming) == 1 and naming[0].get("enum"):
+            names = one_of(quoted(str(name)) for name in naming[0]["enum"])
+        patterns = {whole_match(p): node for p, node in option.get("patternProperties", {}).items()}
+        if patterns and not (self.lark.tokenizer and all(map(compiles, patterns))):
+            return [Property(None, Schema(), f"{path}.*", names=names)]
+        # A closed grammar has only the keys that the schema speaks of.
+        spoken_of = self.lark.closed and ("properties" in option or patterns)
+        unsaid = option.get("unevaluatedProperties", not spoken_of) if self.lark.closed else True
+        unmatched = f"~{one_of(patterns)}" if patterns else ""
+        kinds = {**patterns, unmatched: option.get("additionalProperties", unsaid)}
+        return [
+            Property(None, schema.at(node), f"{path}.*", names=_all_of(names, matching))
+            for matching, node in kinds.items()
+            if is_satisfiable(schema.at(node))
+        ]
 
     def other_key(self, schema: Schema, other: Property, characters: str) -> str:
         """A terminal for a key that is not declared."""
@@ -177,15 +195,18 @@ class Values:
         """What stands between an object's braces or, with `keywords`, a Python call's parentheses."""
         lark, space = self.lark, f"{self.lark.space}?"
         bare = keywords or bool(spelling.quote)
-        rules: dict[str | None, str] = {}
+        rules = []
         found = self.properties(schema, path)
         for member in found:
             if member.key is not None:
                 key = self._key(member.key, spelling, bare=bare)
             elif bare:
                 key = lark.terminal(
-                    self.other_key(schema, member, r"/[\p{L}\p{N}_$@][\p{L}\p{N}_.$@\/-]{0,127}/")
+                    self.other_key(schema, member, _KEYWORD if keywords else _BARE_KEY)
                 )
+                if not keywords and not lark.closed:
+                    # The lexer never goes back, so the parts around a colon are terminals apart.
+                    key = lark.rule(f'({lark.terminal(_BARE_KEY)} ":")* {key}')
             elif len(found) == 1 and not member.names:
                 key = self._string({}, spelling, path)
             else:
@@ -195,20 +216,25 @@ class Values:
                 )
             value = self.value(member.schema, spelling, member.path)
             sign = quoted("=" if keywords else ":")
-            rules[member.key] = lark.rule(f"{key} {space} {sign} {space} {value} {space}")
-        extra = rules.pop(None, None)
-        required = sum(member.required for member in found)
-        listed = lark.any_order(
-            list(rules.values()), required, extra, f'"," {space}', self._lenient(spelling)
-        )
+            rules.append(lark.rule(f"{key} {space} {sign} {space} {value} {space}"))
+        listed = self.any_order(found, rules, f'"," {space}', trailing=self._lenient(spelling))
         return f"{space} {listed}"
+
+    def any_order(
+        self, found: list[Property], rules: list[str], separator: str, *, trailing: bool = False
+    ) -> str:
+        """An object's members, given what `properties` found and a rule for each."""
+        declared = sum(member.key is not None for member in found)
+        others = self.lark.rule(one_of(rules[declared:])) if rules[declared:] else None
+        required = sum(member.required for member in found)
+        return self.lark.any_order(rules[:declared], required, others, separator, trailing)
 
     def _lenient(self, spelling: Spelling) -> bool:
         return spelling.mended and not self.lark.closed
 
     def _key(self, key: str, spelling: Spelling, *, bare: bool) -> str:
         spellings = self._literals(key, Spelling(spelling.python))
-        plain = key and key == key.strip() and not set(key) & set("\n:=,{}()[]\"'<`")
+        plain = key and key == key.strip() and not set(key) & set("\n=,{}()[]\"'<`")
         if spelling.quote:
             spellings = self._literals(key, spelling)
         return self.lark.terminal(
@@ -249,6 +275,16 @@ class Values:
         if kind == "number" and self._lenient(spelling):
             return lark.terminal(rf"{_NUMBERS[kind]} | /-?\.[0-9]{{1,80}}/")
         return lark.terminal(_NUMBERS[kind])
+
+    def plain_scalars(self, kind: str, option: Node, path: str) -> str:
+        """A terminal for a number, a boolean or null. It cannot hold a number's bounds."""
+        if values := option.get("enum") or _CONSTANTS.get(kind):
+            return one_of(
+                t for value in values for t in self._literals(value, Spelling(python=True))
+            )
+        for keyword in sorted(option.keys() & NUMBER_BOUNDS):
+            self.relaxer(path)(keyword)
+        return _NUMBERS[kind]
 
     def _literals(self, value: Any, spelling: Spelling) -> list[str]:
         if isinstance(value, str) and spelling.quote:
@@ -304,7 +340,8 @@ class Values:
             item(schema.at(node), f"{path}[{i}]")
             for i, node in enumerate(option.get("prefixItems", ()))
         ]
-        later = schema.at(option.get("items", True))
+        unsaid = option.get("unevaluatedItems", True) if "contains" not in option else True
+        later = schema.at(option.get("items", unsaid))
         least, most = (
             max(int(min(option.get("minItems", 0), 1e9)), 0),
             option.get("maxItems", float("inf")),
@@ -315,7 +352,7 @@ class Values:
         if _MAX_ITEMS < most < float("inf"):
             relax("maxItems")
             most = float("inf")
-        if not later.options:
+        if not is_satisfiable(later):
             most = min(most, len(fixed))
         body = ""
         if most > len(fixed):
@@ -340,6 +377,10 @@ class Values:
         brackets = ("[]", "()") if spelling.python and self._lenient(spelling) else ("[]",)
         listed = self.lark.rule(f"{space} {listed}")
         return one_of(f'("{pair[0]}" {listed} "{pair[1]}")' for pair in brackets)
+
+
+def _all_of(*terminals: str | None) -> str | None:
+    return f"({' & '.join(filter(None, terminals))})" if any(terminals) else None
 
 
 def _quotes(spelling: Spelling) -> str:

@@ -59,6 +59,8 @@ class Job:
     """The format's tags, whose control tokens must stay in the text."""
     landmarks: frozenset[int] = frozenset()
     """Tokens before which the next job is likely to part from this one."""
+    generated: Sequence[int] = ()
+    """What earlier jobs of the same turn generated, which the penalties go on counting."""
 
 
 @dataclass(frozen=True)
@@ -78,13 +80,13 @@ class Piece:
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
     overruled: Repair | None = None
+    passes: int = 0
+    """The model passes that generating has taken so far, the one that ended the prompt included."""
 
 
 @dataclass(frozen=True)
 class Ended:
     reason: FinishReason
-    passes: int
-    """The model passes that generating took, the one that ended the prompt included."""
     counted: tuple[int, int] | None = None
     """The cached and the generated tokens, from a driver that learns them only now."""
 

@@ -96,6 +96,11 @@ class State:
         return self.object is not None or Kind.NAME in self.slots or Kind.RECIPIENT in self.slots
 
     @cached_property
+    def argument_next(self) -> bool:
+        """Whether a marker here begins an argument that is written as tags."""
+        return any(Kind.KEY in edge.target.slots for edge in self.markers.values())
+
+    @cached_property
     def repairs(self) -> dict[str, Path]:
         """For each tag that fits only once something is supplied: the shortest way through it."""
         found: dict[str, Path] = {}

@@ -36,6 +36,16 @@ def write_calls(format: Format, calls: Iterable[Call]) -> str:
     return text
 
 
+def write_argument_head(format: Format, key: str, *, is_string: bool) -> str:
+    """In a format of tags: the text from the end of one argument up to the value of `key`."""
+    value = "stand-in-text" if is_string else 7700770077
+    argument = _Writer(format, [("", {})]).write(Rule("argument"), _Place(0, ((key, value),)))
+    if argument is None:
+        return ""
+    text = argument[0]
+    return text[len(text.rstrip()) :] + text.partition(str(value))[0]
+
+
 def write_id(format: Format, name: str, index: int) -> str | None:
     """The id that a model gives its call, in formats where the rule `id` spells one."""
     if "id" not in format.rules:

@@ -5,7 +5,7 @@ from typing import Any
 
 from proxy.cases import Case
 from proxy.events import Event, Reasoning, Repair, Text, ToolCall
-from proxy.parsing.finder import is_attempt
+from proxy.parsing.attempts import is_attempt
 from proxy.parsing.prose import Prose
 from proxy.parsing.scanner import Scanner
 
@@ -38,10 +38,11 @@ def describe(case: Case, *, running: bool = False) -> dict[str, Any]:
     events = mapper.feed(text)
     open_at = [mapper.opening.start] if mapper.opening else []
     events += [] if running else mapper.finish(case.finish)
+    starts = [*(attempt.block_start for attempt in mapper.attempts), *open_at]
     spans, at = [], 0
     for start, end, kind in [*mapper.spans, (len(text), len(text), "text")]:
         if start > at:
-            is_call = any(at <= call < start for call in (*mapper.call_starts, *open_at))
+            is_call = any(at <= call < start for call in starts)
             spans.append((at, start, "call" if is_call else "marker"))
         if end > max(at, start):
             spans.append((max(at, start), end, kind))
@@ -51,7 +52,7 @@ def describe(case: Case, *, running: bool = False) -> dict[str, Any]:
         "content": "".join(event.text for event in events if isinstance(event, Text)),
         "reasoning": "".join(event.text for event in events if isinstance(event, Reasoning)),
         "calls": [shown_call(event) for event in events if isinstance(event, ToolCall)],
-        "repairs": _repairs(events, [*mapper.call_starts, *open_at], spans, text),
+        "repairs": _repairs(events, starts, spans, text),
     }
 
 

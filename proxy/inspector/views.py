@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from proxy.cases import Case
+from proxy.constraint.plan import FORCED
 from proxy.inspector.parsed import describe, shown_call
 from proxy.inspector.traces import Trace
 from proxy.parsing.scanner import PROMPT_END
@@ -34,8 +35,9 @@ def detail(trace: Trace, earlier: list[Trace], service: Service) -> Json:
     case = Case(trace.id, service.format, tools, trace.output, trace.prompt[-PROMPT_END:], finish)
     parsed = describe(case, running=trace.status == "running")
     seen, taken_back = {repair["kind"] for repair in parsed["repairs"]}, iter(trace.taken_back)
+    located = {detail for _, _, detail in trace.overruled}
     for repair in trace.repairs:
-        if repair.kind not in (*seen, "overruled"):
+        if repair.kind not in (*seen, FORCED) and repair.detail not in located:
             again = (
                 {"before": next(taken_back, ""), "after": trace.output}
                 if repair.kind == "regenerated"

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from proxy.events import Repair, ToolCall
 from proxy.formats.automaton import END_OF_CALL, Edge, Path, State
 from proxy.formats.rules import ARGUMENT_LISTS, VALUES, CallObject, Kind, Marker, Slot, is_tag
-from proxy.parsing.calls import OpenCall
+from proxy.formats.writing import write_argument_head
+from proxy.parsing.attempts import Attempt
+from proxy.parsing.calls import Boundary, OpenCall
 from proxy.parsing.entries import Entry, is_prose
 from proxy.parsing.envelope import ObjectReader, read_arguments
 from proxy.parsing.names import NAME, Toolbox
@@ -52,8 +54,13 @@ class Block:
         self.marked = opened
         self.sure = self.cut = self.named = False
         self.call: OpenCall | None = None
-        self.finished: list[Repair | ToolCall] = []
+        self.finished: list[Repair | Attempt] = []
         self.count = 0
+        self.last_call_end = self.start
+        self.cause = ""
+        """Why the block could not be read, where a reader said so."""
+        self._call_start = self.start
+        self._object: ObjectReader | None = None
         self._setting = setting
         self._source = setting.source
         self._format = entry.format
@@ -77,7 +84,8 @@ class Block:
             while (yield from self._step()):
                 if self._state.accepting and self.call is None:
                     self.checkpoint = self._source.position
-        except Unreadable:
+        except Unreadable as error:
+            self.cause = str(error)
             wanted = watched(self._state, self._setting.closers | {self._format.quote})
             self.cut = (yield from self._source.dangling(wanted)) and self._source.ended == "length"
             raise
@@ -154,6 +162,15 @@ class Block:
         if kind is Kind.KEY:
             return bool(self.call and word in self.call.missing and following == "<")
         return kind is Kind.RAW_VALUE or character in _OPENS_LIST.get(kind, "").replace('"', "")
+
+    def attempt(self, outcome: Repair | ToolCall) -> Attempt:
+        """The open call, or the block if there is none, with what became of it."""
+        later = (self.last_call_end, self._call_start) if self.count else None
+        return Attempt(outcome, self.call, self.start, later, self.entry.native, cause=self.cause)
+
+    @property
+    def has_unnamed_values(self) -> bool:
+        return bool(self._object and self._object.has_unnamed_values)
 
     @property
     def has_object(self) -> bool:
@@ -238,6 +255,13 @@ class Block:
         self._state = edge.target
         if edge.target.ends_call:
             self._finish_call()
+        elif edge.target.argument_next and (call := self.call) and not call.in_value:
+
+            def head(key: str) -> str:
+                is_string = "string" in call.schema.member(key).types
+                return write_argument_head(self._format, key, is_string=is_string)
+
+            call.boundary = Boundary(self._source.position, head)
 
     def _read_slot(self, character: str) -> Reading[bool]:
         source, state = self._source, self._state
@@ -246,10 +270,11 @@ class Block:
             self._enter(state.object)
             self._object_state = state
             dialect = Dialect(closers=self._closers(state.object.target))
-            strict = not self.marked
-            yield from ObjectReader(
-                source, dialect, state.object.leaf, self._begin, strict=strict
-            ).read()
+            self._call_start = source.position
+            self._object = ObjectReader(
+                source, dialect, state.object.leaf, self._begin, strict=not self.marked
+            )
+            yield from self._object.read()
             self._previous = ""
             self._leave(state.object)
             return True
@@ -262,9 +287,11 @@ class Block:
                 continue  # any word of the answer would fit
             self._enter(edge)
             if kind in (Kind.NAME, Kind.RECIPIENT):
+                start = source.position
                 name = yield from read_name(source, edge.target, self._setting.toolbox)
                 if kind is Kind.NAME:
                     self._begin(name)
+                    self._call_start = start
             elif kind in _WORDS:
                 self._use_word(kind, (yield from read_word(source, kind, edge.target)))
             elif kind is Kind.CODE:
@@ -322,6 +349,9 @@ class Block:
         quote = self._format.quote if kind is Kind.QUOTED_ARGUMENTS else ""
         dialect = Dialect(kind is Kind.PYTHON_ARGUMENTS, quote, self._closers(after))
         yield from read_arguments(source, dialect, call)
+        quoted = source.slice(source.position - 2, source.position - 1) in ('"', "'")
+        if quoted and after.ends_call and (yield from source.peek()) in ('"', "'"):
+            raise Unreadable  # the bracket stood between quotes inside a string
         if after.accepting and "," not in after.markers:
             end = source.position
             if (yield from source.run(SPACE)) == "," and (yield from self._key_follows()):
@@ -370,9 +400,9 @@ class Block:
             call.note(*note)
         self._notes.clear()
         if call.tool or call.name != self._format.no_call:
-            self.finished += [*call.repairs, ToolCall(call.name, arguments)]
+            self.finished += [*call.repairs, self.attempt(ToolCall(call.name, arguments))]
             self.count += 1
-        self.checkpoint = self._source.position
+        self.checkpoint = self.last_call_end = self._source.position
         self._on_call(self)
         self.call = None
 

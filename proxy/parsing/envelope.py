@@ -1,9 +1,10 @@
 """Calls and argument lists written as one object, with their keys wherever the model put them."""
 
 from collections.abc import Callable
+from functools import partial
 
 from proxy.formats.rules import CallObject, Kind
-from proxy.parsing.calls import OpenCall
+from proxy.parsing.calls import Boundary, OpenCall
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable, complete
 from proxy.parsing.values import Dialect, ValueReader
 
@@ -21,22 +22,29 @@ def read_arguments(
     call.in_arguments = True
     first = yield from source.run(SPACE)
 
+    def mark_boundary(position: int) -> None:
+        if not depth:
+            call.boundary = Boundary(position, partial(dialect.member_head, first=not call.given))
+
     def member(key: str) -> Reading[None]:
         if depth < _MAX_WRAPPING and not call.given and _is_foreign(key, call):
             start = source.position
             if key in _ARGUMENT_KEYS[:2] and (yield from source.run(SPACE)) == "{":
                 call.note("argument-envelope")
+                call.boundary = None
                 return (yield from read_arguments(source, dialect, call, depth + 1))
             if key == "name" and (yield from source.run(SPACE)) == '"':
                 if (yield from reader.string()) == call.name:
                     return call.note("argument-envelope")
                 source.seek(start)
         yield from _read_member(reader, call, key)
+        mark_boundary(source.position)
 
     if depth > _MAX_WRAPPING:
         raise Unreadable
     if first in ("{", "("):
-        yield from reader.members(member)
+        mark_boundary(source.position + 1)
+        yield from reader.members(member, call.schema.keys)
     elif first in ('"', "'"):
         inner = Source((yield from reader.string()).strip())
         call.note("argument-envelope")
@@ -84,6 +92,11 @@ class ObjectReader:
         self._call: OpenCall | None = None
         self._early: list[tuple[str, int]] = []
         self._strays: list[tuple[str, int]] = []
+
+    @property
+    def has_unnamed_values(self) -> bool:
+        """Whether arguments have begun before the tool's name."""
+        return self._call is None and bool(self._early)
 
     def read(self) -> Reading[None]:
         yield from self._reader.members(self._member)

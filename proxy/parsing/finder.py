@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from proxy.events import ArgumentsDelta, CallStart, Event, Repair, ToolCall
+from proxy.events import ArgumentsDelta, CallStart, Event, Repair
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
+from proxy.parsing.attempts import Attempt, Stage
 from proxy.parsing.block import Block, Setting
 from proxy.parsing.calls import OpenCall
 from proxy.parsing.entries import Entry, entries_of
@@ -24,7 +25,7 @@ class Found:
     """The outcome at one place. Without blocks, the text up to the cursor is no call."""
 
     blocks: list[Block] = field(default_factory=list)
-    repairs: list[Repair] = field(default_factory=list)
+    repairs: list[Repair | Attempt] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,6 @@ class Opening:
     start: int
     native: bool
     call: OpenCall | None
-
-    @property
-    def mended(self) -> bool:
-        """Whether a marker had to be supplied inside the open call."""
-        return bool(self.call and any(r.kind == "missing-inner-tag" for r in self.call.repairs))
 
 
 class CallFinder:
@@ -69,8 +65,32 @@ class CallFinder:
         """Whether a possible call inside reasoning is being read."""
         self.closed_at = 0
         """Where the reasoning closed after such a call, while the end of the turn is awaited."""
-        self.starts: list[int] = []
-        """For each event that `is_attempt`, where its block began."""
+        self.attempts: list[Attempt] = []
+        """One for each event that `is_attempt`, in order."""
+
+    @property
+    def stage(self) -> Stage:
+        """Of the reading that is being tried, even if it may still turn out to be no call."""
+        block, source = self._live, self._source
+        if not block:
+            return Stage.OUTSIDE
+        if block.call:
+            return Stage.VALUES if block.call.given else Stage.NAMED
+        if block.has_unnamed_values:
+            return Stage.VALUES
+        if block.count and not source.slice(block.last_call_end, source.size).strip():
+            return Stage.AFTER_CALL
+        return Stage.BEFORE_NAME
+
+    def open_attempt(self, outcome: Repair) -> Attempt | None:
+        """The call that is being read, for a turn that gives up on it before its end."""
+        block = self._live
+        return replace(block.attempt(outcome), block_start=self._start) if block else None
+
+    @property
+    def in_value(self) -> bool:
+        block = self._live
+        return bool(block and (block.call.in_value if block.call else block.has_unnamed_values))
 
     @property
     def opening(self) -> Opening | None:
@@ -104,7 +124,7 @@ class CallFinder:
                     found = Found()
         if not found.blocks:
             source.seek(start)
-            found = Found()
+            found = Found([], [each for each in found.repairs if isinstance(each, Attempt)])
         return (yield from self._deliver(found))
 
     def in_reasoning(self, trigger: str) -> Reading[bool]:
@@ -138,6 +158,8 @@ class CallFinder:
         call = block.call
         if len(call.pieces) == 1:
             return  # a name alone may still turn out to belong to another reading
+        if call.tool and call.tool.must_be_valid:
+            return  # it may have to be taken back
         if self._streamed is None or self._streamed[0] is not call:
             self._emit(CallStart(call.name))
             self._streamed = (call, 0)
@@ -165,9 +187,10 @@ class CallFinder:
                 (b.checkpoint for b in failed if b.call and b.sure and b.marked), default=start
             )
             source.seek(resume)
-        if any(block.sure and block.call and block.marked for block in failed):
-            return Found([], [Repair("unparseable-call", "a broken call was returned as text")])
-        return Found()
+        # With no call read, an opener in the middle of a sentence is more likely a mention of it.
+        alone = source.slice(max(start - 1, 0), start) in ("", "\n", ">")
+        began = [b for b in failed if b.marked and (b.call or b.has_unnamed_values)]
+        return _broken(began or [b for b in failed if b.marked and b.entry.native and alone])
 
     def _wrapped(self, opener: str) -> Reading[Found]:
         """The model's own opener around another family's body, a fence, or itself again."""
@@ -188,14 +211,17 @@ class CallFinder:
 
     def _bare(self, *, direct: bool, opened: bool, whole: bool) -> Reading[Found]:
         start = self._source.position
+        failed: list[Block] = []
         for entry in self._entries.bare:
-            block = yield from self._attempt(entry, direct=direct, opened=opened and entry.native)
+            block = yield from self._attempt(
+                entry, direct=direct, opened=opened and entry.native, failed=failed
+            )
             if block and (block.marked or (whole and _may_go_unmarked(block))):
                 return Found([block])
             self._source.seek(start)
             if not self._source.can_replay:
                 break
-        return Found()
+        return _broken([b for b in failed if b.entry.native and b.call and b.call.in_arguments])
 
     def _fenced(self) -> Reading[Found]:
         found = Found([], [Repair("fenced-json-call", "the whole answer was a fenced call")])
@@ -267,10 +293,12 @@ class CallFinder:
                 source.skip_rest()
                 if block.call or not block.count:
                     cut = source.slice(block.checkpoint, block.checkpoint + _SHOWN).strip()
-                    block.finished.append(Repair("truncated-call", f"the limit cut {cut!r}"))
+                    why = Repair("truncated-call", f"the limit cut {cut!r}")
+                    block.finished.append(block.attempt(why))
             elif block.count and block.marked:
-                if block.call:
-                    block.finished.append(Repair("unparseable-call", "a later call was broken"))
+                if block.call or block.has_unnamed_values:
+                    why = Repair("unparseable-call", "a later call was broken")
+                    block.finished.append(block.attempt(why))
                 source.seek(block.checkpoint)
             else:
                 block.checkpoint = source.position
@@ -282,7 +310,8 @@ class CallFinder:
         if not block.count and not block.cut:
             if not (entry.native and block.marked) and not opened:
                 return None
-            block.finished.append(Repair("empty-call-list", "an empty list is no call"))
+            why = Repair("empty-call-list", "an empty list is no call")
+            block.finished.append(block.attempt(why))
         return block
 
     def _on_call(self, block: Block) -> None:
@@ -296,10 +325,18 @@ class CallFinder:
             self._send(event)
         block.finished.clear()
 
-    def _send(self, event: Repair | ToolCall) -> None:
-        if is_attempt(event):
-            self.starts.append(self._start)
-        self._emit(event)
+    def _send(self, item: Repair | Attempt) -> None:
+        if isinstance(item, Repair):
+            return self._emit(item)
+        # Blocks that count only together, such as those in a fence, have one start.
+        if (
+            item.block_start > self._start
+            and self.attempts
+            and self.attempts[-1].block_start == self._start
+        ):
+            item = replace(item, within_block=item.within_block or (item.block_start,) * 2)
+        self.attempts.append(replace(item, block_start=self._start, in_reasoning=self.drafting))
+        self._emit(item.outcome)
 
     def _deliver(self, found: Found) -> Reading[bool]:
         for repair in found.repairs:
@@ -310,7 +347,7 @@ class CallFinder:
             after = Found()
             yield from self._drop_strays(after)
             for repair in after.repairs:
-                self._emit(repair)
+                self._send(repair)
         return bool(found.blocks)
 
     def _drop_strays(self, found: Found) -> Reading[None]:
@@ -328,10 +365,11 @@ class CallFinder:
                 found.repairs.append(repair)
 
 
-def is_attempt(event: Event) -> bool:
-    """Whether the model meant to call here: a call, a broken one, or an empty list."""
-    failed = isinstance(event, Repair) and event.kind in ("empty-call-list", "unparseable-call")
-    return failed or isinstance(event, ToolCall)
+def _broken(failed: list[Block]) -> Found:
+    """No call. If one of the readings that failed was sure of one, that is reported."""
+    why = Repair("unparseable-call", "a broken call was returned as text")
+    sure = [block for block in failed if block.sure]
+    return Found([], [block.attempt(why) for block in sure[:1]])
 
 
 def _may_go_unmarked(block: Block) -> bool:

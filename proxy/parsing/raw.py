@@ -9,7 +9,7 @@ from proxy.formats.rules import Kind, Slot, is_tag
 from proxy.parsing.calls import OpenCall
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
 from proxy.parsing.strings import escape
-from proxy.parsing.values import as_declared, as_json, as_untyped
+from proxy.parsing.values import as_declared, as_json
 from proxy.parsing.words import read_word, watched
 
 _REST_OF_TAG = re.compile(r'[">]*')
@@ -70,7 +70,7 @@ class RawReader:
             stream &= schema.allows("string")
         else:
             stream &= slot.kind is Kind.RAW_VALUE and schema.types - {"null"} == {"string"}
-        end = yield from self._find_end(stream=stream)
+        end = yield from self._find_end(stream=stream and not schema.enum_strings)
         source.seek(end)
         # Where the closer is lost, a line break before the next tag only separates the two.
         closed = (yield from source.match(watched(self._after))) in self._after.markers
@@ -86,7 +86,7 @@ class RawReader:
                 "[]" if schema.allows("array") else "{}" if schema.allows("object") else '""'
             )
         else:
-            call.write(as_untyped(text, schema, call.note))
+            call.write_untyped(text)
 
     def _find_end(self, *, stream: bool) -> Reading[int]:
         source = self._source
@@ -138,7 +138,6 @@ class RawReader:
                         return True
                 self._quoted_arguments += 1
                 self._quotes_arguments = True
-                self._call.quotes_a_call |= self._quotes_call
                 return False
             if then is _Then.END and not (self._quotes_arguments or self._quotes_call):
                 cut = source.position == source.size and source.ended == "length"

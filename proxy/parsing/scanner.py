@@ -1,9 +1,11 @@
 """The turn as a whole: reasoning, frames and text, with calls handed to the finder."""
 
+import re
 from collections.abc import Callable, Iterable
 
-from proxy.events import Event, FinishReason, Reasoning, Text
+from proxy.events import Event, FinishReason, Reasoning, Repair, Text
 from proxy.formats import Format
+from proxy.parsing.attempts import Attempt, Stage
 from proxy.parsing.finder import CallFinder, Opening
 from proxy.parsing.names import Toolbox
 from proxy.parsing.prose import CODE_MARKS, Prose
@@ -12,6 +14,7 @@ from proxy.tools import Tool
 
 PROMPT_END = 200
 """How many of a prompt's last characters a scanner needs."""
+_QUOTE_OR_ESCAPE = re.compile(r'\\.|"')
 
 
 def _bare(texts: Iterable[str]) -> frozenset[str]:
@@ -36,6 +39,8 @@ class Scanner:
         """Whether a message may begin here."""
         self.reasoning_closer = 0
         """Where the marker stands that closed the reasoning, if there was any reasoning."""
+        self.answer_start = 0
+        """Where the answer's text begins. Until there is some, where the present message does."""
         self._thinking = format.opens_reasoning(prompt_end)
         self._reasoning_end = 0
         self._format = format
@@ -76,16 +81,23 @@ class Scanner:
         return self._answer.spoken
 
     @property
-    def quoting(self) -> bool:
-        return bool(self._answer.fence or self._answer.span)
-
-    @property
     def opening(self) -> Opening | None:
         return self._finder.opening
 
     @property
-    def call_starts(self) -> list[int]:
-        return self._finder.starts
+    def stage(self) -> Stage:
+        return self._finder.stage
+
+    @property
+    def in_value(self) -> bool:
+        return self._finder.in_value
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return self._finder.attempts
+
+    def open_attempt(self, outcome: Repair) -> Attempt | None:
+        return self._finder.open_attempt(outcome)
 
     def feed(self, text: str) -> list[Event]:
         if self.source.ended:
@@ -102,6 +114,14 @@ class Scanner:
         self.source.ended = reason
         next(self._reading, None)
         return self._drain()
+
+    @property
+    def _in_data_string(self) -> bool:
+        """Whether the cursor is inside a string of an answer that is JSON."""
+        if not self._answer_is_data:
+            return False
+        text = self.source.slice(self.answer_start, self.source.position)
+        return _QUOTE_OR_ESCAPE.findall(text).count('"') % 2 == 1
 
     def _prose(self, event: Callable[[str], Event]) -> Prose:
         return Prose(event, self._events.append)
@@ -126,6 +146,7 @@ class Scanner:
         wanted = markers(thinks, speaks, idle, self._triggers)
         self.at_boundary = True
         while (yield from source.run(SPACE, answer.write)):
+            self._mark_answer_start()
             opened = self._opened and not source.slice(0, min(source.position, 80)).strip()
             marker = yield from source.match(wanted)
             if marker in thinks or marker in speaks or marker in idle:
@@ -140,22 +161,31 @@ class Scanner:
             ):
                 return True
             answer.marker()
+            self._mark_answer_start()
         return False
+
+    def _mark_answer_start(self) -> None:
+        if not self._answer.spoken:
+            self.answer_start = self.source.position
 
     def _read_text(self) -> Reading[bool]:
         """Text, up to and including a frame or a block of calls. False at the end of the turn."""
         source, answer = self.source, self._answer
         self.at_boundary = False
-        ends = self._frames | _bare(self._format.text.closers if self._in_text else ())
+        closes = self._in_text or self._answer_is_data
+        ends = self._frames | _bare(self._format.text.closers if closes else ())
         lines = "\n" if self._finder.line_openers.texts and not self._answer_is_data else ""
         wanted = markers(ends, self._triggers, CODE_MARKS if self._has_tools else (), lines)
         while marker := (yield from source.find(wanted, answer.write)):
             start = source.position
-            if marker in ends:
+            if marker in ends and self._in_data_string:
+                source.skip(marker)
+                answer.write(marker)
+            elif marker in ends:
                 source.skip(marker)
                 self._in_text = False
                 return True
-            if marker in CODE_MARKS:
+            elif marker in CODE_MARKS:
                 yield from answer.read_code_mark(source, marker[0])
             elif marker == "\n":
                 source.skip(marker)
@@ -201,3 +231,4 @@ class Scanner:
         self._answer.marker()
         self._thinking, self.at_boundary = False, True
         self._reasoning_end = source.position
+        self._mark_answer_start()

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from proxy.parsing.members import MemberWriter
 from proxy.parsing.source import (
     SPACE,
     Markers,
@@ -24,6 +25,8 @@ from proxy.schema import Schema, type_of
 
 MAX_DEPTH = 64
 Note = Callable[[str], None]
+NOT_A_LITERAL = "not-a-literal"
+"""The repair for unquoted text, such as an expression, where the schema allows no string."""
 
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _LOOSE_NUMBER = re.compile(r"(?:\+|(-))?(0|[1-9][0-9_]*|(?=\.[0-9]))(?:\.([0-9]*))?")
@@ -31,7 +34,9 @@ _CONSTANTS = {"true": "true", "false": "false", "null": "null"}
 _CONSTANTS |= {"True": "true", "False": "false", "None": "null"}
 _WORD = re.compile(r"[\w.+-]*")
 _BARE_KEY = re.compile(r"""[^\n:=,{}()\[\]"'<`]*""")
+_KEY_WITH_COLONS = re.compile(r"""[^\n=,{}()\[\]"'<`]*""")
 _BRACKETS = {"{": "}", "[": "]", "(": ")"}
+_CLOSING = re.compile(r"[}\])]*")
 _QUOTES = ('"', "'")
 _NO_MARKERS = markers()
 
@@ -43,6 +48,12 @@ class Dialect:
     python: bool = False
     quote: str = ""
     closers: Markers = _NO_MARKERS
+
+    def member_head(self, key: str, *, first: bool) -> str:
+        """The text up to the value of a parameter, as this dialect usually spells it."""
+        if self.quote:
+            return f"{',' * (not first)}{key}:"
+        return ", " * (not first) + (f"{key}=" if self.python else f'"{escape(key)}":')
 
 
 def _ignore(_text: str) -> None:
@@ -69,7 +80,7 @@ class ValueReader:
             self._source.at += 1
             sink(self._retyped((yield from self._unopened_string()), schema))
         elif delimited or first in _QUOTES:
-            if schema.allows("string"):
+            if schema.allows("string") and not schema.enum_strings:
                 sink('"')
                 yield from self._string(sink, siblings, delimited=delimited)
                 sink('"')
@@ -96,35 +107,44 @@ class ValueReader:
         text: str = json.loads("".join(parts))
         return text
 
-    def members(self, each: Callable[[str], Reading[None]]) -> Reading[None]:
+    def members(
+        self, each: Callable[[str], Reading[None]], declared: tuple[str, ...] = ()
+    ) -> Reading[None]:
         """The brackets at the cursor. `each` gets every key and reads its value."""
         closer = self._open()
         first = True
         while (yield from self._more(closer, first=first)):
-            yield from each((yield from self._key()))
+            yield from each((yield from self._key(declared)))
             first = False
 
-    def _object(self, schema: Schema, sink: Sink) -> Reading[None]:
-        lead = "{"
-
-        def member(key: str) -> Reading[None]:
-            nonlocal lead
-            sink(f'{lead}"{escape(key)}": ')
-            lead = ", "
-            return self.value(schema.member(key), sink, schema.keys)
-
-        yield from self.members(member)
-        sink("{}" if lead == "{" else "}")
-
-    def _array(self, schema: Schema, sink: Sink) -> Reading[None]:
+    def items(self, each: Callable[[int], Reading[None]]) -> Reading[None]:
+        """The brackets at the cursor. `each` gets every index and reads that item."""
         closer = self._open()
-        sink("[")
         count = 0
         while (yield from self._more(closer, first=not count)):
-            if count:
-                sink(", ")
-            yield from self.value(schema.item(count), sink)
+            yield from each(count)
             count += 1
+
+    def _object(self, schema: Schema, sink: Sink) -> Reading[None]:
+        writer = MemberWriter(schema, sink, self._note)
+
+        def member(key: str) -> Reading[None]:
+            writer.open(key)
+            yield from self.value(schema.member(key), writer.write, schema.keys)
+            writer.close()
+
+        sink("{")
+        yield from self.members(member, schema.keys)
+        sink("}")
+
+    def _array(self, schema: Schema, sink: Sink) -> Reading[None]:
+        def item(index: int) -> Reading[None]:
+            if index:
+                sink(", ")
+            return self.value(schema.item(index), sink)
+
+        sink("[")
+        yield from self.items(item)
         sink("]")
 
     def _open(self) -> str:
@@ -156,6 +176,8 @@ class ValueReader:
             # An outer bracket closes this one too, and is left for its owner.
             if self._whole or (self._depth == 1 and character != "]"):
                 raise Unreadable
+            if self._last_was_string and (yield from self._text_follows_brackets()):
+                raise Unreadable  # the quote and the bracket stood inside the string
             self._mended()
         elif (not character and source.ended == "stop" and not self._whole) or (
             yield from source.match(self._dialect.closers)
@@ -170,16 +192,22 @@ class ValueReader:
         self._last_was_string = False
         return False
 
+    def _text_follows_brackets(self) -> Reading[bool]:
+        source, start = self._source, self._source.position
+        following = yield from source.run(_CLOSING)
+        source.seek(start)
+        return following.strip() not in ("", ",", "<", "[", "`", ";")
+
     def _visibly_apart(self, start: int) -> bool:
         """Whether a lost comma is the only reading. After a string it may be an inner quote."""
         return not self._last_was_string or "\n" in self._source.slice(start, self._source.position)
 
-    def _key(self) -> Reading[str]:
+    def _key(self, declared: tuple[str, ...]) -> Reading[str]:
         source = self._source
         if (yield from source.peek()) in _QUOTES or (yield from source.match(self._quote)):
             key = yield from self.string()
         else:
-            key = (yield from source.take(_BARE_KEY)).rstrip()
+            key = (yield from self._bare_key(declared)).rstrip()
             if not key:
                 raise Unreadable
             if not self._dialect.quote:
@@ -190,6 +218,25 @@ class ValueReader:
         if separator == "=":
             self._foreign()
         source.at += 1
+        return key
+
+    def _bare_key(self, declared: tuple[str, ...]) -> Reading[str]:
+        """Where keys have no quotes by design, one such as `og:title` may hold colons."""
+        source, dialect, start = self._source, self._dialect, self._source.position
+        key = yield from source.take(_BARE_KEY)
+        ends_here = key.strip() in declared and not any(k.startswith(f"{key}:") for k in declared)
+        if ends_here or not (dialect.python or dialect.quote) or (yield from source.peek()) != ":":
+            return key
+        run = key + (yield from source.take(_KEY_WITH_COLONS))
+        head, _, rest = run.rpartition(":")
+        if (yield from source.peek()) == "=":
+            key = run if dialect.python else key
+        elif dialect.quote:
+            # In `at:12:30`, the second colon is more likely part of a value that lost its quotes.
+            is_literal = rest.strip() in _CONSTANTS or _NUMBER.fullmatch(rest.strip())
+            if not rest.strip() or (is_literal and not head.rpartition(":")[2].isdecimal()):
+                key = head
+        source.seek(start + len(key))
         return key
 
     def _string(self, sink: Sink, siblings: tuple[str, ...], *, delimited: bool) -> Reading[None]:
@@ -211,7 +258,7 @@ class ValueReader:
         if self._dialect.quote and (not text or (yield from source.run(SPACE)) not in ",}]"):
             if not text or not (yield from source.match(self._dialect.closers)):
                 source.seek(start)
-                return self._retyped((yield from self._unopened_string()), schema)
+                return self._unquoted((yield from self._unopened_string()), schema)
         only_text = "string" in schema.types and not {"number", "integer"} & schema.types
         if only_text and (word.isdecimal() or (text and text != "null")):
             if not (word in _CONSTANTS and "boolean" in schema.types):
@@ -252,6 +299,12 @@ class ValueReader:
 
     def _retyped(self, text: str, schema: Schema) -> str:
         return as_declared(text, schema, self._note, self._depth)
+
+    def _unquoted(self, text: str, schema: Schema) -> str:
+        value = self._retyped(text, schema)
+        if value.startswith('"') and not schema.allows("string") and text not in _CONSTANTS:
+            self._note(NOT_A_LITERAL)
+        return value
 
     def _foreign(self) -> None:
         """A spelling that is Python's own, and a slip anywhere else."""
@@ -309,6 +362,16 @@ def as_declared(text: str, schema: Schema, note: Note, depth: int = 0) -> str:
     if not schema.allows("string") and (typed := _literal(text, schema, note, depth)):
         note("wrong-type")
         return typed
+    return _as_string(text, schema, note)
+
+
+def _as_string(text: str, schema: Schema, note: Note) -> str:
+    """An enum's member that differs only in letter case gets its declared spelling."""
+    if (listed := schema.enum_strings) and text not in listed:
+        alike = [member for member in listed if member.casefold() == text.casefold()]
+        if len(alike) == 1:
+            note("wrong-case-value")
+            text = alike[0]
     return f'"{escape(text)}"'
 
 
@@ -319,9 +382,10 @@ def as_untyped(text: str, schema: Schema, note: Note) -> str:
     if schema.types != {"string"} and text == text.strip():
         slips: list[str] = []
         typed = _literal(text, schema, slips.append, 0)
-        if typed and not slips and schema.violation(json.loads(typed)) is None:
+        # A key that the schema forbids has no type to go by.
+        if typed and not slips and not (schema.options and schema.violations(json.loads(typed))):
             return typed
-    return f'"{escape(text)}"'
+    return _as_string(text, schema, note)
 
 
 def as_json(text: str, schema: Schema, note: Note) -> str:
@@ -334,4 +398,6 @@ def as_json(text: str, schema: Schema, note: Note) -> str:
             pass
     if typed is None and "string" not in schema.types:
         typed = _literal(text, Schema(), note, 0)
-    return typed or f'"{escape(text)}"'
+    if typed is None and text.strip() and not schema.allows("string"):
+        note(NOT_A_LITERAL)
+    return typed or _as_string(text, schema, note)

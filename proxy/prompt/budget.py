@@ -14,9 +14,9 @@ from functools import lru_cache
 
 from proxy.formats import Format
 from proxy.prompt.builder import PromptBuilder
+from proxy.prompt.history import add_paragraph, as_aside
 from proxy.request import Message, Request, leading_system
 from proxy.tools import Tool
-from proxy.vocabulary import any_of
 
 _STUB_WORDS = (20, 14, 10, 7)
 _LINE_WORDS = (*_STUB_WORDS, 5, 3, 0)
@@ -37,7 +37,7 @@ class ToolBudget:
         self._builder = builder
         self._count = lru_cache(maxsize=32)(count)
         self._prompt_size = lru_cache(maxsize=32)(lambda listed: count(self._prompt(listed)))
-        self._closers = any_of(closer.strip() for closer in format.reasoning.closers)
+        self._format = format
 
     def applied(self, request: Request, reached: Iterable[str]) -> tuple[Request, list[Tool]]:
         """The request as it is rendered, and the tools that no message's content defines.
@@ -67,8 +67,7 @@ class ToolBudget:
 
     def definition(self, tool: Tool) -> str:
         """One line, in which nothing can end a reasoning block."""
-        line = _LABEL + json.dumps(tool.definition, ensure_ascii=False)
-        return self._closers.sub(lambda found: f"\\u{ord(found[0][0]):04x}{found[0][1:]}", line)
+        return as_aside(_LABEL + json.dumps(tool.definition, ensure_ascii=False), self._format)
 
     def missing(self, tools: list[Tool], prompt: str) -> frozenset[str]:
         """The names of those that the prompt does not define, in reasoning either."""
@@ -113,12 +112,7 @@ class ToolBudget:
     ) -> None:
         for name in names:
             if tool := unseen.pop(name, None):
-                line = self.definition(tool)
-                if messages and messages[-1].role != "assistant":
-                    last = messages.pop()
-                    messages.append(replace(last, content=f"{last.content}\n\n{line}"))
-                else:
-                    messages.append(Message("user", line))
+                add_paragraph(messages, self.definition(tool))
 
 
 def _summary(tool: Tool, words: int) -> str:

@@ -31,6 +31,21 @@ def split_reasoning(message: Message, format: Format) -> Message:
     return message
 
 
+def add_paragraph(messages: list[Message], text: str) -> None:
+    """Put the server's own words at the end of the last message, where the cached prefix holds."""
+    if messages and messages[-1].role != "assistant":
+        messages[-1] = replace(messages[-1], content=f"{messages[-1].content}\n\n{text}")
+    else:
+        messages.append(Message("user", text))
+
+
+def as_aside(text: str, format: Format) -> str:
+    """`text` in a spelling that cannot end a reasoning block."""
+    for closer in (closer.strip() for closer in format.reasoning.closers):
+        text = text.replace(closer, f"\\u{ord(closer[0]):04x}{closer[1:]}")
+    return text
+
+
 def arrange(
     messages: tuple[Message, ...], tools: tuple[Tool, ...], format: Format, quirks: Quirks
 ) -> list[Message]:

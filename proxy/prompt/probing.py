@@ -98,6 +98,10 @@ class _Prober:
             *([written] if has_role else []),
             written | {"native_results": False},
         )
+        as_user = (USER, _CALLING, Message("user", RESULTS[0].content))
+        if self._render(_ROUND, {}) == self._render(as_user, {}):
+            # The model would take the result for something that the user said.
+            self._quirks = replace(self._quirks, native_results=False)
         both = (USER, Message("assistant", calls=CALLS), *RESULTS)
         self._flag("parallel_calls", both, ["probe-first", "probe-second", *_texts(*RESULTS)])
         self._reasoning(shown)

@@ -30,7 +30,7 @@ class Shared:
 
     @cached_property
     def landmarks(self) -> frozenset[int]:
-        """The tokens before which a tool's definition may be brought in."""
+        """The tokens before which a note or a tool's definition may be brought in."""
         closers = [closer.strip() for closer in self.format.reasoning.closers]
         controls = self.vocabulary.controls.items()
         return self.vocabulary.stops | {

@@ -8,11 +8,13 @@ from proxy.formats import Format
 from proxy.parsing.scanner import PROMPT_END
 from proxy.prompt.budget import ToolBudget
 from proxy.prompt.builder import PromptBuilder
+from proxy.prompt.history import add_paragraph, as_aside
 from proxy.prompt.template import Template
 from proxy.request import Request
 from proxy.settings import Settings
 from proxy.tools import Tool
 from proxy.turn.recall import Recall
+from proxy.turn.roles import role_tokens
 from proxy.vocabulary import Markup, Plain, Prompt, Vocabulary
 
 
@@ -36,6 +38,7 @@ class Prompter:
     ) -> None:
         self.recall = Recall(format, vocabulary)
         self._builder = PromptBuilder(template, format, vocabulary.controls)
+        self.role_tokens = role_tokens(self._builder, format, vocabulary)
         self._format = format
         self._vocabulary = vocabulary
         self._thinking = settings.thinking
@@ -48,13 +51,16 @@ class Prompter:
     def count(self, text: str) -> int:
         return len(self._vocabulary.split(text, True))
 
-    def render(self, request: Request, reached: tuple[str, ...] = ()) -> Rendered:
-        """`reached` are the tools whose definitions go at the end of the last message."""
+    def render(
+        self, request: Request, reached: tuple[str, ...] = (), notes: tuple[str, ...] = ()
+    ) -> Rendered:
+        """The `notes`, and the definitions of the tools `reached`, end the last message."""
         thinking = self._thinking if request.thinking is None else request.thinking
+        messages = self.recall.restored(request.messages)
+        for note in notes:
+            add_paragraph(messages, note)
         request = replace(
-            request,
-            messages=self.recall.with_reasoning(request.messages),
-            thinking=False if request.prefill else thinking,
+            request, messages=tuple(messages), thinking=False if request.prefill else thinking
         )
         tools = request.tools
         indexed: list[Tool] = []
@@ -71,10 +77,13 @@ class Prompter:
         unseen = self._budget.missing(indexed, prompt.text) if self._budget else frozenset()
         return Rendered(written.text, prompt.text, vocabulary.encode(prompt), unseen)
 
-    def definition(self, tool: Tool) -> Written:
-        """An unseen tool's definition, as plain text within the model's turn."""
+    def definition(self, tool: Tool) -> str:
         assert self._budget
-        text = self._budget.definition(tool)
+        return self._budget.definition(tool)
+
+    def aside(self, text: str) -> Written:
+        """A note or a definition, as plain text within the model's turn."""
+        text = as_aside(text, self._format)
         vocabulary = self._vocabulary.knowing(text)
         return Written(vocabulary.encode(Prompt((Plain(text),)), continues=True), text)
 

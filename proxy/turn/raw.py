@@ -28,12 +28,12 @@ async def complete(shared: Shared, prepared: Prepared) -> AsyncGenerator[list[Tu
                 if isinstance(output, Started):
                     usage.cached_tokens, usage.diverged_at = output.cached, output.known
                 elif isinstance(output, Ended):
-                    usage.passes = output.passes
                     if output.counted:
                         usage.cached_tokens, usage.completion_tokens = output.counted
                     reason = "stop" if stops.found else output.reason
                 elif not stops.found:
                     usage.completion_tokens += 1
+                    usage.passes = output.passes
                     events += [*shared.scored(output), Text(stops.feed(output.text))]
             yield events
             if stops.found:

@@ -14,7 +14,7 @@ from typing import Any
 from proxy.events import Reasoning, Text, ToolCall
 from proxy.formats import Format
 from proxy.parsing.scanner import PROMPT_END, Scanner
-from proxy.prompt.history import split_reasoning
+from proxy.prompt.history import add_paragraph, split_reasoning
 from proxy.request import Message, Request
 from proxy.tools import Tool
 from proxy.vocabulary import Generated, Markup, Prompt, Segment, Vocabulary, any_of
@@ -37,6 +37,8 @@ class _Turn:
     """Without the definitions that were brought into it."""
     place: bytes
     """Stands for the turn and the messages before it."""
+    notes: tuple[str, ...]
+    """What the server added to the message before it."""
 
 
 def _meaning(content: str, calls: list[tuple[str, dict[str, Any]]]) -> str:
@@ -65,7 +67,14 @@ class Recall:
         self._tokens = 0
         self._lock = threading.Lock()
 
-    def remember(self, request: Request, rendered: str, generated: Generated, parsed: str) -> None:
+    def remember(
+        self,
+        request: Request,
+        rendered: str,
+        generated: Generated,
+        parsed: str,
+        notes: tuple[str, ...],
+    ) -> None:
         """`rendered` is the prompt as the template wrote it, and `parsed` what the parser read."""
         meaning, sent = self._read(rendered, parsed, request.tools)
         whole = sent
@@ -75,7 +84,9 @@ class Recall:
         for text in (*map(_meaning_of, self._split(request.messages)), meaning):
             place.update(text.encode())
         digest = hashlib.sha256(_encoded(rendered[:stem])).digest()
-        turn = _Turn(stem, digest, rendered[stem:], generated, meaning, whole, sent, place.digest())
+        turn = _Turn(
+            stem, digest, rendered[stem:], generated, meaning, whole, sent, place.digest(), notes
+        )
         with self._lock:
             replaced = self._turns.pop((digest, meaning), None)
             self._turns[digest, meaning] = turn
@@ -85,20 +96,27 @@ class Recall:
             while self._tokens > _MAX_TOKENS or len(self._turns) > _MAX_TURNS:
                 self._tokens -= len(self._turns.popitem(last=False)[1].generated.tokens)
 
-    def with_reasoning(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
-        """Give back the reasoning that the client dropped, or has only as it was sent.
-
-        The template decides whether it is shown.
+    def restored(self, messages: tuple[Message, ...]) -> list[Message]:
+        """Give back the notes that the client never saw, and the reasoning that it dropped or has
+        only as it was sent. The template decides whether reasoning is shown.
         """
         with self._lock:
-            known = {turn.place: turn for turn in self._turns.values() if turn.reasoning}
-        place, result = hashlib.sha256(), self._split(messages)
-        for index, message in enumerate(result if known else ()):
+            known = {
+                turn.place: turn for turn in self._turns.values() if turn.reasoning or turn.notes
+            }
+        if not known:
+            return self._split(messages)
+        place = hashlib.sha256()
+        result: list[Message] = []
+        for message in self._split(messages):
             place.update(_meaning_of(message).encode())
-            turn = known.get(place.digest()) if message.role == "assistant" else None
-            if turn and message.reasoning.strip() in {"", turn.sent_reasoning} - {turn.reasoning}:
-                result[index] = replace(message, reasoning=turn.reasoning)
-        return tuple(result)
+            if turn := known.get(place.digest()) if message.role == "assistant" else None:
+                for note in turn.notes:
+                    add_paragraph(result, note)
+                if message.reasoning.strip() in {"", turn.sent_reasoning} - {turn.reasoning}:
+                    message = replace(message, reasoning=turn.reasoning or message.reasoning)
+            result.append(message)
+        return result
 
     def with_own_tokens(self, prompt: Prompt, tools: tuple[Tool, ...]) -> Prompt:
         with self._lock:

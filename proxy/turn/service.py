@@ -10,7 +10,7 @@ from proxy.constraint.plan import Demand
 from proxy.drivers import Driver
 from proxy.errors import ContextOverflowError, RequestError
 from proxy.files import read_text
-from proxy.formats import load_format
+from proxy.formats import Format, load_format
 from proxy.formats.rules import is_tag
 from proxy.prompt.detection import Detection, detect
 from proxy.prompt.template import FALLBACK, Template
@@ -27,7 +27,8 @@ _log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, driver: Driver, settings: Settings) -> None:
+    def __init__(self, driver: Driver, settings: Settings, format: Format | None = None) -> None:
+        """A `format` takes the place of the settings' own, and of detection."""
         self.info = info = driver.info
         self.settings = settings
         source, origin = info.template or FALLBACK, f"the chat template of {info.name}"
@@ -37,8 +38,8 @@ class Service:
             _log.warning("the model has no chat template, so ChatML is used; see --chat-template")
         plain = info.vocabulary.knowing(source)
         template = Template(source, plain.spell(plain.bos), plain.spell(plain.eos), origin)
-        if settings.format:
-            self.detection = Detection(load_format(settings.format), "given by --format")
+        if given := format or (settings.format and load_format(settings.format)):
+            self.detection = Detection(given, "given by --format")
         else:
             self.detection = detect(template, plain.controls | plain.added)
         self.format = format = self.detection.format
@@ -52,6 +53,8 @@ class Service:
 
     def prepare(self, request: Request) -> Prepared:
         """Everything that can refuse a request happens here, before any answer begins."""
+        if self.settings.strict_tools:
+            request = replace(request, tools=tuple(replace(t, strict=True) for t in request.tools))
         prompt, prefill = self.prompter.render(request), request.prefill
         if prefill:
             format = self.format
@@ -61,7 +64,7 @@ class Service:
         prepared = self._prepared(request, prompt, len(pieces))
         tools, required = request.callable_tools, request.tool_choice == "required"
         answer = None if required else request.answer_schema
-        asked = required or request.allowed_tools or any(t.strict or t.grammar for t in tools)
+        asked = required or request.allowed_tools or any(tool.must_be_valid for tool in tools)
         constraint = None
         if answer or (tools and (self.settings.constrain or asked)):
             constraint = self._shared.enforcer.compile(Demand(tools, answer, request.one_call))

@@ -9,12 +9,12 @@ from proxy.turn.context import Shared, pieces_of
 
 
 class Transcript:
-    """It may have an aside: text within the turn that the model reads and the parser does not."""
+    """Owns the turn's pieces, and its asides: text that the model reads and the parser does not."""
 
     def __init__(self, shared: Shared, prefill: Iterable[Piece]) -> None:
         self.pieces = list(prefill)
-        self.aside = Written([], "")
-        self._aside_at = 0
+        self.asides: dict[int, Written] = {}
+        """By their position in the text, which always lies between two pieces."""
         self._shared = shared
 
     @property
@@ -24,17 +24,27 @@ class Transcript:
     @property
     def text_as_read(self) -> str:
         text = self.text
-        return text[: self._aside_at] + self.aside.text + text[self._aside_at :]
+        for position, aside in sorted(self.asides.items(), reverse=True):
+            text = text[:position] + aside.text + text[position:]
+        return text
+
+    @property
+    def aside_tokens(self) -> int:
+        return sum(len(aside.tokens) for aside in self.asides.values())
 
     async def written(self) -> Written:
-        """Without the aside."""
+        """Without the asides."""
         return Written(await self._tokens(self.pieces), self.text)
 
     async def as_read(self) -> Written:
-        """With the aside."""
-        count = self._whole_pieces(self._aside_at)
-        before, after = [await self._tokens(p) for p in (self.pieces[:count], self.pieces[count:])]
-        return Written(before + self.aside.tokens + after, self.text_as_read)
+        """With the asides."""
+        tokens: list[int] = []
+        start = 0
+        for position, aside in sorted(self.asides.items()):
+            end = self._whole_pieces(position)
+            tokens += await self._tokens(self.pieces[start:end]) + aside.tokens
+            start = end
+        return Written(tokens + await self._tokens(self.pieces[start:]), self.text_as_read)
 
     async def cut(self, position: int, inserted: str) -> list[Piece]:
         """Put `inserted` in place of all from `position` on. Returns the pieces that this drops."""
@@ -42,22 +52,24 @@ class Transcript:
         kept, dropped = self.pieces[:count], self.pieces[count:]
         rest = self.text[len(_text(kept)) : position] + inserted
         self.pieces = kept + await self._pieces(rest)
-        if position < self._aside_at:
-            self.aside, self._aside_at = Written([], ""), 0
+        self.asides = {at: aside for at, aside in self.asides.items() if at <= position}
         return dropped
 
-    async def add_aside(self, position: int, paragraph: Written) -> None:
-        """Later paragraphs follow the first, whatever their `position`."""
-        if not self.aside.text:
-            await self._part_at(position)
-            self._aside_at = position
-        before = self.text[: self._aside_at] + self.aside.text
+    async def add_paragraph(self, position: int, paragraph: Written) -> None:
+        """An aside that is set apart from the text before it, and from earlier ones at that place."""
+        await self._part_at(position)
+        earlier = self.asides.get(position, Written([], ""))
+        before = self.text[:position] + earlier.text
         gap = "\n\n"[len(before) - len(before.rstrip("\n")) :]
         end = "\n" * before.endswith("\n")
-        self.aside = Written(
-            self.aside.tokens + await self._split(gap) + paragraph.tokens + await self._split(end),
-            self.aside.text + gap + paragraph.text + end,
+        aside = Written(
+            earlier.tokens + await self._split(gap) + paragraph.tokens + await self._split(end),
+            earlier.text + gap + paragraph.text + end,
         )
+        self.asides = self.asides | {position: aside}
+
+    def add_lead_in(self, lead_in: Written) -> None:
+        self.asides = self.asides | {len(self.text): lead_in}
 
     async def _part_at(self, position: int) -> None:
         """Split the token that lies across `position`, if there is one."""

@@ -69,6 +69,7 @@ def test_raw_completions_keep_control_tokens(client):
 def test_a_model_that_never_learned_tools_makes_only_valid_calls(client):
     finished = 0
     for seed, body in enumerate(short_calls()):
+        body["tools"][0]["function"]["strict"] = True
         answer = ask(client, **body | {"temperature": 1, "seed": seed, "tool_choice": "required"})
         assert not answer.choices[0].message.content
         for call in answer.choices[0].message.tool_calls or ():

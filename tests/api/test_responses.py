@@ -141,7 +141,7 @@ def test_a_custom_tools_input_comes_back_as_written(format, control):
 def test_a_custom_tools_grammar_is_enforced(format, syntax, definition, allowed):
     served = Served(write_calls(load_format(format), [("edit", {"input": "zzz"})]), format=format)
     assert (
-        respond(served, tools=[custom(syntax, definition)], parallel_tool_calls=False)["output"][0][
+        respond(served, tools=[custom(syntax, definition)], tool_choice="required")["output"][0][
             "input"
         ]
         in allowed

@@ -135,3 +135,19 @@ def test_a_cuda_build_without_its_driver_says_what_is_missing(tiny, tmp_path):
     serve = [sys.executable, "-m", "proxy", "serve", tiny, "--port", "0"]
     done = subprocess.run(serve, env=variables, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr.count("\n"), "--gpus all" in done.stderr) == (1, 1, True)
+
+
+def test_parse_runs_cases_under_the_constraint_and_names_one_that_is_refused(command, tmp_path):
+    def case(id, schema, **more):
+        parameters = {"properties": {"n": schema}}
+        tools = [{"name": "t", "strict": True, "parameters": parameters}]
+        output = '<tool_call>{"name": "t", "arguments": {"n": 9}}</tool_call>'
+        return json.dumps({"id": id, "format": "hermes", "tools": tools, "output": output} | more)
+
+    file = tmp_path / "cases.jsonl"
+    file.write_text(case("told", {"maximum": 5}, second_choice="No."))
+    status, printed = command("parse", "--cases", file, "--constrain")
+    assert (status, json.loads(printed)["content"]) == (0, "No.")
+    file.write_text(case("empty", {"enum": []}))
+    status, printed = command("parse", "--cases", file, "--constrain")
+    assert (status, "case 'empty': tool 't': no value can fit" in printed) == (1, True)

@@ -1,19 +1,23 @@
 """The constraint in every format, with markers as control tokens and as plain text."""
 
+from dataclasses import replace
+from functools import cache
+
 import numpy as np
 import pytest
 
 from proxy.api.toolset import Toolset
 from proxy.constraint.guide import GuideCompiler
-from proxy.constraint.plan import Demand, Plan, Written
-from proxy.drivers import Ended, Job, Piece
+from proxy.constraint.plan import Demand, Masking, Plan, Written
+from proxy.drivers import Job
 from proxy.drivers.llama.generation import Generation
 from proxy.formats import load_format
 from proxy.parsing.scanner import Scanner
 from proxy.request import Sampling
 from proxy.tools import read_tools
 from tests.scripted import vocabulary_for, wandering
-from tests.support import FORMATS, NOW, cases, client_requests, parse, tool
+from tests.serving import Served
+from tests.support import FORMATS, NOW, cases, client_requests, is_valid, tool
 
 both = pytest.mark.parametrize("control", [True, False], ids=["control", "plain"])
 each_format = pytest.mark.parametrize("format", FORMATS)
@@ -49,32 +53,33 @@ TOOLS = read_tools(
 )
 
 
-def guide_for(format, words, tools, prompt_end="", **plan):
-    compiler = GuideCompiler(words, format)
-    plan = Plan(compiler.compile(Demand(tools)), **plan)
+compiler_for = cache(GuideCompiler)
+
+
+def guide_for(format, words, tools, prompt_end="", masking=Masking.VALUES, **plan):
+    compiler = compiler_for(words, format)
+    plan = Plan(Demand(tools), masking=masking, **plan)
     return compiler.restraint(plan, lambda: Scanner(format, tools, prompt_end), Written([], ""))
 
 
 @both
 @each_format
-def test_random_logits_give_only_valid_calls(format, control):
-    words, loaded, finished = vocabulary_for(format, control), load_format(format), 0
-    schemas = {tool.name: tool.schema for tool in TOOLS}
-    for seed in range(8):
-        guide = guide_for(loaded, words, TOOLS, required=True, reasoning_budget=5)
-        job = Job([0], Sampling(temperature=1, seed=seed), 400, guide=guide)
-        generation, logits = (
-            Generation(job, words, None),
-            wandering(words, np.random.default_rng(seed)),
+def test_strict_calls_from_random_logits_are_valid(format, control):
+    served, finished = Served(None, format=format, control=control, strict_tools=True), 0
+    declared = [each.definition for each in TOOLS]
+    schemas = {each.name: each.parameters for each in TOOLS}
+    for seed in range(6):
+        result = served.chat(
+            tools=declared,
+            tool_choice="required",
+            parallel_tool_calls=False,
+            reasoning_budget=5,
+            temperature=1,
+            seed=seed,
+            max_tokens=400,
         )
-        while not generation.ended and not guide._called:
-            generation.advance([logits()], [])
-        text = "".join(piece.text for piece in generation.outputs if isinstance(piece, Piece))
-        stopped = Ended("stop", generation.passes) in generation.outputs
-        result = parse(format, text, TOOLS, finish="stop" if stopped else "length")
-        assert result["calls"] or not stopped, text
-        for name, arguments in result["calls"]:
-            assert schemas[name].violation(arguments) is None, text
+        assert result["calls"] or result["finish"] == "length", result
+        assert all(is_valid(schemas[name], arguments) for name, arguments in result["calls"])
         finished += bool(result["calls"])
     assert finished >= 3
 
@@ -106,7 +111,9 @@ def test_clean_output_is_never_overruled(format, control):
         ):
             continue
         for required in {False, bool(calls) and not case.parse().content.strip()}:
-            guide = guide_for(case.format, words, case.tools, case.prompt_end, required=required)
+            guide = guide_for(
+                case.format, words, case.tools, case.prompt_end, Masking.NAME, required=required
+            )
             assert overruled(guide, words, case.output) is None, (case.id, required)
     assert own
 
@@ -120,7 +127,8 @@ def test_every_real_clients_tools_compile_and_hold(format):
         toolset.add(request["body"].get("tools"))
         tools |= {repr(tool): tool for tool in toolset.tools}
         if toolset.tools:
-            relaxed = compiler.compile(Demand(read_tools(toolset.tools))).relaxed
+            strict = tuple(replace(each, strict=True) for each in read_tools(toolset.tools))
+            relaxed = compiler.compile(Demand(strict)).relaxed
             assert {place.keyword for place in relaxed} <= {"minLength", "maxLength", "pattern"}, (
                 name
             )

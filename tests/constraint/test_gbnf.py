@@ -7,7 +7,7 @@ from llama_cpp import llama_cpp as api
 
 from proxy.api.toolset import Toolset
 from proxy.constraint.gbnf import Grammar
-from proxy.constraint.plan import Demand
+from proxy.constraint.plan import Demand, Masking
 from proxy.drivers.llama.binding import Model
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
@@ -45,7 +45,7 @@ def accepts(tiny):
 @pytest.mark.parametrize("name", FORMATS)
 def test_valid_calls_pass_and_invalid_ones_do_not(accepts, name):
     format = load_format(name)
-    grammar = Grammar(format, Demand(TOOLS)).text(thinking=False, may_think=True)
+    grammar = Grammar(format, Demand(TOOLS)).text(Masking.VALUES, thinking=False, may_think=True)
     valid = [
         ("find", {"n": 9, "deep": True, "q": "é"}),
         ("note", {"text": 'a <b> "c"\n\\'}),
@@ -66,13 +66,30 @@ def test_valid_calls_pass_and_invalid_ones_do_not(accepts, name):
         assert not accepts(grammar, write_calls(format, [call])), call
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_looser_grammars_leave_values_to_the_model(accepts, name):
+    format = load_format(name)
+    grammar = Grammar(format, Demand(TOOLS))
+    name_only, keys = (
+        grammar.text(masking, thinking=False, may_think=False)
+        for masking in (Masking.NAME, Masking.KEYS)
+    )
+    breaking = write_calls(format, [("find", {"q": "far too long", "n": 12.75})])
+    assert accepts(keys, breaking)
+    assert accepts(name_only, breaking.replace("12.75", "2 * math.pi"))
+    assert not accepts(keys, write_calls(format, [("find", {"q": "a"})]))
+    assert not any(
+        accepts(name_only, text) for text in ("Hello.", write_calls(format, [("other", {})]))
+    )
+
+
 def test_what_the_templates_write_passes(accepts):
     for case in (case for case in cases("clean") if case.kind in ("one-call", "source-code")):
         parsed = case.parse()
         if not parsed.content.strip() and not parsed.repairs:
             thinking = case.format.opens_reasoning(case.prompt_end)
             grammar = Grammar(case.format, Demand(case.tools)).text(
-                thinking=thinking, may_think=True
+                Masking.VALUES, thinking=thinking, may_think=True
             )
             assert accepts(grammar, case.output), case.id
 
@@ -92,7 +109,7 @@ def test_many_keys_and_real_clients_tools(accepts, name):
         toolset.add([*wide, *request["body"].get("tools", ())])
         assert accepts(
             Grammar(format, Demand(read_tools(toolset.tools))).text(
-                thinking=False, may_think=False
+                Masking.VALUES, thinking=False, may_think=False
             ),
             calls,
         )

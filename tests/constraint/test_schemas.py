@@ -2,13 +2,14 @@ import json
 
 import pytest
 
+from proxy.constraint.compiler import Scope
 from proxy.constraint.guide import GuideCompiler
 from proxy.constraint.plan import Demand
 from proxy.errors import RequestError
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
 from proxy.tools import Tool
-from tests.constraint.test_every_format import guide_for, overruled
+from tests.constraint.test_every_format import compiler_for, guide_for, overruled
 from tests.scripted import vocabulary_for
 
 TREE = {
@@ -29,6 +30,32 @@ KINDS = {
     ),
     "length": ({"type": "string", "minLength": 2, "maxLength": 524288}, "ab", "a"),
     "date": ({"type": "string", "format": "date"}, "2026-01-31", "31.1.2026"),
+    "leap-day": ({"type": "string", "format": "date"}, "2028-02-29", "2100-02-29"),
+    "date-time": (
+        {"type": "string", "format": "date-time"},
+        "2027-06-30T08:15:00Z",
+        "2027-06-30T08:15",
+    ),
+    "uri": ({"type": "string", "format": "uri"}, "https://a.example/b?c=d", "no scheme"),
+    "ipv6": ({"type": "string", "format": "ipv6"}, "fe80::1", "fe80::1::2"),
+    "nullable": ({"type": "int", "nullable": True}, None, "x"),
+    "draft-4": ({"type": "integer", "minimum": 5, "exclusiveMinimum": True}, 6, 5),
+    "string-or-null": ({"type": ["string", "null"], "minLength": 8}, None, "short"),
+    "string-or-number": ({"type": ["string", "number"], "pattern": "^[0-9]+ kg$"}, 7.5, "7 lb"),
+    "odd-keys": (
+        {"type": "object", "additionalProperties": {"type": "integer"}},
+        {"Due date": 1, "src/app.py": 2, "og:title": 3},
+        {"Due date": "b"},
+    ),
+    "key-patterns": (
+        {
+            "type": "object",
+            "patternProperties": {"^n_": {"type": "integer"}},
+            "additionalProperties": False,
+        },
+        {"n_a": 1},
+        {"m_a": 1},
+    ),
     "union": ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, None, "x"),
     "recursion": (
         {"$ref": "#/$defs/tree"},
@@ -55,8 +82,11 @@ def one(schema, **more):
 
 
 def refuses(format, tool, text):
+    """Whether the grammar does, which is what decides under the mask."""
     words = vocabulary_for(format, True)
-    return overruled(guide_for(load_format(format), words, (tool,)), words, text) is not None
+    constraint = compiler_for(words, load_format(format)).compile(Demand((tool,)))
+    matcher, tokens = constraint.matcher(Scope.AFTER_REASONING), words.split(text, True)
+    return matcher.try_consume_tokens(tokens) < len(tokens) or not matcher.is_accepting()
 
 
 def written(format, **arguments):
@@ -89,21 +119,45 @@ def test_a_marker_that_is_a_control_token_stays_one():
 ODD = {
     "pattern": {"type": "string", "pattern": "^(?!x)"},
     "uniqueItems": {"type": "array", "uniqueItems": True},
-    "$ref": {"$ref": "https://schemas.invalid/thing.json"},
     "not": {"not": {"type": "string"}},
 }
 
 
 @pytest.mark.parametrize("keyword", ODD)
-def test_an_odd_keyword_is_relaxed_at_its_place_or_refused_if_strict(keyword):
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_odd_keyword_is_relaxed_at_its_place(keyword, strict):
     compiler = GuideCompiler(vocabulary_for("hermes", True), load_format("hermes"))
-    (relaxed,) = compiler.compile(Demand((one(ODD[keyword]),))).relaxed
+    (relaxed,) = compiler.compile(Demand((one(ODD[keyword], strict=strict),))).relaxed
     assert (relaxed.keyword, relaxed.path) == (keyword, "$.v")
     assert refuses("hermes", one(ODD[keyword]), written("hermes", w=1))
+
+
+@pytest.mark.parametrize(
+    ("schema", "named"),
+    [
+        ({"$ref": "https://schemas.invalid/thing.json"}, "'$ref' at $.v cannot be validated"),
+        ({"type": "string", "pattern": "("}, "'pattern' at $.v cannot be validated"),
+        ({"type": "array", "items": {"type": "integer", "enum": ["1"]}}, "fit the schema at $.v[]"),
+        (
+            {"type": "integer", "exclusiveMinimum": 1, "exclusiveMaximum": 2},
+            "fit the schema at $.v",
+        ),
+        (False, "fit the schema at $.v"),
+    ],
+)
+def test_what_no_call_can_be_valid_for_is_reported_or_refused_if_strict(schema, named):
+    compiler = GuideCompiler(vocabulary_for("hermes", True), load_format("hermes"))
+    (defect,) = compiler.compile(Demand((one(schema),))).defects
     with pytest.raises(RequestError) as refusal:
-        compiler.compile(Demand((one(ODD[keyword], strict=True),)))
-    assert "'t'" in str(refusal.value)
-    assert repr(keyword) in str(refusal.value)
+        compiler.compile(Demand((one(schema, strict=True),)))
+    assert all("'t'" in text and named in text for text in (defect, str(refusal.value)))
+
+
+@pytest.mark.parametrize("format", ["qwen3-coder", "glm", "gemma4", "lfm2", "minimax-m3"])
+def test_an_undeclared_parameter_may_have_any_name(format):
+    tool = Tool("t", "", {"type": "object", "additionalProperties": {"type": "string"}})
+    text = written(format, **{"Due date": "1", "src/app.py": "2", "og:title": "3"})
+    assert not refuses(format, tool, text)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from array import array
 
 import numpy as np
 
-from proxy.drivers import Ended, Job, Piece, Started
+from proxy.drivers import Job, Piece, Started
 from proxy.drivers.llama.cache import Cache
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.disk import DiskStore
@@ -125,7 +125,7 @@ class Running:
 
     @property
     def passes(self):
-        return next(output.passes for output in self.outputs if isinstance(output, Ended))
+        return max(output.passes for output in self.outputs if isinstance(output, Piece))
 
 
 class Rig:

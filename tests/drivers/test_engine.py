@@ -1,15 +1,19 @@
 """llama.cpp itself, on each kind of model: logits after any reuse match those of a cold run."""
 
 import asyncio
-from contextlib import closing, contextmanager
+import json
+from contextlib import aclosing, closing, contextmanager
 
 import numpy as np
 import pytest
 
-from proxy.drivers import Job, Piece
+from proxy.bench.local import ask
+from proxy.drivers import Job, Piece, Started
 from proxy.drivers.llama.loading import load_engine
 from proxy.request import Sampling
 from proxy.settings import Settings
+from proxy.turn.service import Service
+from tests.support import is_valid, tool
 from tests.tiny import KINDS, write_model
 
 END = 258
@@ -90,3 +94,27 @@ def test_streams_at_once_do_not_mix(model):
         for prompt, (_, tokens, scores) in zip(prompts, asyncio.run(together(engine)), strict=True):
             expected = asyncio.run(generate(alone, prompt + tokens[:-1], 1))[2]
             assert np.abs(scores[-1] - expected).max() < 0.01
+
+
+def test_a_turn_that_goes_back_ends_in_a_valid_call_and_keeps_its_prefix(model):
+    declared = tool("pick", ["n"], n={"enum": [1, 2]}, on="boolean")
+    messages = [{"role": "user", "content": "Choose one. " * 40}]
+    body = {"messages": messages, "tools": [declared], "tool_choice": "required", "max_tokens": 300}
+    with engine_of(model, ctx_size=4096) as engine:
+        cached, generate = [], engine.generate
+
+        async def watched(job):
+            async with aclosing(generate(job)) as stream:
+                async for outputs in stream:
+                    cached.extend(o.cached for o in outputs if isinstance(o, Started))
+                    yield outputs
+
+        engine.generate = watched
+        service = Service(engine, Settings(strict_tools=True))
+        prompt = ask(service, body | {"max_tokens": 1}).usage["prompt_tokens"]
+        cached.clear()
+        answer = ask(service, body | {"temperature": 1, "seed": 0, "reasoning_budget": 0})
+    (call,) = answer.calls
+    assert is_valid(declared["function"]["parameters"], json.loads(call["function"]["arguments"]))
+    assert len(cached) > 1
+    assert min(cached) >= prompt - 24  # the last message's closing tags, and a checkpoint's margin

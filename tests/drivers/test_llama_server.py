@@ -71,6 +71,7 @@ def test_control_token_text_stays_text(client):
 
 def test_the_grammar_is_enforced(client):
     body = short_calls()[0] | {"tool_choice": "required", "parallel_tool_calls": False}
+    body["tools"][0]["function"]["strict"] = True
     (call,) = client.ask(body).calls
     assert (
         Schema(body["tools"][0]["function"]["parameters"]).violation(

@@ -12,7 +12,7 @@ from proxy.settings import Settings, Upstream
 from proxy.turn.service import Service
 from tests.drivers.mock_upstream import BOS, DIE, STALL, WORDS, MockUpstream
 from tests.serving import HELLO, eventually, frames, hermes, listening
-from tests.support import FIND, NOW
+from tests.support import FIND, NOW, tool
 
 each_kind = pytest.mark.parametrize("kind", ["llama-server", "vllm", "sglang"])
 ASK = {"messages": HELLO, "tools": [FIND]}
@@ -95,6 +95,57 @@ def test_an_invalid_call_is_generated_again_under_the_grammar(kind):
     )
     assert mock.spelled(mock.bodies[1]["prompt"]).endswith("assistant\nWell.\n")
     assert all('"<tool_call>"' in grammar_of(body) for body in mock.bodies[1:])
+
+
+PAY = tool("pay", ["amount"], amount={"enum": [100, 500]})
+STRICT_PAY = {"type": "function", "function": PAY["function"] | {"strict": True}}
+
+
+def arguments_of(answer):
+    return [call["function"]["arguments"] for call in answer.calls]
+
+
+@each_kind
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_no_grammar_decides_on_a_value(kind, choice):
+    expression = hermes("pay", amount=2500).replace("2500", "25 * 100")
+    mock = MockUpstream(kind, [expression], [hermes("pay", amount=2500)])
+    with in_front_of(mock) as client:
+        answer = client.ask(ASK | {"tools": [PAY], "tool_choice": choice})
+    assert arguments_of(answer) == ['{"amount": 2500}']
+    assert [repair["kind"] for repair in answer.extension["repairs"]] == [
+        "regenerated",
+        "invalid-call",
+    ]
+    assert not any("amount" in (grammar_of(body) or "") for body in mock.bodies)
+    assert "work out any expression" in mock.spelled(mock.bodies[1]["prompt"])
+
+
+@each_kind
+def test_a_strict_call_gets_the_whole_grammar_only_after_the_model_was_told(kind):
+    mock = MockUpstream(kind, *([hermes("pay", amount=amount)] for amount in (2500, 2500, 500)))
+    with in_front_of(mock) as client:
+        answer = client.ask(ASK | {"tools": [STRICT_PAY], "tool_choice": "required"})
+    assert arguments_of(answer) == ['{"amount": 500}']
+    assert ['"500"' in grammar_of(body) for body in mock.bodies] == [False, False, True]
+    assert "2500 is not one of" in mock.spelled(mock.bodies[1]["prompt"])
+    assert answer.extension["repairs"][-1]["kind"] == "overruled"
+
+
+def test_an_answer_with_rules_waits_until_it_is_valid():
+    mock = MockUpstream("vllm", *(['{"amount": ', f"{n}}}"] for n in (2500, 2500, 500)))
+    wanted = {"type": "json_schema", "json_schema": {"schema": PAY["function"]["parameters"]}}
+    with in_front_of(mock) as client:
+        assert client.ask({"messages": HELLO, "response_format": wanted}).text == '{"amount": 500}'
+    assert ['"500"' in grammar_of(body) for body in mock.bodies] == [False, False, True]
+
+
+@each_kind
+def test_a_role_token_and_a_stop_inside_reasoning_are_handled(kind):
+    mock = MockUpstream(kind, ["<think>Hm."], ["Hi.<|im_start|>user\n", "more"])
+    with in_front_of(mock) as client:
+        answer = client.ask(ASK)
+    assert (answer.reasoning, answer.text) == ("Hm.", "Hi.")
 
 
 def test_none_and_the_reasoning_budget_are_enforced():

@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from proxy.inspector import traces
 from proxy.settings import Access
-from tests.serving import Served, hermes, listening
+from tests.serving import Served, listening
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 FOREIGN = '[TOOL_CALLS]Find_Bird[ARGS]{"q": "tern"}'
@@ -47,14 +47,12 @@ def test_a_trace_shows_what_became_of_each_part():
 
 
 def test_an_overruled_token_is_located():
-    served = Served(hermes("gone"))
-    served.chat(max_tokens=40)
+    served = Served("Prose")
+    served.chat(max_tokens=1, tool_choice="required")
     trace = newest(served)
-    start, end, _ = trace["overruled"][0]
-    assert (start, "".join(span["text"] for span in trace["spans"])[start:end] != "g") == (
-        hermes("gone").index("gone"),
-        True,
-    )
+    ((start, end, detail),) = trace["overruled"]
+    written = "".join(span["text"] for span in trace["spans"])[start:end]
+    assert (start, f"chose 'P' and was held to {written!r}" in detail) == (0, True)
 
 
 @pytest.mark.parametrize(

@@ -100,3 +100,14 @@ def test_a_hostile_template_is_stopped(source, monkeypatch):
 def test_a_syntax_error_names_its_line():
     with pytest.raises(TemplateError, match=r"mine\.jinja:2: "):
         Template("fine\n{% if %}", origin="mine.jinja")
+
+
+def test_a_result_that_the_template_would_show_as_the_users_words_is_named_as_a_result():
+    source = (
+        "{{ tools | tojson }}{% for m in messages %}"
+        "<{{ 'user' if m.role == 'tool' else m.role }}>{{ m.content }}{% endfor %}"
+    )
+    call = Message("assistant", calls=(PastCall("a", "now", {}),))
+    history = (Message("user", "Time?"), call, Message("tool", "noon", call_id="a"))
+    prompt = PromptBuilder(Template(source), load_format("hermes")).build(Request(history))
+    assert "<user>The call to now is done and returned:\nnoon" in prompt.text

@@ -6,7 +6,7 @@ import pytest
 
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
-from tests.serving import Served, hermes
+from tests.serving import Served, frames, hermes
 from tests.support import FIND, FORMATS, tool
 
 TERN = ("find_bird", {"q": "tern"})
@@ -25,14 +25,9 @@ def test_a_valid_turn_is_left_alone():
     assert (result["calls"], result["repairs"], result["finish"]) == ([TERN], [], "tool_calls")
 
 
-def test_a_bad_value_is_overruled_and_reported():
-    result = Served(hermes("pick", n=3)).chat(tools=[PICK], parallel_tool_calls=False)
-    assert result["calls"][0] in [("pick", {"n": 1}), ("pick", {"n": 2})]
-    assert "overruled" in result["repairs"]
-
-
-def test_without_the_constraint_a_bad_call_is_passed_on_and_reported():
-    result = Served(hermes("pick", n=3), constrain=False).chat(tools=[PICK])
+@pytest.mark.parametrize("constrain", [True, False])
+def test_a_bad_call_is_passed_on_and_reported(constrain):
+    result = Served(hermes("pick", n=3), constrain=constrain).chat(tools=[PICK])
     assert (result["calls"], result["repairs"]) == ([("pick", {"n": 3})], ["invalid-call"])
 
 
@@ -55,9 +50,11 @@ def test_a_model_may_think_before_a_required_call(control):
 
 
 def test_a_named_tool_is_the_only_one_and_the_prompt_stays_the_same():
-    served = Served(CALL, CALL, CALL, "No.")
+    served = Served(CALL, hermes("now"), CALL, "No.")
     served.chat()
-    named = served.chat(tool_choice={"type": "function", "function": {"name": "now"}})
+    choice = {"type": "function", "function": {"name": "now"}}
+    served.chat(tool_choice=choice)
+    named = Served(CALL).chat(tool_choice=choice)
     served.chat(tool_choice="required")
     served.chat(tool_choice="none")
     assert [name for name, _ in named["calls"]] == ["now"]
@@ -185,6 +182,10 @@ def test_a_misnamed_required_key_is_taken_back(format):
 
 
 def test_a_streamed_call_with_a_misnamed_key_is_led_to_the_required_one():
-    served = Served(hermes("pick", count="2"), stream_arguments=True)
-    result = served.chat(tools=[tool("pick", ["n"], n={"enum": [1]})], parallel_tool_calls=False)
-    assert result["calls"][0][1].items() >= {("count", "2"), ("n", 1)}
+    served = Served(hermes("pick", count="2"), " 1}}\n</tool_call>", stream_arguments=True)
+    chunks = frames(served.ask(tools=[PICK], stream=True))
+    parts = [
+        call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", ())
+    ]
+    assert {part["index"] for part in parts} == {0}
+    assert "".join(part["function"]["arguments"] for part in parts) == '{"count": "2", "n": 1}'

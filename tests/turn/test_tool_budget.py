@@ -215,11 +215,9 @@ def test_real_thinking_templates_keep_the_prefix(name):
 
 
 def test_any_tool_is_valid_for_its_schema_in_all_three_apis():
-    served = Served(continuing(hermes("tool_5", value=6)), tool_budget=500)
+    served = Served(continuing(hermes("tool_5", value=6)), tool_budget=500, strict_tools=True)
     functions = [each["function"] for each in TOOLS]
-    assert served.chat(tools=TOOLS, parallel_tool_calls=False)["calls"] == [
-        ("tool_5", {"value": 5})
-    ]
+    assert served.chat(tools=TOOLS, tool_choice="required")["calls"] == [("tool_5", {"value": 5})]
     body = {
         "input": "a",
         "tools": functions,

@@ -21,7 +21,7 @@ class Generation:
     ) -> None:
         self.job = job
         self.tokens = array("i", job.tokens)
-        self.sampler = Sampler(job.sampling, job.tokens, banned)
+        self.sampler = Sampler(job.sampling, job.tokens, banned, job.generated)
         self.stops = vocabulary.stops | job.stops
         self.deliver = deliver
         self.outputs: list[Output] = []
@@ -72,7 +72,7 @@ class Generation:
         return piece.token
 
     def _append(self, piece: Piece, *, sampled: bool) -> None:
-        token = piece.token
+        token, piece.passes = piece.token, self.passes
         self.outputs.append(piece)
         if token in self.stops:
             return self._end("stop")
@@ -87,5 +87,5 @@ class Generation:
             self._end("length")
 
     def _end(self, reason: FinishReason) -> None:
-        self.outputs.append(Ended(reason, self.passes))
+        self.outputs.append(Ended(reason))
         self.ended = True

@@ -20,7 +20,11 @@ _LANES = 512
 
 class Sampler:
     def __init__(
-        self, sampling: Sampling, prompt: Sequence[int], banned: Sequence[int] = ()
+        self,
+        sampling: Sampling,
+        prompt: Sequence[int],
+        banned: Sequence[int] = (),
+        generated: Sequence[int] = (),
     ) -> None:
         self._settings = settings = sampling.over(DEFAULTS)
         self._random = np.random.default_rng(
@@ -28,7 +32,7 @@ class Sampler:
         )
         window = settings.repeat_last_n or 0
         self._recent = deque(prompt, maxlen=window if window >= 0 else None)
-        self._counts: Counter[int] = Counter()
+        self._counts: Counter[int] = Counter(generated)
         bias = (settings.logit_bias or {}) | dict.fromkeys(banned, -np.inf)
         self._biased = np.fromiter(bias, np.int64)
         self._bias = np.fromiter(bias.values(), np.float32)

@@ -46,7 +46,7 @@ class UpstreamDriver:
                         outputs = []
         if not last.finish:
             raise UpstreamError(f"the upstream {link.shown} broke off in the middle of an answer")
-        yield [*outputs, Ended(last.finish, 0, last.counted)]
+        yield [*outputs, Ended(last.finish, last.counted)]
 
     def _chunk(self, line: bytes, stops: frozenset[int]) -> Chunk | None:
         field, _, value = line.partition(b":")

@@ -1,4 +1,4 @@
-"""A grammar that has taken hold of the text, and how far into it the text has come."""
+"""A grammar that is being matched against the generated text."""
 
 from collections.abc import Sequence
 
@@ -8,24 +8,22 @@ from proxy.constraint.compiler import Constraint, Scope
 from proxy.drivers import Mask
 
 
-class Hold:
-    def __init__(
-        self, constraint: Constraint, scope: Scope, matcher: LLMatcher, tokens: list[int]
-    ) -> None:
-        self.constraint = constraint
-        self._scope = scope
+class ActiveMatcher:
+    """Owns one llguidance matcher, which has consumed the text since the grammar became active."""
+
+    def __init__(self, constraint: Constraint, matcher: LLMatcher) -> None:
+        self._constraint = constraint
         self._matcher = matcher
-        self._tokens = tokens
 
     @staticmethod
-    def take(
+    def activate(
         constraint: Constraint, scope: Scope, tokens: list[int], *, closed: bool
-    ) -> "Hold | None":
+    ) -> "ActiveMatcher | None":
         """None if `tokens` have already left the grammar. It is `closed` only if they allow that."""
         for only_declared in (True, False) if closed else (False,):
             matcher = constraint.matcher(scope, closed=only_declared)
             if not matcher.is_error() and matcher.try_consume_tokens(tokens) == len(tokens):
-                return Hold(constraint, scope, matcher, tokens)
+                return ActiveMatcher(constraint, matcher)
         return None
 
     @property
@@ -37,7 +35,6 @@ class Hold:
         return self._matcher.get_error()
 
     def accept(self, token: int) -> bool:
-        self._tokens.append(token)
         return self._matcher.consume_token(token)
 
     def allowed(self, tokens: list[int]) -> int:
@@ -48,13 +45,4 @@ class Hold:
         return tokens and tokens[: self.allowed(tokens)]
 
     def mask(self) -> Mask:
-        return self.constraint.tokens.allowed(self._matcher)
-
-    def close(self) -> list[int] | None:
-        """Allow only declared keys from now on. If that fails, the tokens that stand in the way."""
-        matcher = self.constraint.matcher(self._scope, closed=True)
-        rest = self._tokens[matcher.try_consume_tokens(self._tokens) :]
-        if rest or matcher.is_error():
-            return rest
-        self._matcher = matcher
-        return None
+        return self._constraint.tokens.allowed(self._matcher)

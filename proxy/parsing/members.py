@@ -1,0 +1,120 @@
+"""An object's members as JSON text, without those that the model left unset or wrote twice."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from proxy.parsing.source import Sink, Unreadable
+from proxy.parsing.strings import escape
+from proxy.schema import Schema
+
+_UNSET = ("", "None", "null")
+_LONGEST_UNSET = 16
+"""A value with more characters of JSON than this is set, so it can be passed on as it grows."""
+
+
+@dataclass
+class _Member:
+    key: str
+    parts: list[str] = field(default_factory=list)
+    size: int = 0
+    passed_on: bool = False
+    retype: Callable[[Schema], str] | None = None
+    """For text between tags whose type depends on other keys: its JSON under a given schema."""
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+
+class MemberWriter:
+    """Owns what stands between one object's braces.
+
+    Text that reached the sink is final, since a client may have it already. So a member waits until
+    it is too long to be unset. A repeated one waits until it is whole. From the first member whose
+    type depends on the branch of a union, all wait for the end of the object.
+    """
+
+    def __init__(self, schema: Schema, sink: Sink, note: Callable[[str], None]) -> None:
+        self._schema = schema
+        self._sink = sink
+        self._note = note
+        self._members: dict[str, _Member] = {}
+        self._current = _Member("")
+        self._waits_for_branch = False
+        self._separator = ""
+
+    def open(self, key: str) -> None:
+        self._current = _Member(key)
+
+    def typed_by_branch(self, retype: Callable[[Schema], str]) -> None:
+        """Say that the open value is untyped text, before it is written."""
+        if len(self._schema.of_type("object")) > 1:
+            if len(self._schema.member(self._current.key).types) != 1:
+                self._current.retype, self._waits_for_branch = retype, True
+
+    def write(self, text: str) -> None:
+        member = self._current
+        member.parts.append(text)
+        if member.passed_on:
+            return self._sink(text)
+        member.size += len(text)
+        if member.size > _LONGEST_UNSET and member.key not in self._members:
+            if not self._waits_for_branch:
+                self._pass_on(member)
+
+    def close(self) -> None:
+        """Raises `Unreadable` if the key came before with another value."""
+        member = self._current
+        if member.size <= _LONGEST_UNSET and self._is_unset(member):
+            return self._note("unset-optional")
+        if earlier := self._members.get(member.key):
+            if _canonical(earlier.text) != _canonical(member.text):
+                raise Unreadable(f"the key {member.key!r} has two values")
+            return self._note("repeated-key")
+        self._members[member.key] = member
+        if not member.passed_on and not self._waits_for_branch:
+            self._pass_on(member)
+
+    def finish(self) -> None:
+        if self._waits_for_branch:
+            for key, text in self._by_branch().items():
+                if not self._members[key].passed_on:
+                    self._pass_on(_Member(key, [text]))
+
+    def _pass_on(self, member: _Member) -> None:
+        self._sink(f'{self._separator}"{escape(member.key)}": {member.text}')
+        self._separator, member.passed_on = ", ", True
+
+    def _is_unset(self, member: _Member) -> bool:
+        """Whether an optional parameter is empty or null, where its schema allows no such value."""
+        text, schema = member.text, self._schema
+        if text != "null" and not (text.startswith('"') and json.loads(text).strip() in _UNSET):
+            return False
+        if member.key not in schema.keys or member.key in schema.ever_required:
+            return False
+        return bool(schema.member(member.key).violations(json.loads(text)))
+
+    def _by_branch(self) -> dict[str, str]:
+        """The first valid reading of the members. Failing that, the one that their tags select."""
+        as_read = {key: member.text for key, member in self._members.items()}
+        readings, tagged = [as_read], []
+        for option in self._schema.of_type("object"):
+            branch = self._schema.at(option)
+            retyped = {k: m.retype(branch.member(k)) for k, m in self._members.items() if m.retype}
+            readings.append(as_read | retyped)
+            tags = [key for key in as_read if branch.member(key).is_enum]
+            if tags and not any(branch.member(k).violations(_load(readings[-1])[k]) for k in tags):
+                tagged.append(readings[-1])
+        valid = (each for each in readings if not self._schema.violations(_load(each)))
+        return next(valid, tagged[0] if len(tagged) == 1 else as_read)
+
+
+def _load(texts: dict[str, str]) -> dict[str, Any]:
+    return {key: json.loads(text) for key, text in texts.items()}
+
+
+def _canonical(text: str) -> str:
+    """For comparing values with their types: in Python, 1 == True."""
+    return json.dumps(json.loads(text), sort_keys=True)

@@ -1,0 +1,50 @@
+"""The three ways in which a turn is steered. `Steering` decides on them, and `Chat` carries them out."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from proxy.constraint.plan import Plan
+from proxy.events import FinishReason, Repair
+
+
+@dataclass(frozen=True)
+class Finish:
+    """The turn ends."""
+
+    reason: FinishReason
+    why: Repair | None = None
+    text: str = ""
+    """The server's own words, for a turn that would otherwise be empty."""
+    flush: bool = False
+    """Whether the parser must first be told that the text has ended."""
+    whole: bool = False
+    """Whether the client gets all that the model wrote, so that its tokens can stand for the turn."""
+
+
+@dataclass(frozen=True)
+class Rewind:
+    """Go back to `position` in the text, write `inserted`, and generate on under `plan`."""
+
+    position: int
+    plan: Plan
+    why: str
+    setback: str
+    """What went wrong, as `Steering` counts it."""
+    inserted: str = ""
+    report: Repair | None = None
+
+
+@dataclass(frozen=True)
+class Inject:
+    """Show the model a few words that the client never sees, and go on.
+
+    A note, and the definition of the tool that `text` names, go at the end of the reasoning or else
+    of the last message. A lead-in goes at the end of the turn so far, as if the model had written it.
+    """
+
+    text: str
+    kind: Literal["note", "definition", "lead-in"] = "note"
+
+
+Step = Finish | Rewind | Inject
+Steps = tuple[Step, ...]

@@ -1,0 +1,285 @@
+"""No altered value: what a model wrote is sent as written, or the model is asked again."""
+
+import json
+from dataclasses import replace
+from itertools import product
+from random import Random
+
+import pytest
+
+from proxy.cases import Case
+from proxy.constraint.plan import Masking
+from proxy.formats import load_format
+from proxy.formats.rules import VALUES, Kind, Rule
+from proxy.formats.writing import write_calls
+from proxy.tools import Tool
+from proxy.turn.cases import CaseRunner
+from proxy.turn.steering import Steering
+from tests.support import CASES, FORMATS, cases, exact, is_valid
+
+RUNNER = CaseRunner()
+SHAPES = ["hermes", "mistral", "harmony", "qwen3-coder", "glm", "deepseek-dsml", "lfm2", "gemma4"]
+SCHEMA_CASES = [json.loads(line) for line in (CASES / "schemas.jsonl").read_text().splitlines()]
+each_choice = pytest.mark.parametrize("choice", ["auto", "required"])
+
+
+def turn(format, parameters, output, second=None, *, choice="auto", strict=False):
+    """`output` and `second` are a call's arguments, or the model's text."""
+    loaded = load_format(format)
+    output, second = (
+        write_calls(loaded, [("t", each)]) if isinstance(each, dict) else each
+        for each in (output, second)
+    )
+    case = Case("", loaded, (Tool("t", "", parameters, strict),), output, second_choice=second)
+    return RUNNER.run(case, choice)
+
+
+def sent(result):
+    return [call.arguments for call in result.calls]
+
+
+def kinds(result):
+    return [repair.kind for repair in result.repairs]
+
+
+def having(required=(), **properties):
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+def is_right(case):
+    result = RUNNER.run(case)
+    calls = [{"name": call.name, "arguments": call.arguments} for call in result.calls]
+    content = case.expect.get("content", result.content).strip()
+    return exact(calls) == exact(case.expect["tool_calls"]) and result.content.strip() == content
+
+
+@pytest.mark.parametrize("case", cases("constrained"), ids=lambda case: case.id)
+def test_turn_cases(case):
+    assert is_right(case)
+
+
+def test_what_the_parser_mends_the_constraint_does_not_spoil():
+    assert [case.id for case in cases("damaged") if not is_right(case)] == []
+
+
+def test_with_the_policy_switched_off_the_scripted_model_shows_the_cuts(monkeypatch):
+    first_plan = Steering.first_plan
+    monkeypatch.setattr(
+        Steering, "first_plan", lambda *given: replace(first_plan(*given), masking=Masking.VALUES)
+    )
+    got = {case.id: sent(RUNNER.run(case)) for case in cases("constrained")}
+    assert got["number-cut-to-bound-1"][0]["amount"] == 250
+    assert got["fraction-cut-to-integer-1"][0]["amount"] == 127
+    assert got["string-cut-to-length-1"][0]["path"] == "/srv/data/photos"
+    assert got["enum-finished-for-the-model-1"][0]["stage"] == "prod"
+    assert len(got["list-cut-to-count-1"][0]["guests"]) == 2
+
+
+@pytest.mark.parametrize("case", SCHEMA_CASES, ids=lambda case: case["id"])
+def test_schema_cases(case):
+    loose, strict = (
+        turn(case["format"], case["parameters"], case["arguments"], strict=each)
+        for each in (False, True)
+    )
+    assert exact(sent(loose)) == exact([case["arguments"]])
+    assert ("invalid-call" in kinds(loose)) != case["valid"]
+    assert exact(sent(strict)) == exact([case["arguments"]] if case["valid"] else [])
+    if case["kind"].startswith("unsatisfiable"):
+        assert ("no value can fit" in strict.error, "relaxed-schema" in kinds(loose)) == (
+            True,
+            True,
+        )
+
+
+BREAKING = having(
+    ["n"],
+    n={"type": "integer", "maximum": 500},
+    part={"type": "integer"},
+    path={"type": "string", "maxLength": 4},
+    stage={"enum": ["prod"]},
+    guests={"type": "array", "items": {"type": "string"}, "maxItems": 1},
+) | {"additionalProperties": False}
+BROKEN = {
+    "n": 2500,
+    "part": 12.75,
+    "path": "/a/b/c",
+    "stage": "prod-2",
+    "guests": ["a", "b"],
+    "dry": True,
+}
+
+
+@each_choice
+@pytest.mark.parametrize("format", FORMATS)
+def test_values_that_break_their_schema_are_sent_as_written(format, choice):
+    result = turn(format, BREAKING, BROKEN, choice=choice)
+    assert (exact(sent(result)), kinds(result)) == (exact([BROKEN]), ["invalid-call"])
+
+
+@each_choice
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_expression_is_written_again_and_never_cut(format, choice):
+    schema, good = having(["x"], x={"type": "number"}), {"x": 6.25}
+    bad = write_calls(load_format(format), [("t", good)]).replace("6.25", "2 * math.pi")
+    assert sent(turn(format, schema, bad, good, choice=choice)) == [good]
+    stubborn = turn(format, schema, bad, choice=choice)
+    assert sent(stubborn) == [{"x": "2 * math.pi"}] or "2 * math.pi" in stubborn.content
+    assert sent(stubborn) in ([], [{"x": "2 * math.pi"}])
+
+
+def escapes_quotes(name):
+    return not load_format(name).kinds(Rule("call")) & {*VALUES, Kind.QUOTED_ARGUMENTS}
+
+
+@pytest.mark.parametrize("format", [*filter(escapes_quotes, FORMATS)])
+@pytest.mark.parametrize(
+    "text", ['a["b"]', 'x.split(",")', 's = "}" + t', 'f(")")', 'say "" twice', 're("]x")']
+)
+def test_a_string_is_never_ended_at_an_inner_quote(format, text):
+    schema, good = having(["text"], text={"type": "string"}), {"text": text}
+    bad = write_calls(load_format(format), [("t", good)]).replace('\\"', '"')
+    assert sent(turn(format, schema, bad, good)) == [good]
+    assert sent(turn(format, schema, bad)) == []
+
+
+@pytest.mark.parametrize("format", [*SHAPES, "minimax-m3"])
+@pytest.mark.parametrize("strict", [False, True])
+def test_lossless_conversions_come_first(format, strict):
+    unit = {"type": "string", "enum": ["Celsius", "Kelvin"]}
+    schema = having(
+        unit=unit,
+        units={"type": "array", "items": unit},
+        n={"type": "integer"},
+        pages={"type": "integer"},
+        layout=unit,
+        at=having(x={"type": "integer"}, y={"type": "integer"}),
+    )
+    written = {"unit": "CELSIUS", "units": ["kelvin"], "n": "4", "pages": None, "layout": ""}
+    result = turn(format, schema, written | {"at": {"x": None, "y": 1}}, strict=strict)
+    assert sent(result) == [{"unit": "Celsius", "units": ["Kelvin"], "n": 4, "at": {"y": 1}}]
+    assert {"wrong-case-value", "unset-optional"} <= set(kinds(result)) - {"regenerated"}
+
+
+def test_what_is_required_or_allowed_or_ambiguous_is_left_as_written():
+    schema = having(["a"], a={"type": "integer"}, b={"type": "string"}, c={"enum": ["ab", "AB"]})
+    written = {"a": None, "b": "", "c": "Ab"}
+    assert sent(turn("hermes", schema, written)) == [written]
+
+
+@pytest.mark.parametrize("format", SHAPES)
+def test_a_key_with_two_values_goes_back_and_with_one_counts_once(format):
+    schema = having(a={"type": "integer"})
+
+    def twice(second):
+        return write_calls(load_format(format), [("t", {"a": 1, "zzz": second})]).replace(
+            "zzz", "a"
+        )
+
+    same = turn(format, schema, twice(1))
+    assert (same.calls[0].arguments_json, kinds(same)) == ('{"a": 1}', ["repeated-key"])
+    assert sent(turn(format, schema, twice(2), {"a": 2})) == [{"a": 2}]
+    assert sent(turn(format, schema, twice(2))) == []
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("given", [{}, {"n": 2500}])
+def test_a_required_key_is_forced_and_the_model_gives_its_value(format, given):
+    schema = having(["q"], n={"type": "integer", "maximum": 500}, q={"type": "string"})
+    result = turn(format, schema, given, given | {"q": "tern"})
+    assert sent(result) == [given | {"q": "tern"}]
+    assert kinds(result).count("regenerated") == 1
+
+
+@pytest.mark.parametrize("format", ["qwen3-coder", "glm", "minimax-m3"])
+def test_a_tag_value_takes_its_type_from_its_branch_even_in_an_invalid_call(format):
+    branches = [
+        having(["mode"], mode={"const": "size"}, to={"type": "integer"}),
+        having(["mode"], mode={"const": "label"}, to={"type": "string", "maxLength": 4}),
+    ]
+    for written in (
+        {"to": "1987", "mode": "label"},
+        {"to": "19870", "mode": "label"},
+        {"to": 7, "mode": "size"},
+    ):
+        assert exact(sent(turn(format, {"oneOf": branches}, written))) == exact([written])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_undeclared_key_keeps_its_name_and_takes_its_type_from_its_pattern(format):
+    schema = {"patternProperties": {"^og:": {"type": "string"}}, "additionalProperties": True}
+    written = {"Due date": "Friday", "src/app.py": 2, "og:id": "17", "a:b": {"x:y": 1}}
+    result = turn(format, schema, written, strict=True)
+    assert (exact(sent(result)), "regenerated" in kinds(result)) == (exact([written]), False)
+
+
+@pytest.mark.parametrize("reader", ["user", "assistant"])
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to={}",
+        " to={}<|channel|>final",
+        " to={}",
+        "<|channel|>commentary to={}<|channel|>final",
+    ],
+)
+def test_a_harmony_message_to_a_reader_is_no_call(reader, header):
+    result = turn("harmony", having(), f"{header.format(reader)}<|message|>Leave at eleven.")
+    assert (result.content, result.calls, result.repairs) == ("Leave at eleven.", [], [])
+
+
+SCALAR_SCHEMAS = [
+    {"type": "integer", "minimum": 10, "maximum": 500},
+    {"type": "number", "multipleOf": 5},
+    {"type": "string"},
+    {"type": "string", "maxLength": 4},
+    {"type": "string", "minLength": 8},
+    {"type": "string", "pattern": "^w[a-c]+w$"},
+    {"type": "string", "format": "date"},
+    {"enum": ["w", "waw", 20]},
+    {"type": ["boolean", "null"]},
+    {"anyOf": [{"type": "string", "format": "email"}, {"type": "integer"}]},
+]
+
+
+def random_pair(random, depth=0):
+    """A schema, and a value that mostly has its shape, and often breaks one of its rules."""
+    shape = random.choice(["scalar"] * 3 + ["array", "object"] * (depth < 2))
+    if shape != "scalar":
+        pairs = [random_pair(random, depth + 1) for _ in range(random.randint(1, 3))]
+        if shape == "object":
+            return having(k=pairs[0][0]), {"k": pairs[0][1]}
+        return {"type": "array", "items": pairs[0][0], "maxItems": 2}, [v for _, v in pairs]
+    schema, number = random.choice(SCALAR_SCHEMAS), random.randint(-100, 3000)
+    word = "w" + "".join(random.choices("abcabcXY9 -_./é", k=random.randint(1, 9))) + "w"
+    values = [word, "waw", "2027-02-30", "2027-02-28", "a@b", number, number + 0.25, 20, True]
+    fitting = [value for value in values if is_valid(schema, value)]
+    return schema, random.choice(random.choice([fitting or values, values]))
+
+
+def is_as_written(got, written):
+    """A string where the model wrote a literal is that literal's text: the conversion of policy."""
+    if isinstance(got, str) and not isinstance(written, str):
+        return got in (json.dumps(written, ensure_ascii=False), repr(written))
+    if isinstance(got, dict) and isinstance(written, dict):
+        return got.keys() == written.keys() and all(is_as_written(got[k], written[k]) for k in got)
+    if isinstance(got, list) and isinstance(written, list):
+        return len(got) == len(written) and all(map(is_as_written, got, written))
+    return exact(got) == exact(written)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_scalar_that_is_sent_is_one_that_the_model_wrote(format):
+    random = Random(format)
+    for strict, choice in [*product([False, True], ["auto", "required"])] * 3:
+        (first, a), (second, b) = random_pair(random), random_pair(random)
+        schema, written = having(["a"], a=first, b=second), {"a": a, "b": b}
+        result = turn(format, schema, written, strict=strict, choice=choice)
+        seen = (schema, written, strict, choice, result.calls, result.repairs[:5])
+        valid = [is_valid(schema, arguments) for arguments in sent(result)]
+        if not strict or is_valid(schema, written):
+            assert valid == ["invalid-call" not in kinds(result)], seen
+        assert all(valid) or not strict, seen
+        if "overruled" in kinds(result):
+            assert (strict, choice, is_valid(schema, written)) == (True, "required", False), seen
+        else:
+            assert all(is_as_written(arguments, written) for arguments in sent(result)), seen
