@@ -241,7 +241,7 @@ class Guide:
             between_characters = not self._decoder.getstate()[0]
             if self._budget_is_spent and between_characters:
                 if not self._queue and not scanner.in_draft:
-                    self._force(self._format.reasoning.closers[0])
+                    self._force(scanner.closer_at_budget)
         else:
             self._activate_if_due()
             self._release_if_done()

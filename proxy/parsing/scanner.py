@@ -43,6 +43,8 @@ class Scanner:
         """Where the answer's text begins. Until there is some, where the present message does."""
         self._thinking = format.opens_reasoning(prompt_end)
         self._reasoning_end = 0
+        self._reasoning_start = 0
+        self._prompt_ends_line = self._thinking and prompt_end.endswith("\n")
         self._format = format
         self._stream = stream_arguments
         self._events: list[Event] = []
@@ -71,6 +73,17 @@ class Scanner:
     @property
     def reasoning_end(self) -> int:
         return self._finder.closed_at or self._reasoning_end
+
+    @property
+    def closer_at_budget(self) -> str:
+        """What ends the open reasoning in mid-sentence. If it began on a new line, it ends on one.
+
+        Without that line break, a model that was trained with it starts its turn over.
+        """
+        source, start = self.source, self._reasoning_start
+        on_own_line = self._prompt_ends_line or source.slice(start, start + 1) == "\n"
+        lacks_break = on_own_line and source.slice(max(source.size - 1, 0), source.size) != "\n"
+        return "\n" * lacks_break + self._format.reasoning.closers[0]
 
     @property
     def in_draft(self) -> bool:
@@ -204,6 +217,7 @@ class Scanner:
     def _read_reasoning(self) -> Reading[None]:
         source, thoughts = self.source, self._thoughts
         self._thinking, self.at_boundary = True, False
+        self._reasoning_start = source.position
         thoughts.marker()
         yield from source.run(SPACE, thoughts.write)
         openers = markers(_bare(self._format.reasoning.openers))

@@ -171,7 +171,8 @@ class Chat:
         budget = None if self._steering.guided else reviewer.plan.reasoning_budget
         if budget is not None and usage.reasoning_tokens >= budget:
             if scanner.thinking and not scanner.in_draft:
-                return self._steering.on_spent_budget(scanner.source.size, reviewer.situation)
+                position, closer = scanner.source.size, scanner.closer_at_budget
+                return self._steering.on_spent_budget(position, closer, reviewer.situation)
         return ()
 
     def _end(self, reason: FinishReason, *, whole: bool = False) -> Steps:

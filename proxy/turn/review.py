@@ -121,6 +121,8 @@ class Reviewer:
             if not any(map(is_attempt, events)):
                 if steps := self._steering.on_stop_in_reasoning(size, self.situation):
                     return steps
+        if not scanner.spoken:  # whitespace alone is no answer, and may yet be taken back
+            events = [event for event in events if not isinstance(event, Text)]
         if steps := self.review(events):
             return steps
         if reason == "length" or in_reasoning or outlet.calls or scanner.spoken:

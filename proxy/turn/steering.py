@@ -119,10 +119,10 @@ class Steering:
         cause = "the model began another turn before it had answered"
         return (Rewind(empty_until, now.plan, cause, "role", "\n"),)
 
-    def on_spent_budget(self, position: int, now: Situation) -> Steps:
+    def on_spent_budget(self, position: int, closer: str, now: Situation) -> Steps:
         """For an upstream, which has no guide to close the reasoning."""
         plan, why = replace(now.plan, reasoning_budget=0), "the reasoning was closed at its budget"
-        return (Rewind(position, plan, why, "budget", self.format.reasoning.closers[0]),)
+        return (Rewind(position, plan, why, "budget", closer),)
 
     def on_prose(self, position: int, now: Situation) -> Steps:
         """The answer is text, although the request demands a call."""

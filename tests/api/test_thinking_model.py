@@ -13,6 +13,10 @@ pytestmark = [pytest.mark.real_model, pytest.mark.timeout(1800)]
 thinking_or_not = pytest.mark.parametrize("thinking", [False, True])
 
 BUDGET = 600
+THINK = {
+    "role": "system",
+    "content": "Think step by step inside <think> and </think> before you act, and keep that short.",
+}
 WEATHER = short_calls()[0]["tools"]
 PAY = tool(
     "pay_bill", ["amount", "payee"], amount={"type": "integer", "maximum": 500}, payee="string"
@@ -26,10 +30,10 @@ def ask():
     with serving("HuggingFaceTB/SmolLM3-3B:Q4_0", *flags) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="any", timeout=1800)
 
-        def ask(question, tools, *later, thinking=False, **fields):
+        def ask(question, tools, *later, thinking=False, system=(), **fields):
             return client.chat.completions.create(
                 model="any",
-                messages=[{"role": "user", "content": question}, *later],
+                messages=[*system, {"role": "user", "content": question}, *later],
                 tools=tools,
                 temperature=0,
                 max_tokens=1500,
@@ -50,9 +54,9 @@ def calls_of(answer):
 def test_a_call_its_result_and_an_answer(ask, thinking, crowded):
     others = [each for each in many_tools(12) if "weather" not in each["function"]["name"]]
     question, tools = "What is the weather in Lisbon?", WEATHER + others * crowded
-    if crowded and thinking:  # the index takes the place of the template's own plea to think
-        question = "Think it over first: is it raining in the capital of Portugal?"
-    first = ask(question, tools, thinking=thinking)
+    # The index is a system message, and with one this template no longer asks the model to think.
+    fields = {"thinking": thinking, "system": [THINK] * (crowded and thinking)}
+    first = ask(question, tools, **fields)
     message = first.choices[0].message
     ((name, arguments),) = calls_of(first)
     assert (name, arguments["city"]) == ("get_weather", "Lisbon")
@@ -62,7 +66,7 @@ def test_a_call_its_result_and_an_answer(ask, thinking, crowded):
         "tool_call_id": message.tool_calls[0].id,
         "content": "17 degrees, fog",
     }
-    second = ask(question, tools, message, result, thinking=thinking)
+    second = ask(question, tools, message, result, **fields)
     assert ("17" in second.choices[0].message.content, second.choices[0].finish_reason) == (
         True,
         "stop",

@@ -163,7 +163,7 @@ def test_none_and_the_reasoning_budget_are_enforced():
 @each_kind
 @pytest.mark.parametrize(("ending", "status"), [(DIE, 502), (STALL, 504)])
 def test_a_dying_or_slow_upstream_never_gives_half_a_call(kind, ending, status):
-    with in_front_of(MockUpstream(kind, [CALL[:-13], ending]), timeout=0.5) as client:
+    with in_front_of(MockUpstream(kind, [CALL[:-13], ending]), timeout=1.5) as client:
         url = f"{client.url}/v1/chat/completions"
         assert httpx.post(url, json=ASK).status_code == status
         events = frames(httpx.post(url, json=ASK | {"stream": True}))

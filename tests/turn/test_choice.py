@@ -131,6 +131,13 @@ def test_the_reasoning_budget_closes_the_block(control, where):
     assert result["reasoning"] == "x" * 10
 
 
+def test_reasoning_that_began_on_a_new_line_is_closed_on_one():
+    served = Served("<think>\n" + "x" * 99)
+    served.chat(tools=[], max_tokens=8, reasoning_budget=5)
+    trace = served.get("/inspector/requests/1").json()
+    assert "".join(span["text"] for span in trace["spans"]) == "<think>\nxxxx\n</think>"
+
+
 @both
 @pytest.mark.parametrize("format", ["hermes", "harmony", "llama3-json", "command-r", "kimi-k3"])
 def test_a_response_format_is_enforced_alone_or_beside_tools(format, control):
