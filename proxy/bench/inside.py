@@ -124,13 +124,13 @@ class Inside(ExitStack):
         return shares[0], shares[1]
 
     def masking(self, bodies: list[Json], count: int) -> tuple[float, int, int]:
-        """The guide's time as a share of the rest, and the valid and the finished calls."""
+        """The guide's time as a share of the rest, and the valid and the finished strict calls."""
         free = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "tool_choice": "required"}
         verdicts, guided, total = [], 0.0, 0.0
         with self._engine() as engine:
             engine.scheduler.drafting = "off"
             stopwatch = _Stopwatch(engine)
-            service = Service(stopwatch, self._settings)
+            service = Service(stopwatch, replace(self._settings, strict_tools=True))
             for seed in range(count):
                 body: Json = bodies[seed % len(bodies)] | free | {"seed": seed}
                 local.ask(service, body | {"max_tokens": 1})
