@@ -172,7 +172,9 @@ class Speed(ExitStack):
         yield Figure("Compiling 100 tools", 100 * first, "% of reading their prompt", most=5)
         yield Figure("Compiling them again", 100 * again, "% of reading their prompt")
         share, valid, finished = self.inside.masking(workloads.short_calls(), 4 * self._repeats)
-        yield Figure("Masking, strict calls required, temperature 1", 100 * share, "% added", most=3)
+        yield Figure(
+            "Masking, strict calls required, temperature 1", 100 * share, "% added", most=3
+        )
         yield Figure(
             f"Valid among {finished} finished calls there",
             100 * valid / max(finished, 1),
