@@ -16,7 +16,7 @@ from proxy.turn.steering import Situation, Steering
 from proxy.turn.steps import Finish, Rewind, Steps
 from proxy.turn.transcript import Transcript
 
-_MAX_SETBACKS = 64
+_MAX_REWINDS = 64
 """More than all ladders have rungs. A turn must end even if two of them should feed each other."""
 
 
@@ -45,9 +45,8 @@ class Reviewer:
         self._tools = {tool.name: tool for tool in steering.request.callable_tools}
         self._passed: list[Attempt] = []
         """The attempts whose outcome went to the outlet. The parser's own list begins with these."""
-        self._setbacks: tuple[str, ...] = ()
+        self._rewinds: tuple[Rewind, ...] = ()
         self._forced_tokens = 0
-        self._withheld = ""
 
     @property
     def situation(self) -> Situation:
@@ -55,21 +54,19 @@ class Reviewer:
         blocks = frozenset(a.block_start for a in self._passed if isinstance(a.outcome, ToolCall))
         return Situation(
             self.plan,
-            self._setbacks,
+            self._rewinds,
             self.reader.scanner.spoken,
             blocks,
             outlet.streaming_call,
             self._forced_tokens,
-            self._withheld,
         )
 
     def rewound(self, back: Rewind, reader: TurnReader) -> Steps:
         """Read the text again, after the transcript was cut."""
         self.plan, self.reader, self._forced_tokens = back.plan, reader, 0
-        self._setbacks += (back.setback,)
-        if len(self._setbacks) > _MAX_SETBACKS:
-            raise ModelError(f"the turn went back {_MAX_SETBACKS} times, lastly because {back.why}")
-        self._withheld = back.why if back.setback == "withheld" else self._withheld
+        self._rewinds += (back,)
+        if len(self._rewinds) > _MAX_REWINDS:
+            raise ModelError(f"the turn went back {_MAX_REWINDS} times, lastly because {back.why}")
         self._passed = [each for each in self._passed if each.block_start < back.position]
         self._outlet.begin_again()
         return self.review(reader.replay(self._transcript.text))
@@ -100,12 +97,7 @@ class Reviewer:
             return self._steering.on_role_token(position, self.situation)
         if opening and self.plan.no_calls:
             return self._steering.on_forbidden_call(opening.start, self.situation)
-        if (
-            opening
-            and opening.call
-            and opening.call.given
-            and (steps := self._check_name(opening.call))
-        ):
+        if opening and opening.call and (steps := self._check_name(opening.call)):
             return steps
         if loop := self._loops.in_text(self._transcript.pieces):
             outlet.release(drop=True)
@@ -168,7 +160,7 @@ class Reviewer:
     def _send_call(self, call: ToolCall, fault: Fault | None) -> Steps:
         """A call that the turn has made before waits, until it is clear that this is no loop."""
         outlet, tokens = self._outlet, len(self._transcript.pieces)
-        self._setbacks = ()
+        self._rewinds = ()
         self.plan = replace(self._first_plan, reasoning_budget=self.plan.reasoning_budget)
         repeat = self._loops.is_repeat(call, tokens)
         if not repeat:
@@ -187,7 +179,7 @@ class Reviewer:
 
     def _check_name(self, call: OpenCall) -> Steps:
         """A call to the wrong name goes back at its first value, before any more is written."""
-        if call.name in self._tools or call.name == self._steering.format.no_call:
+        if call.name in self._tools or not call.given or call.name == self._steering.format.no_call:
             return ()
         fault = undeclared(call.name)
         attempt = self.reader.scanner.open_attempt(Repair("invalid-call", fault.detail))

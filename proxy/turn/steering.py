@@ -20,7 +20,7 @@ from proxy.schema import Violation
 from proxy.tools import Tool
 from proxy.turn import notes
 from proxy.turn.faults import Fault, FaultKind
-from proxy.turn.steps import Finish, Inject, Rewind, Steps
+from proxy.turn.steps import Finish, Inject, Rewind, Setback, Steps
 
 _TRIES_UNDER_MASK = 3
 _MAX_ANSWER_NOTES = 3
@@ -34,8 +34,8 @@ class Situation:
     """Where a turn stands when something has to be decided."""
 
     plan: Plan
-    setbacks: tuple[str, ...] = ()
-    """One for each `Rewind` since the last call was sent."""
+    rewinds: tuple[Rewind, ...] = ()
+    """Those since the last call was sent."""
     has_text: bool = False
     sent_blocks: frozenset[int] = frozenset()
     """Where the blocks begin of which a call has been sent."""
@@ -43,8 +43,10 @@ class Situation:
     """Whether the client has part of the open call already."""
     forced_tokens: int = 0
     """How many tokens of framing the grammar has overruled in this generation."""
-    withheld: str = ""
-    """Why a call was withheld, if one was."""
+
+    def after(self, *setbacks: Setback) -> list[Rewind]:
+        """The rewinds that had one of these causes."""
+        return [back for back in self.rewinds if back.setback in setbacks]
 
 
 @dataclass(frozen=True)
@@ -86,86 +88,87 @@ class Steering:
     def on_forbidden_call(self, start: int, now: Situation, closer: str = "") -> Steps:
         """The model is told that it may not call. Banning the marker only makes it misspell that."""
         why = "the model began a call, and none is allowed"
-        back = Rewind(start, self._without_calls(now.plan), why, "forbidden", closer)
-        if not {"forbidden", "withheld"} & set(now.setbacks):
+        back = Rewind(start, self._without_calls(now.plan), why, Setback.FORBIDDEN, closer)
+        if not now.after(Setback.FORBIDDEN, Setback.WITHHELD):
             return back, Inject(notes.NO_CALL)
         return self._insist_on_text(back, now)
 
     def on_silence(self, position: int, now: Situation, *, empty_list: bool) -> Steps:
         """The turn has ended with neither text nor a call. `position` is where an answer belongs."""
-        if not empty_list and not (now.plan.no_calls and now.setbacks):
+        if not empty_list and not (now.plan.no_calls and now.rewinds):
             return ()
         why = "an empty list was all that the model wrote" if empty_list else "the answer was empty"
-        back = Rewind(position, self._without_calls(now.plan), why, "silence")
-        if back.plan.required and "silence" not in now.setbacks:
+        back = Rewind(position, self._without_calls(now.plan), why, Setback.SILENCE)
+        if back.plan.required and not now.after(Setback.SILENCE):
             return (back,)  # the grammar now leaves only the answer
         return self._insist_on_text(back, now)
 
     def on_stop_in_reasoning(self, position: int, now: Situation) -> Steps:
-        if "reasoning" in now.setbacks:
+        if now.after(Setback.REASONING):
             if now.plan.required:
                 param = "tools" if self._must_call(now) else "response_format"
                 raise SchemaNotMetError("it kept stopping inside its reasoning", param)
             return ()
         why = "the model stopped inside its reasoning, which was closed"
         plan = replace(now.plan, reasoning_budget=0)  # or it might open another block
-        return (Rewind(position, plan, why, "reasoning", self.format.reasoning.closers[0]),)
+        return (Rewind(position, plan, why, Setback.REASONING, self.format.reasoning.closers[0]),)
 
     def on_role_token(self, empty_until: int | None, now: Situation) -> Steps:
         """The model began another turn. If its own has no answer yet, it gets a new line for one."""
-        if empty_until is None or "role" in now.setbacks:
+        if empty_until is None or now.after(Setback.ROLE):
             why = Repair("role-token", "the model began another turn, so its own ended there")
             return (Finish("stop", why, flush=True),)
         cause = "the model began another turn before it had answered"
-        return (Rewind(empty_until, now.plan, cause, "role", "\n"),)
+        return (Rewind(empty_until, now.plan, cause, Setback.ROLE, "\n"),)
 
     def on_spent_budget(self, position: int, closer: str, now: Situation) -> Steps:
         """For an upstream, which has no guide to close the reasoning."""
         plan, why = replace(now.plan, reasoning_budget=0), "the reasoning was closed at its budget"
-        return (Rewind(position, plan, why, "budget", closer),)
+        return (Rewind(position, plan, why, Setback.BUDGET, closer),)
 
     def on_prose(self, position: int, now: Situation) -> Steps:
         """The answer is text, although the request demands a call."""
-        if "prose" in now.setbacks:
+        if now.after(Setback.PROSE):
             return ()
         plan = replace(now.plan, call_next=True, masking=Masking.KEYS)
-        return (Rewind(position, plan, "the answer was no call", "prose"),)
+        return (Rewind(position, plan, "the answer was no call", Setback.PROSE),)
 
     def on_overruled_answer(self, answer: AnswerReader, now: Situation) -> Steps:
         """The grammar is about to decide on a value of the answer. First the model is told the rule."""
         note = notes.answer_rule(*answer.place)
-        told = [setback for setback in now.setbacks if setback.startswith("told ")]
-        if f"told {note}" in told or len(told) >= _MAX_ANSWER_NOTES:
+        told = [back.subject for back in now.after(Setback.ANSWER_OVERRULED)]
+        if note in told or len(told) >= _MAX_ANSWER_NOTES:
             return ()
         why = "a value of the answer did not fit its schema"
         plan = replace(now.plan, masking=Masking.KEYS)
-        return Rewind(answer.safe_position, plan, why, f"told {note}"), Inject(note)
+        back = Rewind(answer.safe_position, plan, why, Setback.ANSWER_OVERRULED, subject=note)
+        return back, Inject(note)
 
     def on_broken_answer(self, position: int | None, rule: Violation, now: Situation) -> Steps:
         """`position` is None if the answer cannot be taken back. With no step it is sent as it is."""
         assert self.request.answer_schema
-        strict, tries = self.request.answer_schema.strict, now.setbacks.count("answer")
+        strict, tries = self.request.answer_schema.strict, len(now.after(Setback.ANSWER_BROKEN))
         why = f"the answer does not fit its schema at {rule}"
         if position is None or tries > (_TRIES_UNDER_MASK if strict else 1):
             if strict:
                 raise SchemaNotMetError(why, "response_format")
             return ()
-        back = Rewind(position, now.plan, why, "answer")
+        back = Rewind(position, now.plan, why, Setback.ANSWER_BROKEN)
         if tries == 1 and not self.guided:
             plan = replace(now.plan, masking=Masking.VALUES)
             back = replace(back, plan=plan, report=_overruled(why))
         return back, Inject(notes.broken_answer(rule))
 
     def _unreadable(self, attempt: Attempt, fault: Fault, now: Situation) -> Steps:
-        if not attempt.call and "framing" not in now.setbacks and now.plan.masking is Masking.NAME:
-            return (self._back_to_call(attempt, fault, now, "framing", self._up_to_values),)
-        if "unreadable" not in now.setbacks and now.plan.masking is not Masking.VALUES:
-            return self._write_again(attempt, fault, now, "unreadable")
+        if not attempt.call and not now.after(Setback.FRAMING) and now.plan.masking is Masking.NAME:
+            return (self._back_to_call(attempt, fault, now, Setback.FRAMING, self._up_to_values),)
+        if not now.after(Setback.UNREADABLE) and now.plan.masking is not Masking.VALUES:
+            return self._write_again(attempt, fault, now)
         return self._under_mask(attempt, fault, now) if self._mask_may_decide(attempt, now) else ()
 
     def _cut(self, attempt: Attempt, fault: Fault, now: Situation) -> Steps:
         """An honest call would only reach the limit again. One that had gone astray may not."""
-        astray = now.setbacks or (attempt.call and _first_undeclared(attempt.call))
+        astray = now.rewinds or (attempt.call and _first_undeclared(attempt.call))
         if (
             astray
             and now.plan.masking is not Masking.VALUES
@@ -176,8 +179,10 @@ class Steering:
 
     def _undeclared(self, attempt: Attempt, fault: Fault, now: Situation) -> Steps:
         """A client answers an unknown name with an error. It would run a tool that it has ruled out."""
-        if "undeclared" not in now.setbacks:
-            return (self._back_to_call(attempt, fault, now, "undeclared", self._up_to_values),)
+        if not now.after(Setback.UNDECLARED):
+            return (
+                self._back_to_call(attempt, fault, now, Setback.UNDECLARED, self._up_to_values),
+            )
         return self._withhold(attempt, fault, now) if self._tool(attempt) else ()
 
     def _invalid(self, attempt: Attempt, fault: Fault, now: Situation) -> Steps:
@@ -186,21 +191,21 @@ class Steering:
         assert call
         if now.plan.masking is Masking.VALUES:
             return self._under_mask(attempt, fault, now) if tool.must_be_valid else ()
-        if "unreadable" not in now.setbacks and any(r.kind == NOT_A_LITERAL for r in call.repairs):
-            return self._write_again(attempt, fault, now, "unreadable")
+        if not now.after(Setback.UNREADABLE) and any(r.kind == NOT_A_LITERAL for r in call.repairs):
+            return self._write_again(attempt, fault, now)
         missing = [rule for rule in fault.violations if rule.keyword == "required"]
         if steps := self._force_key(attempt, fault, now):
             return steps
         if not tool.must_be_valid:
-            if not missing or {"incomplete", "unreadable"} & set(now.setbacks):
+            if not missing or now.after(Setback.INCOMPLETE, Setback.UNREADABLE):
                 return ()
-            back = self._back_to_call(attempt, fault, now, "incomplete", Masking.KEYS)
+            back = self._back_to_call(attempt, fault, now, Setback.INCOMPLETE, Masking.KEYS)
             return back, Inject(notes.incomplete(tool.name, missing))
         must_call = self._must_call(now)
-        if "rule" not in now.setbacks:
+        if not now.after(Setback.RULE):
             plan = replace(now.plan, call_next=False, masking=Masking.NAME)
             back = Rewind(
-                self._before(attempt, now), plan, fault.detail, "rule", self._closer(attempt)
+                self._before(attempt, now), plan, fault.detail, Setback.RULE, self._closer(attempt)
             )
             return back, Inject(notes.broken_rule(tool.name, fault.violations, must_call=must_call))
         return (
@@ -214,7 +219,7 @@ class Steering:
         call = attempt.call
         if not (self.guided and attempt.native and call and call.tool and fault.violations):
             return ()
-        forced = [setback for setback in now.setbacks if setback.startswith("key ")]
+        forced = [back.subject for back in now.after(Setback.KEY_FORCED)]
         missing = [key for key in _required(call) if key not in call.given]
         # A model that wrote an undeclared key most likely misnamed the required one.
         misnamed = None if now.streaming else _first_undeclared(call)
@@ -222,24 +227,24 @@ class Steering:
         if not missing or not boundary or attempt.in_reasoning or len(forced) >= _MAX_FORCED_KEYS:
             return ()
         key = difflib.get_close_matches(misnamed, missing, 1, 0)[0] if misnamed else missing[0]
-        if f"key {key}" in forced or not (head := boundary.head(key)):
+        if key in forced or not (head := boundary.head(key)):
             return ()
         why = f"the call to {call.name!r} lacked the required key {key!r}"
-        return (Rewind(boundary.position, now.plan, why, f"key {key}", head),)
+        return (Rewind(boundary.position, now.plan, why, Setback.KEY_FORCED, head, subject=key),)
 
-    def _write_again(self, attempt: Attempt, fault: Fault, now: Situation, setback: str) -> Steps:
+    def _write_again(self, attempt: Attempt, fault: Fault, now: Situation) -> Steps:
         """A greedy model would repeat an ill-formed call, so it is told how to write one."""
         knows_format = attempt.call and attempt.call.given and not now.forced_tokens
         masking = Masking.NAME if knows_format else Masking.KEYS
         note = notes.ill_formed(attempt.call.name if attempt.call else "", attempt.cause)
-        return self._back_to_call(attempt, fault, now, setback, masking), Inject(note)
+        return self._back_to_call(attempt, fault, now, Setback.UNREADABLE, masking), Inject(note)
 
     def _back_to_call(
         self,
         attempt: Attempt,
         fault: Fault,
         now: Situation,
-        setback: str,
+        setback: Setback,
         masking: Masking,
     ) -> Rewind:
         """To the start of the call, where the model has to call again."""
@@ -251,7 +256,7 @@ class Steering:
     def _under_mask(self, attempt: Attempt, fault: Fault, now: Situation) -> Steps:
         """The last resort for a call that the request demands. It is the turn's only call."""
         assert now.plan.demand
-        tool, tries = self._tool(attempt), now.setbacks.count("mask")
+        tool, tries = self._tool(attempt), len(now.after(Setback.MASK))
         if tries >= _TRIES_UNDER_MASK:
             raise SchemaNotMetError(fault.detail, "tools")
         allowed = now.plan.demand.tools
@@ -260,7 +265,7 @@ class Steering:
         plan = replace(now.plan, demand=demand, call_next=True, masking=Masking.VALUES)
         report = None if tries else _overruled(fault.detail)
         back = Rewind(
-            attempt.block_start, plan, fault.detail, "mask", self._closer(attempt), report
+            attempt.block_start, plan, fault.detail, Setback.MASK, self._closer(attempt), report
         )
         if not tool:
             return (back,)
@@ -274,7 +279,7 @@ class Steering:
             raise SchemaNotMetError(fault.detail, "tools")
         plan, report = self._without_calls(now.plan), Repair("withheld-call", fault.detail)
         position, closer = self._before(attempt, now), self._closer(attempt)
-        back = Rewind(position, plan, fault.detail, "withheld", closer, report)
+        back = Rewind(position, plan, fault.detail, Setback.WITHHELD, closer, report)
         if now.sent_blocks:
             return back, Finish("stop", flush=True)
         if not fault.violations or not attempt.call:
@@ -285,10 +290,11 @@ class Steering:
         """For a model that has been told not to call, or that said so itself with an empty list."""
         if now.has_text:
             return back, Finish("stop", flush=True)
-        if "lead-in" in now.setbacks or back.plan.required:
-            return back, Finish("stop", text=notes.no_answer(now.withheld))
+        if now.after(Setback.LEAD_IN) or back.plan.required:
+            withheld = "".join(each.why for each in now.after(Setback.WITHHELD))
+            return back, Finish("stop", text=notes.no_answer(withheld))
         opener = "".join(self.format.text.openers[:1])
-        back = replace(back, setback="lead-in", inserted=back.inserted + opener)
+        back = replace(back, setback=Setback.LEAD_IN, inserted=back.inserted + opener)
         return back, Inject(notes.LEAD_IN, "lead-in")
 
     @property

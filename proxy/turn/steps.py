@@ -1,6 +1,7 @@
 """The three ways in which a turn is steered. `Steering` decides on them, and `Chat` carries them out."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Literal
 
 from proxy.constraint.plan import Plan
@@ -21,6 +22,28 @@ class Finish:
     """Whether the client gets all that the model wrote, so that its tokens can stand for the turn."""
 
 
+class Setback(Enum):
+    """Why a turn went back. `Steering` counts these, so that it tries nothing twice in vain."""
+
+    FRAMING = auto()
+    UNREADABLE = auto()
+    UNDECLARED = auto()
+    KEY_FORCED = auto()
+    INCOMPLETE = auto()
+    RULE = auto()
+    MASK = auto()
+    WITHHELD = auto()
+    FORBIDDEN = auto()
+    SILENCE = auto()
+    LEAD_IN = auto()
+    PROSE = auto()
+    ANSWER_OVERRULED = auto()
+    ANSWER_BROKEN = auto()
+    REASONING = auto()
+    BUDGET = auto()
+    ROLE = auto()
+
+
 @dataclass(frozen=True)
 class Rewind:
     """Go back to `position` in the text, write `inserted`, and generate on under `plan`."""
@@ -28,10 +51,11 @@ class Rewind:
     position: int
     plan: Plan
     why: str
-    setback: str
-    """What went wrong, as `Steering` counts it."""
+    setback: Setback
     inserted: str = ""
     report: Repair | None = None
+    subject: str = ""
+    """The key or the rule that the setback is about, where each is tried once."""
 
 
 @dataclass(frozen=True)

@@ -27,12 +27,12 @@ def ladder(text, *, strict=False, choice="auto", guided=True, **situation):
     scanner.finish("stop")
     (attempt,) = scanner.attempts
     fault = find_fault(attempt, {"t": tools[0]})
-    plan, setbacks = steering.first_plan(Demand(tools)), ()
-    while steps := steering.on_attempt(attempt, fault, Situation(plan, setbacks, **situation)):
+    plan, rewinds = steering.first_plan(Demand(tools)), ()
+    while steps := steering.on_attempt(attempt, fault, Situation(plan, rewinds, **situation)):
         yield steps
         if isinstance(steps[-1], Finish):
             return
-        plan, setbacks = steps[0].plan, (*setbacks, steps[0].setback)
+        plan, rewinds = steps[0].plan, (*rewinds, steps[0])
 
 
 def shapes(rungs):
