@@ -82,6 +82,11 @@ class CallFinder:
             return Stage.AFTER_CALL
         return Stage.BEFORE_NAME
 
+    @property
+    def draft_start(self) -> int | None:
+        """Where the possible call inside reasoning begins, while one is being read."""
+        return self._start if self.drafting else None
+
     def open_attempt(self, outcome: Repair) -> Attempt | None:
         """The call that is being read, for a turn that gives up on it before its end."""
         block = self._live

@@ -90,6 +90,15 @@ class Scanner:
         return self._finder.drafting
 
     @property
+    def place_for_closer(self) -> int:
+        """The last position at which a closer would end the reasoning.
+
+        Inside a call that the reasoning drafts, it could be read as part of a string.
+        """
+        start = self._finder.draft_start
+        return self.source.size if start is None else start
+
+    @property
     def spoken(self) -> bool:
         return self._answer.spoken
 

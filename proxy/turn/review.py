@@ -108,10 +108,13 @@ class Reviewer:
         """The text has ended. No steps mean that the turn ends with it."""
         scanner, outlet = self.reader.scanner, self._outlet
         in_reasoning, size = scanner.thinking, scanner.source.size
+        place_for_closer = scanner.place_for_closer
         events = self.reader.finish(reason)
         if in_reasoning and reason == "stop" and not outlet.has_answer:
-            if not any(map(is_attempt, events)):
-                if steps := self._steering.on_stop_in_reasoning(size, self.situation):
+            # A draft with an unclosed string hides the closer and the answer until the text ends.
+            has_text = scanner.spoken and not self.plan.required
+            if not has_text and not any(isinstance(event, ToolCall) for event in events):
+                if steps := self._steering.on_stop_in_reasoning(place_for_closer, self.situation):
                     return steps
         if not scanner.spoken:  # whitespace alone is no answer, and may yet be taken back
             events = [event for event in events if not isinstance(event, Text)]

@@ -94,6 +94,22 @@ def test_a_stop_inside_reasoning_closes_it_once(tools):
     assert (silent.chat(**tools)["content"], len(silent.driver.jobs)) == ("", 2)
 
 
+OPEN_DRAFT = '<think>Noon.<tool_call>{"name": "sight'
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_stop_inside_a_drafted_call_closes_the_reasoning_before_the_draft(choice):
+    served = Served(OPEN_DRAFT, CALL)
+    result = served.chat(tool_choice=choice)
+    assert (result["reasoning"], result["calls"]) == ("Noon.", [TERN])
+    assert served.driver.prompt().endswith("<think>Noon.</think>")
+
+
+def test_an_answer_after_a_draft_with_an_unclosed_string_is_kept():
+    served = Served(f"{OPEN_DRAFT}</think>Leave at eleven.")
+    assert (served.chat()["content"], len(served.driver.jobs)) == ("Leave at eleven.", 1)
+
+
 def test_a_role_token_ends_the_turn_and_stays_out_of_it():
     result = Served("Hi.<|im_start|>user\nmore").chat()
     assert (result["content"], result["finish"], result["repairs"]) == (
