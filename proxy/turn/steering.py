@@ -128,10 +128,15 @@ class Steering:
 
     def on_prose(self, position: int, now: Situation) -> Steps:
         """The answer is text, although the request demands a call."""
-        if now.after(Setback.PROSE):
-            return ()
+        why, demand = "the answer was no call", now.plan.demand
         plan = replace(now.plan, call_next=True, masking=Masking.KEYS)
-        return (Rewind(position, plan, "the answer was no call", Setback.PROSE),)
+        if not now.after(Setback.PROSE):
+            return (Rewind(position, plan, why, Setback.PROSE),)
+        all_strict = demand and demand.tools and all(tool.must_be_valid for tool in demand.tools)
+        if not all_strict or now.after(Setback.MASK):
+            return ()
+        plan = replace(plan, masking=Masking.VALUES)
+        return (Rewind(position, plan, why, Setback.MASK, report=_overruled(why)),)
 
     def on_overruled_answer(self, answer: AnswerReader, now: Situation) -> Steps:
         """The grammar is about to decide on a value of the answer. First the model is told the rule."""

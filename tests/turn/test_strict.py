@@ -66,6 +66,14 @@ def test_where_a_call_is_demanded_the_mask_decides_last_and_says_so(choice):
     assert result["repairs"][:3] == ["regenerated", "regenerated", "overruled"]
 
 
+def test_a_demanded_call_that_twice_breaks_off_as_bare_json_is_masked():
+    name_only, unreadable = '[{"name": "pay"', '[{"name": "pay", "arguments": {"amount": 1 + +'
+    whole = '[{"name": "pay", "arguments": {"amount": 500}}]'
+    served = Served(name_only, unreadable, name_only, whole, format="xlam")
+    result = served.chat(tools=[PAY], tool_choice="required")
+    assert (result["calls"], result["content"]) == ([("pay", {"amount": 500})], None)
+
+
 @pytest.mark.parametrize("format", ["hermes", "smollm2", "lfm2", "minimax-m2"])
 @pytest.mark.parametrize("mended", [True, False])
 def test_calls_before_a_broken_one_stand_and_are_sent_once(format, mended):
