@@ -25,6 +25,7 @@ from proxy.formats import Format
 from proxy.formats.rules import Kind, Rule
 from proxy.parsing.answer import AnswerReader
 from proxy.parsing.attempts import Stage
+from proxy.parsing.finder import Opening
 from proxy.parsing.scanner import Scanner
 from proxy.vocabulary import Vocabulary
 
@@ -98,7 +99,7 @@ class Guide:
         self._thought = self._calls = 0
         for token in written:
             self._read(token)
-        self._earlier_calls = self._calls
+        self._earlier_calls = max(self._calls, plan.calls_before)
         self._phase = Phase.TEXT
         if not scanner.thinking:
             self._activate_at_start()
@@ -167,6 +168,12 @@ class Guide:
         return Masking.NAME if self._has_called else self._plan.masking
 
     @property
+    def _rewrites_later_call(self) -> bool:
+        """Whether the turn went back to a call that follows a sent one in the same block."""
+        plan = self._plan
+        return bool(plan.calls_before) and not plan.call_next and self._masking is Masking.KEYS
+
+    @property
     def _owes_call_or_data(self) -> bool:
         plan = self._plan
         return (plan.required and not self._calls) or (plan.call_next and not self._has_called)
@@ -197,7 +204,7 @@ class Guide:
             case Stage.VALUES:
                 return False
             case Stage.AFTER_CALL:  # a mask could pick a separator, and so invent a call
-                return one_call_only
+                return one_call_only or self._rewrites_later_call
         return True
 
     @property
@@ -221,10 +228,14 @@ class Guide:
     def _activate_at_start(self) -> None:
         """The generation may go on in the middle of a call or an answer."""
         scanner = self._scanner
-        if not self._owes_call_or_data or (scanner.opening and self._calls):
+        if not self._owes_call_or_data:
             return
         start = scanner.source.size
-        if scanner.opening:
+        if scanner.opening and self._calls < self._earlier_calls:
+            self._block = scanner.opening.start  # its call is whole, and the next begins here
+        elif scanner.opening:
+            if self._calls:
+                return
             start = self._block = scanner.opening.start
         elif self._answer and self._answer.has_begun and not self._plan.call_next:
             start = scanner.answer_start
@@ -265,6 +276,20 @@ class Guide:
             if not self._matcher and opening.native and self._plan.demand:
                 if self._plan.demand.tools:
                     self._activate(Scope.BLOCK, opening.start)
+                    if not self._matcher and self._rewrites_later_call:
+                        self._activate_at_later_call(opening)
+
+    def _activate_at_later_call(self, opening: Opening) -> None:
+        """Match the call that begins here as if it were the first of its block.
+
+        The calls before it may have values that the grammar refuses, since values are free.
+        """
+        assert self._constraint
+        if opening.call or opening.first_call_start is None:
+            return
+        head = self._scanner.source.slice(opening.start, opening.first_call_start)
+        tokens = self._vocabulary.split(head, True)
+        self._matcher = ActiveMatcher.activate(self._constraint, Scope.BLOCK, tokens, closed=True)
 
     def _release_if_done(self) -> None:
         """Where calls are required, the grammar stays active to the end of the turn."""

@@ -92,6 +92,8 @@ class Plan:
     """The turn must be calls or, if the demand has a schema for it, that answer."""
     call_next: bool = False
     """A call must come next, because one was taken back here."""
+    calls_before: int = 0
+    """How many calls stand before that place. A parser may need more text to close the last."""
     no_calls: bool = False
     masking: Masking = Masking.NAME
     reasoning_budget: int | None = None

@@ -57,6 +57,8 @@ class Block:
         self.finished: list[Repair | Attempt] = []
         self.count = 0
         self.last_call_end = self.start
+        self.first_call_start: int | None = None
+        """Set once that call is finished."""
         self.cause = ""
         """Why the block could not be read, where a reader said so."""
         self._call_start = self.start
@@ -401,6 +403,8 @@ class Block:
         self._notes.clear()
         if call.tool or call.name != self._format.no_call:
             self.finished += [*call.repairs, self.attempt(ToolCall(call.name, arguments))]
+            if not self.count:
+                self.first_call_start = self._call_start
             self.count += 1
         self.checkpoint = self.last_call_end = self._source.position
         self._on_call(self)

@@ -35,6 +35,8 @@ class Opening:
     start: int
     native: bool
     call: OpenCall | None
+    first_call_start: int | None
+    """None until the block has a finished call."""
 
 
 class CallFinder:
@@ -105,7 +107,7 @@ class CallFinder:
         if not block.marked and block.call and not block.call.in_arguments:
             return None  # JSON with a tool's name may still be data
         native = block.entry.native and block.start == self._start
-        return Opening(self._start, native, block.call)
+        return Opening(self._start, native, block.call, block.first_call_start)
 
     def marked(self, trigger: str) -> Reading[bool]:
         """At a trigger in the answer. If it is no call, the cursor ends where text resumes."""

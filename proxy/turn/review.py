@@ -63,11 +63,13 @@ class Reviewer:
 
     def rewound(self, back: Rewind, reader: TurnReader) -> Steps:
         """Read the text again, after the transcript was cut."""
-        self.plan, self.reader, self._forced_tokens = back.plan, reader, 0
+        self.reader, self._forced_tokens = reader, 0
         self._rewinds += (back,)
         if len(self._rewinds) > _MAX_REWINDS:
             raise ModelError(f"the turn went back {_MAX_REWINDS} times, lastly because {back.why}")
         self._passed = [each for each in self._passed if each.block_start < back.position]
+        calls = sum(isinstance(each.outcome, ToolCall) for each in self._passed)
+        self.plan = replace(back.plan, calls_before=calls)
         self._outlet.begin_again()
         return self.review(reader.replay(self._transcript.text))
 

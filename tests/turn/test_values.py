@@ -19,6 +19,8 @@ from tests.support import CASES, FORMATS, cases, exact, is_valid
 
 RUNNER = CaseRunner()
 SHAPES = ["hermes", "mistral", "harmony", "qwen3-coder", "glm", "deepseek-dsml", "lfm2", "gemma4"]
+UNMARKED = {"llama3-json", "pythonic", "xlam"}
+"""With no marker around it, only a declared name makes a call."""
 SCHEMA_CASES = [json.loads(line) for line in (CASES / "schemas.jsonl").read_text().splitlines()]
 each_choice = pytest.mark.parametrize("choice", ["auto", "required"])
 
@@ -210,6 +212,18 @@ def test_an_undeclared_key_keeps_its_name_and_takes_its_type_from_its_pattern(fo
     written = {"Due date": "Friday", "src/app.py": 2, "og:id": "17", "a:b": {"x:y": 1}}
     result = turn(format, schema, written, strict=True)
     assert (exact(sent(result)), "regenerated" in kinds(result)) == (exact([written]), False)
+
+
+@pytest.mark.parametrize("first", [1, 9], ids=["valid", "too large"])
+@pytest.mark.parametrize("format", sorted(set(FORMATS) - UNMARKED))
+def test_a_later_call_is_held_to_a_declared_name_whatever_the_first_ones_values(format, first):
+    schema, loaded = having(["n"], n={"type": "integer", "maximum": 5}), load_format(format)
+    output = write_calls(loaded, [("pay", {"n": first}), ("xread", {"n": 77})])
+    result = RUNNER.run(
+        Case("", loaded, (Tool("pay", "", schema), Tool("read", "", schema)), output)
+    )
+    calls = [(call.name, call.arguments) for call in result.calls]
+    assert (calls, result.content) == ([("pay", {"n": first}), ("read", {"n": 77})], "")
 
 
 @pytest.mark.parametrize("reader", ["user", "assistant"])
