@@ -15,7 +15,11 @@ _RESULT = "tool result"
 
 _OPENING_TURN = "Continue."
 _BRIDGE = "OK."
-_AFTER_RESULTS = "If that is all you need, give me the answer in your own words."
+_AFTER_RESULTS = (
+    "If that is all you need, do not call a tool again. "
+    "Give me the answer in plain text, without JSON or tags."
+)
+"""Asked only for an answer, a small model that thinks mostly repeats its call as that answer."""
 
 
 def split_reasoning(message: Message, format: Format) -> Message:
