@@ -1,18 +1,25 @@
 """What is wrong with an attempt to call."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from proxy.constraint.free_form import violations
 from proxy.events import Repair
+from proxy.formats import Format
 from proxy.parsing.attempts import Attempt
 from proxy.schema import Violation
 from proxy.tools import Tool
 
+_WORDS = re.compile(r'\w[^\s{(\[<=:"]*(\s+\w|\s*$|\s*</)')
+"""A first word that is followed by another or by the end, and not by arguments."""
+
 
 class FaultKind(Enum):
     UNREADABLE = auto()
+    MARKED_TEXT = auto()
+    """Words after a call's opener, with nothing in them to show that a call was meant."""
     CUT = auto()
     UNDECLARED = auto()
     INVALID = auto()
@@ -29,11 +36,15 @@ def undeclared(name: str) -> Fault:
     return Fault(FaultKind.UNDECLARED, f"{name!r} is not a tool that may be called")
 
 
-def find_fault(attempt: Attempt, tools: Mapping[str, Tool]) -> Fault | None:
-    """`tools` are those that may be called. An empty list has no fault."""
+def find_fault(
+    attempt: Attempt, tools: Mapping[str, Tool], format: Format, text: str
+) -> Fault | None:
+    """`tools` are those that may be called, and `text` is the turn's. An empty list has no fault."""
     call = attempt.outcome
     if isinstance(call, Repair):
         if call.kind == "unparseable-call":
+            if _is_marked_text(text[attempt.block_start :], tools, format):
+                return Fault(FaultKind.MARKED_TEXT, "a call's opener was followed by text")
             return Fault(FaultKind.UNREADABLE, attempt.cause or "the call could not be read")
         return Fault(FaultKind.CUT, call.detail) if call.kind == "truncated-call" else None
     if call.name not in tools:
@@ -42,3 +53,12 @@ def find_fault(attempt: Attempt, tools: Mapping[str, Tool]) -> Fault | None:
         detail = f"the call to {call.name!r} does not fit its schema at {found[0]}"
         return Fault(FaultKind.INVALID, detail, tuple(found))
     return None
+
+
+def _is_marked_text(block: str, tools: Mapping[str, Tool], format: Format) -> bool:
+    body = block.lstrip()
+    while opener := max(filter(body.startswith, format.tags), key=len, default=""):
+        body = body.removeprefix(opener).lstrip()
+    words = {word.strip(".") for word in re.findall(r"[\w.-]+", body.casefold())}
+    names_a_tool = any(name.casefold() in words for name in tools)
+    return body != block.lstrip() and bool(_WORDS.match(body)) and not names_a_tool

@@ -10,6 +10,10 @@ NO_CALL = (
     "You cannot use tools in this reply. Answer in plain text with what you know, "
     "and say so if you lack the information."
 )
+MARKED_TEXT = (
+    "The tags of a tool call may hold only a call. "
+    "If you have the answer, write it as plain text with no tags."
+)
 LEAD_IN = "Answer:"
 """It leaves the model in the middle of a line, where small models write words and not a call."""
 

@@ -77,7 +77,9 @@ class Steering:
         if now.streaming and not (tool and tool.must_be_valid):
             return self._force_key(attempt, fault, now)
         match fault.kind:
-            case FaultKind.UNREADABLE:
+            case FaultKind.MARKED_TEXT if not (now.plan.required or now.plan.call_next):
+                return self._marked_text(attempt, fault, now)
+            case FaultKind.UNREADABLE | FaultKind.MARKED_TEXT:
                 return self._unreadable(attempt, fault, now)
             case FaultKind.CUT:
                 return self._cut(attempt, fault, now)
@@ -163,6 +165,15 @@ class Steering:
             plan = replace(now.plan, masking=Masking.VALUES)
             back = replace(back, plan=plan, report=_overruled(why))
         return back, Inject(notes.broken_answer(rule))
+
+    def _marked_text(self, attempt: Attempt, fault: Fault, now: Situation) -> Steps:
+        """The model may have put its answer in a call's tags, so a forced call would be invented."""
+        back = Rewind(
+            attempt.block_start, now.plan, fault.detail, Setback.MARKED_TEXT, self._closer(attempt)
+        )
+        if not now.after(Setback.MARKED_TEXT):
+            return back, Inject(notes.MARKED_TEXT)
+        return () if now.after(Setback.LEAD_IN) else self._lead_in(back)
 
     def _unreadable(self, attempt: Attempt, fault: Fault, now: Situation) -> Steps:
         if not attempt.call and not now.after(Setback.FRAMING) and now.plan.masking is Masking.NAME:
@@ -298,6 +309,9 @@ class Steering:
         if now.after(Setback.LEAD_IN) or back.plan.required:
             withheld = "".join(each.why for each in now.after(Setback.WITHHELD))
             return back, Finish("stop", text=notes.no_answer(withheld))
+        return self._lead_in(back)
+
+    def _lead_in(self, back: Rewind) -> Steps:
         opener = "".join(self.format.text.openers[:1])
         back = replace(back, setback=Setback.LEAD_IN, inserted=back.inserted + opener)
         return back, Inject(notes.LEAD_IN, "lead-in")

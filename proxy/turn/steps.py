@@ -26,6 +26,7 @@ class Setback(Enum):
     """Why a turn went back. `Steering` counts these, so that it tries nothing twice in vain."""
 
     FRAMING = auto()
+    MARKED_TEXT = auto()
     UNREADABLE = auto()
     UNDECLARED = auto()
     KEY_FORCED = auto()

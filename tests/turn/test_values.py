@@ -226,6 +226,35 @@ def test_a_later_call_is_held_to_a_declared_name_whatever_the_first_ones_values(
     assert (calls, result.content) == ([("pay", {"n": first}), ("read", {"n": 77})], "")
 
 
+def opener_of(format):
+    loaded = load_format(format)
+    call = write_calls(loaded, [("t", {})]).lstrip()
+    return max(filter(call.startswith, loaded.tags), key=len, default="")
+
+
+@pytest.mark.parametrize("words", ["17 degrees, fog", "It is 17 (roughly).", "Done."])
+@pytest.mark.parametrize("format", list(filter(opener_of, FORMATS)))
+def test_an_answer_after_a_calls_opener_is_not_made_into_a_call(format, words):
+    tools = (Tool("pay", "", having()), Tool("read", "", having()))
+    result = RUNNER.run(Case("", load_format(format), tools, f"{opener_of(format)}\n{words}"))
+    assert (result.calls, words in result.content) == ([], True)
+
+
+def test_a_model_that_put_words_in_a_calls_tags_may_answer_or_call():
+    marked = "<tool_call>\n17 degrees, fog</tool_call>"
+    answered = turn("hermes", having(), marked, "17 degrees, fog")
+    assert (answered.content, kinds(answered)) == ("17 degrees, fog", ["regenerated"])
+    assert sent(turn("hermes", having(), marked, {"n": 1})) == [{"n": 1}]
+
+
+@pytest.mark.parametrize(
+    ("body", "choice"), [("call t now", "auto"), ("name: t", "auto"), ("17 degrees", "required")]
+)
+def test_words_that_show_a_call_or_stand_where_one_is_demanded_still_lead_to_one(body, choice):
+    result = turn("hermes", having(), f"<tool_call>\n{body}</tool_call>", choice=choice)
+    assert [call.name for call in result.calls] == ["t"]
+
+
 @pytest.mark.parametrize("reader", ["user", "assistant"])
 @pytest.mark.parametrize(
     "header",
