@@ -91,4 +91,6 @@ def test_none_gives_words_and_no_markup(ask, thinking):
     answer = ask("What is the weather in Lisbon?", WEATHER, thinking=thinking, tool_choice="none")
     content = answer.choices[0].message.content
     assert (calls_of(answer), "weather" in content) == ([], True)
-    assert not any(markup in content for markup in ("tool_call", '"arguments"'))
+    assert "tool_call" not in content
+    prose = "".join(content.split("```")[::2])  # a fenced example of a call is text
+    assert '"arguments"' not in prose
