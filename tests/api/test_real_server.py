@@ -87,7 +87,8 @@ def test_another_address_gets_a_key_and_sigterm_lets_an_answer_finish(tiny, tmp_
     with serving(tiny, "--host", "0.0.0.0", "--cache-dir", tmp_path) as server:
         url = server.url.replace("0.0.0.0", "127.0.0.1")
         key = server.log.read_text().partition("API key")[2].split()[0]
-        body = {"messages": HELLO, "stream": True, "max_tokens": 1500, "logit_bias": {"258": -100}}
+        never_ends = {"257": -100, "258": -100}  # <|im_start|> ends a turn, as <|im_end|> does
+        body = {"messages": HELLO, "stream": True, "max_tokens": 1500, "logit_bias": never_ends}
         assert httpx.post(f"{url}/v1/chat/completions", json=body).status_code == 401
         with httpx.stream(
             "POST", f"{url}/v1/chat/completions", json=body, headers={"x-api-key": key}, timeout=60
