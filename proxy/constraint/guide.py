@@ -275,21 +275,17 @@ class Guide:
             self._block = opening.start
             if not self._matcher and opening.native and self._plan.demand:
                 if self._plan.demand.tools:
-                    self._activate(Scope.BLOCK, opening.start)
-                    if not self._matcher and self._rewrites_later_call:
-                        self._activate_at_later_call(opening)
+                    self._activate_on_block(opening)
 
-    def _activate_at_later_call(self, opening: Opening) -> None:
-        """Match the call that begins here as if it were the first of its block.
+    def _activate_on_block(self, opening: Opening) -> None:
+        """A later call that is written again is matched as its block's first, if need be.
 
         The calls before it may have values that the grammar refuses, since values are free.
         """
-        assert self._constraint
-        if opening.call or opening.first_call_start is None:
-            return
-        head = self._scanner.source.slice(opening.start, opening.first_call_start)
-        tokens = self._vocabulary.split(head, True)
-        self._matcher = ActiveMatcher.activate(self._constraint, Scope.BLOCK, tokens, closed=True)
+        self._activate(Scope.BLOCK, opening.start)
+        if not self._matcher and self._rewrites_later_call:
+            if not opening.call and opening.first_call_start is not None:
+                self._activate(Scope.BLOCK, opening.start, opening.first_call_start)
 
     def _release_if_done(self) -> None:
         """Where calls are required, the grammar stays active to the end of the turn."""
@@ -304,11 +300,12 @@ class Guide:
             if matcher.complete or (self._has_called and not opening):
                 self._matcher = None
 
-    def _activate(self, scope: Scope, start: int) -> None:
-        """Match `scope` from `start`, unless the text since then has already left it."""
+    def _activate(self, scope: Scope, start: int, end: int | None = None) -> None:
+        """Match `scope` from `start`, unless the text since then, up to `end`, has left it."""
         assert self._constraint
         source = self._scanner.source
-        tokens = self._vocabulary.split(source.slice(start, source.size), True)
+        text = source.slice(start, source.size if end is None else end)
+        tokens = self._vocabulary.split(text, True)
         self._active_from = (scope, start)
         self._matcher = ActiveMatcher.activate(self._constraint, scope, tokens, closed=self._closed)
 

@@ -9,6 +9,7 @@ from proxy.constraint.free_form import violations
 from proxy.events import Repair
 from proxy.formats import Format
 from proxy.parsing.attempts import Attempt
+from proxy.parsing.source import Source
 from proxy.schema import Violation
 from proxy.tools import Tool
 
@@ -37,13 +38,13 @@ def undeclared(name: str) -> Fault:
 
 
 def find_fault(
-    attempt: Attempt, tools: Mapping[str, Tool], format: Format, text: str
+    attempt: Attempt, tools: Mapping[str, Tool], format: Format, source: Source
 ) -> Fault | None:
-    """`tools` are those that may be called, and `text` is the turn's. An empty list has no fault."""
+    """`tools` are those that may be called. An empty list has no fault."""
     call = attempt.outcome
     if isinstance(call, Repair):
         if call.kind == "unparseable-call":
-            if _is_marked_text(text[attempt.block_start :], tools, format):
+            if _is_marked_text(source.slice(attempt.block_start, source.size), tools, format):
                 return Fault(FaultKind.MARKED_TEXT, "a call's opener was followed by text")
             return Fault(FaultKind.UNREADABLE, attempt.cause or "the call could not be read")
         return Fault(FaultKind.CUT, call.detail) if call.kind == "truncated-call" else None

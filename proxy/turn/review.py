@@ -138,8 +138,8 @@ class Reviewer:
                 continue
             attempt, index = attempts[index], index + 1
             if index > len(self._passed):
-                format, text = self._steering.format, self._transcript.text
-                faults[id(event)] = fault = find_fault(attempt, self._tools, format, text)
+                format, source = self._steering.format, self.reader.scanner.source
+                faults[id(event)] = fault = find_fault(attempt, self._tools, format, source)
                 if steps := self._steering.on_attempt(attempt, fault, self.situation):
                     return steps
             if index == len(attempts) or attempts[index].block_start != attempt.block_start:

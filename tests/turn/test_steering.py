@@ -26,7 +26,7 @@ def ladder(text, *, strict=False, choice="auto", guided=True, **situation):
     scanner.feed(text)
     scanner.finish("stop")
     (attempt,) = scanner.attempts
-    fault = find_fault(attempt, {"t": tools[0]}, FORMAT, text)
+    fault = find_fault(attempt, {"t": tools[0]}, FORMAT, scanner.source)
     plan, rewinds = steering.first_plan(Demand(tools)), ()
     while steps := steering.on_attempt(attempt, fault, Situation(plan, rewinds, **situation)):
         yield steps
