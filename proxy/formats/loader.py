@@ -38,6 +38,11 @@ def read_format(path: Path, imports: Path) -> Format:
     return _Loader(path, read_text(path)).load(imports)
 
 
+def parse_format(name: str, source: str, imports: Path) -> Format:
+    """The format of a grammar that is in no file."""
+    return _Loader(Path(f"{name}.lark"), source).load(imports)
+
+
 def _plain(name: str) -> str:
     """A name without the namespace that Lark gives to what an import brings along."""
     return str(name).rpartition("__")[2]

@@ -107,12 +107,20 @@ class Tolerated:
 
 Node = Marker | Space | Slot | CallObject | Rule | Sequence | Choice | Repeat | Tolerated
 
-_TAG = re.compile(r"<[^\s<>]{2}|\[/?[A-Z_]{3}")
+_SYMBOL = r"(?:[^\x00-\x7f\w\s]|[@#$%~^]{2})"
+_TAG = re.compile(
+    rf"<[^\s<>]{{2}}|\[/?[A-Za-z_]{{3}}|{_SYMBOL}/?[A-Za-z]{{2}}|[A-Za-z]{{2}}{_SYMBOL}"
+)
 
 
 def is_tag(marker: str) -> bool:
-    """Whether a marker is markup, as opposed to prose or punctuation."""
+    """Whether a marker is markup, such as `<call>`, `[call]` or `@@call`, and not prose."""
     return _TAG.search(marker) is not None
+
+
+def is_control(marker: str) -> bool:
+    """Whether a marker is spelled as control tokens are, with a bar. No document has such a tag."""
+    return is_tag(marker) and ("|" in marker or "\uff5c" in marker)
 
 
 def walk(node: Node, rules: dict[str, Node], seen: set[str] | None = None) -> Iterator[Node]:
