@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +12,10 @@ from proxy.formats import Format
 from proxy.prompt.guard import Guard
 from proxy.prompt.history import split_reasoning
 from proxy.prompt.probing import USER, probe
+from proxy.prompt.schema_probing import SchemaSupport
+from proxy.prompt.schema_rewriting import rewritings
 from proxy.prompt.template import Template, TemplateLimitError
-from proxy.prompt.variables import RESERVED, render, simplified
+from proxy.prompt.variables import RESERVED, render
 from proxy.request import Message, Request
 from proxy.tools import Tool
 from proxy.vocabulary import Markup, Prompt, any_of
@@ -26,6 +28,7 @@ class PromptBuilder:
         self.quirks = probe(template, format)
         self._template = template
         self._format = format
+        self._schemas = SchemaSupport(template.source, self._with_tool)
         self._guard(controls)
         self._last_tools: tuple[str, tuple[Tool, ...]] = ("", ())
         self._plainest = replace(
@@ -93,23 +96,40 @@ class PromptBuilder:
         except TemplateError:
             return None
 
+    def _with_tool(self, tool: Tool) -> str | None:
+        """For probes, which end at once if the template leaves its sandbox's bounds."""
+        try:
+            return render(self._template, (USER,), (tool,), self._format, self.quirks)
+        except TemplateLimitError:
+            raise
+        except TemplateError:
+            return None
+
     def _renderable(self, tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
-        """Each tool as declared, or simplified if the template fails on it or hides a parameter."""
+        """Each tool as declared, or rewritten if the template fails on it or hides a part of it."""
         key, (known, shown) = repr(tools), self._last_tools
         if key != known:
-            shown = tools if not tools or self._shows(tools) else tuple(map(self._shown, tools))
+            try:
+                shown = self._all_shown(tools) if tools else ()
+            except TemplateLimitError as error:
+                raise RequestError(str(error), "tools") from None
             self._last_tools = (key, shown) if tools else self._last_tools
         return shown
 
+    def _all_shown(self, tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
+        best = tuple(next(self._forms(tool)) for tool in tools)
+        return best if self._shows(best) else tuple(map(self._shown, tools))
+
     def _shown(self, tool: Tool) -> Tool:
-        if self._shows((tool,)):
-            return tool
-        simple = simplified(tool)
-        if self._shows((simple,)):
-            return simple
-        # Some templates skip a parameter that is named like a keyword, such as `type`.
-        schema = json.dumps(tool.parameters, ensure_ascii=False)
-        return replace(simple, description=f"{tool.description} Parameters: {schema}".lstrip())
+        for form in self._forms(tool):
+            if self._shows((form,)):
+                break
+        return form
+
+    def _forms(self, tool: Tool) -> Iterator[Tool]:
+        if self._schemas.prints_whole or not tool.parameters:
+            yield tool
+        yield from rewritings(tool, self._schemas)
 
     def _shows(self, tools: tuple[Tool, ...]) -> bool:
         words = set(re.findall(r"\w+", self._try(tools, {}) or ""))

@@ -186,6 +186,8 @@ def _alternate(turns: list[Message], quirks: Quirks) -> list[Message]:
         last = runs[-1][-1] if runs else None
         if last and last.role == turn.role != "tool" and not last.calls:
             one_turn = last.name == turn.name == _RESULT or (index == 1 and not quirks.system)
+            # A template that keeps results inside the model's turn does not open that turn twice.
+            one_turn |= turn.role == "assistant" and quirks.text_with_calls == "spliced"
             if one_turn or not quirks.repeated_roles:
                 runs[-1].append(turn)
                 continue

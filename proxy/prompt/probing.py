@@ -105,19 +105,38 @@ class _Prober:
         both = (USER, Message("assistant", calls=CALLS), *RESULTS)
         self._flag("parallel_calls", both, ["probe-first", "probe-second", *_texts(*RESULTS)])
         self._reasoning(shown)
-        spoken = (
-            USER,
-            replace(_CALLING, content="probe-aside", reasoning="probe-thought"),
-            RESULTS[0],
-        )
+        self._text_with_calls(shown)
+
+    def _text_with_calls(self, shown: list[str]) -> None:
+        """Find how to pass a call's text so that it comes before the result, and the turn goes on."""
+        silent = (USER, replace(_CALLING, reasoning="probe-thought"), RESULTS[0])
+        spoken = (USER, replace(silent[1], content="probe-aside"), RESULTS[0])
+        result = RESULTS[0].content
+        ending = (self._render(silent, {}) or "").partition(result)[2]
         # Where text has a frame of its own, a call written into the content would land inside it.
         styles = ("reasoning", "apart") if self._format.text.openers else ("written", "apart")
-        for style in _each("text_with_calls", "content", *styles, "bridged"):
-            text = self._render(spoken, style) or ""
-            lasts = self._render((*spoken, _ANSWER, _AGAIN), style) is not None
+        changes = _each("text_with_calls", "content", *styles, "bridged")
+        usable = []
+        for change in changes:  # the list may grow meanwhile
+            text = self._render(spoken, change) or ""
+            lasts = self._render((*spoken, _ANSWER, _AGAIN), change) is not None
             if lasts and all(word in text for word in ["probe-aside", *shown]):
-                self._quirks = replace(self._quirks, **style)
-                return
+                if _in_order(["probe-aside", result], text) and text.partition(result)[2] == ending:
+                    usable = [change]
+                    break
+                usable.append(change)
+                if change is changes[0] and (opener := self._call_opener()):
+                    changes.insert(1, {"text_with_calls": "spliced", "call_opener": opener})
+        if usable:
+            self._quirks = replace(self._quirks, **usable[0])
+
+    def _call_opener(self) -> str:
+        """What stands before a call's name or id, from the place where an answer's text would be."""
+        answering, calling = (self._render((USER, turn), {}) or "" for turn in (_ANSWER, _CALLING))
+        head, answer, _ = answering.partition(_ANSWER.content)
+        if not answer or not calling.startswith(head):
+            return ""
+        return calling[len(head) :].partition(CALLS[0].name)[0].partition(CALLS[0].id)[0]
 
     def _reasoning(self, shown: list[str]) -> None:
         fields = _each("reasoning", "reasoning_content", "thinking", "reasoning", "parts", "blocks")

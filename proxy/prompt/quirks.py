@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+TextWithCalls = Literal["content", "written", "spliced", "apart", "bridged", "reasoning"]
+
 
 @dataclass(frozen=True)
 class Quirks:
@@ -19,7 +21,9 @@ class Quirks:
     arguments_as_text: bool = False
     null_content: bool = False
     short_ids: bool = False
-    text_with_calls: Literal["content", "written", "apart", "bridged", "reasoning"] = "content"
+    text_with_calls: TextWithCalls = "content"
+    call_opener: str = ""
+    """What the template writes before the name of a turn's first call. Spliced text goes before it."""
     reasoning: str = "reasoning_content"
     """The message field for past reasoning; or "parts" or "blocks", which are kinds of content."""
     reasoning_required: bool = False

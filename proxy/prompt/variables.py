@@ -8,13 +8,12 @@ from typing import Any
 from proxy.formats import Format
 from proxy.prompt.history import arrange
 from proxy.prompt.quirks import Quirks
+from proxy.prompt.splicing import Splicer
 from proxy.prompt.template import Template
 from proxy.request import Message
-from proxy.schema import Schema
 from proxy.tools import Tool
 
 RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
-_MAX_DEPTH = 6
 
 
 def render(
@@ -26,7 +25,11 @@ def render(
     options: dict[str, Any] | None = None,
 ) -> str:
     listed = [_tool(tool) for tool in tools] if quirks.tools != "prompt" else []
-    turns = [_message(turn, quirks) for turn in arrange(messages, tools, format, quirks)]
+    splicer = Splicer(quirks.call_opener)
+    arranged = arrange(messages, tools, format, quirks)
+    if quirks.text_with_calls == "spliced":
+        arranged = [splicer.take_text(turn) for turn in arranged]
+    turns = [_message(turn, quirks) for turn in arranged]
     variables: dict[str, Any] = {"messages": turns, "tools": None, "add_generation_prompt": True}
     if listed and quirks.tools == "system-field":
         turns[0]["tools"] = json.dumps([tool["function"] for tool in listed], ensure_ascii=False)
@@ -40,7 +43,7 @@ def render(
         variables["datetime"] = date.today().isoformat()
     if variables["tools"] is None and quirks.tools_must_be_list:
         variables["tools"] = []
-    return template.render(variables | copy.deepcopy(options or {}))
+    return splicer.put_back(template.render(variables | copy.deepcopy(options or {})))
 
 
 def _tool(tool: Tool) -> dict[str, Any]:
@@ -77,33 +80,3 @@ def _message(turn: Message, quirks: Quirks) -> dict[str, Any]:
     elif turn.reasoning or (turn.role == "assistant" and quirks.reasoning_required):
         message[quirks.reasoning] = turn.reasoning
     return message
-
-
-def simplified(tool: Tool) -> Tool:
-    """The tool as the strictest template takes it: one type and a description everywhere."""
-    parameters = _simple(tool.schema, 0) | {"type": "object"}
-    parameters.setdefault("properties", {})
-    parameters.setdefault("required", [])
-    return Tool(tool.name, tool.description, parameters, tool.strict)
-
-
-def _simple(schema: Schema, depth: int) -> dict[str, Any]:
-    options = schema.options or [{}]
-    main = next((o for o in options if o.get("type") != ["null"]), options[0])
-    types = [name for name in main.get("type", ()) if name != "null"]
-    kind = types[0] if types else "object" if "properties" in main else "string"
-    description = schema.node.get("description") if isinstance(schema.node, dict) else ""
-    notes = [description] if isinstance(description, str) and description else []
-    if depth and schema.types != {kind}:
-        notes.append(f"({' or '.join(sorted(schema.types)) or 'any type'})")
-    node: dict[str, Any] = {"type": kind, "description": " ".join(notes)}
-    if kind == "string" and main.get("enum"):
-        node["enum"] = [value for value in main["enum"] if isinstance(value, str)]
-    if kind == "array":
-        node["items"] = _simple(schema.item(0) if depth < _MAX_DEPTH else Schema(), depth + 2)
-    if kind == "object":
-        keys = schema.keys if depth < _MAX_DEPTH else ()
-        node["properties"] = {key: _simple(schema.member(key), depth + 2) for key in keys}
-        node["required"] = [key for key in main.get("required", ()) if key in keys]
-        node["additionalProperties"] = {"type": "string"} if depth else False
-    return node

@@ -162,3 +162,37 @@ def _assertions(node: Node) -> Node:
     if names and all(name in TYPES for name in names):
         found["type"] = names
     return found
+
+
+def annotated(schema: Node) -> tuple[Node, dict[str, str]]:
+    """`normalized(schema)` with what only a reader needs, such as defaults.
+
+    The second result gives, for each key of its `$defs`, the reference that the client wrote.
+    """
+    normalizer = _AnnotatingNormalizer(schema)
+    return normalizer.root(), normalizer.references
+
+
+class _AnnotatingNormalizer(_Normalizer):
+    """Also owns the references as they were written."""
+
+    def __init__(self, schema: Node) -> None:
+        super().__init__(schema)
+        self.references: dict[str, str] = {}
+
+    def _node(self, node: Any) -> Any:
+        result = super()._node(node)
+        if not isinstance(node, dict):
+            return result
+        notes = {key: node[key] for key in ("default", "examples") if node.get(key) is not None}
+        if "const" in node and isinstance(node.get("title"), str):
+            notes["description"] = node["title"]  # the usual way to label an enum's members
+        kind = node.get("type")
+        if isinstance(kind, str) and kind.lower() not in (*TYPES, *TYPE_ALIASES, "any", ""):
+            notes["format"] = kind
+        return result | {key: note for key, note in notes.items() if key not in result}
+
+    def _name_of(self, reference: Any) -> str | None:
+        if name := super()._name_of(reference):
+            self.references.setdefault(name, reference)
+        return name
