@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from proxy.prompt.guard import Guard
 from proxy.prompt.history import split_reasoning
 from proxy.prompt.probing import USER, probe
 from proxy.prompt.schema_probing import SchemaSupport
-from proxy.prompt.schema_rewriting import rewritings
+from proxy.prompt.schema_rewriting import forms
 from proxy.prompt.template import Template, TemplateLimitError
 from proxy.prompt.variables import RESERVED, render
 from proxy.request import Message, Request
@@ -117,24 +117,20 @@ class PromptBuilder:
         return shown
 
     def _all_shown(self, tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
-        best = tuple(next(self._forms(tool)) for tool in tools)
+        best = tuple(next(forms(tool, self._schemas)) for tool in tools)
         return best if self._shows(best) else tuple(map(self._shown, tools))
 
     def _shown(self, tool: Tool) -> Tool:
-        for form in self._forms(tool):
+        """The first form that the template takes, or else the last."""
+        for form in forms(tool, self._schemas):
             if self._shows((form,)):
                 break
         return form
 
-    def _forms(self, tool: Tool) -> Iterator[Tool]:
-        if self._schemas.prints_whole or not tool.parameters:
-            yield tool
-        yield from rewritings(tool, self._schemas)
-
     def _shows(self, tools: tuple[Tool, ...]) -> bool:
         words = set(re.findall(r"\w+", self._try(tools, {}) or ""))
         keys = (
-            key
+            str(key)
             for tool in tools
             for key in tool.schema.keys
             if key.isidentifier() and key.isascii()

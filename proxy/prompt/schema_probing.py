@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, Literal
 
@@ -27,7 +27,7 @@ def _word(number: int) -> Node:
     return {"type": "string", "description": f"probe-word-{number}"}
 
 
-_WHOLE: tuple[Node, ...] = (
+_PARAMETERS: tuple[Node, ...] = (
     _object(a={"$ref": "#/$defs/A"}) | {"$defs": {"A": _object(b=_word(1))}},
     _object(
         a={"anyOf": [_object(b=_word(1)), {"type": "null"}]},
@@ -38,9 +38,9 @@ _WHOLE: tuple[Node, ...] = (
         **{name: _word(10 + index) for index, name in enumerate(_KEYWORDS)},
     ),
     _object(a={"allOf": [_object(b=_word(1))]}, c={"type": "array", "prefixItems": [_word(2)]}),
-    _object(a=_word(1)) | {"anyOf": [_object(b=_word(2)), _object(c=_word(3))]},
 )
-"""A template that prints every word and number of these is given schemas as they are."""
+"""A template that prints every word and number of these is given parameters as they are."""
+_ROOT_UNION = _object(a=_word(1)) | {"anyOf": [_object(b=_word(2)), _object(c=_word(3))]}
 _WORDS = re.compile(r"probe-word-\d+|7007\d")
 
 
@@ -71,7 +71,8 @@ class SchemaSupport:
         self._render = render
         self._quoted = frozenset(re.findall(r"""(?<=['"])[\w$]+(?=['"])""", source))
         self._text = cache(self._rendered)
-        self.prints_whole = all(map(self._prints_all_of, _WHOLE))
+        self.prints_parameters = all(map(self._prints_all_of, _PARAMETERS))
+        self.prints_whole = self.prints_parameters and self._prints_all_of(_ROOT_UNION)
         self._needs_padding = self._with(_object(a=_object(b={"type": "string"}))) is None
 
     def completed(self, node: Node) -> Node:
@@ -81,10 +82,16 @@ class SchemaSupport:
             node = node | {"properties": node.get("properties", {})}
         return padded(node) if self._needs_padding else node
 
+    def prints_texts(self, tool: Tool, texts: Iterable[str]) -> bool:
+        """Whether every word of `texts` is in the prompt for this very tool."""
+        printed = set(re.findall(r"\w+", self._render(tool) or ""))
+        return printed.issuperset(re.findall(r"\w+", " ".join(texts)))
+
     def prints_type(self, place: Place, kind: str | list[str]) -> bool:
         if isinstance(kind, list):
-            pair = ["string", "null" if "null" in kind else "boolean"]
-            return self._adds(place, {"type": "string"}, {"type": pair}, pair[1][:4])
+            others = [name for name in kind if name in ("null", "object")] or ["boolean"]
+            pairs = ((name[:4], {"type": ["string", name]}) for name in others)
+            return all(self._adds(place, {"type": "string"}, pair, word) for word, pair in pairs)
         if kind == "number" and self._at(place, {"type": kind}) == self._at(
             place, {"type": "integer"}
         ):

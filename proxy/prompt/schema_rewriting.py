@@ -20,10 +20,16 @@ _Note = tuple[str, str]
 _NEVER_KEYWORDS = SHAPE.union(SUBSCHEMAS, SUBSCHEMA_MAPS, ["description"])
 
 
-def rewritings(tool: Tool, support: SchemaSupport) -> Iterator[Tool]:
+def forms(tool: Tool, support: SchemaSupport) -> Iterator[Tool]:
     """Forms of the tool, from the best to one that asks nothing of the template."""
+    if as_declared := support.prints_whole or not tool.parameters:
+        yield tool
     outline = Outline(tool.parameters)
     root, rest = _parameters(outline.root)
+    if support.prints_parameters and not as_declared and not rest:
+        # It has a printer of its own, which may follow references only so far.
+        if support.prints_texts(tool, outline.texts()):
+            yield tool
     own = outline.root.get("description", "")
     head = [tool.description, "" if own in tool.description else own]
     types = [f"type {name} = {described(node)};" for name, node in outline.named.items()]

@@ -186,7 +186,7 @@ class _AnnotatingNormalizer(_Normalizer):
             return result
         notes = {key: node[key] for key in ("default", "examples") if node.get(key) is not None}
         if "const" in node and isinstance(node.get("title"), str):
-            notes["description"] = node["title"]  # the usual way to label an enum's members
+            notes["title"] = node["title"]
         kind = node.get("type")
         if isinstance(kind, str) and kind.lower() not in (*TYPES, *TYPE_ALIASES, "any", ""):
             notes["format"] = kind

@@ -13,7 +13,7 @@ Unlike `Schema.options`, the tree keeps descriptions and never multiplies unions
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from typing import Any
 
@@ -33,7 +33,7 @@ _MAX_ROOT_REFERENCES = 32
 _LARGEST_SAFE_INTEGER = 2**53 - 1
 """Some generators bound every integer by it, which tells a reader nothing."""
 _REFERENCE = re.compile(r'"\$ref": "#/\$defs/(\d+)"')
-_LEFT_OUT = ("$ref", "allOf", "anyOf", "oneOf", "const", UNCHECKED)
+_LEFT_OUT = ("$ref", "allOf", "anyOf", "oneOf", "const", "title", UNCHECKED)
 _EXTRAS = ("items", "additionalProperties", "unevaluatedItems", "unevaluatedProperties")
 _ANNOTATIONS = ("description", "default", "examples")
 
@@ -66,7 +66,8 @@ class Outline:
     def types(self, node: Node, depth: int = 0) -> list[str]:
         """The types that a node of this outline allows. Empty where it does not say."""
         if "type" in node or depth > _MAX_DEPTH:
-            return list(node.get("type", ()))
+            types = node.get("type", ())
+            return [name for name in types if name != "integer" or "number" not in types]
         if name := node.get("$ref"):
             if name not in self._types:
                 self._types[name] = []  # for a definition that leads straight back to itself
@@ -74,6 +75,18 @@ class Outline:
             return self._types[name]
         each = [self.types(option, depth + 1) for option in node.get("anyOf", ())]
         return _distinct(name for names in each for name in names) if all(each) else []
+
+    def texts(self) -> Iterator[str]:
+        """The names of all properties, their descriptions, and the members of all enums."""
+        nodes = [without(self.root, "description"), *self.named.values()]
+        for node in nodes:  # the list grows meanwhile
+            yield from (node.get("description", ""), *node.get("properties", ()))
+            yield from (str(v) for v in node.get("enum", ()) if type(v) in (str, int))
+            nodes += [node[key] for key in SUBSCHEMAS if key in node]
+            nodes += [part for key in SUBSCHEMA_MAPS for part in node.get(key, {}).values()]
+            nodes += [
+                part for key in ("anyOf", "allOf", "prefixItems") for part in node.get(key, ())
+            ]
 
     def _is_worth_inlining(self, key: str) -> bool:
         copies, size, pending = self._uses[key] - 1, 0, [key]
@@ -94,7 +107,8 @@ class Outline:
         parts += [self._node(part, depth, opened) for part in node.get("allOf", ())]
         for keyword in ("anyOf", "oneOf"):
             if keyword in node:
-                parts.append(union([self._node(part, depth, opened) for part in node[keyword]]))
+                options = map(_labelled, node[keyword])
+                parts.append(union([self._node(part, depth, opened) for part in options]))
         return reduce(_both, parts)
 
     def _own(self, node: Node, depth: int) -> Node:
@@ -157,6 +171,13 @@ def union(options: list[Node]) -> Node:
 
 def without(node: Node, *keywords: str) -> Node:
     return {key: value for key, value in node.items() if key not in keywords}
+
+
+def _labelled(option: Any) -> Any:
+    """A union of constants with titles is the usual way to explain the members of an enum."""
+    if isinstance(option, dict) and "title" in option:
+        return {"description": option["title"]} | option
+    return option
 
 
 def _says_nothing(keyword: str, value: Any) -> bool:

@@ -136,7 +136,11 @@ def test_each_real_clients_request_is_served_and_its_history_reaches_the_model(n
 @needs_templates
 @pytest.mark.parametrize(
     "case",
-    list(map(json.loads, (CASES / "requests.jsonl").read_text().splitlines())),
+    [
+        json.loads(line)
+        for name in ("requests.jsonl", "hidden-schemas.jsonl")
+        for line in (CASES / name).read_text().splitlines()
+    ],
     ids=lambda case: case["id"],
 )
 def test_request_cases(case):
@@ -147,7 +151,7 @@ def test_request_cases(case):
     }
     served = Served("Done.", format=family["family"] or "smollm2", driver=driver)
     assert (
-        served.post("/v1/chat/completions", json=case["request"]).status_code
+        served.post(case.get("path", "/v1/chat/completions"), json=case["request"]).status_code
         == case["expect"]["status"]
     )
     for text in case["expect"].get("prompt_contains", ()):

@@ -13,6 +13,7 @@ from proxy.formats import load_format
 from proxy.prompt.builder import PromptBuilder
 from proxy.prompt.detection import detect
 from proxy.vocabulary import Markup
+from tests.prompt.schemas import KINDS, declared, hidden_words
 from tests.support import CASES, FAMILIES, FIND, NOW, each_template, needs_templates, template, tool
 
 
@@ -118,6 +119,36 @@ def test_every_history_reaches_the_model(name):
 
 
 @each_template
+def test_the_text_of_a_call_comes_before_its_result_and_the_turn_goes_on(name):
+    def history(first, second):
+        return [
+            user("zz1"),
+            said(first, A, B, reasoning_content="hm"),
+            result(A[0], "zz4"),
+            result(B[0], "zz5"),
+            said(second, ("c", '{"q": "zz6"}')),
+            result("c", "zz7"),
+        ]
+
+    spoken = history("zzfirst", "zzsecond")
+    text, silent = (build(name, messages).text for messages in (spoken, history("", "")))
+    places = [text.index(word) for word in ("zz1", "zzfirst", "zz4", "zz5", "zzsecond", "zz7")]
+    assert places == sorted(places)
+    assert text.partition("zz7")[2] == silent.partition("zz7")[2]
+    later = build(name, [*spoken, said("zz8"), user("zz9")]).text
+    if builder(name).quirks.text_with_calls != "reasoning":  # which a later turn may drop
+        assert later.index("zzfirst") < later.index("zz4") < later.index("zzsecond")
+        assert later.index("zzsecond") < later.index("zz7") < later.index("zz8")
+
+
+@each_template
+def test_every_part_of_a_schema_reaches_the_model(name):
+    text = build(name, [user("hi")], [declared(kind) for kind in KINDS]).text
+    assert {kind: lost for kind in KINDS if (lost := hidden_words(kind, text))} == {}
+    assert "Parameters: {" not in text  # the last resort, which no real template needs
+
+
+@each_template
 def test_odd_schemas_render(name):
     text = build(
         name, [user("hi")], [ODD, {"type": "function", "function": {"name": "bare_tool"}}]
@@ -131,7 +162,8 @@ def test_odd_schemas_render(name):
 @each_template
 def test_control_token_text_stays_text(name):
     def conversation(text):
-        described = tool("find_bird", q={"type": "string", "description": text})
+        nested = {"anyOf": [{"const": text}, {"properties": {text: {"description": text}}}]}
+        described = tool("find_bird", q={"type": "string", "description": text}, n=nested)
         described["function"]["description"] = text
         call = ("a", json.dumps({"q": text}))
         return build(
