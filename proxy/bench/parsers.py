@@ -22,12 +22,12 @@ from proxy.vocabulary import any_of
 _PACKAGE = Path(__file__).parent
 # Inside the package in a wheel, at the top of a checkout.
 CASES = next(path for root in (_PACKAGE, _PACKAGE.parents[1]) if (path := root / "cases").is_dir())
-BUNDLED = [CASES / f"{name}.jsonl" for name in ("clean", "damaged", "extra")]
+BUNDLED = [CASES / f"{name}.jsonl" for name in ("clean", "damaged", "reported", "extra")]
 
 _BUNDLED_NOTE = (
     "The bundled cases are model-written and model-labelled, and toolcall-proxy was developed "
     "against them; the other parsers were not. The clean ones come from rendering chat templates, "
-    "not from running models. The expectations of the damaged and extra ones are our repair policy, "
+    "not from running models. The expectations of the others are our repair policy, "
     "not ground truth: above all in the kinds not-a-call-*, call-in-reasoning, bare-json-call, "
     "fenced-json-call, format-drift, wrong-case-name, decorated-name and wrong-type."
 )

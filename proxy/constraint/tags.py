@@ -20,6 +20,7 @@ from proxy.formats.rules import (
     Sequence,
     Slot,
     Space,
+    Tolerated,
 )
 from proxy.schema import TYPES, Schema
 
@@ -94,6 +95,8 @@ class Tags:
                     self._write((option, *rest), key, schema, path, options) for option in options
                 ]
                 return one_of(filter(None, ways)) if any(ways) else None
+            case Tolerated():
+                return None
             case Slot(kind) if kind in VALUES:
                 return self._value(head, rest, key, schema, path, rivals)
             case Slot(Kind.KEY | Kind.END_KEY):

@@ -162,16 +162,32 @@ class Automaton:
     @cached_property
     def closers(self) -> frozenset[str]:
         """The tags after which only other markers are needed to end the block."""
-        states, found = [self.start], set()
+        found = (
+            text
+            for text, edge in self._tags
+            if any(after.accepting for _, after in edge.target.reachable((Kind.END_KEY,)))
+        )
+        return frozenset(found) - self.openers
+
+    @cached_property
+    def outer_openers(self) -> frozenset[str]:
+        """The tags that begin a block."""
+        return self.openers & self.start.markers.keys()
+
+    @cached_property
+    def outer_closers(self) -> frozenset[str]:
+        """The tags that end a block."""
+        return self.closers & {text for text, edge in self._tags if edge.target.accepting}
+
+    @cached_property
+    def _tags(self) -> list[tuple[str, Edge]]:
+        """Each step over a tag, in the states that are nearest to the start."""
+        states = [self.start]
         for state in states:
             for edge in state.edges:
                 if edge.target not in states and len(states) < _MAX_SURVEYED:
                     states.append(edge.target)
-            for text, edge in state.markers.items():
-                ends = (after.accepting for _, after in edge.target.reachable((Kind.END_KEY,)))
-                if is_tag(text) and any(ends):
-                    found.add(text)
-        return frozenset(found) - self.openers
+        return [step for state in states for step in state.markers.items() if is_tag(step[0])]
 
     def _expand(self, rest: _Rest, notes: frozenset[str]) -> Iterator[_Way]:
         if not rest:

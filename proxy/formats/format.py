@@ -29,6 +29,7 @@ class Format:
     code_tool: str
     stops: tuple[str, ...]
     hints: tuple[str, ...]
+    to_user: tuple[str, ...]
 
     @cached_property
     def automaton(self) -> Automaton:
@@ -51,6 +52,11 @@ class Format:
         return frozenset(
             text for text in markers if any(other.startswith(text) for other in others)
         )
+
+    @property
+    def reasoning_closer(self) -> str:
+        """The marker that is written to end reasoning. A model without one may still use `<think>`."""
+        return self.reasoning.closers[0] if self.reasoning.closers else "</think>"
 
     def nodes(self, node: Node) -> list[Node]:
         return list(walk(node, self.rules))

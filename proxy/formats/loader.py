@@ -81,6 +81,7 @@ class _Loader:
             code_tool="".join(self._strings("CODE_TOOL")[:1]),
             stops=self._strings("STOP"),
             hints=self._strings("HINT"),
+            to_user=self._strings("TO_USER"),
         )
         needs = {Kind.QUOTED_ARGUMENTS: "QUOTE", Kind.CODE: "CODE_TOOL"}
         for kind in format.kinds(Rule("start")) & needs.keys():

@@ -12,16 +12,18 @@ from proxy.formats.writing import write_argument_head
 from proxy.parsing.attempts import Attempt
 from proxy.parsing.calls import Boundary, OpenCall
 from proxy.parsing.entries import Entry, is_prose
-from proxy.parsing.envelope import ObjectReader, read_arguments
+from proxy.parsing.envelope import ObjectReader, holds_object, read_arguments
 from proxy.parsing.names import NAME, Toolbox
+from proxy.parsing.near_misses import as_element, read_false_key_opener, read_self_closing
 from proxy.parsing.raw import RawReader
 from proxy.parsing.source import SPACE, Markers, Reading, Source, Unreadable, markers
 from proxy.parsing.strings import escape
 from proxy.parsing.values import Dialect
 from proxy.parsing.words import read_name, read_word, watched
 
-_WORDS = (Kind.KEY, Kind.END_KEY, Kind.TYPE, Kind.ID, Kind.INDEX, Kind.ORDINAL)
-_OPENS_LIST = {Kind.ARGUMENTS: '{"', Kind.PYTHON_ARGUMENTS: "(", Kind.QUOTED_ARGUMENTS: "{("}
+_WORDS = (Kind.END_KEY, Kind.TYPE, Kind.ID, Kind.INDEX, Kind.ORDINAL)
+_OPENS_LIST = {Kind.ARGUMENTS: '{"(', Kind.PYTHON_ARGUMENTS: "(", Kind.QUOTED_ARGUMENTS: "{("}
+_REST_OF_LINE = re.compile(r"[^\n<]*")
 _ANYTHING = re.compile(r"(?s).*")
 
 
@@ -53,9 +55,11 @@ class Block:
         self.start = self.checkpoint = setting.source.position
         self.marked = opened
         self.sure = self.cut = self.named = False
+        self.has_keyword = False
+        """Whether a word of the model's own syntax, such as `call:`, has come."""
         self.call: OpenCall | None = None
         self.finished: list[Repair | Attempt] = []
-        self.count = 0
+        self.calls: list[ToolCall] = []
         self.last_call_end = self.start
         self.first_call_start: int | None = None
         """Set once that call is finished."""
@@ -104,7 +108,11 @@ class Block:
         character = yield from source.run(SPACE)
         also = frozenset(value.target.markers) if value else self._setting.closers
         wanted = watched(state, also | {self._previous} if is_tag(self._previous) else also)
-        marker = yield from source.match(wanted)
+        marker = as_element((yield from source.match(wanted)), state, self.call)
+        if character in '"/' and self.call and not self.call.given:
+            if edge := (yield from read_self_closing(source, state)):
+                self.call.has_arguments = True
+                return self._pass(_spelled((edge,)), edge)
         if marker in state.markers:
             return self._take(marker, (state.markers[marker],))
         if value:
@@ -113,6 +121,14 @@ class Block:
         if state.accepting and not (state.object and character == "{"):
             source.seek(start)
             return self._end(())
+        if self.call and state.argument_next:
+            keys = self.call.missing - self._setting.toolbox.by_name.keys()
+            if edge := (yield from read_false_key_opener(source, self._format, state, keys)):
+                self._note("missing-inner-tag", f"another tag stood for {_spelled((edge,))!r}")
+                return self._pass(_spelled((edge,)), edge)
+        if marker in self._format.automaton.outer_closers and self._is_empty_wrapper:
+            source.skip(marker)
+            return False
         if marker in state.repairs and self._may_supply(state.repairs[marker]):
             return self._take(marker, state.repairs[marker])
         if marker and (marker == self._previous or (self.named and marker not in state.repairs)):
@@ -148,6 +164,8 @@ class Block:
         following = yield from source.run(SPACE)
         source.seek(here)
         for path, state in self._state.reachable():
+            if path and word in state.markers and following == "<":
+                return self._take(word, (*path, state.markers[word]))
             for kind, edge in state.slots.items() if path else ():
                 if self._fits(kind, character, word, following):
                     if isinstance(edge.leaf, Slot) and edge.leaf.before:
@@ -163,12 +181,17 @@ class Block:
             return following in "<[{(" and self._setting.toolbox.resolve(word)[0] is not None
         if kind is Kind.KEY:
             return bool(self.call and word in self.call.missing and following == "<")
-        return kind is Kind.RAW_VALUE or character in _OPENS_LIST.get(kind, "").replace('"', "")
+        openers = "{" if kind is Kind.ARGUMENTS else _OPENS_LIST.get(kind, "")
+        return kind is Kind.RAW_VALUE or character in openers
 
     def attempt(self, outcome: Repair | ToolCall) -> Attempt:
         """The open call, or the block if there is none, with what became of it."""
         later = (self.last_call_end, self._call_start) if self.count else None
         return Attempt(outcome, self.call, self.start, later, self.entry.native, cause=self.cause)
+
+    @property
+    def count(self) -> int:
+        return len(self.calls)
 
     @property
     def has_unnamed_values(self) -> bool:
@@ -177,6 +200,16 @@ class Block:
     @property
     def has_object(self) -> bool:
         return self._object_state is not None
+
+    @property
+    def _is_empty_wrapper(self) -> bool:
+        """Whether only the model's own opener has come, and not in mid-sentence, as a mention would."""
+        opened = self._previous in self._format.automaton.outer_openers and self.entry.native
+        return (
+            opened
+            and not self.named
+            and self._source.slice(max(self.start - 1, 0), self.start) != " "
+        )
 
     @property
     def _between_values(self) -> bool:
@@ -197,6 +230,11 @@ class Block:
         """Supply the block's ending, if what was read visibly ended."""
         source, path = self._source, self._state.ending
         at_end = yield from source.dangling(watched(self._state, self._format.automaton.closers))
+        if at_end and self._previous == ";" and self._before_comma and self._before_comma.accepting:
+            self._state = self._before_comma
+            source.skip_rest()
+            self._note("stray-tag", "dropped ';'")
+            return self._end(())
         if path is None or not self.named or (at_end and source.ended == "length"):
             raise Unreadable
         call = self.call
@@ -228,15 +266,20 @@ class Block:
         for edge in path[:-1]:
             self._supply(edge)
         self._source.skip(marker)
+        return self._pass(marker, path[-1])
+
+    def _pass(self, marker: str, edge: Edge) -> bool:
+        """Go on behind a marker that the model wrote."""
         tag = is_tag(marker)
         self._trusted |= self.entry.native and (tag or is_prose(marker))
         self.marked |= tag or self._trusted
         self._tagged |= tag
         opens = tag and marker not in self._format.shared_markers
         self.sure |= (opens and self.entry.native) or (self.named and self.marked)
+        self.has_keyword |= self.entry.own and is_prose(marker)
         self._previous, self._before_comma = marker, self._state
-        self._enter(path[-1])
-        self._leave(path[-1])
+        self._enter(edge)
+        self._leave(edge)
         if self._tagged and self.entry.native and Kind.NAME in self._state.slots:
             self.sure |= marker not in self._format.automaton.frames
         return True
@@ -285,6 +328,12 @@ class Block:
                 continue
             if kind in (Kind.NAME, Kind.RECIPIENT) and character in "{[]}<":
                 continue
+            if (
+                kind is Kind.ARGUMENTS
+                and character == "("
+                and not (yield from holds_object(source))
+            ):
+                continue
             if kind is Kind.ID and not (self.marked or self.named):
                 continue  # any word of the answer would fit
             self._enter(edge)
@@ -294,8 +343,15 @@ class Block:
                 if kind is Kind.NAME:
                     self._begin(name)
                     self._call_start = start
+                elif self.call and not self.call.has_arguments:
+                    self._name_again(self.call, name)
+            elif kind is Kind.KEY:
+                yield from self._key(edge)
+                return True
             elif kind in _WORDS:
-                self._use_word(kind, (yield from read_word(source, kind, edge.target)))
+                yield from read_word(source, kind, edge.target)
+                if kind is Kind.END_KEY:
+                    self._end_key()
             elif kind is Kind.CODE:
                 yield from self._code(character)
             else:
@@ -314,19 +370,48 @@ class Block:
         self.sure |= self.has_object and call.tool is not None
         return call
 
+    def _name_again(self, call: OpenCall, name: str) -> None:
+        """A header names a second recipient. It may correct one that is no tool, but not a tool."""
+        tool = self._setting.toolbox.resolve(name)[0]
+        if tool and call.tool and tool is not call.tool:
+            raise Unreadable("the header names two tools")
+        if tool and not call.tool:
+            self.call = None
+            self._begin(name)
+
     def _open_call(self) -> OpenCall:
         if self.call is None:
             raise Unreadable
         return self.call
 
-    def _use_word(self, kind: Kind, word: str) -> None:
-        if kind is Kind.KEY:
-            call = self._open_call()
-            if word not in call.value_schema.keys and html.unescape(word) in call.value_schema.keys:
-                word = html.unescape(word)
-            call.open_value(word, self._format.item)
-        elif kind is Kind.END_KEY:
-            self._end_key()
+    def _key(self, edge: Edge) -> Reading[None]:
+        source, call = self._source, self._open_call()
+        declared = call.value_schema.keys
+        word = yield from read_word(source, Kind.KEY, edge.target, declared)
+        if word not in declared and html.unescape(word) in declared:
+            word = html.unescape(word)
+        call.open_value(word, self._format.item)
+        self._previous = ""
+        self._leave(edge)
+        if (yield from source.match(watched(self._state, frozenset("=")))) == "=":
+            if "=" not in self._state.markers:
+                yield from self._equals_sign()
+
+    def _equals_sign(self) -> Reading[None]:
+        """Take `=` for the markers between a key and its value, unless the value is an attribute's."""
+        source = self._source
+        source.at += 1
+        start = source.position
+        line = (yield from source.take(_REST_OF_LINE)).strip()
+        source.seek(start)
+        path = next(
+            (p for p, state in self._state.reachable() if Kind.RAW_VALUE in state.slots), ()
+        )
+        if not path or line.endswith(">") or line.startswith(('"', "'")):
+            raise Unreadable
+        self._note("missing-inner-tag", f"'=' stood for {_spelled(path)!r}")
+        for step in path:
+            self._supply(step)
 
     def _end_key(self) -> None:
         if not self._after_value:
@@ -336,7 +421,8 @@ class Block:
     def _raw(self, edge: Edge) -> Reading[bool]:
         call, setting = self._open_call(), self._setting
         self._enter(edge)
-        reader = RawReader(self._source, self._format.automaton, edge, call, setting.walls)
+        automaton = self._format.automaton
+        reader = RawReader(self._source, automaton, edge, call, setting.walls, self._previous)
         yield from reader.read(stream=setting.stream, nested=bool(self._format.item))
         call.close_value()
         self._after_value, self._previous = True, ""
@@ -350,7 +436,11 @@ class Block:
         self.sure |= self.entry.own or self.marked
         quote = self._format.quote if kind is Kind.QUOTED_ARGUMENTS else ""
         dialect = Dialect(kind is Kind.PYTHON_ARGUMENTS, quote, self._closers(after))
+        start = source.position
         yield from read_arguments(source, dialect, call)
+        self.marked |= (
+            bool(quote) and self.entry.own and quote in source.slice(start, source.position)
+        )
         quoted = source.slice(source.position - 2, source.position - 1) in ('"', "'")
         if quoted and after.ends_call and (yield from source.peek()) in ('"', "'"):
             raise Unreadable  # the bracket stood between quotes inside a string
@@ -402,10 +492,11 @@ class Block:
             call.note(*note)
         self._notes.clear()
         if call.tool or call.name != self._format.no_call:
-            self.finished += [*call.repairs, self.attempt(ToolCall(call.name, arguments))]
+            outcome = ToolCall(call.name, arguments)
+            self.finished += [*call.repairs, self.attempt(outcome)]
             if not self.count:
                 self.first_call_start = self._call_start
-            self.count += 1
+            self.calls.append(outcome)
         self.checkpoint = self.last_call_end = self._source.position
         self._on_call(self)
         self.call = None

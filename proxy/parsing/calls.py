@@ -1,21 +1,25 @@
 """One call while it is being read: its name, and its arguments as growing JSON text."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from proxy.events import Repair
 from proxy.parsing.members import MemberWriter
 from proxy.parsing.names import Toolbox
-from proxy.parsing.source import Sink, Unreadable
-from proxy.parsing.values import MAX_DEPTH, NOT_A_LITERAL, as_untyped
+from proxy.parsing.source import Reading, Sink, Source, Unreadable, complete
+from proxy.parsing.values import MAX_DEPTH, NOT_A_LITERAL, Dialect, ValueReader, as_untyped
 from proxy.schema import ANY, Schema
+
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input", "tool_input")
+"""The names under which models put all of a call's arguments."""
 
 _DETAILS = {
     "argument-envelope": "the arguments were not where they belong",
     "custom-quoting": "a value was not quoted as this format quotes",
     "malformed-json": "the JSON was mended without changing a value",
     NOT_A_LITERAL: "text stood where a literal belongs, and was kept as a string",
-    "repeated-key": "a key came twice with the same value, and counts once",
+    "repeated-key": "a key came twice: copies count once, and nested elements make a list",
     "unset-optional": "an optional parameter was empty or null, and was left out",
     "wrong-case-value": "an enum's member got its declared spelling",
     "wrong-type": "a value was converted to its declared type",
@@ -37,10 +41,14 @@ class _Level:
 
     schema: Schema
     sink: Sink
+    key: str = ""
     members: MemberWriter | None = None
     """Set once it is an object."""
     items: int = 0
     """Above zero once it is an array."""
+    item_key: str = ""
+    envelope: list[str] | None = None
+    """Its JSON, if it may turn out to hold all the arguments."""
 
 
 class OpenCall:
@@ -60,7 +68,7 @@ class OpenCall:
         """The place after the last whole parameter, where that is known."""
         self.in_arguments = self.has_arguments = False
         self._members = MemberWriter(self.schema, self.write, self.note)
-        self._levels = [_Level(self.schema, self.write, self._members)]
+        self._levels = [_Level(self.schema, self.write, members=self._members)]
 
     @property
     def missing(self) -> set[str]:
@@ -80,6 +88,11 @@ class OpenCall:
     def value_schema(self) -> Schema:
         return self._levels[-1].schema
 
+    @property
+    def open_key(self) -> str:
+        """The key of the innermost open value."""
+        return self._levels[-1].key
+
     def note(self, kind: str, detail: str = "") -> None:
         repair = Repair(kind, detail or _DETAILS.get(kind, "the grammar tolerates this spelling"))
         if repair not in self.repairs:
@@ -87,17 +100,26 @@ class OpenCall:
 
     def open_value(self, key: str, item: str = "") -> Schema:
         """Begin the value of `key`. In nested tags, `item` is the key of an array's items."""
-        level = self._levels[-1]
         if len(self._levels) > MAX_DEPTH:
             raise Unreadable
+        declared = self.schema.keys
+        if key in ARGUMENT_KEYS and declared and key not in declared and not self.given:
+            self.given[key] = self.boundary
+            parts: list[str] = []
+            self.write = parts.append
+            self._levels.append(_Level(self.schema, self.write, key, envelope=parts))
+            return self.schema
+        return self._open(key, item)
+
+    def _open(self, key: str, item: str = "") -> Schema:
+        level = self._levels[-1]
         if not self.in_value:
             self.given.setdefault(key, self.boundary)
             self.boundary = None
-        only_object = level.schema.allows("object") and not level.schema.allows("array")
-        listed = key == item and key not in level.schema.keys and not only_object
-        if not level.members and not level.items and not listed:
-            level.sink("{")
-            level.members = MemberWriter(level.schema, level.sink, self.note)
+        if not level.members and not level.items:
+            self._choose_container(level, key, item)
+        if level.items and key != level.item_key and level.item_key != item:
+            raise Unreadable  # as items, the elements would lose their names
         if level.members:
             level.members.open(key)
             schema, self.write = level.schema.member(key), level.members.write
@@ -105,13 +127,25 @@ class OpenCall:
             level.sink(", " if level.items else "[")
             schema, self.write = level.schema.item(level.items), level.sink
             level.items += 1
-        self._levels.append(_Level(schema, self.write))
+        self._levels.append(_Level(schema, self.write, key))
         return schema
+
+    def _choose_container(self, level: _Level, key: str, item: str) -> None:
+        """A value between tags becomes an array or an object, by its schema and its first child."""
+        schema = level.schema
+        if not schema.allows("object") and key != item and key in schema.later_item.keys:
+            level.schema = schema.later_item  # one of several elements that together are the array
+        elif schema.allows("array") and key not in schema.keys:
+            if key == item or not schema.allows("object"):
+                level.item_key = key
+                return
+        level.sink("{")
+        level.members = MemberWriter(level.schema, level.sink, self.note, gathers=True)
 
     def write_untyped(self, text: str) -> None:
         """Write text from between tags, which takes its type from the schema."""
-        if members := self._levels[-2].members:
-            members.typed_by_branch(lambda schema: as_untyped(text, schema, lambda _: None))
+        if (members := self._levels[-2].members) and self._levels[-1].envelope is None:
+            members.untyped(lambda schema: as_untyped(text, schema, lambda _: None))
         self.write(as_untyped(text, self.value_schema, self.note))
 
     def close_value(self) -> None:
@@ -122,9 +156,29 @@ class OpenCall:
             level.members.finish()
         if level.members or level.items:
             level.sink("}" if level.members else "]")
-        if members := self._levels[-1].members:
+        if level.envelope is not None:
+            self._unwrap(level.key, "".join(level.envelope))
+        elif members := self._levels[-1].members:
             members.close()
         self.has_arguments = True
+
+    def _unwrap(self, key: str, text: str) -> None:
+        """An object of declared keys is the arguments. Anything else stays the value of `key`."""
+        value = json.loads(text)
+        if not isinstance(value, dict) or (value and value.keys().isdisjoint(self.schema.keys)):
+            self._open(key)
+            self.write(text)
+            return self.close_value()
+        self.note("argument-envelope")
+        del self.given[key]
+        self.boundary = None
+        reader = ValueReader(Source(text), Dialect(), self.note, whole=True)
+
+        def member(key: str) -> Reading[None]:
+            yield from reader.value(self._open(key), self.write)
+            self.close_value()
+
+        complete(reader.members(member))
 
     def close(self) -> str:
         if self.in_value:

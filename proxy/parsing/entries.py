@@ -5,7 +5,8 @@ from functools import lru_cache
 
 from proxy.formats import Format, builtin_formats, drift_format
 from proxy.formats.automaton import State
-from proxy.formats.rules import CallObject, Kind, Marker, is_tag
+from proxy.formats.rules import CallObject, Kind, Marker, is_control, is_tag
+from proxy.parsing.near_misses import stem
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,14 @@ class Entries:
             self._add(format, own=format is own)
         for entries in self.by_trigger.values():
             entries.sort(key=lambda entry: (not entry.own, bool(entry.lost)))
+        for opener in own.automaton.outer_openers:
+            self.by_trigger.setdefault(stem(opener), [])  # it may begin a misspelling
+        self.new_message = frozenset(
+            trigger
+            for trigger, entries in self.by_trigger.items()
+            if any(entry.native or (entry.own and is_control(trigger)) for entry in entries)
+        )
+        """The triggers that count even in a message to the user, since they begin another."""
         self.line_openers = {
             text
             for entry in self.bare
@@ -62,7 +71,9 @@ class Entries:
                 triggers.append(_first_key(state))
             if own and lost and "[" in onward and (listed := state.markers["["].target).object:
                 triggers.append("[" + _first_key(listed))
-            for trigger in filter(None, triggers):
+            # Before custom quotes, a word such as `call:` is enough: the quotes confirm it.
+            words = filter(is_prose, onward) if own and lost and format.quote else ()
+            for trigger in filter(None, (*triggers, *words)):
                 self.by_trigger.setdefault(trigger, []).append(entry)
             unmarked = state.names_next or any(
                 not is_tag(text) for text in onward if text not in triggers

@@ -1,17 +1,18 @@
 """Calls and argument lists written as one object, with their keys wherever the model put them."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 
 from proxy.formats.rules import CallObject, Kind
-from proxy.parsing.calls import Boundary, OpenCall
+from proxy.parsing.calls import ARGUMENT_KEYS, Boundary, OpenCall
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable, complete
 from proxy.parsing.values import Dialect, ValueReader
 
 _NAME_KEYS = ("name", "tool_name", "tool", "function", "function_name")
-_ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input", "tool_input")
 _IDLE_KEYS = ("id", "type", "index", "tool_call_id", "call_id")
 _MAX_WRAPPING = 3
+_STARS = re.compile(r"[*\s]*")
 
 
 def read_arguments(
@@ -29,7 +30,7 @@ def read_arguments(
     def member(key: str) -> Reading[None]:
         if depth < _MAX_WRAPPING and not call.given and _is_foreign(key, call):
             start = source.position
-            if key in _ARGUMENT_KEYS[:2] and (yield from source.run(SPACE)) == "{":
+            if key in ARGUMENT_KEYS[:2] and (yield from source.run(SPACE)) == "{":
                 call.note("argument-envelope")
                 call.boundary = None
                 return (yield from read_arguments(source, dialect, call, depth + 1))
@@ -42,7 +43,17 @@ def read_arguments(
 
     if depth > _MAX_WRAPPING:
         raise Unreadable
-    if first in ("{", "("):
+    if first == "(" and (yield from holds_object(source)):
+        call.note("argument-envelope")
+        source.at += 1
+        yield from source.run(_STARS)
+        yield from read_arguments(source, dialect, call, depth + 1)
+        # With no declared key, the object may as well be the value of the first parameter.
+        is_value = call.given and all(_is_foreign(key, call) for key in call.given)
+        if is_value or (yield from source.run(SPACE)) != ")":
+            raise Unreadable
+        source.at += 1
+    elif first in ("{", "("):
         mark_boundary(source.position + 1)
         yield from reader.members(member, call.schema.keys)
     elif first in ('"', "'"):
@@ -59,6 +70,15 @@ def read_arguments(
             raise Unreadable
         call.note("zero-arguments", "the arguments were empty")
     call.has_arguments = True
+
+
+def holds_object(source: Source) -> Reading[bool]:
+    """Whether the parenthesis at the cursor holds an object, as in `({...})` or `(**{...})`."""
+    start = source.position
+    source.at += 1
+    first = yield from source.run(_STARS)
+    source.seek(start)
+    return first == "{"
 
 
 def _is_foreign(key: str, call: OpenCall) -> bool:
@@ -99,7 +119,8 @@ class ObjectReader:
         return self._call is None and bool(self._early)
 
     def read(self) -> Reading[None]:
-        yield from self._reader.members(self._member)
+        own_keys = tuple(member.key for member in self._shape.members if member.key)
+        yield from self._reader.members(self._member, own_keys + _NAME_KEYS + ARGUMENT_KEYS)
         call = self._call
         if call is None:
             raise Unreadable
@@ -130,7 +151,7 @@ class ObjectReader:
     def _member(self, key: str) -> Reading[None]:
         source, call, shape = self._source, self._call, self._shape
         first = yield from source.run(SPACE)
-        holds_arguments = key == shape.key_of(Kind.ARGUMENTS) or key in _ARGUMENT_KEYS
+        holds_arguments = key == shape.key_of(Kind.ARGUMENTS) or key in ARGUMENT_KEYS
         idle = key in _IDLE_KEYS or any(key == member.key for member in shape.members)
         if call is None:
             if shape.key_of(Kind.NAME) is None and first == "{" and not holds_arguments:

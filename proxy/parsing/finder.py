@@ -4,20 +4,24 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from proxy.events import ArgumentsDelta, CallStart, Event, Repair
+from proxy.events import ArgumentsDelta, CallStart, Event, Repair, ToolCall
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
 from proxy.parsing.attempts import Attempt, Stage
 from proxy.parsing.block import Block, Setting
 from proxy.parsing.calls import OpenCall
 from proxy.parsing.entries import Entry, entries_of
+from proxy.parsing.named_tags import read_named_tags
 from proxy.parsing.names import Toolbox
+from proxy.parsing.near_misses import read_misspelt
 from proxy.parsing.prose import RUNS
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
 
 _FENCES = markers(["```", "~~~"])
 _LABEL = re.compile(r"[^\n`{\[<]*")
 _SHOWN = 200
+_ALIKE = 0.8
+"""How like a tag a misspelling must be. Half is enough where the model's own next tag follows it."""
 
 
 @dataclass
@@ -54,12 +58,16 @@ class CallFinder:
         self._entries = entries_of(format)
         self._emit = emit
         self._setting = Setting(source, toolbox, self._entries.closers, stream)
-        self._strays = markers(self._entries.closers, "}]")
+        self._strays = markers(self._entries.closers, "}];")
+        self._idle = markers(format.frames, format.stops)
+        self._last_block: tuple[int, list[ToolCall]] = (0, [])
+        """Where the last block in the model's own markup ended, and its calls."""
         self._live: Block | None = None
         self._direct = False
         self._start = 0
         self._streamed: tuple[OpenCall, int] | None = None
         self.triggers = markers(self._entries.by_trigger)
+        self.new_message = self._entries.new_message
         self.line_openers = markers(
             lead + name for lead in self._entries.line_openers for name in toolbox.by_name
         )
@@ -131,13 +139,14 @@ class CallFinder:
                     found = Found()
         if not found.blocks:
             source.seek(start)
+            if first and not found.repairs and (yield from self._named_tags()):
+                return True
             found = Found([], [each for each in found.repairs if isinstance(each, Attempt)])
         return (yield from self._deliver(found))
 
-    def in_reasoning(self, trigger: str) -> Reading[bool]:
+    def in_reasoning(self, trigger: str, closers: frozenset[str]) -> Reading[bool]:
         """At a trigger in reasoning. It counts only if the turn ends on it."""
         source, plain = self._source, self._setting
-        closers = frozenset(closer.strip() for closer in self._format.reasoning.closers)
         start = self._start = source.position
         self._setting, self.drafting = replace(plain, walls=closers, stream=False), True
         found = yield from self._at_trigger(trigger, direct=False)
@@ -150,7 +159,13 @@ class CallFinder:
             if closer := (yield from source.match(markers(closers))):
                 source.skip(closer)
                 self.closed_at = source.position
-            if not (yield from source.run(SPACE)) and source.ended == "stop":
+            yield from source.run(SPACE)
+            # A call with a header of its own was a message, if the next one begins as usual.
+            is_message = closer in self._format.frames and found.blocks[0].entry.native
+            if is_message and (yield from source.match(markers(self._format.frames))):
+                found.repairs.append(Repair("call-in-reasoning", "the reasoning lacked its closer"))
+                return (yield from self._deliver(found))
+            if (yield from self._nothing_follows()) and source.ended == "stop":
                 found.repairs.append(Repair("call-in-reasoning", "the turn ended on this call"))
                 return (yield from self._deliver(found))
         self.drafting, self.closed_at = False, 0
@@ -167,6 +182,8 @@ class CallFinder:
             return  # a name alone may still turn out to belong to another reading
         if call.tool and call.tool.must_be_valid:
             return  # it may have to be taken back
+        if any(call.name == earlier.name for earlier in self._echoable(block)):
+            return
         if self._streamed is None or self._streamed[0] is not call:
             self._emit(CallStart(call.name))
             self._streamed = (call, 0)
@@ -186,9 +203,13 @@ class CallFinder:
                 break
             source.seek(start)
         else:
+            found = Found()
             if is_tag(trigger) and trigger in self._format.automaton.start.markers:
-                if (found := (yield from self._wrapped(trigger))).blocks:
-                    return found
+                found = yield from self._wrapped(trigger)
+            elif trigger not in self._format.tags:
+                found = yield from self._misspelt(direct=direct)
+            if found.blocks:
+                return found
             # What a broken call had read is its own: a call quoted in its values must not come out.
             resume = max(
                 (b.checkpoint for b in failed if b.call and b.sure and b.marked), default=start
@@ -215,6 +236,35 @@ class CallFinder:
                 return Found([block], [Repair("format-drift", f"another body stood in {opener!r}")])
             source.seek(start)
         return Found()
+
+    def _misspelt(self, *, direct: bool) -> Reading[Found]:
+        """A tag that is nearly the model's own opener, and then the rest of its block."""
+        source, automaton = self._source, self._format.automaton
+        opener, likeness = yield from read_misspelt(source, automaton.outer_openers)
+        if likeness < _ALIKE / 2:
+            return Found()
+        entry = Entry(self._format, automaton.start.markers[opener].target, own=True, lost=opener)
+        yield from source.run(SPACE)
+        tag_follows = is_tag((yield from source.match(markers(entry.state.markers))))
+        if likeness < _ALIKE and not tag_follows:
+            return Found()
+        block = yield from self._attempt(entry, direct=direct, opened=tag_follows)
+        return Found([block] if block else [])
+
+    def _named_tags(self) -> Reading[bool]:
+        source, start = self._source, self._source.position
+        calls = yield from read_named_tags(source, self._setting.toolbox)
+        if not calls:
+            source.seek(start)
+            return False
+        self._emit(Repair("format-drift", "the whole answer was a call in tags named for the tool"))
+        for index, call in enumerate(calls):
+            outcome = ToolCall(call.name, call.close())
+            later = (source.position, source.position) if index else None
+            for repair in call.repairs:
+                self._emit(repair)
+            self._send(Attempt(outcome, call, start, later))
+        return True
 
     def _bare(self, *, direct: bool, opened: bool, whole: bool) -> Reading[Found]:
         start = self._source.position
@@ -277,9 +327,18 @@ class CallFinder:
             found.repairs += more.repairs
 
     def _turn_ends(self, found: Found) -> Reading[bool]:
-        if (yield from self._source.run(SPACE)):
+        if not (yield from self._nothing_follows()):
             return False
         return self._source.ended == "stop" or found.blocks[0].entry.own
+
+    def _nothing_follows(self) -> Reading[bool]:
+        """Pass whitespace, frames and stop markers, and say whether the turn ends there."""
+        source = self._source
+        while (yield from source.run(SPACE)):
+            if not (marker := (yield from source.match(self._idle))):
+                return False
+            source.skip(marker)
+        return True
 
     def _attempt(
         self,
@@ -329,8 +388,18 @@ class CallFinder:
 
     def _flush(self, block: Block) -> None:
         for event in block.finished:
-            self._send(event)
+            is_echo = isinstance(event, Attempt) and event.outcome in self._echoable(block)
+            self._send(
+                Repair("echoed-call", "a call came again, and is sent once") if is_echo else event
+            )
         block.finished.clear()
+
+    def _echoable(self, block: Block) -> list[ToolCall]:
+        """The calls that `block` would only echo: it follows them at once, and has no opener."""
+        end, calls = self._last_block
+        if not calls or (block.marked and not block.entry.lost) or block.start - end > _SHOWN:
+            return []
+        return [] if self._source.slice(end, block.start).strip() else calls
 
     def _send(self, item: Repair | Attempt) -> None:
         if isinstance(item, Repair):
@@ -355,6 +424,9 @@ class CallFinder:
             yield from self._drop_strays(after)
             for repair in after.repairs:
                 self._send(repair)
+            last = found.blocks[-1]
+            calls = last.calls if last.entry.native and last.marked else self._echoable(last)
+            self._last_block = (self._source.position, calls)
         return bool(found.blocks)
 
     def _drop_strays(self, found: Found) -> Reading[None]:
@@ -363,8 +435,14 @@ class CallFinder:
             end = source.position
             yield from source.run(SPACE)
             stray = yield from source.match(self._strays)
+            if not stray and (yield from source.match(self.triggers)) not in self._format.tags:
+                start, closers = source.position, self._format.automaton.outer_closers
+                if (yield from read_misspelt(source, closers))[1] >= _ALIKE:
+                    stray = source.slice(start, source.position)
+                source.seek(start)
             frames = (*self._format.frames, *self._setting.walls)
-            if not stray or stray in frames or (yield from source.match(self.triggers)):
+            opens = stray and self._entries.by_trigger.get((yield from source.match(self.triggers)))
+            if not stray or stray in frames or opens:
                 return source.seek(end)
             source.skip(stray)
             repair = Repair("stray-tag", f"dropped {stray!r}")
@@ -380,5 +458,9 @@ def _broken(failed: list[Block]) -> Found:
 
 
 def _may_go_unmarked(block: Block) -> bool:
-    """JSON may, and so may the model's own list of calls."""
-    return block.has_object or (block.entry.own and "[" in block.entry.state.markers)
+    """JSON may, and so may the model's own list of calls, or its own word for a call."""
+    return (
+        block.has_object
+        or block.has_keyword
+        or (block.entry.own and "[" in block.entry.state.markers)
+    )

@@ -21,7 +21,9 @@ class _Member:
     size: int = 0
     passed_on: bool = False
     retype: Callable[[Schema], str] | None = None
-    """For text between tags whose type depends on other keys: its JSON under a given schema."""
+    """For text between tags: its JSON under a given schema."""
+    repeats: "list[_Member]" = field(default_factory=list)
+    """In nested tags: the later elements of the same name."""
 
     @property
     def text(self) -> str:
@@ -33,26 +35,34 @@ class MemberWriter:
 
     Text that reached the sink is final, since a client may have it already. So a member waits until
     it is too long to be unset. A repeated one waits until it is whole. From the first member whose
-    type depends on the branch of a union, all wait for the end of the object.
+    type depends on the branch of a union, or that may become a list, all wait for the end of the object.
     """
 
-    def __init__(self, schema: Schema, sink: Sink, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, schema: Schema, sink: Sink, note: Callable[[str], None], *, gathers: bool = False
+    ) -> None:
+        """With `gathers`, the values of a repeated key make a list, as elements do in XML."""
+        self._gathers = gathers
         self._schema = schema
         self._sink = sink
         self._note = note
         self._members: dict[str, _Member] = {}
         self._current = _Member("")
-        self._waits_for_branch = False
+        self._waits = False
         self._separator = ""
 
     def open(self, key: str) -> None:
         self._current = _Member(key)
+        self._waits |= self._may_be_list(key)
 
-    def typed_by_branch(self, retype: Callable[[Schema], str]) -> None:
+    def untyped(self, retype: Callable[[Schema], str]) -> None:
         """Say that the open value is untyped text, before it is written."""
-        if len(self._schema.of_type("object")) > 1:
-            if len(self._schema.member(self._current.key).types) != 1:
-                self._current.retype, self._waits_for_branch = retype, True
+        key = self._current.key
+        by_branch = (
+            len(self._schema.of_type("object")) > 1 and len(self._schema.member(key).types) != 1
+        )
+        if by_branch or self._may_be_list(key):
+            self._current.retype, self._waits = retype, True
 
     def write(self, text: str) -> None:
         member = self._current
@@ -61,7 +71,7 @@ class MemberWriter:
             return self._sink(text)
         member.size += len(text)
         if member.size > _LONGEST_UNSET and member.key not in self._members:
-            if not self._waits_for_branch:
+            if not self._waits:
                 self._pass_on(member)
 
     def close(self) -> None:
@@ -70,18 +80,35 @@ class MemberWriter:
         if member.size <= _LONGEST_UNSET and self._is_unset(member):
             return self._note("unset-optional")
         if earlier := self._members.get(member.key):
+            if self._may_be_list(member.key):
+                return earlier.repeats.append(member)
             if _canonical(earlier.text) != _canonical(member.text):
                 raise Unreadable(f"the key {member.key!r} has two values")
             return self._note("repeated-key")
         self._members[member.key] = member
-        if not member.passed_on and not self._waits_for_branch:
+        if not member.passed_on and not self._waits:
             self._pass_on(member)
 
     def finish(self) -> None:
-        if self._waits_for_branch:
+        if self._waits:
+            for member in self._members.values():
+                self._gather(member)
             for key, text in self._by_branch().items():
                 if not self._members[key].passed_on:
                     self._pass_on(_Member(key, [text]))
+
+    def _may_be_list(self, key: str) -> bool:
+        return self._gathers and self._schema.member(key).allows("array")
+
+    def _gather(self, member: _Member) -> None:
+        """Make one list of a member and its repeats. Where no list is declared, copies count once."""
+        if not member.repeats:
+            return
+        self._note("repeated-key")
+        schema, elements = self._schema.member(member.key), [member, *member.repeats]
+        if schema.types or len({_canonical(each.text) for each in elements}) > 1:
+            items = (e.retype(schema.later_item) if e.retype else e.text for e in elements)
+            member.parts, member.retype = [f"[{', '.join(items)}]"], None
 
     def _pass_on(self, member: _Member) -> None:
         self._sink(f'{self._separator}"{escape(member.key)}": {member.text}')
@@ -99,6 +126,8 @@ class MemberWriter:
     def _by_branch(self) -> dict[str, str]:
         """The first valid reading of the members. Failing that, the one that their tags select."""
         as_read = {key: member.text for key, member in self._members.items()}
+        if len(self._schema.of_type("object")) < 2:
+            return as_read
         readings, tagged = [as_read], []
         for option in self._schema.of_type("object"):
             branch = self._schema.at(option)

@@ -10,7 +10,10 @@ NAME = re.compile(r"""[^\s<>"'`(){}\[\],;=|]*""")
 
 _PREFIX = re.compile(r"(?i)^(?:functions?|tools?)[_-]?")
 _NAMESPACE = re.compile(r"[.:/]|__")
+_METHODS = ("", "*", "call", "run", "invoke", "execute", "exec")
+"""After a tool's name and a dot, these say nothing. Another word may name another action."""
 _COUNTER = re.compile(r"[:_.#-]\d+$")
+_MAX_DOTS = 3
 
 
 def _folded(name: str) -> str:
@@ -18,7 +21,9 @@ def _folded(name: str) -> str:
 
 
 class Toolbox:
-    def __init__(self, tools: Iterable[Tool]) -> None:
+    def __init__(self, tools: Iterable[Tool], *, as_namespaces: bool = False) -> None:
+        """With `as_namespaces`, the model knows a tool as `name.*`, and may fill in any word."""
+        self._as_namespaces = as_namespaces
         self.by_name = {tool.name: tool for tool in tools}
         self.odd_names = markers(name for name in self.by_name if not NAME.fullmatch(name))
         self._by_fold: dict[str, list[Tool]] = {}
@@ -44,4 +49,22 @@ class Toolbox:
             )
             if found:
                 return (found[0], "decorated-name") if len(found) == 1 else (None, "")
+        return self._before_dot(written)
+
+    def _before_dot(self, written: str) -> tuple[Tool | None, str]:
+        head, dot, member = written.rpartition(".")
+        tool = self.resolve(head)[0] if dot and head.count(".") < _MAX_DOTS else None
+        if tool is None or any(name.startswith(f"{tool.name}.") for name in self.by_name):
+            return None, ""
+        if self._as_namespaces or member in _METHODS or member in tool.schema.keys:
+            return tool, "decorated-name"
         return None, ""
+
+    def before_key(self, written: str) -> str:
+        """The tool's name, if `written` is that and one of its keys with nothing between them."""
+        names = [
+            written[:cut]
+            for cut in range(1, len(written))
+            if (tool := self.by_name.get(written[:cut])) and written[cut:] in tool.schema.keys
+        ]
+        return names[0] if len(names) == 1 else ""

@@ -7,6 +7,7 @@ from enum import IntEnum
 from proxy.formats.automaton import END_OF_CALL, Automaton, Edge, State
 from proxy.formats.rules import Kind, Slot, is_tag
 from proxy.parsing.calls import OpenCall
+from proxy.parsing.near_misses import as_element
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
 from proxy.parsing.strings import escape
 from proxy.parsing.values import as_declared, as_json
@@ -44,8 +45,9 @@ class RawReader:
         edge: Edge,
         call: OpenCall,
         walls: frozenset[str],
+        opener: str,
     ) -> None:
-        """A value never runs past one of `walls`."""
+        """A value never runs past one of `walls`. `opener` is the marker before it."""
         assert isinstance(edge.leaf, Slot)
         self._source = source
         self._automaton = automaton
@@ -53,6 +55,8 @@ class RawReader:
         self._after = edge.target
         self._call = call
         self._walls = walls
+        self._quote = "" if any(map(is_tag, self._after.markers)) else opener
+        """The marker that opened it, if it is quoted as CDATA is, and does not end with a tag."""
         self._quoted_arguments = 0
         self._quotes_arguments = False
         self._quotes_call = False
@@ -94,6 +98,12 @@ class RawReader:
         sink = self._grow if stream else None
         while (marker := (yield from source.find(wanted, sink))) and marker not in self._walls:
             position = source.position
+            marker = as_element(marker, self._after, self._call)
+            if self._quote and marker not in self._after.markers:
+                if (yield from self._quote_closes()):
+                    wanted = markers(self._after.markers, self._walls)
+                self._quote = ""
+                continue
             if (yield from self._ends_here(marker)):
                 return position
             fallback = self._fallback
@@ -110,6 +120,15 @@ class RawReader:
         if fallback is None or (cut and fallback.rank < (True, _Then.END_AND_TEXT)):
             raise Unreadable
         return fallback.position
+
+    def _quote_closes(self) -> Reading[bool]:
+        """Whether the value's own closer is still to come. Then no tag before that is structure."""
+        source, start = self._source, self._source.position
+        found = yield from source.find(markers(self._after.markers, [self._quote], self._walls))
+        if not found and source.ended == "length":
+            raise Unreadable
+        source.seek(start)
+        return found in self._after.markers
 
     def _ends_here(self, marker: str) -> Reading[bool]:
         source, after = self._source, self._after
@@ -153,11 +172,13 @@ class RawReader:
         """Read on as if the value ended at the cursor, and say how well that goes."""
         source, automaton = self._source, self._automaton
         state: State = self._after
-        tags, ended = 0, False
+        tags, ended, declared = 0, False, self._call.schema.keys
         wanted = automaton.openers | automaton.closers
         for _ in range(_LOOKAHEAD):
             character = yield from source.run(SPACE)
-            marker = yield from source.match(watched(state, wanted))
+            marker = as_element(
+                (yield from source.match(watched(state, wanted))), state, self._call
+            )
             path = (
                 (state.markers[marker],) if marker in state.markers else state.repairs.get(marker)
             )
@@ -176,7 +197,7 @@ class RawReader:
             elif edge := state.slots.get(Kind.KEY) or state.slots.get(Kind.END_KEY):
                 assert isinstance(edge.leaf, Slot)
                 try:
-                    key = yield from read_word(source, edge.leaf.kind, edge.target)
+                    key = yield from read_word(source, edge.leaf.kind, edge.target, declared)
                 except Unreadable:
                     break
                 if edge.leaf.kind is Kind.END_KEY:

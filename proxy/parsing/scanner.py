@@ -3,13 +3,16 @@
 import re
 from collections.abc import Callable, Iterable
 
-from proxy.events import Event, FinishReason, Reasoning, Repair, Text
+from proxy.events import Event, FinishReason, Reasoning, Repair, Text, ToolCall
 from proxy.formats import Format
+from proxy.formats.rules import Kind, Rule, is_tag
 from proxy.parsing.attempts import Attempt, Stage
 from proxy.parsing.finder import CallFinder, Opening
+from proxy.parsing.headers import Header, headers_of
 from proxy.parsing.names import Toolbox
 from proxy.parsing.prose import CODE_MARKS, Prose
 from proxy.parsing.source import SPACE, Reading, Source, markers
+from proxy.parsing.strays import Strays
 from proxy.tools import Tool
 
 PROMPT_END = 200
@@ -50,7 +53,12 @@ class Scanner:
         self._events: list[Event] = []
         self._answer = self._prose(Text)
         self._thoughts = self._prose(Reasoning)
-        toolbox = Toolbox(tools)
+        addresses_tools = Kind.RECIPIENT in format.kinds(Rule("start")) - format.kinds(Rule("call"))
+        toolbox = self._toolbox = Toolbox(tools, as_namespaces=addresses_tools)
+        self._headers = headers_of(format)
+        self._strays = Strays(self.source, format, toolbox)
+        self._to_user = False
+        """Whether the model has addressed the present message to the user."""
         self._finder = CallFinder(
             self.source, format, toolbox, self._events.append, stream=stream_arguments
         )
@@ -83,7 +91,7 @@ class Scanner:
         source, start = self.source, self._reasoning_start
         on_own_line = self._prompt_ends_line or source.slice(start, start + 1) == "\n"
         lacks_break = on_own_line and source.slice(max(source.size - 1, 0), source.size) != "\n"
-        return "\n" * lacks_break + self._format.reasoning.closers[0]
+        return "\n" * lacks_break + self._format.reasoning_closer
 
     @property
     def in_draft(self) -> bool:
@@ -161,24 +169,22 @@ class Scanner:
         self._answer.finish()
 
     def _read_boundary(self) -> Reading[bool]:
-        """Where a message may begin: take out frames, reasoning and calls without an opener."""
-        source, format, answer = self.source, self._format, self._answer
-        thinks, speaks = _bare(format.reasoning.openers), _bare(format.text.openers)
-        idle = self._frames | _bare(format.reasoning.closers)
-        wanted = markers(thinks, speaks, idle, self._triggers)
+        """Where a message may begin: take out headers, reasoning and calls without an opener."""
+        source, answer = self.source, self._answer
+        wanted = markers(self._headers.exact, self._triggers)
         self.at_boundary = True
         while (yield from source.run(SPACE, answer.write)):
             self._mark_answer_start()
             opened = self._opened and not source.slice(0, min(source.position, 80)).strip()
             marker = yield from source.match(wanted)
-            if marker in thinks or marker in speaks or marker in idle:
-                source.skip(marker)
-                self._in_text |= marker in speaks
-                if marker in thinks:
-                    yield from self._read_reasoning()
+            if header := (yield from self._read_header(marker, whole=False)):
+                yield from self._begin_message(header)
+            elif closers := (yield from self._read_unusual_opener()):
+                yield from self._read_reasoning(closers)
             elif (
                 not self._has_tools
-                or marker in format.automaton.start.markers
+                or self._to_user
+                or marker in self._format.automaton.start.markers
                 or not (yield from self._finder.unmarked(first=not answer.spoken, opened=opened))
             ):
                 return True
@@ -186,18 +192,60 @@ class Scanner:
             self._mark_answer_start()
         return False
 
+    def _read_header(self, marker: str, *, whole: bool) -> Reading[Header | None]:
+        """Pass the header that `marker` is or begins, if there is one."""
+        source, headers, start = self.source, self._headers, self.source.position
+        if marker in headers.exact:
+            source.skip(marker)
+            return headers.exact[marker]
+        if not headers.starts or not (yield from source.match(markers(headers.starts))):
+            return None
+        if header := (yield from headers.read(source, self._toolbox, whole=whole)):
+            written = source.slice(start, source.position)
+            self._events.append(Repair("damaged-header", f"{written!r} was read as a header"))
+        return header
+
+    def _begin_message(self, header: Header) -> Reading[None]:
+        self._in_text |= header in (Header.TEXT, Header.TEXT_TO_USER)
+        self._to_user = header is Header.TEXT_TO_USER
+        if header is Header.REASONING:
+            yield from self._read_reasoning()
+
+    def _read_unusual_opener(self) -> Reading[tuple[str, ...]]:
+        """Before any answer, pass another family's opener of reasoning, or half of the model's own.
+
+        Returns the closers that belong to it.
+        """
+        source, headers, start = self.source, self._headers, self.source.position
+        if self._answer.spoken or self._answer_is_data or self._in_text:
+            return ()
+        line = headers.lone_word and f"{headers.lone_word}\n"
+        opener = yield from source.match(markers(headers.borrowed, [line]))
+        closers = headers.borrowed.get(opener, self._format.reasoning.closers)
+        # A word alone may as well be the answer. Only a closer or a call shows that it is not.
+        proofs = markers(_bare(closers), self._format.automaton.outer_openers)
+        if not opener or (opener == line and not (yield from source.find(proofs))):
+            source.seek(start)
+            return ()
+        source.seek(start + len(opener.rstrip()))
+        self._events.append(Repair("damaged-header", f"{opener!r} opened the reasoning"))
+        return closers
+
     def _mark_answer_start(self) -> None:
         if not self._answer.spoken:
             self.answer_start = self.source.position
 
     def _read_text(self) -> Reading[bool]:
         """Text, up to and including a frame or a block of calls. False at the end of the turn."""
-        source, answer = self.source, self._answer
+        source, answer, headers = self.source, self._answer, self._headers
         self.at_boundary = False
-        closes = self._in_text or self._answer_is_data
-        ends = self._frames | _bare(self._format.text.closers if closes else ())
-        lines = "\n" if self._finder.line_openers.texts and not self._answer_is_data else ""
-        wanted = markers(ends, self._triggers, CODE_MARKS if self._has_tools else (), lines)
+        is_data, finder = self._answer_is_data, self._finder
+        ends = self._frames | _bare(self._format.text.closers if self._in_text or is_data else ())
+        triggers = self._triggers & finder.new_message if self._to_user else self._triggers
+        lines = "\n" if finder.line_openers.texts and not (is_data or self._to_user) else ""
+        heads = frozenset() if is_data else headers.breaks | headers.starts
+        strays = frozenset() if is_data else self._strays.texts
+        wanted = markers(ends, triggers, CODE_MARKS, lines, heads, strays)
         while marker := (yield from source.find(wanted, answer.write)):
             start = source.position
             if marker in ends and self._in_data_string:
@@ -205,34 +253,50 @@ class Scanner:
                 answer.write(marker)
             elif marker in ends:
                 source.skip(marker)
-                self._in_text = False
+                self._in_text = self._to_user = False
                 return True
             elif marker in CODE_MARKS:
                 yield from answer.read_code_mark(source, marker[0])
             elif marker == "\n":
                 source.skip(marker)
                 answer.write(marker)
-                if not answer.fence and (yield from source.match(self._finder.line_openers)):
-                    if (yield from self._finder.unmarked(first=False, opened=False)):
+                if not answer.fence and (yield from source.match(finder.line_openers)):
+                    if (yield from finder.unmarked(first=False, opened=False)):
                         return True
             elif not (yield from answer.read_quoted(source, marker)):
-                is_data = self._answer_is_data and answer.spoken
-                if not is_data and (yield from self._finder.marked(marker)):
+                if marker in heads and (
+                    header := (yield from self._read_header(marker, whole=True))
+                ):
+                    answer.marker()
+                    yield from self._begin_message(header)
                     return True
+                if marker in triggers and not (is_data and answer.spoken):
+                    if (yield from finder.marked(marker)):
+                        last = finder.attempts[-1].outcome
+                        self._strays.in_wrapper, self._to_user = isinstance(last, ToolCall), False
+                        return True
+                if marker in strays and source.position <= start + len(marker):
+                    source.seek(start)
+                    if (yield from self._strays.is_stray(marker)):
+                        self._events.append(Repair("stray-tag", f"dropped {marker!r}"))
+                        return True
+                if marker in headers.starts and (answer.line_start or is_tag(marker)):
+                    heads = frozenset()  # a call that comes back as text keeps its whole header
+                self._strays.in_wrapper &= not is_tag(marker)
                 source.seek(max(source.position, start + len(marker)))
                 answer.write(source.slice(start, source.position))
         return False
 
-    def _read_reasoning(self) -> Reading[None]:
-        source, thoughts = self.source, self._thoughts
+    def _read_reasoning(self, also_closers: tuple[str, ...] = ()) -> Reading[None]:
+        source, thoughts, format = self.source, self._thoughts, self._format
         self._thinking, self.at_boundary = True, False
         self._reasoning_start = source.position
         thoughts.marker()
         yield from source.run(SPACE, thoughts.write)
-        openers = markers(_bare(self._format.reasoning.openers))
-        source.skip((yield from source.match(openers)))
-        closers = _bare(self._format.reasoning.closers)
-        wanted = markers(closers, self._triggers, CODE_MARKS)
+        source.skip((yield from source.match(markers(_bare(format.reasoning.openers)))))
+        closers = _bare((*format.reasoning.closers, format.reasoning_closer, *also_closers))
+        heads = self._headers.breaks | self._headers.starts
+        wanted = markers(closers, self._triggers, CODE_MARKS, heads, format.stops)
         while marker := (yield from source.find(wanted, thoughts.write)):
             start = source.position
             if marker in CODE_MARKS:
@@ -246,8 +310,13 @@ class Scanner:
                     break
             elif thoughts.fence or thoughts.span:
                 source.skip(marker)
-            elif (yield from self._finder.in_reasoning(marker)):
+            elif marker in heads and (yield from self._header_follows(marker)):
                 break
+            elif marker in self._triggers:
+                if (yield from self._finder.in_reasoning(marker, closers)):
+                    break
+            elif marker in format.stops and (yield from self._strays.is_stray(marker)):
+                continue
             source.seek(max(source.position, start + len(marker)))
             thoughts.write(source.slice(start, source.position))
         thoughts.marker()
@@ -255,3 +324,14 @@ class Scanner:
         self._thinking, self.at_boundary = False, True
         self._reasoning_end = source.position
         self._mark_answer_start()
+
+    def _header_follows(self, marker: str) -> Reading[bool]:
+        """Whether the next message begins at the cursor, though this one was not closed."""
+        source, start = self.source, self.source.position
+        found = marker in self._headers.breaks or bool(
+            (yield from self._headers.read(source, self._toolbox, whole=True))
+        )
+        source.seek(start)
+        if found:
+            self._events.append(Repair("missing-close-tag", "the reasoning lacked its closer"))
+        return found

@@ -4,13 +4,14 @@ import json
 import re
 from collections.abc import Callable, Iterable
 
+from proxy.parsing.paths import LOOK_BACK, follows_drive, read_path
 from proxy.parsing.source import SPACE, Reading, Sink, Source, Unreadable, markers
 
-_ESCAPE = r"\\[\\bfnrt]|\\u[0-9a-fA-F]{4}"
-_READY = {
-    '"': re.compile(rf'(?:[^"\\\x00-\x1f]++|{_ESCAPE}|\\")*+'),
-    "'": re.compile(rf"""(?:[^'"\\\x00-\x1f]++|{_ESCAPE}|\\")*+"""),
-}
+# An escape is ready only where no colon is seen before it, since a path may begin there.
+_ESCAPE = r'(?<=[^:])\\(?:["\\bfnrt]|u[0-9a-fA-F]{4})'
+_PLAIN = {'"': r'[^"\\\x00-\x1f]', "'": r"""[^'"\\\x00-\x1f]"""}
+_UNTIL_ESCAPE = {quote: re.compile(f"{plain}*+") for quote, plain in _PLAIN.items()}
+_READY = {quote: re.compile(f"(?:{plain}++|{_ESCAPE})*+") for quote, plain in _PLAIN.items()}
 _HEX = re.compile(r"[0-9a-fA-F]*")
 _DIGITS = {"u": 4, "x": 2, "U": 8}
 _PYTHON_ESCAPES = {"\n": "", "/": "\\/"}
@@ -24,11 +25,12 @@ def escape(text: str) -> str:
 def read_escaped(
     source: Source, sink: Sink, mended: Callable[[], None], *, python: bool
 ) -> Reading[None]:
-    """A string in either quote. An escape that means nothing keeps its backslash."""
+    """A string in either quote. An escape that means nothing keeps its backslash, as a path does."""
     quote = source.text[source.at]
     closer = (python and (yield from source.match(_TRIPLES))) or quote
     source.skip(closer)
-    ready = _READY[quote].match
+    start, has_escapes = source.position, False
+    ready = _UNTIL_ESCAPE[quote].match
     while True:
         found = ready(source.text, source.at)
         if found and found.end() > source.at:
@@ -43,13 +45,37 @@ def read_escaped(
         if character == quote and (closer == quote or (yield from source.match(_TRIPLES))):
             source.skip(closer)
             return
-        source.at += 1
-        if character == "\\":
-            sink((yield from _read_escape(source, mended, python=python)))
-        else:
+        if character != "\\":
+            source.at += 1
             if character < " ":
                 mended()
             sink(escape(character))
+            continue
+        here = source.position
+        is_first = not has_escapes and here - start <= LOOK_BACK
+        has_escapes, ready = True, _READY[quote].match
+        before = source.slice(start if is_first else max(start, here - 4), here)
+        if is_first or (before[-1:] == ":" and follows_drive(before) and source.can_replay):
+            if path := (yield from read_path(source, before, quote, python=python)):
+                mended()
+                sink(escape(path))
+                continue
+        source.at += 1
+        sink((yield from _read_escape(source, mended, python=python)))
+
+
+def read_raw(source: Source) -> Reading[str]:
+    """The text of a Python string whose prefix `r` has been passed."""
+    quote = (yield from source.match(_TRIPLES)) or source.text[source.at]
+    source.skip(quote)
+    start = source.position
+    while (marker := (yield from source.find(markers([quote, "\\\\", "\\" + quote[0]])))) != quote:
+        if not marker:
+            raise Unreadable
+        source.skip(marker)
+    text = source.slice(start, source.position)
+    source.skip(quote)
+    return text
 
 
 def _read_escape(source: Source, mended: Callable[[], None], *, python: bool) -> Reading[str]:

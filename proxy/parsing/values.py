@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from proxy.parsing.members import MemberWriter
+from proxy.parsing.scalars import CONSTANTS, NUMBER, as_json_scalar, loose_number
 from proxy.parsing.source import (
     SPACE,
     Markers,
@@ -20,7 +21,7 @@ from proxy.parsing.source import (
     complete,
     markers,
 )
-from proxy.parsing.strings import escape, read_delimited, read_escaped
+from proxy.parsing.strings import escape, read_delimited, read_escaped, read_raw
 from proxy.schema import ANY, Schema, type_of
 
 MAX_DEPTH = 64
@@ -28,10 +29,6 @@ Note = Callable[[str], None]
 NOT_A_LITERAL = "not-a-literal"
 """The repair for unquoted text, such as an expression, where the schema allows no string."""
 
-_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
-_LOOSE_NUMBER = re.compile(r"(?:\+|(-))?(0|[1-9][0-9_]*|(?=\.[0-9]))(?:\.([0-9]*))?")
-_CONSTANTS = {"true": "true", "false": "false", "null": "null"}
-_CONSTANTS |= {"True": "true", "False": "false", "None": "null"}
 _WORD = re.compile(r"[\w.+-]*")
 _BARE_KEY = re.compile(r"""[^\n:=,{}()\[\]"'<`]*""")
 _KEY_WITH_COLONS = re.compile(r"""[^\n=,{}()\[\]"'<`]*""")
@@ -39,6 +36,8 @@ _BRACKETS = {"{": "}", "[": "]", "(": ")"}
 _CLOSING = re.compile(r"[}\])]*")
 _QUOTES = ('"', "'")
 _NO_MARKERS = markers()
+_NO_ITEMS = markers(["()"])
+_END_OF_KEY = markers(['":', "':"])
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ class ValueReader:
                 parts: list[str] = []
                 yield from self._string(parts.append, siblings, delimited=delimited)
                 sink(self._retyped(json.loads(f'"{"".join(parts)}"'), schema))
-        elif first == "{":
+        elif first == "{" and not (yield from self._is_set(schema)):
             yield from self._object(schema, sink)
         elif first in _BRACKETS:
             yield from self._array(schema, sink)
@@ -124,6 +123,25 @@ class ValueReader:
         while (yield from self._more(closer, first=not count)):
             yield from each(count)
             count += 1
+
+    def _is_set(self, schema: Schema) -> Reading[bool]:
+        """Whether the braces at the cursor hold items without keys, as a Python set does."""
+        source, start = self._source, self._source.position
+        if not schema.allows("array") or (schema.allows("object") and not self._dialect.python):
+            return False
+        source.at += 1
+        first = yield from source.run(SPACE)
+        is_set = first == "("
+        if first not in _BRACKETS:
+            try:
+                yield from ValueReader(source, self._dialect, _ignore).skip()
+                is_set = (yield from source.run(SPACE)) in (",", "}")
+            except Unreadable:
+                pass
+        source.seek(start)
+        if is_set:
+            self._foreign()
+        return is_set
 
     def _object(self, schema: Schema, sink: Sink) -> Reading[None]:
         writer = MemberWriter(schema, sink, self._note)
@@ -205,11 +223,13 @@ class ValueReader:
     def _key(self, declared: tuple[str, ...]) -> Reading[str]:
         source = self._source
         if (yield from source.peek()) in _QUOTES or (yield from source.match(self._quote)):
-            key = yield from self.string()
+            key = yield from self._quoted_key(declared)
         else:
             key = (yield from self._bare_key(declared)).rstrip()
             if not key:
                 raise Unreadable
+            if key in declared and (yield from source.match(_END_OF_KEY)):
+                source.at += 1  # it lost its first quote
             if not self._dialect.quote:
                 self._foreign()
         separator = yield from source.run(SPACE)
@@ -218,6 +238,24 @@ class ValueReader:
         if separator == "=":
             self._foreign()
         source.at += 1
+        return key
+
+    def _quoted_key(self, declared: tuple[str, ...]) -> Reading[str]:
+        """A declared key that lost its second quote ends at its colon, if nothing else can be read."""
+        source, start = self._source, self._source.position
+        try:
+            key = yield from self.string()
+            if (yield from source.run(SPACE)) in (":", "="):
+                return key
+        except Unreadable:
+            if source.ended == "length":
+                raise
+        end = source.position
+        key, colon, _ = source.slice(start + 1, end).partition(":")
+        if not colon or key not in declared:
+            raise Unreadable
+        source.seek(start + 1 + len(key))
+        self._mended()
         return key
 
     def _bare_key(self, declared: tuple[str, ...]) -> Reading[str]:
@@ -233,7 +271,7 @@ class ValueReader:
             key = run if dialect.python else key
         elif dialect.quote:
             # In `at:12:30`, the second colon is more likely part of a value that lost its quotes.
-            is_literal = rest.strip() in _CONSTANTS or _NUMBER.fullmatch(rest.strip())
+            is_literal = rest.strip() in CONSTANTS or NUMBER.fullmatch(rest.strip())
             if not rest.strip() or (is_literal and not head.rpartition(":")[2].isdecimal()):
                 key = head
         source.seek(start + len(key))
@@ -252,16 +290,23 @@ class ValueReader:
         source = self._source
         start = source.position
         word = yield from source.take(_WORD)
-        if not (yield from source.peek()) and not self._whole and word not in _CONSTANTS:
+        if not (yield from source.peek()) and not self._whole and word not in CONSTANTS:
             raise Unreadable  # a number that ends with the text may have been cut
-        text = _CONSTANTS.get(word) or _number(word)
+        if self._dialect.python and word in ("r", "R") and (yield from source.peek()) in _QUOTES:
+            return self._retyped((yield from read_raw(source)), schema)
+        if self._dialect.python and word == "set" and (yield from source.match(_NO_ITEMS)):
+            source.skip("()")
+            return "[]"
+        text = CONSTANTS.get(word) or loose_number(word)
+        if not text and (text := as_json_scalar(word, schema)):
+            self._note("wrong-type")
         if self._dialect.quote and (not text or (yield from source.run(SPACE)) not in ",}]"):
             if not text or not (yield from source.match(self._dialect.closers)):
                 source.seek(start)
                 return self._unquoted((yield from self._unopened_string()), schema)
         only_text = "string" in schema.types and not {"number", "integer"} & schema.types
         if only_text and (word.isdecimal() or (text and text != "null")):
-            if not (word in _CONSTANTS and "boolean" in schema.types):
+            if not (word in CONSTANTS and "boolean" in schema.types):
                 self._note("wrong-type")
                 return f'"{word}"'
         if not text:
@@ -302,7 +347,7 @@ class ValueReader:
 
     def _unquoted(self, text: str, schema: Schema) -> str:
         value = self._retyped(text, schema)
-        if value.startswith('"') and not schema.allows("string") and text not in _CONSTANTS:
+        if value.startswith('"') and not schema.allows("string") and text not in CONSTANTS:
             self._note(NOT_A_LITERAL)
         return value
 
@@ -315,16 +360,6 @@ class ValueReader:
         self._note("custom-quoting" if self._dialect.quote else "malformed-json")
 
 
-def _number(word: str) -> str:
-    if _NUMBER.fullmatch(word):
-        return word
-    loose = _LOOSE_NUMBER.fullmatch(word)
-    if not loose:
-        return ""
-    fraction = "" if loose[3] is None else "." + (loose[3] or "0")
-    return (loose[1] or "") + (loose[2].replace("_", "") or "0") + fraction
-
-
 def _literal(text: str, schema: Schema, note: Note, depth: int) -> str | None:
     """`text` as JSON, if all of it is one literal of a type that the schema allows."""
     stripped = text.strip()
@@ -332,6 +367,9 @@ def _literal(text: str, schema: Schema, note: Note, depth: int) -> str | None:
         return None
     notes: list[str] = []
     parts: list[str] = []
+    if respelled := as_json_scalar(stripped, schema):
+        stripped = respelled
+        notes.append("wrong-type")
     if stripped[0] in _BRACKETS:
         source = Source(stripped)
         python = '"' not in stripped.partition("'")[0]
@@ -343,9 +381,9 @@ def _literal(text: str, schema: Schema, note: Note, depth: int) -> str | None:
             return None
         if source.position < source.size or (stripped[0] == "(" and "," not in stripped):
             return None
-        kind = "object" if stripped[0] == "{" else "array"
-    elif stripped in _CONSTANTS or (len(stripped) < 400 and _NUMBER.fullmatch(stripped)):
-        parts.append(_CONSTANTS.get(stripped, stripped))
+        kind = "object" if parts[0] == "{" else "array"
+    elif stripped in CONSTANTS or (len(stripped) < 400 and NUMBER.fullmatch(stripped)):
+        parts.append(CONSTANTS.get(stripped, stripped))
         value = json.loads(parts[0])
         kind = "integer" if isinstance(value, float) and value.is_integer() else type_of(value)
     else:

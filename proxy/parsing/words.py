@@ -10,6 +10,7 @@ from proxy.parsing.source import Markers, Reading, Source, Unreadable, markers
 
 _LINE = re.compile(r"[^\n]*")
 _DIGITS = re.compile(r"[0-9]*")
+_RAN_PAST_TAG = re.compile(r'</|/$|"\s*/?>')
 _MAX_WORD = 200
 
 
@@ -28,6 +29,11 @@ def read_name(source: Source, after: State, toolbox: Toolbox) -> Reading[str]:
     if not (yield from source.peek()) and source.ended == "length":
         raise Unreadable
     if name not in toolbox.by_name:
+        if name.endswith("/") and (yield from source.peek()) == ">":
+            name = name[:-1]  # the tag closes itself
+        elif (tool := toolbox.before_key(name)) and (yield from _key_ends(source, after)):
+            name = tool
+        source.seek(start + len(name))
         # A marker such as ":" or ".call" is made of the same characters as a name.
         for marker in after.markers:
             cut = name.rfind(marker)
@@ -39,17 +45,29 @@ def read_name(source: Source, after: State, toolbox: Toolbox) -> Reading[str]:
     return name
 
 
-def read_word(source: Source, kind: Kind, after: State) -> Reading[str]:
-    """Up to the next marker, on one line."""
+def _key_ends(source: Source, after_name: State) -> Reading[bool]:
+    """Whether the marker at the cursor is one that follows a key, and not one that follows a name."""
+    keys = (state.slots.get(Kind.KEY) for _, state in after_name.reachable())
+    endings = {text for key in keys if key for text in key.target.markers}
+    return bool((yield from source.match(markers(endings - after_name.markers.keys()))))
+
+
+def read_word(source: Source, kind: Kind, after: State, keys: tuple[str, ...] = ()) -> Reading[str]:
+    """Up to the next marker, on one line. One of the declared `keys` also ends at an equals sign."""
     if kind in (Kind.INDEX, Kind.ORDINAL, Kind.ID):
         word = yield from source.take(NAME if kind is Kind.ID else _DIGITS, _MAX_WORD)
     else:
         word, wanted = "", watched(after)
         while len(word) < _MAX_WORD and not (yield from source.match(wanted)):
+            if word.rstrip('"') in keys and (yield from source.peek()) == "=":
+                if not any(key.startswith(f"{word}=") for key in keys):
+                    return word.rstrip('"')
             character = yield from source.take(_LINE, 1)
             if not character:
                 break
             word += character
     if not word.strip() or len(word) == _MAX_WORD:
+        raise Unreadable
+    if kind is Kind.KEY and word not in keys and _RAN_PAST_TAG.search(word):
         raise Unreadable
     return word.strip()

@@ -113,7 +113,7 @@ class Steering:
             return ()
         why = "the model stopped inside its reasoning, which was closed"
         plan = replace(now.plan, reasoning_budget=0)  # or it might open another block
-        return (Rewind(position, plan, why, Setback.REASONING, self.format.reasoning.closers[0]),)
+        return (Rewind(position, plan, why, Setback.REASONING, self.format.reasoning_closer),)
 
     def on_role_token(self, empty_until: int | None, now: Situation) -> Steps:
         """The model began another turn. If its own has no answer yet, it gets a new line for one."""
@@ -337,7 +337,7 @@ class Steering:
 
     def _closer(self, attempt: Attempt) -> str:
         """What ends the reasoning in which the call stood, so that the next one stands outside."""
-        return self.format.reasoning.closers[0] if attempt.in_reasoning else ""
+        return self.format.reasoning_closer if attempt.in_reasoning else ""
 
     @staticmethod
     def _tool(attempt: Attempt) -> Tool | None:

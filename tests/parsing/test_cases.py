@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import cases, exact
 
-FILES = ("clean", "damaged", "extra")
+FILES = ("clean", "damaged", "reported", "extra")
 GROUPS = sorted({(file, case.kind) for file in FILES for case in cases(file)})
 
 

@@ -1,0 +1,180 @@
+"""Message headers that the grammar does not list: spaced, doubled, unfinished or oddly addressed.
+
+Some formats open reasoning and text with several parts, such as `<|channel|>final<|message|>`. A
+damaged header is read part by part, and the parts that it has say what kind of message follows.
+"""
+
+import re
+from collections.abc import Iterable
+from enum import Enum, auto
+from functools import lru_cache
+
+from proxy.formats import Format, builtin_formats
+from proxy.formats.rules import Kind, Marker, Rule, is_control, is_tag
+from proxy.parsing.names import NAME, Toolbox
+from proxy.parsing.source import SPACE, Reading, Source, markers
+
+_PART = re.compile(r"<[^<>\s]+>|\w+=?")
+_BLANK = re.compile(r"[ \t]*")
+_ODD_WORDS = re.compile(r"[^<\n]*")
+_LONGEST_ODD_WORDS = 32
+_MOST_PARTS = 16
+
+
+class Header(Enum):
+    """What follows a header."""
+
+    REASONING = auto()
+    TEXT = auto()
+    TEXT_TO_USER = auto()
+    """Text in which markup is only quoted."""
+    NOTHING = auto()
+    """The header only stands between messages."""
+
+
+def _parts(texts: Iterable[str]) -> frozenset[str]:
+    return frozenset(part for text in texts for part in _PART.findall(text))
+
+
+class Headers:
+    """Owns what the parts of one format's headers mean."""
+
+    def __init__(self, format: Format) -> None:
+        self._format = format
+        thinks, speaks = format.reasoning.openers, format.text.openers
+        idle = (*format.frames, *format.reasoning.closers, *format.text.closers)
+        self.exact = dict.fromkeys((text.lstrip() for text in idle), Header.NOTHING)
+        """The headers that the grammar lists."""
+        self.exact |= {text.lstrip(): self._text_kind(text) for text in speaks}
+        self.exact |= dict.fromkeys((text.lstrip() for text in thinks), Header.REASONING)
+        split = {text: tuple(_PART.findall(text)) for text in self.exact if is_control(text)}
+        compound = {text: parts for text, parts in split.items() if len(parts) > 1}
+        self._by_parts = {parts: self.exact[text] for text, parts in compound.items()}
+        self._parts = _parts(compound)
+        self._tags = frozenset(filter(is_tag, self._parts))
+        self._recipient_marks = frozenset(part for part in self._parts if part.endswith("="))
+        lasts = {
+            split.get(texts[0].lstrip(), ("",))[-1] if texts else "" for texts in (thinks, speaks)
+        }
+        self._last = lasts.pop() if len(lasts) == 1 else ""
+        """The tag between any header and its message, if the format has one."""
+        others = _parts((*speaks, *idle))
+        self._thinking = (_parts(thinks[:1]) - others) & self._parts
+        self._answering = _parts(speaks[:1]) - _parts(thinks[:1])
+        self._channels = self._parts - self._tags - self._recipient_marks - _parts(format.frames)
+        nodes = format.nodes(Rule("start"))
+        of_calls = {node.text for node in nodes if isinstance(node, Marker)}
+        self._of_calls = frozenset(of_calls - self._parts - self.exact.keys())
+        self._call_words = _parts(of_calls) - _parts(thinks) - self._tags
+        self.starts = frozenset(parts[0] for parts in compound.values())
+        """The parts with which a header can begin."""
+        self.breaks = frozenset(split) - {self._last}
+        """The listed headers that end any open message, since no text would hold them by chance."""
+        self.borrowed = {
+            other.reasoning.openers[0]: other.reasoning.closers
+            for other in builtin_formats().values()
+            if any("think" in text.lower() for text in other.reasoning.openers[:1])
+            if other.reasoning.openers[0] not in self.exact
+        }
+        """Other families' openers of reasoning, each with its closers."""
+        self.lone_word = next((w for w in self._thinking if not self._last and not is_tag(w)), "")
+        """The word of an opener such as `<|channel>thought`, which a model may write without its tag."""
+
+    def read(self, source: Source, toolbox: Toolbox, *, whole: bool) -> Reading[Header | None]:
+        """Pass the header at the cursor. A call's header is left for the reader of calls.
+
+        With `whole`, a header that lacks its last part is no header.
+        """
+        start = source.position
+        header = yield from self._read(source, toolbox, whole=whole)
+        if header is None:
+            source.seek(start)
+        return header
+
+    def _read(self, source: Source, toolbox: Toolbox, *, whole: bool) -> Reading[Header | None]:
+        parts: list[str] = []
+        stranger = False
+        sure = (source.position, 0)
+        """Where the header ends if its last part never comes, and how many parts it then has."""
+        for _ in range(_MOST_PARTS):
+            yield from source.run(SPACE if parts and parts[-1] in self._tags else _BLANK)
+            part = yield from source.match(
+                markers(self._parts, self._of_calls, self._format.frames)
+            )
+            if part in self._of_calls and (is_tag(part) or stranger):
+                return None
+            if stranger and part in self._call_words - self._recipient_marks - self._channels:
+                return None
+            if part in self._format.frames:
+                break
+            if part not in self._parts:
+                if not parts or not self._last or not (yield from self._odd_words(source)):
+                    break
+                if (yield from source.match(markers(self._format.frames))):
+                    # A channel that nobody knows, and nothing in it.
+                    one_word = len(source.slice(sure[0], source.position).split()) == 1
+                    if one_word and self._channels.isdisjoint(parts) and not stranger:
+                        return None if whole else Header.NOTHING
+                continue
+            source.skip(part)
+            if part in self._recipient_marks:
+                name = yield from self._recipient(source, toolbox)
+                if not name:
+                    return None
+                stranger |= name not in self._channels and name not in self._parts
+                parts += [part, name]
+            elif parts[-1:] != [part]:
+                parts.append(part)
+            if part == self._last:
+                if stranger:
+                    return None if (yield from self._arguments_follow(source)) else Header.REASONING
+                return self._kind(parts)
+            after_tag = len(parts) == 1 or parts[-2] in self._tags
+            if len(parts) - sure[1] <= 2 and (after_tag or part in self._tags or "=" in part):
+                sure = (source.position, len(parts))
+            if not self._last and tuple(parts) in self._by_parts:
+                break
+        parts = parts[: sure[1]]
+        is_listed = tuple(parts) in self._by_parts
+        if stranger or self._tags.isdisjoint(parts) or (whole and not is_listed):
+            return None
+        source.seek(sure[0])
+        return self._kind(parts)
+
+    def _odd_words(self, source: Source) -> Reading[bool]:
+        """Pass a few unknown words, if a tag follows them."""
+        words = yield from source.take(_ODD_WORDS, _LONGEST_ODD_WORDS)
+        if not words or any(mark in words for mark in self._recipient_marks):
+            return False
+        return bool((yield from source.match(markers(self._tags, self._format.frames))))
+
+    def _recipient(self, source: Source, toolbox: Toolbox) -> Reading[str]:
+        """The name at the cursor, unless it may be a tool's."""
+        if (yield from source.match(markers(self._of_calls))).endswith("."):
+            return ""
+        name = yield from source.take(NAME)
+        is_tool = name not in self._parts and toolbox.resolve(name)[0] is not None
+        return name if name.isidentifier() and not is_tool else ""
+
+    def _arguments_follow(self, source: Source) -> Reading[bool]:
+        start = source.position
+        first = yield from source.run(SPACE)
+        opener = yield from source.match(markers(filter(is_tag, self._of_calls)))
+        source.seek(start)
+        takes_json = Kind.ARGUMENTS in self._format.kinds(Rule("call"))
+        return bool(opener) or (takes_json and first in ("{", ""))
+
+    def _kind(self, parts: list[str]) -> Header:
+        if listed := self._by_parts.get(tuple(parts)):
+            return listed
+        deciding = [part for part in parts if part in self._thinking or part in self._answering]
+        if deciding and deciding[-1] in self._thinking:
+            return Header.REASONING
+        return self._text_kind("".join(parts))
+
+    def _text_kind(self, header: str) -> Header:
+        to_user = any(mark.strip() in header for mark in self._format.to_user)
+        return Header.TEXT_TO_USER if to_user else Header.TEXT
+
+
+headers_of = lru_cache(maxsize=64)(Headers)

@@ -1,0 +1,47 @@
+"""Calls written as plain XML, `<tool><key>value</key></tool>`, which models of any family drift into."""
+
+from proxy.parsing.calls import OpenCall
+from proxy.parsing.names import NAME, Toolbox
+from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
+
+
+def read_named_tags(source: Source, toolbox: Toolbox) -> Reading[list[OpenCall]]:
+    """The calls that make up the rest of the turn, with only declared tools and keys; or none.
+
+    Nothing but the names says that this is a call, so nothing is mended.
+    """
+    calls = []
+    try:
+        while (yield from source.run(SPACE)):
+            calls.append((yield from _read_call(source, toolbox)))
+    except Unreadable:
+        return []
+    return calls if source.ended == "stop" else []
+
+
+def _read_call(source: Source, toolbox: Toolbox) -> Reading[OpenCall]:
+    if (yield from source.peek()) != "<":
+        raise Unreadable
+    source.at += 1
+    name = yield from source.take(NAME)
+    if name not in toolbox.by_name or (yield from source.peek()) != ">":
+        raise Unreadable
+    source.at += 1
+    call, closer = OpenCall(name, toolbox), f"</{name}>"
+    tags = markers([closer], (f"<{key}>" for key in call.schema.keys))
+    while True:
+        yield from source.run(SPACE)
+        tag = yield from source.match(tags)
+        source.skip(tag)
+        if tag == closer and call.may_end_early:
+            return call
+        if tag in ("", closer):
+            raise Unreadable
+        start, end_tag = source.position, f"</{tag[1:]}"
+        if not (yield from source.find(markers([end_tag]))):
+            raise Unreadable
+        text = source.slice(start, source.position)
+        source.skip(end_tag)
+        call.open_value(tag[1:-1])
+        call.write_untyped(text[1:-1] if text[:1] == text[-1:] == "\n" else text)
+        call.close_value()

@@ -1,0 +1,88 @@
+"""Tags that are nearly what the grammar says: misspelt, self-closing, or in another tag's place."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+from proxy.formats import Format
+from proxy.formats.automaton import Edge, State
+from proxy.formats.rules import Kind
+from proxy.parsing.calls import OpenCall
+from proxy.parsing.names import NAME
+from proxy.parsing.source import Reading, Source, markers
+
+_STEM = 5
+_SLACK = 12
+_LINE = re.compile(r"[^\n]*")
+
+
+def stem(tag: str) -> str:
+    """The start of a tag, with which a misspelling of it is expected to begin too."""
+    return tag[: _STEM + tag.startswith("</")]
+
+
+def read_misspelt(source: Source, tags: Iterable[str]) -> Reading[tuple[str, float]]:
+    """Pass the tag at the cursor. Returns the one of `tags` that is most like it, and how alike."""
+    start, best = source.position, (0.0, "", 0)
+    for tag in sorted(tags):
+        if (yield from source.match(markers([stem(tag)]))):
+            written = yield from _read_like(source, tag)
+            likeness = difflib.SequenceMatcher(None, tag.lower(), written.lower()).ratio()
+            best = max(best, (likeness, tag, len(written)))
+            source.seek(start)
+    source.seek(start + best[2])
+    return best[1], best[0]
+
+
+def _read_like(source: Source, tag: str) -> Reading[str]:
+    """A short text on one line, up to the bracket that would end it if it were `tag`."""
+    text = ""
+    while text.count(tag[-1]) < tag.count(tag[-1]):
+        character = yield from source.take(_LINE, 1)
+        if not character or len(text) > len(tag) + _SLACK:
+            return ""
+        text += character
+    return text
+
+
+def read_self_closing(source: Source, state: State) -> Reading[Edge | None]:
+    """Pass a marker of `state` that has a slash before its bracket, as in `<invoke name="now"/>`."""
+    spellings = {
+        text[:-1] + ending: edge
+        for text, edge in state.markers.items()
+        for ending in ("/>", " />")
+        if text in (">", '">')
+    }
+    found = yield from source.match(markers(spellings))
+    source.skip(found)
+    return spellings.get(found)
+
+
+def read_false_key_opener(
+    source: Source, format: Format, state: State, keys: set[str]
+) -> Reading[Edge | None]:
+    """Pass another tag that stands where one of `keys` is opened. Returns the edge that was meant."""
+    start = source.position
+    if tag := (yield from source.match(markers(format.tags - format.automaton.closers))):
+        source.skip(tag)
+        key = yield from source.take(NAME)
+        for edge in state.markers.values() if key in keys else ():
+            slot = edge.target.slots.get(Kind.KEY)
+            if slot and (yield from source.match(markers(slot.target.markers))):
+                source.seek(start + len(tag))
+                return edge
+    source.seek(start)
+    return None
+
+
+def as_element(marker: str, state: State, call: OpenCall | None) -> str:
+    """The marker of `state` that is meant, where an element has the name of a tag of the format."""
+    if call is None or marker in state.markers:
+        return marker
+    for text, edge in state.markers.items():
+        name = marker[len(text) : -1] if marker.startswith(text) else ""
+        closes = Kind.END_KEY in edge.target.slots and name == call.open_key
+        opens = Kind.KEY in edge.target.slots and (call.in_value or name in call.missing)
+        if name and (closes or (opens and name.isidentifier())):
+            return text
+    return marker
