@@ -12,10 +12,11 @@ from proxy.constraint.plan import Demand, Masking, Plan, Written
 from proxy.drivers import Job
 from proxy.drivers.llama.generation import Generation
 from proxy.formats import load_format
+from proxy.formats.writing import write_calls
 from proxy.parsing.scanner import Scanner
 from proxy.request import Sampling
 from proxy.tools import read_tools
-from tests.scripted import vocabulary_for, wandering
+from tests.scripted import vocabulary, vocabulary_for, wandering
 from tests.serving import Served
 from tests.support import FORMATS, NOW, cases, client_requests, is_valid, tool
 
@@ -116,6 +117,17 @@ def test_clean_output_is_never_overruled(format, control):
             )
             assert overruled(guide, words, case.output) is None, (case.id, required)
     assert own
+
+
+def test_markers_that_are_made_of_several_control_tokens_hold():
+    words = vocabulary(["<|plamo:begin_", "<|plamo:end_", ":plamo|>", "<|plamo:msg|>"])
+    call = ("find", {"q": "tern", "n": 2})
+    text = write_calls(load_format("plamo3"), [call])
+    guide = guide_for(load_format("plamo3"), words, TOOLS, required=True)
+    assert overruled(guide, words, text) is None
+    served = Served(None, format="plamo3", driver={"words": words})
+    result = served.chat(tools=[NOW], tool_choice="required", reasoning_budget=0)
+    assert {name for name, _ in result["calls"]} == {"now"}
 
 
 @pytest.mark.parametrize("format", ["hermes", "qwen3-coder", "lfm2", "gemma4", "minimax-m3"])
