@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -7,6 +8,12 @@ from proxy.models.hub import HubError
 from proxy.models.resolve import resolve
 from proxy.settings import CACHE_DIR
 from tests.tiny import write_model
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking the modules and cases again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

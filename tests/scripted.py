@@ -17,24 +17,23 @@ from proxy.vocabulary import Vocabulary, any_of
 _TAG = re.compile(r"""\]<\]\w+\[>\[|<[^<>\s=]+>|\[/?[A-Z_]+\]""")
 END = "<|im_end|>"
 _WORDS = ['{"', '":', ' "', '",', '"}', "}}", "}]", ">\n", "\n<", "</", ".<", ">The", "name", "tool", "_call", " the", "  ", "\n\n", "arguments", "é"]  # fmt: skip
+_WORD_OR_CHARACTER = re.compile(f"{any_of(_WORDS).pattern}|.", re.DOTALL)
 
 
 def vocabulary(controls=(), stops=(END,)):
     texts = list(dict.fromkeys(["<|im_start|>", *stops, *controls]))
     pieces = [bytes([byte]) for byte in range(256)] + [t.encode() for t in _WORDS + texts]
     ids = {piece: token for token, piece in enumerate(pieces)}
-    special = any_of(texts)
-    words = any_of(_WORDS)
+    special = re.compile(f"({any_of(texts).pattern})")
+    known = {
+        piece.decode(): [token] for piece, token in ids.items() if piece[0] < 0x80 or piece[1:]
+    }
 
     def split(text, continues):
-        tokens, at = [], 0
-        while at < len(text):
-            found = special.match(text, at) or words.match(text, at)
-            crosses = found and any(special.match(text, i) for i in range(at + 1, found.end()))
-            piece = found.group() if found and (found.re is special or not crosses) else text[at]
-            tokens += [ids[piece.encode()]] if piece.encode() in ids else list(piece.encode())
-            at += len(piece)
-        return tokens
+        parts = []
+        for index, part in enumerate(special.split(text)):
+            parts += [part] if index % 2 else _WORD_OR_CHARACTER.findall(part)
+        return [token for part in parts for token in known.get(part) or part.encode()]
 
     by_text = {text: ids[text.encode()] for text in texts}
     stop_tokens = frozenset(by_text[text] for text in stops)
@@ -67,6 +66,8 @@ class ScriptedDriver:
         self.jobs = []
         self.running = self.written = 0
         self.pause = pause
+        self._lookahead = 2 * max(map(len, self.info.vocabulary.pieces))
+        """Enough for the next token, and for a control token that begins inside it."""
 
     def prompt(self, index=-1):
         return b"".join(self.info.vocabulary.pieces[t] for t in self.jobs[index].tokens).decode()
@@ -83,13 +84,15 @@ class ScriptedDriver:
             yield [Started(0, 0)]
             if isinstance(script, Exception):
                 raise script
-            wished = None if script is None else script.encode()
+            rest = None if script is None else script.encode()
             while not generation.ended:
-                written = b"".join(words.pieces[t] for t in generation.tokens[len(job.tokens) :])
-                logits = wander()
-                if wished is not None and wished.startswith(written):
-                    logits[self._next(wished[len(written) :])] = 100
+                logits, length = wander(), len(generation.tokens)
+                if rest is not None:
+                    logits[self._next(rest)] = 100
                 generation.advance([logits], [])
+                if rest is not None:
+                    written = b"".join(words.pieces[t] for t in generation.tokens[length:])
+                    rest = rest[len(written) :] if rest.startswith(written) else None
                 outputs, generation.outputs = generation.outputs, []
                 self.written += 1
                 await asyncio.sleep(self.pause)
@@ -101,7 +104,7 @@ class ScriptedDriver:
         words = self.info.vocabulary
         if not rest or 0x80 <= rest[0] < 0xC0:
             return rest[0] if rest else words.eos
-        return words.split(rest[:200].decode(errors="ignore"), True)[0]
+        return words.split(rest[: self._lookahead].decode(errors="ignore"), True)[0]
 
     def close(self):
         pass

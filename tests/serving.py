@@ -5,11 +5,16 @@ import socket
 import threading
 import time
 from contextlib import contextmanager
+from functools import cache
+from unittest.mock import patch
 
 import uvicorn
 from fastapi.testclient import TestClient
 
 from proxy.api.app import create_app
+from proxy.constraint.guide import GuideCompiler
+from proxy.prompt.probing import probe
+from proxy.prompt.template import Template
 from proxy.settings import Settings
 from proxy.turn.service import Service
 from tests.scripted import ScriptedDriver, vocabulary_for
@@ -17,12 +22,31 @@ from tests.support import FIND, NOW
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
+_template, _probe, _compilers = cache(Template), cache(probe), {}
+
+
+def _compiler(words, format):
+    key = (words.split, tuple(words.controls), words.stops, format)
+    if key not in _compilers:
+        _compilers[key] = GuideCompiler(words, format)
+    return _compilers[key]
+
+
+def _service(driver, settings):
+    """A new service, which shares compiled templates and grammars with earlier ones like it."""
+    with (
+        patch("proxy.turn.service.Template", _template),
+        patch("proxy.prompt.builder.probe", _probe),
+        patch("proxy.turn.service.GuideCompiler", _compiler),
+    ):
+        return Service(driver, settings)
+
 
 class Served(TestClient):
     def __init__(self, *scripts, format="hermes", control=True, driver=None, **settings):
         options = {"words": vocabulary_for(format, control)} | (driver or {})
         self.driver = ScriptedDriver(*scripts, **options)
-        service = Service(self.driver, Settings(format=format, **settings))
+        service = _service(self.driver, Settings(format=format, **settings))
         super().__init__(create_app(service), base_url="http://localhost")
 
     def ask(self, **fields):

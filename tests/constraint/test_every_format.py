@@ -75,7 +75,7 @@ def test_strict_calls_from_random_logits_are_valid(format, control):
             tool_choice="required",
             parallel_tool_calls=False,
             reasoning_budget=5,
-            temperature=1,
+            temperature=0 if seed else 1,  # the logits are random already, and a draw is slow
             seed=seed,
             max_tokens=400,
         )
@@ -101,17 +101,18 @@ def overruled(guide, words, text):
 def test_clean_output_is_never_overruled(format, control):
     words = vocabulary_for(format, control)
     own = [case for case in cases("clean") + cases("extra") if case.format.name == format]
-    own = [case for case in own if case.kind != "unparseable-call" and not case.parse().repairs]
-    for case in own:
+    own = [case.parse() for case in own if case.kind != "unparseable-call"]
+    own = [parsed for parsed in own if not parsed.repairs]
+    for parsed in own:
+        case, calls = parsed.case, parsed.calls
         schemas = {tool.name: tool.schema for tool in case.tools}
-        calls = case.parse().calls
         if (
             case.finish != "stop"
             or not case.tools
             or any(c.name not in schemas or schemas[c.name].violation(c.arguments) for c in calls)
         ):
             continue
-        for required in {False, bool(calls) and not case.parse().content.strip()}:
+        for required in {False, bool(calls) and not parsed.content.strip()}:
             guide = guide_for(
                 case.format, words, case.tools, case.prompt_end, Masking.NAME, required=required
             )
@@ -146,7 +147,7 @@ def test_every_real_clients_tools_compile_and_hold(format):
             )
     for seed, each in enumerate(tools.values()):
         guide = guide_for(loaded, words, (each,), required=True, reasoning_budget=0)
-        generation = Generation(Job([0], Sampling(seed=seed), 150, guide=guide), words, None)
+        generation = Generation(Job([0], Sampling(temperature=0), 150, guide=guide), words, None)
         logits = wandering(words, np.random.default_rng(seed))
         while not generation.ended:
             generation.advance([logits()], [])  # raises if the constraint gives up

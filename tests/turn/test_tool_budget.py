@@ -1,4 +1,5 @@
 import re
+from functools import cache
 
 import pytest
 
@@ -84,11 +85,16 @@ def test_where_they_fit_the_template_lists_stubs(driver):
     assert ("detail" in first, defined(second), third.startswith(second)) == (False, [3], True)
 
 
-def rendered(name, count, budget, reached=()):
+@cache
+def prompter_for(name, budget):
     family = FAMILIES[name]["family"]
     format = load_format(family if family in FORMATS else "smollm2")
-    prompter = Prompter(template(name), format, vocabulary(), Settings(tool_budget=budget))
-    return prompter.render(Request((Message("user", "Hello"),), read_tools(TOOLS[:count])), reached)
+    return Prompter(template(name), format, vocabulary(), Settings(tool_budget=budget))
+
+
+def rendered(name, count, budget, reached=()):
+    request = Request((Message("user", "Hello"),), read_tools(TOOLS[:count]))
+    return prompter_for(name, budget).render(request, reached)
 
 
 @needs_templates
