@@ -472,7 +472,7 @@ class Block:
         call.close_value()
 
     def _closers(self, after: State) -> Markers:
-        tags = (text for text in (*after.markers, *after.repairs) if len(text) > 2)
+        tags = (t for t in (*after.markers, *after.repairs, *self._format.stops) if len(t) > 2)
         return markers(
             tags, self._setting.walls, () if self._format.quote else self._setting.closers
         )

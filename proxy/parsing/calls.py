@@ -67,6 +67,7 @@ class OpenCall:
         self.boundary: Boundary | None = None
         """The place after the last whole parameter, where that is known."""
         self.in_arguments = self.has_arguments = False
+        self._last_key = ""
         self._members = MemberWriter(self.schema, self.write, self.note)
         self._levels = [_Level(self.schema, self.write, members=self._members)]
 
@@ -89,9 +90,9 @@ class OpenCall:
         return self._levels[-1].schema
 
     @property
-    def open_key(self) -> str:
-        """The key of the innermost open value."""
-        return self._levels[-1].key
+    def closable_keys(self) -> tuple[str, str]:
+        """The keys that a closing tag may name: of the open value, and of the one just read."""
+        return self._levels[-1].key, self._last_key
 
     def note(self, kind: str, detail: str = "") -> None:
         repair = Repair(kind, detail or _DETAILS.get(kind, "the grammar tolerates this spelling"))
@@ -102,14 +103,17 @@ class OpenCall:
         """Begin the value of `key`. In nested tags, `item` is the key of an array's items."""
         if len(self._levels) > MAX_DEPTH:
             raise Unreadable
-        declared = self.schema.keys
-        if key in ARGUMENT_KEYS and declared and key not in declared and not self.given:
+        if key in ARGUMENT_KEYS and not self.given and self._is_undeclared(key):
             self.given[key] = self.boundary
             parts: list[str] = []
             self.write = parts.append
             self._levels.append(_Level(self.schema, self.write, key, envelope=parts))
             return self.schema
         return self._open(key, item)
+
+    def _is_undeclared(self, key: str) -> bool:
+        """Whether the tool lists its parameters, and `key` is none of them."""
+        return key not in self.schema.keys and any("properties" in o for o in self.schema.options)
 
     def _open(self, key: str, item: str = "") -> Schema:
         level = self._levels[-1]
@@ -152,6 +156,7 @@ class OpenCall:
         if not self.in_value:
             raise Unreadable
         level = self._levels.pop()
+        self._last_key = level.key
         if level.members:
             level.members.finish()
         if level.members or level.items:

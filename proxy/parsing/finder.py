@@ -240,8 +240,9 @@ class CallFinder:
     def _misspelt(self, *, direct: bool) -> Reading[Found]:
         """A tag that is nearly the model's own opener, and then the rest of its block."""
         source, automaton = self._source, self._format.automaton
+        start = source.position
         opener, likeness = yield from read_misspelt(source, automaton.outer_openers)
-        if likeness < _ALIKE / 2:
+        if likeness < _ALIKE / 2 or source.slice(start, source.position) in self._format.tags:
             return Found()
         entry = Entry(self._format, automaton.start.markers[opener].target, own=True, lost=opener)
         yield from source.run(SPACE)
@@ -273,7 +274,8 @@ class CallFinder:
             block = yield from self._attempt(
                 entry, direct=direct, opened=opened and entry.native, failed=failed
             )
-            if block and (block.marked or (whole and _may_go_unmarked(block))):
+            echoes = block and block.calls and block.calls == self._echoable(block)
+            if block and (block.marked or echoes or (whole and _may_go_unmarked(block))):
                 return Found([block])
             self._source.seek(start)
             if not self._source.can_replay:

@@ -67,7 +67,9 @@ class Headers:
         self._of_calls = frozenset(of_calls - self._parts - self.exact.keys())
         self._call_words = _parts(of_calls) - _parts(thinks) - self._tags
         self.starts = frozenset(parts[0] for parts in compound.values())
-        """The parts with which a header can begin."""
+        """The parts with which a listed header begins."""
+        self.beginnings = markers(self._parts if self._last else self.starts)
+        """Between messages, a header may also have lost its first parts."""
         self.breaks = frozenset(split) - {self._last}
         """The listed headers that end any open message, since no text would hold them by chance."""
         self.borrowed = {
@@ -132,11 +134,10 @@ class Headers:
             after_tag = len(parts) == 1 or parts[-2] in self._tags
             if len(parts) - sure[1] <= 2 and (after_tag or part in self._tags or "=" in part):
                 sure = (source.position, len(parts))
-            if not self._last and tuple(parts) in self._by_parts:
-                break
+            if tuple(parts) in self._by_parts:
+                return self._kind(parts)
         parts = parts[: sure[1]]
-        is_listed = tuple(parts) in self._by_parts
-        if stranger or self._tags.isdisjoint(parts) or (whole and not is_listed):
+        if whole or stranger or self._tags.isdisjoint(parts):
             return None
         source.seek(sure[0])
         return self._kind(parts)
@@ -150,6 +151,7 @@ class Headers:
 
     def _recipient(self, source: Source, toolbox: Toolbox) -> Reading[str]:
         """The name at the cursor, unless it may be a tool's."""
+        yield from source.run(_BLANK)
         if (yield from source.match(markers(self._of_calls))).endswith("."):
             return ""
         name = yield from source.take(NAME)

@@ -81,7 +81,7 @@ def as_element(marker: str, state: State, call: OpenCall | None) -> str:
         return marker
     for text, edge in state.markers.items():
         name = marker[len(text) : -1] if marker.startswith(text) else ""
-        closes = Kind.END_KEY in edge.target.slots and name == call.open_key
+        closes = Kind.END_KEY in edge.target.slots and name in call.closable_keys
         opens = Kind.KEY in edge.target.slots and (call.in_value or name in call.missing)
         if name and (closes or (opens and name.isidentifier())):
             return text

@@ -198,7 +198,7 @@ class Scanner:
         if marker in headers.exact:
             source.skip(marker)
             return headers.exact[marker]
-        if not headers.starts or not (yield from source.match(markers(headers.starts))):
+        if not headers.starts or not (yield from source.match(headers.beginnings)):
             return None
         if header := (yield from headers.read(source, self._toolbox, whole=whole)):
             written = source.slice(start, source.position)
@@ -207,7 +207,7 @@ class Scanner:
 
     def _begin_message(self, header: Header) -> Reading[None]:
         self._in_text |= header in (Header.TEXT, Header.TEXT_TO_USER)
-        self._to_user = header is Header.TEXT_TO_USER
+        self._to_user = header is Header.TEXT_TO_USER or (self._to_user and header is Header.TEXT)
         if header is Header.REASONING:
             yield from self._read_reasoning()
 

@@ -10,7 +10,8 @@ from proxy.parsing.source import SPACE, Reading, Source, markers
 _BEFORE_MENTION = frozenset(" \"'(*")
 _END_OF_BROKEN_CALL = ("}", "]", ")")
 _WORD = re.compile(r"[^\W_]*")
-_AFTER_WORD_OF_PROSE = " \n.,!?'-<"
+_OPENS_CALL = frozenset('<[]{("`')
+_AFTER_WORD_OF_CALL = frozenset("_:=({[")
 
 
 class Strays:
@@ -58,7 +59,9 @@ class Strays:
             return self.in_wrapper
         if marker in self._automaton.outer_closers and self.in_wrapper:
             end = self._source.position - len(marker)
-            return not self._source.slice(max(end - 8, 0), end).rstrip().endswith(_END_OF_BROKEN_CALL)
+            return (
+                not self._source.slice(max(end - 8, 0), end).rstrip().endswith(_END_OF_BROKEN_CALL)
+            )
         following = yield from self._source.run(SPACE)
         is_last = not following or bool((yield from self._source.match(self._structure)))
         return marker in self._stops and is_last
@@ -75,6 +78,6 @@ class Strays:
         if not any(map(is_tag, inside.markers)) or inside.names_next:
             return False  # a word may be the beginning of the call
         word = yield from source.take(_WORD)
-        is_prose = bool(word) and (yield from source.peek()) in _AFTER_WORD_OF_PROSE
-        is_call = self._toolbox.resolve(word)[0] or word.startswith("function")
+        is_prose = (yield from source.peek()) not in (_AFTER_WORD_OF_CALL if word else _OPENS_CALL)
+        is_call = word.startswith("function") or self._toolbox.resolve(word)[0]
         return is_prose and not is_call and (is_control(opener) or not spaced)
