@@ -212,10 +212,21 @@ class Guide:
         """Forced tokens skip the model, so in a value they would decide without any report."""
         if answer := self._open_answer:
             return not answer.in_value
-        if self._grammar_decides or self._scanner.stage in (Stage.BEFORE_NAME, Stage.AFTER_CALL):
+        if self._grammar_decides:
+            return True
+        if self._tag_is_undecided:
+            return False
+        if self._scanner.stage in (Stage.BEFORE_NAME, Stage.AFTER_CALL):
             return True
         call = opening.call if (opening := self._scanner.opening) else None
         return bool(call and not (call.in_arguments or call.given or self._keys_are_tags))
+
+    @property
+    def _tag_is_undecided(self) -> bool:
+        """Whether the model has begun one of several tags. It may mean one that the parser tolerates."""
+        source = self._scanner.source
+        begun = source.slice(source.position, min(source.size, source.position + _RECENT))
+        return bool(begun) and sum(tag.startswith(begun) for tag in self._format.tags) > 1
 
     def _read(self, token: int) -> None:
         text = self._decoder.decode(self._vocabulary.pieces[token])

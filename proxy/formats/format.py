@@ -53,6 +53,11 @@ class Format:
             text for text in markers if any(other.startswith(text) for other in others)
         )
 
+    @cached_property
+    def addresses_tools(self) -> bool:
+        """Whether calls stand in a message to their tool, which the model then knows as `name.*`."""
+        return Kind.RECIPIENT in self.kinds(Rule("start")) - self.kinds(Rule("call"))
+
     @property
     def reasoning_closer(self) -> str:
         """The marker that is written to end reasoning. A model without one may still use `<think>`."""

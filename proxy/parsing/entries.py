@@ -39,7 +39,9 @@ class Entries:
         for format in formats:
             self._add(format, own=format is own)
         for entries in self.by_trigger.values():
-            entries.sort(key=lambda entry: (not entry.own, bool(entry.lost)))
+            # Of two families that share a tag, the one that needs less text supplied goes first.
+            lost = {entry.format: len(entry.lost) for entry in reversed(entries)}
+            entries.sort(key=lambda entry: (not entry.own, bool(entry.lost), lost[entry.format]))
         for opener in own.automaton.outer_openers:
             self.by_trigger.setdefault(stem(opener), [])  # it may begin a misspelling
         self.new_message = frozenset(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from proxy.events import Event, FinishReason, Reasoning, Repair, Text, ToolCall
 from proxy.formats import Format
-from proxy.formats.rules import Kind, Rule, is_tag
+from proxy.formats.rules import is_tag
 from proxy.parsing.attempts import Attempt, Stage
 from proxy.parsing.finder import CallFinder, Opening
 from proxy.parsing.headers import Header, headers_of
@@ -53,8 +53,7 @@ class Scanner:
         self._events: list[Event] = []
         self._answer = self._prose(Text)
         self._thoughts = self._prose(Reasoning)
-        addresses_tools = Kind.RECIPIENT in format.kinds(Rule("start")) - format.kinds(Rule("call"))
-        toolbox = self._toolbox = Toolbox(tools, as_namespaces=addresses_tools)
+        toolbox = self._toolbox = Toolbox(tools, as_namespaces=format.addresses_tools)
         self._headers = headers_of(format)
         self._strays = Strays(self.source, format, toolbox)
         self._to_user = False

@@ -4,11 +4,11 @@ import json
 import re
 from collections.abc import Callable, Iterable
 
-from proxy.parsing.paths import LOOK_BACK, follows_drive, read_path
+from proxy.parsing.paths import read_path
 from proxy.parsing.source import SPACE, Reading, Sink, Source, Unreadable, markers
 
-# An escape is ready only where no colon is seen before it, since a path may begin there.
-_ESCAPE = r'(?<=[^:])\\(?:["\\bfnrt]|u[0-9a-fA-F]{4})'
+# An escape after a colon is not ready, since a path may begin there.
+_ESCAPE = r'(?<!:)\\(?:["\\bfnrt]|u[0-9a-fA-F]{4})'
 _PLAIN = {'"': r'[^"\\\x00-\x1f]', "'": r"""[^'"\\\x00-\x1f]"""}
 _UNTIL_ESCAPE = {quote: re.compile(f"{plain}*+") for quote, plain in _PLAIN.items()}
 _READY = {quote: re.compile(f"(?:{plain}++|{_ESCAPE})*+") for quote, plain in _PLAIN.items()}
@@ -29,13 +29,14 @@ def read_escaped(
     quote = source.text[source.at]
     closer = (python and (yield from source.match(_TRIPLES))) or quote
     source.skip(closer)
-    start, has_escapes = source.position, False
-    ready = _UNTIL_ESCAPE[quote].match
+    start = source.position
+    until_escape, ready = _UNTIL_ESCAPE[quote].match, _READY[quote].match
+    has_escapes = after_colon = False
     while True:
-        found = ready(source.text, source.at)
-        if found and found.end() > source.at:
-            source.at = found.end()
-            sink(found.group())
+        found = (ready if has_escapes and not after_colon else until_escape)(source.text, source.at)
+        if found and (text := found.group()):
+            source.at, after_colon = found.end(), text[-1] == ":"
+            sink(text)
         if source.at == len(source.text):
             if source.ended:
                 raise Unreadable
@@ -45,23 +46,22 @@ def read_escaped(
         if character == quote and (closer == quote or (yield from source.match(_TRIPLES))):
             source.skip(closer)
             return
-        if character != "\\":
-            source.at += 1
+        path = ""
+        if character == "\\" and (after_colon or not has_escapes):
+            path = yield from read_path(source, start, quote, first=not has_escapes, python=python)
+            has_escapes = True
+        after_colon = False
+        if path:
+            mended()
+            sink(escape(path))
+            continue
+        source.at += 1
+        if character == "\\":
+            sink((yield from _read_escape(source, mended, python=python)))
+        else:
             if character < " ":
                 mended()
             sink(escape(character))
-            continue
-        here = source.position
-        is_first = not has_escapes and here - start <= LOOK_BACK
-        has_escapes, ready = True, _READY[quote].match
-        before = source.slice(start if is_first else max(start, here - 4), here)
-        if is_first or (before[-1:] == ":" and follows_drive(before) and source.can_replay):
-            if path := (yield from read_path(source, before, quote, python=python)):
-                mended()
-                sink(escape(path))
-                continue
-        source.at += 1
-        sink((yield from _read_escape(source, mended, python=python)))
 
 
 def read_raw(source: Source) -> Reading[str]:

@@ -44,7 +44,9 @@ def find_fault(
     call = attempt.outcome
     if isinstance(call, Repair):
         if call.kind == "unparseable-call":
-            if _is_marked_text(source.slice(attempt.block_start, source.size), tools, format):
+            names_a_tool = attempt.call is not None and attempt.call.tool is not None
+            block = source.slice(attempt.block_start, source.size)
+            if not names_a_tool and _is_marked_text(block, tools, format):
                 return Fault(FaultKind.MARKED_TEXT, "a call's opener was followed by text")
             return Fault(FaultKind.UNREADABLE, attempt.cause or "the call could not be read")
         return Fault(FaultKind.CUT, call.detail) if call.kind == "truncated-call" else None

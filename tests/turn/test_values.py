@@ -60,8 +60,9 @@ def test_turn_cases(case):
     assert is_right(case)
 
 
-def test_what_the_parser_mends_the_constraint_does_not_spoil():
-    assert [case.id for case in cases("damaged") if not is_right(case)] == []
+@pytest.mark.parametrize("file", ["damaged", "reported"])
+def test_what_the_parser_mends_the_constraint_does_not_spoil(file):
+    assert [case.id for case in cases(file) if not is_right(case)] == []
 
 
 def test_with_the_policy_switched_off_the_scripted_model_shows_the_cuts(monkeypatch):
