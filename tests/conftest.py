@@ -13,7 +13,7 @@ from tests.tiny import write_model
 def pytest_collection_finish():
     """Keep the garbage collector from walking the modules and cases again and again."""
     gc.freeze()
-    gc.set_threshold(50_000)
+    gc.set_threshold(5000)
 
 
 @pytest.fixture(scope="session")

@@ -28,6 +28,7 @@ _template, _probe, _compilers = cache(Template), cache(probe), {}
 def _compiler(words, format):
     key = (words.split, tuple(words.controls), words.stops, format)
     if key not in _compilers:
+        _compilers.clear()  # compiled grammars are large, so only the last ones are kept
         _compilers[key] = GuideCompiler(words, format)
     return _compilers[key]
 
