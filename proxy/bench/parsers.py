@@ -26,8 +26,8 @@ BUNDLED = [CASES / f"{name}.jsonl" for name in ("clean", "damaged", "reported", 
 
 _BUNDLED_NOTE = (
     "The bundled cases are model-written and model-labelled, and toolcall-proxy was developed "
-    "against them; the other parsers were not. The clean ones come from rendering chat templates, "
-    "not from running models. The expectations of the others are our repair policy, "
+    "against them; the other parsers were not. The clean ones come from chat templates and published "
+    "syntax, not from running models. The expectations of the others are our repair policy, "
     "not ground truth: above all in the kinds not-a-call-*, call-in-reasoning, bare-json-call, "
     "fenced-json-call, format-drift, wrong-case-name, decorated-name and wrong-type."
 )

@@ -105,6 +105,9 @@ class Block:
         value = next((edge for kind, edge in state.slots.items() if kind in VALUES), None)
         if value and not state.markers:
             return (yield from self._raw(value))
+        if Kind.KEY in state.slots and not state.markers and (yield from self._padded_key_follows()):
+            yield from self._key(state.slots[Kind.KEY])
+            return True
         character = yield from source.run(SPACE)
         also = frozenset(value.target.markers) if value else self._setting.closers
         wanted = watched(state, also | {self._previous} if is_tag(self._previous) else also)
@@ -383,6 +386,11 @@ class Block:
         if self.call is None:
             raise Unreadable
         return self.call
+
+    def _padded_key_follows(self) -> Reading[bool]:
+        """Whether the whitespace at the cursor is part of a declared key."""
+        padded = [key for key in self._open_call().value_schema.keys if key[:1].isspace()]
+        return bool(padded and (yield from self._source.match(markers(padded))))
 
     def _key(self, edge: Edge) -> Reading[None]:
         source, call = self._source, self._open_call()

@@ -7,7 +7,7 @@ every split of the same text gives the same result.
 import io
 import re
 from collections.abc import Callable, Generator, Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 from proxy.events import FinishReason
@@ -31,14 +31,21 @@ class Markers:
     def __init__(self, texts: frozenset[str]) -> None:
         self.texts = texts
         self.prefixes = frozenset(text[:end] for text in texts for end in range(1, len(text)))
-        trie: dict[str, Any] = {}
+        self.trie: dict[str, Any] = {}
         for text in sorted(texts):
-            node = trie
+            node = self.trie
             for character in text:
                 node = node.setdefault(character, {})
             node[""] = {}
-        self.whole = re.compile(_pattern(trie, "") or "(?!)")
-        self.begun = re.compile(_pattern(trie, r"\Z", root=True) or "(?!)")
+
+    # Compiling takes milliseconds, and only the few sets that are searched for need it.
+    @cached_property
+    def whole(self) -> re.Pattern[str]:
+        return re.compile(_pattern(self.trie, "") or "(?!)")
+
+    @cached_property
+    def begun(self) -> re.Pattern[str]:
+        return re.compile(_pattern(self.trie, r"\Z", root=True) or "(?!)")
 
 
 def _pattern(node: dict[str, Any], cut: str, *, root: bool = False) -> str:
@@ -144,16 +151,18 @@ class Source:
 
     def match(self, wanted: Markers) -> Reading[str]:
         """The longest of `wanted` at the cursor, which stays where it is."""
-        while not self.ended:
-            if self.at < len(self.text):
-                found = wanted.begun.match(self.text, self.at)
-                if found is None:
-                    return ""
-                if found.end() < len(self.text) or found.group() not in wanted.prefixes:
-                    return found.group()
+        node, walked, longest = wanted.trie, 0, 0
+        while True:
+            text, at = self.text, self.at
+            while at + walked < len(text):
+                if (child := node.get(text[at + walked])) is None:
+                    return text[at : at + longest]
+                node, walked = child, walked + 1
+                if "" in node:
+                    longest = walked
+            if self.ended or (len(node) == 1 and "" in node):
+                return text[at : at + longest]
             yield
-        found = wanted.whole.match(self.text, self.at)
-        return found.group() if found else ""
 
     def find(self, wanted: Markers, sink: Sink | None = None) -> Reading[str]:
         """Move to the next of `wanted`, or to the end. Only a possible marker is held back."""

@@ -70,4 +70,4 @@ def read_word(source: Source, kind: Kind, after: State, keys: tuple[str, ...] = 
         raise Unreadable
     if kind is Kind.KEY and word not in keys and _RAN_PAST_TAG.search(word):
         raise Unreadable
-    return word.strip()
+    return word if word in keys else word.strip()

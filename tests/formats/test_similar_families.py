@@ -33,6 +33,7 @@ def template_writing(format, respell=("", "")):
     ("format", "respell"),
     [
         *((name, ("", "")) for name in ("dots", "hunyuan-v4", "longcat", "plamo3", "zaya")),
+        *((name, ("", "")) for name in ("apriel", "hunyuan-a13b")),
         ("hunyuan-v4", (":opensource", ":6124c78e")),
         ("hunyuan-v4", (":opensource", "")),
         ("internlm2", ('"parameters"', '"arguments"')),
@@ -73,3 +74,11 @@ def test_a_call_inside_the_frame_of_the_answer_counts(choice):
     output = f"<think>\nHm.\n</think>\n<answer>\n{write_calls(format, [CALL])}\n</answer>"
     result = CaseRunner().run(Case("", format, read_tools([FIND]), output), choice)
     assert ([(call.name, call.arguments) for call in result.calls], result.content) == ([CALL], "")
+
+
+@pytest.mark.parametrize(
+    ("format", "value"), [("hermes", "\ntern\n"), ("minimax-m2", "\ntern\n"), ("dots", "tern")]
+)
+def test_line_breaks_in_shared_tags_are_framing_only_for_the_family_that_writes_them(format, value):
+    text = '<invoke name="find_bird"><parameter name="q">\ntern\n</parameter></invoke>'
+    assert parse(format, text)["calls"] == [("find_bird", {"q": value})]

@@ -197,7 +197,7 @@ def test_control_token_text_stays_text(name):
 def test_a_template_gives_the_prompt_end_of_each_case():
     for line in (CASES / "clean.jsonl").read_text().split("\n")[:-1]:
         case = json.loads(line)
-        if case["kind"] in ("plain-text", "one-call"):
+        if "template" in case and case["kind"] in ("plain-text", "one-call"):
             prompt = build(
                 case["template"], [user("hi")], chat_template_kwargs=case.get("template_kwargs")
             )
