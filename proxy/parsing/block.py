@@ -1,6 +1,5 @@
 """One attempt to read a block of calls by one grammar, supplying and dropping markers as needed."""
 
-import html
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from proxy.parsing.attempts import Attempt
 from proxy.parsing.calls import Boundary, OpenCall
 from proxy.parsing.entries import Entry, is_prose
 from proxy.parsing.envelope import ObjectReader, holds_object, read_arguments
+from proxy.parsing.keys import padded_key_follows, read_equals_sign, read_key
 from proxy.parsing.names import NAME, Toolbox
 from proxy.parsing.near_misses import as_element, read_false_key_opener, read_self_closing
 from proxy.parsing.raw import RawReader
@@ -23,7 +23,6 @@ from proxy.parsing.words import read_name, read_word, watched
 
 _WORDS = (Kind.END_KEY, Kind.TYPE, Kind.ID, Kind.INDEX, Kind.ORDINAL)
 _OPENS_LIST = {Kind.ARGUMENTS: '{"(', Kind.PYTHON_ARGUMENTS: "(", Kind.QUOTED_ARGUMENTS: "{("}
-_REST_OF_LINE = re.compile(r"[^\n<]*")
 _ANYTHING = re.compile(r"(?s).*")
 
 
@@ -105,17 +104,14 @@ class Block:
         value = next((edge for kind, edge in state.slots.items() if kind in VALUES), None)
         if value and not state.markers:
             return (yield from self._raw(value))
-        if Kind.KEY in state.slots and not state.markers and (yield from self._padded_key_follows()):
-            yield from self._key(state.slots[Kind.KEY])
-            return True
+        if self.call and (key := state.slots.get(Kind.KEY)):
+            if (yield from padded_key_follows(source, self.call.value_schema.keys)):
+                yield from self._key(key)
+                return True
         character = yield from source.run(SPACE)
         also = frozenset(value.target.markers) if value else self._setting.closers
         wanted = watched(state, also | {self._previous} if is_tag(self._previous) else also)
         marker = as_element((yield from source.match(wanted)), state, self.call)
-        if character in '"/' and self.call and not self.call.given:
-            if edge := (yield from read_self_closing(source, state)):
-                self.call.has_arguments = True
-                return self._pass(_spelled((edge,)), edge)
         if marker in state.markers:
             return self._take(marker, (state.markers[marker],))
         if value:
@@ -124,11 +120,8 @@ class Block:
         if state.accepting and not (state.object and character == "{"):
             source.seek(start)
             return self._end(())
-        if self.call and state.argument_next:
-            keys = self.call.missing - self._setting.toolbox.by_name.keys()
-            if edge := (yield from read_false_key_opener(source, self._format, state, keys)):
-                self._note("missing-inner-tag", f"another tag stood for {_spelled((edge,))!r}")
-                return self._pass(_spelled((edge,)), edge)
+        if self.call and (yield from self._near_miss(self.call)):
+            return True
         if marker in self._format.automaton.outer_closers and self._is_empty_wrapper:
             source.skip(marker)
             return False
@@ -150,6 +143,17 @@ class Block:
         if trusted and not marker and (yield from self._find_slot(start)):
             return True
         return (yield from self._end_early(start))
+
+    def _near_miss(self, call: OpenCall) -> Reading[bool]:
+        """Take a tag that closes itself, or one that stands for the opener of a key."""
+        source, state, edge = self._source, self._state, None
+        if not call.given and (edge := (yield from read_self_closing(source, state))):
+            call.has_arguments = True
+        elif state.argument_next:
+            keys = call.missing - self._setting.toolbox.by_name.keys()
+            if edge := (yield from read_false_key_opener(source, self._format, state, keys)):
+                self._note("missing-inner-tag", f"another tag stood for {_spelled((edge,))!r}")
+        return edge is not None and self._pass(_spelled((edge,)), edge)
 
     def _find_slot(self, start: int) -> Reading[bool]:
         """Supply the markers before something that can only be the next part of the call."""
@@ -387,39 +391,16 @@ class Block:
             raise Unreadable
         return self.call
 
-    def _padded_key_follows(self) -> Reading[bool]:
-        """Whether the whitespace at the cursor is part of a declared key."""
-        padded = [key for key in self._open_call().value_schema.keys if key[:1].isspace()]
-        return bool(padded and (yield from self._source.match(markers(padded))))
-
     def _key(self, edge: Edge) -> Reading[None]:
-        source, call = self._source, self._open_call()
-        declared = call.value_schema.keys
-        word = yield from read_word(source, Kind.KEY, edge.target, declared)
-        if word not in declared and html.unescape(word) in declared:
-            word = html.unescape(word)
-        call.open_value(word, self._format.item)
+        call = self._open_call()
+        key = yield from read_key(self._source, edge.target, call.value_schema.keys)
+        call.open_value(key, self._format.item)
         self._previous = ""
         self._leave(edge)
-        if (yield from source.match(watched(self._state, frozenset("=")))) == "=":
-            if "=" not in self._state.markers:
-                yield from self._equals_sign()
-
-    def _equals_sign(self) -> Reading[None]:
-        """Take `=` for the markers between a key and its value, unless the value is an attribute's."""
-        source = self._source
-        source.at += 1
-        start = source.position
-        line = (yield from source.take(_REST_OF_LINE)).strip()
-        source.seek(start)
-        path = next(
-            (p for p, state in self._state.reachable() if Kind.RAW_VALUE in state.slots), ()
-        )
-        if not path or line.endswith(">") or line.startswith(('"', "'")):
-            raise Unreadable
-        self._note("missing-inner-tag", f"'=' stood for {_spelled(path)!r}")
-        for step in path:
-            self._supply(step)
+        if path := (yield from read_equals_sign(self._source, edge.target)):
+            self._note("missing-inner-tag", f"'=' stood for {_spelled(path)!r}")
+            for step in path:
+                self._supply(step)
 
     def _end_key(self) -> None:
         if not self._after_value:

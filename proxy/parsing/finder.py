@@ -4,12 +4,13 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from proxy.events import ArgumentsDelta, CallStart, Event, Repair, ToolCall
+from proxy.events import Event, Repair, ToolCall
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
 from proxy.parsing.attempts import Attempt, Stage
 from proxy.parsing.block import Block, Setting
 from proxy.parsing.calls import OpenCall
+from proxy.parsing.delivery import Delivery
 from proxy.parsing.entries import Entry, entries_of
 from proxy.parsing.named_tags import read_named_tags
 from proxy.parsing.names import Toolbox
@@ -56,27 +57,25 @@ class CallFinder:
         self._source = source
         self._format = format
         self._entries = entries_of(format)
-        self._emit = emit
+        self._delivery = Delivery(source, emit)
         self._setting = Setting(source, toolbox, self._entries.closers, stream)
         self._strays = markers(self._entries.closers, "}];")
         self._idle = markers(format.frames, format.stops)
-        self._last_block: tuple[int, list[ToolCall]] = (0, [])
-        """Where the last block in the model's own markup ended, and its calls."""
         self._live: Block | None = None
         self._direct = False
-        self._start = 0
-        self._streamed: tuple[OpenCall, int] | None = None
         self.triggers = markers(self._entries.by_trigger)
         self.new_message = self._entries.new_message
         self.line_openers = markers(
             lead + name for lead in self._entries.line_openers for name in toolbox.by_name
         )
-        self.drafting = False
-        """Whether a possible call inside reasoning is being read."""
         self.closed_at = 0
         """Where the reasoning closed after such a call, while the end of the turn is awaited."""
-        self.attempts: list[Attempt] = []
-        """One for each event that `is_attempt`, in order."""
+        self.attempts = self._delivery.attempts
+
+    @property
+    def drafting(self) -> bool:
+        """Whether a possible call inside reasoning is being read."""
+        return self._delivery.in_reasoning
 
     @property
     def stage(self) -> Stage:
@@ -95,12 +94,12 @@ class CallFinder:
     @property
     def draft_start(self) -> int | None:
         """Where the possible call inside reasoning begins, while one is being read."""
-        return self._start if self.drafting else None
+        return self._delivery.start if self.drafting else None
 
     def open_attempt(self, outcome: Repair) -> Attempt | None:
         """The call that is being read, for a turn that gives up on it before its end."""
         block = self._live
-        return replace(block.attempt(outcome), block_start=self._start) if block else None
+        return replace(block.attempt(outcome), block_start=self._delivery.start) if block else None
 
     @property
     def in_value(self) -> bool:
@@ -114,19 +113,19 @@ class CallFinder:
             return None
         if not block.marked and block.call and not block.call.in_arguments:
             return None  # JSON with a tool's name may still be data
-        native = block.entry.native and block.start == self._start
-        return Opening(self._start, native, block.call, block.first_call_start)
+        native = block.entry.native and block.start == self._delivery.start
+        return Opening(self._delivery.start, native, block.call, block.first_call_start)
 
     def marked(self, trigger: str) -> Reading[bool]:
         """At a trigger in the answer. If it is no call, the cursor ends where text resumes."""
-        self._start = self._source.position
+        self._delivery.start = self._source.position
         found = yield from self._at_trigger(trigger, direct=True)
         return (yield from self._deliver(found))
 
     def unmarked(self, *, first: bool, opened: bool) -> Reading[bool]:
         """Where an answer or a message begins. Only the `first` may be bare or fenced JSON."""
         source = self._source
-        start = self._start = source.position
+        start = self._delivery.start = source.position
         if (yield from source.match(_FENCES)):
             found = (yield from self._fenced()) if first else Found()
         else:
@@ -147,8 +146,11 @@ class CallFinder:
     def in_reasoning(self, trigger: str, closers: frozenset[str]) -> Reading[bool]:
         """At a trigger in reasoning. It counts only if the turn ends on it."""
         source, plain = self._source, self._setting
-        start = self._start = source.position
-        self._setting, self.drafting = replace(plain, walls=closers, stream=False), True
+        start = self._delivery.start = source.position
+        self._setting, self._delivery.in_reasoning = (
+            replace(plain, walls=closers, stream=False),
+            True,
+        )
         found = yield from self._at_trigger(trigger, direct=False)
         if found.blocks:
             yield from self._more_blocks(found, bare=False)
@@ -168,28 +170,15 @@ class CallFinder:
             if (yield from self._nothing_follows()) and source.ended == "stop":
                 found.repairs.append(Repair("call-in-reasoning", "the turn ended on this call"))
                 return (yield from self._deliver(found))
-        self.drafting, self.closed_at = False, 0
+        self._delivery.in_reasoning, self.closed_at = False, 0
         source.seek(end if found.blocks or not source.can_replay else start)
         return False
 
     def stream(self) -> None:
         """Emit what the open call has gained."""
         block = self._live
-        if not block or not block.call or not (self._direct and block.sure and block.marked):
-            return
-        call = block.call
-        if len(call.pieces) == 1:
-            return  # a name alone may still turn out to belong to another reading
-        if call.tool and call.tool.must_be_valid:
-            return  # it may have to be taken back
-        if any(call.name == earlier.name for earlier in self._echoable(block)):
-            return
-        if self._streamed is None or self._streamed[0] is not call:
-            self._emit(CallStart(call.name))
-            self._streamed = (call, 0)
-        if text := "".join(call.pieces[self._streamed[1] :]):
-            self._emit(ArgumentsDelta(text))
-        self._streamed = (call, len(call.pieces))
+        if block and self._direct and block.sure and block.marked:
+            self._delivery.stream(block)
 
     def _at_trigger(self, trigger: str, *, direct: bool) -> Reading[Found]:
         source = self._source
@@ -258,13 +247,15 @@ class CallFinder:
         if not calls:
             source.seek(start)
             return False
-        self._emit(Repair("format-drift", "the whole answer was a call in tags named for the tool"))
+        self._delivery.send(
+            Repair("format-drift", "the whole answer was a call in tags named for the tool")
+        )
         for index, call in enumerate(calls):
             outcome = ToolCall(call.name, call.close())
             later = (source.position, source.position) if index else None
             for repair in call.repairs:
-                self._emit(repair)
-            self._send(Attempt(outcome, call, start, later))
+                self._delivery.send(repair)
+            self._delivery.send(Attempt(outcome, call, start, later))
         return True
 
     def _bare(self, *, direct: bool, opened: bool, whole: bool) -> Reading[Found]:
@@ -274,7 +265,7 @@ class CallFinder:
             block = yield from self._attempt(
                 entry, direct=direct, opened=opened and entry.native, failed=failed
             )
-            echoes = block and block.calls and block.calls == self._echoable(block)
+            echoes = block and block.calls and block.calls == self._delivery.echoable(block)
             if block and (block.marked or echoes or (whole and _may_go_unmarked(block))):
                 return Found([block])
             self._source.seek(start)
@@ -386,49 +377,19 @@ class CallFinder:
         if self._direct and block.marked:
             if self._setting.stream and block.count:
                 self.stream()
-            self._flush(block)
-
-    def _flush(self, block: Block) -> None:
-        for event in block.finished:
-            is_echo = isinstance(event, Attempt) and event.outcome in self._echoable(block)
-            self._send(
-                Repair("echoed-call", "a call came again, and is sent once") if is_echo else event
-            )
-        block.finished.clear()
-
-    def _echoable(self, block: Block) -> list[ToolCall]:
-        """The calls that `block` would only echo: it follows them at once, and has no opener."""
-        end, calls = self._last_block
-        if not calls or (block.marked and not block.entry.lost) or block.start - end > _SHOWN:
-            return []
-        return [] if self._source.slice(end, block.start).strip() else calls
-
-    def _send(self, item: Repair | Attempt) -> None:
-        if isinstance(item, Repair):
-            return self._emit(item)
-        # Blocks that count only together, such as those in a fence, have one start.
-        if (
-            item.block_start > self._start
-            and self.attempts
-            and self.attempts[-1].block_start == self._start
-        ):
-            item = replace(item, within_block=item.within_block or (item.block_start,) * 2)
-        self.attempts.append(replace(item, block_start=self._start, in_reasoning=self.drafting))
-        self._emit(item.outcome)
+            self._delivery.flush(block)
 
     def _deliver(self, found: Found) -> Reading[bool]:
         for repair in found.repairs:
-            self._send(repair)
+            self._delivery.send(repair)
         for block in found.blocks:
-            self._flush(block)
+            self._delivery.flush(block)
         if found.blocks:
             after = Found()
             yield from self._drop_strays(after)
             for repair in after.repairs:
-                self._send(repair)
-            last = found.blocks[-1]
-            calls = last.calls if last.entry.native and last.marked else self._echoable(last)
-            self._last_block = (self._source.position, calls)
+                self._delivery.send(repair)
+            self._delivery.end_block(found.blocks[-1])
         return bool(found.blocks)
 
     def _drop_strays(self, found: Found) -> Reading[None]:

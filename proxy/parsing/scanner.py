@@ -263,21 +263,14 @@ class Scanner:
                     if (yield from finder.unmarked(first=False, opened=False)):
                         return True
             elif not (yield from answer.read_quoted(source, marker)):
-                if marker in heads and (
-                    header := (yield from self._read_header(marker, whole=True))
-                ):
-                    answer.marker()
-                    yield from self._begin_message(header)
+                if marker in heads and (yield from self._next_message(marker)):
                     return True
                 if marker in triggers and not (is_data and answer.spoken):
-                    if (yield from finder.marked(marker)):
-                        last = finder.attempts[-1].outcome
-                        self._strays.in_wrapper, self._to_user = isinstance(last, ToolCall), False
+                    if (yield from self._calls(marker)):
                         return True
+                # A marker that a broken call has read stays with it.
                 if marker in strays and source.position <= start + len(marker):
-                    source.seek(start)
-                    if (yield from self._strays.is_stray(marker)):
-                        self._events.append(Repair("stray-tag", f"dropped {marker!r}"))
+                    if (yield from self._drop_stray(marker, start)):
                         return True
                 if marker in headers.starts and (answer.line_start or is_tag(marker)):
                     heads = frozenset()  # a call that comes back as text keeps its whole header
@@ -285,6 +278,25 @@ class Scanner:
                 source.seek(max(source.position, start + len(marker)))
                 answer.write(source.slice(start, source.position))
         return False
+
+    def _next_message(self, marker: str) -> Reading[bool]:
+        """Begin the next message if its header is at the cursor, though this one was not closed."""
+        if header := (yield from self._read_header(marker, whole=True)):
+            self._answer.marker()
+            yield from self._begin_message(header)
+        return header is not None
+
+    def _calls(self, trigger: str) -> Reading[bool]:
+        if found := (yield from self._finder.marked(trigger)):
+            self._strays.in_wrapper = isinstance(self.attempts[-1].outcome, ToolCall)
+            self._to_user = False
+        return found
+
+    def _drop_stray(self, marker: str, start: int) -> Reading[bool]:
+        self.source.seek(start)
+        if is_stray := (yield from self._strays.is_stray(marker)):
+            self._events.append(Repair("stray-tag", f"dropped {marker!r}"))
+        return is_stray
 
     def _read_reasoning(self, also_closers: tuple[str, ...] = ()) -> Reading[None]:
         source, thoughts, format = self.source, self._thoughts, self._format

@@ -5,7 +5,7 @@ import pytest
 from proxy.formats import load_format
 from proxy.formats.rules import is_tag
 from proxy.formats.writing import write_calls
-from tests.support import FORMATS, parse
+from tests.support import FIND, FORMATS, parse
 
 CALL = ("find_bird", {"q": ' a "tern" <b> ', "n": 2})
 UNMARKED = ("llama3-json", "pythonic", "xlam")
@@ -22,6 +22,14 @@ def written(format, *calls):
 def last_closer(format, text):
     closers = load_format(format).automaton.closers
     return max((closer for closer in closers if text.endswith(closer)), key=len, default="")
+
+
+def wrapper(format):
+    text, openers = written(format).strip(), load_format(format).automaton.outer_openers
+    return max(filter(text.startswith, openers), default=""), last_closer(format, text)
+
+
+WRAPPED = [name for name in TAGGED if all(wrapper(name))]
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -111,3 +119,55 @@ def test_without_tools_a_call_is_text(format):
     result = parse(format, written(format), tools=[])
     assert result["calls"] == []
     assert "find_bird" in result["content"]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_arguments_inside_a_wrapper_parameter_are_unwrapped(format):
+    result = parse(format, written(format, (CALL[0], {"arguments": CALL[1]})))
+    assert (result["calls"], result["content"]) == ([CALL], "")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_path_with_single_backslashes_keeps_each(format):
+    call = ("find_bird", {"q": r"D:\Birds\terns\north.log"})
+    assert parse(format, written(format, call).replace("\\\\", "\\"))["calls"] == [call]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_integer_may_have_leading_zeros(format):
+    text = written(format, ("find_bird", {"q": "tern", "n": 450})).replace("450", "0450")
+    assert parse(format, text)["calls"] == [("find_bird", {"q": "tern", "n": 450})]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_stop_marker_after_a_call_stays_out_of_the_content(format):
+    for stop in load_format(format).stops:
+        result = parse(format, written(format) + stop)
+        assert (result["calls"], result["content"]) == ([CALL], ""), stop
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_think_tags_are_reasoning_in_any_format(format):
+    result = parse(format, "<think>Hm.</think>Yes.", tools=[])
+    assert (result["reasoning"], result["content"]) == ("Hm.", "Yes.")
+
+
+@pytest.mark.parametrize("format", THINKING)
+@pytest.mark.parametrize("tools", [(), (FIND,)])
+def test_a_second_closer_of_reasoning_stays_out_of_the_content(format, tools):
+    span = load_format(format).reasoning
+    result = parse(format, f"{span.openers[0]}Hm.{span.closers[0]}Yes.\n{span.closers[0]}", tools)
+    assert (result["reasoning"], result["content"].strip()) == ("Hm.", "Yes.")
+
+
+# Without its opener, the second call in these two is written as a parallel call is.
+@pytest.mark.parametrize(
+    "format", [name for name in WRAPPED if name not in ("inkling", "solar-open")]
+)
+def test_an_echo_is_sent_once_and_an_empty_wrapper_is_dropped(format):
+    text = written(format).strip()
+    opener, closer = wrapper(format)
+    result = parse(format, text + text.removeprefix(opener))
+    assert (result["calls"], result["content"]) == ([CALL], "")
+    result = parse(format, f"Wait.\n{opener}\n{closer}")
+    assert (result["calls"], result["content"].strip()) == ([], "Wait.")

@@ -207,3 +207,13 @@ def test_a_model_that_answers_a_note_with_whitespace_gets_a_lead_in_and_then_the
     served = Served(CALL, "\n")
     assert served.chat(tool_choice="none")["content"].strip() == "The model gave no answer in text."
     assert len(served.driver.jobs) <= 4
+
+
+@pytest.mark.parametrize(
+    ("format", "closer"), [("llama3-json", "</think>"), ("mistral", "[/THINK]")]
+)
+def test_a_stop_inside_another_familys_reasoning_closes_that_too(format, closer):
+    served = Served("<think>Noon.", "Leave at eleven.", format=format)
+    result = served.chat()
+    assert (result["reasoning"], result["content"]) == ("Noon.", "Leave at eleven.")
+    assert served.driver.prompt().endswith(f"<think>Noon.{closer}")

@@ -1,0 +1,75 @@
+"""From blocks that count to events: whole calls, streamed ones, and no echoes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from proxy.events import ArgumentsDelta, CallStart, Event, Repair, ToolCall
+from proxy.parsing.attempts import Attempt
+from proxy.parsing.block import Block
+from proxy.parsing.calls import OpenCall
+from proxy.parsing.source import Source
+
+_LONGEST_GAP = 200
+_ECHO = Repair("echoed-call", "a call came again without its opener, and is sent once")
+
+
+class Delivery:
+    """Owns the record of what has been emitted for the calls of one turn."""
+
+    def __init__(self, source: Source, emit: Callable[[Event], None]) -> None:
+        self._source = source
+        self._emit = emit
+        self.start = 0
+        """Where the possible call begins that is being read."""
+        self.in_reasoning = False
+        """Whether that stands inside reasoning."""
+        self.attempts: list[Attempt] = []
+        """One for each event that `is_attempt`, in order."""
+        self._streamed: tuple[OpenCall, int] | None = None
+        self._last_block: tuple[int, list[ToolCall]] = (0, [])
+        """Where the last block in the model's own markup ended, and its calls."""
+
+    def stream(self, block: Block) -> None:
+        """Emit what the block's open call has gained."""
+        call = block.call
+        if not call or len(call.pieces) == 1:
+            return  # a name alone may still turn out to belong to another reading
+        if call.tool and call.tool.must_be_valid:
+            return  # it may have to be taken back
+        if any(call.name == earlier.name for earlier in self.echoable(block)):
+            return
+        if self._streamed is None or self._streamed[0] is not call:
+            self._emit(CallStart(call.name))
+            self._streamed = (call, 0)
+        if text := "".join(call.pieces[self._streamed[1] :]):
+            self._emit(ArgumentsDelta(text))
+        self._streamed = (call, len(call.pieces))
+
+    def flush(self, block: Block) -> None:
+        """Emit the calls and repairs that the block has finished."""
+        for item in block.finished:
+            is_echo = isinstance(item, Attempt) and item.outcome in self.echoable(block)
+            self.send(_ECHO if is_echo else item)
+        block.finished.clear()
+
+    def send(self, item: Repair | Attempt) -> None:
+        if isinstance(item, Repair):
+            return self._emit(item)
+        # Blocks that count only together, such as those in a fence, have one start.
+        follows = bool(self.attempts) and self.attempts[-1].block_start == self.start
+        if follows and item.block_start > self.start:
+            item = replace(item, within_block=item.within_block or (item.block_start,) * 2)
+        self.attempts.append(replace(item, block_start=self.start, in_reasoning=self.in_reasoning))
+        self._emit(item.outcome)
+
+    def end_block(self, block: Block) -> None:
+        """Note that the block and its stray closers end at the cursor."""
+        calls = block.calls if block.entry.native and block.marked else self.echoable(block)
+        self._last_block = (self._source.position, calls)
+
+    def echoable(self, block: Block) -> list[ToolCall]:
+        """The calls that `block` would only echo: it follows them at once, and has no opener."""
+        end, calls = self._last_block
+        if not calls or (block.marked and not block.entry.lost) or block.start - end > _LONGEST_GAP:
+            return []
+        return [] if self._source.slice(end, block.start).strip() else calls
