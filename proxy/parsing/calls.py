@@ -103,7 +103,7 @@ class OpenCall:
         """Begin the value of `key`. In nested tags, `item` is the key of an array's items."""
         if len(self._levels) > MAX_DEPTH:
             raise Unreadable
-        if key in ARGUMENT_KEYS and not self.given and self._is_undeclared(key):
+        if key in (*ARGUMENT_KEYS, "properties") and not self.given and self._is_undeclared(key):
             self.given[key] = self.boundary
             parts: list[str] = []
             self.write = parts.append

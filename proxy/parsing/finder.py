@@ -163,8 +163,11 @@ class CallFinder:
                 self.closed_at = source.position
             yield from source.run(SPACE)
             # A call with a header of its own was a message, if the next one begins as usual.
-            is_message = closer in self._format.frames and found.blocks[0].entry.native
-            if is_message and (yield from source.match(markers(self._format.frames))):
+            is_message = found.blocks[0].entry.native and not closers.isdisjoint(
+                self._format.frames
+            )
+            headers = markers(self._format.frames, map(str.lstrip, self._format.text.openers))
+            if is_message and (yield from source.match(headers)):
                 found.repairs.append(Repair("call-in-reasoning", "the reasoning lacked its closer"))
                 return (yield from self._deliver(found))
             if (yield from self._nothing_follows()) and source.ended == "stop":
@@ -266,7 +269,9 @@ class CallFinder:
                 entry, direct=direct, opened=opened and entry.native, failed=failed
             )
             echoes = block and block.calls and block.calls == self._delivery.echoable(block)
-            if block and (block.marked or echoes or (whole and _may_go_unmarked(block))):
+            if block and (
+                block.marked or block.has_keyword or echoes or (whole and _may_go_unmarked(block))
+            ):
                 return Found([block])
             self._source.seek(start)
             if not self._source.can_replay:
@@ -421,9 +426,5 @@ def _broken(failed: list[Block]) -> Found:
 
 
 def _may_go_unmarked(block: Block) -> bool:
-    """JSON may, and so may the model's own list of calls, or its own word for a call."""
-    return (
-        block.has_object
-        or block.has_keyword
-        or (block.entry.own and "[" in block.entry.state.markers)
-    )
+    """JSON may, and so may the model's own list of calls."""
+    return block.has_object or (block.entry.own and "[" in block.entry.state.markers)

@@ -17,6 +17,7 @@ from proxy.parsing.source import SPACE, Reading, Source, markers
 _PART = re.compile(r"<[^<>\s]+>|\w+=?")
 _BLANK = re.compile(r"[ \t]*")
 _ODD_WORDS = re.compile(r"[^<\n]*")
+_SENTENCE = re.compile(r"\w\W*\s\W*\w")
 _LONGEST_ODD_WORDS = 32
 _MOST_PARTS = 16
 
@@ -58,14 +59,14 @@ class Headers:
         }
         self._last = lasts.pop() if len(lasts) == 1 else ""
         """The tag between any header and its message, if the format has one."""
-        others = _parts((*speaks, *idle))
-        self._thinking = (_parts(thinks[:1]) - others) & self._parts
+        self._thinking = (_parts(thinks[:1]) - _parts((*speaks, *idle))) & self._parts
         self._answering = _parts(speaks[:1]) - _parts(thinks[:1])
+        """These two hold the parts that tell reasoning from the answer."""
         self._channels = self._parts - self._tags - self._recipient_marks - _parts(format.frames)
         nodes = format.nodes(Rule("start"))
         of_calls = {node.text for node in nodes if isinstance(node, Marker)}
         self._of_calls = frozenset(of_calls - self._parts - self.exact.keys())
-        self._call_words = _parts(of_calls) - _parts(thinks) - self._tags
+        """The markers that only a call has."""
         self.starts = frozenset(parts[0] for parts in compound.values())
         """The parts with which a listed header begins."""
         self.beginnings = markers(self._parts if self._last else self.starts)
@@ -96,6 +97,8 @@ class Headers:
     def _read(self, source: Source, toolbox: Toolbox, *, whole: bool) -> Reading[Header | None]:
         parts: list[str] = []
         stranger = False
+        """Whether the message is addressed to someone whom the grammar does not know."""
+        frames = markers(self._format.frames)
         sure = (source.position, 0)
         """Where the header ends if its last part never comes, and how many parts it then has."""
         for _ in range(_MOST_PARTS):
@@ -105,18 +108,18 @@ class Headers:
             )
             if part in self._of_calls and (is_tag(part) or stranger):
                 return None
-            if stranger and part in self._call_words - self._recipient_marks - self._channels:
-                return None
             if part in self._format.frames:
                 break
             if part not in self._parts:
-                if not parts or not self._last or not (yield from self._odd_words(source)):
+                words = (yield from self._odd_words(source)) if parts and self._last else ""
+                if not words:
                     break
-                if (yield from source.match(markers(self._format.frames))):
-                    # A channel that nobody knows, and nothing in it.
-                    one_word = len(source.slice(sure[0], source.position).split()) == 1
-                    if one_word and self._channels.isdisjoint(parts) and not stranger:
-                        return None if whole else Header.NOTHING
+                if toolbox.resolve(words)[0]:
+                    return None
+                # A channel that nobody knows, with nothing in it.
+                is_noise = self._channels.isdisjoint(parts) and not _SENTENCE.search(words)
+                if is_noise and not stranger and (yield from source.match(frames)):
+                    return None if whole else Header.NOTHING
                 continue
             source.skip(part)
             if part in self._recipient_marks:
@@ -131,6 +134,7 @@ class Headers:
                 if stranger:
                     return None if (yield from self._arguments_follow(source)) else Header.REASONING
                 return self._kind(parts)
+            # A known word that no tag announces, such as `json`, may already be the message.
             after_tag = len(parts) == 1 or parts[-2] in self._tags
             if len(parts) - sure[1] <= 2 and (after_tag or part in self._tags or "=" in part):
                 sure = (source.position, len(parts))
@@ -142,12 +146,15 @@ class Headers:
         source.seek(sure[0])
         return self._kind(parts)
 
-    def _odd_words(self, source: Source) -> Reading[bool]:
-        """Pass a few unknown words, if a tag follows them."""
+    def _odd_words(self, source: Source) -> Reading[str]:
+        """A few unknown words, if more of the header follows them."""
+        start = source.position
         words = yield from source.take(_ODD_WORDS, _LONGEST_ODD_WORDS)
-        if not words or any(mark in words for mark in self._recipient_marks):
-            return False
-        return bool((yield from source.match(markers(self._tags, self._format.frames))))
+        for mark in self._recipient_marks:
+            words = words.partition(mark)[0]
+        source.seek(start + len(words))
+        following = markers(self._tags, self._recipient_marks, self._format.frames)
+        return words.strip() if (yield from source.match(following)) else ""
 
     def _recipient(self, source: Source, toolbox: Toolbox) -> Reading[str]:
         """The name at the cursor, unless it may be a tool's."""

@@ -39,7 +39,9 @@ def _read_like(source: Source, tag: str) -> Reading[str]:
     text = ""
     while text.count(tag[-1]) < tag.count(tag[-1]):
         character = yield from source.take(_LINE, 1)
-        if not character or len(text) > len(tag) + _SLACK:
+        if not character:
+            break  # it lost its bracket
+        if len(text) > len(tag) + _SLACK:
             return ""
         text += character
     return text

@@ -304,7 +304,7 @@ class Scanner:
         self._reasoning_start = source.position
         thoughts.marker()
         yield from source.run(SPACE, thoughts.write)
-        source.skip((yield from source.match(markers(_bare(format.reasoning.openers)))))
+        yield from self._pass_second_opener()
         closers = _bare((*format.reasoning.closers, format.reasoning_closer, *also_closers))
         heads = self._headers.breaks | self._headers.starts
         wanted = markers(closers, self._triggers, CODE_MARKS, heads, format.stops)
@@ -335,6 +335,15 @@ class Scanner:
         self._thinking, self.at_boundary = False, True
         self._reasoning_end = source.position
         self._mark_answer_start()
+
+    def _pass_second_opener(self) -> Reading[None]:
+        source, start = self.source, self.source.position
+        opener = yield from source.match(markers(_bare(self._format.reasoning.openers)))
+        source.skip(opener)
+        if not opener and (yield from source.match(markers(self._headers.starts))):
+            header = yield from self._headers.read(source, self._toolbox, whole=False)
+            if header is not Header.REASONING:
+                source.seek(start)
 
     def _header_follows(self, marker: str) -> Reading[bool]:
         """Whether the next message begins at the cursor, though this one was not closed."""

@@ -9,6 +9,7 @@ from proxy.parsing.source import SPACE, Reading, Source, markers
 
 _BEFORE_MENTION = frozenset(" \"'(*")
 _END_OF_BROKEN_CALL = ("}", "]", ")")
+_UNTIL_TAG = re.compile(r"[^<{]*")
 _WORD = re.compile(r"[^\W_]*")
 _OPENS_CALL = frozenset('<[]{("`')
 _AFTER_WORD_OF_CALL = frozenset("_:=({[")
@@ -77,6 +78,11 @@ class Strays:
         inside = self._automaton.start.markers[opener].target
         if not any(map(is_tag, inside.markers)) or inside.names_next:
             return False  # a word may be the beginning of the call
+        start = source.position
+        yield from source.take(_UNTIL_TAG)
+        if is_control(opener) and (yield from source.match(markers(inside.markers))):
+            return True  # the call comes after the stray text
+        source.seek(start)
         word = yield from source.take(_WORD)
         is_prose = (yield from source.peek()) not in (_AFTER_WORD_OF_CALL if word else _OPENS_CALL)
         is_call = word.startswith("function") or self._toolbox.resolve(word)[0]
