@@ -1,15 +1,22 @@
 """`formats`."""
 
+import io
+import sys
+from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from proxy.cli.options import CacheDir
-from proxy.files import read_text
+from proxy.errors import InputError
+from proxy.files import printable, read_text
 from proxy.formats import Format, builtin_formats
 from proxy.formats.writing import write_calls
 from proxy.settings import CACHE_DIR
+
+if TYPE_CHECKING:
+    from proxy.prompt.template import Template
 
 
 def formats(
@@ -19,30 +26,61 @@ def formats(
             metavar="MODEL|TEMPLATE", help="Say which format this model or template has, and why."
         ),
     ] = None,
+    learn: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL|TEMPLATE", help="Print the grammar file that its template teaches."
+        ),
+    ] = None,
     cache_dir: CacheDir = CACHE_DIR,
 ) -> None:
     """List the formats, each with an example."""
-    if detect is None:
+    if detect is not None and learn is not None:
+        raise InputError("give either --detect or --learn")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if learn is not None:
+        _print_learned(learn, cache_dir)
+    elif detect is not None:
+        _print_detected(detect, cache_dir)
+    else:
         for format in builtin_formats().values():
             print(f"{format.name}  {format.description}\n  {_example(format)}\n")
-        return
-    from proxy.prompt import detection
+
+
+def _print_learned(name: str, cache_dir: Path) -> None:
+    from proxy.prompt.detection import learn
+    from proxy.prompt.learning import UnlearnableError
+
+    try:
+        print(learn(*_template_and_tokens(name, cache_dir)).source, end="")
+    except UnlearnableError as error:
+        raise InputError(f"no format can be learned from {name}, since {error}") from None
+
+
+def _print_detected(name: str, cache_dir: Path) -> None:
+    from proxy.prompt.detection import detect
+
+    found = detect(*_template_and_tokens(name, cache_dir))
+    lines = (found.format.name, f"  why: {found.reason}", f"  example: {_example(found.format)}")
+    print(printable("\n".join(lines)))
+
+
+def _template_and_tokens(name: str, cache_dir: Path) -> "tuple[Template, Collection[str]]":
+    """A template file, or a model's template with the model's special tokens."""
     from proxy.prompt.template import FALLBACK, Template
 
-    path = Path(detect).expanduser()
+    path = Path(name).expanduser()
     if path.suffix in (".jinja", ".jinja2", ".j2") or (path.is_file() and not _is_model(path)):
-        found = detection.detect(Template(read_text(path), origin=detect))
-    else:
-        from proxy.drivers.llama.binding import Model
-        from proxy.models.resolve import resolve
+        return Template(read_text(path), origin=name), ()
+    from proxy.drivers.llama.binding import Model
+    from proxy.models.resolve import resolve
 
-        model = Model(resolve(detect, cache_dir).path, 0, vocabulary_only=True)
-        words = model.vocabulary()
-        template = Template(
-            model.template() or FALLBACK, words.spell(words.bos), words.spell(words.eos)
-        )
-        found = detection.detect(template, words.controls | words.added)
-    print(f"{found.format.name}\n  why: {found.reason}\n  example: {_example(found.format)}")
+    model = Model(resolve(name, cache_dir).path, 0, vocabulary_only=True)
+    words = model.vocabulary()
+    source = model.template() or FALLBACK
+    template = Template(source, words.spell(words.bos), words.spell(words.eos))
+    return template, words.controls | words.added
 
 
 def _is_model(path: Path) -> bool:

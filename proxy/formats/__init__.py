@@ -1,6 +1,6 @@
 """Wire formats: each is one grammar file, and all that is special to a model family is in it."""
 
-from proxy.formats.catalog import builtin_formats, drift_format, load_format
+from proxy.formats.catalog import builtin_formats, drift_format, format_from_text, load_format
 from proxy.formats.format import Format
 
-__all__ = ["Format", "builtin_formats", "drift_format", "load_format"]
+__all__ = ["Format", "builtin_formats", "drift_format", "format_from_text", "load_format"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from proxy.errors import FormatError
 from proxy.formats.format import Format
-from proxy.formats.loader import read_format
+from proxy.formats.loader import _Loader, read_format
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, beside it in a checkout.
@@ -41,6 +41,11 @@ def load_format(name: str | os.PathLike[str]) -> Format:
     close = difflib.get_close_matches(str(name).lower(), formats, n=1)
     advice = f"did you mean {close[0]!r}?" if close else "`toolcall-proxy formats` lists them"
     raise FormatError(f"unknown format {str(name)!r}; {advice}")
+
+
+def format_from_text(name: str, source: str) -> Format:
+    """A format from the text of a grammar file that is not on disk."""
+    return _Loader(Path(name), source).load(GRAMMARS)
 
 
 @lru_cache(maxsize=16)

@@ -1,21 +1,18 @@
-"""A model's format: the one that reads back a known call from the model's own template."""
+"""A model's format: one that reads back known calls from the model's own template, or a learned one."""
 
-import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
-from proxy.errors import TemplateError
-from proxy.events import Repair, Text, ToolCall
 from proxy.formats import Format, builtin_formats, load_format
 from proxy.formats.rules import is_tag
-from proxy.parsing.scanner import Scanner
-from proxy.prompt.probing import CALLS, RESULTS, TOOLS, USER, probe
+from proxy.prompt.learning import Examiner, Learned, Learner, UnlearnableError
+from proxy.prompt.probing import TOOLS, USER, probe
 from proxy.prompt.quirks import Quirks
 from proxy.prompt.template import Template
 from proxy.prompt.variables import render
-from proxy.request import Message
 
 TOOL_PROMPT_FORMAT = "smollm2"
+_EXACTLY = "it reads back exactly the calls that the template writes"
 
 
 @dataclass(frozen=True)
@@ -24,76 +21,82 @@ class Detection:
     reason: str
 
 
+def learn(template: Template, control_tokens: Collection[str] = ()) -> Learned:
+    """The template's own grammar, whether or not a built-in one fits. Raises `UnlearnableError`."""
+    fallback = load_format(TOOL_PROMPT_FORMAT)
+    return Learner(template, probe(template, fallback), fallback, control_tokens).learn()
+
+
 def detect(template: Template, control_tokens: Collection[str] = ()) -> Detection:
     fallback = load_format(TOOL_PROMPT_FORMAT)
     quirks = probe(template, fallback)
-    if quirks.native_calls and (found := _by_reading(template, quirks)):
-        return found
     if quirks.tools == "prompt" and not quirks.native_calls:
         return Detection(
             fallback, "the template knows no tools, so the server's own prompt asks for it"
         )
     shown = render(template, (USER,), TOOLS, fallback, replace(quirks, tools="variable"))
+    try:
+        return _by_calls(template, quirks, shown, control_tokens)
+    except UnlearnableError as error:
+        unlearned = f"none can be learned from the template, since {error}"
     if found := _by_markers(template.source + shown, control_tokens):
-        return found
-    return Detection(fallback, "no known format fits this template; pass --format NAME or FILE")
+        return replace(found, reason=f"{found.reason}; {unlearned}")
+    return Detection(fallback, f"no known format fits, and {unlearned}; pass --format NAME or FILE")
 
 
-def _by_reading(template: Template, quirks: Quirks) -> Detection | None:
-    count = 2 if quirks.parallel_calls else 1
-    turn = (USER, Message("assistant", calls=CALLS[:count]), *RESULTS[:count])
-    expected = [(call.name, call.arguments) for call in CALLS[:count]]
-    scores = []
-    outputs: dict[bool, str] = {}
-    for format in builtin_formats().values():
-        spells_ids = "id" in format.rules
-        if spells_ids not in outputs:
-            outputs[spells_ids] = _model_turn(template, format, quirks, turn)
-        scanner = Scanner(format, TOOLS)
-        events = scanner.feed(outputs[spells_ids]) + scanner.finish("stop")
-        if [(e.name, e.arguments) for e in events if isinstance(e, ToolCall)] == expected:
-            kinds = [event.kind for event in events if isinstance(event, Repair)]
-            if "format-drift" not in kinds:
-                left = sum(len(event.text.strip()) for event in events if isinstance(event, Text))
-                unseen = sum(tag not in template.source for tag in format.automaton.closers)
-                scores.append((len(kinds), left, unseen, format.name))
-    if not scores:
-        return None
-    repairs, _, _, name = min(scores)
-    how = "exactly" if not repairs else "with the fewest repairs"
-    return Detection(load_format(name), f"it reads back {how} the calls that the template writes")
-
-
-def _model_turn(
-    template: Template, format: Format, quirks: Quirks, turn: tuple[Message, ...]
-) -> str:
-    """What the template writes from the end of the generation prompt to the first result."""
-    prompt = render(template, turn[:1], TOOLS, format, quirks)
+def _by_calls(
+    template: Template, quirks: Quirks, shown: str, control_tokens: Collection[str]
+) -> Detection:
+    """By the calls that the template writes. `shown` is its prompt with a tool in it."""
+    learner = Learner(template, quirks, load_format(TOOL_PROMPT_FORMAT), control_tokens)
+    examiner, formats = learner.examiner, builtin_formats().values()
+    likely = (format for format in formats if _may_begin(format, examiner.usual_text(format)))
+    for _, format in _readers(examiner, likely, template.source):
+        if not examiner.fault(format, built_in=True):
+            return Detection(format, _EXACTLY)
+    for format in formats:
+        hinted = any(hint in shown for hint in format.hints)
+        openers = (text for text in format.automaton.start.markers if len(text) > 2)
+        if hinted and (opener := next((text for text in openers if text in shown), None)):
+            return Detection(format, f"the template tells the model to write {opener!r}")
     try:
-        whole = render(template, turn, TOOLS, format, quirks)
-    except TemplateError:
-        return ""
-    tails = [text.rpartition(USER.content)[2] for text in (prompt, whole)]
-    start = len(os.path.commonprefix(tails))  # noqa: RUF071 - these are not paths
-    opened = tails[1].rfind("<", 0, start)
-    if opened > tails[1].rfind(">", 0, start):
-        start = opened  # the two part inside a tag
-    written = tails[1][start:].partition(RESULTS[0].content)[0]
-    try:
-        ending = render(template, turn[:2], TOOLS, format, quirks, {"add_generation_prompt": False})
-    except TemplateError:
-        return written
-    last = ending.rpartition(USER.content)[2][start:]
-    if CALLS[0].arguments["place"] in last:
-        written = last
-    return written.rstrip().removesuffix(template.eos) if template.eos else written
+        learned = learner.learn()
+    except UnlearnableError as error:
+        for repairs, format in _readers(examiner, formats, template.source):
+            how = "with the fewest repairs" if repairs else "best"
+            reason = f"it reads back {how} the calls that the template writes"
+            return Detection(format, f"{reason}; none can be learned from it, since {error}")
+        raise
+    reason = (
+        "no built-in format reads the template's turns exactly; `formats --learn` prints this one"
+    )
+    return Detection(learned.format, reason)
+
+
+def _may_begin(format: Format, text: str) -> bool:
+    """Whether a format could read `text` with no repair. Trying one costs far more than this."""
+    start = format.automaton.start
+    return start.names_next or any(marker in text for marker in start.markers)
+
+
+def _readers(
+    examiner: Examiner, formats: Iterable[Format], source: str
+) -> list[tuple[int, Format]]:
+    """The formats that read the usual probe as their own, best first, with the repairs it takes."""
+    scores = {}
+    for format in formats:
+        reading = examiner.read_usual(format)
+        if reading and reading.right_calls and "format-drift" not in reading.repairs:
+            unseen = sum(tag not in source for tag in format.automaton.closers)
+            scores[format] = (len(reading.repairs), len(reading.text), unseen, format.name)
+    return [(scores[format][0], format) for format in sorted(scores, key=scores.__getitem__)]
 
 
 def _by_markers(text: str, control_tokens: Collection[str]) -> Detection | None:
     formats = builtin_formats().values()
     for format in formats:
         if hint := next((hint for hint in format.hints if hint in text), None):
-            return Detection(format, f"the template writes no calls, and holds {hint!r}")
+            return Detection(format, f"the template holds {hint!r}")
     for place, known in (("template", text), ("vocabulary", control_tokens)):
         scores = []
         for format in formats:

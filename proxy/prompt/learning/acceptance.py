@@ -1,0 +1,240 @@
+"""Whether a format reads back what a template writes, on probes that no grammar is derived from."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from proxy.errors import FormatError
+from proxy.events import Reasoning, Repair, Text, ToolCall
+from proxy.formats import Format
+from proxy.formats.rules import Kind, Rule
+from proxy.formats.writing import write_calls, write_id
+from proxy.parsing.scanner import Scanner
+from proxy.prompt.learning.layout import Layout
+from proxy.prompt.learning.markup import is_markup, same_but_for_spacing
+from proxy.prompt.learning.turns import Renderer, Turn, tools_of
+from proxy.request import Message, PastCall
+
+
+def _calls(*calls: tuple[str, dict[str, Any]]) -> tuple[PastCall, ...]:
+    return tuple(PastCall(f"k7q{n}mw2zp", name, given) for n, (name, given) in enumerate(calls))
+
+
+@dataclass(frozen=True)
+class Probe:
+    subject: str
+    calls: tuple[PastCall, ...] = ()
+    text: str = ""
+    reasoning: str = ""
+    earlier: tuple[Message, ...] = ()
+    twins: tuple[dict[str, Any], ...] = ()
+    """Other arguments. A template that writes them the same has lost the value, for any grammar."""
+    needs_escapes: bool = False
+    tolerated: frozenset[str] = frozenset()
+    """The repairs that reading it may take."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a format made of a probe's text."""
+
+    right_calls: bool
+    right_text: bool
+    repairs: list[str]
+    text: str
+
+
+_TIDES = ("tide_table", {"days": 12, "port": "Leith docks"})
+_FERRY = ("ferry", {"route": "Uig to Tarbert"})
+_EARLIER = (
+    Message("user", "An earlier question."),
+    Message("assistant", calls=(PastCall("k7q9mw2zp", *_FERRY),)),
+    Message("tool", "An earlier result.", call_id="k7q9mw2zp"),
+    Message("assistant", "An earlier answer."),
+)
+_TYPED = {
+    "count": -12,
+    "ratio": 0.5,
+    "yes": True,
+    "no": False,
+    "shelves": [1, 2],
+    "plan": {"steps": [{"name": "dry", "to": 600}], "hold": {"alarm": True, "code": "08"}},
+    "none_yet": [],
+    "extras": {},
+}
+_STRINGY = {"agent": "007", "rank": "42", "flag": "true", "tags": "[1, 2]", "meta": "{}"}
+_PADDED = "\n  two\n\nlines \n"
+_PROSE = 'Since a < b, use <b>bold</b>, [x, y] or {"name": "Oban"}: that is all.'
+_THOUGHT = "First the tides.\n\nThen 12 < 13."
+
+_USUAL = Probe("ordinary calls", _calls(_TIDES, _FERRY))
+_PROBES = (
+    _USUAL,
+    Probe("a single call", _calls(_FERRY)),
+    Probe(
+        "a call in a later turn",
+        _calls(_TIDES),
+        earlier=_EARLIER,
+        # Some templates open the block only once in a conversation.
+        tolerated=frozenset({"missing-open-tag"}),
+    ),
+    Probe("three calls", _calls(("mcp__sea-maps.v2", {"from-stop": "Quay"}), _FERRY, _TIDES)),
+    Probe("a call without arguments", _calls(("now", {})), tolerated=frozenset({"zero-arguments"})),
+    Probe("numbers, booleans and containers", _calls(("kiln", _TYPED))),
+    Probe("strings that look like other values", _calls(("badge", _STRINGY))),
+    Probe("Unicode and punctuation", _calls(("card", {"text": "Zoë, 東京 🌊: <a> & {b} = [c];"}))),
+    Probe("null", _calls(("gauge", {"flow": None})), twins=({}, {"flow": ""})),
+    Probe("an empty string", _calls(("gauge", {"note": ""})), twins=({},)),
+    Probe(
+        "whitespace around a string",
+        _calls(("save", {"text": _PADDED})),
+        twins=({"text": _PADDED.strip()},),
+        needs_escapes=True,
+    ),
+    Probe(
+        "quotes and backslashes",
+        _calls(("save", {"text": 'say "it\'s"\n\tC:\\new\\x', "then": 1})),
+        needs_escapes=True,
+    ),
+    Probe("an answer", text=_PROSE),
+    Probe("text before a call", _calls(_TIDES), text="One moment, I will look."),
+    Probe("reasoning before an answer", text="About twelve hours.", reasoning=_THOUGHT),
+    Probe("reasoning before a call", _calls(_TIDES), reasoning=_THOUGHT),
+)
+
+
+class Examiner:
+    """Owns the probes as one template renders them, and judges formats by them."""
+
+    def __init__(self, renderer: Renderer, layout: Layout) -> None:
+        self._renderer = renderer
+        self._layout = layout
+        self._turns: dict[tuple[str, str | None], Turn | None] = {}
+
+    def usual_text(self, format: Format) -> str:
+        turn = self._turn(_USUAL, format)
+        return turn.prompt[-40:] + turn.output if turn else ""
+
+    def read_usual(self, format: Format) -> Reading | None:
+        return self._reading(_USUAL, format)
+
+    def _reading(self, probe: Probe, format: Format) -> Reading | None:
+        """None if the template does not write this probe, or loses its value."""
+        turn = self._turn(probe, format)
+        if not turn:
+            return None
+        output = self._layout.until_end(turn.output, format.stops)
+        if probe.needs_escapes and _is_unescaped(probe, output, format):
+            return None
+        if probe.text and probe.calls and not _has_opener(format):
+            return None  # a call with no marker counts only as the whole answer
+        opened = probe.reasoning and output.lstrip().startswith(probe.reasoning)
+        prompt = turn.prompt + turn.unwritten if opened else turn.prompt
+        return _read(self._fitted(probe), format, prompt, output)
+
+    def fault(self, format: Format, *, built_in: bool = False) -> str:
+        """The first probe that `format` misreads, in words. Empty if there is none.
+
+        A `built_in` format knows more of its family than one template shows. So it may repair all
+        but the usual probe, and may keep a label of plain words that histories put before an answer.
+        """
+        labels = [text.strip() for text in self._layout.text_openers if not is_markup(text.strip())]
+        if not self._reading(_USUAL, format):
+            return _USUAL.subject
+        for probe, reading in self._readings(format):
+            repairs = set(reading.repairs) - probe.tolerated
+            right_text = reading.right_text
+            if built_in and probe is not _USUAL:
+                repairs &= {"format-drift"}
+                right_text |= any(
+                    same_but_for_spacing(reading.text, label + probe.text) for label in labels
+                )
+            if repairs or not (reading.right_calls and right_text):
+                return probe.subject
+        return ""
+
+    def _readings(self, format: Format) -> Iterator[tuple[Probe, Reading]]:
+        for probe in _PROBES:
+            if reading := self._reading(probe, format):
+                yield probe, reading
+        # A template may know the markers of reasoning, and yet never write any.
+        if span := self._layout.reasoning:
+            probe = Probe("reasoning", text="About twelve hours.", reasoning=_THOUGHT)
+            opener = "".join(self._layout.text_openers[:1])
+            output = span.opener + _THOUGHT + span.closer + opener + probe.text
+            yield probe, _read(probe, format, "", output)
+
+    def _fitted(self, probe: Probe) -> Probe:
+        return (
+            probe if self._renderer.quirks.parallel_calls else replace(probe, calls=probe.calls[:1])
+        )
+
+    def _turn(self, probe: Probe, format: Format) -> Turn | None:
+        key = (probe.subject, write_id(format, "name", 0))
+        if key not in self._turns:
+            self._turns[key] = self._render(self._fitted(probe), format)
+        return self._turns[key]
+
+    def _render(self, probe: Probe, format: Format) -> Turn | None:
+        renderer = replace(self._renderer, format=format)
+        if probe.reasoning and not self._layout.reasoning:
+            return None
+        message = Message("assistant", probe.text, probe.reasoning, probe.calls)
+        options = renderer.quirks.thinking_on if probe.reasoning else {}
+        turn = renderer.turn(message, options, probe.earlier)
+        for arguments in probe.twins:
+            twin = replace(message, calls=(replace(probe.calls[0], arguments=arguments),))
+            if renderer.turn(twin) == turn:
+                return None
+        if turn and (len(probe.calls) > 2 or (probe.text and probe.calls)):
+            # Some templates leave out the last part of such a turn, or end the turn before it.
+            if probe.calls[-1].name not in self._layout.until_end(turn.output):
+                return None
+        return turn
+
+
+def writes_what_it_reads(format: Format) -> bool:
+    """Whether calls that we write in this format, as into a history, are read back."""
+    probe = Probe("", _calls(("kiln", _TYPED), ("badge", _STRINGY)))
+    for calls in (probe.calls[:1], probe.calls[1:]):
+        try:
+            text = write_calls(format, [(call.name, call.arguments) for call in calls])
+        except FormatError:
+            return False
+        output = Layout().until_end(text, format.stops)
+        if not _read(replace(probe, calls=calls), format, "", output).right_calls:
+            return False
+    return True
+
+
+def _has_opener(format: Format) -> bool:
+    start = format.automaton.start
+    return not start.names_next and not start.markers.keys() & {"[", "{"}
+
+
+def _is_unescaped(probe: Probe, output: str, format: Format) -> bool:
+    """Python calls whose strings a template does not escape. No such text has a right reading."""
+    is_python = Kind.PYTHON_ARGUMENTS in format.kinds(Rule("call"))
+    return is_python and probe.calls[0].arguments["text"] in output
+
+
+def _read(probe: Probe, format: Format, prompt: str, output: str) -> Reading:
+    scanner = Scanner(format, tools_of(probe.calls), prompt)
+    events = scanner.feed(output) + scanner.finish("stop")
+    text = "".join(event.text for event in events if isinstance(event, Text)).strip()
+    thought = "".join(event.text for event in events if isinstance(event, Reasoning)).strip()
+    calls = [(event.name, event.arguments) for event in events if isinstance(event, ToolCall)]
+    expected = [(call.name, call.arguments) for call in probe.calls]
+    written = [part if part in output else "" for part in (probe.text, probe.reasoning)]
+    # Some templates write the text before a call as reasoning.
+    moved = bool(probe.calls) and not probe.reasoning and [thought, text] == written
+    repairs = [event.kind for event in events if isinstance(event, Repair)]
+    if probe.reasoning:
+        repairs = [kind for kind in repairs if kind != "call-in-reasoning"]
+    return Reading(
+        json.dumps(calls, sort_keys=True) == json.dumps(expected, sort_keys=True),
+        [text, thought] == written or moved,
+        repairs,
+        text,
+    )

@@ -1,0 +1,224 @@
+"""The rules `start` and `call`: what repeats in a block of probe calls, and what stands around it."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from proxy.formats.rules import Kind
+from proxy.prompt.learning.grammar import Rules, either, joined, string, terms
+from proxy.prompt.learning.layout import Layout
+from proxy.prompt.learning.markup import (
+    LISTS,
+    OBJECT,
+    SLOT,
+    Markup,
+    is_markup,
+    markers,
+    repetition,
+    same_but_for_spacing,
+)
+from proxy.prompt.learning.sketch import PROBES, Sketch, sketch_of, with_names
+from proxy.prompt.learning.tags import ArgumentLearner
+from proxy.prompt.learning.turns import Renderer, UnlearnableError
+from proxy.request import Message, PastCall
+
+_NAME, _KEY, _VALUE = SLOT[Kind.NAME], SLOT[Kind.KEY], SLOT[Kind.RAW_VALUE]
+_COUNTERS = SLOT[Kind.INDEX] + SLOT[Kind.ORDINAL]
+_CORE = _NAME + LISTS + _KEY + _VALUE + SLOT[Kind.END_KEY]
+_ID = re.compile(rf"[\w.:/#{_NAME}{_COUNTERS}-]*{_NAME}[\w.:/#{_COUNTERS}-]*")
+_EMPTY_LISTS = {
+    SLOT[Kind.ARGUMENTS]: "{}",
+    SLOT[Kind.QUOTED_ARGUMENTS]: "{}",
+    SLOT[Kind.PYTHON_ARGUMENTS]: "()",
+}
+
+
+@dataclass(frozen=True)
+class _Block:
+    before: Markup
+    call: Markup
+    separator: Markup | None
+    """None where the template takes one call in a turn."""
+    after: Markup
+
+
+class CallLearner:
+    """Owns the sketch of one template's calls. `stops` gains a closer that may end the turn."""
+
+    def __init__(self, renderer: Renderer, layout: Layout) -> None:
+        self.stops: tuple[str, ...] = ()
+        self._renderer = renderer
+        self._layout = layout
+        self._rules: Rules = {"start": "", "call": ""}
+
+    def rules(self) -> Rules:
+        probes = PROBES if self._renderer.quirks.parallel_calls else PROBES[:1]
+        if probes[-1].name not in self._write(probes):
+            probes = probes[:2]  # some templates end the turn after a second call
+        sketch = sketch_of(self._write(probes), probes)
+        block = _align(self._markup(sketch.text), len(probes))
+        last = "" if self._is_ended(probes) else "".join(markers(sketch.text)[-1:])
+        if block.separator is None and is_markup(last) and block.call.text.endswith(last):
+            block = replace(block, call=block.call[: -len(last)], after=block.call[-len(last) :])
+        if is_markup(last) and block.after.text.endswith(last):
+            self.stops = (last,)
+        lone = _without_counters(sketch_of(self._write(PROBES[:1]), PROBES[:1]).text)
+        before, found, after = lone.partition(_without_counters(block.call.text).strip())
+        if not found:
+            raise UnlearnableError("it writes a single call unlike one of several")
+        self._rules["start"] = self._start(block, before, after)
+        self._rules["call"] = self._call(block.call, after)
+        self._define(sketch)
+        return self._rules
+
+    def _markup(self, text: str) -> Markup:
+        """A frame that begins the calls joins the next marker, or it would be dropped as a frame."""
+        lead = self._layout.call_lead
+        if not lead or not text.lstrip().startswith(lead):
+            return Markup.of(text)
+        text = text.lstrip()
+        return Markup.of(text).joined_up_to(len(text) - len(text.removeprefix(lead).lstrip()) + 1)
+
+    def _write(self, calls: tuple[PastCall, ...]) -> str:
+        turn = self._renderer.turn(Message("assistant", calls=calls))
+        return self._layout.block(turn.output) if turn else ""
+
+    def _write_one(self, arguments: dict[str, Any]) -> str:
+        return self._write((replace(PROBES[0], arguments=arguments),))
+
+    def _is_ended(self, calls: tuple[PastCall, ...]) -> bool:
+        """Whether a known ending follows the calls. If none does, their last marker may be one."""
+        message = Message("assistant", calls=calls)
+        turns = (self._renderer.turn(message), self._renderer.past_turn(message))
+        return any(turn and self._layout.until_end(turn.output) != turn.output for turn in turns)
+
+    def _start(self, block: _Block, lone_before: str, lone_after: str) -> str:
+        before, after = terms(block.before), terms(block.after)
+        wrapped = bool(block.before.text.strip())
+        if self.stops:
+            after[-1] = f"{after[-1]}?" if wrapped else f"( | {after[-1]})"
+        may_be_empty = wrapped and len(markers(block.after.text)) > len(self.stops)
+        if block.separator is None:
+            calls = "call"
+        elif block.separator.text:
+            calls = f"call ({joined(terms(block.separator))} call)*"
+            calls = f"({calls})?" if may_be_empty else calls
+        else:
+            calls = "call*" if may_be_empty else "call+"
+        usual = joined(before, calls, after)
+        if same_but_for_spacing(lone_before, block.before.text) and same_but_for_spacing(
+            lone_after, block.after.text
+        ):
+            return usual
+        lone = Markup.of(lone_before + OBJECT + lone_after)
+        at = len(lone_before)
+        return f"{usual}\n     | {joined(terms(lone[:at]), 'call', terms(lone[at + 1 :]))}"
+
+    def _call(self, call: Markup, block_end: str) -> str:
+        """`block_end` is what follows the call in a block that has no other."""
+        if OBJECT in call.text:
+            return joined(terms(call))
+        name, first = call.text.find(_NAME), min(call.find(LISTS + _KEY))
+        if not 0 <= name < first:
+            return joined(terms(call))
+        start, end, arguments = first, first + 1, terms(call[first : first + 1])
+        if _KEY in call.text:
+            start, end = self._argument(call[name + 1 :], name + 1)
+            arguments = ["argument*"]
+        empty = _EMPTY_LISTS.get(call.text[first], "")
+        expected = call.text[name + 1 : start] + empty + call.text[end:]
+        bare = with_names(self._write_one({}), PROBES[:1])
+        bare = re.split(f"[{_NAME}{SLOT[Kind.RECIPIENT]}]", bare, maxsplit=_mentions(call, name))[
+            -1
+        ]
+        bare = bare.rstrip().removesuffix(block_end.rstrip())
+        if same_but_for_spacing(_without_counters(expected), bare) or (
+            not bare and not self._write_one({})
+        ):
+            return joined(self._head(call[:start]), arguments, terms(call[end:]))
+        # Without arguments, the template leaves out the markers around them.
+        shared = _common_head(call[name + 1 : start], bare)
+        filled = joined(
+            terms(call[name + 1 + shared : start]),
+            [term.replace("*", "+") for term in arguments],
+            terms(call[end:]),
+        )
+        unfilled = joined(terms(Markup.of(bare)[shared:]))
+        return joined(self._head(call[: name + 1 + shared]), either([filled, unfilled]))
+
+    def _head(self, head: Markup) -> list[str]:
+        """A call up to its arguments. A name and a counter that form one word are the call's id."""
+        found = _ID.search(head.text)
+        counted = found and any(counter in found[0] for counter in _COUNTERS)
+        if not found or not counted or self._renderer.quirks.short_ids:
+            return terms(head)
+        self._rules["id"] = joined(terms(head[found.start() : found.end()]))
+        return [*terms(head[: found.start()]), "id", *terms(head[found.end() :])]
+
+    def _argument(self, rest: Markup, offset: int) -> tuple[int, int]:
+        """Defines `argument` from a call after its name. Returns where the call's arguments lie."""
+        keys, ends = rest.find(_KEY), rest.find(SLOT[Kind.END_KEY]) or rest.find(_VALUE)
+        if len(keys) != 2 or len(ends) != 2 or not keys[0] < ends[0] < keys[1] < ends[1]:
+            raise UnlearnableError("it does not write each argument as a key and then a value")
+        between = rest[ends[0] + 1 : keys[1]]
+        opener, closer = repetition(rest[: keys[0]], between, rest[ends[1] + 1 :])
+        usual = rest[keys[0] - opener : ends[0] + 1 + closer]
+        self._rules |= ArgumentLearner(self._write_one, usual).rules()
+        separator = between[closer : len(between) - opener]
+        if separator.text.strip():
+            self._rules["argument"] += f" ({joined(terms(separator))})?"
+        elif separator.text:
+            self._rules["argument"] += f" {string(separator.text)}"
+        return offset + keys[0] - opener, offset + ends[1] + 1 + closer
+
+    def _define(self, sketch: Sketch) -> None:
+        if OBJECT in sketch.text:
+            members = (
+                joined(string(key), value.name if isinstance(value, Kind) else string(value))
+                for key, value in sketch.members
+            )
+            self._rules["object"] = joined(members) or "NAME ARGUMENTS"
+        if sketch.quote:
+            self._rules["QUOTE"] = string(sketch.quote)
+
+
+def _align(markup: Markup, count: int) -> _Block:
+    """Splits a sketch of `count` calls. Each call's core runs from its name to its last value."""
+    cores = markup.find(_CORE)
+    size = len(cores) // count
+    if not size or len(cores) % count or len(markup.find(_NAME + OBJECT)) != count:
+        raise UnlearnableError("it does not write each call in the same way")
+    start, end, last = cores[0], cores[size - 1] + 1, cores[-1] + 1
+    lead = len(markup.text) - len(markup.text.lstrip())
+    lead -= markup.text[lead - 1 : lead] == " " and markup.text[lead].isalpha()
+    if count == 1:
+        return _Block(markup[:0], markup[lead:], None, markup[:0])
+    between = markup[end : cores[size]]
+    opener, closer = repetition(markup[lead:start], between, markup[last:])
+    opener *= bool(markup.text[start - opener : start].strip())
+    closer *= bool(markup.text[end : end + closer].strip())
+    return _Block(
+        markup[lead : start - opener],
+        markup[start - opener : end + closer],
+        between[closer : len(between) - opener],
+        markup[last + closer :],
+    )
+
+
+def _mentions(call: Markup, name: int) -> int:
+    """How often the tool is mentioned up to and including its name."""
+    return call.text[:name].count(SLOT[Kind.RECIPIENT]) + 1
+
+
+def _common_head(filled: Markup, bare: str) -> int:
+    """The length of the whole markers with which a call goes on, with arguments and without."""
+    plain = _without_counters(filled.text)
+    ends = [0]
+    for piece in filled.pieces:
+        ends.append(ends[-1] + len(piece))
+    return max(end for end in ends if bare.startswith(plain[:end]))
+
+
+def _without_counters(text: str) -> str:
+    """As the first call has them."""
+    return text.replace(SLOT[Kind.INDEX], "0").replace(SLOT[Kind.ORDINAL], "1")

@@ -1,0 +1,87 @@
+"""The text of a grammar file. Markers come from a template, so each is escaped on its way in."""
+
+import json
+import re
+from collections.abc import Iterable
+
+from proxy.formats.rules import Kind
+from proxy.prompt.learning.layout import Layout
+from proxy.prompt.learning.markup import OBJECT, SLOT, Markup, is_markup
+from proxy.prompt.learning.turns import UnlearnableError
+
+Rules = dict[str, str]
+"""The body of each rule or definition, by its name, in the file's order."""
+
+_TERMS = {slot: kind.name for kind, slot in SLOT.items()} | {OBJECT: "object"}
+_SHARED = {
+    "reasoning": '"<think>" REASONING "</think>"',
+    "object": '"name" NAME "arguments" ARGUMENTS',
+}
+_STRING = re.compile(r'"(?:\\.|[^"\\])*"')
+_MAX_MARKER = 200
+_MAX_MARKERS = 80
+
+
+def string(text: str) -> str:
+    """A grammar's string, on one line, with no character that could steer a terminal."""
+    if len(text) > _MAX_MARKER:
+        raise UnlearnableError(f"one of its markers has more than {_MAX_MARKER} characters")
+    spelled = json.dumps(text, ensure_ascii=False)
+    return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in spelled)
+
+
+def terms(markup: Markup) -> list[str]:
+    """The strings and terminals that spell it. Whitespace joins the marker before it, or else after."""
+    parts: list[str] = []
+    for piece in markup.pieces:
+        literal = bool(parts) and parts[-1] not in _TERMS and piece not in _TERMS
+        if literal and (piece.isspace() or parts[-1].isspace()):
+            parts[-1] += piece
+        else:
+            parts.append(piece)
+    return [_TERMS.get(part) or string(part) for part in parts]
+
+
+def joined(*parts: str | Iterable[str]) -> str:
+    """A sequence, from terms and lists of them."""
+    flat = (term for part in parts for term in ([part] if isinstance(part, str) else part))
+    return " ".join(filter(None, flat))
+
+
+def either(options: Iterable[str]) -> str:
+    unique = list(dict.fromkeys(options))
+    return f"({' | '.join(unique)})" if len(unique) > 1 else "".join(unique)
+
+
+def grammar_file(calls: Rules, layout: Layout) -> str:
+    """A template that shows no reasoning gets the usual tags, since many such models do think."""
+    definitions = {name: body for name, body in calls.items() if name.isupper()}
+    rules = {name: body for name, body in calls.items() if name.islower()}
+    span = layout.reasoning
+    rules["reasoning"] = (
+        joined(_opener(span.opener), "REASONING", string(span.closer))
+        if span
+        else _SHARED["reasoning"]
+    )
+    if layout.text_openers:
+        openers, closers = map(_opener, layout.text_openers), map(string, layout.text_closers)
+        rules["text"] = joined(either(openers), "TEXT", either(closers))
+    rules["frame"] = " | ".join(map(string, layout.frames))
+    rules |= definitions | {"STOP": " | ".join(map(string, layout.stops))}
+    shared = [name for name, body in _SHARED.items() if rules.get(name) == body]
+    lines = [f"{name}: {body}" for name, body in rules.items() if body and name not in shared]
+    if len(_STRING.findall("\n".join(lines))) > _MAX_MARKERS:
+        raise UnlearnableError(f"it has more than {_MAX_MARKERS} markers")
+    words = _STRING.sub(" ", " ".join(lines)).replace("(", " ").replace(")", " ").split()
+    declared = [kind.name for kind in Kind if kind.name in words]
+    lines += [f"%import shared.rules ({', '.join(shared)})"] if shared else []
+    lines += [f"%declare {' '.join(declared)}"] if declared else []
+    return "\n".join(["// Learned from a chat template.", *lines, ""])
+
+
+def _opener(text: str) -> str:
+    """A plain word keeps the whitespace after it, or it would be cut from the start of other words."""
+    core = text.strip()
+    if not is_markup(core) and core[-1].isalnum():
+        return string(text.lstrip())
+    return string(" " * (text[0] == " " and core[0].isalnum()) + core)

@@ -1,0 +1,62 @@
+"""From a template to a grammar file that has passed the acceptance probes."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from proxy.errors import FormatError
+from proxy.formats import Format, format_from_text
+from proxy.prompt.learning.acceptance import Examiner, writes_what_it_reads
+from proxy.prompt.learning.calls import CallLearner
+from proxy.prompt.learning.grammar import grammar_file
+from proxy.prompt.learning.layout import learn_layout
+from proxy.prompt.learning.turns import Renderer, UnlearnableError
+from proxy.prompt.probing import CALLS
+from proxy.prompt.quirks import Quirks
+from proxy.prompt.template import Template
+from proxy.request import Message
+
+NAME = "learned"
+
+
+@dataclass(frozen=True)
+class Learned:
+    format: Format
+    source: str
+    """The grammar file."""
+
+
+class Learner:
+    """Owns what has been seen of one template. Its `examiner` can judge any format by that."""
+
+    def __init__(
+        self, template: Template, quirks: Quirks, format: Format, control_tokens: Collection[str]
+    ) -> None:
+        """`quirks` were probed with `format`, which plays no other part."""
+        if not quirks.native_calls:
+            raise UnlearnableError("it writes no calls")
+        self._renderer = _with_json_arguments(Renderer.of(template, quirks, format))
+        self._layout = learn_layout(self._renderer, control_tokens)
+        self.examiner = Examiner(self._renderer, self._layout)
+
+    def learn(self) -> Learned:
+        calls = CallLearner(self._renderer, self._layout)
+        rules = calls.rules()
+        layout = replace(self._layout, stops=(*self._layout.stops, *calls.stops))
+        source = grammar_file(rules, layout)
+        try:
+            format = format_from_text(NAME, source)
+        except FormatError as error:
+            raise UnlearnableError(f"a grammar file cannot describe its calls ({error})") from None
+        if fault := self.examiner.fault(format):
+            raise UnlearnableError(f"the grammar that its calls suggest does not read back {fault}")
+        if not writes_what_it_reads(format):
+            raise UnlearnableError("the grammar that its calls suggest cannot write them")
+        return Learned(format, source)
+
+
+def _with_json_arguments(renderer: Renderer) -> Renderer:
+    """A template that prints the arguments as they come expects them as JSON text."""
+    turn = renderer.turn(Message("assistant", calls=CALLS[:1]))
+    if turn and str(CALLS[0].arguments) in turn.output:
+        return replace(renderer, quirks=replace(renderer.quirks, arguments_as_text=True))
+    return renderer

@@ -1,0 +1,146 @@
+"""An assistant's message as the model would write it: rendered, and cut from its prompt."""
+
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from proxy.errors import TemplateError
+from proxy.formats import Format
+from proxy.prompt.learning.markup import SLOTS, common_start, markers
+from proxy.prompt.probing import TOOLS, USER
+from proxy.prompt.quirks import Quirks
+from proxy.prompt.template import Template, TemplateLimitError
+from proxy.prompt.variables import render, simplified
+from proxy.request import Message, PastCall
+from proxy.schema import type_of
+from proxy.tools import Tool
+
+_MAX_SECONDS = 10.0
+_MAX_CHARACTERS = 8000
+_STAND_IN_EOS = "<|probe_eos|>"
+_NEXT = "probe-next"
+
+
+class UnlearnableError(TemplateError):
+    """No grammar can be learned from a template. The message is the reason, as a clause."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    prompt: str
+    """From the user's text to where the model begins, as the history spells it."""
+    unwritten: str
+    """The end of the generation prompt, where the history does not repeat it."""
+    output: str
+    """The model's text, with whatever the template puts after it."""
+
+
+@dataclass(frozen=True)
+class Renderer:
+    """Renders probe messages through one template, for a bounded time."""
+
+    template: Template
+    quirks: Quirks
+    format: Format
+    """It only spells the calls' ids, if it has a rule for them."""
+    deadline: float
+
+    @staticmethod
+    def of(template: Template, quirks: Quirks, format: Format) -> "Renderer":
+        plain = replace(quirks, text_with_calls="content")
+        return Renderer(template, plain, format, time.thread_time() + _MAX_SECONDS)
+
+    @property
+    def eos(self) -> str:
+        """Where the model's end token is not known, a stand-in shows where the template puts it."""
+        return self.template.eos or _STAND_IN_EOS
+
+    def prompt(self, options: dict[str, Any]) -> str:
+        return self._tail((USER,), TOOLS, options) or ""
+
+    def after_user(self) -> str:
+        """What follows the user's text when no answer is asked for."""
+        return self._tail((USER,), TOOLS, {"add_generation_prompt": False}) or ""
+
+    def turn(
+        self,
+        message: Message,
+        options: dict[str, Any] | None = None,
+        earlier: tuple[Message, ...] = (),
+    ) -> Turn | None:
+        """The message as the last one, or else as a past one. None if the template shows neither."""
+        last = (options or {}) | {"add_generation_prompt": False}
+        turn = self._turn((*earlier, USER), message, (), last)
+        if not turn:
+            return self.past_turn(message, options, earlier)
+        if message.content and turn.output.lstrip().startswith(message.content):
+            # Some templates take a last answer as a prefill, and put the generation prompt before it.
+            past = self.past_turn(message, options, earlier)
+            if past and past.output.lstrip().startswith(message.content):
+                return replace(past, output=turn.output)
+        return turn
+
+    def past_turn(
+        self,
+        message: Message,
+        options: dict[str, Any] | None = None,
+        earlier: tuple[Message, ...] = (),
+    ) -> Turn | None:
+        """The message, and all that follows it up to the next one's text."""
+        results = tuple(Message("tool", _NEXT, call_id=call.id) for call in message.calls)
+        following = results or (Message("user", _NEXT),)
+        return self._turn((*earlier, USER), message, following, options or {})
+
+    def _turn(
+        self,
+        before: tuple[Message, ...],
+        message: Message,
+        following: tuple[Message, ...],
+        options: dict[str, Any],
+    ) -> Turn | None:
+        tools = tuple(map(simplified, tools_of(message.calls)))
+        whole = self._tail((*before, message, *following), tools, options) or ""
+        whole = whole.partition(_NEXT)[0]
+        words = [word for call in message.calls for word in (call.name, call.id)]
+        if not any(word in whole for word in words or [message.content[-12:]]):
+            return None
+        prompt = self._tail(before, tools, options | {"add_generation_prompt": True}) or ""
+        words += [message.reasoning, message.content[:12], message.content[-12:]]
+        head = whole[: min(whole.index(word) for word in words if word and word in whole)]
+        shared, start = common_start(prompt, head)
+        unwritten = prompt[shared:]
+        # A generation prompt may hold more than a past turn's header does, and end as that does.
+        if (last := "".join(markers(unwritten)[-1:])) and last in head[start:]:
+            start, unwritten = head.index(last, start) + len(last), ""
+        return Turn(whole[:start], unwritten, whole[start:])
+
+    def _tail(
+        self, messages: tuple[Message, ...], tools: tuple[Tool, ...], options: dict[str, Any]
+    ) -> str | None:
+        """What the template writes after the user's question."""
+        if time.thread_time() > self.deadline:
+            raise UnlearnableError(f"its probes take more than {_MAX_SECONDS:.0f} seconds")
+        options = options | {"eos_token": self.eos}
+        try:
+            text = render(self.template, messages, tools, self.format, self.quirks, options)
+        except TemplateLimitError as error:
+            raise UnlearnableError(str(error)) from None
+        except TemplateError:
+            return None
+        tail = text.rpartition(USER.content)[2][:_MAX_CHARACTERS]
+        return None if any(slot in tail for slot in SLOTS) else tail
+
+
+def tools_of(calls: tuple[PastCall, ...]) -> tuple[Tool, ...]:
+    """The tools that these calls fit, or the usual probe tool if there are none."""
+    tools = {c.name: Tool(c.name, "probe-description", _schema_of(c.arguments)) for c in calls}
+    return tuple(tools.values()) or TOOLS
+
+
+def _schema_of(value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        properties = {key: _schema_of(member) for key, member in value.items()}
+        return {"type": "object", "properties": properties, "required": list(value)}
+    if isinstance(value, list):
+        return {"type": "array", "items": _schema_of(value[0] if value else "")}
+    return {"type": ["integer", "null"] if value is None else type_of(value)}
