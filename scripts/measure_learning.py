@@ -33,7 +33,6 @@ Rename = Callable[[str], str]
 
 OUTCOMES = ("right", "lost", "wrong text", "wrong value", "not learned")
 _TAG = re.compile(r"""[<\[][^\s<>\[\]"=]*[A-Za-z]{3}[^\s<>\[\]"=]*[>\]=]?""")
-_MIN_PROSE = 7
 
 
 class RenamedTemplate(Template):
@@ -48,13 +47,14 @@ class RenamedTemplate(Template):
 
 
 def renamer(format: Format) -> Rename:
-    """Rotates the letters of the format's tags, and of its markers that are words, by 13."""
+    """Rotates the letters of the format's tags, and of its openers that are words, by 13."""
     spans = (format.reasoning, format.text)
     texts = [node.text for node in format.nodes(Rule("start")) if isinstance(node, Marker)]
     texts += [text.strip() for span in spans for text in (*span.openers, *span.closers)]
     texts += [*format.frames, *format.stops]
     names = {tag for text in texts for tag in _TAG.findall(text)}
-    names |= {t for t in texts if t[0].isalpha() and len(t) >= _MIN_PROSE and not _TAG.search(t)}
+    openers = (*format.automaton.start.markers, *format.reasoning.openers)
+    names |= {text for text in openers if text[0].isalpha() and not _TAG.search(text)}
     renamed = {name: codecs.encode(name, "rot13") for name in names}
     if format.quote:
         renamed[format.quote] = "<|qq|>"
@@ -117,10 +117,10 @@ def measure(cases: list[Json], templates: Path, *, renamed: bool, failures: bool
         counts: Counter[str] = Counter()
         with hidden(family):
             for name, own_cases in by_template.items():
-                source = (templates / name).read_text()
+                template = RenamedTemplate((templates / name).read_text(), rename)
                 began = time.process_time()
                 try:
-                    format = learn(RenamedTemplate(source, rename)).format
+                    format = learn(template).format
                 except UnlearnableError as error:
                     counts["not learned"] += len(own_cases)
                     notes.append(f"{name}: {error}")

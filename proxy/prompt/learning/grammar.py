@@ -1,6 +1,7 @@
 """The text of a grammar file. Markers come from a template, so each is escaped on its way in."""
 
 import json
+import os
 import re
 from collections.abc import Iterable
 
@@ -53,6 +54,35 @@ def either(options: Iterable[str]) -> str:
     return f"({' | '.join(unique)})" if len(unique) > 1 else "".join(unique)
 
 
+def alternatives(ways: list[list[str]]) -> str:
+    """The alternatives, with what they share said once. A value keeps the whitespace that frames it."""
+    if len(ways) == 1:
+        return joined(ways[0])
+    start = list(os.path.commonprefix(ways))  # noqa: RUF071 - these are not paths
+    rests = [way[len(start) :][::-1] for way in ways]
+    end = list(os.path.commonprefix(rests))[::-1]  # noqa: RUF071
+    while start and _text(start[-1])[-1:].isspace():
+        start.pop()
+    while end and _text(end[0])[:1].isspace():
+        end.pop(0)
+    middles = (joined(way[len(start) : len(way) - len(end)]) for way in ways)
+    return joined(start, either(middles), end)
+
+
+def split_terms(body: str) -> list[str]:
+    """The terms of a sequence. A group in brackets is one term."""
+    found: list[str] = []
+    depth = 0
+    for word in re.findall(rf"(?:{_STRING.pattern}|\S)+", body):
+        if depth:
+            found[-1] += f" {word}"
+        else:
+            found.append(word)
+        brackets = _STRING.sub("", word)
+        depth += brackets.count("(") - brackets.count(")")
+    return found
+
+
 def grammar_file(calls: Rules, layout: Layout) -> str:
     """A template that shows no reasoning gets the usual tags, since many such models do think."""
     definitions = {name: body for name, body in calls.items() if name.isupper()}
@@ -77,6 +107,11 @@ def grammar_file(calls: Rules, layout: Layout) -> str:
     lines += [f"%import shared.rules ({', '.join(shared)})"] if shared else []
     lines += [f"%declare {' '.join(declared)}"] if declared else []
     return "\n".join(["// Learned from a chat template.", *lines, ""])
+
+
+def _text(term: str) -> str:
+    """The text of a term that is a string, and nothing for any other."""
+    return str(json.loads(term)) if _STRING.fullmatch(term) else ""
 
 
 def _opener(text: str) -> str:

@@ -9,7 +9,7 @@ from proxy.prompt.learning.turns import Renderer, Turn
 from proxy.prompt.probing import CALLS
 from proxy.request import Message
 
-_CALLING = Message("assistant", calls=CALLS[:1])
+CALLING = Message("assistant", calls=CALLS[:1])
 _NAME, _LAST_VALUE = CALLS[0].name, CALLS[0].arguments["place"]
 
 
@@ -54,7 +54,7 @@ class Layout:
 def learn_layout(renderer: Renderer, control_tokens: Collection[str]) -> Layout:
     answer = renderer.turn(Message("assistant", ANSWER))
     layout = Layout(learn_reasoning(renderer, answer), endings=(renderer.eos,))
-    call = renderer.turn(_CALLING)
+    call = renderer.turn(CALLING)
     if not answer or not call:
         return layout
     before, _, after = answer.output.partition(ANSWER)
@@ -96,7 +96,7 @@ def _after_reasoning(layout: Layout, call: Turn) -> Layout:
 
 def _before_calls(layout: Layout, renderer: Renderer, call: Turn) -> Layout:
     """The markers around text that precedes a call, which may differ from an answer's."""
-    turn = renderer.turn(replace(_CALLING, content=ANSWER))
+    turn = renderer.turn(replace(CALLING, content=ANSWER))
     before, _, after = layout.until_end(turn.output if turn else "").partition(ANSWER)
     gap, following = after.partition(_NAME)[0].strip(), _call_opener(layout, call)
     if _NAME not in after or not gap.endswith(following):
@@ -145,7 +145,7 @@ def _after_text(layout: Layout, renderer: Renderer, after: str, call: Turn) -> L
 
 def _next_roles(renderer: Renderer, after_answer: str, call: Turn) -> list[str]:
     """Where no token ends a turn, the model stops on the one that begins the next message."""
-    past = renderer.past_turn(_CALLING)
+    past = renderer.past_turn(CALLING)
     written = call.output.partition(_LAST_VALUE)[2].rstrip()
     after_call = past.output.partition(_LAST_VALUE)[2] if past else ""
     gaps = [after_answer]

@@ -1,6 +1,7 @@
 """From a template to a grammar file that has passed the acceptance probes."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from proxy.errors import FormatError
@@ -8,14 +9,14 @@ from proxy.formats import Format, format_from_text
 from proxy.prompt.learning.acceptance import Examiner, writes_what_it_reads
 from proxy.prompt.learning.calls import CallLearner
 from proxy.prompt.learning.grammar import grammar_file
-from proxy.prompt.learning.layout import learn_layout
+from proxy.prompt.learning.layout import CALLING, learn_layout
 from proxy.prompt.learning.turns import Renderer, UnlearnableError
+from proxy.prompt.learning.variants import merged, variants
 from proxy.prompt.probing import CALLS
 from proxy.prompt.quirks import Quirks
 from proxy.prompt.template import Template
-from proxy.request import Message
 
-NAME = "learned"
+_NAME = "learned"
 
 
 @dataclass(frozen=True)
@@ -40,23 +41,35 @@ class Learner:
 
     def learn(self) -> Learned:
         calls = CallLearner(self._renderer, self._layout)
-        rules = calls.rules()
+        rules, examiners = calls.rules(), [self.examiner]
         layout = replace(self._layout, stops=(*self._layout.stops, *calls.stops))
-        source = grammar_file(rules, layout)
-        try:
-            format = format_from_text(NAME, source)
-        except FormatError as error:
-            raise UnlearnableError(f"a grammar file cannot describe its calls ({error})") from None
-        if fault := self.examiner.fault(format):
+        learned = _accepted(grammar_file(rules, layout), examiners)
+        for renderer in variants(self._renderer, self._layout):
+            with suppress(UnlearnableError):  # the usual spelling is still worth having
+                wider = merged(rules, CallLearner(renderer, self._layout).rules())
+                examiner = Examiner(renderer, self._layout)
+                learned = _accepted(grammar_file(wider, layout), [*examiners, examiner])
+                rules = wider
+                examiners.append(examiner)
+        return learned
+
+
+def _accepted(source: str, examiners: list[Examiner]) -> Learned:
+    try:
+        format = format_from_text(_NAME, source)
+    except FormatError as error:
+        raise UnlearnableError(f"a grammar file cannot describe its calls ({error})") from None
+    for examiner in examiners:
+        if fault := examiner.fault(format):
             raise UnlearnableError(f"the grammar that its calls suggest does not read back {fault}")
-        if not writes_what_it_reads(format):
-            raise UnlearnableError("the grammar that its calls suggest cannot write them")
-        return Learned(format, source)
+    if not writes_what_it_reads(format):
+        raise UnlearnableError("the grammar that its calls suggest cannot write them")
+    return Learned(format, source)
 
 
 def _with_json_arguments(renderer: Renderer) -> Renderer:
     """A template that prints the arguments as they come expects them as JSON text."""
-    turn = renderer.turn(Message("assistant", calls=CALLS[:1]))
+    turn = renderer.turn(CALLING)
     if turn and str(CALLS[0].arguments) in turn.output:
         return replace(renderer, quirks=replace(renderer.quirks, arguments_as_text=True))
     return renderer

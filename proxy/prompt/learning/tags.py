@@ -1,14 +1,13 @@
 """The rule `argument`, for calls that give each argument markers of its own."""
 
 import json
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from proxy.formats.rules import Kind
-from proxy.prompt.learning.grammar import Rules, either, joined, string, terms
+from proxy.prompt.learning.grammar import Rules, alternatives, joined, string, terms
 from proxy.prompt.learning.markup import SLOT, Markup
 from proxy.prompt.learning.sketch import with_key
 from proxy.prompt.learning.turns import UnlearnableError
@@ -16,6 +15,7 @@ from proxy.prompt.learning.turns import UnlearnableError
 _KEY, _INNER_KEY, _WORD = "alpha_key", "inner_key", "redword"
 _SPECIAL = 'red <b> & "word"\nblue'
 _NUMBER = 7319
+_LETTERS = re.compile(r"([^\W\d_]+)")
 _VALUE, _TYPE = SLOT[Kind.RAW_VALUE], SLOT[Kind.TYPE]
 
 
@@ -60,7 +60,7 @@ class ArgumentLearner:
         special = self._form(_SPECIAL, _SPECIAL)
         if special and special != self._string:
             ways.append(self._special_terms(special))
-        return {"argument": _factored([self._checked(way) for way in ways])} | rules
+        return {"argument": alternatives([self._checked(way) for way in ways])} | rules
 
     def _sketch(self, value: Any, spelling: str) -> str:
         before, found, after = self._write({_KEY: value}).partition(spelling)
@@ -76,17 +76,14 @@ class ArgumentLearner:
 
     def _with_type(self, number: _Form) -> _Form:
         """The form of all values but strings, with TYPE for the word in which they differ."""
-        others = [self._form([_NUMBER], f"[{_NUMBER}]"), self._form(0.25, "0.25")]
-        other = next((form for form in others if form and form != number), number)
-        sides = []
-        for ours, theirs in ((number.before, other.before), (number.after, other.after)):
-            words, rivals = re.split(r"([^\W\d_]+)", ours), re.split(r"([^\W\d_]+)", theirs)
-            if len(words) != len(rivals):
-                raise UnlearnableError("each type of value has markers of its own")
-            sides.append(
-                "".join(w if w == r else _TYPE for w, r in zip(words, rivals, strict=True))
-            )
-        return _Form(*sides)
+        ours = _LETTERS.split(number.before + _VALUE + number.after)
+        for value in (0.25, [_NUMBER], {_INNER_KEY: _NUMBER}):
+            other = self._form(value, json.dumps(value), str(value)) or number
+            theirs = _LETTERS.split(other.before + _VALUE + other.after)
+            if other != number and len(ours) == len(theirs):
+                words = (a if a == b else _TYPE for a, b in zip(ours, theirs, strict=True))
+                return _Form(*"".join(words).split(_VALUE))
+        return number
 
     def _string_terms(self, other: _Form) -> list[str]:
         """A string's markers, cut where the other values' TYPE begins, so that both begin alike."""
@@ -121,17 +118,3 @@ class ArgumentLearner:
         if not json.loads(way[-1] if way[-1].startswith('"') else '""').strip():
             raise UnlearnableError("no marker ends an argument's value")
         return way
-
-
-def _factored(ways: list[list[str]]) -> str:
-    """The alternatives, with what they share said once. A value keeps the whitespace that frames it."""
-    if len(ways) == 1:
-        return joined(ways[0])
-    start = list(os.path.commonprefix(ways))  # noqa: RUF071 - these are not paths
-    end = list(os.path.commonprefix([way[::-1] for way in ways]))[::-1]  # noqa: RUF071
-    while start and start[-1].startswith('"') and json.loads(start[-1])[-1].isspace():
-        start.pop()
-    while end and end[0].startswith('"') and json.loads(end[0])[0].isspace():
-        end.pop(0)
-    middles = (joined(way[len(start) : len(way) - len(end)]) for way in ways)
-    return joined(start, either(middles), end)

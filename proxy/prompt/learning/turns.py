@@ -1,7 +1,7 @@
 """An assistant's message as the model would write it: rendered, and cut from its prompt."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from proxy.errors import TemplateError
@@ -44,6 +44,8 @@ class Renderer:
     format: Format
     """It only spells the calls' ids, if it has a rule for them."""
     deadline: float
+    options: dict[str, Any] = field(default_factory=dict)
+    """The template's own variables, for every probe."""
 
     @staticmethod
     def of(template: Template, quirks: Quirks, format: Format) -> "Renderer":
@@ -120,7 +122,7 @@ class Renderer:
         """What the template writes after the user's question."""
         if time.thread_time() > self.deadline:
             raise UnlearnableError(f"its probes take more than {_MAX_SECONDS:.0f} seconds")
-        options = options | {"eos_token": self.eos}
+        options = self.options | options | {"eos_token": self.eos}
         try:
             text = render(self.template, messages, tools, self.format, self.quirks, options)
         except TemplateLimitError as error:

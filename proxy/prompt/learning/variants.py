@@ -1,0 +1,48 @@
+"""Other spellings of a call, which a request can choose with one of the template's own variables."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from proxy.prompt.learning.grammar import Rules, alternatives, split_terms
+from proxy.prompt.learning.layout import CALLING, Layout
+from proxy.prompt.learning.turns import Renderer, UnlearnableError
+from proxy.prompt.template import Template
+from proxy.prompt.variables import RESERVED
+
+_COMPARED = re.compile(r"""\b(\w{1,60})\s*[=!]=\s*['"]([\w-]{1,30})['"]""")
+_COPIED = re.compile(r"\bset\s+(\w{1,60})\s*=\s*(\w{1,60})")
+_MAX_TRIED = 24
+_MAX_VARIANTS = 3
+
+
+def variants(renderer: Renderer, layout: Layout) -> Iterator[Renderer]:
+    """A renderer for each setting under which the template writes a call differently."""
+    usual = renderer.turn(CALLING)
+    seen = {layout.block(usual.output) if usual else ""}
+    for name, value in _settings(renderer.template)[:_MAX_TRIED]:
+        variant = replace(renderer, options={name: value})
+        turn = variant.turn(CALLING)
+        if turn and (block := layout.block(turn.output)) not in seen and len(seen) <= _MAX_VARIANTS:
+            seen.add(block)
+            yield variant
+
+
+def _settings(template: Template) -> list[tuple[str, str]]:
+    """Each variable with each string that it is compared with, under its name or a copy's."""
+    own = template.variables - set(RESERVED)
+    names = {copy: name for copy, name in _COPIED.findall(template.source) if name in own}
+    names |= {name: name for name in own}
+    compared = _COMPARED.findall(template.source)
+    return list(dict.fromkeys((names[name], value) for name, value in compared if name in names))
+
+
+def merged(usual: Rules, other: Rules) -> Rules:
+    """Rules that read both spellings of a call, and write the usual one."""
+    rules = usual | other
+    for name in usual.keys() & other.keys():
+        if usual[name] != other[name]:
+            if name not in ("call", "argument"):
+                raise UnlearnableError(f"its settings differ in the rule `{name}`")
+            rules[name] = alternatives([split_terms(usual[name]), split_terms(other[name])])
+    return rules
