@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from proxy.formats.rules import Kind
+from proxy.formats.rules import VALUES, Kind
 from proxy.prompt.learning.layout import Layout
 from proxy.prompt.learning.markup import OBJECT, SLOT, Markup, is_markup
 from proxy.prompt.learning.turns import UnlearnableError
@@ -61,9 +61,9 @@ def alternatives(ways: list[list[str]]) -> str:
     start = list(os.path.commonprefix(ways))  # noqa: RUF071 - these are not paths
     rests = [way[len(start) :][::-1] for way in ways]
     end = list(os.path.commonprefix(rests))[::-1]  # noqa: RUF071
-    while start and _text(start[-1])[-1:].isspace():
+    if start and _text(start[-1])[-1:].isspace() and any(_is_value(w[len(start) :]) for w in ways):
         start.pop()
-    while end and _text(end[0])[:1].isspace():
+    if end and _text(end[0])[:1].isspace() and any(_is_value(w[: -len(end)][-1:]) for w in ways):
         end.pop(0)
     middles = (joined(way[len(start) : len(way) - len(end)]) for way in ways)
     return joined(start, either(middles), end)
@@ -107,6 +107,11 @@ def grammar_file(calls: Rules, layout: Layout) -> str:
     lines += [f"%import shared.rules ({', '.join(shared)})"] if shared else []
     lines += [f"%declare {' '.join(declared)}"] if declared else []
     return "\n".join(["// Learned from a chat template.", *lines, ""])
+
+
+def _is_value(terms: list[str]) -> bool:
+    """Whether the first of these terms is a raw value."""
+    return any(terms[:1] == [kind.name] for kind in VALUES)
 
 
 def _text(term: str) -> str:

@@ -41,15 +41,16 @@ class Learner:
 
     def learn(self) -> Learned:
         calls = CallLearner(self._renderer, self._layout)
-        rules, examiners = calls.rules(), [self.examiner]
+        spellings, examiners = [calls.rules()], [self.examiner]
         layout = replace(self._layout, stops=(*self._layout.stops, *calls.stops))
-        learned = _accepted(grammar_file(rules, layout), examiners)
+        learned = _accepted(grammar_file(spellings[0], layout), examiners)
         for renderer in variants(self._renderer, self._layout):
             with suppress(UnlearnableError):  # the usual spelling is still worth having
-                wider = merged(rules, CallLearner(renderer, self._layout).rules())
+                rules = CallLearner(renderer, self._layout).rules()
                 examiner = Examiner(renderer, self._layout)
-                learned = _accepted(grammar_file(wider, layout), [*examiners, examiner])
-                rules = wider
+                source = grammar_file(merged([*spellings, rules]), layout)
+                learned = _accepted(source, [*examiners, examiner])
+                spellings.append(rules)
                 examiners.append(examiner)
         return learned
 

@@ -37,12 +37,12 @@ def _settings(template: Template) -> list[tuple[str, str]]:
     return list(dict.fromkeys((names[name], value) for name, value in compared if name in names))
 
 
-def merged(usual: Rules, other: Rules) -> Rules:
-    """Rules that read both spellings of a call, and write the usual one."""
-    rules = usual | other
-    for name in usual.keys() & other.keys():
-        if usual[name] != other[name]:
-            if name not in ("call", "argument"):
-                raise UnlearnableError(f"its settings differ in the rule `{name}`")
-            rules[name] = alternatives([split_terms(usual[name]), split_terms(other[name])])
+def merged(spellings: list[Rules]) -> Rules:
+    """Rules that read all these spellings of a call, and write the first."""
+    rules: Rules = {}
+    for name in dict.fromkeys(name for spelling in spellings for name in spelling):
+        bodies = list(dict.fromkeys(spelling[name] for spelling in spellings if name in spelling))
+        if len(bodies) > 1 and name not in ("call", "argument"):
+            raise UnlearnableError(f"its settings differ in the rule `{name}`")
+        rules[name] = alternatives(list(map(split_terms, bodies))) if bodies[1:] else bodies[0]
     return rules
