@@ -7,7 +7,7 @@ from pathlib import Path
 
 from proxy.errors import FormatError
 from proxy.formats.format import Format
-from proxy.formats.loader import _Loader, read_format
+from proxy.formats.loader import parse_format, read_format
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, beside it in a checkout.
@@ -45,7 +45,7 @@ def load_format(name: str | os.PathLike[str]) -> Format:
 
 def format_from_text(name: str, source: str) -> Format:
     """A format from the text of a grammar file that is not on disk."""
-    return _Loader(Path(name), source).load(GRAMMARS)
+    return parse_format(name, source, GRAMMARS)
 
 
 @lru_cache(maxsize=16)

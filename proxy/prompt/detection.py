@@ -88,7 +88,9 @@ def _readers(
         reading = examiner.read_usual(format)
         if reading and reading.right_calls and "format-drift" not in reading.repairs:
             unseen = sum(tag not in source for tag in format.automaton.closers)
-            scores[format] = (len(reading.repairs), len(reading.text), unseen, format.name)
+            thinks = any(closer in source for closer in format.reasoning.closers)
+            repairs, leftover = len(reading.repairs), len(reading.text)
+            scores[format] = (repairs, leftover, unseen, not thinks, format.name)
     return [(scores[format][0], format) for format in sorted(scores, key=scores.__getitem__)]
 
 

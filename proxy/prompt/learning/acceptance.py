@@ -12,8 +12,8 @@ from proxy.formats.rules import Kind, Rule
 from proxy.formats.writing import write_calls, write_id
 from proxy.parsing.scanner import Scanner
 from proxy.prompt.learning.layout import Layout
-from proxy.prompt.learning.markup import is_markup, same_but_for_spacing
 from proxy.prompt.learning.turns import Renderer, Turn, tools_of
+from proxy.prompt.probing import CALLS
 from proxy.request import Message, PastCall
 
 
@@ -30,6 +30,8 @@ class Probe:
     earlier: tuple[Message, ...] = ()
     twins: tuple[dict[str, Any], ...] = ()
     """Other arguments. A template that writes them the same has lost the value, for any grammar."""
+    required: bool = False
+    """Whether no grammar is learned from a template that fails to write it."""
     needs_escapes: bool = False
     tolerated: frozenset[str] = frozenset()
     """The repairs that reading it may take."""
@@ -68,7 +70,7 @@ _PADDED = "\n  two\n\nlines \n"
 _PROSE = 'Since a < b, use <b>bold</b>, [x, y] or {"name": "Oban"}: that is all.'
 _THOUGHT = "First the tides.\n\nThen 12 < 13."
 
-_USUAL = Probe("ordinary calls", _calls(_TIDES, _FERRY))
+_USUAL = Probe("ordinary calls", CALLS, required=True)
 _PROBES = (
     _USUAL,
     Probe("a single call", _calls(_FERRY)),
@@ -81,8 +83,8 @@ _PROBES = (
     ),
     Probe("three calls", _calls(("mcp__sea-maps.v2", {"from-stop": "Quay"}), _FERRY, _TIDES)),
     Probe("a call without arguments", _calls(("now", {})), tolerated=frozenset({"zero-arguments"})),
-    Probe("numbers, booleans and containers", _calls(("kiln", _TYPED))),
-    Probe("strings that look like other values", _calls(("badge", _STRINGY))),
+    Probe("numbers, booleans and containers", _calls(("kiln", _TYPED)), required=True),
+    Probe("strings that look like other values", _calls(("badge", _STRINGY)), required=True),
     Probe("Unicode and punctuation", _calls(("card", {"text": "Zoë, 東京 🌊: <a> & {b} = [c];"}))),
     Probe("null", _calls(("gauge", {"flow": None})), twins=({}, {"flow": ""})),
     Probe("an empty string", _calls(("gauge", {"note": ""})), twins=({},)),
@@ -136,21 +138,16 @@ class Examiner:
     def fault(self, format: Format, *, built_in: bool = False) -> str:
         """The first probe that `format` misreads, in words. Empty if there is none.
 
-        A `built_in` format knows more of its family than one template shows. So it may repair all
-        but the usual probe, and may keep a label of plain words that histories put before an answer.
+        A `built_in` format is not fitted to one template's slips, so it may repair the other probes.
         """
-        labels = [text.strip() for text in self._layout.text_openers if not is_markup(text.strip())]
-        if not self._reading(_USUAL, format):
-            return _USUAL.subject
+        for probe in [_USUAL] if built_in else _PROBES:
+            if probe.required and not self._turn(probe, format):
+                return probe.subject
         for probe, reading in self._readings(format):
             repairs = set(reading.repairs) - probe.tolerated
-            right_text = reading.right_text
             if built_in and probe is not _USUAL:
                 repairs &= {"format-drift"}
-                right_text |= any(
-                    same_but_for_spacing(reading.text, label + probe.text) for label in labels
-                )
-            if repairs or not (reading.right_calls and right_text):
+            if repairs or not (reading.right_calls and reading.right_text):
                 return probe.subject
         return ""
 

@@ -71,7 +71,7 @@ def _switched(renderer: Renderer) -> ReasoningSpan | None:
     if len(added) == 1 and off[ends[1] :].strip():
         added.insert(0, _last(on))
     if len(added) == 2 and ends[0] and all(map(is_markup, added)):
-        return ReasoningSpan(*added)
+        return ReasoningSpan(added[0], added[1])
     return None
 
 

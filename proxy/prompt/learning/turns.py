@@ -10,7 +10,7 @@ from proxy.prompt.learning.markup import SLOTS, common_start, markers
 from proxy.prompt.probing import TOOLS, USER
 from proxy.prompt.quirks import Quirks
 from proxy.prompt.template import Template, TemplateLimitError
-from proxy.prompt.variables import render, simplified
+from proxy.prompt.variables import render
 from proxy.request import Message, PastCall
 from proxy.schema import type_of
 from proxy.tools import Tool
@@ -100,7 +100,7 @@ class Renderer:
         following: tuple[Message, ...],
         options: dict[str, Any],
     ) -> Turn | None:
-        tools = tuple(map(simplified, tools_of(message.calls)))
+        tools = tools_of(message.calls)
         whole = self._tail((*before, message, *following), tools, options) or ""
         whole = whole.partition(_NEXT)[0]
         words = [word for call in message.calls for word in (call.name, call.id)]
@@ -140,9 +140,11 @@ def tools_of(calls: tuple[PastCall, ...]) -> tuple[Tool, ...]:
 
 
 def _schema_of(value: Any) -> dict[str, Any]:
+    """With one type and a description everywhere, as the strictest templates need it."""
+    schema: dict[str, Any] = {"type": type_of(value), "description": "A value."}
     if isinstance(value, dict):
-        properties = {key: _schema_of(member) for key, member in value.items()}
-        return {"type": "object", "properties": properties, "required": list(value)}
+        schema["properties"] = {key: _schema_of(member) for key, member in value.items()}
+        schema |= {"required": list(value), "additionalProperties": {"type": "string"}}
     if isinstance(value, list):
-        return {"type": "array", "items": _schema_of(value[0] if value else "")}
-    return {"type": ["integer", "null"] if value is None else type_of(value)}
+        schema["items"] = _schema_of(value[0] if value else "")
+    return schema
