@@ -1,7 +1,7 @@
 """Families that do not exist: each a chat template, and what its model would write."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 
 from proxy.prompt.detection import detect
 from proxy.prompt.template import Template
@@ -56,13 +56,12 @@ class Family:
     output: str
     """The model's text for `CALLS`, written by hand."""
 
-    @property
-    @cache  # noqa: B019 - the families live as long as the tests
+    @cached_property
     def format(self):
         return detect(Template(self.source)).format
 
 
-_OBJECT = '{"name": "' + NAME + '", "arguments": ' + ARGUMENTS + "}"
+OBJECT = '{"name": "' + NAME + '", "arguments": ' + ARGUMENTS + "}"
 _OBJECTS = ('{"name": "find_bird", "arguments": ' + _JSON + "}", '{"name": "now", "arguments": {}}')
 _QUOTED = """{% macro quoted(v) %}{% if v is string %}¦¦{{ v }}¦¦{% elif v is mapping %}{{ '{' }}\
 {% for k, x in v.items() %}{{ k }}:{{ quoted(x) }}{{ ',' if not loop.last }}{% endfor %}}\
@@ -76,7 +75,7 @@ _TYPE = "{{ 'str' if v is string else 'num' if v is number else 'data' }}"
 
 FAMILIES = {
     "A, one for each marker": Family(
-        chat(f"[[call]]{_OBJECT}[[/call]]", between="\n", think=("[[mull]]", "[[/mull]]")),
+        chat(f"[[call]]{OBJECT}[[/call]]", between="\n", think=("[[mull]]", "[[/mull]]")),
         "[[call]]{}[[/call]]\n[[call]]{}[[/call]]".format(*_OBJECTS),
     ),
     "A, a list with other keys and ids": Family(
@@ -90,7 +89,7 @@ FAMILIES = {
         + '}, {"ref": "a2", "action": "now", "with": {}}]«/calls»',
     ),
     "A, one for each line": Family(
-        chat(_OBJECT + "\n", before="@@tools\n", after="@@end"),
+        chat(OBJECT + "\n", before="@@tools\n", after="@@end"),
         "@@tools\n{}\n{}\n@@end".format(*_OBJECTS),
     ),
     "A, the name as key": Family(
@@ -98,11 +97,11 @@ FAMILIES = {
         '<|act|>{"find_bird": ' + _JSON + '} ; {"now": {}}<|acted|>',
     ),
     "A, inside an envelope": Family(
-        chat('{"kind": "call", "body": ' + _OBJECT + "}", "<run>[", ",", "]</run>"),
+        chat('{"kind": "call", "body": ' + OBJECT + "}", "<run>[", ",", "]</run>"),
         '<run>[{{"kind": "call", "body": {}}},{{"kind": "call", "body": {}}}]</run>'.format(*_OBJECTS),
     ),
     "A, a known call with new reasoning": Family(
-        chat(f"<tool_call>\n{_OBJECT}\n</tool_call>", between="\n", think=("<muse>", "</muse>")),
+        chat(f"<tool_call>\n{OBJECT}\n</tool_call>", between="\n", think=("<muse>", "</muse>")),
         "<tool_call>\n{}\n</tool_call>\n<tool_call>\n{}\n</tool_call>".format(*_OBJECTS),
     ),
     "B, a sigil and a fence": Family(
@@ -159,8 +158,8 @@ FAMILIES = {
         f"<ops><!find_bird><~q>{_TEXT}</~q><~n>2</~n><!!><!now><!!></ops>",
     ),
     "C, typed": Family(
-        chat(f"⟦call {NAME}⟧" + each_argument("⟦arg {{ k }} as " + f"{_TYPE}⟧{RAW}⟦/arg⟧") + "⟦/call⟧"),
-        f"⟦call find_bird⟧⟦arg q as str⟧{_TEXT}⟦/arg⟧⟦arg n as num⟧2⟦/arg⟧⟦/call⟧⟦call now⟧⟦/call⟧",
+        chat(f"⟦call {NAME}⟧" + each_argument("⟦arg {{ k }}: " + f"{_TYPE}⟧{RAW}⟦/arg⟧") + "⟦/call⟧"),
+        f"⟦call find_bird⟧⟦arg q: str⟧{_TEXT}⟦/arg⟧⟦arg n: num⟧2⟦/arg⟧⟦/call⟧⟦call now⟧⟦/call⟧",
     ),
     "C, a flag for JSON": Family(
         chat(

@@ -40,6 +40,7 @@ _SIGIL_WORD = re.compile(
 _QUOTED = re.compile(rf"({_SYMBOL})\1{{0,2}}[^\n{_LONG}]{{1,80}}?({_SYMBOL})\2{{0,2}}")
 _WORD = re.compile(r"\w+")
 _RUN = re.compile(r"\s+|(.)\1*", re.DOTALL)
+_HEADING = re.compile(r" \w")
 _OPENS_DATA = re.compile(rf"""\s*[{{"{LISTS}{SLOT[Kind.NAME]}]""")
 
 
@@ -205,8 +206,9 @@ def _atom_at(text: str, at: int, *, after_data: bool) -> tuple[int, _Sort]:
     assert run
     if character.isspace():
         return run.end(), _Sort.SPACE
+    fence = len(run[0]) > 2 and not _HEADING.match(text, run.end())
     opens = character in "[{(" and _OPENS_DATA.match(text, run.end())
-    if opens or (after_data and character in "]}),;") or len(run[0]) > 2:
+    if opens or (after_data and character in "]}),;") or fence:
         return run.end(), _Sort.PUNCTUATION
     return run.end(), _Sort.OTHER
 

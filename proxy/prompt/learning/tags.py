@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from proxy.formats.rules import Kind
@@ -15,6 +16,8 @@ from proxy.prompt.learning.turns import UnlearnableError
 _KEY, _INNER_KEY, _WORD = "alpha_key", "inner_key", "redword"
 _SPECIAL = 'red <b> & "word"\nblue'
 _NUMBER = 7319
+_OTHER_TYPES = (0.25, [_NUMBER], {_INNER_KEY: _NUMBER}, False, None)
+_WORD_AFTER_KEY = re.compile(r'" *\w+ *"$')
 _LETTERS = re.compile(r"([^\W\d_]+)")
 _VALUE, _TYPE = SLOT[Kind.RAW_VALUE], SLOT[Kind.TYPE]
 
@@ -50,8 +53,7 @@ class ArgumentLearner:
             return {"argument": joined(self._checked(number.terms(Kind.JSON_VALUE)))}
         rules: Rules = {}
         if number != self._string:
-            other = self._with_type(number)
-            ways = [self._string_terms(other), other.terms(Kind.JSON_VALUE)]
+            ways = self._typed_ways(number)
         else:
             ways = [terms(self._usual)]
             if item := self._item_key():
@@ -74,16 +76,13 @@ class ArgumentLearner:
                 return _Form(before.removeprefix(self._head), after.removesuffix(self._tail))
         return None
 
-    def _with_type(self, number: _Form) -> _Form:
-        """The form of all values but strings, with TYPE for the word in which they differ."""
-        ours = _LETTERS.split(number.before + _VALUE + number.after)
-        for value in (0.25, [_NUMBER], {_INNER_KEY: _NUMBER}):
-            other = self._form(value, json.dumps(value), str(value)) or number
-            theirs = _LETTERS.split(other.before + _VALUE + other.after)
-            if other != number and len(ours) == len(theirs):
-                words = (a if a == b else _TYPE for a, b in zip(ours, theirs, strict=True))
-                return _Form(*"".join(words).split(_VALUE))
-        return number
+    def _typed_ways(self, number: _Form) -> list[list[str]]:
+        """A string's markers, and those of other values: with TYPE if it can be read, or listed."""
+        found = (self._form(value, json.dumps(value), str(value)) for value in _OTHER_TYPES)
+        forms = list(dict.fromkeys([number, *filter(None, found)]))
+        typed = next(filter(None, (_with_type(number, other) for other in forms[1:])), None)
+        forms = [typed] if typed else forms
+        return [self._string_terms(forms[0]), *(form.terms(Kind.JSON_VALUE) for form in forms)]
 
     def _string_terms(self, other: _Form) -> list[str]:
         """A string's markers, cut where the other values' TYPE begins, so that both begin alike."""
@@ -115,6 +114,19 @@ class ArgumentLearner:
 
     @staticmethod
     def _checked(way: list[str]) -> list[str]:
+        if any(_WORD_AFTER_KEY.match(term) for key, term in pairwise(way) if key == "KEY"):
+            raise UnlearnableError("a key ends at a plain word, which keys may hold too")
         if not json.loads(way[-1] if way[-1].startswith('"') else '""').strip():
             raise UnlearnableError("no marker ends an argument's value")
         return way
+
+
+def _with_type(one: _Form, other: _Form) -> _Form | None:
+    """Both forms as one, with TYPE for the word in which they differ between key and value."""
+    ours, theirs = _LETTERS.split(one.before), _LETTERS.split(other.before)
+    if one.after != other.after or len(ours) != len(theirs):
+        return None
+    before = "".join(a if a == b else _TYPE for a, b in zip(ours, theirs, strict=True))
+    marker = re.search(f"{SLOT[Kind.KEY]}([^{_TYPE}]*){_TYPE}", before)
+    readable = marker and before.count(_TYPE) == 1 and re.search(r"[^\w\s]", marker[1])
+    return _Form(before, one.after) if readable else None
