@@ -109,8 +109,8 @@ FAMILIES = {
         f"@@tool find_bird\n```json\n{_JSON}\n```\n@@tool now\n```json\n{{}}\n```",
     ),
     "B, an index": Family(
-        chat("<|fn|>{{ loop.index }}<|is|>" + f"{NAME}<|of|>{ARGUMENTS}<|nf|>", "<|go|>", "", "<|og|>"),
-        f"<|go|><|fn|>1<|is|>find_bird<|of|>{_JSON}<|nf|><|fn|>2<|is|>now<|of|>{{}}<|nf|><|og|>",
+        chat(f"<|fn|>{NAME}<|is|>" + "{{ loop.index }}" + f"<|of|>{ARGUMENTS}<|nf|>", "<|go|>", "", "<|og|>"),
+        f"<|go|><|fn|>find_bird<|is|>1<|of|>{_JSON}<|nf|><|fn|>now<|is|>2<|of|>{{}}<|nf|><|og|>",
     ),
     "B, an id": Family(
         chat('<use id="{{ c.id }}" tool="' + f'{NAME}">{ARGUMENTS}</use>'),
@@ -130,10 +130,10 @@ FAMILIES = {
     ),
     "C, framing newlines": Family(
         chat(
-            f"[[do {NAME}]]\n" + each_argument("[[set {{ k }}]]\n" + RAW + "\n[[/set]]\n") + "[[/do]]",
+            f"[[use {NAME}]]\n" + each_argument("[[set {{ k }}]]\n" + RAW + "\n[[/set]]\n") + "[[/use]]",
             between="\n",
         ),
-        f"[[do find_bird]]\n[[set q]]\n{_TEXT}\n[[/set]]\n[[set n]]\n2\n[[/set]]\n[[/do]]\n[[do now]]\n[[/do]]",
+        f"[[use find_bird]]\n[[set q]]\n{_TEXT}\n[[/set]]\n[[set n]]\n2\n[[/set]]\n[[/use]]\n[[use now]]\n[[/use]]",
     ),
     "C, known tags with other framing": Family(
         chat(
@@ -158,8 +158,8 @@ FAMILIES = {
         f"<ops><!find_bird><~q>{_TEXT}</~q><~n>2</~n><!!><!now><!!></ops>",
     ),
     "C, typed": Family(
-        chat(f"⟦call {NAME}⟧" + each_argument("⟦arg {{ k }}: " + f"{_TYPE}⟧{RAW}⟦/arg⟧") + "⟦/call⟧"),
-        f"⟦call find_bird⟧⟦arg q: str⟧{_TEXT}⟦/arg⟧⟦arg n: num⟧2⟦/arg⟧⟦/call⟧⟦call now⟧⟦/call⟧",
+        chat(f"[[call {NAME}]]" + each_argument("[[arg {{ k }}: " + f"{_TYPE}]]{RAW}[[/arg]]") + "[[/call]]"),
+        f"[[call find_bird]][[arg q: str]]{_TEXT}[[/arg]][[arg n: num]]2[[/arg]][[/call]][[call now]][[/call]]",
     ),
     "C, a flag for JSON": Family(
         chat(

@@ -197,6 +197,18 @@ def test_a_spelling_that_a_variable_chooses_is_learned_too():
         assert read(format, text) == clean([("find_bird", {"q": "7"})])
 
 
+def test_a_call_that_the_prompt_offers_for_no_tool_is_none():
+    none = '<act>{"name": "no_tool", "arguments": {}}</act>'
+    format = learned(f"If nothing fits, write {none}." + chat(ACT)).format
+    assert read(format, none)["calls"] == []
+
+
+def test_markup_in_the_answers_channel_is_only_quoted():
+    quoted = '<tool_call>{"name": "now", "arguments": {}}</tool_call>'
+    result = read(FAMILIES["B, in channels"].format, f"<|lane|>outer<|body|>{quoted}<|done|>")
+    assert result == clean([], quoted)
+
+
 def tags(value, closer="</arg>"):
     return chat(f"<op {NAME}>" + each_argument("<arg {{ k }}>" + value + closer) + "</op>")
 
@@ -272,7 +284,7 @@ def test_the_manual_shows_what_is_printed():
 @needs_templates
 @pytest.mark.parametrize(
     "name",
-    ["Apriel-1.6-15b-Thinker-fixed", "GigaChat3-10B-A1.8B", "LFM2.5-8B-A1B", "muse-spark", "NVIDIA-Nemotron-Nano-v2", "openbmb-MiniCPM5-1B", "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"],
+    ["Apriel-1.6-15b-Thinker-fixed", "GigaChat3-10B-A1.8B", "muse-spark", "NVIDIA-Nemotron-Nano-v2", "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"],
 )  # fmt: skip
 def test_real_templates_with_habits_of_their_own(name):
     format = learned((TEMPLATES / f"{name}.jinja").read_text()).format

@@ -26,6 +26,8 @@ _NAME, _KEY, _VALUE = SLOT[Kind.NAME], SLOT[Kind.KEY], SLOT[Kind.RAW_VALUE]
 _COUNTERS = SLOT[Kind.INDEX] + SLOT[Kind.ORDINAL]
 _CORE = _NAME + LISTS + _KEY + _VALUE + SLOT[Kind.END_KEY]
 _ID = re.compile(rf"[\w.:/#{_NAME}{_COUNTERS}-]*{_NAME}[\w.:/#{_COUNTERS}-]*")
+_NO_CALL = re.compile(r'"(no[_-]\w{1,30}|none)", ?"\w{1,30}": ?\{\}')
+"""A call object in a prompt, with which the model is told to say that no tool fits."""
 _EMPTY_LISTS = {
     SLOT[Kind.ARGUMENTS]: "{}",
     SLOT[Kind.QUOTED_ARGUMENTS]: "{}",
@@ -180,6 +182,8 @@ class CallLearner:
             self._rules["object"] = joined(members) or "NAME ARGUMENTS"
         if sketch.quote:
             self._rules["QUOTE"] = string(sketch.quote)
+        if shown := _NO_CALL.search(self._renderer.instructions().replace("\\", "")):
+            self._rules["NO_CALL"] = string(shown[1])
 
 
 def _align(markup: Markup, count: int) -> _Block:

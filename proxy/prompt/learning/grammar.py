@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from proxy.formats.rules import VALUES, Kind
+from proxy.formats.rules import VALUES, Kind, is_control
 from proxy.prompt.learning.layout import Layout
 from proxy.prompt.learning.markup import OBJECT, SLOT, Markup, is_markup
 from proxy.prompt.learning.turns import UnlearnableError
@@ -97,6 +97,9 @@ def grammar_file(calls: Rules, layout: Layout) -> str:
         openers, closers = map(_opener, layout.text_openers), map(string, layout.text_closers)
         rules["text"] = joined(either(openers), "TEXT", either(closers))
     rules["frame"] = " | ".join(map(string, layout.frames))
+    # In channels, call markup inside the answer's channel is only quoted.
+    if layout.text_openers and is_control(layout.text_openers[0]):
+        definitions["TO_USER"] = string(layout.text_openers[0].strip())
     rules |= definitions | {"STOP": " | ".join(map(string, layout.stops))}
     shared = [name for name, body in _SHARED.items() if rules.get(name) == body]
     lines = [f"{name}: {body}" for name, body in rules.items() if body and name not in shared]

@@ -17,6 +17,7 @@ from proxy.tools import Tool
 
 _MAX_SECONDS = 10.0
 _MAX_CHARACTERS = 8000
+_MAX_INSTRUCTIONS = 50_000
 _STAND_IN_EOS = "<|probe_eos|>"
 _NEXT = "probe-next"
 
@@ -58,11 +59,15 @@ class Renderer:
         return self.template.eos or _STAND_IN_EOS
 
     def prompt(self, options: dict[str, Any]) -> str:
-        return self._tail((USER,), TOOLS, options) or ""
+        return self._tail((USER,), TOOLS, options)
+
+    def instructions(self) -> str:
+        """A whole prompt with a tool in it."""
+        return self._render((USER,), TOOLS, {})[:_MAX_INSTRUCTIONS]
 
     def after_user(self) -> str:
         """What follows the user's text when no answer is asked for."""
-        return self._tail((USER,), TOOLS, {"add_generation_prompt": False}) or ""
+        return self._tail((USER,), TOOLS, {"add_generation_prompt": False})
 
     def turn(
         self,
@@ -101,12 +106,12 @@ class Renderer:
         options: dict[str, Any],
     ) -> Turn | None:
         tools = tools_of(message.calls)
-        whole = self._tail((*before, message, *following), tools, options) or ""
+        whole = self._tail((*before, message, *following), tools, options)
         whole = whole.partition(_NEXT)[0]
         words = [word for call in message.calls for word in (call.name, call.id)]
         if not any(word in whole for word in words or [message.content[-12:]]):
             return None
-        prompt = self._tail(before, tools, options | {"add_generation_prompt": True}) or ""
+        prompt = self._tail(before, tools, options | {"add_generation_prompt": True})
         words += [message.reasoning, message.content[:12], message.content[-12:]]
         head = whole[: min(whole.index(word) for word in words if word and word in whole)]
         shared, start = common_start(prompt, head)
@@ -118,19 +123,25 @@ class Renderer:
 
     def _tail(
         self, messages: tuple[Message, ...], tools: tuple[Tool, ...], options: dict[str, Any]
-    ) -> str | None:
+    ) -> str:
         """What the template writes after the user's question."""
+        text = self._render(messages, tools, options)
+        tail = text.rpartition(USER.content)[2][:_MAX_CHARACTERS]
+        return "" if any(slot in tail for slot in SLOTS) else tail
+
+    def _render(
+        self, messages: tuple[Message, ...], tools: tuple[Tool, ...], options: dict[str, Any]
+    ) -> str:
+        """Nothing, if the template refuses these messages."""
         if time.thread_time() > self.deadline:
             raise UnlearnableError(f"its probes take more than {_MAX_SECONDS:.0f} seconds")
         options = self.options | options | {"eos_token": self.eos}
         try:
-            text = render(self.template, messages, tools, self.format, self.quirks, options)
+            return render(self.template, messages, tools, self.format, self.quirks, options)
         except TemplateLimitError as error:
             raise UnlearnableError(str(error)) from None
         except TemplateError:
-            return None
-        tail = text.rpartition(USER.content)[2][:_MAX_CHARACTERS]
-        return None if any(slot in tail for slot in SLOTS) else tail
+            return ""
 
 
 def tools_of(calls: tuple[PastCall, ...]) -> tuple[Tool, ...]:
