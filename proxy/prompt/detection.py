@@ -50,8 +50,7 @@ def _by_calls(
     """By the calls that the template writes. `shown` is its prompt with a tool in it."""
     learner = Learner(template, quirks, load_format(TOOL_PROMPT_FORMAT), control_tokens)
     examiner, formats = learner.examiner, builtin_formats().values()
-    likely = (format for format in formats if _may_begin(format, examiner.usual_text(format)))
-    for _, format in _readers(examiner, likely, template.source):
+    for _, format in _readers(examiner, filter(examiner.may_fit, formats), template.source):
         if not examiner.fault(format, built_in=True):
             return Detection(format, _EXACTLY)
     for format in formats:
@@ -71,12 +70,6 @@ def _by_calls(
         "no built-in format reads the template's turns exactly; `formats --learn` prints this one"
     )
     return Detection(learned.format, reason)
-
-
-def _may_begin(format: Format, text: str) -> bool:
-    """Whether a format could read `text` with no repair. Trying one costs far more than this."""
-    start = format.automaton.start
-    return start.names_next or any(marker in text for marker in start.markers)
 
 
 def _readers(

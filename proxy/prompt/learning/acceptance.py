@@ -114,9 +114,15 @@ class Examiner:
         self._layout = layout
         self._turns: dict[tuple[str, str | None], Turn | None] = {}
 
-    def usual_text(self, format: Format) -> str:
-        turn = self._turn(_USUAL, format)
-        return turn.prompt[-40:] + turn.output if turn else ""
+    def may_fit(self, format: Format) -> bool:
+        """Whether `format` could begin to read the usual probe. Trying it costs far more."""
+        turn, start = self._turn(_USUAL, format), format.automaton.start
+        if not turn:
+            return False
+        if any(len(text) > 2 and text in turn.prompt + turn.output for text in start.markers):
+            return True
+        firsts = [*start.markers, *["{"] * bool(start.object), *[CALLS[0].name] * bool(start.slots)]
+        return self._layout.block(turn.output).lstrip().startswith(tuple(firsts))
 
     def read_usual(self, format: Format) -> Reading | None:
         return self._reading(_USUAL, format)
