@@ -219,6 +219,7 @@ def tags(value, closer="</arg>"):
         (FALLBACK, "it writes no calls"),
         (chat(f"<op>{ARGUMENTS}</op>"), "does not write the name"),
         (tags(RAW, "\n"), "no marker ends an argument's value"),
+        (tags(RAW, ";"), "a value ends at punctuation"),
         (tags("{{ v | e if v is string else v | tojson }}"), "Unicode and punctuation"),
         (tags("{{ v | replace('\\\\', '/') if v is string else v | tojson }}"), "backslashes"),
         (tags("{{ v | join(',') if v is sequence and v is not string else v }}"), "containers"),

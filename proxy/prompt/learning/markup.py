@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, product
 
 from proxy.formats.rules import ARGUMENT_LISTS, VALUES, Kind
 
@@ -23,22 +23,24 @@ LISTS = "".join(SLOT[kind] for kind in ARGUMENT_LISTS) + OBJECT
 """The slots that hold all of a call's arguments."""
 _LONG = LISTS + "".join(SLOT[kind] for kind in VALUES)
 
-_SYMBOL = rf"[^\x00-\x7f\w\s{SLOTS}]"
+_LETTER = r"[\w\u2581]"  # the second is SentencePiece's underscore
+_SYMBOL = rf"[^\x00-\x7f\w\u2581\s{SLOTS}]"
 _TAG = re.compile(
     rf"""<(?:<{{2}}[^<>\n{_LONG}]{{1,80}}>{{2}}|<[^<>\n{_LONG}]{{1,80}}>|[^<>\n{_LONG}]{{1,80}})>
     | \[\[[^\[\]\n{_LONG}]{{1,80}}\]\] | \[[^\[\]<>{{}}\n{_LONG}]{{1,80}}\] | \[<[^\[\]\s{SLOTS}]+>\]
     | \{{\{{[^{{}}"\n{_LONG}]{{1,80}}\}}\}} | \{{[^{{}}"\n{_LONG}]{{1,80}}\}}
     | \(\([^()\n{_LONG}]{{1,80}}\)\) | \([^()\n{_LONG}]{{1,80}}\)
-    | (?P<fence>(?P<sigil>[@#$%&*+=~^|!:]|{_SYMBOL})(?P=sigil){{0,5}})
-      /?\w[\w/-]{{0,40}} (?P=fence)(?!\w)
     """,
     re.VERBOSE,
 )
+_FENCED = re.compile(rf"(([@#$%&*+=~^|!:]|{_SYMBOL})\2{{0,5}})/?(?:{_LETTER}|-){{1,60}}\1")
 _SIGIL_WORD = re.compile(
-    rf"(?:(?P<twice>[%&*+=~^|!:`])(?P=twice)+|(?P<once>[@#$\\]|{_SYMBOL})(?P=once)*)/?\w+"
+    rf"(?:(?P<twice>[%&*+=~^|!:`])(?P=twice)+|(?P<once>[@#$\\]|{_SYMBOL})(?P=once)*)/?{_LETTER}+"
 )
 _QUOTED = re.compile(rf"({_SYMBOL})\1{{0,2}}[^\n{_LONG}]{{1,80}}?({_SYMBOL})\2{{0,2}}")
-_WORD = re.compile(r"\w+")
+_PAIRS = {("Ps", "Pe"), ("Pi", "Pf"), ("Pf", "Pi"), *product(("So", "Sm"), repeat=2)}
+"""The Unicode categories of an opening and a closing bracket, quotation mark or symbol."""
+_WORD = re.compile(f"{_LETTER}+")
 _RUN = re.compile(r"\s+|(.)\1*", re.DOTALL)
 _HEADING = re.compile(r" \w")
 _OPENS_DATA = re.compile(rf"""\s*[{{"{LISTS}{SLOT[Kind.NAME]}]""")
@@ -195,7 +197,7 @@ def _atom_at(text: str, at: int, *, after_data: bool) -> tuple[int, _Sort]:
     character = text[at]
     if character in SLOTS:
         return at + 1, _Sort.OTHER
-    if tag := _TAG.match(text, at) or _in_brackets(text, at):
+    if tag := _TAG.match(text, at) or _between_sigils(text, at) or _in_brackets(text, at):
         label = _WORD.match(text, tag.end())
         return (label.end(), _Sort.LABELLED_TAG) if label else (tag.end(), _Sort.TAG)
     if sigil := _SIGIL_WORD.match(text, at):
@@ -213,13 +215,18 @@ def _atom_at(text: str, at: int, *, after_data: bool) -> tuple[int, _Sort]:
     return run.end(), _Sort.OTHER
 
 
+def _between_sigils(text: str, at: int) -> re.Match[str] | None:
+    """A tag such as `@@call@@`, if the text shows that these sigils also close tags."""
+    found = _FENCED.match(text, at)
+    return found if found and re.search(rf"\w{re.escape(found[1])}(?!\w)", text) else None
+
+
 def _in_brackets(text: str, at: int) -> re.Match[str] | None:
     """A tag between brackets or symbols from beyond ASCII, such as `«call»`."""
     found = _QUOTED.match(text, at)
     if not found or found[1] == found[2]:
         return None
-    paired = [unicodedata.category(found[n]) in ("Ps", "Pi", "Pe", "Pf") for n in (1, 2)]
-    return found if paired[0] == paired[1] else None
+    return found if tuple(map(unicodedata.category, found.groups())) in _PAIRS else None
 
 
 def _cut_between(left: _Sort, right: _Sort) -> Cut:

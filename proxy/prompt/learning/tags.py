@@ -18,8 +18,12 @@ _SPECIAL = 'red <b> & "word"\nblue'
 _NUMBER = 7319
 _OTHER_TYPES = (0.25, [_NUMBER], {_INNER_KEY: _NUMBER}, False, None)
 _WORD_AFTER_KEY = re.compile(r'" *\w+ *"$')
+_PUNCTUATION = re.compile(r'"(?: |\\n)*(?:[!#-\[\]-~]|\\["\\]){1,2}(?: |\\n)*"')
+"""A grammar's string of one or two ASCII characters, and whitespace."""
 _LETTERS = re.compile(r"([^\W\d_]+)")
 _VALUE, _TYPE = SLOT[Kind.RAW_VALUE], SLOT[Kind.TYPE]
+_BOUNDED_TYPE = re.compile(rf"(?s){SLOT[Kind.KEY]}.*[^\w\s].*{_TYPE}[^\w\[\]|, ]")
+"""Punctuation parts it from the key, and what follows it cannot be part of a type's name."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +122,9 @@ class ArgumentLearner:
             raise UnlearnableError("a key ends at a plain word, which keys may hold too")
         if not json.loads(way[-1] if way[-1].startswith('"') else '""').strip():
             raise UnlearnableError("no marker ends an argument's value")
+        for value, term in pairwise(way):
+            if value in ("RAW_VALUE", "STRING_VALUE") and _PUNCTUATION.fullmatch(term):
+                raise UnlearnableError("a value ends at punctuation, which values may hold too")
         return way
 
 
@@ -127,6 +134,5 @@ def _with_type(one: _Form, other: _Form) -> _Form | None:
     if one.after != other.after or len(ours) != len(theirs):
         return None
     before = "".join(a if a == b else _TYPE for a, b in zip(ours, theirs, strict=True))
-    marker = re.search(f"{SLOT[Kind.KEY]}([^{_TYPE}]*){_TYPE}", before)
-    readable = marker and before.count(_TYPE) == 1 and re.search(r"[^\w\s]", marker[1])
+    readable = before.count(_TYPE) == 1 and _BOUNDED_TYPE.search(before)
     return _Form(before, one.after) if readable else None
