@@ -181,6 +181,11 @@ def test_a_template_that_takes_one_call_and_expects_its_arguments_as_text():
     assert 'start: call\ncall: "<fn " NAME ">" ARGUMENTS "</fn>"\n' in learned(chat(call)).source
 
 
+def test_a_key_may_be_the_name_of_its_tag():
+    call = f"<op {NAME}>" + each_argument("<{{ k }}>" + RAW + "</{{ k }}>") + "</op>"
+    assert 'argument: "<" KEY ">" RAW_VALUE "</" END_KEY ">"\n' in learned(chat(call)).source
+
+
 def test_a_name_and_a_counter_are_the_id_that_results_repeat():
     source = learned(chat("<|c|>fn." + NAME + ":{{ loop.index0 }}<|a|>" + ARGUMENTS)).source
     assert 'id: "fn." NAME ":" INDEX\n' in source
@@ -285,7 +290,7 @@ def test_the_manual_shows_what_is_printed():
 @needs_templates
 @pytest.mark.parametrize(
     "name",
-    ["Apriel-1.6-15b-Thinker-fixed", "GigaChat3-10B-A1.8B", "muse-spark", "NVIDIA-Nemotron-Nano-v2", "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"],
+    ["Apriel-1.6-15b-Thinker-fixed", "GigaChat3-10B-A1.8B", "thinkingmachines-Inkling-2-Small", "NVIDIA-Nemotron-Nano-v2", "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"],
 )  # fmt: skip
 def test_real_templates_with_habits_of_their_own(name):
     format = learned((TEMPLATES / f"{name}.jinja").read_text()).format

@@ -60,7 +60,7 @@ def learn_layout(renderer: Renderer, control_tokens: Collection[str]) -> Layout:
     before, _, after = answer.output.partition(ANSWER)
     if (opener := layout.without_opening(before)).strip():
         layout = replace(layout, text_openers=(opener,))
-    layout = _after_reasoning(layout, call)
+    layout = _after_reasoning(_without_shared_start(layout), call)
     layout = _after_text(layout, renderer, after, call)
     layout = _before_calls(layout, renderer, call)
     # Only a token can stop the model, so any other ending must be kept out of the answer.
@@ -72,6 +72,19 @@ def _with_frames(layout: Layout, frames: Iterable[str]) -> Layout:
     return replace(
         layout, frames=tuple(dict.fromkeys([*layout.frames, *filter(is_markup, frames)]))
     )
+
+
+def _without_shared_start(layout: Layout) -> Layout:
+    """A marker that begins both reasoning and text begins every message, so it is a frame."""
+    if not (layout.reasoning and layout.text_openers):
+        return layout
+    openers = (layout.reasoning.opener, layout.text_openers[0])
+    thinks, speaks = map(markers, openers)
+    if min(len(thinks), len(speaks)) < 2 or thinks[0] != speaks[0] or not is_markup(thinks[0]):
+        return layout
+    opener, text_opener = (text.partition(thinks[0])[2] for text in openers)
+    span = replace(layout.reasoning, opener=opener)
+    return _with_frames(replace(layout, reasoning=span, text_openers=(text_opener,)), thinks[:1])
 
 
 def _call_opener(layout: Layout, call: Turn) -> str:

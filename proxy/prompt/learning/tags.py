@@ -122,9 +122,8 @@ class ArgumentLearner:
             raise UnlearnableError("a key ends at a plain word, which keys may hold too")
         if not json.loads(way[-1] if way[-1].startswith('"') else '""').strip():
             raise UnlearnableError("no marker ends an argument's value")
-        for value, term in pairwise(way):
-            if value in ("RAW_VALUE", "STRING_VALUE") and _PUNCTUATION.fullmatch(term):
-                raise UnlearnableError("a value ends at punctuation, which values may hold too")
+        if way[-2] in ("RAW_VALUE", "STRING_VALUE") and _PUNCTUATION.fullmatch(way[-1]):
+            raise UnlearnableError("a value ends at punctuation, which values may hold too")
         return way
 
 
