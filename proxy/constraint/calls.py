@@ -8,6 +8,7 @@ from proxy.constraint.tags import Tags, marker
 from proxy.constraint.values import Spelling, Values
 from proxy.formats import Format
 from proxy.formats.rules import (
+    ARGUMENT_LISTS,
     CallObject,
     Choice,
     Kind,
@@ -95,6 +96,8 @@ class Calls:
                 kept = [o for o in options if not needed or format.contains(o, "call")]
                 if filling and any(format.contains(option, "argument") for option in options):
                     kept = [o for o in kept if not isinstance(o, Sequence) or o.items]
+                if filling and filling.tool.schema.requires_keys:
+                    kept = [o for o in kept if self._holds_arguments(o)] or kept
                 ways = [way for o in kept if (way := self._write(o, filling, needed=needed))]
                 return one_of(ways) if ways else None
             case Repeat() | Rule("argument") if filling and format.contains(node, "argument"):
@@ -122,6 +125,11 @@ class Calls:
             case Slot(kind):
                 return self._slot(kind, filling, spaced=True)
         return None
+
+    def _holds_arguments(self, node: Node) -> bool:
+        parts = self._format.nodes(node)
+        kinds = self._format.kinds(node) & {*ARGUMENT_LISTS, Kind.KEY, Kind.CODE}
+        return bool(kinds) or any(isinstance(part, CallObject) for part in parts)
 
     def _sequence(
         self, items: tuple[Node, ...], filling: _Filling | None, *, needed: bool
@@ -152,7 +160,7 @@ class Calls:
             names = one_of(map(quoted, filling.names if filling else self._names))
             return lark.terminal(f"{space} {names}" if spaced else names)
         if kind in _WORDS:
-            return lark.terminal(_WORDS[kind])
+            return lark.terminal(f"{space} {_WORDS[kind]}" if spaced else _WORDS[kind])
         if filling is None:
             return None
         tool, values = filling.tool, filling.values

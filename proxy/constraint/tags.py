@@ -30,7 +30,7 @@ _LITERAL = Spelling(python=True)
 
 def marker(lark: Lark, text: str) -> str:
     """A marker with the whitespace before it, unless it clings to the word that it ends."""
-    clings = text[0] in '>":.' and not text.startswith(">>")
+    clings = text[0] in '>":.' and not text.startswith((">>", "::"))
     return lark.terminal(lark.marker(text) if clings else f"{lark.space}? {lark.marker(text)}")
 
 
@@ -135,9 +135,9 @@ class Tags:
         strings = [option for kind, option in found if kind == "string"]
         ends = sorted({*self._format.tags, *closers})
         texts = [self._text(o, path, ends) for o in strings if slot.kind is not Kind.JSON_VALUE]
-        others = tuple(
-            kind for kind in TYPES if kind != "string" and any(kind == k for k, _ in found)
-        )
+        all_json = not self._format.kinds(Rule("argument")) & {Kind.RAW_VALUE, Kind.STRING_VALUE}
+        kinds = {kind for kind, _ in found if all_json or kind != "string"}
+        others = tuple(kind for kind in TYPES if kind in kinds)
         if slot.kind is not Kind.STRING_VALUE and any("enum" not in o for o in strings if texts):
             # A number or null begins as such a string could, and the lexer cannot try both.
             if {"array", "object"} & set(others) and None not in texts:

@@ -28,6 +28,9 @@ from proxy.formats.rules import (
 END_OF_CALL = "end of call"
 """The note on the way out of the rule `call`. Every other note is the name of a repair."""
 
+LABELS = (Kind.ID, Kind.INDEX, Kind.ORDINAL)
+"""The slots that may stand before a call's name, and say nothing of its tool."""
+
 _Rest = tuple[Node | str, ...]
 _Leaf = Marker | Slot | CallObject
 _Way = tuple[_Leaf | None, _Rest, frozenset[str]]
@@ -117,7 +120,7 @@ class State:
 
     @cached_property
     def leads_to_name(self) -> bool:
-        return any(state.names_next for _, state in self.reachable((Kind.ID,)))
+        return any(state.names_next for _, state in self.reachable(LABELS))
 
     def reachable(self, kinds: tuple[Kind, ...] = ()) -> Iterator[tuple[Path, "State"]]:
         """This state and those behind markers and the given slots, nearest first."""
@@ -153,7 +156,7 @@ class Automaton:
         """The tags that stand before a call's name."""
         return frozenset(
             text
-            for _, state in self.start.reachable((Kind.ID, Kind.RECIPIENT))
+            for _, state in self.start.reachable((*LABELS, Kind.RECIPIENT))
             for text, edge in state.markers.items()
             if is_tag(text) and edge.target.leads_to_name and not edge.target.accepting
             if state is self.start or not state.accepting

@@ -109,7 +109,8 @@ Node = Marker | Space | Slot | CallObject | Rule | Sequence | Choice | Repeat | 
 
 _SYMBOL = r"(?:[^\x00-\x7f\w\s]|[@#$%~^]{2})"
 _TAG = re.compile(
-    rf"<[^\s<>]{{2}}|\[/?[A-Za-z_]{{3}}|{_SYMBOL}/?[A-Za-z]{{2}}|[A-Za-z]{{2}}{_SYMBOL}"
+    rf"<[^\s<>]{{2}}|<\w>|\[/?[A-Za-z_]{{3}}|{_SYMBOL}/?\w|[A-Za-z]{{2}}{_SYMBOL}"
+    r"|^(?:[\[({:!*+=|&-]{2,}|\{%) ?/?[A-Za-z]"
 )
 
 

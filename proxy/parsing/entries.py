@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from proxy.formats import Format, builtin_formats, drift_format
-from proxy.formats.automaton import State
+from proxy.formats.automaton import LABELS, State
 from proxy.formats.rules import CallObject, Kind, Marker, is_control, is_tag
 from proxy.parsing.near_misses import stem
 
@@ -25,7 +25,8 @@ class Entry:
 
 def is_prose(marker: str) -> bool:
     """Whether a marker that is no tag still says "call", which JSON's punctuation does not."""
-    return not is_tag(marker) and len(marker) > 2 and marker[0] != "`"
+    is_usual_fence = marker.startswith("`") and marker.strip("`") in ("", "json", "python")
+    return not is_tag(marker) and len(marker) > 2 and not is_usual_fence
 
 
 class Entries:
@@ -62,7 +63,7 @@ class Entries:
         self.closers = frozenset().union(*(format.automaton.closers for format in formats))
 
     def _add(self, format: Format, *, own: bool) -> None:
-        for path, state in format.automaton.start.reachable((Kind.RECIPIENT, Kind.ID)):
+        for path, state in format.automaton.start.reachable((Kind.RECIPIENT, *LABELS)):
             if any(edge.target.accepting for edge in path):
                 continue
             lost = "".join(edge.leaf.text for edge in path if isinstance(edge.leaf, Marker))

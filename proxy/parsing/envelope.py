@@ -125,7 +125,9 @@ class ObjectReader:
         if call is None:
             raise Unreadable
         end = self._source.position
-        if self._early:
+        kinds = [member.value for member in self._shape.members]
+        named_last = Kind.NAME in kinds[kinds.index(Kind.ARGUMENTS) :]
+        if self._early and not named_last:
             call.note("argument-envelope")
         for key, position in self._early:
             self._source.seek(position)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from proxy.parsing.source import markers
 from proxy.tools import Tool
 
-NAME = re.compile(r"""[^\s<>"'`(){}\[\],;=|]*""")
+NAME = re.compile(r"[\w!#&*+./:?\\-]*")
 
 _PREFIX = re.compile(r"(?i)^(?:functions?|tools?)[_-]?")
 _NAMESPACE = re.compile(r"[.:/]|__")

@@ -120,6 +120,18 @@ FAMILIES = {
         chat(f"«call»{NAME}" + "{% if f.arguments %}«args»" + ARGUMENTS + "{% endif %}«/call»"),
         f"«call»find_bird«args»{_JSON}«/call»«call»now«/call»",
     ),
+    "A, the arguments first, in a fence": Family(
+        chat('```act\n{"args": ' + ARGUMENTS + ', "fn": "' + NAME + '"}\n```', between="\n"),
+        '```act\n{"args": ' + _JSON + ', "fn": "find_bird"}\n```\n```act\n{"args": {}, "fn": "now"}\n```',
+    ),
+    "B, a number before the name": Family(
+        chat("{{ loop.index }}. " + f"{NAME} {ARGUMENTS}", "<plan>\n", "\n", "\n</plan>"),
+        f"<plan>\n1. find_bird {_JSON}\n2. now {{}}\n</plan>",
+    ),
+    "C, short and odd markers": Family(
+        chat(f"::call {NAME}⟧" + each_argument("<k>{{ k }}【值】" + RAW + "((/v))") + "⟦/call⟧", between="\n"),
+        f"::call find_bird⟧<k>q【值】{_TEXT}((/v))<k>n【值】2((/v))⟦/call⟧\n::call now⟧⟦/call⟧",
+    ),
     "B, in channels": Family(
         chat(
             f"<|lane|>tool:{NAME}<|body|>{ARGUMENTS}<|done|>",
