@@ -170,7 +170,7 @@ class CallFinder:
             if is_message and (yield from source.match(headers)):
                 found.repairs.append(Repair("call-in-reasoning", "the reasoning lacked its closer"))
                 return (yield from self._deliver(found))
-            if (yield from self._nothing_follows()) and source.ended == "stop":
+            if (yield from self._nothing_follows(found)) and source.ended == "stop":
                 found.repairs.append(Repair("call-in-reasoning", "the turn ended on this call"))
                 return (yield from self._deliver(found))
         self._delivery.in_reasoning, self.closed_at = False, 0
@@ -325,17 +325,19 @@ class CallFinder:
             found.repairs += more.repairs
 
     def _turn_ends(self, found: Found) -> Reading[bool]:
-        if not (yield from self._nothing_follows()):
+        if not (yield from self._nothing_follows(found)):
             return False
         return self._source.ended == "stop" or found.blocks[0].entry.own
 
-    def _nothing_follows(self) -> Reading[bool]:
+    def _nothing_follows(self, found: Found) -> Reading[bool]:
         """Pass whitespace, frames and stop markers, and say whether the turn ends there."""
         source = self._source
         while (yield from source.run(SPACE)):
             if not (marker := (yield from source.match(self._idle))):
                 return False
             source.skip(marker)
+            if marker in self._format.stops:
+                found.repairs.append(Repair("stray-tag", f"dropped {marker!r}"))
         return True
 
     def _attempt(

@@ -1,5 +1,6 @@
 """Finding a template's quirks: render small conversations, and see which of their words show."""
 
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -7,6 +8,7 @@ from typing import Any
 
 from proxy.errors import TemplateError
 from proxy.formats import Format
+from proxy.formats.rules import CallObject, Kind, Rule
 from proxy.prompt.quirks import Quirks
 from proxy.prompt.template import Template, TemplateLimitError
 from proxy.prompt.variables import render
@@ -98,6 +100,7 @@ class _Prober:
             *([written] if has_role else []),
             written | {"native_results": False},
         )
+        self._mend_written_calls(shown)
         as_user = (USER, _CALLING, Message("user", RESULTS[0].content))
         if self._render(_ROUND, {}) == self._render(as_user, {}):
             # The model would take the result for something that the user said.
@@ -106,6 +109,17 @@ class _Prober:
         self._flag("parallel_calls", both, ["probe-first", "probe-second", *_texts(*RESULTS)])
         self._reasoning(shown)
         self._text_with_calls(shown)
+
+    def _mend_written_calls(self, shown: list[str]) -> None:
+        """A template that writes past calls wrongly would teach the model to write them so."""
+        text, arguments = self._render(_ROUND, {}) or "", CALLS[0].arguments
+        if repr(arguments) in text:
+            self._settle_first(_ROUND, [json.dumps(arguments)], {"arguments_as_text": True})
+        has_object = any(isinstance(node, CallObject) for node in self._format.nodes(Rule("call")))
+        if Kind.PYTHON_ARGUMENTS in self._format.kinds(Rule("call")) and not has_object:
+            keywords = ",".join(f"{key}={value!r}" for key, value in arguments.items())
+            if keywords not in "".join(text.replace('"', "'").split()):
+                self._settle_first(_ROUND, shown, {"native_calls": False})
 
     def _text_with_calls(self, shown: list[str]) -> None:
         """Find how to pass a call's text so that it comes before the result, and the turn goes on."""

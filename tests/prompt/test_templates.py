@@ -12,6 +12,9 @@ from proxy.api.chat_request import ChatBody
 from proxy.formats import load_format
 from proxy.prompt.builder import PromptBuilder
 from proxy.prompt.detection import detect
+from proxy.prompt.template import Template
+from proxy.request import Message, PastCall, Request
+from proxy.tools import read_tools
 from proxy.vocabulary import Markup
 from tests.prompt.schemas import KINDS, declared, hidden_words
 from tests.support import CASES, FAMILIES, FIND, NOW, each_template, needs_templates, template, tool
@@ -243,3 +246,36 @@ turns = st.sampled_from(
 @given(st.sampled_from(list(FAMILIES) or [None]), st.lists(turns, min_size=1, max_size=7))
 def test_any_order_of_messages_renders(name, messages):
     assert "find_bird" in build(name, messages).text
+
+
+@pytest.mark.parametrize(
+    ("format", "call", "written"),
+    [
+        (
+            "pythonic",
+            "[{{ c.name }}({% for k, v in c.arguments.items() %}{{ k }}={{ v }}, {% endfor %})]",
+            '[find_bird(q="tern", n=2)]',
+        ),
+        (
+            "hermes",
+            '<tool_call>{"name": "{{ c.name }}", "arguments": {{ c.arguments }}}</tool_call>',
+            '"arguments": {"q": "tern", "n": 2}}',
+        ),
+    ],
+)
+def test_a_past_call_is_shown_rightly_where_the_template_would_misspell_it(format, call, written):
+    source = (
+        "{{ tools | tojson }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
+        "{% for call in m.tool_calls or [] %}{% set c = call.function %}" + call + "{% endfor %}"
+        "{% endfor %}"
+    )
+    past = PastCall("call_1", "find_bird", {"q": "tern", "n": 2})
+    messages = (
+        Message("user", "Look."),
+        Message("assistant", calls=(past,)),
+        Message("tool", "Seen.", call_id=past.id),
+    )
+    prompt = PromptBuilder(Template(source), load_format(format)).build(
+        Request(messages, read_tools([FIND]))
+    )
+    assert written in prompt.text
