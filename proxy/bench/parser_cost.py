@@ -1,6 +1,8 @@
 """What a parser costs for each chunk as its input grows, in yardsticks timed in the same run."""
 
+import gc
 import json
+import statistics
 import time
 import timeit
 import tracemalloc
@@ -29,7 +31,8 @@ _SOURCE = '''def tide(hour):
 _SAVE = Tool("save", "", {"type": "object", "properties": {"text": {"type": "string"}}})
 _NOTE = (
     "Cost is CPU time for each 4-character chunk. A yardstick is one json.dumps of a streamed chunk, "
-    "timed just before. Up to 10 KB it is the best of five, which one pause would otherwise swamp. "
+    "timed before each run. Up to 100 KB it is the median of five runs, since one pause would "
+    "swamp a single one. The garbage collector is on, but does not scan the benchmark's own data. "
     "A size is skipped where it would take over half a minute."
 )
 
@@ -54,12 +57,17 @@ def _costs(adapter: Adapter, format: Format, output: Callable[[int], str]) -> di
     costs: dict[float, float] = {}
     for size in _KILOBYTES:
         case = Case("cost", format, (_SAVE,), output(size * 1000))
-        chunks, yardstick = _chunks(case), _yardstick()
-        outcomes = [adapter.parse(case, chunks) for _ in range(5 if size <= 10 else 1)]
-        seconds = min((o.seconds for o in outcomes if o and not o.error), default=0)
-        if not seconds:
+        chunks = _chunks(case)
+        gc.freeze()
+        runs = [(_yardstick(), adapter.parse(case, chunks)) for _ in range(5 if size <= 100 else 1)]
+        gc.unfreeze()
+        timed = [(o.seconds, yardstick) for yardstick, o in runs if o and o.seconds and not o.error]
+        if not timed:
             break
-        costs[size] = seconds / len(chunks) / yardstick
+        costs[size] = statistics.median(taken / yardstick for taken, yardstick in timed) / len(
+            chunks
+        )
+        seconds = min(timed)[0]
         growth = max(1, costs[size] / costs.get(size // 10, costs[size]))
         if seconds * 10 * growth > _LONGEST_SECONDS:
             break

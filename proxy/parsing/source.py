@@ -30,22 +30,28 @@ class Markers:
 
     def __init__(self, texts: frozenset[str]) -> None:
         self.texts = texts
+        self.longest = max(map(len, texts), default=1)
         self.prefixes = frozenset(text[:end] for text in texts for end in range(1, len(text)))
-        self.trie: dict[str, Any] = {}
-        for text in sorted(texts):
-            node = self.trie
-            for character in text:
-                node = node.setdefault(character, {})
-            node[""] = {}
 
     # Compiling takes milliseconds, and only the few sets that are searched for need it.
     @cached_property
     def whole(self) -> re.Pattern[str]:
-        return re.compile(_pattern(self.trie, "") or "(?!)")
+        return re.compile(_pattern(_trie(self.texts), "") or "(?!)")
 
     @cached_property
     def begun(self) -> re.Pattern[str]:
-        return re.compile(_pattern(self.trie, r"\Z", root=True) or "(?!)")
+        return re.compile(_pattern(_trie(self.texts), r"\Z", root=True) or "(?!)")
+
+
+def _trie(texts: frozenset[str]) -> dict[str, Any]:
+    """It is not kept, since its many small nodes would slow every garbage collection."""
+    trie: dict[str, Any] = {}
+    for text in sorted(texts):
+        node = trie
+        for character in text:
+            node = node.setdefault(character, {})
+        node[""] = {}
+    return trie
 
 
 def _pattern(node: dict[str, Any], cut: str, *, root: bool = False) -> str:
@@ -60,7 +66,12 @@ _cached = lru_cache(maxsize=4096)(Markers)
 
 
 def markers(*groups: Iterable[str]) -> Markers:
-    return _cached(frozenset(text for group in groups for text in group if text))
+    return _union(*map(frozenset, groups))
+
+
+@lru_cache(maxsize=4096)
+def _union(*groups: frozenset[str]) -> Markers:
+    return _cached(frozenset[str]().union(*groups) - {""})
 
 
 class Source:
@@ -151,17 +162,16 @@ class Source:
 
     def match(self, wanted: Markers) -> Reading[str]:
         """The longest of `wanted` at the cursor, which stays where it is."""
-        node, walked, longest = wanted.trie, 0, 0
+        begun = longest = ""
         while True:
-            text, at = self.text, self.at
-            while at + walked < len(text):
-                if (child := node.get(text[at + walked])) is None:
-                    return text[at : at + longest]
-                node, walked = child, walked + 1
-                if "" in node:
-                    longest = walked
-            if self.ended or (len(node) == 1 and "" in node):
-                return text[at : at + longest]
+            for character in self.text[self.at + len(begun) : self.at + wanted.longest]:
+                begun += character
+                if begun in wanted.texts:
+                    longest = begun
+                if begun not in wanted.prefixes:
+                    return longest
+            if self.ended:
+                return longest
             yield
 
     def find(self, wanted: Markers, sink: Sink | None = None) -> Reading[str]:
