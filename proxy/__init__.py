@@ -1,7 +1,7 @@
 """Tool calls from a local model's raw text. Only the names exported here are a public API."""
 
-from proxy.errors import ProxyError
-from proxy.events import ArgumentsDelta, CallStart, Event, Reasoning, Repair, Text, ToolCall
+from proxy.core.errors import ProxyError
+from proxy.core.events import ArgumentsDelta, CallStart, Event, Reasoning, Repair, Text, ToolCall
 from proxy.parsing.parser import Parser
 
 __all__ = [

@@ -5,8 +5,8 @@ import shutil
 import subprocess
 import time
 
-from proxy.bench.workloads import short_calls
-from proxy.client import Client
+from proxy.bench.speed.workloads import short_calls
+from proxy.support.client import Client
 
 
 def healthy() -> bool:

@@ -16,17 +16,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from proxy.bench.adapters import OwnParser
-from proxy.bench.judging import faults
-from proxy.cases import Case
+from proxy.bench.parsers.adapters import OwnParser
+from proxy.bench.parsers.judging import faults
+from proxy.cases.case import Case
+from proxy.core.tools import read_tools
+from proxy.core.vocabulary import any_of
 from proxy.formats import Format, builtin_formats
 from proxy.formats.rules import Marker, Rule
 from proxy.parsing.entries import entries_of
 from proxy.prompt.detection import learn
 from proxy.prompt.learning import UnlearnableError
 from proxy.prompt.template import Template
-from proxy.tools import read_tools
-from proxy.vocabulary import any_of
 
 Json = dict[str, Any]
 Rename = Callable[[str], str]

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 .venv/bin/python - <<'END'
 import sys
 
-from proxy.errors import ModelError
+from proxy.core.errors import ModelError
 
 try:
     from proxy.drivers.llama.binding import find_gpus

@@ -20,9 +20,9 @@ for source in "$work"/*.whl "git+file://$checkout"; do
 import subprocess, sys
 import httpx
 import proxy
-from proxy.bench.workloads import short_calls
-from proxy.child import serving
-from proxy.client import Client
+from proxy.bench.speed.workloads import short_calls
+from proxy.support.child import serving
+from proxy.support.client import Client
 
 assert proxy.__file__.startswith(sys.prefix), proxy.__file__
 with serving("tiny.gguf", "--cache-dir", ".") as server:

@@ -8,10 +8,10 @@ import time
 
 import psutil
 
-from proxy.child import serving
-from tests.drivers.mock_upstream import MockUpstream
+from proxy.support.child import serving
+from tests.common import FIND
+from tests.drivers.upstream.mock_upstream import MockUpstream
 from tests.serving import HELLO, listening
-from tests.support import FIND
 
 # Each token ends in a comma: the parser holds back a first word, which may be the name of a tool.
 STREAMS, TOKENS, RATE = 64, 500, 6400

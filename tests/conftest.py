@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from proxy.cli import main
+from proxy.core.settings import CACHE_DIR
 from proxy.models.hub import HubError
 from proxy.models.resolve import resolve
-from proxy.settings import CACHE_DIR
 from tests.tiny import write_model
 
 

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from proxy.child import serving
+from proxy.support.child import serving
 from tests.tiny import write_model
 
 with tempfile.TemporaryDirectory() as folder:

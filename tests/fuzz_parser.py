@@ -10,8 +10,8 @@ import atheris
 with atheris.instrument_imports(include=["proxy.parsing"]):
     import proxy  # noqa: F401
 
-from proxy.cases import Case
-from tests.support import cases
+from proxy.cases.case import Case
+from tests.common import cases
 
 SEEDS = [*cases("damaged"), *cases("extra"), *cases("clean")[::8]][:512]
 

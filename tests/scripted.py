@@ -7,12 +7,12 @@ from functools import cache
 
 import numpy as np
 
+from proxy.core.request import Sampling
+from proxy.core.vocabulary import Vocabulary, any_of
 from proxy.drivers import ModelInfo, Started
 from proxy.drivers.llama.generation import Generation
 from proxy.formats import load_format
 from proxy.prompt.template import FALLBACK
-from proxy.request import Sampling
-from proxy.vocabulary import Vocabulary, any_of
 
 _TAG = re.compile(r"""\]<\]\w+\[>\[|<[^<>\s=]+>|\[/?[A-Z_]+\]""")
 END = "<|im_end|>"

@@ -11,14 +11,14 @@ from unittest.mock import patch
 import uvicorn
 from fastapi.testclient import TestClient
 
-from proxy.api.app import create_app
-from proxy.constraint.guide import GuideCompiler
+from proxy.api.http.app import create_app
+from proxy.constraint.decoding.guide import GuideCompiler
+from proxy.core.settings import Settings
 from proxy.prompt.probing import probe
 from proxy.prompt.template import Template
-from proxy.settings import Settings
-from proxy.turn.service import Service
+from proxy.runtime.model import Service
+from tests.common import FIND, NOW
 from tests.scripted import ScriptedDriver, vocabulary_for
-from tests.support import FIND, NOW
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -36,9 +36,9 @@ def _compiler(words, format):
 def _service(driver, settings):
     """A new service, which shares compiled templates and grammars with earlier ones like it."""
     with (
-        patch("proxy.turn.service.Template", _template),
+        patch("proxy.runtime.model.Template", _template),
         patch("proxy.prompt.builder.probe", _probe),
-        patch("proxy.turn.service.GuideCompiler", _compiler),
+        patch("proxy.runtime.model.GuideCompiler", _compiler),
     ):
         return Service(driver, settings)
 

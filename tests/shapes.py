@@ -12,10 +12,10 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from proxy.core.settings import Settings
 from proxy.drivers.llama.binding import measured
 from proxy.drivers.llama.fit.planner import plan_for
 from proxy.drivers.llama.fit.shape import GIB, Gpu, Machine
-from proxy.settings import Settings
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import ast
 from graphlib import TopologicalSorter
 
-from tests.support import ROOT
+from tests.common import ROOT
 
 TABLE = (ROOT / "docs" / "architecture.md").read_text().partition("| Package | Job |")[2]
 ROWS = [line.split("|")[1] for line in TABLE.partition("\n\n")[0].splitlines()[2:]]
@@ -37,7 +37,7 @@ def test_a_package_imports_only_from_those_below_it():
     ]
     assert upward == []
     packages = {path.parent.name for path in ROOT.glob("proxy/*/__init__.py")}
-    assert packages - LAYERS.keys() == {"schema"}  # part of the shared vocabulary
+    assert packages == LAYERS.keys()
 
 
 def test_no_modules_import_each_other():

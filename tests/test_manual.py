@@ -9,7 +9,7 @@ import pytest
 import typer
 
 from proxy.cli import app
-from tests.support import ROOT
+from tests.common import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FORMATS_PAGE = (ROOT / "docs" / "formats.md").read_text()

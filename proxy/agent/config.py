@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
-from proxy.errors import InputError
-from proxy.files import read_json_values
+from proxy.core.errors import InputError
+from proxy.support.files import read_json_values
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from proxy.agent.terminal import Terminal
 from proxy.agent.tools import McpTool
 from proxy.agent.window import Window
-from proxy.client import Answer, Client, Json, ServerError
-from proxy.errors import ProxyError
+from proxy.core.errors import ProxyError
+from proxy.support.client import Answer, Client, Json, ServerError
 
 
 @dataclass(frozen=True)

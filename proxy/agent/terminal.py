@@ -6,8 +6,8 @@ import textwrap
 from rich.console import Console
 from rich.text import Text
 
-from proxy.client import Answer
-from proxy.files import printable
+from proxy.support.client import Answer
+from proxy.support.files import printable
 
 _SHOWN = 2000
 

@@ -17,7 +17,7 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from proxy.agent.config import ServerEntry
-from proxy.errors import InputError
+from proxy.core.errors import InputError
 
 _START_SECONDS = 60
 

@@ -1,7 +1,7 @@
 """The conversation, kept within the model's context."""
 
 from proxy.agent.terminal import Terminal
-from proxy.client import Answer, Client, Json
+from proxy.support.client import Answer, Client, Json
 
 _FULL = 0.85
 _CHARACTERS_PER_TOKEN = 4

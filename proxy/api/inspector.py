@@ -7,16 +7,16 @@ from fastapi import APIRouter, HTTPException, Response
 from fastapi import Request as HttpRequest
 from pydantic import Field
 
-from proxy.api.bodies import Open, parse_body, read_body, refuse
-from proxy.api.replies import json_response
-from proxy.api.toolset import ToolList
-from proxy.cases import Case
+from proxy.api.common.toolset import ToolList
+from proxy.api.http.bodies import Open, parse_body, read_body, refuse
+from proxy.api.http.replies import json_response
+from proxy.cases.case import Case
+from proxy.core.tools import read_tools
 from proxy.formats import builtin_formats
 from proxy.inspector import views
 from proxy.inspector.parsed import describe
 from proxy.inspector.traces import Traces
-from proxy.tools import read_tools
-from proxy.turn.service import Service
+from proxy.runtime.model import Service
 
 _FILES = {
     "/": ("index.html", "text/html"),

@@ -15,8 +15,8 @@ from proxy.cli.formats import formats
 from proxy.cli.parse import parse
 from proxy.cli.run import run
 from proxy.cli.serve import pull, serve
-from proxy.errors import ProxyError
-from proxy.files import printable
+from proxy.core.errors import ProxyError
+from proxy.support.files import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (serve, pull, fit, formats, parse, connect, run):

@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 from proxy.cli.options import CacheDir, GpuLayers, Threads
-from proxy.errors import InputError
-from proxy.files import printable
-from proxy.settings import CACHE_DIR, Settings
+from proxy.core.errors import InputError
+from proxy.core.settings import CACHE_DIR, Settings
+from proxy.support.files import printable
 
 bench = typer.Typer(no_args_is_help=True, help="Measure parsers, models or the engine's speed.")
 
@@ -57,9 +57,9 @@ def parsers(
     html_file: HtmlFile = None,
 ) -> None:
     """Run parser cases, whole and streamed. No model is needed."""
-    from proxy.bench import adapters
-    from proxy.bench import parsers as benchmark
-    from proxy.bench.selection import select
+    from proxy.bench.parsers import adapters
+    from proxy.bench.parsers import run as benchmark
+    from proxy.bench.parsers.selection import select
 
     chosen = select(cases or benchmark.BUNDLED, templates, format or [], kind or [])
     commands = adapters.peer_commands(peers) if peers else {}
@@ -115,9 +115,9 @@ def models(
     html_file: HtmlFile = None,
 ) -> None:
     """Run a tool-calling suite. After an interruption, the same command goes on where it stopped."""
-    from proxy.bench import models as benchmark
-    from proxy.bench import suites
-    from proxy.bench.models_report import report
+    from proxy.bench.models import run as benchmark
+    from proxy.bench.models import suites
+    from proxy.bench.models.rates import report
 
     logging.getLogger("proxy").setLevel(logging.WARNING)
     suite = suites.bfcl_suite(bfcl) if bfcl else suites.own_suite()
@@ -169,10 +169,10 @@ def speed(
     html_file: HtmlFile = None,
 ) -> None:
     """Measure the engine. Leave the machine idle meanwhile."""
-    from proxy.bench.figures import report
-    from proxy.bench.speed import SECTIONS, Speed
-    from proxy.client import Client
+    from proxy.bench.speed.figures import report
+    from proxy.bench.speed.run import SECTIONS, Speed
     from proxy.models.resolve import resolve
+    from proxy.support.client import Client
 
     logging.getLogger("proxy").setLevel(logging.WARNING)
     for name in set(only or ()) - set(SECTIONS):

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from proxy.cli.options import ServerKey, ServerUrl
-from proxy.errors import InputError
+from proxy.core.errors import InputError
 
 _FOLDER = files("proxy.cli") / "clients"
 CLIENTS = sorted(entry.name.removesuffix(".jinja") for entry in _FOLDER.iterdir())
@@ -46,7 +46,7 @@ def connect(
     """Print a client's configuration for the running server. No file is changed."""
     import jinja2
 
-    from proxy.client import Client
+    from proxy.support.client import Client
 
     name = "-".join(client.lower().replace("_", " ").split())
     name = _ALIASES.get(name, name)

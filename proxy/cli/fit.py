@@ -18,10 +18,10 @@ from proxy.cli.options import (
     numbers,
     tensor_shares,
 )
-from proxy.errors import InputError
-from proxy.files import printable
-from proxy.machine import available_memory
-from proxy.settings import CACHE_DIR, Placement, Settings
+from proxy.core.errors import InputError
+from proxy.core.settings import CACHE_DIR, Placement, Settings
+from proxy.support.files import printable
+from proxy.support.machine import available_memory
 
 
 def fit(

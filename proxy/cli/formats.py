@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from proxy.cli.options import CacheDir
-from proxy.errors import InputError
-from proxy.files import printable, read_text
+from proxy.core.errors import InputError
+from proxy.core.settings import CACHE_DIR
 from proxy.formats import Format, builtin_formats
 from proxy.formats.writing import write_calls
-from proxy.settings import CACHE_DIR
+from proxy.support.files import printable, read_text
 
 if TYPE_CHECKING:
     from proxy.prompt.template import Template

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from proxy.errors import InputError
+from proxy.core.errors import InputError
 
 
 def flag(name: str, help: str, panel: str | None = None, **limits: Any) -> Any:

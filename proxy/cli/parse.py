@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from proxy.errors import InputError
-from proxy.files import decode
+from proxy.core.errors import InputError
+from proxy.support.files import decode
 
 if TYPE_CHECKING:
-    from proxy.cases import Case
+    from proxy.cases.case import Case
 
 
 def parse(
@@ -38,7 +38,7 @@ def parse(
     ] = False,
 ) -> None:
     """Parse a model's raw text from standard input, and print the result as JSON."""
-    from proxy.cases import Case, read_cases, read_tools_file
+    from proxy.cases.case import Case, read_cases, read_tools_file
     from proxy.formats import load_format
 
     if cases and (tools or prompt_end or cut):
@@ -68,7 +68,7 @@ def parse(
 
 def _run_turns(cases: "list[Case]") -> None:
     """A case that the server would refuse has an `error` in its line, and the others still run."""
-    from proxy.turn.cases import CaseRunner
+    from proxy.cases.runner import CaseRunner
 
     logging.getLogger("proxy").setLevel(logging.WARNING)
     runner, refusals = CaseRunner(), []

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from proxy.cli.options import CacheDir, ServerKey, ServerUrl
-from proxy.errors import InputError
-from proxy.files import printable
-from proxy.settings import CACHE_DIR
+from proxy.core.errors import InputError
+from proxy.core.settings import CACHE_DIR
+from proxy.support.files import printable
 
 
 def run(
@@ -38,9 +38,9 @@ def run(
     from proxy.agent.loop import Agent
     from proxy.agent.terminal import Terminal
     from proxy.agent.tools import connected
-    from proxy.child import serving
-    from proxy.client import Client
     from proxy.models.resolve import resolve
+    from proxy.support.child import serving
+    from proxy.support.client import Client
 
     servers, terminal = read_config(mcp_config), Terminal(yes=yes)
     with ExitStack() as stack:

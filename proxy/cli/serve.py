@@ -18,10 +18,10 @@ from proxy.cli.options import (
     flag,
     tensor_shares,
 )
-from proxy.errors import InputError
-from proxy.machine import is_loopback
-from proxy.request import Sampling
-from proxy.settings import CACHE_DIR, Access, Placement, Settings, Upstream
+from proxy.core.errors import InputError
+from proxy.core.request import Sampling
+from proxy.core.settings import CACHE_DIR, Access, Placement, Settings, Upstream
+from proxy.support.machine import is_loopback
 
 _NET, _ENGINE, _CALLS, _CACHE = "Network", "Engine", "Tool calls", "Cache"
 _UPSTREAM, _DEFAULTS = "Upstream", "Defaults for requests"

@@ -10,18 +10,18 @@ from typing import Any
 
 import uvicorn
 
-from proxy.api.app import create_app
-from proxy.api.shutdown import GracefulServer
+from proxy.api.http.app import create_app
+from proxy.api.http.shutdown import GracefulServer
+from proxy.core.errors import InputError, ProxyError
+from proxy.core.settings import Settings
 from proxy.drivers import Driver, Remote
-from proxy.errors import InputError, ProxyError
-from proxy.files import read_text
 from proxy.formats import load_format
 from proxy.models.hub import download, tokenizer_config
 from proxy.models.ollama_checks import ollama_checks
 from proxy.models.resolve import resolve
 from proxy.prompt.template import Template
-from proxy.settings import Settings
-from proxy.turn.service import Service
+from proxy.runtime.model import Service
+from proxy.support.files import read_text
 
 _log = logging.getLogger("proxy")
 _GRACE_SECONDS = 20

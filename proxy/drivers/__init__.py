@@ -7,9 +7,9 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from proxy.events import FinishReason, Repair
-from proxy.request import Sampling
-from proxy.vocabulary import Vocabulary
+from proxy.core.events import FinishReason, Repair
+from proxy.core.request import Sampling
+from proxy.core.vocabulary import Vocabulary
 
 Mask = NDArray[np.bool_]
 

@@ -8,10 +8,10 @@ import codecs
 import os
 from collections.abc import AsyncGenerator, Iterator
 
+from proxy.core.events import FinishReason
+from proxy.core.request import Sampling
+from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Ended, Job, Mask, ModelInfo, Output, Piece
-from proxy.events import FinishReason
-from proxy.request import Sampling
-from proxy.vocabulary import Vocabulary
 
 _STOP = 256
 _TEMPLATE = (

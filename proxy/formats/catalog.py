@@ -5,7 +5,7 @@ import os
 from functools import cache, lru_cache
 from pathlib import Path
 
-from proxy.errors import FormatError
+from proxy.core.errors import FormatError
 from proxy.formats.format import Format
 from proxy.formats.loader import parse_format, read_format
 

@@ -10,8 +10,7 @@ from lark import Token, Tree
 from lark.exceptions import LarkError
 from lark.load_grammar import load_grammar
 
-from proxy.errors import FormatError
-from proxy.files import read_text
+from proxy.core.errors import FormatError
 from proxy.formats.format import Format, Span
 from proxy.formats.rules import (
     VALUES,
@@ -29,6 +28,7 @@ from proxy.formats.rules import (
     Tolerated,
     walk,
 )
+from proxy.support.files import read_text
 
 _EMPTY = Sequence(())
 _Word = tuple[str | Kind, ...]

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from proxy.errors import FormatError
+from proxy.core.errors import FormatError
+from proxy.core.schema import type_of
 from proxy.formats.format import Format
 from proxy.formats.rules import (
     CallObject,
@@ -20,7 +21,6 @@ from proxy.formats.rules import (
     Slot,
     Space,
 )
-from proxy.schema import type_of
 
 Call = tuple[str, dict[str, Any]]
 

@@ -4,8 +4,8 @@ from bisect import bisect, bisect_left
 from collections.abc import Callable
 from typing import Any
 
-from proxy.cases import Case
-from proxy.events import Event, Reasoning, Repair, Text, ToolCall
+from proxy.cases.case import Case
+from proxy.core.events import Event, Reasoning, Repair, Text, ToolCall
 from proxy.parsing.attempts import is_attempt
 from proxy.parsing.prose import Prose
 from proxy.parsing.scanner import Scanner

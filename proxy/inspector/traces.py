@@ -6,8 +6,8 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from itertools import accumulate, count
 
-from proxy.errors import ProxyError
-from proxy.events import Reasoning, Repair, Text, ToolCall
+from proxy.core.errors import ProxyError
+from proxy.core.events import Reasoning, Repair, Text, ToolCall
 from proxy.turn.chat import Chat
 from proxy.turn.events import Finished, TurnEvent
 

@@ -5,13 +5,13 @@ import os
 from dataclasses import asdict
 from typing import Any
 
-from proxy.cases import Case
-from proxy.constraint.plan import FORCED
+from proxy.cases.case import Case
+from proxy.constraint.decoding.plan import FORCED
+from proxy.core.tools import read_tools
 from proxy.inspector.parsed import describe, shown_call
 from proxy.inspector.traces import Trace
 from proxy.parsing.scanner import PROMPT_END
-from proxy.tools import read_tools
-from proxy.turn.service import Service
+from proxy.runtime.model import Service
 
 Json = dict[str, Any]
 

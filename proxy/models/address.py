@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import parse_qs, unquote
 
-from proxy.errors import ModelError
+from proxy.core.errors import ModelError
 from proxy.models.files import is_gguf
 
 _SITE = re.compile(r"(?i)hf://|(https?://)?(www\.)?(hf|huggingface)\.co(/|$)")

@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePosixPath
 
-from proxy.errors import ModelError
+from proxy.core.errors import ModelError
 from proxy.models.companions import is_companion, suspicion, without_companions
 from proxy.models.files import is_gguf, part_names
 from proxy.models.quantisation import is_quantised, plain_tag, preference, quantisation_of

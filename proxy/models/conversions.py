@@ -5,7 +5,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from proxy.errors import ModelError
+from proxy.core.errors import ModelError
 from proxy.models.files import checked, workshop
 
 _CONVERTED_TO = "Q8_0"

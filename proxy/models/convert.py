@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import Progress
 
-from proxy.errors import ModelError
+from proxy.core.errors import ModelError
 from proxy.models.tokenizer import Tokenizer, read_object, unsupported
 from proxy.models.weights import Tensor, read_tensors
 

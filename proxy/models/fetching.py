@@ -5,7 +5,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from proxy.errors import ModelError
+from proxy.core.errors import ModelError
 from proxy.models import hub
 from proxy.models.address import Address
 from proxy.models.choice import holds_model, named_gguf

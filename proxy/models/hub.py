@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from proxy.errors import ModelError
-from proxy.files import read_text
+from proxy.core.errors import ModelError
 from proxy.models.choice import choose_gguf as choose_gguf
+from proxy.support.files import read_text
 
 CONVERSION_FILES = (".safetensors", "config.json", "tokenizer.json", ".index.json", ".jinja")
 

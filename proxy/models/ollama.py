@@ -15,7 +15,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
 
-from proxy.errors import ModelError
+from proxy.core.errors import ModelError
 from proxy.models.files import checked
 
 SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from proxy.errors import ModelError, TemplateError
+from proxy.core.errors import ModelError, TemplateError
 from proxy.models.resolve import LocalModel
 from proxy.prompt.template import Template
 

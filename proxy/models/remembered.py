@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from proxy.errors import ModelError
+from proxy.core.errors import ModelError
 from proxy.models.companions import is_companion, suspicion
 from proxy.models.files import checked
 

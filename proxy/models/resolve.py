@@ -6,14 +6,14 @@ import os
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from proxy.errors import ModelError
-from proxy.files import printable
+from proxy.core.errors import ModelError
 from proxy.models import hub, ollama
 from proxy.models.address import Address, names_hub, parse_address
 from proxy.models.choice import choose_gguf, holds_model
 from proxy.models.conversions import converted
 from proxy.models.fetching import fetch, fetched
 from proxy.models.files import checked, display_name, files_under
+from proxy.support.files import printable
 
 DEFAULT_MODEL = "Qwen/Qwen3-4B-GGUF:Q4_K_M"
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

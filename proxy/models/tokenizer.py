@@ -5,8 +5,8 @@ from typing import Any
 
 import gguf
 
-from proxy.errors import InputError, ModelError
-from proxy.files import read_json_values, read_text
+from proxy.core.errors import InputError, ModelError
+from proxy.support.files import read_json_values, read_text
 
 _LLAMA3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"

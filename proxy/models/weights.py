@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from proxy.errors import ModelError
+from proxy.core.errors import ModelError
 from proxy.models.tokenizer import read_object, unsupported
 
 _STORAGE = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}

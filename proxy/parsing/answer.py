@@ -4,11 +4,11 @@ import json
 import sys
 from dataclasses import replace
 
-from proxy.events import Event, Text
+from proxy.core.events import Event, Text
+from proxy.core.schema import ANY, Schema, Violation
 from proxy.parsing.scanner import Scanner
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable
 from proxy.parsing.values import Dialect, ValueReader
-from proxy.schema import ANY, Schema, Violation
 
 Path = tuple[str | int, ...]
 

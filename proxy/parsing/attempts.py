@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from proxy.events import Event, Repair, ToolCall
+from proxy.core.events import Event, Repair, ToolCall
 from proxy.parsing.calls import OpenCall
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from proxy.events import Repair, ToolCall
+from proxy.core.events import Repair, ToolCall
 from proxy.formats.automaton import END_OF_CALL, Edge, Path, State
 from proxy.formats.rules import ARGUMENT_LISTS, VALUES, CallObject, Kind, Marker, Slot, is_tag
 from proxy.formats.writing import write_argument_head

@@ -4,12 +4,12 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from proxy.events import Repair
+from proxy.core.events import Repair
+from proxy.core.schema import ANY, Schema
 from proxy.parsing.members import MemberWriter
 from proxy.parsing.names import Toolbox
 from proxy.parsing.source import Reading, Sink, Source, Unreadable, complete
 from proxy.parsing.values import MAX_DEPTH, NOT_A_LITERAL, Dialect, ValueReader, as_untyped
-from proxy.schema import ANY, Schema
 
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input", "tool_input")
 """The names under which models put all of a call's arguments."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from proxy.events import ArgumentsDelta, CallStart, Event, Repair, ToolCall
+from proxy.core.events import ArgumentsDelta, CallStart, Event, Repair, ToolCall
 from proxy.parsing.attempts import Attempt
 from proxy.parsing.block import Block
 from proxy.parsing.calls import OpenCall

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from proxy.events import Event, Repair, ToolCall
+from proxy.core.events import Event, Repair, ToolCall
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
 from proxy.parsing.attempts import Attempt, Stage

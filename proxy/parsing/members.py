@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from proxy.core.schema import Schema
 from proxy.parsing.source import Sink, Unreadable
 from proxy.parsing.strings import escape
-from proxy.schema import Schema
 
 _UNSET = ("", "None", "null")
 _LONGEST_UNSET = 16

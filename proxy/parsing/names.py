@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from proxy.core.tools import Tool
 from proxy.parsing.source import markers
-from proxy.tools import Tool
 
 NAME = re.compile(r"[\w!#&*+./:?\\-]*")
 

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from proxy.events import Event, FinishReason
+from proxy.core.events import Event, FinishReason
+from proxy.core.tools import read_tools
 from proxy.formats import load_format
 from proxy.parsing.scanner import Scanner
-from proxy.tools import read_tools
 
 
 class Parser:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from proxy.events import Event
+from proxy.core.events import Event
 from proxy.parsing.source import SPACE, Reading, Source, markers
 
 CODE_MARKS = ("`", "~~~")

@@ -2,7 +2,7 @@
 
 import re
 
-from proxy.schema import Schema
+from proxy.core.schema import Schema
 
 NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 CONSTANTS = {"true": "true", "false": "false", "null": "null"}

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Iterable
 
-from proxy.events import Event, FinishReason, Reasoning, Repair, Text, ToolCall
+from proxy.core.events import Event, FinishReason, Reasoning, Repair, Text, ToolCall
+from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
 from proxy.parsing.attempts import Attempt, Stage
@@ -13,7 +14,6 @@ from proxy.parsing.names import Toolbox
 from proxy.parsing.prose import CODE_MARKS, Prose
 from proxy.parsing.source import SPACE, Reading, Source, markers
 from proxy.parsing.strays import Strays
-from proxy.tools import Tool
 
 PROMPT_END = 200
 """How many of a prompt's last characters a scanner needs."""

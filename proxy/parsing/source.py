@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterable
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
-from proxy.events import FinishReason
+from proxy.core.events import FinishReason
 
 _T = TypeVar("_T")
 Reading = Generator[None, None, _T]

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from proxy.core.schema import ANY, Schema, type_of
 from proxy.parsing.members import MemberWriter
 from proxy.parsing.scalars import CONSTANTS, NUMBER, as_json_scalar, loose_number
 from proxy.parsing.source import (
@@ -22,7 +23,6 @@ from proxy.parsing.source import (
     markers,
 )
 from proxy.parsing.strings import escape, read_delimited, read_escaped, read_raw
-from proxy.schema import ANY, Schema, type_of
 
 MAX_DEPTH = 64
 Note = Callable[[str], None]

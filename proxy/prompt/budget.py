@@ -12,13 +12,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 
+from proxy.core.request import Message, Request, leading_system
+from proxy.core.tools import Tool
+from proxy.core.vocabulary import Markup, Prompt, Vocabulary
 from proxy.formats import Format
 from proxy.prompt.builder import PromptBuilder
 from proxy.prompt.history import add_paragraph, as_aside
 from proxy.prompt.overflow import at_least
-from proxy.request import Message, Request, leading_system
-from proxy.tools import Tool
-from proxy.vocabulary import Markup, Prompt, Vocabulary
 
 _STUB_WORDS = (20, 14, 10, 7)
 _LINE_WORDS = (*_STUB_WORDS, 5, 3, 0)

@@ -7,18 +7,18 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from proxy.errors import RequestError, TemplateError
+from proxy.core.errors import RequestError, TemplateError
+from proxy.core.request import Message, Request
+from proxy.core.tools import Tool
+from proxy.core.vocabulary import Markup, Prompt, any_of
 from proxy.formats import Format
-from proxy.prompt.guard import Guard
+from proxy.prompt.escaping import Guard
 from proxy.prompt.history import split_reasoning
 from proxy.prompt.probing import USER, probe
 from proxy.prompt.schema_probing import SchemaSupport
 from proxy.prompt.schema_rewriting import forms
 from proxy.prompt.template import Template, TemplateLimitError
 from proxy.prompt.variables import RESERVED, render
-from proxy.request import Message, Request
-from proxy.tools import Tool
-from proxy.vocabulary import Markup, Prompt, any_of
 
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, TypeVar
 
+from proxy.core.request import Message, Request
+from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.prompt.history import split_reasoning
-from proxy.request import Message, Request
-from proxy.tools import Tool
 
 _T = TypeVar("_T")
 _MARKUP = 20

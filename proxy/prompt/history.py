@@ -4,11 +4,11 @@ import json
 from dataclasses import replace
 from functools import cache
 
+from proxy.core.request import Message, leading_system
+from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.formats.writing import short_id, write_calls, write_id
 from proxy.prompt.quirks import Quirks
-from proxy.request import Message, leading_system
-from proxy.tools import Tool
 
 _RESULT = "tool result"
 """The name of a user turn that holds a tool's result."""

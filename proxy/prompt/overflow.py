@@ -6,11 +6,11 @@ Counts here are lower bounds. What they do not rule out is tokenised whole, and 
 from collections.abc import Callable, Iterator
 from itertools import groupby
 
-from proxy.errors import ContextOverflowError
+from proxy.core.errors import ContextOverflowError
+from proxy.core.request import Request
+from proxy.core.vocabulary import Generated, Prompt, Vocabulary
 from proxy.formats import Format
 from proxy.prompt.excerpt import excerpt
-from proxy.request import Request
-from proxy.vocabulary import Generated, Prompt, Vocabulary
 
 _EXACT_CHARACTERS = 200_000
 _EXACT_CHARACTERS_A_TOKEN = 6

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from proxy.errors import TemplateError
+from proxy.core.errors import TemplateError
+from proxy.core.request import Message, PastCall
+from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.formats.rules import CallObject, Kind, Rule
 from proxy.prompt.quirks import Quirks
 from proxy.prompt.template import Template, TemplateLimitError
 from proxy.prompt.variables import render
-from proxy.request import Message, PastCall
-from proxy.tools import Tool
 
 _PARAMETERS = {
     "type": "object",

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, Literal
 
-from proxy.schema import Node
-from proxy.tools import Tool
+from proxy.core.schema import Node
+from proxy.core.tools import Tool
 
 Place = tuple[Literal["field", "item"], ...]
 """The steps from a parameter down to a node. A parameter's own place is empty."""

@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from proxy.core.schema import Node
+from proxy.core.schema.notation import NAME_ONLY, SHAPE, described, property_name, rules, shape
+from proxy.core.schema.outline import SUBSCHEMA_MAPS, SUBSCHEMAS, Outline, union, without
+from proxy.core.tools import Tool
 from proxy.prompt.schema_probing import Place, SchemaSupport, padded
-from proxy.schema import Node
-from proxy.schema.notation import NAME_ONLY, SHAPE, described, property_name, rules, shape
-from proxy.schema.outline import SUBSCHEMA_MAPS, SUBSCHEMAS, Outline, union, without
-from proxy.tools import Tool
 
 _Note = tuple[str, str]
 """A path such as `legs[].port`, and what the template cannot print of the node there."""

@@ -8,8 +8,8 @@ import re
 import secrets
 from dataclasses import replace
 
-from proxy.errors import TemplateError
-from proxy.request import Message
+from proxy.core.errors import TemplateError
+from proxy.core.request import Message
 
 
 class Splicer:

@@ -5,13 +5,13 @@ import json
 from datetime import date
 from typing import Any
 
+from proxy.core.request import Message
+from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.prompt.history import arrange
 from proxy.prompt.quirks import Quirks
 from proxy.prompt.splicing import Splicer
 from proxy.prompt.template import Template
-from proxy.request import Message
-from proxy.tools import Tool
 
 RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 

@@ -5,20 +5,20 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
+from proxy.core.events import Event, FinishReason, Repair, Text
+from proxy.core.vocabulary import Generated
 from proxy.drivers import Ended, Job, Output, Piece, Started
-from proxy.events import Event, FinishReason, Repair, Text
 from proxy.parsing.answer import AnswerReader
 from proxy.parsing.scanner import Scanner
 from proxy.turn.context import Prepared, Shared, logged
 from proxy.turn.deferral import Deferral
+from proxy.turn.emitter import Outlet
 from proxy.turn.events import Finished, TurnEvent, Usage
-from proxy.turn.outlet import Outlet
 from proxy.turn.reader import TurnReader
 from proxy.turn.review import Reviewer
 from proxy.turn.steering import Steering
 from proxy.turn.steps import Finish, Inject, Rewind, Step, Steps
 from proxy.turn.transcript import Transcript
-from proxy.vocabulary import Generated
 
 
 class Chat:

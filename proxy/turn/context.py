@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from proxy.constraint.plan import Compiled, Enforcer
+from proxy.constraint.decoding.plan import Compiled, Enforcer
+from proxy.core.request import Request
+from proxy.core.settings import Settings
+from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Driver, Piece
 from proxy.formats import Format
-from proxy.request import Request
-from proxy.settings import Settings
 from proxy.turn.events import Finished, Scored
-from proxy.turn.prompter import Prompter, Rendered
-from proxy.vocabulary import Vocabulary
+from proxy.turn.prompt_encoder import Prompter, Rendered
 
 _log = logging.getLogger("proxy.turn")
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from proxy.constraint.plan import Plan, Written
+from proxy.constraint.decoding.plan import Plan, Written
 from proxy.drivers import Job, Output, Piece
 from proxy.parsing.scanner import Scanner
 from proxy.turn.context import Shared

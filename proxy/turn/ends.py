@@ -2,10 +2,10 @@
 
 from itertools import pairwise
 
-from proxy.errors import RequestError
+from proxy.core.errors import RequestError
+from proxy.core.request import Message, Request
+from proxy.core.vocabulary import Vocabulary
 from proxy.prompt.builder import PromptBuilder
-from proxy.request import Message, Request
-from proxy.vocabulary import Vocabulary
 
 _TALK = (
     Message("user", "probe-question"),

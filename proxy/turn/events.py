@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from proxy.events import Event
+from proxy.core.events import Event
 
 
 @dataclass(frozen=True)

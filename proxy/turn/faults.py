@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from proxy.constraint.custom_checks import violations
-from proxy.events import Repair
+from proxy.constraint.grammar.custom_checks import violations
+from proxy.core.events import Repair
+from proxy.core.schema import Violation
+from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.parsing.attempts import Attempt
 from proxy.parsing.source import Source
-from proxy.schema import Violation
-from proxy.tools import Tool
 
 _WORDS = re.compile(r'\w[^\s{(\[<=:"]*(\s+\w|\s*$|\s*</)')
 """A first word that is followed by another or by the end, and not by arguments."""

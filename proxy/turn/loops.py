@@ -7,8 +7,8 @@ arguments all differ somewhere, and a few deliberate repeats stay below the limi
 import json
 from collections.abc import Sequence
 
+from proxy.core.events import Repair, ToolCall
 from proxy.drivers import Piece
-from proxy.events import Repair, ToolCall
 
 _CHECK_EVERY = 32
 

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Sequence
 
-from proxy.schema import Schema, Violation
-from proxy.schema.validation import json_path
+from proxy.core.schema import Schema, Violation
+from proxy.core.schema.validation import json_path
 
 NO_CALL = (
     "You cannot use tools in this reply. Answer in plain text with what you know, "

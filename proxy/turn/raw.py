@@ -3,8 +3,8 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+from proxy.core.events import FinishReason, Text
 from proxy.drivers import Ended, Job, Started
-from proxy.events import FinishReason, Text
 from proxy.turn.context import Prepared, Shared, logged
 from proxy.turn.events import Finished, TurnEvent, Usage
 from proxy.turn.stops import StopFilter

@@ -1,7 +1,7 @@
 """The generated text on its way to events."""
 
+from proxy.core.events import Event, FinishReason
 from proxy.drivers import Piece
-from proxy.events import Event, FinishReason
 from proxy.formats import Format
 from proxy.parsing.answer import AnswerReader
 from proxy.parsing.scanner import Scanner

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from proxy.constraint.plan import FORCED, OVERRULED, Plan
+from proxy.constraint.decoding.plan import FORCED, OVERRULED, Plan
+from proxy.core.errors import ModelError
+from proxy.core.events import Event, FinishReason, Repair, Text, ToolCall
 from proxy.drivers import Piece
-from proxy.errors import ModelError
-from proxy.events import Event, FinishReason, Repair, Text, ToolCall
 from proxy.parsing.attempts import Attempt, Stage, is_attempt
 from proxy.parsing.calls import OpenCall
+from proxy.turn.emitter import Outlet
 from proxy.turn.faults import Fault, find_fault, undeclared
 from proxy.turn.loops import LoopDetector
-from proxy.turn.outlet import Outlet
 from proxy.turn.reader import TurnReader
 from proxy.turn.steering import Situation, Steering
 from proxy.turn.steps import Finish, Rewind, Steps

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from proxy.errors import RequestError
+from proxy.core.errors import RequestError
+from proxy.core.request import Message, Request
+from proxy.core.vocabulary import Vocabulary, any_of
 from proxy.formats import Format, builtin_formats, drift_format
 from proxy.prompt.builder import PromptBuilder
 from proxy.prompt.probing import CALLS, RESULTS, TOOLS, USER
-from proxy.request import Message, Request
-from proxy.vocabulary import Vocabulary, any_of
 
 _SYSTEM, _ANSWER = Message("system", "Keep to the point."), Message("assistant", "Good morning.")
 _CALL = Message("assistant", calls=CALLS[:1])

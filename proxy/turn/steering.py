@@ -7,17 +7,17 @@ the turn has come. Every ladder ends, so a model that never changes its mind cos
 import difflib
 from dataclasses import dataclass, replace
 
-from proxy.constraint.plan import OVERRULED, Demand, Masking, Plan
-from proxy.errors import SchemaNotMetError
-from proxy.events import Repair
+from proxy.constraint.decoding.plan import OVERRULED, Demand, Masking, Plan
+from proxy.core.errors import SchemaNotMetError
+from proxy.core.events import Repair
+from proxy.core.request import Request
+from proxy.core.schema import Violation
+from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.parsing.answer import AnswerReader
 from proxy.parsing.attempts import Attempt
 from proxy.parsing.calls import OpenCall
 from proxy.parsing.values import NOT_A_LITERAL
-from proxy.request import Request
-from proxy.schema import Violation
-from proxy.tools import Tool
 from proxy.turn import notes
 from proxy.turn.faults import Fault, FaultKind
 from proxy.turn.steps import Finish, Inject, Rewind, Setback, Steps

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
-from proxy.constraint.plan import Plan
-from proxy.events import FinishReason, Repair
+from proxy.constraint.decoding.plan import Plan
+from proxy.core.events import FinishReason, Repair
 
 
 @dataclass(frozen=True)

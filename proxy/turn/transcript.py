@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 
-from proxy.constraint.plan import Written
+from proxy.constraint.decoding.plan import Written
 from proxy.drivers import Piece
 from proxy.turn.context import Shared, pieces_of
 

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
+from tests.common import ROOT
 from tests.serving import Served, eventually, hermes, listening
-from tests.support import ROOT
 
 SERVER = str(ROOT / "examples" / "scratch" / "server.py")
 WRITE, READ = (

@@ -9,18 +9,18 @@ from itertools import chain
 import httpx
 import pytest
 
-from proxy.api.app import create_app
+from proxy.api.http.app import create_app
+from proxy.core.request import Sampling
+from proxy.core.settings import Settings
 from proxy.drivers import ModelInfo
 from proxy.drivers.llama.backend import Feed
 from proxy.drivers.llama.binding import Model
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.prompt.template import FALLBACK
-from proxy.request import Sampling
-from proxy.settings import Settings
-from proxy.turn.service import Service
-from tests.drivers.fake import WORDS, FakeBackend, cold
-from tests.drivers.rig import NOT_LETTERS, STATES, TOLERANCE, TinyContext
+from proxy.runtime.model import Service
+from tests.drivers.llama.fake import WORDS, FakeBackend, cold
+from tests.drivers.llama.rig import NOT_LETTERS, STATES, TOLERANCE, TinyContext
 from tests.serving import eventually, frames, listening
 from tests.tiny import write_model
 

@@ -7,9 +7,9 @@ import httpx
 import openai
 import pytest
 
-from proxy.bench.workloads import short_calls
-from proxy.child import serving
-from proxy.schema import Schema
+from proxy.bench.speed.workloads import short_calls
+from proxy.core.schema import Schema
+from proxy.support.child import serving
 from tests.serving import HELLO
 
 

@@ -5,9 +5,9 @@ import json
 import openai
 import pytest
 
-from proxy.bench.workloads import many_tools, short_calls
-from proxy.child import serving
-from tests.support import tool
+from proxy.bench.speed.workloads import many_tools, short_calls
+from proxy.support.child import serving
+from tests.common import tool
 
 pytestmark = [pytest.mark.real_model, pytest.mark.timeout(1800)]
 thinking_or_not = pytest.mark.parametrize("thinking", [False, True])

@@ -5,16 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from proxy.bench import models, suites
-from proxy.bench.adapters import Outcome
-from proxy.bench.judging import faults
-from proxy.bench.models_report import wilson
-from proxy.cases import Case
-from proxy.child import serving
+from proxy.bench.models import run as models
+from proxy.bench.models import suites
+from proxy.bench.models.rates import wilson
+from proxy.bench.parsers.adapters import Outcome
+from proxy.bench.parsers.judging import faults
+from proxy.cases.case import Case
 from proxy.formats import load_format
+from proxy.support.child import serving
+from tests.common import FIND
 from tests.formats.test_grammar_files import GOOD
 from tests.serving import Served, hermes, listening
-from tests.support import FIND
 
 TERN = {"name": "find_bird", "arguments": {"q": "tern", "n": 1}}
 CASE = {
@@ -87,7 +88,7 @@ def test_a_wrong_case_fails_the_check_with_a_diff(command, tmp_path):
 
 
 def test_a_users_grammar_is_judged_and_timed(command, tmp_path, monkeypatch):
-    monkeypatch.setattr("proxy.bench.parser_cost._KILOBYTES", (1, 10))
+    monkeypatch.setattr("proxy.bench.parsers.cost._KILOBYTES", (1, 10))
     (tmp_path / "mine.lark").write_text(GOOD)
     (tmp_path / "mine.jsonl").write_text(
         json.dumps(

@@ -10,9 +10,9 @@ from ctypes.util import find_library
 import pytest
 
 from proxy.cli.connect import CLIENTS
-from proxy.settings import Access
+from proxy.core.settings import Access
+from tests.common import FAMILIES, FIND, FORMATS, TEMPLATES, needs_templates
 from tests.serving import Served, hermes, listening
-from tests.support import FAMILIES, FIND, FORMATS, TEMPLATES, needs_templates
 
 CASE = {"id": "a", "format": "hermes", "tools": [FIND], "output": hermes("FIND_BIRD", q="é")}
 

@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
-from proxy.child import serving
-from proxy.settings import Access
+from proxy.core.settings import Access
+from proxy.support.child import serving
+from tests.common import ROOT
 from tests.serving import Served, hermes, listening
-from tests.support import ROOT
 
 pytestmark = pytest.mark.clients
 

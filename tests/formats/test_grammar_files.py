@@ -3,10 +3,10 @@ import re
 import pytest
 from lark import Lark
 
-from proxy.errors import FormatError
+from proxy.core.errors import FormatError
 from proxy.formats import load_format
 from proxy.formats.catalog import GRAMMARS
-from tests.support import FORMATS, ROOT, parse
+from tests.common import FORMATS, ROOT, parse
 
 GOOD = """\
 start: call+

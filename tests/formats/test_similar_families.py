@@ -2,15 +2,15 @@
 
 import pytest
 
-from proxy.cases import Case
+from proxy.cases.case import Case
+from proxy.cases.runner import CaseRunner
+from proxy.core.tools import read_tools
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
 from proxy.prompt.detection import detect
 from proxy.prompt.probing import CALLS
 from proxy.prompt.template import Template
-from proxy.tools import read_tools
-from proxy.turn.cases import CaseRunner
-from tests.support import FIND, parse
+from tests.common import FIND, parse
 
 CALL = ("find_bird", {"q": "tern"})
 

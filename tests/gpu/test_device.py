@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from proxy.core.request import Sampling
+from proxy.core.settings import Placement, Settings
 from proxy.drivers import Job, Piece
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.binding.library import listening
 from proxy.drivers.llama.engine import Engine
 from proxy.drivers.llama.loading import load_engine
-from proxy.request import Sampling
-from proxy.settings import Placement, Settings
 from tests.tiny import KINDS, LAYERS, write_model
 
 pytestmark = pytest.mark.gpu

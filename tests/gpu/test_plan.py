@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 from gguf import GGMLQuantizationType
 
+from proxy.core.settings import Settings
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.fit.shape import MIB
-from proxy.settings import Settings
-from tests.fit.allocated import planned_and_allocated
+from tests.drivers.llama.fit.allocated import planned_and_allocated
 from tests.shapes import DESIGNS, write_sparse
 
 pytestmark = pytest.mark.gpu

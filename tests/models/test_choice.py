@@ -1,6 +1,6 @@
 import pytest
 
-from proxy.errors import ModelError
+from proxy.core.errors import ModelError
 from proxy.models.hub import choose_gguf
 from proxy.models.resolve import resolve
 

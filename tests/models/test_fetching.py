@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from proxy.errors import ModelError
+from proxy.core.errors import ModelError
 from proxy.models import hub
 from proxy.models.resolve import resolve
 

@@ -6,13 +6,13 @@ import gguf
 import numpy as np
 import pytest
 
+from proxy.core.errors import ModelError
+from proxy.core.request import Sampling
+from proxy.core.settings import Placement, Settings
 from proxy.drivers import Job
 from proxy.drivers.llama.loading import load_engine
-from proxy.errors import ModelError
 from proxy.models import hub
 from proxy.models.resolve import FALLBACK_MODEL, resolve
-from proxy.request import Sampling
-from proxy.settings import Placement, Settings
 from tests.tiny import byte_tokens, write_model
 
 WIDTH, HEADS, TOKENS = 64, 2, 258

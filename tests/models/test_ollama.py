@@ -6,14 +6,14 @@ from pathlib import Path
 import gguf
 import pytest
 
+from proxy.core.errors import ModelError
+from proxy.core.request import Message, Request
+from proxy.core.settings import Settings
 from proxy.drivers.llama.loading import load_engine
-from proxy.errors import ModelError
 from proxy.models.ollama_checks import ollama_checks
 from proxy.models.resolve import resolve
 from proxy.prompt.template import FALLBACK
-from proxy.request import Message, Request
-from proxy.settings import Settings
-from proxy.turn.service import Service
+from proxy.runtime.model import Service
 from tests.tiny import write_model
 
 LIBRARY = "manifests/registry.ollama.ai/library"

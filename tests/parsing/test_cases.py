@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tests.support import cases, exact
+from tests.common import cases, exact
 
 FILES = ("clean", "damaged", "reported", "extra")
 GROUPS = sorted({(file, case.kind) for file in FILES for case in cases(file)})

@@ -5,7 +5,7 @@ import pytest
 from proxy.formats import load_format
 from proxy.formats.rules import is_tag
 from proxy.formats.writing import write_calls
-from tests.support import FIND, FORMATS, parse
+from tests.common import FIND, FORMATS, parse
 
 CALL = ("find_bird", {"q": ' a "tern" <b> ', "n": 2})
 UNMARKED = ("llama3-json", "pythonic", "xlam")

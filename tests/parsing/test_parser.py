@@ -4,10 +4,10 @@ import sys
 import pytest
 
 from proxy import ArgumentsDelta, Parser, ProxyError, Reasoning, Text, ToolCall
+from proxy.core.tools import read_tools
 from proxy.formats import load_format
 from proxy.parsing.scanner import Scanner
-from proxy.tools import read_tools
-from tests.support import FIND, NOW, events, parse, tool
+from tests.common import FIND, NOW, events, parse, tool
 
 
 def test_importing_the_library_loads_no_server():

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from proxy import ArgumentsDelta, CallStart, ToolCall
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
-from tests.support import FORMATS, cases, events, exact, parse, summary, tool
+from tests.common import FORMATS, cases, events, exact, parse, summary, tool
 
 seeded = settings(derandomize=True, deadline=None, max_examples=400, database=None)
 formats = st.sampled_from(FORMATS)

@@ -1,16 +1,16 @@
 import pytest
 
-from proxy.errors import TemplateError
+from proxy.core.errors import TemplateError
+from proxy.core.request import Message, PastCall, Request
+from proxy.core.tools import read_tools
+from proxy.core.vocabulary import Markup, Prompt
 from proxy.formats import load_format
 from proxy.prompt import template as template_module
 from proxy.prompt.builder import PromptBuilder
 from proxy.prompt.detection import detect
 from proxy.prompt.template import FALLBACK, Template
-from proxy.request import Message, PastCall, Request
-from proxy.tools import read_tools
-from proxy.vocabulary import Markup, Prompt
+from tests.common import FIND
 from tests.scripted import END, vocabulary
-from tests.support import FIND
 
 WITH_TOOLS = """\
 {% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}

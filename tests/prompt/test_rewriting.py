@@ -5,15 +5,15 @@ import json
 
 import pytest
 
-from proxy.errors import RequestError
+from proxy.core.errors import RequestError
+from proxy.core.request import Message, PastCall, Request
+from proxy.core.schema.notation import described
+from proxy.core.schema.outline import Outline
+from proxy.core.tools import Tool
 from proxy.formats import load_format
 from proxy.prompt import template as template_module
 from proxy.prompt.builder import PromptBuilder
 from proxy.prompt.template import Template
-from proxy.request import Message, PastCall, Request
-from proxy.schema.notation import described
-from proxy.schema.outline import Outline
-from proxy.tools import Tool
 from tests.prompt.schemas import KINDS, array, declared, hidden_words, of, ref
 from tests.scripted import END, vocabulary
 from tests.serving import Served, hermes

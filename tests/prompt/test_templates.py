@@ -7,17 +7,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy.api.bodies import validated
-from proxy.api.chat_request import ChatBody
+from proxy.api.chat.request import ChatBody
+from proxy.api.http.bodies import validated
+from proxy.core.request import Message, PastCall, Request
+from proxy.core.tools import read_tools
+from proxy.core.vocabulary import Markup
 from proxy.formats import load_format
 from proxy.prompt.builder import PromptBuilder
 from proxy.prompt.detection import detect
 from proxy.prompt.template import Template
-from proxy.request import Message, PastCall, Request
-from proxy.tools import read_tools
-from proxy.vocabulary import Markup
+from tests.common import CASES, FAMILIES, FIND, NOW, each_template, needs_templates, template, tool
 from tests.prompt.schemas import KINDS, declared, hidden_words
-from tests.support import CASES, FAMILIES, FIND, NOW, each_template, needs_templates, template, tool
 
 
 def user(text):

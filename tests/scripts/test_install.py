@@ -8,8 +8,8 @@ import pytest
 
 from scripts.engine.__main__ import ensure
 from scripts.engine.environment import Environment, InstallError
+from tests.common import ROOT
 from tests.scripts.machine import PINNED, Index, installed, make_venv, write
-from tests.support import ROOT
 
 CUDA_12 = ["libcudart.so.12", "libcublas.so.12", "libcublasLt.so.12"]
 MAKE = shutil.which("make")

@@ -7,8 +7,8 @@ import pytest
 
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
+from tests.common import FIND, FORMATS, is_valid
 from tests.serving import Served, frames
-from tests.support import FIND, FORMATS, is_valid
 from tests.turn.test_strict import ANSWER, PAY, answer_format
 
 CALLS = [

@@ -6,8 +6,8 @@ import pytest
 
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
+from tests.common import FIND, FORMATS, tool
 from tests.serving import Served, frames, hermes
-from tests.support import FIND, FORMATS, tool
 
 TERN = ("find_bird", {"q": "tern"})
 CALL = hermes(q="tern")

@@ -7,9 +7,9 @@ import pytest
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
 from proxy.prompt.template import FALLBACK
+from tests.common import FAMILIES, TEMPLATES, needs_templates
 from tests.scripted import vocabulary
 from tests.serving import HELLO, Served, hermes
-from tests.support import FAMILIES, TEMPLATES, needs_templates
 
 CALL = hermes(q="tern") + "\n"
 TERN = ("find_bird", {"q": "tern"})

@@ -2,12 +2,12 @@
 
 import pytest
 
-from proxy.constraint.plan import Demand, Masking
-from proxy.errors import SchemaNotMetError
+from proxy.constraint.decoding.plan import Demand, Masking
+from proxy.core.errors import SchemaNotMetError
+from proxy.core.request import Request
+from proxy.core.tools import Tool
 from proxy.formats import load_format
 from proxy.parsing.scanner import Scanner
-from proxy.request import Request
-from proxy.tools import Tool
 from proxy.turn.faults import find_fault
 from proxy.turn.steering import Situation, Steering
 from proxy.turn.steps import Finish, Inject, Rewind

@@ -7,9 +7,9 @@ import pytest
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
 from proxy.turn import notes
+from tests.common import FIND, tool
 from tests.serving import HELLO, Served, frames, hermes
-from tests.support import FIND, tool
-from tests.turn.test_recall import THINKING
+from tests.turn.test_token_cache import THINKING
 
 RULE = "amount: 2500 is greater than the maximum of 500"
 BAD, GOOD = hermes("pay", amount=2500), hermes("pay", amount=500)

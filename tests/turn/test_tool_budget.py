@@ -3,15 +3,13 @@ from functools import cache
 
 import pytest
 
+from proxy.core.request import Message, Request
+from proxy.core.settings import Settings
+from proxy.core.tools import read_tools
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
-from proxy.request import Message, Request
-from proxy.settings import Settings
-from proxy.tools import read_tools
-from proxy.turn.prompter import Prompter
-from tests.scripted import vocabulary
-from tests.serving import HELLO, Served, hermes
-from tests.support import (
+from proxy.turn.prompt_encoder import Prompter
+from tests.common import (
     FAMILIES,
     FORMATS,
     TEMPLATES,
@@ -20,7 +18,9 @@ from tests.support import (
     template,
     tool,
 )
-from tests.turn.test_recall import THINKING
+from tests.scripted import vocabulary
+from tests.serving import HELLO, Served, hermes
+from tests.turn.test_token_cache import THINKING
 
 
 def numbered(number):

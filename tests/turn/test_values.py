@@ -7,15 +7,15 @@ from random import Random
 
 import pytest
 
-from proxy.cases import Case
-from proxy.constraint.plan import Masking
+from proxy.cases.case import Case
+from proxy.cases.runner import CaseRunner
+from proxy.constraint.decoding.plan import Masking
+from proxy.core.tools import Tool
 from proxy.formats import load_format
 from proxy.formats.rules import VALUES, Kind, Rule
 from proxy.formats.writing import write_calls
-from proxy.tools import Tool
-from proxy.turn.cases import CaseRunner
 from proxy.turn.steering import Steering
-from tests.support import CASES, FORMATS, cases, exact, is_valid
+from tests.common import CASES, FORMATS, cases, exact, is_valid
 
 RUNNER = CaseRunner()
 SHAPES = ["hermes", "mistral", "harmony", "qwen3-coder", "glm", "deepseek-dsml", "lfm2", "gemma4"]

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Guide
 from proxy.drivers.llama.costs import Costs
-from proxy.vocabulary import Vocabulary
 
 MAX_DRAFT = 15
 

@@ -11,9 +11,9 @@ import threading
 import numpy as np
 from numpy.typing import NDArray
 
+from proxy.core.request import Sampling
 from proxy.drivers import Mask
 from proxy.drivers.llama.backend import Logits
-from proxy.request import Sampling
 
 ENVELOPE_SLACK = 1.07
 """The upper bound is less than this many times the odds."""

@@ -8,6 +8,7 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, replace
 
+from proxy.core.errors import ModelError
 from proxy.drivers import Ended, Job, ModelInfo, Output
 from proxy.drivers.llama.backend import Backend
 from proxy.drivers.llama.cache import Cache
@@ -15,7 +16,6 @@ from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.disk import DiskStore
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.scheduler import Drafting, Scheduler
-from proxy.errors import ModelError
 
 _log = logging.getLogger(__name__)
 _IDLE_SECONDS = 0.2

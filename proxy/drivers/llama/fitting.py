@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from proxy.core.errors import InputError, ModelError
+from proxy.core.settings import Settings
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.fit import report
 from proxy.drivers.llama.fit.placement import usable_gpus
 from proxy.drivers.llama.fit.planner import Plan, Planner
 from proxy.drivers.llama.fit.shape import Machine, ModelShape
-from proxy.errors import InputError, ModelError
-from proxy.machine import available_memory, usable_cores
-from proxy.settings import Settings
+from proxy.support.machine import available_memory, usable_cores
 
 _log = logging.getLogger(__name__)
 _RETRY_SHARES = (0.85, 0.7, 0.55, 0.4, 0.25)

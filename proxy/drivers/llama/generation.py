@@ -4,13 +4,13 @@ import codecs
 from array import array
 from collections.abc import Callable, Sequence
 
+from proxy.core.events import FinishReason
+from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Ended, Job, Output, Piece
 from proxy.drivers.llama.backend import Logits
 from proxy.drivers.llama.cache import Slot
 from proxy.drivers.llama.drafts import Drafter
 from proxy.drivers.llama.sampling import Sampler, logprobs
-from proxy.events import FinishReason
-from proxy.vocabulary import Vocabulary
 
 Deliver = Callable[[list[Output] | Exception], None]
 

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+from proxy.core.request import Sampling
+from proxy.core.settings import Settings
 from proxy.drivers import ModelInfo
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.costs import Costs
@@ -15,8 +17,6 @@ from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.drivers.llama.fit.shape import MIB
 from proxy.drivers.llama.fitting import load_fitted
 from proxy.drivers.llama.scheduler import Drafting
-from proxy.request import Sampling
-from proxy.settings import Settings
 
 _T = TypeVar("_T")
 

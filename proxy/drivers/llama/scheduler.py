@@ -4,6 +4,8 @@ import logging
 import time
 from typing import Literal
 
+from proxy.core.errors import ModelError, ProxyError
+from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Started
 from proxy.drivers.llama.admission import Admission
 from proxy.drivers.llama.backend import Backend, Feed, Logits
@@ -13,8 +15,6 @@ from proxy.drivers.llama.checkpoints import checkpoint_marks
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.drafts import Drafter, Odds
 from proxy.drivers.llama.generation import Generation
-from proxy.errors import ModelError, ProxyError
-from proxy.vocabulary import Vocabulary
 
 Drafting = Literal["off", "measured", "full"]
 

@@ -4,17 +4,17 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from proxy.core.errors import UpstreamError
+from proxy.core.request import Sampling
+from proxy.core.settings import Settings, Upstream
 from proxy.drivers import ModelInfo
 from proxy.drivers.upstream import offers
 from proxy.drivers.upstream.driver import UpstreamDriver
 from proxy.drivers.upstream.kinds import KINDS, Json, Kind
 from proxy.drivers.upstream.link import Link
 from proxy.drivers.upstream.tokenizer import RemoteTokenizer
-from proxy.errors import UpstreamError
-from proxy.files import read_text
 from proxy.formats import builtin_formats
-from proxy.request import Sampling
-from proxy.settings import Settings, Upstream
+from proxy.support.files import read_text
 
 
 def connect(

@@ -4,10 +4,10 @@ import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+from proxy.core.errors import UpstreamError
 from proxy.drivers import Ended, Job, ModelInfo, Output, Piece, Started
 from proxy.drivers.upstream.kinds import Chunk, Kind
 from proxy.drivers.upstream.link import Link
-from proxy.errors import UpstreamError
 
 _NO_TOKEN = -1
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from proxy.core.events import FinishReason
+from proxy.core.request import Sampling
 from proxy.drivers import Job
-from proxy.events import FinishReason
-from proxy.request import Sampling
 
 Json = dict[str, Any]
 

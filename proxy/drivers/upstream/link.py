@@ -17,8 +17,8 @@ import aiohttp
 import urllib3
 from urllib3 import exceptions
 
-from proxy.errors import InputError, ProxyError, RequestError, UpstreamError
-from proxy.settings import Upstream
+from proxy.core.errors import InputError, ProxyError, RequestError, UpstreamError
+from proxy.core.settings import Upstream
 
 _OVERFLOW = re.compile(r"(?i)context (size|length)|exceed_context|maximum (model|allowed) length")
 _NO_MODEL = re.compile(r"model is not loaded|model '.*' not found")

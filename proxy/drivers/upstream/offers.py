@@ -5,13 +5,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import urlencode
 
+from proxy.core.errors import ProxyError, UpstreamError
+from proxy.core.request import Sampling
+from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Job
 from proxy.drivers.upstream.kinds import Json, Kind
 from proxy.drivers.upstream.link import Link
-from proxy.errors import ProxyError, UpstreamError
 from proxy.formats import builtin_formats
-from proxy.request import Sampling
-from proxy.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 _RECOMMENDED = {

@@ -4,10 +4,10 @@ which get no second BOS, and in which text from messages stays text."""
 import re
 from functools import lru_cache
 
+from proxy.core.errors import UpstreamError
+from proxy.core.vocabulary import Vocabulary, tokens_after
 from proxy.drivers.upstream.kinds import Kind
 from proxy.drivers.upstream.link import Link
-from proxy.errors import UpstreamError
-from proxy.vocabulary import Vocabulary, tokens_after
 
 _SHAPES = [
     re.compile(shape)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from proxy.errors import FormatError
-from proxy.events import Reasoning, Repair, Text, ToolCall
+from proxy.core.errors import FormatError
+from proxy.core.events import Reasoning, Repair, Text, ToolCall
+from proxy.core.request import Message, PastCall
 from proxy.formats import Format
 from proxy.formats.rules import Kind, Rule
 from proxy.formats.writing import write_calls, write_id
@@ -14,7 +15,6 @@ from proxy.parsing.scanner import Scanner
 from proxy.prompt.learning.layout import Layout
 from proxy.prompt.learning.turns import Renderer, Turn, tools_of
 from proxy.prompt.probing import CALLS
-from proxy.request import Message, PastCall
 
 
 def _calls(*calls: tuple[str, dict[str, Any]]) -> tuple[PastCall, ...]:

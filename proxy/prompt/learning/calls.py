@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from proxy.core.request import Message, PastCall
 from proxy.formats.rules import Kind
 from proxy.prompt.learning.grammar import Rules, either, joined, string, terms
 from proxy.prompt.learning.layout import Layout
@@ -20,7 +21,6 @@ from proxy.prompt.learning.markup import (
 from proxy.prompt.learning.sketch import PROBES, Sketch, sketch_of, with_names
 from proxy.prompt.learning.tags import ArgumentLearner
 from proxy.prompt.learning.turns import Renderer, UnlearnableError
-from proxy.request import Message, PastCall
 
 _NAME, _KEY, _VALUE = SLOT[Kind.NAME], SLOT[Kind.KEY], SLOT[Kind.RAW_VALUE]
 _COUNTERS = SLOT[Kind.INDEX] + SLOT[Kind.ORDINAL]

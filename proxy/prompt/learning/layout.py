@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
+from proxy.core.request import Message
 from proxy.prompt.learning.markup import common_start, is_markup, markers
 from proxy.prompt.learning.reasoning import ANSWER, ReasoningSpan, learn_reasoning
 from proxy.prompt.learning.turns import Renderer, Turn
 from proxy.prompt.probing import CALLS
-from proxy.request import Message
 
 CALLING = Message("assistant", calls=CALLS[:1])
 _NAME, _LAST_VALUE = CALLS[0].name, CALLS[0].arguments["place"]

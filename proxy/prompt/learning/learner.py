@@ -4,7 +4,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from proxy.errors import FormatError
+from proxy.core.errors import FormatError
 from proxy.formats import Format, format_from_text
 from proxy.prompt.learning.acceptance import Examiner, writes_what_it_reads
 from proxy.prompt.learning.calls import CallLearner

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass, replace
 
+from proxy.core.request import Message
 from proxy.prompt.learning.markup import common_start, is_markup, markers
 from proxy.prompt.learning.turns import Renderer, Turn
 from proxy.prompt.probing import CALLS
-from proxy.request import Message
 
 THOUGHT, ANSWER = "probe-thought", "probe-answer"
 _STRING = re.compile(

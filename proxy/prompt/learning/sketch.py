@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from proxy.core.request import PastCall
 from proxy.formats.rules import Kind
 from proxy.prompt.learning.markup import LISTS, OBJECT, SLOT
 from proxy.prompt.learning.turns import UnlearnableError
-from proxy.request import PastCall
 
 # No word holds another, or a digit. The keys are in the order that sorting gives them.
 PROBES = tuple(

@@ -4,16 +4,16 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from proxy.errors import TemplateError
+from proxy.core.errors import TemplateError
+from proxy.core.request import Message, PastCall
+from proxy.core.schema import type_of
+from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.prompt.learning.markup import SLOTS, common_start, markers
 from proxy.prompt.probing import TOOLS, USER
 from proxy.prompt.quirks import Quirks
 from proxy.prompt.template import Template, TemplateLimitError
 from proxy.prompt.variables import render
-from proxy.request import Message, PastCall
-from proxy.schema import type_of
-from proxy.tools import Tool
 
 _MAX_SECONDS = 10.0
 _MAX_CHARACTERS = 8000

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from proxy.core.errors import ModelError
 from proxy.drivers.llama.backend import Feed, Logits
 from proxy.drivers.llama.binding.library import api, cause, forget_errors
 from proxy.drivers.llama.binding.model import Model
-from proxy.errors import ModelError
 
 _NO_ROOM = 1
 

@@ -10,8 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from proxy.core.errors import ModelError
 from proxy.drivers.llama.fit.shape import Gpu
-from proxy.errors import ModelError
 
 try:
     from llama_cpp import __version__, llama_cpp

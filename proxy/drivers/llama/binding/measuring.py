@@ -13,11 +13,11 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+from proxy.core.errors import ModelError
 from proxy.drivers.llama.binding.context import Context
 from proxy.drivers.llama.binding.library import ggml_function, listening
 from proxy.drivers.llama.binding.model import EXPERTS, Devices, Model
 from proxy.drivers.llama.fit.shape import MIB, ContextCost, ContextLayout, Layer, ModelShape
-from proxy.errors import ModelError
 
 _PLACED_LAYER = re.compile(r"load_tensors: layer +\d+ assigned to ")
 _PLACED_TENSOR = re.compile(r"tensor (\S+) \(.*\) buffer type overridden to (\S+)")

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from proxy.core.errors import ModelError
+from proxy.core.vocabulary import Vocabulary, tokens_after
 from proxy.drivers.llama.binding.library import api, cause, device_handle, ggml_function, start
-from proxy.errors import ModelError
-from proxy.vocabulary import Vocabulary, tokens_after
 
 EXPERTS = r"\.ffn_\w+_(ch)?exps"
 """What the names of the experts' tensors have after their layer's number."""

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from proxy.core.settings import Placement
 from proxy.drivers.llama.fit.shape import ContextCost, Gpu, ModelShape
-from proxy.settings import Placement
 
 
 @dataclass(frozen=True)

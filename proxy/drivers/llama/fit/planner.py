@@ -8,9 +8,9 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from proxy.core.settings import Settings
 from proxy.drivers.llama.fit.placement import Allocation, Offload, allocate, usable_gpus
 from proxy.drivers.llama.fit.shape import ContextLayout, Machine, ModelShape
-from proxy.settings import Settings
 
 AGENT_CONTEXT = 32768
 IDLE_SEQUENCES = 4

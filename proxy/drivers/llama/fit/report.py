@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
+from proxy.core.errors import ModelError
+from proxy.core.settings import Settings
 from proxy.drivers.llama.fit.placement import Footprint
 from proxy.drivers.llama.fit.planner import IDLE_SEQUENCES, Plan, Planner, fits_gpus, plan_for
 from proxy.drivers.llama.fit.shape import format_bytes
-from proxy.errors import ModelError
-from proxy.settings import Settings
 
 _CACHE_TYPES = ("f16", "q8_0", "q4_0")
 

@@ -1,0 +1,168 @@
+"""Chat Completions: from events to chunks, and to the whole answer."""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from proxy.api.common.toolset import Toolset, free_form_input
+from proxy.api.http.replies import Failure, Json, Writer, new_id, sse
+from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
+from proxy.turn.events import Finished, Scored, TurnEvent
+
+
+class CompletionWriter(Writer):
+    """The framing that chat and raw completions share."""
+
+    def __init__(
+        self, prefix: str, kind: str, model: str, choices: int, *, include_usage: bool
+    ) -> None:
+        super().__init__()
+        self.head: Json = {
+            "id": new_id(prefix),
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self.count = choices
+        self._include_usage = include_usage
+
+    def chunk(self, choice: int, fields: Json, finished: Finished | None = None) -> str:
+        body = {
+            "index": choice,
+            "logprobs": None,
+            "finish_reason": finished and finished.reason,
+        } | fields
+        last = finished and len(self.finished) == self.count
+        return sse(self.head | {"choices": [body]} | (self.extension() if last else {}))
+
+    def usage(self, prompts: int = 1) -> Json:
+        """Choices of one prompt count it once, as cached as it was for the first to run."""
+        usages = [self.finished[choice].usage for choice in range(self.count)]
+        each = self.count // prompts
+        groups = [usages[start : start + each] for start in range(0, self.count, each)]
+        prompt = sum(group[0].prompt_tokens for group in groups)
+        completion = sum(usage.completion_tokens for usage in usages)
+        cached = sum(min(usage.cached_tokens for usage in group) for group in groups)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+    def end(self) -> Iterator[str]:
+        if self._include_usage:
+            yield sse(self.head | {"choices": [], "usage": self.usage()})
+        yield "data: [DONE]\n\n"
+
+    def fail(self, failure: Failure) -> Iterable[str]:
+        return sse({"error": failure.body()["error"]}), "data: [DONE]\n\n"
+
+
+@dataclass
+class _Answer:
+    content: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    scores: list[Json] = field(default_factory=list)
+    scores_sent: int = 0
+    calls_begun: int = 0
+    streamed: list[str] | None = None
+    """The arguments sent so far of a call that is being streamed."""
+
+
+class ChatWriter(CompletionWriter):
+    def __init__(
+        self, model: str, choices: int, toolset: Toolset, *, include_usage: bool, logprobs: bool
+    ) -> None:
+        super().__init__(
+            "chatcmpl-", "chat.completion.chunk", model, choices, include_usage=include_usage
+        )
+        self._answers = [_Answer() for _ in range(choices)]
+        self._toolset = toolset
+        self._logprobs = logprobs
+
+    def begin(self) -> Iterable[str]:
+        return (
+            self._delta(choice, {"role": "assistant", "content": ""})
+            for choice in range(self.count)
+        )
+
+    def keep_alive(self) -> Iterable[str]:
+        # Some clients time out unless a chunk arrives; a comment line does not count for them.
+        waiting = [choice for choice in range(self.count) if choice not in self.finished]
+        return (self._delta(choice, {}) for choice in waiting[:1])
+
+    def write(self, choice: int, event: TurnEvent) -> Iterator[str]:
+        answer = self._answers[choice]
+        match event:
+            case Text(text):
+                answer.content.append(text)
+                yield self._delta(choice, {"content": text})
+            case Reasoning(text):
+                answer.reasoning.append(text)
+                yield self._delta(choice, {"reasoning_content": text})
+            case Scored():
+                answer.scores.append(scored_token(event))
+            case CallStart(name):
+                answer.streamed = [] if self._toolset.origin(name).kind == "function" else None
+                if answer.streamed is not None:
+                    yield self._begin_call(choice, self._call(ToolCall(name, "")))
+            case ArgumentsDelta(text) if answer.streamed is not None:
+                answer.streamed.append(text)
+                delta = {"index": answer.calls_begun - 1, "function": {"arguments": text}}
+                yield self._delta(choice, {"tool_calls": [delta]})
+            case ToolCall():
+                answer.calls.append(self._call(event))
+                if "".join(answer.streamed or ()) != event.arguments_json:
+                    yield self._begin_call(choice, answer.calls[-1])
+                answer.streamed = None
+            case Finished():
+                yield self._delta(choice, {}, event)
+
+    def whole(self) -> Json:
+        choices = []
+        for index, answer in enumerate(self._answers):
+            content = "".join(answer.content)
+            message: Json = {
+                "role": "assistant",
+                "content": content or (None if answer.calls else ""),
+            }
+            if answer.reasoning:
+                message["reasoning_content"] = "".join(answer.reasoning)
+            if answer.calls:
+                message["tool_calls"] = answer.calls
+            logprobs = {"content": answer.scores} if self._logprobs else None
+            reason = self.finished[index].reason
+            choices.append(
+                {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reason}
+            )
+        body = {"object": "chat.completion", "choices": choices, "usage": self.usage()}
+        return self.head | body | self.extension()
+
+    def _call(self, call: ToolCall) -> Json:
+        if self._toolset.origin(call.name).kind == "custom":
+            kind, body = "custom", {"name": call.name, "input": free_form_input(call)}
+        else:
+            kind, body = "function", {"name": call.name, "arguments": call.arguments_json}
+        return {"id": new_id("call_"), "type": kind, kind: body}
+
+    def _begin_call(self, choice: int, call: Json) -> str:
+        answer = self._answers[choice]
+        answer.calls_begun += 1
+        return self._delta(choice, {"tool_calls": [{"index": answer.calls_begun - 1} | call]})
+
+    def _delta(self, choice: int, delta: Json, finished: Finished | None = None) -> str:
+        answer, fields = self._answers[choice], {"delta": delta}
+        if scores := answer.scores[answer.scores_sent :]:
+            fields["logprobs"], answer.scores_sent = {"content": scores}, len(answer.scores)
+        return self.chunk(choice, fields, finished)
+
+
+def scored_token(scored: Scored) -> Json:
+    others = [_token(*alternative) for alternative in scored.alternatives]
+    return _token(scored.piece, scored.logprob) | {"top_logprobs": others}
+
+
+def _token(piece: bytes, logprob: float) -> Json:
+    return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}

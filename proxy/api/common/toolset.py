@@ -1,0 +1,157 @@
+"""A request's tools, of any protocol and kind, as the functions that the model sees."""
+
+import json
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from proxy.api.common.fields import Objects
+from proxy.api.http.bodies import MAX_TOOLS, Open, refuse, validated
+from proxy.core.events import Repair, ToolCall
+from proxy.core.request import Request
+from proxy.core.tools import Tool, read_tool, read_tools
+
+ToolList = Annotated[Objects, Field(max_length=MAX_TOOLS)]
+
+
+class _Grammar(Open):
+    syntax: Literal["lark", "regex"]
+    definition: str = Field(max_length=100_000)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the client calls a tool that the model sees as a plain function."""
+
+    name: str
+    kind: str = "function"
+    namespace: str | None = None
+
+
+@dataclass
+class Toolset:
+    """A request's tools as functions, and the way back."""
+
+    tools: list[Tool] = field(default_factory=list)
+    origins: dict[str, Origin] = field(default_factory=dict)
+    notes: list[Repair] = field(default_factory=list)
+    searchable: bool = False
+    """Whether the model can find a deferred tool. If not, those are listed like the others."""
+
+    def add(
+        self, declared: Objects | None, where: str = "tools", namespace: str | None = None
+    ) -> None:
+        for index, item in enumerate(declared or ()):
+            place, kind = f"{where}[{index}]", item.get("type") or "function"
+            if kind == "namespace" and not namespace:
+                group = validated(item, _Namespace, place)
+                first = len(self.tools)
+                self.add(group.tools, f"{place}.tools", group.name)
+                for at, tool in enumerate(self.tools[first : first + 1], first):
+                    about = f"{group.description or ''}\n{tool.description}".strip()
+                    self.tools[at] = replace(tool, description=about)
+            elif kind == "function" or "input_schema" in item:
+                self.keep(read_tool(item, place), "function", namespace)
+            elif kind == "custom":
+                self.keep(_free_form(item, place), "custom", namespace)
+            elif kind == "tool_search" and item.get("execution") == "client":
+                self.keep(read_tool(item | {"name": "tool_search"}, place), "tool_search")
+            else:
+                skipped = f"{place}: the hosted tool {str(kind)[:60]!r} does not exist here"
+                self.notes.append(Repair("skipped-tool", skipped))
+        if len(self.tools) > MAX_TOOLS:
+            refuse("tools", f"has more than {MAX_TOOLS} tools")
+
+    def keep(self, tool: Tool, kind: str, namespace: str | None = None) -> None:
+        name = qualified(tool.name, namespace)
+        self.origins[name] = Origin(tool.name, kind, namespace)
+        self.tools.append(replace(tool, name=name))
+
+    def found(self, declared: Objects, where: str) -> list[Tool]:
+        """Tools that a search brought in. They stay out of the prompt's list, and so its cache."""
+        more = Toolset()
+        more.add(declared, where)
+        for tool in more.tools:
+            if tool.name not in self.origins:
+                self.origins[tool.name] = more.origins[tool.name]
+                self.tools.append(replace(tool, deferred=True))
+        self.searchable = True
+        return more.tools
+
+    def origin(self, name: str) -> Origin:
+        return self.origins.get(name) or Origin(name)
+
+    def applied(self, request: Request, choice: str | dict[str, Any] | None) -> Request:
+        """`request` with these tools, under OpenAI's `tool_choice` in either API's spelling."""
+        tools = self.tools if self.searchable else [replace(t, deferred=False) for t in self.tools]
+        request = replace(request, tools=read_tools(tools), notes=(*request.notes, *self.notes))
+        mode: Any = choice or "auto"
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            allowed = validated(choice.get("allowed_tools", choice), _Allowed, "tool_choice")
+            request = replace(request, allowed_tools=tuple(map(self._chosen, allowed.tools)))
+            mode = allowed.mode if allowed.tools else "none"
+        elif isinstance(choice, dict):
+            request = replace(request, allowed_tools=(self._chosen(choice),), parallel_calls=False)
+            mode = "required"
+        if mode not in ("auto", "none", "required"):
+            refuse("tool_choice", 'must be "auto", "none", "required" or a tool')
+        if mode == "required" and not request.tools:
+            refuse("tool_choice", "demands a call, and the request has no tools")
+        return replace(request, tool_choice=mode)
+
+    def _chosen(self, choice: dict[str, Any]) -> str:
+        named = choice.get("function") or choice.get("custom") or choice
+        name = named.get("name", choice.get("type")) if isinstance(named, dict) else None
+        name = qualified(str(name), choice.get("namespace"))
+        if name not in self.origins:
+            refuse("tool_choice", f"names {name[:100]!r}, which is not among the tools")
+        return name
+
+
+class _Namespace(Open):
+    name: str
+    description: str | None = None
+    tools: ToolList
+
+
+class _Allowed(Open):
+    mode: Literal["auto", "required"] = "auto"
+    tools: ToolList
+
+
+def qualified(name: str, namespace: str | None) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
+def definitions(tools: list[Tool]) -> str:
+    """What a search for tools returns to the model."""
+    listed = [json.dumps(tool.definition, ensure_ascii=False) for tool in tools]
+    return "\n".join(listed) or "No tool was found."
+
+
+def free_form_input(call: ToolCall) -> str:
+    text = call.arguments.get("input")
+    return text if isinstance(text, str) else call.arguments_json
+
+
+def _free_form(item: dict[str, Any], where: str) -> Tool:
+    """A custom tool, as a function of one string."""
+    inner = item.get("custom", item)
+    tool = read_tool(inner, where)  # refuses anything but an object
+    text: dict[str, Any] = {
+        "type": "string",
+        "description": "The tool's whole input, as plain text.",
+    }
+    format, grammar = inner.get("format"), None
+    if isinstance(format, dict) and format.get("type") == "grammar":
+        given = validated(format.get("grammar", format), _Grammar, f"{where}.format")
+        grammar = (given.syntax, given.definition)
+        text["description"] += f" It must match this {given.syntax} grammar:\n{given.definition}"
+    parameters = {
+        "type": "object",
+        "properties": {"input": text},
+        "required": ["input"],
+        "additionalProperties": False,
+    }
+    return replace(tool, parameters=parameters, grammar=grammar)

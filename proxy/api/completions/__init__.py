@@ -1,0 +1,1 @@
+"""OpenAI's Completions API: raw text in, raw text out."""

@@ -1,0 +1,1 @@
+"""What every protocol needs of HTTP: the application, guards, bodies, replies and metrics."""

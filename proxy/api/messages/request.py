@@ -1,0 +1,180 @@
+"""The Messages API: from the request body to a `Request`."""
+
+import re
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import Field
+
+from proxy.api.common.fields import (
+    Effort,
+    Objects,
+    Sampled,
+    Thinking,
+    answer_schema,
+    past_arguments,
+    text_of,
+)
+from proxy.api.common.toolset import ToolList, Toolset, definitions
+from proxy.api.http.bodies import Open, Stops, refuse, validated
+from proxy.core.errors import RequestError
+from proxy.core.events import Repair
+from proxy.core.request import Message, PastCall, Request
+
+# It changes with each conversation, and would stand before everything that could be cached.
+_BILLING_LINE = re.compile(r"(?m)^x-anthropic-billing-header:.*\n*")
+_HOSTED_BLOCK = re.compile(r"redacted_thinking|(server|mcp)_tool_use|\w+_tool_result")
+
+
+class _Message(Open):
+    role: Literal["user", "assistant", "system"]
+    content: str | Objects
+
+
+class _Thought(Open):
+    thinking: str = ""
+
+
+class _Use(Open):
+    id: str = ""
+    name: str
+    input: Any = None
+
+
+class _Result(Open):
+    tool_use_id: str = ""
+    content: str | Objects | None = None
+    is_error: bool | None = None
+
+
+class _Choice(Open):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _OutputConfig(Open):
+    effort: Effort | None = None
+    format: dict[str, Any] | None = None
+
+
+class _ContextManagement(Open):
+    edits: Objects | None = None
+
+
+class MessagesBody(Sampled):
+    messages: list[_Message] = Field(min_length=1)
+    system: str | Objects | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    stop_sequences: Stops | None = None
+    tools: ToolList | None = None
+    tool_choice: _Choice | None = None
+    thinking: Thinking | None = None
+    output_config: _OutputConfig | None = None
+    output_format: dict[str, Any] | None = None
+    context_management: _ContextManagement | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    thread: Any = None
+
+    def translated(self, *, thinks_by_default: bool) -> Request:
+        if self.thread is not None:
+            why = "thread is not supported; send the whole conversation with each request"
+            raise RequestError(why, "thread", "thread_unsupported_request")
+        self.refuse({"mcp_servers": "this server runs no tool", "container": "", "compaction": ""})
+        toolset = Toolset()
+        toolset.add(self.tools)
+        # With the hosted search, which is skipped, the model could find no deferred tool.
+        toolset.searchable = not any("tool_search" in str(t.get("type")) for t in self.tools or ())
+        system = _BILLING_LINE.sub("", text_of(self.system, "system"))
+        messages = [Message("system", system)] if system else []
+        for index, message in enumerate(self.messages):
+            messages += _messages(message, f"messages[{index}].content", toolset)
+        last = messages[-1] if messages else None
+        prefill = (
+            messages.pop().content if last and last.role == "assistant" and not last.calls else ""
+        )
+        config = self.output_config or _OutputConfig.model_validate({})
+        choice = self.tool_choice or _Choice(type="auto")
+        request = Request(
+            tuple(messages),
+            prefill=prefill.lstrip(),
+            parallel_calls=not choice.disable_parallel_tool_use,
+            answer_schema=answer_schema(
+                config.format or self.output_format, "output_config.format"
+            ),
+            thinking=self.thinking.type != "disabled" if self.thinking else thinks_by_default,
+            effort=None if config.effort == "none" else config.effort,
+            reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
+            template_kwargs=self.chat_template_kwargs or {},
+            sampling=self.sampling(),
+            max_tokens=self.max_tokens,
+            stop=tuple(self.stop_sequences or ()),
+            notes=self._skipped_edits(),
+        )
+        if request.prefill and (request.answer_schema or choice.type in ("any", "tool")):
+            refuse("messages", "cannot end in a prefill when a tool or a format is demanded")
+        mode = (
+            {"name": choice.name}
+            if choice.type == "tool"
+            else choice.type.replace("any", "required")
+        )
+        return toolset.applied(request, mode)
+
+    def _skipped_edits(self) -> tuple[Repair, ...]:
+        edits = (self.context_management.edits if self.context_management else None) or ()
+        return tuple(
+            Repair(
+                "skipped-edit", f"context_management: {str(edit.get('type'))[:60]!r} was not run"
+            )
+            for edit in edits
+            if edit.get("keep") != "all"
+        )
+
+
+def _messages(message: _Message, where: str, toolset: Toolset) -> list[Message]:
+    """The results that a message holds, and then the rest of it."""
+    if isinstance(message.content, str):
+        return [Message(message.role, message.content)]
+    results, rest, texts = [], Message(message.role), []
+    for index, block in enumerate(message.content):
+        kind, place = str(block.get("type")), f"{where}[{index}]"
+        if kind == "tool_result":
+            results.append(_result(validated(block, _Result, place), place, toolset))
+        elif kind == "tool_use" and message.role == "assistant":
+            use = validated(block, _Use, place)
+            rest = replace(
+                rest, calls=(*rest.calls, PastCall(use.id, use.name, past_arguments(use.input)))
+            )
+        elif kind == "thinking":
+            rest = replace(
+                rest, reasoning=rest.reasoning + validated(block, _Thought, place).thinking
+            )
+        elif not _HOSTED_BLOCK.fullmatch(kind):
+            texts.append(text_of([_as_text(block)], where, first=index))
+    # An answer's blocks are one text that calls came between.
+    content = ("" if message.role == "assistant" else "\n").join(texts)
+    return results + ([replace(rest, content=content)] if content or not results else [])
+
+
+def _as_text(block: dict[str, Any]) -> dict[str, Any]:
+    source = block.get("source")
+    if (
+        block.get("type") == "document"
+        and isinstance(source, dict)
+        and source.get("type") == "text"
+    ):
+        return {"text": source.get("data")}
+    return block
+
+
+def _result(result: _Result, where: str, toolset: Toolset) -> Message:
+    blocks = result.content
+    if isinstance(blocks, list):
+        blocks = [
+            {"text": definitions([t for t in toolset.tools if t.name == block.get("tool_name")])}
+            if block.get("type") == "tool_reference"
+            else _as_text(block)
+            for block in blocks
+        ]
+    content = text_of(blocks, f"{where}.content", from_tool=True)
+    return Message("tool", "Error: " * bool(result.is_error) + content, call_id=result.tool_use_id)

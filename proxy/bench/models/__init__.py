@@ -1,0 +1,1 @@
+"""`bench models`: how well each model calls tools."""

@@ -1,0 +1,1 @@
+"""`bench parsers`: how many cases each parser gets right, and what it costs."""

@@ -1,0 +1,94 @@
+"""A benchmark's result, for the terminal, as JSON and as one HTML file."""
+
+import contextlib
+import json
+import platform
+from dataclasses import asdict, dataclass, field
+from datetime import date
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from proxy.bench.report.plots import Plot
+from proxy.core.errors import InputError
+from proxy.support.files import printable
+from proxy.support.machine import usable_cores
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Table:
+    title: str
+    columns: list[str]
+    rows: list[list[str]] = field(default_factory=list)
+    heat: list[list[float | None]] = field(default_factory=list)
+    """For each cell that has one, how good it is, from 0 to 1."""
+
+    def add(self, *cells: str | tuple[str, float | None]) -> None:
+        pairs = [(cell, None) if isinstance(cell, str) else cell for cell in cells]
+        self.rows.append([text for text, _ in pairs])
+        self.heat.append([heat for _, heat in pairs])
+
+
+@dataclass
+class Report:
+    benchmark: str
+    results: Any
+    tables: list[Table]
+    plots: list[Plot]
+    notes: list[str]
+    failures: dict[str, str] = field(default_factory=dict)
+
+    def publish(self, json_file: Path, html_file: Path) -> None:
+        head = {
+            "format_version": FORMAT_VERSION,
+            "benchmark": self.benchmark,
+            "toolcall_proxy": version("toolcall-proxy"),
+            "date": date.today().isoformat(),
+            "hardware": hardware(),
+        }
+        self._print(str(head["hardware"]))
+        source = (files("proxy.bench.report") / "report.html").read_text(encoding="utf-8")
+        page = jinja2.Environment(autoescape=True).from_string(source).render(head | vars(self))
+        body = {"notes": self.notes, "results": self.results}
+        data = json.dumps(head | body, indent=1, default=asdict)
+        for path, text in ((json_file, data), (html_file, page)):
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+            except OSError as error:
+                raise InputError(f"cannot write {path}: {error.strerror}") from None
+        print(f"Wrote {json_file} and {html_file}.")
+
+    def _print(self, machine: str) -> None:
+        console = Console(highlight=False, markup=False, emoji=False)
+        console.width = console.width if console.is_terminal else 200
+        for table in self.tables:
+            shown = RichTable(title=table.title, title_justify="left", box=box.SIMPLE_HEAD)
+            for column in table.columns:
+                shown.add_column(Text(printable(column)), overflow="fold")
+            for row in table.rows:
+                shown.add_row(*(Text(printable(cell)) for cell in row))
+            console.print(shown)
+        for note in (*self.notes, f"Hardware: {machine}."):
+            console.print(printable(note), soft_wrap=True)
+
+
+def hardware() -> str:
+    name = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(
+            line.partition(":")[2].strip() for line in lines if line.startswith("model name")
+        )
+    return (
+        f"{name}, {usable_cores()} cores, {platform.system()}, Python {platform.python_version()}"
+    )

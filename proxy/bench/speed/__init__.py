@@ -1,0 +1,1 @@
+"""`bench speed`: how fast the engine and the server are."""

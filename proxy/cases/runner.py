@@ -1,0 +1,44 @@
+"""Cases run through the whole turn, under the constraint, on the scripted model."""
+
+import asyncio
+
+from proxy.cases.case import Case, Parsed
+from proxy.core.errors import RequestError
+from proxy.core.request import Message, Request, ToolChoice
+from proxy.core.settings import Settings
+from proxy.drivers.scripted import Script, ScriptedDriver
+from proxy.formats import Format
+from proxy.runtime.model import Service
+
+_SPARE_TOKENS = 2000
+"""For what the constraint adds to a script."""
+
+
+class CaseRunner:
+    """Owns one scripted model, and a service on it for each format."""
+
+    def __init__(self) -> None:
+        self._driver = ScriptedDriver()
+        self._services: dict[Format, Service] = {}
+
+    def run(self, case: Case, tool_choice: ToolChoice = "auto") -> Parsed:
+        """What the server would refuse is the result's `error`."""
+        try:
+            return asyncio.run(self._turn(case, tool_choice))
+        except RequestError as error:
+            return Parsed(case, "", "", [], [], str(error))
+
+    async def _turn(self, case: Case, tool_choice: ToolChoice) -> Parsed:
+        if case.format not in self._services:
+            self._services[case.format] = Service(self._driver, Settings(), case.format)
+        service = self._services[case.format]
+        self._driver.script = Script(case.output, case.second_choice, case.finish)
+        request = Request(
+            (Message("user", "Hello."),),
+            case.tools,
+            tool_choice=tool_choice,
+            template_kwargs={"prompt_end": case.prompt_end},
+            max_tokens=4 * len(case.output + (case.second_choice or "")) + _SPARE_TOKENS,
+        )
+        turn = service.chat(service.prepare(request)).run()
+        return Parsed.of(case, [event async for events in turn for event in events])

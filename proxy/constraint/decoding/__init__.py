@@ -1,0 +1,1 @@
+"""Holding one generation to a grammar."""

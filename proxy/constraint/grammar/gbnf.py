@@ -1,0 +1,242 @@
+"""The same rules in GBNF, for an upstream server.
+
+GBNF cannot wait for our parser to be sure of a call, so it is sent only where a call or data must
+come next. Nor does an upstream say where it masked a token. So each level of `Masking` has a grammar
+of its own, which holds no more than that level allows.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cache, lru_cache
+from itertools import combinations
+
+from proxy.constraint.decoding.plan import (
+    ANSWER,
+    Compiled,
+    Demand,
+    Enforcer,
+    Masking,
+    Plan,
+    Written,
+)
+from proxy.constraint.grammar.calls import Calls, turn
+from proxy.constraint.grammar.custom_syntax import REGEX_PART
+from proxy.constraint.grammar.lark import NOTHING, Lark, Relaxed, one_of, quoted
+from proxy.constraint.grammar.numbers import NUMBER_BOUNDS
+from proxy.constraint.grammar.values import Spelling, Values, is_plain
+from proxy.core.events import ToolCall
+from proxy.core.schema import MORE_PATTERNS, Node
+from proxy.core.schema.string_formats import STRING_FORMATS
+from proxy.core.vocabulary import any_of
+from proxy.formats import Format
+from proxy.parsing.scanner import Scanner
+
+_LITERAL = re.compile(r'"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/')
+_CLASSES = {".": r"[^\x00]", r"\s": r"[ \t\r\n]"}
+_IN_CLASS = {r"\p{L}": r"a-zA-Z\u00c0-\ud7ff", r"\p{N}": "0-9", r"\/": "/"}
+_IN_STRING = {r"\b": r"\x08", r"\f": r"\x0c"}
+_ESCAPE = re.compile(r"\\p\{\w\}|\\.")
+_UNENFORCED = {
+    "string": ("pattern",),
+    "object": ("propertyNames",),
+    "integer": NUMBER_BOUNDS,
+    "number": NUMBER_BOUNDS,
+}
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
+_STRUCTURE = ("type", "properties", "required", "additionalProperties", "items", "prefixItems")
+_MAX_COUNT = 256
+_MAX_UNORDERED = 5
+
+
+def _translated(found: re.Match[str]) -> str:
+    """A string or a regular expression of llguidance's dialect."""
+    if found[0].startswith('"'):
+        return _ESCAPE.sub(lambda escape: _IN_STRING.get(escape[0], escape[0]), found[0])
+    return _translated_regex(found[0][1:-1])
+
+
+@lru_cache(maxsize=256)
+def _translated_regex(regex: str) -> str:
+    parts = []
+    for syntax, _, character in REGEX_PART.findall(regex):
+        if syntax:
+            parts.append(" (" if syntax.startswith("(") else syntax)
+        elif character.startswith("["):
+            parts.append(" " + _ESCAPE.sub(lambda e: _IN_CLASS.get(e[0], e[0]), character))
+        elif character in _CLASSES or character.startswith(r"\x"):
+            parts.append(" " + _CLASSES.get(character, f'"{character}"'))
+        else:
+            parts.append(" " + quoted(character[-1]))
+    return f"({''.join(parts)})"
+
+
+def _none_of(characters: Iterable[str]) -> str:
+    codes = (f"\\x{c:02x}" if c < 128 else f"\\U{c:08x}" for c in sorted(map(ord, characters)))
+    return f"[^{''.join(codes)}]"
+
+
+class Gbnf(Lark):
+    def __init__(self, masking: Masking = Masking.VALUES) -> None:
+        super().__init__(any_of(()), None, closed=True)
+        self._masking = masking
+        self._without: dict[tuple[str, ...], str] = {}
+        # Room for indented JSON, but not for the blank lines that a model writes to stall.
+        self.space = self.terminal(r"/[ ]{1,2}|[ ]?[\n]{1,3}[ \t]{0,32}/")
+
+    def text(self, start: str) -> str:
+        return "\n".join([f"root ::= {_LITERAL.sub(_translated, start)}", *self._lines, ""])
+
+    def define(self, name: str, body: str) -> str:
+        self._lines.append(f"{name} ::= {_LITERAL.sub(_translated, body)}")
+        return name
+
+    def spelled(self, text: str) -> str:
+        return quoted(text)
+
+    def free_arguments(self) -> str | None:
+        return self.rule(r"/[^\x00]*/") if self._masking is Masking.NAME else None
+
+    def but(self, terminal: str, texts: list[str]) -> str:
+        return terminal
+
+    def without(self, markers: Iterable[str]) -> str:
+        if (whole := tuple(markers)) not in self._without:
+            self._without[whole] = self._avoiding(whole)
+        return self._without[whole]
+
+    def _avoiding(self, whole: tuple[str, ...]) -> str:
+        """One rule for each start of a marker that the text so far can end in."""
+        starts = {text[:end] for text in whole for end in range(len(text))}
+        names = {start: self.fresh() for start in sorted(starts, key=lambda s: (-len(s), s))}
+        for start, name in names.items():
+            steps: dict[str, str | None] = {}
+            for character in sorted(set("".join(whole))):
+                longest = next(other for other in names if (start + character).endswith(other))
+                if (start + character).endswith(whole):
+                    steps[character] = None
+                elif longest:
+                    steps[character] = f"{quoted(character)} {names[longest]}"
+            ways = [NOTHING, f"{_none_of(steps)} {names['']}", *filter(None, steps.values())]
+            self.define(name, " | ".join(ways))
+        return names[""]
+
+    def until(self, closers: list[str], avoiding: list[str]) -> str:
+        return self.rule(f"{self.without(closers + avoiding)} {one_of(map(quoted, closers))}")
+
+    def enforceable(self, kind: str, option: Node, relax: Callable[[str], None]) -> Node:
+        if self._masking is not Masking.VALUES:
+            for keyword in [*(option.keys() - _STRUCTURE), *["type"] * (kind == "integer")]:
+                relax(keyword)
+            kept = {key: value for key, value in option.items() if key in _STRUCTURE}
+            return kept | {"type": ["number"]} if kind == "integer" else kept
+        low, high = (option.get(key) for key in ("minimum", "maximum"))
+        if kind == "integer" and "enum" not in option and low is not None and high is not None:
+            if high - low <= _MAX_COUNT:
+                others = {k: v for k, v in option.items() if k not in ("minimum", "maximum")}
+                return others | {"enum": list(range(math.ceil(low), math.floor(high) + 1))}
+        if "enum" in option:
+            return option
+        dropped = [key for key in _UNENFORCED.get(kind, ()) if key in option]
+        dropped += ["format"] * (option.get("format") in STRING_FORMATS)
+        dropped += [key for key in _COUNTS if option.get(key, 0) > _MAX_COUNT]
+        for keyword in dropped:
+            relax(keyword)
+        return {k: v for k, v in option.items() if k not in (*dropped, "format", MORE_PATTERNS)}
+
+    def any_order(
+        self,
+        members: list[str],
+        required: int,
+        extra: str | None,
+        separator: str = "",
+        trailing: bool = False,
+    ) -> str:
+        """One rule for each set of members that are still to come.
+
+        That tracks few members. Beyond them, the optional ones may repeat, and the required ones
+        keep their order.
+        """
+        tracked = len(members) if len(members) <= _MAX_UNORDERED else required
+        free = [*members[tracked:], *filter(None, [extra])]
+        everything = tuple(range(tracked))
+        states = [everything[start:] for start in range(tracked + 1)]
+        if tracked <= _MAX_UNORDERED:
+            states = [left for n in range(tracked + 1) for left in combinations(everything, n)]
+        rests = {left: self.fresh() for left in states}
+        steps = {}
+        for left, rest in rests.items():
+            after = {index: tuple(other for other in left if other != index) for index in left}
+            ways = [f"{members[i]} {rests[after[i]]}" for i in left if after[i] in rests]
+            ways += [f"{self.rule(one_of(free))} {rest}"] if free else []
+            steps[left] = self.rule(one_of(ways)) if ways else ""
+            may_end = [NOTHING] if all(index >= required for index in left) else []
+            self.define(rest, " | ".join([f"{separator} {steps[left]}"] * bool(ways) + may_end))
+        return steps[everything] + "?" * (not required) if steps[everything] else NOTHING
+
+
+class _TurnGrammar:
+    """Owns the rules for a turn that must be calls or data, at one level of masking."""
+
+    def __init__(self, format: Format, demand: Demand, masking: Masking) -> None:
+        self.gbnf = gbnf = Gbnf(masking)
+        block = answer = None
+        if demand.tools:
+            calls = Calls(gbnf, format, demand.tools, single=demand.single)
+            block = f"({calls.block(may_be_empty=False)} {gbnf.space}?)"
+        if demand.answer:
+            answer = Values(gbnf, ANSWER).value(demand.answer.parsed, Spelling(mended=False), "$")
+        self._after = gbnf.rule(
+            turn(gbnf, format, block, answer, single=demand.single, may_think=False)
+        )
+        self._thought = self._whole_thought = ""
+        if format.reasoning.openers:
+            self._thought = gbnf.until([text.strip() for text in format.reasoning.closers], [])
+            opener = one_of(quoted(text.lstrip()) for text in format.reasoning.openers)
+            lone_closer = quoted(format.reasoning.closers[0].strip())
+            self._whole_thought = f"({gbnf.space}? ({opener} {self._thought} | {lone_closer}))?"
+
+    def text(self, *, thinking: bool, may_think: bool) -> str:
+        lead = self._thought if thinking else self._whole_thought * may_think
+        return self.gbnf.text(f"{lead} {self._after}")
+
+
+class Grammar(Compiled):
+    def __init__(self, format: Format, demand: Demand) -> None:
+        super().__init__(demand)
+        # Most turns need no grammar, or only the first level's.
+        self._level = cache(lambda masking: _TurnGrammar(format, demand, masking))
+        doubtful = replace(demand, tools=tuple(t for t in demand.tools if not is_plain(t.schema)))
+        free_form = (tool for tool in demand.tools if tool.grammar)
+        self.relaxed = _TurnGrammar(format, doubtful, Masking.VALUES).gbnf.relaxed + [
+            Relaxed(f"tool {t.name!r}", "format", "$") for t in free_form
+        ]
+        # A grammar cannot begin inside an answer, so one that could break a rule waits until whole.
+        self.streams_answer = not (demand.answer and self._level(Masking.NAME).gbnf.relaxed)
+
+    def text(self, masking: Masking, *, thinking: bool, may_think: bool) -> str:
+        return self._level(masking).text(thinking=thinking, may_think=may_think)
+
+
+class GbnfCompiler(Enforcer[Grammar]):
+    def __init__(self, format: Format) -> None:
+        super().__init__()
+        self._format = format
+
+    def _compile(self, demand: Demand) -> Grammar:
+        return Grammar(self._format, demand)
+
+    def restraint(
+        self, plan: Plan, new_scanner: Callable[[], Scanner], written: Written
+    ) -> str | None:
+        if not plan.demand or not (plan.required or plan.call_next):
+            return None
+        scanner = new_scanner()
+        has_call = any(isinstance(event, ToolCall) for event in scanner.feed(written.text))
+        # A grammar cannot begin inside a call, which is validated instead.
+        if scanner.opening or (has_call and not plan.call_next):
+            return None
+        may_think = scanner.at_boundary and plan.reasoning_budget != 0 and not plan.call_next
+        grammar = self.compile(plan.demand)
+        return grammar.text(plan.masking, thinking=scanner.thinking, may_think=may_think)

@@ -1,0 +1,209 @@
+"""A grammar in llguidance's Lark dialect, while it is being written."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from proxy.core.schema import Node
+
+CONTROL = "\x7f"
+"""llguidance sees a control token as this character and then its text, and no other token has it.
+
+So a marker that is a control token can be met only by that token, and yet a string may hold one.
+"""
+ANYTHING = "/(?s:.*)/"
+NOTHING = '""'
+MAX_TRACKED = 64
+LIMITS = LLParserLimits(
+    max_items_in_row=200_000,
+    step_max_items=2_000_000,
+    initial_lexer_fuel=50_000_000,
+    step_lexer_fuel=5_000_000,
+    max_grammar_size=5_000_000,
+    verbose_errors=False,
+)
+_as_json = json.JSONEncoder(ensure_ascii=False).encode
+
+
+@dataclass(frozen=True)
+class Relaxed:
+    """A keyword that is not enforced at one place of one schema."""
+
+    owner: str
+    keyword: str
+    path: str
+
+    def __str__(self) -> str:
+        place = f"{self.owner}: the keyword {self.keyword!r} at {self.path}"
+        return f"{place} cannot be enforced by a grammar, and is validated instead"
+
+
+class TooLargeError(Exception):
+    """A grammar has outgrown the size that it was allowed."""
+
+
+def cause_of(error: str) -> str:
+    """An error of llguidance's as one line. It panics where a grammar has too many symbols."""
+    return "the grammar is too large" if "panic" in error else error.partition("\n")[0][:200]
+
+
+def quoted(text: str) -> str:
+    return _as_json(text.encode(errors="replace").decode()).replace(CONTROL, "\\u007f")
+
+
+def one_of(options: Iterable[str]) -> str:
+    unique = list(dict.fromkeys(options))
+    return unique[0] if len(unique) == 1 else f"({' | '.join(unique)})"
+
+
+@lru_cache(maxsize=4096)
+def compiles(body: str) -> bool:
+    return not LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(f"start: {body}"))
+
+
+@lru_cache(maxsize=1024)
+def runs(terminal: str, tokenizer: LLTokenizer) -> bool:
+    """Whether the lexer copes. One that is too complex compiles, and fails on its first use."""
+    grammar = LLMatcher.grammar_from_lark(f'start: T\nT: {terminal} "\\n</end>"')
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
+    matcher.compute_logit_bias()
+    return not matcher.is_error()
+
+
+@lru_cache(maxsize=1024)
+def _spelled(text: str) -> str:
+    parts = [quoted(part) for part in re.split(r"(?=[^\w\s])", text) if part]
+    return f"({' '.join(f'{quoted(CONTROL)}? {part}' for part in parts)})"
+
+
+class Lark:
+    def __init__(
+        self,
+        controls: re.Pattern[str],
+        tokenizer: LLTokenizer | None,
+        *,
+        closed: bool,
+        max_size: float = math.inf,
+    ) -> None:
+        """A `closed` grammar leaves less freedom: no undeclared keys, no slips, little whitespace.
+
+        `max_size` is in characters of the grammar's text, which compiles at a steady rate.
+        """
+        self.closed = closed
+        self._room = max_size
+        self._relaxed: dict[Relaxed, None] = {}
+        self.tokenizer = tokenizer
+        self._controls = controls
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+        self._count = 0
+        self.space = self.terminal(rf"/[ \t\r\n]{{1,{12 if closed else 80}}}/")
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    @property
+    def relaxed(self) -> list[Relaxed]:
+        return list(self._relaxed)
+
+    def relax(self, place: Relaxed) -> None:
+        self._relaxed[place] = None
+
+    def spend(self, size: int) -> None:
+        """Count text, or work that takes as long to compile as that much text."""
+        self._room -= size
+        if self._room < 0:
+            raise TooLargeError
+
+    def text(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def fresh(self, prefix: str = "r") -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def define(self, name: str, body: str) -> str:
+        self.spend(len(name) + len(body))
+        self._lines.append(f"{name}: {body}")
+        return name
+
+    def rule(self, body: str) -> str:
+        return self._named("r", "", body)
+
+    def terminal(self, body: str) -> str:
+        return self._named("T", "", body)
+
+    def shortest(self, body: str) -> str:
+        """A terminal that ends as soon as it can."""
+        return self._named("r", "[lazy]", body)
+
+    def marker(self, text: str) -> str:
+        """A literal whose control tokens must be those tokens."""
+        return quoted(self._controls.sub(lambda found: CONTROL + found.group(), text))
+
+    def spelled(self, text: str) -> str:
+        """A literal, whether by control tokens or by ordinary ones: the parser cannot tell."""
+        return _spelled(text)
+
+    def holding(self, texts: Iterable[str]) -> str:
+        return f"({ANYTHING} {one_of(map(self.spelled, texts))} {ANYTHING})"
+
+    def free_arguments(self) -> str | None:
+        """A rule for any arguments at all, in a grammar that holds a call only up to its name."""
+        return None
+
+    def but(self, terminal: str, texts: list[str]) -> str:
+        return f"({terminal} & ~{one_of(map(quoted, texts))})" if texts else terminal
+
+    def without(self, markers: Iterable[str]) -> str:
+        """Any text that holds none of `markers`."""
+        return f"({ANYTHING} & ~{self.holding(markers)})"
+
+    def until(self, closers: list[str], avoiding: list[str]) -> str:
+        """Text that holds none of `avoiding`, and the first of `closers`."""
+        text = self.without(avoiding) if avoiding else ANYTHING
+        return self.shortest(f"{text} {one_of(map(self.spelled, closers))}")
+
+    def enforceable(self, kind: str, option: Node, relax: Callable[[str], None]) -> Node:
+        """`option` without the keywords that this dialect has no way to say."""
+        return option
+
+    def any_order(
+        self,
+        members: list[str],
+        required: int,
+        extra: str | None,
+        separator: str = "",
+        trailing: bool = False,
+    ) -> str:
+        """Each member at most once and the first `required` at least once, in any order.
+
+        `extra` may come any number of times. With `trailing`, a separator may follow the last.
+        """
+        if not members:
+            last = f"({separator})?" if trailing else ""
+            return f"({extra} ({separator} {extra})* {last})?" if extra else NOTHING
+        name, rest = self.fresh(), self.fresh()
+        options = [
+            f"{member} {rest}::set_bit({bit}) %if bit_clear({bit})"
+            for bit, member in enumerate(members[:MAX_TRACKED])
+        ]
+        repeatable = [f"{other} {rest}::_" for other in (*members[MAX_TRACKED:], extra) if other]
+        self.define(f"{name}::_", " | ".join(options + repeatable))
+        done = f" %if is_ones([0:{min(required, MAX_TRACKED)}])" if required else ""
+        left = "" if repeatable else f" %if not(is_ones([0:{len(members)}]))"
+        endings = [NOTHING + done, *([separator + done] if trailing else [])]
+        self.define(f"{rest}::_", " | ".join([f"{separator} {name}::_{left}", *endings]))
+        return self.rule(f"{name}::0x0") + "?" * (not required)
+
+    def _named(self, prefix: str, options: str, body: str) -> str:
+        key = (prefix + options, body)
+        if key not in self._names:
+            self._names[key] = self.fresh(prefix)
+            self.define(self._names[key] + options, body)
+        return self._names[key]

@@ -1,0 +1,100 @@
+"""The one request type. Every protocol translates to it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from proxy.core.events import Repair
+from proxy.core.schema import Schema
+from proxy.core.tools import Tool
+
+Role = Literal["system", "user", "assistant", "tool"]
+ToolChoice = Literal["auto", "none", "required"]
+
+
+@dataclass(frozen=True)
+class PastCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[PastCall, ...] = ()
+    call_id: str = ""
+    name: str = ""
+
+
+def leading_system(messages: Sequence[Message]) -> int:
+    """How many system messages stand at the start."""
+    return next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """None means "not said here": a request overrides the flags, and those override the model."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+
+    def over(self, defaults: "Sampling") -> "Sampling":
+        said = {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None}
+        return replace(defaults, **said)
+
+
+@dataclass(frozen=True)
+class AnswerSchema:
+    """The JSON that the answer must be."""
+
+    schema: dict[str, Any]
+    strict: bool = False
+
+    @cached_property
+    def parsed(self) -> Schema:
+        return Schema(self.schema)
+
+
+@dataclass(frozen=True)
+class Request:
+    messages: tuple[Message, ...] = ()
+    tools: tuple[Tool, ...] = ()
+    prefill: str = ""
+    """How the answer begins. It is not sent back."""
+    tool_choice: ToolChoice = "auto"
+    allowed_tools: tuple[str, ...] | None = None
+    """The tools that may be called, if not all. The prompt shows all either way."""
+    parallel_calls: bool = True
+    answer_schema: AnswerSchema | None = None
+    thinking: bool | None = None
+    effort: str | None = None
+    reasoning_budget: int | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    logprobs: int | None = None
+    """How many alternatives to report for each token. None reports no probabilities at all."""
+    notes: tuple[Repair, ...] = ()
+    """What was left out of the request, to be reported with the answer."""
+
+    @property
+    def one_call(self) -> bool:
+        return not self.parallel_calls
+
+    @property
+    def callable_tools(self) -> tuple[Tool, ...]:
+        allowed = () if self.tool_choice == "none" else self.allowed_tools
+        return tuple(tool for tool in self.tools if allowed is None or tool.name in allowed)

@@ -1,0 +1,136 @@
+"""A normalised schema as a flat list of alternatives, free of `$ref` and combinators."""
+
+from typing import Any
+
+from proxy.core.schema.normalize import TYPE_ALIASES, TYPES, UNCHECKED, Node
+from proxy.core.schema.validation import violations
+
+UNMET = "x-unmet"
+"""The key under which an alternative lists the keywords that flattening could not keep."""
+
+MORE_PATTERNS = "x-more-patterns"
+"""The key under which it lists the patterns that must match beside its `pattern`."""
+
+_LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
+_UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
+_COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf")
+_OWN_KEYS = (UNMET, MORE_PATTERNS)
+_MAX_OPTIONS = 128
+_MAX_STEPS = 2000
+_MAX_DEPTH = 32
+
+
+def type_of(value: Any) -> str:
+    if value is None:
+        return "null"
+    return TYPE_ALIASES[type(value).__name__]
+
+
+class Flattener:
+    """Owns the count of steps for one node, which bounds the work on a hostile schema."""
+
+    def __init__(self, definitions: Node) -> None:
+        self._definitions = definitions
+        self._steps = 0
+
+    def flatten(self, node: Any, depth: int) -> list[Node]:
+        if not isinstance(node, dict):
+            return [] if node is False else [{}]
+        if node.get("not") in ({}, True):
+            return []
+        options = [_tidy(node)]
+        for keyword in _COMBINATORS:
+            if keyword not in node:
+                continue
+            self._steps += 1
+            for factor in self._factors(keyword, node[keyword], depth + 1):
+                if len(options) * len(factor) > _MAX_OPTIONS and len(options) > 1:
+                    factor = [{UNMET: [keyword]}]
+                merged = (_merge(left, right) for left in options for right in factor)
+                options = [option for option in merged if option.get("type") != []]
+        return options
+
+    def _factors(self, keyword: str, value: Any, depth: int) -> list[list[Node]]:
+        """The lists of alternatives that must each be met."""
+        if keyword == "$ref":
+            value = [self._definitions[value.rpartition("/")[2]]]
+        if depth > _MAX_DEPTH or self._steps > _MAX_STEPS:
+            return [[{UNMET: [keyword]}]]
+        parts = [self.flatten(part, depth) for part in value]
+        if keyword in ("$ref", "allOf"):
+            return parts
+        union = [option for part in parts for option in part]
+        if keyword == "oneOf" and not self._exclusive(union):
+            return [union, [{UNMET: ["oneOf"]}]]
+        return [union]
+
+    def _exclusive(self, options: list[Node]) -> bool:
+        return len(options) <= _MAX_OPTIONS and all(
+            self._disjoint(left, right) for i, left in enumerate(options) for right in options[:i]
+        )
+
+    def _disjoint(self, left: Node, right: Node) -> bool:
+        both = _merge(left, right)
+        if both.get("type") == [] or both.get("enum") == []:
+            return True
+        for listed, other in ((left, right), (right, left)):
+            whole = other | {"$defs": self._definitions}
+            if "enum" in listed and all(violations(whole, value) for value in listed["enum"]):
+                return True
+        for key in both.get("required", ()):
+            sides = [side.get("properties", {}).get(key) for side in (left, right)]
+            for side, node in zip((left, right), sides, strict=True):
+                if node is None and side.get("additionalProperties") is False:
+                    return True
+            tags = [_tidy(node).get("enum") for node in sides if isinstance(node, dict)]
+            if len(tags) == 2 and tags[0] and tags[1] and all(v not in tags[1] for v in tags[0]):
+                return True
+        return False
+
+
+def _tidy(node: Node) -> Node:
+    """A node's own keywords, with `const` as an `enum`, and with the types that an enum implies."""
+    flat = {k: v for k, v in node.items() if k not in (*_COMBINATORS, "description", "$defs")}
+    if "const" in flat:
+        only = flat.pop("const")
+        flat["enum"] = [only] if only in flat.get("enum", [only]) else []
+    if "type" not in flat and flat.get("enum"):
+        flat["type"] = sorted({type_of(value) for value in flat["enum"]})
+    return flat
+
+
+def _merge(left: Node, right: Node) -> Node:
+    """The node that demands both."""
+    merged = {**left, **right}
+    unmet = [*left.get(UNMET, ()), *right.get(UNMET, ())]
+    for key in left.keys() & right.keys() - {*_OWN_KEYS, "pattern"}:
+        a, b = left[key], right[key]
+        if a == b:
+            continue
+        if key == "type":
+            wide = [{*side, "integer"} if "number" in side else {*side} for side in (a, b)]
+            merged[key] = [name for name in TYPES if name in wide[0] & wide[1]]
+        elif key == "enum":
+            merged[key] = [value for value in a if value in b]
+        elif key in ("required", UNCHECKED):
+            merged[key] = list(dict.fromkeys(a + b))
+        elif key == "properties":
+            shared = {name: {"allOf": [a[name], b[name]]} for name in a if name in b}
+            merged[key] = {**a, **b, **shared}
+        elif key in ("items", "additionalProperties"):
+            merged[key] = False if a is False or b is False else {"allOf": [a, b]}
+        elif key in _LOWER_BOUNDS + _UPPER_BOUNDS:
+            merged[key] = max(a, b) if key in _LOWER_BOUNDS else min(a, b)
+        else:
+            unmet.append(key)
+    for side in (left, right):
+        closed = side.get("additionalProperties") is False and "patternProperties" not in side
+        if closed and "properties" in merged:
+            own = side.get("properties", {})
+            merged["properties"] = {k: v for k, v in merged["properties"].items() if k in own}
+    if "pattern" in left and "pattern" in right:
+        more = [*left.get(MORE_PATTERNS, ()), *right.get(MORE_PATTERNS, ())]
+        merged[MORE_PATTERNS] = [left["pattern"], *more]
+    if unmet:
+        merged[UNMET] = unmet
+    return merged

@@ -1,0 +1,248 @@
+"""A schema as a tree for a reader: references inlined, `allOf` merged, and unions made simple.
+
+A node of the tree is always a dict, with the keywords of a normalised schema. These differ:
+
+- `nullable` says that null is allowed, and `type` and `enum` list only the other values.
+- `const` is an `enum`, and `oneOf` is an `anyOf`. An empty `enum` allows nothing.
+- `allOf` holds only what could not be merged.
+- `$ref` is a key of `Outline.named`.
+
+Unlike `Schema.options`, the tree keeps descriptions and never multiplies unions out.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import reduce
+from typing import Any
+
+from proxy.core.schema.flatten import type_of
+from proxy.core.schema.normalize import TYPES, UNCHECKED, Node, annotated
+
+SUBSCHEMAS = (
+    *("items", "additionalProperties", "propertyNames", "contains"),
+    *("not", "if", "then", "else", "unevaluatedItems", "unevaluatedProperties"),
+)
+SUBSCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas")
+
+_MAX_REPEATED = 1500
+"""The most characters of JSON that the further copies of one inlined definition may add."""
+_MAX_DEPTH = 24
+_MAX_ROOT_REFERENCES = 32
+_LARGEST_SAFE_INTEGER = 2**53 - 1
+"""Some generators bound every integer by it, which tells a reader nothing."""
+_REFERENCE = re.compile(r'"\$ref": "#/\$defs/(\d+)"')
+_LEFT_OUT = ("$ref", "allOf", "anyOf", "oneOf", "const", "title", UNCHECKED)
+_EXTRAS = ("items", "additionalProperties", "unevaluatedItems", "unevaluatedProperties")
+_ANNOTATIONS = ("description", "default", "examples")
+
+
+class Outline:
+    """Owns the tree of one schema, and the definitions that stay named.
+
+    A definition stays named if it is recursive, if its copies would be long, or if it stands too
+    deep. So the outline ends, and its size is linear in the schema's.
+    """
+
+    def __init__(self, schema: Node) -> None:
+        root, self._references = annotated(schema)
+        self._definitions: Node = root.pop("$defs", {})
+        texts = {key: json.dumps(node) for key, node in self._definitions.items()}
+        self._sizes = {key: len(text) for key, text in texts.items()}
+        self._inner = {key: _REFERENCE.findall(text) for key, text in texts.items()}
+        self._uses = Counter(_REFERENCE.findall(json.dumps(root) + "".join(texts.values())))
+        self._inlined = {key for key in texts if self._is_worth_inlining(key)}
+        self._names: dict[str, str] = {}
+        self._waiting: list[str] = []
+        self._taken = {*TYPES, "any", "never", "Array"}
+        self._root_references = 0
+        self._types: dict[str, list[str]] = {}
+        self.root = self._node(root, 0, opened=())
+        self.named: dict[str, Node] = {}
+        for key in self._waiting:  # the list grows meanwhile
+            self.named[self._names[key]] = self._node(self._definitions[key], 0)
+
+    def types(self, node: Node, depth: int = 0) -> list[str]:
+        """The types that a node of this outline allows. Empty where it does not say."""
+        if "type" in node or depth > _MAX_DEPTH:
+            types = node.get("type", ())
+            return [name for name in types if name != "integer" or "number" not in types]
+        if name := node.get("$ref"):
+            if name not in self._types:
+                self._types[name] = []  # for a definition that leads straight back to itself
+                self._types[name] = self.types(self.named[name], depth + 1)
+            return self._types[name]
+        each = [self.types(option, depth + 1) for option in node.get("anyOf", ())]
+        return _distinct(name for names in each for name in names) if all(each) else []
+
+    def texts(self) -> Iterator[str]:
+        """The names of all properties, their descriptions, and the members of all enums."""
+        nodes = [without(self.root, "description"), *self.named.values()]
+        for node in nodes:  # the list grows meanwhile
+            yield from (node.get("description", ""), *node.get("properties", ()))
+            yield from (str(v) for v in node.get("enum", ()) if type(v) in (str, int))
+            nodes += [node[key] for key in SUBSCHEMAS if key in node]
+            nodes += [part for key in SUBSCHEMA_MAPS for part in node.get(key, {}).values()]
+            nodes += [
+                part for key in ("anyOf", "allOf", "prefixItems") for part in node.get(key, ())
+            ]
+
+    def _is_worth_inlining(self, key: str) -> bool:
+        copies, size, pending = self._uses[key] - 1, 0, [key]
+        while copies and pending and size * copies <= _MAX_REPEATED:
+            part = pending.pop()
+            size += self._sizes.get(part, 0)
+            pending += self._inner.get(part, ())[:_MAX_REPEATED]
+        return size * copies <= _MAX_REPEATED
+
+    def _node(self, node: Any, depth: int, opened: tuple[str, ...] | None = None) -> Node:
+        """`opened` is given while `node` describes the root, and lists the references that led here."""
+        if not isinstance(node, dict):
+            return {} if node else {"enum": []}
+        depth += 1
+        parts = [self._own(node, depth)]
+        if "$ref" in node:
+            parts.append(self._target(node["$ref"].rpartition("/")[2], depth, opened))
+        parts += [self._node(part, depth, opened) for part in node.get("allOf", ())]
+        for keyword in ("anyOf", "oneOf"):
+            if keyword in node:
+                options = map(_labelled, node[keyword])
+                parts.append(union([self._node(part, depth, opened) for part in options]))
+        return reduce(_both, parts)
+
+    def _own(self, node: Node, depth: int) -> Node:
+        """The node without its references and combinators."""
+        own: Node = {}
+        for key, value in node.items():
+            if key in _LEFT_OUT or _says_nothing(key, value):
+                continue
+            if key in SUBSCHEMAS:
+                value = self._node(value, depth)
+            elif key in SUBSCHEMA_MAPS:
+                value = {name: self._node(part, depth) for name, part in value.items()}
+            elif key == "prefixItems":
+                value = [self._node(part, depth) for part in value]
+            own[key] = value
+        if "const" in node:
+            own["enum"] = [node["const"]]
+        return _typed(own)
+
+    def _target(self, key: str, depth: int, opened: tuple[str, ...] | None) -> Node:
+        if depth <= _MAX_DEPTH:
+            # The root is inlined even if it is recursive, since its properties are the parameters.
+            at_root = opened is not None and key not in opened
+            if at_root and self._root_references < _MAX_ROOT_REFERENCES:
+                self._root_references += 1
+                return self._node(self._definitions[key], depth, (*(opened or ()), key))
+            if key in self._inlined:
+                return self._node(self._definitions[key], depth)
+        if key not in self._names:
+            last = self._references[key].rpartition("/")[2]
+            name = re.sub(r"\W+", "_", last)[:60].strip("_") or "Arguments"
+            while name in self._taken or name[0].isdigit():
+                name = f"Type{key}_{name}"
+            self._taken.add(name)
+            self._names[key] = name
+            self._waiting.append(key)
+        return {"$ref": self._names[key]}
+
+
+def union(options: list[Node]) -> Node:
+    """The simplest node that allows what any of `options` allows."""
+    flat: list[Node] = []
+    nullable = False
+    for option in options:
+        nullable = nullable or "nullable" in option or option == {"type": ["null"]}
+        option = without(option, "nullable")
+        flat += option["anyOf"] if option.keys() == {"anyOf"} else [option]
+    flat = _distinct(option for option in flat if option != {"type": ["null"]})
+    if not flat:
+        return {"type": ["null"]}
+    keywords = {frozenset(option) for option in flat}
+    if len(flat) == 1:
+        result = flat[0]
+    elif keywords in ({frozenset({"type"})}, {frozenset({"type", "enum"})}):
+        result = {key: _distinct(v for option in flat for v in option[key]) for key in flat[0]}
+    else:
+        result = {"anyOf": flat}
+    return result | {"nullable": True} if nullable else result
+
+
+def without(node: Node, *keywords: str) -> Node:
+    return {key: value for key, value in node.items() if key not in keywords}
+
+
+def _labelled(option: Any) -> Any:
+    """A union of constants with titles is the usual way to explain the members of an enum."""
+    if isinstance(option, dict) and "title" in option:
+        return {"description": option["title"]} | option
+    return option
+
+
+def _says_nothing(keyword: str, value: Any) -> bool:
+    if keyword in _EXTRAS:
+        return isinstance(value, bool) or not value
+    if keyword in ("minimum", "maximum"):
+        return bool(abs(value) == _LARGEST_SAFE_INTEGER)
+    if keyword == "propertyNames":
+        return value in (True, {}, {"type": ["string"]})
+    return keyword in ("description", "required", "properties") and not value
+
+
+def _typed(node: Node) -> Node:
+    """`node` with the type that its other keywords imply, and with null set apart."""
+    types, values = node.get("type", []), node.get("enum")
+    if values and not types:
+        types = _distinct(map(type_of, values))
+    elif not types and node.keys() & {"properties", "additionalProperties", "patternProperties"}:
+        types = ["object"]
+    elif not types and node.keys() & {"items", "prefixItems"}:
+        types = ["array"]
+    others = [name for name in _distinct(types) if name != "null"]
+    if types and (not others or values == [None]):
+        return without(node, "enum") | {"type": ["null"]}
+    typed = node | {"type": others} if others else dict(node)
+    if values:
+        typed["enum"] = [value for value in values if value is not None]
+    if "null" in types and (values is None or None in values):
+        typed["nullable"] = True
+    return typed
+
+
+def _both(left: Node, right: Node) -> Node:
+    """The node that demands both. Of two annotations, the left one is nearer to the use."""
+    merged = without(left | right, "nullable")
+    unmerged: Node = {}
+    for key in (key for key in right if key in left and key != "nullable"):
+        a, b = left[key], right[key]
+        if key == "type":
+            wide = [[*side, "integer"] if "number" in side else side for side in (a, b)]
+            shared = _distinct(name for name in a + b if name in wide[0] and name in wide[1])
+            merged[key] = shared or a
+        elif key == "enum":
+            allowed = set(map(json.dumps, b))
+            merged[key] = [value for value in a if json.dumps(value) in allowed]
+        elif key in ("required", "allOf"):
+            merged[key] = list(dict.fromkeys(a + b)) if key == "required" else a + b
+        elif key in SUBSCHEMA_MAPS:
+            merged[key] = a | b | {name: _both(a[name], b[name]) for name in b if name in a}
+        elif key in _EXTRAS:
+            merged[key] = _both(a, b)
+        elif key == "description":
+            merged[key] = a if b in a else f"{a} {b}"
+        else:
+            merged[key] = a
+            if a != b and key not in _ANNOTATIONS:
+                unmerged[key] = b
+    if unmerged:
+        merged["allOf"] = [*merged.get("allOf", ()), unmerged]
+    sides = [side for side in (left, right) if side.keys() & {"type", "$ref", "anyOf", "nullable"}]
+    if sides and all("nullable" in side for side in sides):
+        merged["nullable"] = True
+    return merged
+
+
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    """In their order. As JSON, since in Python 1 equals True."""
+    return list({json.dumps(value): value for value in values}.values())

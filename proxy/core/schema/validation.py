@@ -1,0 +1,166 @@
+"""Which rules of a normalised schema a value breaks. `jsonschema` does the work, in bounded time."""
+
+import math
+import re
+import time
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import islice
+from typing import Any
+
+from jsonschema import Draft202012Validator, ValidationError, validators
+from referencing import Registry
+
+from proxy.core.schema.normalize import PatternProperties
+from proxy.core.schema.patterns import MATCH_SECONDS, finds
+from proxy.core.schema.string_formats import STRING_FORMATS
+
+_MAX_SECONDS = 1.0
+"""References let a short schema stand for an exponentially long one."""
+_MAX_VIOLATIONS = 8
+_SHOWN = 100
+_STANDARD = Draft202012Validator.VALIDATORS
+
+
+@dataclass(frozen=True)
+class Violation:
+    """One broken rule. `path` leads from the validated value to the part that breaks it."""
+
+    path: tuple[str | int, ...]
+    keyword: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{json_path(self.path)}: {self.message}"
+
+
+def json_path(path: tuple[str | int, ...]) -> str:
+    return "$" + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+
+
+def violations(schema: Any, value: Any) -> list[Violation]:
+    """A value that cannot be checked in time does not count as valid."""
+    try:
+        _budget.set(_Budget(time.thread_time() + _MAX_SECONDS))
+        # An empty registry: a remote reference would be an error, never a fetch.
+        validator = _Validator(_with_literal_keys(schema, set(_keys(value))), registry=Registry())
+        errors = islice(validator.iter_errors(value), _MAX_VIOLATIONS)
+        return [_described(error) for error in errors]
+    except (TimeoutError, RecursionError):
+        return [Violation((), "", "checking it against the schema takes too long")]
+
+
+def _described(error: ValidationError) -> Violation:
+    """In a union, the error of the branch that the value comes closest to."""
+
+    def distance(errors: list[ValidationError]) -> tuple[bool, bool, int]:
+        other_type = any(e.validator == "type" and not e.relative_path for e in errors)
+        other_tag = any(e.validator in ("const", "enum") and e.relative_path for e in errors)
+        return other_type, other_tag, len(errors)
+
+    while error.context:
+        branches: dict[Any, list[ValidationError]] = {}
+        for inner in error.context:
+            branches.setdefault(tuple(islice(inner.relative_schema_path, 1)), []).append(inner)
+        error = min(branches.values(), key=distance)[0]
+    keyword, message, shown = str(error.validator), error.message, repr(error.instance)
+    if len(shown) > _SHOWN:
+        message = message.replace(shown, shown[:_SHOWN] + "...")
+    if message.endswith(("too long", "too short", "non-empty", "properties")):
+        message += f" ({keyword} is {error.validator_value})"
+    return Violation(tuple(error.absolute_path), keyword, message[: 5 * _SHOWN])
+
+
+@dataclass
+class _Budget:
+    """The CPU time that one validation has left: in all, and for its patterns."""
+
+    deadline: float
+    pattern_seconds: float = MATCH_SECONDS
+
+    def finds(self, pattern: str, text: str) -> bool:
+        began = time.thread_time()
+        found = finds(pattern, text, self.pattern_seconds)
+        self.pattern_seconds -= time.thread_time() - began
+        return found
+
+
+_budget: ContextVar[_Budget] = ContextVar("budget")
+
+
+def _with_literal_keys(schema: Any, keys: set[str]) -> Any:
+    """`schema` with each pattern for keys replaced by those of `keys` that it matches.
+
+    Three of jsonschema's keywords run those patterns, and with no limit on time.
+    """
+    if not keys:
+        return schema
+    if isinstance(schema, PatternProperties):
+        literal = {}
+        for index, (pattern, node) in enumerate(schema.items()):
+            matched = [re.escape(key) for key in sorted(keys) if _budget.get().finds(pattern, key)]
+            either = "|".join(matched) if matched else "(?!)"
+            literal[rf"(?#{index})^(?:{either})\Z"] = _with_literal_keys(node, keys)
+        return literal
+    if isinstance(schema, dict):
+        return {key: _with_literal_keys(node, keys) for key, node in schema.items()}
+    return [_with_literal_keys(n, keys) for n in schema] if isinstance(schema, list) else schema
+
+
+def _keys(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from value
+        value = list(value.values())
+    for part in value if isinstance(value, list) else ():
+        yield from _keys(part)
+
+
+def _pattern(_validator: Any, pattern: str, value: Any, _node: Any) -> Iterator[ValidationError]:
+    if isinstance(value, str) and not _budget.get().finds(pattern, value):
+        yield ValidationError(f"{value!r} does not match the pattern {pattern}")
+
+
+def _format(_validator: Any, name: str, value: Any, _node: Any) -> Iterator[ValidationError]:
+    if isinstance(value, str) and name in STRING_FORMATS:
+        if not re.fullmatch(STRING_FORMATS[name], value):
+            needs = ", with seconds and a time zone" * ("time" in name)
+            yield ValidationError(f"{value!r} is not a valid {name}{needs}")
+
+
+def _multiple_of(_validator: Any, step: float, value: Any, _node: Any) -> Iterator[ValidationError]:
+    """In decimal, as the numbers were written: in binary, 19.99 is no multiple of 0.01."""
+    if type(value) in (int, float):
+        if abs(value) == math.inf or Fraction(str(value)) % Fraction(str(step)):
+            yield ValidationError(f"{value!r} is not a multiple of {step}")
+
+
+def _additional_properties(
+    validator: Any, others: Any, value: Any, node: Any
+) -> Iterator[ValidationError]:
+    """jsonschema's message would quote the patterns that `_with_literal_keys` made."""
+    for error in _STANDARD["additionalProperties"](validator, others, value, node):
+        if others is False and "patternProperties" in node:
+            error.message = (
+                error.message.rpartition(" any of the regexes")[0] + " patternProperties"
+            )
+        yield error
+
+
+def _reference(validator: Any, target: str, value: Any, node: Any) -> Iterator[ValidationError]:
+    if time.thread_time() > _budget.get().deadline:
+        raise TimeoutError
+    yield from _STANDARD["$ref"](validator, target, value, node)
+
+
+_Validator = validators.extend(  # type: ignore[no-untyped-call]
+    Draft202012Validator,
+    {
+        "pattern": _pattern,
+        "format": _format,
+        "multipleOf": _multiple_of,
+        "additionalProperties": _additional_properties,
+        "$ref": _reference,
+    },
+)

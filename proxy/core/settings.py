@@ -1,0 +1,66 @@
+"""What the flags of `serve` set."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from proxy.core.request import Sampling
+
+CACHE_DIR = user_cache_path("toolcall-proxy")
+
+
+@dataclass(frozen=True)
+class Access:
+    key: str | None = field(default=None, repr=False)
+    origins: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
+    """The names under which a server without a key may be asked, beside localhost."""
+
+
+@dataclass(frozen=True)
+class Upstream:
+    url: str
+    kind: str | None = None
+    key: str | None = field(default=None, repr=False)
+    model: str | None = None
+    timeout: float = 600
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a model's parts go, when there are GPUs."""
+
+    split_mode: str = "layer"
+    tensor_split: tuple[float, ...] = ()
+    cpu_moe: bool = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    access: Access = field(default_factory=Access)
+    max_queue: int = 256
+    ctx_size: int | None = None
+    threads: int | None = None
+    gpu_layers: int | None = None
+    placement: Placement = field(default_factory=Placement)
+    cache_type: str = "f16"
+    upstream: Upstream | None = None
+    parallel: int = 4
+    format: str | None = None
+    chat_template: Path | None = None
+    cache_dir: Path = CACHE_DIR
+    cache_ram: int = 2048
+    """In MiB, as is `cache_disk`."""
+    cache_disk: int = 10240
+    stream_arguments: bool = False
+    constrain: bool = True
+    strict_tools: bool = False
+    loop_limit: int = 3072
+    draft: bool = True
+    tool_budget: int | None = None
+    traces: int = 100
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None
+    thinking: bool | None = None
+    reasoning_budget: int | None = None

@@ -1,0 +1,134 @@
+"""A loaded model with all that belongs to it. The API layer knows only this."""
+
+import logging
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+
+from proxy.constraint.decoding.guide import GuideCompiler
+from proxy.constraint.decoding.plan import Demand
+from proxy.constraint.grammar.gbnf import GbnfCompiler
+from proxy.core.errors import ContextOverflowError, RequestError
+from proxy.core.request import Request
+from proxy.core.settings import Settings
+from proxy.core.vocabulary import Markup, Prompt
+from proxy.drivers import Driver
+from proxy.formats import Format, load_format
+from proxy.formats.rules import is_tag
+from proxy.prompt.detection import Detection, detect
+from proxy.prompt.overflow import Overflow
+from proxy.prompt.template import FALLBACK, Template
+from proxy.support.files import read_text
+from proxy.turn.chat import Chat
+from proxy.turn.context import Prepared, Shared, pieces_of
+from proxy.turn.events import TurnEvent
+from proxy.turn.prompt_encoder import Prompter, Rendered
+from proxy.turn.raw import complete
+
+_log = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(self, driver: Driver, settings: Settings, format: Format | None = None) -> None:
+        """A `format` takes the place of the settings' own, and of detection."""
+        self.info = info = driver.info
+        self.settings = settings
+        source, origin = info.template or FALLBACK, f"the chat template of {info.name}"
+        if settings.chat_template:
+            source, origin = read_text(settings.chat_template), str(settings.chat_template)
+        elif not info.template:
+            _log.warning("the model has no chat template, so ChatML is used; see --chat-template")
+        plain = info.vocabulary.knowing(source)
+        template = Template(source, plain.spell(plain.bos), plain.spell(plain.eos), origin)
+        if given := format or (settings.format and load_format(settings.format)):
+            self.detection = Detection(given, "given by --format")
+        else:
+            self.detection = detect(template, plain.controls | plain.added)
+        self.format = format = self.detection.format
+        markup = "\n".join([source, *format.tags])
+        vocabulary = plain.knowing(markup).promote(
+            lambda t: is_tag(t) and t in markup, format.stops
+        )
+        self.prompter = Prompter(template, format, vocabulary, settings)
+        self._overflow = Overflow(vocabulary, format, info.context_size)
+        enforcer = GbnfCompiler(format) if info.remote else GuideCompiler(vocabulary, format)
+        self._shared = Shared(driver, vocabulary, format, settings, enforcer, self.prompter)
+
+    def prepare(self, request: Request) -> Prepared:
+        """Everything that can refuse a request happens here, before any answer begins."""
+        if self.settings.strict_tools:
+            request = replace(request, tools=tuple(replace(t, strict=True) for t in request.tools))
+        self._overflow.check(Prompt((Markup(request.prefill),)))
+        prompt, prefill = self.prompter.render(request, overflow=self._overflow), request.prefill
+        if prefill:
+            format = self.format
+            closer = format.reasoning.closers[0] if format.opens_reasoning(prompt.ending) else ""
+            prefill = closer + "".join(format.text.openers[:1]) + prefill
+        pieces = pieces_of(prefill, self.prompter.continuation(prefill)) if prefill else []
+        prepared = self._prepared(request, prompt, len(pieces))
+        tools, required = request.callable_tools, request.tool_choice == "required"
+        answer = None if required else request.answer_schema
+        asked = required or request.allowed_tools or any(tool.must_be_valid for tool in tools)
+        constraint = None
+        if answer or (tools and (self.settings.constrain or asked)):
+            constraint = self._shared.enforcer.compile(Demand(tools, answer, request.one_call))
+            if required:
+                constraint.warm()
+        return replace(prepared, constraint=constraint, prefill=tuple(pieces))
+
+    def prepare_raw(self, prompt: str | list[int], request: Request) -> Prepared:
+        """Raw text, in which control tokens count: its writer is the template."""
+        vocabulary = self._shared.vocabulary
+        if isinstance(prompt, str):
+            text = Prompt((Markup(prompt),))
+            self._overflow.check(text)
+            tokens = vocabulary.encode(text)
+        else:
+            tokens = prompt
+        self._check_tokens(tokens, "prompt")
+        if not tokens and vocabulary.bos is None:
+            raise RequestError("prompt must not be empty", "prompt")
+        return self._prepared(request, Rendered("", "", tokens or [vocabulary.bos or 0]), 0)
+
+    def chat(self, prepared: Prepared, choice: int = 0) -> Chat:
+        return Chat(self._shared, _for_choice(prepared, choice))
+
+    def complete(self, prepared: Prepared, choice: int = 0) -> AsyncGenerator[list[TurnEvent]]:
+        return complete(self._shared, _for_choice(prepared, choice))
+
+    def _prepared(self, request: Request, prompt: Rendered, prefilled: int) -> Prepared:
+        settings, limit, size = (
+            self.settings,
+            self.info.context_size,
+            len(prompt.tokens) + prefilled,
+        )
+        if size >= limit:
+            raise ContextOverflowError(size, limit - (size == limit))
+        self._check_tokens(list(request.sampling.logit_bias or ()), "logit_bias")
+        if self.info.remote and request.logprobs is not None:
+            raise RequestError(
+                "logprobs is not supported in front of an upstream server", "logprobs"
+            )
+        budget = request.reasoning_budget
+        budget = settings.reasoning_budget if budget is None else budget
+        request = replace(
+            request,
+            sampling=request.sampling.over(settings.sampling).over(self.info.sampling),
+            reasoning_budget=None if budget == -1 else budget,
+        )
+        return Prepared(
+            request, prompt, min(request.max_tokens or settings.max_tokens or limit, limit - size)
+        )
+
+    def _check_tokens(self, tokens: list[int], param: str) -> None:
+        size = len(self.info.vocabulary.pieces)
+        for token in tokens:
+            if not 0 <= token < size:
+                raise RequestError(f"{param}: {token} is not among this model's tokens", param)
+
+
+def _for_choice(prepared: Prepared, choice: int) -> Prepared:
+    sampling = prepared.request.sampling
+    if sampling.seed is None or not choice:
+        return prepared
+    sampling = replace(sampling, seed=sampling.seed + choice * 0x9E3779B97F4A7C15)
+    return replace(prepared, request=replace(prepared.request, sampling=sampling))

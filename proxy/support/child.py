@@ -1,0 +1,41 @@
+"""Our own server as a child process, for `bench speed` and `run`."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from os import environ
+from pathlib import Path
+
+from proxy.core.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Child:
+    url: str
+    process: "subprocess.Popen[bytes]"
+    log: Path
+
+
+@contextmanager
+def serving(*arguments: object) -> Iterator[Child]:
+    """`serve` with these arguments and no others, on a free port."""
+    command = [sys.executable, "-m", "proxy", "serve", "--port", "0", *map(str, arguments)]
+    variables = {k: v for k, v in environ.items() if not k.startswith("TOOLCALL_PROXY_")}
+    with tempfile.NamedTemporaryFile() as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=variables)
+        log = Path(output.name)
+        try:
+            while not (ready := re.search(r"ready +(\S+)/v1", log.read_text(errors="replace"))):
+                if process.poll() is not None:
+                    said = log.read_text(errors="replace").strip().rpartition("\n")[2]
+                    raise ModelError(f"the server did not start: {said.removeprefix('error: ')}")
+                time.sleep(0.05)
+            yield Child(ready[1], process, log)
+        finally:
+            process.terminate()
+            process.wait()

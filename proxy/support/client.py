@@ -1,0 +1,137 @@
+"""A small client of an OpenAI-compatible server, for `connect`, `bench` and `run`."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import httpx
+
+from proxy.core.errors import InputError, ProxyError
+from proxy.support.machine import is_loopback
+
+Json = dict[str, Any]
+
+
+class ServerError(ProxyError):
+    """The server cannot be reached, or refused. `status` is 0 if it never answered."""
+
+    def __init__(self, message: str, status: int = 0, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+@dataclass
+class Answer:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[Json] = field(default_factory=list)
+    finish: str | None = None
+    usage: Json = field(default_factory=dict)
+    extension: Json = field(default_factory=dict)
+    first_seconds: float = 0.0
+    seconds: float = 0.0
+
+    @property
+    def message(self) -> Json:
+        """The turn as it is sent back."""
+        more = {"reasoning_content": self.reasoning, "tool_calls": self.calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in more.items() if v}
+
+    @property
+    def cached(self) -> int:
+        return int((self.usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
+
+    def add(self, chunk: Json) -> None:
+        self.usage = chunk.get("usage") or self.usage
+        self.extension = chunk.get("toolcall_proxy") or self.extension
+        for choice in chunk.get("choices") or ():
+            delta = choice.get("delta") or {}
+            self.finish = choice.get("finish_reason") or self.finish
+            self.text += delta.get("content") or choice.get("text") or ""
+            self.reasoning += delta.get("reasoning_content") or delta.get("reasoning") or ""
+            for part in delta.get("tool_calls") or ():
+                index = part.get("index", len(self.calls))
+                while index >= len(self.calls):
+                    blank = {"name": "", "arguments": ""}
+                    self.calls.append({"id": part.get("id"), "type": "function", "function": blank})
+                for key in ("name", "arguments"):
+                    self.calls[index]["function"][key] += part.get("function", {}).get(key) or ""
+
+
+class Client:
+    def __init__(self, url: str | None, key: str | None = None) -> None:
+        """With no `url`, the server on this machine."""
+        url = url or f"http://127.0.0.1:{os.environ.get('TOOLCALL_PROXY_PORT') or 8080}"
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        try:
+            self._http = httpx.Client(
+                base_url=f"{self.url}/v1",
+                headers={"authorization": f"Bearer {key}"} if key else {},
+                timeout=httpx.Timeout(3600, connect=10),
+                limits=httpx.Limits(keepalive_expiry=2),
+                trust_env=not is_loopback(httpx.URL(self.url).host),  # HTTP_PROXY cannot reach it
+            )
+        except (httpx.InvalidURL, UnicodeError) as error:
+            raise InputError(f"the server's URL or key is malformed: {error}") from None
+
+    def model(self) -> Json:
+        """The first model's card. Its `context_length` is None if the server does not say."""
+        with self._answering("GET", "/models") as response:
+            card: Json = json.loads(response.read())["data"][0]
+            return {"context_length": card.get("max_model_len")} | card
+
+    @cached_property
+    def model_name(self) -> str:
+        return str(self.model()["id"])
+
+    def ask(self, body: Json, path: str = "/chat/completions") -> Answer:
+        answer, began = Answer(), time.perf_counter()
+        body = body | {"stream": True, "stream_options": {"include_usage": True}}
+        with self._answering("POST", path, body) as response:
+            for line in response.iter_lines():
+                if line.startswith("data:") and line[5:].strip() != "[DONE]":
+                    chunk = json.loads(line[5:])
+                    if chunk.get("error"):
+                        raise self._refusal(500, chunk)
+                    answer.add(chunk)
+                    begun = answer.text or answer.reasoning or answer.calls or answer.finish
+                    if begun and not answer.first_seconds:
+                        answer.first_seconds = time.perf_counter() - began
+        answer.seconds = time.perf_counter() - began
+        return answer
+
+    @contextmanager
+    def _answering(
+        self, method: str, path: str, body: Json | None = None
+    ) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, path, json=body) as response:
+                if not response.is_success:
+                    said = response.read().decode(errors="replace")
+                    raise self._refusal(
+                        response.status_code,
+                        json.loads(said) if said.startswith("{") else {"error": said[:200]},
+                    )
+                yield response
+        except httpx.HTTPError as error:
+            message = (
+                f"no answer from {self.url} ({error}); is `toolcall-proxy serve` running there?"
+            )
+            raise ServerError(message) from None
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ServerError(
+                f"{self.url} does not answer as an OpenAI server does: {error}"
+            ) from None
+
+    def _refusal(self, status: int, body: Json) -> ServerError:
+        error = body.get("error") or body
+        error = error if isinstance(error, dict) else {"message": error}
+        advice = "; pass --api-key" * (status == 401)
+        message = f"{self.url} answered {status}: {error.get('message', error)}{advice}"
+        return ServerError(message, status, error.get("code"))

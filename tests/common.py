@@ -1,0 +1,87 @@
+"""What many tests share: tools, cases, templates, and a parser's result as plain data."""
+
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from proxy import Parser, Reasoning, Repair, Text, ToolCall
+from proxy.cases.case import read_cases
+from proxy.formats import builtin_formats
+from proxy.prompt.template import Template
+
+ROOT = Path(__file__).parents[1]
+CASES = ROOT / "cases"
+FORMATS = list(builtin_formats())
+TEMPLATES = Path(folder) if (folder := os.environ.get("CHAT_TEMPLATES_DIR")) else None
+FAMILIES = json.loads((TEMPLATES / "families.json").read_text()) if TEMPLATES else {}
+
+needs_templates = pytest.mark.skipif(
+    not TEMPLATES, reason="needs the publishers' chat templates; CHAT_TEMPLATES_DIR is not set"
+)
+
+
+def each_template(test):
+    return needs_templates(pytest.mark.parametrize("name", list(FAMILIES) or [None])(test))
+
+
+@cache
+def template(name):
+    family = FAMILIES[name]
+    source = (TEMPLATES / name).read_text()
+    return Template(source, family.get("bos_token") or "", family.get("eos_token") or "")
+
+
+@cache
+def cases(name):
+    return read_cases(CASES / f"{name}.jsonl")
+
+
+def tool(name, required=(), /, **properties):
+    described = {k: {"type": v} if isinstance(v, str) else v for k, v in properties.items()}
+    parameters = {"type": "object", "properties": described, "required": list(required)}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+FIND = tool("find_bird", ["q"], q="string", n="integer")
+NOW = tool("now")
+
+
+def is_valid(schema, value):
+    """As jsonschema itself judges it, with its own format checkers."""
+    kind = jsonschema.validators.validator_for(schema)
+    return kind(schema, format_checker=kind.FORMAT_CHECKER).is_valid(value)
+
+
+def exact(value):
+    """For comparing JSON values with their types: in Python, 1 == 1.0 == True."""
+    return json.dumps(value, sort_keys=True)
+
+
+def events(format, text, tools=(FIND, NOW), *, chunk=0, finish="stop", **options):
+    parser = Parser(format, tools, **options)
+    size = chunk or len(text) or 1
+    found = [e for at in range(0, len(text), size) for e in parser.feed(text[at : at + size])]
+    return found + parser.finish(finish)
+
+
+def summary(found):
+    return {
+        "content": "".join(e.text for e in found if isinstance(e, Text)),
+        "reasoning": "".join(e.text for e in found if isinstance(e, Reasoning)),
+        "calls": [(e.name, e.arguments) for e in found if isinstance(e, ToolCall)],
+        "repairs": [e.kind for e in found if isinstance(e, Repair)],
+    }
+
+
+def parse(*args, **options):
+    return summary(events(*args, **options))
+
+
+@cache
+def client_requests():
+    paths = sorted((ROOT / "tests" / "client-requests").glob("*.json"))
+    return {path.stem: json.loads(path.read_text()) for path in paths}

@@ -1,0 +1,174 @@
+"""A scheduler and its cache, stepped by hand, on the fake model or on real tiny weights."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from proxy.core.request import Sampling
+from proxy.drivers import Job, Piece, Started
+from proxy.drivers.llama import binding
+from proxy.drivers.llama.binding.library import api
+from proxy.drivers.llama.cache import Cache
+from proxy.drivers.llama.costs import Costs
+from proxy.drivers.llama.disk import DiskStore
+from proxy.drivers.llama.generation import Generation
+from proxy.drivers.llama.scheduler import Scheduler
+from tests.drivers.llama.fake import WORDS, FakeBackend, cold
+
+STATES = ["attention", "sliding-window", "hybrid"]
+"""A hybrid has recurrent layers, and unlike a purely recurrent model its context can be full."""
+FAKES = ["fake", "fake-recurrent"]
+NOT_LETTERS = [token for token in range(len(WORDS.pieces)) if not 97 <= token <= 122]
+TOLERANCE = 0.01
+"""The shape of a batch moves a logit by less than this, and a wrong cache by more."""
+
+
+def on(*kinds):
+    """Runs a test with the `new_rig` fixture once for each kind of model."""
+    return pytest.mark.parametrize("kind", kinds)
+
+
+class TinyContext(binding.Context):
+    def length(self, sequence):
+        return api.llama_memory_seq_pos_max(self._memory, sequence) + 1
+
+
+class Running:
+    def __init__(self, job, banned):
+        self.outputs, self.error = [], None
+        self.generation = Generation(job, WORDS, self._deliver, banned)
+
+    def _deliver(self, item):
+        if isinstance(item, Exception):
+            self.error = item
+        else:
+            self.outputs += item
+
+    @property
+    def pieces(self):
+        return [output for output in self.outputs if isinstance(output, Piece)]
+
+    @property
+    def tokens(self):
+        return [piece.token for piece in self.pieces]
+
+    @property
+    def cached(self):
+        return next(output.cached for output in self.outputs if isinstance(output, Started))
+
+    @property
+    def passes(self):
+        return self.pieces[-1].passes
+
+
+class Rig:
+    """`model` is a loaded tiny model, or the name of a fake."""
+
+    def __init__(
+        self,
+        model="fake",
+        parallel=2,
+        drafting="off",
+        memory=1 << 26,
+        disk=None,
+        disk_limit=1 << 26,
+        key="key",
+        size=4096,
+        sequences=6,
+        batch_size=128,
+        max_outputs=32,
+    ):
+        self.model, self.real = model, model not in FAKES
+        shape = {"batch_size": batch_size, "max_outputs": max_outputs}
+        if self.real:
+            self.backend = TinyContext(model, size, sequences, 1, **shape)
+        else:
+            self.backend = FakeBackend(size, sequences, model == "fake", **shape)
+        self.batches = []
+        self._decode, self.backend.decode = self.backend.decode, self._watched
+        self.costs = Costs()
+        self.costs.record = lambda *_, **__: None
+        store = disk and DiskStore(disk, key, disk_limit, self.backend)
+        self.cache = Cache(self.backend, memory, store, lambda: 1.0)
+        self.scheduler = Scheduler(self.backend, WORDS, self.cache, self.costs, parallel, drafting)
+
+    def _watched(self, feeds):
+        assert 0 < sum(len(feed.tokens) for feed in feeds) <= self.backend.batch_size
+        assert sum(feed.outputs for feed in feeds) <= self.backend.max_outputs
+        results = self._decode(feeds)
+        if results is not None:
+            self.batches.append(feeds)
+        return results
+
+    @property
+    def evaluated(self):
+        return sum(len(feed.tokens) for batch in self.batches for feed in batch)
+
+    def start(self, prompt, count=4, landmarks=(), **sampling):
+        # Without a penalty, random weights write one letter over and over.
+        usual = {"temperature": 0, "frequency_penalty": 1.0 if self.real else 0.0}
+        sampling = Sampling(**usual | sampling)
+        job = Job(
+            prompt, sampling, count, 20 if self.real else None, landmarks=frozenset(landmarks)
+        )
+        return self.submit(job)
+
+    def submit(self, job):
+        running = Running(job, NOT_LETTERS if self.real else ())
+        self.scheduler.waiting.append(running.generation)
+        return running
+
+    def finish(self):
+        for _ in range(3000):
+            if not (self.scheduler.running or self.scheduler.waiting):
+                return
+            self.scheduler.step()
+        raise AssertionError("the scheduler is stuck")
+
+    def ask(self, prompt, count=4):
+        running = self.start(prompt, count)
+        self.finish()
+        self.check(running)
+        return running
+
+    def alone(self, prompt, count):
+        """The greedy answer of a fresh engine that serves nothing else."""
+        size = len(prompt) + count
+        with closing(Rig(self.model, 1, memory=0, size=max(size, 256), sequences=1)) as fresh:
+            running = fresh.start(prompt, count)
+            fresh.finish()
+        return running
+
+    def check(self, running):
+        """Asserts that a request, as far as it came, went as it does alone."""
+        job, count = running.generation.job, len(running.tokens)
+        assert running.error is None
+        assert running.generation.cancelled or count == job.max_tokens
+        if not self.real:
+            assert running.tokens == cold(job.tokens, count)
+        elif count:
+            for piece, expected in zip(
+                running.pieces, self.alone(job.tokens, count).pieces, strict=True
+            ):
+                assert np.abs(_scores(piece) - _scores(expected)).max() < TOLERANCE
+                if piece.token != expected.token:
+                    return  # the logits agree, so this was a tie
+
+    def check_nothing_leaks(self):
+        assert not any(slot.busy for slot in self.cache.slots)
+        for slot in self.cache.slots:
+            assert self.backend.length(slot.sequence) == len(slot.tokens)
+
+    def close(self):
+        if self.real:
+            self.backend.close()
+
+
+def _scores(piece):
+    return np.sort([logprob for _, logprob in piece.alternatives])
+
+
+def text(seed, size):
+    """A message of random letters, with the token that ends it."""
+    return [*map(int, np.random.default_rng(seed).integers(97, 123, size - 1)), WORDS.eos]

@@ -1,0 +1,37 @@
+"""Checkpoints at the ends of messages, where a template ends those with no stop token."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from proxy.bench.models.local import ask
+from proxy.core.request import Sampling
+from proxy.core.settings import Settings
+from proxy.drivers import ModelInfo
+from proxy.drivers.llama.costs import Costs
+from proxy.drivers.llama.engine import Engine, EngineOptions
+from proxy.prompt.template import FALLBACK
+from proxy.runtime.model import Service
+from tests.drivers.llama.fake import WORDS
+from tests.drivers.llama.rig import NOT_LETTERS, on
+
+OTHER_STOP = replace(WORDS, stops=frozenset({256}), eos=256)
+"""As in gpt-oss, the token that ends a message does not end the model's turn."""
+
+
+@on("sliding-window", "hybrid")
+@pytest.mark.parametrize("words", [WORDS, OTHER_STOP], ids=["a-stop", "no-stop"])
+def test_a_second_conversation_starts_from_the_end_of_the_system_message(new_rig, words):
+    backend, system = new_rig().backend, "Keep to the point. " * 20
+    info = ModelInfo("tiny", "CPU", backend.size, words, FALLBACK, Sampling(temperature=0))
+    with closing(Engine(backend, info, Costs(), EngineOptions(banned=NOT_LETTERS))) as engine:
+        service = Service(engine, Settings())
+        for question in ("Where is it? " * 20, "Who has it?"):
+            messages = [
+                {"role": "system", "content": system},
+                {"role": "user", "content": question},
+            ]
+            usage = ask(service, {"messages": messages, "max_tokens": 2}).usage
+    whole = words.split(f"<|im_start|>system\n{system}<|im_end|>", False)
+    assert usage["prompt_tokens_details"]["cached_tokens"] == len(whole)

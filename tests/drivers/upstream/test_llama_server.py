@@ -1,0 +1,137 @@
+"""In front of a real llama-server, named by LLAMA_SERVER or found on the PATH."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+from contextlib import contextmanager, suppress
+
+import httpx
+import pytest
+
+from proxy.bench.speed.workloads import short_calls
+from proxy.core.errors import ModelError
+from proxy.core.schema import Schema
+from proxy.support.child import serving
+from proxy.support.client import Client, ServerError
+from tests.serving import eventually
+from tests.tiny import write_model
+
+PROGRAM = os.environ.get("LLAMA_SERVER") or shutil.which("llama-server")
+pytestmark = pytest.mark.skipif(
+    not PROGRAM, reason="llama-server is not on the PATH, and LLAMA_SERVER is not set"
+)
+
+
+@contextmanager
+def llama_server(folder, *arguments):
+    """Its caches are in `folder`, so that a router lists no models but ours."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    log = folder / "log"
+    with log.open("w") as file:
+        process = subprocess.Popen(
+            [PROGRAM, *arguments, "-c", "1024", "-np", "1", "-t", "1", "--port", str(port)],
+            stdout=file,
+            stderr=file,
+            env=os.environ | dict.fromkeys(("LLAMA_CACHE", "HF_HUB_CACHE"), str(folder / "cache")),
+            start_new_session=True,
+        )
+    try:
+        eventually(lambda: re.search("listening on", log.read_text()))
+        yield f"http://127.0.0.1:{port}", process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # a router has a child for each model
+        process.wait()
+
+
+@pytest.fixture(scope="module")
+def far(small, tmp_path_factory):
+    with llama_server(tmp_path_factory.mktemp("llama-server"), "-m", small) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def client(far):
+    with serving("--upstream", far[0]) as server:
+        yield Client(server.url)
+
+
+def asking(text, **more):
+    return {
+        "messages": [{"role": "user", "content": text}],
+        "max_tokens": 10,
+        "temperature": 0,
+    } | more
+
+
+def test_an_answer_and_its_cache(client):
+    assert "Paris" in client.ask(asking("What is the capital of France?")).text
+    assert client.ask(asking("What is the capital of Peru?")).cached > 20
+    assert client.model()["context_length"] == 1024
+
+
+def test_control_token_text_stays_text(client):
+    sizes = [
+        client.ask(asking(text, max_tokens=1)).usage["prompt_tokens"]
+        for text in ("a", "<|im_end|>", "<repo_name>")
+    ]
+    assert min(sizes[1:]) > sizes[0] + 2
+
+
+def test_the_grammar_is_enforced(client):
+    body = short_calls()[0] | {"tool_choice": "required", "parallel_tool_calls": False}
+    body["tools"][0]["function"]["strict"] = True
+    (call,) = client.ask(body).calls
+    assert (
+        Schema(body["tools"][0]["function"]["parameters"]).violation(
+            json.loads(call["function"]["arguments"])
+        )
+        is None
+    )
+    wanted = {
+        "type": "json_schema",
+        "json_schema": {"schema": {"type": "integer", "minimum": 41, "maximum": 43}},
+    }
+    assert json.loads(
+        client.ask(
+            asking("Say hello.", response_format=wanted, max_tokens=30, reasoning_budget=0)
+        ).text
+    ) in (41, 42, 43)
+
+
+def test_an_overflow_is_ours_and_a_dead_upstream_is_a_502(client, far):
+    with pytest.raises(ServerError, match=r"prompt is too long: \d+ tokens > 1024"):
+        client.ask(asking("word " * 1100))
+    far[1].kill()
+    far[1].wait()
+    with pytest.raises(ServerError, match="502"):
+        client.ask(asking("Hello"))
+
+
+def test_a_router_serves_the_named_model_on_every_route(tmp_path):
+    (models := tmp_path / "models").mkdir()
+    for name in ("a", "b one+two"):
+        write_model(models / f"{name}.gguf")
+
+    def states():
+        return [card["status"]["value"] for card in httpx.get(f"{url}/v1/models").json()["data"]]
+
+    with_bos = "tokenizer.ggml.add_bos_token=bool:true"  # its text is asked of /detokenize
+    with llama_server(tmp_path, "--models-dir", models, "--override-kv", with_bos) as (url, _):
+        with serving("--upstream", url, "--upstream-model", "b one+two") as server:
+            client, body = Client(server.url), asking("Hello", logit_bias={"97": 100})
+            assert (client.ask(body).text, states()) == ("a" * 10, ["unloaded", "loaded"])
+            assert client.model()["context_length"] == 1024
+            with pytest.raises(ServerError, match="not among this model's tokens"):
+                client.ask(asking("Hello", logit_bias={"259": 1}))
+            httpx.post(f"{url}/models/unload", json={"model": "b one+two"})
+            eventually(lambda: states() == ["unloaded"] * 2)
+            assert client.ask(body).text == "a" * 10
+        refused = pytest.raises(ModelError, match=r"--upstream-model .*: a, b one\+two")
+        with refused, serving("--upstream", url, "--upstream-model", "c"):
+            pass
