@@ -29,15 +29,15 @@ def vocabulary(controls=(), stops=(END,)):
         piece.decode(): [token] for piece, token in ids.items() if piece[0] < 0x80 or piece[1:]
     }
 
-    def split(text, continues):
+    def tokenize(text, continues):
         parts = []
-        for index, part in enumerate(special.split(text)):
+        for index, part in enumerate(special.tokenize(text)):
             parts += [part] if index % 2 else _WORD_OR_CHARACTER.findall(part)
         return [token for part in parts for token in known.get(part) or part.encode()]
 
     by_text = {text: ids[text.encode()] for text in texts}
     stop_tokens = frozenset(by_text[text] for text in stops)
-    return Vocabulary(pieces, by_text, {}, stop_tokens, split, eos=by_text[stops[0]])
+    return Vocabulary(pieces, by_text, {}, stop_tokens, tokenize, eos=by_text[stops[0]])
 
 
 @cache
@@ -104,7 +104,7 @@ class ScriptedDriver:
         words = self.info.vocabulary
         if not rest or 0x80 <= rest[0] < 0xC0:
             return rest[0] if rest else words.eos
-        return words.split(rest[: self._lookahead].decode(errors="ignore"), True)[0]
+        return words.tokenize(rest[: self._lookahead].decode(errors="ignore"), True)[0]
 
     def close(self):
         pass

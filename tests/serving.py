@@ -12,7 +12,7 @@ import uvicorn
 from fastapi.testclient import TestClient
 
 from proxy.api.http.app import create_app
-from proxy.constraint.decoding.guide import GuideCompiler
+from proxy.constraint.decoding.guide import LlguidanceBackend
 from proxy.core.settings import Settings
 from proxy.prompt.probing import probe
 from proxy.prompt.template import Template
@@ -26,10 +26,10 @@ _template, _probe, _compilers = cache(Template), cache(probe), {}
 
 
 def _compiler(words, format):
-    key = (words.split, tuple(words.controls), words.stops, format)
+    key = (words.tokenize, tuple(words.controls), words.stops, format)
     if key not in _compilers:
         _compilers.clear()  # compiled grammars are large, so only the last ones are kept
-        _compilers[key] = GuideCompiler(words, format)
+        _compilers[key] = LlguidanceBackend(words, format)
     return _compilers[key]
 
 
@@ -38,7 +38,7 @@ def _service(driver, settings):
     with (
         patch("proxy.runtime.model.Template", _template),
         patch("proxy.prompt.builder.probe", _probe),
-        patch("proxy.runtime.model.GuideCompiler", _compiler),
+        patch("proxy.runtime.model.LlguidanceBackend", _compiler),
     ):
         return Service(driver, settings)
 

@@ -8,7 +8,7 @@ from fastapi import Request as HttpRequest
 from pydantic import Field
 
 from proxy.api.common.toolset import ToolList
-from proxy.api.http.bodies import Open, parse_body, read_body, refuse
+from proxy.api.http.bodies import LenientModel, parse_body, read_body, refuse
 from proxy.api.http.replies import json_response
 from proxy.cases.case import Case
 from proxy.core.tools import read_tools
@@ -30,7 +30,7 @@ _HEADERS = {
 }
 
 
-class _Pasted(Open):
+class _Pasted(LenientModel):
     format: str
     tools: ToolList
     output: str = Field(max_length=1 << 20)

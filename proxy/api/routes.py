@@ -46,7 +46,9 @@ class Protocols:
         return self._reply(TextWriter(self._model, body, prompts), choices, body.stream)
 
     def apply_template(self, body: ChatBody) -> Response:
-        return json_response({"prompt": self._service.prompter.render(body.translated()[0]).text})
+        return json_response(
+            {"prompt": self._service.prompt_encoder.render(body.translated()[0]).text}
+        )
 
     def responses(self, body: ResponsesBody) -> Response:
         earlier, added = body.items(self._store)
@@ -65,8 +67,8 @@ class Protocols:
         return self._reply(writer, [self._chat(prepared, 0)], body.stream)
 
     def count_tokens(self, body: MessagesBody) -> Response:
-        request, prompter = self._from_messages(body), self._service.prompter
-        size = len(prompter.render(request).tokens) + prompter.count(request.prefill)
+        request, prompt_encoder = self._from_messages(body), self._service.prompt_encoder
+        size = len(prompt_encoder.render(request).tokens) + prompt_encoder.count(request.prefill)
         return json_response({"input_tokens": size})
 
     def _from_messages(self, body: MessagesBody) -> Request:

@@ -79,7 +79,7 @@ def _template_and_tokens(name: str, cache_dir: Path) -> "tuple[Template, Collect
     model = Model(resolve(name, cache_dir).path, 0, vocabulary_only=True)
     words = model.vocabulary()
     source = model.template() or FALLBACK
-    template = Template(source, words.spell(words.bos), words.spell(words.eos))
+    template = Template(source, words.token_text(words.bos), words.token_text(words.eos))
     return template, words.controls | words.added
 
 

@@ -14,7 +14,7 @@ from proxy.api.http.app import create_app
 from proxy.api.http.shutdown import GracefulServer
 from proxy.core.errors import InputError, ProxyError
 from proxy.core.settings import Settings
-from proxy.drivers import Driver, Remote
+from proxy.drivers import Driver, Interruptible
 from proxy.formats import load_format
 from proxy.models.hub import download, tokenizer_config
 from proxy.models.ollama_checks import ollama_checks
@@ -46,7 +46,7 @@ def run_server(
         config = uvicorn.Config(
             create_app(service), log_level="warning", lifespan="off", timeout_keep_alive=75
         )
-        hang_up = driver.hang_up if isinstance(driver, Remote) else lambda: None
+        hang_up = driver.hang_up if isinstance(driver, Interruptible) else lambda: None
         server = GracefulServer(config, _GRACE_SECONDS, hang_up)
         # Uvicorn hears signals only while it runs, and the cache is saved after that.
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -65,7 +65,7 @@ class Vocabulary:
     added: dict[str, int]
     """Tokens that are always matched whole, although the model does not call them control tokens."""
     stops: frozenset[int]
-    split: Callable[[str, bool], list[int]]
+    tokenize: Callable[[str, bool], list[int]]
     """Tokenises, control tokens included. The flag says that the text continues other text."""
     bos: int | None = None
     eos: int | None = None
@@ -79,7 +79,7 @@ class Vocabulary:
         known = found.keys() <= self.controls.keys()
         return self if known else replace(self, controls=self.controls | found)
 
-    def spell(self, token: int | None) -> str:
+    def token_text(self, token: int | None) -> str:
         return "" if token is None else self.pieces[token].decode(errors="replace")
 
     def promote(self, is_markup: Callable[[str], bool], stops: Iterable[str]) -> "Vocabulary":
@@ -97,22 +97,22 @@ class Vocabulary:
         text, tokens = prompt.text, []
         start = offset = 0
 
-        def split(end: int) -> list[int]:
-            return self.split(text[start:end], continues or start > 0) if end > start else []
+        def tokenize(end: int) -> list[int]:
+            return self.tokenize(text[start:end], continues or start > 0) if end > start else []
 
         for segment in prompt.segments:
             end = offset + len(segment.text)
             if isinstance(segment, Generated):
-                tokens += [*split(offset), *segment.tokens]
+                tokens += [*tokenize(offset), *segment.tokens]
                 start = end
             elif isinstance(segment, Plain):
                 for at in range(offset, end):
                     # A cut inside the spelling keeps the tokeniser from seeing the token.
                     if self.control_pattern.match(text, at):
-                        tokens += split(at + 1)
+                        tokens += tokenize(at + 1)
                         start = at + 1
             offset = end
-        tokens += split(len(text))
+        tokens += tokenize(len(text))
         if self.adds_bos and not continues and self.bos is not None and tokens[:1] != [self.bos]:
             tokens.insert(0, self.bos)
         return tokens

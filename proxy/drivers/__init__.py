@@ -59,7 +59,7 @@ class Job:
     """The tokens that end a turn in this format, beside the model's own."""
     markers: frozenset[str] = frozenset()
     """The format's tags, whose control tokens must stay in the text."""
-    landmarks: frozenset[int] = frozenset()
+    checkpoint_tokens: frozenset[int] = frozenset()
     """Tokens before which the next job is likely to part from this one."""
     generated: Sequence[int] = ()
     """What earlier jobs of the same turn generated, which the penalties go on counting."""
@@ -109,7 +109,7 @@ class Driver(Protocol):
 
 
 @runtime_checkable
-class Remote(Protocol):
+class Interruptible(Protocol):
     """A driver whose vocabulary waits for another server, on the thread that uses it."""
 
     def hang_up(self) -> None:

@@ -23,7 +23,7 @@ _VOCABULARY = Vocabulary(
     controls={},
     added={},
     stops=frozenset({_STOP}),
-    split=lambda text, _continues: list(text.encode(errors="replace")),
+    tokenize=lambda text, _continues: list(text.encode(errors="replace")),
     eos=_STOP,
 )
 

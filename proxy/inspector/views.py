@@ -63,7 +63,7 @@ def detail(trace: Trace, earlier: list[Trace], service: Service) -> Json:
 
 def _context(trace: Trace, service: Service) -> list[tuple[str, int]]:
     """Estimates, since each template spells tools its own way. The rest is history and markup."""
-    count = service.prompter.count
+    count = service.prompt_encoder.count
     parts = [("system prompt", count(trace.system) if trace.system else 0)]
     for tool in json.loads(trace.tools):
         if tool["name"] not in trace.unlisted:

@@ -6,7 +6,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from proxy.core.errors import ModelError
-from proxy.models.files import checked, workshop
+from proxy.models.files import checked, staging_folder
 
 _CONVERTED_TO = "Q8_0"
 
@@ -31,6 +31,6 @@ def converted(
         with FileLock(target.with_suffix(".lock")):
             if not target.exists():
                 weights = source()
-                with workshop(target) as work:
+                with staging_folder(target) as work:
                     convert(weights, work, kind).replace(target)
     return checked(target)

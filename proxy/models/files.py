@@ -60,7 +60,7 @@ def display_name(path: PurePath) -> str:
 
 
 @contextmanager
-def workshop(target: Path) -> Iterator[Path]:
+def staging_folder(target: Path) -> Iterator[Path]:
     """A folder in which to make `target`. Nothing in it is ever taken for a model."""
     folder = target.with_suffix(".partial")
     shutil.rmtree(folder, ignore_errors=True)

@@ -27,7 +27,7 @@ _ANYTHING = re.compile(r"(?s).*")
 
 
 @dataclass(frozen=True)
-class Setting:
+class BlockContext:
     """What a block needs to know of the turn around it."""
 
     source: Source
@@ -43,7 +43,7 @@ class Block:
 
     def __init__(
         self,
-        setting: Setting,
+        setting: BlockContext,
         entry: Entry,
         on_call: Callable[["Block"], None],
         *,

@@ -8,7 +8,7 @@ from proxy.core.events import Event, Repair, ToolCall
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
 from proxy.parsing.attempts import Attempt, Stage
-from proxy.parsing.block import Block, Setting
+from proxy.parsing.block import Block, BlockContext
 from proxy.parsing.calls import OpenCall
 from proxy.parsing.delivery import Delivery
 from proxy.parsing.entries import Entry, entries_of
@@ -58,7 +58,7 @@ class CallFinder:
         self._format = format
         self._entries = entries_of(format)
         self._delivery = Delivery(source, emit)
-        self._setting = Setting(source, toolbox, self._entries.closers, stream)
+        self._setting = BlockContext(source, toolbox, self._entries.closers, stream)
         self._strays = markers(self._entries.closers, "}];")
         self._idle = markers(format.frames, format.stops)
         self._live: Block | None = None

@@ -3,7 +3,7 @@
 A definition goes in as late as it can without becoming part of the answer: at the end of the
 turn's reasoning or, if there is none, at the end of the message before the turn. All before that
 stays cached. The second place follows from a history's calls, so it is rendered here; reasoning
-comes back with its definitions through `Recall`.
+comes back with its definitions through `TurnTokenCache`.
 """
 
 import json
@@ -116,7 +116,7 @@ class ToolBudget:
         if len(text) > enough * _CHARACTERS_A_TOKEN:
             if (count := at_least(self._vocabulary, Prompt((Markup(text),)), enough)) > enough:
                 return count
-        return len(self._vocabulary.split(text, True))
+        return len(self._vocabulary.tokenize(text, True))
 
     def _prompt(self, definitions: str) -> str:
         tools = tuple(Tool(**definition) for definition in json.loads(definitions))

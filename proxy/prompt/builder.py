@@ -12,7 +12,7 @@ from proxy.core.request import Message, Request
 from proxy.core.tools import Tool
 from proxy.core.vocabulary import Markup, Prompt, any_of
 from proxy.formats import Format
-from proxy.prompt.escaping import Guard
+from proxy.prompt.escaping import ControlTokenEscaper
 from proxy.prompt.history import split_reasoning
 from proxy.prompt.probing import USER, probe
 from proxy.prompt.schema_probing import SchemaSupport
@@ -59,11 +59,11 @@ class PromptBuilder:
             self._options(request),
         )
         context = repr(data) + self._template.source
-        guard = Guard(self._markers, context)
+        guard = ControlTokenEscaper(self._markers, context)
         prompt = guard.reveal(self._render(*guard.hide(data)))
         # A template that edits text could assemble a control token from harmless parts. With every
         # possible first character hidden it cannot, so that rendering decides if the two differ.
-        guard = Guard(self._initials, context)
+        guard = ControlTokenEscaper(self._initials, context)
         hidden = guard.hide(data)
         if guard.used:
             safe = guard.reveal(self._render(*hidden))

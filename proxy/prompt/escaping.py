@@ -19,7 +19,7 @@ _STAND_INS = range(0x13000, 0x13400)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class Guard:
+class ControlTokenEscaper:
     def __init__(self, pattern: re.Pattern[str], context: str) -> None:
         """Guards each place where `pattern` matches. `context` holds all text that will be rendered."""
         self._suspect = re.compile(f"{pattern.pattern}|{_SURROGATE.pattern}")

@@ -39,7 +39,7 @@ def _chunks(vocabulary: Vocabulary, prompt: Prompt) -> Iterator[tuple[int, int]]
         text = "".join(segment.text for segment in run)
         for start in range(0, len(text), _CHUNK):
             chunk = text[start : start + _CHUNK]
-            yield len(chunk), max(len(vocabulary.split(chunk, True)) - _TOKENS_A_CUT, 0)
+            yield len(chunk), max(len(vocabulary.tokenize(chunk, True)) - _TOKENS_A_CUT, 0)
 
 
 class Overflow:

@@ -4,9 +4,9 @@ import logging
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
-from proxy.constraint.decoding.guide import GuideCompiler
-from proxy.constraint.decoding.plan import Demand
-from proxy.constraint.grammar.gbnf import GbnfCompiler
+from proxy.constraint.decoding.guide import LlguidanceBackend
+from proxy.constraint.decoding.plan import ConstraintSpec
+from proxy.constraint.grammar.gbnf import GbnfBackend
 from proxy.core.errors import ContextOverflowError, RequestError
 from proxy.core.request import Request
 from proxy.core.settings import Settings
@@ -21,7 +21,7 @@ from proxy.support.files import read_text
 from proxy.turn.chat import Chat
 from proxy.turn.context import Prepared, Shared, pieces_of
 from proxy.turn.events import TurnEvent
-from proxy.turn.prompt_encoder import Prompter, Rendered
+from proxy.turn.prompt_encoder import EncodedPrompt, PromptEncoder
 from proxy.turn.raw import complete
 
 _log = logging.getLogger(__name__)
@@ -38,7 +38,9 @@ class Service:
         elif not info.template:
             _log.warning("the model has no chat template, so ChatML is used; see --chat-template")
         plain = info.vocabulary.knowing(source)
-        template = Template(source, plain.spell(plain.bos), plain.spell(plain.eos), origin)
+        template = Template(
+            source, plain.token_text(plain.bos), plain.token_text(plain.eos), origin
+        )
         if given := format or (settings.format and load_format(settings.format)):
             self.detection = Detection(given, "given by --format")
         else:
@@ -48,29 +50,38 @@ class Service:
         vocabulary = plain.knowing(markup).promote(
             lambda t: is_tag(t) and t in markup, format.stops
         )
-        self.prompter = Prompter(template, format, vocabulary, settings)
+        self.prompt_encoder = PromptEncoder(template, format, vocabulary, settings)
         self._overflow = Overflow(vocabulary, format, info.context_size)
-        enforcer = GbnfCompiler(format) if info.remote else GuideCompiler(vocabulary, format)
-        self._shared = Shared(driver, vocabulary, format, settings, enforcer, self.prompter)
+        grammar_backend = (
+            GbnfBackend(format) if info.remote else LlguidanceBackend(vocabulary, format)
+        )
+        self._shared = Shared(
+            driver, vocabulary, format, settings, grammar_backend, self.prompt_encoder
+        )
 
     def prepare(self, request: Request) -> Prepared:
         """Everything that can refuse a request happens here, before any answer begins."""
         if self.settings.strict_tools:
             request = replace(request, tools=tuple(replace(t, strict=True) for t in request.tools))
         self._overflow.check(Prompt((Markup(request.prefill),)))
-        prompt, prefill = self.prompter.render(request, overflow=self._overflow), request.prefill
+        prompt, prefill = (
+            self.prompt_encoder.render(request, overflow=self._overflow),
+            request.prefill,
+        )
         if prefill:
             format = self.format
             closer = format.reasoning.closers[0] if format.opens_reasoning(prompt.ending) else ""
             prefill = closer + "".join(format.text.openers[:1]) + prefill
-        pieces = pieces_of(prefill, self.prompter.continuation(prefill)) if prefill else []
+        pieces = pieces_of(prefill, self.prompt_encoder.continuation(prefill)) if prefill else []
         prepared = self._prepared(request, prompt, len(pieces))
         tools, required = request.callable_tools, request.tool_choice == "required"
         answer = None if required else request.answer_schema
         asked = required or request.allowed_tools or any(tool.must_be_valid for tool in tools)
         constraint = None
         if answer or (tools and (self.settings.constrain or asked)):
-            constraint = self._shared.enforcer.compile(Demand(tools, answer, request.one_call))
+            constraint = self._shared.grammar_backend.compile(
+                ConstraintSpec(tools, answer, request.one_call)
+            )
             if required:
                 constraint.warm()
         return replace(prepared, constraint=constraint, prefill=tuple(pieces))
@@ -87,7 +98,7 @@ class Service:
         self._check_tokens(tokens, "prompt")
         if not tokens and vocabulary.bos is None:
             raise RequestError("prompt must not be empty", "prompt")
-        return self._prepared(request, Rendered("", "", tokens or [vocabulary.bos or 0]), 0)
+        return self._prepared(request, EncodedPrompt("", "", tokens or [vocabulary.bos or 0]), 0)
 
     def chat(self, prepared: Prepared, choice: int = 0) -> Chat:
         return Chat(self._shared, _for_choice(prepared, choice))
@@ -95,7 +106,7 @@ class Service:
     def complete(self, prepared: Prepared, choice: int = 0) -> AsyncGenerator[list[TurnEvent]]:
         return complete(self._shared, _for_choice(prepared, choice))
 
-    def _prepared(self, request: Request, prompt: Rendered, prefilled: int) -> Prepared:
+    def _prepared(self, request: Request, prompt: EncodedPrompt, prefilled: int) -> Prepared:
         settings, limit, size = (
             self.settings,
             self.info.context_size,

@@ -12,7 +12,7 @@ from proxy.parsing.answer import AnswerReader
 from proxy.parsing.scanner import Scanner
 from proxy.turn.context import Prepared, Shared, logged
 from proxy.turn.deferral import Deferral
-from proxy.turn.emitter import Outlet
+from proxy.turn.emitter import EventEmitter
 from proxy.turn.events import Finished, TurnEvent, Usage
 from proxy.turn.reader import TurnReader
 from proxy.turn.review import Reviewer
@@ -37,13 +37,13 @@ class Chat:
         self._shared = shared
         self._prepared = prepared
         self._steering = Steering(request, shared.format, guided=not shared.driver.info.remote)
-        self._outlet = Outlet(request, self._prefilled())
+        self._emitter = EventEmitter(request, self._prefilled())
         self._reviewer = Reviewer(
             self._steering,
-            self._steering.first_plan(prepared.constraint.demand if prepared.constraint else None),
+            self._steering.first_plan(prepared.constraint.spec if prepared.constraint else None),
             self._new_reader(),
             self.transcript,
-            self._outlet,
+            self._emitter,
             shared.settings.loop_limit,
         )
         self._unseen = set(self.prompt.unseen)
@@ -56,7 +56,7 @@ class Chat:
             self._deferral = Deferral(shared, self.transcript, self.prompt.ending)
 
     async def run(self) -> AsyncGenerator[list[TurnEvent]]:
-        outlet = self._outlet
+        emitter = self._emitter
         self._report_request()
         steps = self._reviewer.review(self._reviewer.reader.replay(self.transcript.text))
         while not (steps and isinstance(steps[0], Finish) and not steps[0].flush):
@@ -69,7 +69,7 @@ class Chat:
                     async for outputs in stream:
                         if steps := next(filter(None, map(self._take, outputs)), ()):
                             break
-                        yield outlet.take()
+                        yield emitter.take()
         yield await self._finish(steps[0])
 
     def _generate(self, job: Job) -> AsyncGenerator[list[Output]]:
@@ -101,9 +101,9 @@ class Chat:
     def _report_request(self) -> None:
         constraint = self._prepared.constraint
         for note in self.request.notes:
-            self._outlet.report(note)
+            self._emitter.report(note)
         for gap in (*constraint.defects, *constraint.relaxed) if constraint else ():
-            self._outlet.report(Repair("relaxed-schema", str(gap)))
+            self._emitter.report(Repair("relaxed-schema", str(gap)))
 
     def _prefilled(self) -> list[Event]:
         if not self._prepared.prefill:
@@ -124,20 +124,20 @@ class Chat:
         shared, constraint, answer = self._shared, self._prepared.constraint, None
         may_call &= self.request.tool_choice != "none"
         scanner = self._new_scanner(stream_arguments=shared.settings.stream_arguments and may_call)
-        if constraint and (wanted := constraint.demand.answer):
+        if constraint and (wanted := constraint.spec.answer):
             answer = AnswerReader(scanner, wanted.parsed, streams=constraint.streams_answer)
-        return TurnReader(scanner, answer, shared.prompter.role_tokens, shared.format)
+        return TurnReader(scanner, answer, shared.prompt_encoder.role_tokens, shared.format)
 
     async def _job(self) -> Job:
         shared, plan, transcript = self._shared, self._reviewer.plan, self.transcript
-        read, restraint = await transcript.as_read(), None
+        read, for_generation = await transcript.as_read(), None
         if not plan.is_free:
             written = await transcript.written() if transcript.asides else read
             if self._deferral and self._deferral.is_open(self._new_scanner()):
                 written = self._deferral.once_closed(written)
                 plan = replace(plan, reasoning_budget=0)
-            restraint = await asyncio.to_thread(
-                shared.enforcer.restraint, plan, self._new_scanner, written
+            for_generation = await asyncio.to_thread(
+                shared.grammar_backend.for_generation, plan, self._new_scanner, written
             )
         sampling = self.request.sampling
         if sampling.seed is not None:  # the same numbers again would repeat what was taken back
@@ -151,13 +151,13 @@ class Chat:
             # An upstream's piece may hold several tokens, and SGLang refuses too high a limit.
             min(self._room, shared.driver.info.context_size - len(tokens)),
             self.request.logprobs,
-            guide=None if isinstance(restraint, str) else restraint,
-            grammar=restraint if isinstance(restraint, str) else None,
+            guide=None if isinstance(for_generation, str) else for_generation,
+            grammar=for_generation if isinstance(for_generation, str) else None,
             stops=shared.vocabulary.stops,
-            markers=shared.format.tags | shared.prompter.role_tokens,
-            landmarks=shared.landmarks if self._may_inject else frozenset(),
+            markers=shared.format.tags | shared.prompt_encoder.role_tokens,
+            checkpoint_tokens=shared.checkpoint_tokens if self._may_inject else frozenset(),
             generated=[piece.token for piece in transcript.pieces[len(self._prepared.prefill) :]],
-            message_ends=shared.prompter.message_ends,
+            message_ends=shared.prompt_encoder.message_ends,
         )
 
     @property
@@ -181,7 +181,7 @@ class Chat:
         return ()
 
     def _take_piece(self, piece: Piece) -> Steps:
-        reviewer, outlet, usage = self._reviewer, self._outlet, self.usage
+        reviewer, emitter, usage = self._reviewer, self._emitter, self.usage
         scanner = reviewer.reader.scanner
         usage.passes = self._earlier_passes + piece.passes
         if steps := reviewer.before(piece):
@@ -190,9 +190,9 @@ class Chat:
         usage.completion_tokens += 1
         usage.reasoning_tokens += scanner.thinking
         if piece.logprob is not None:
-            outlet.waiting_scores += self._shared.scored(piece)
+            emitter.waiting_scores += self._shared.scored(piece)
         if piece.overruled:
-            outlet.report(piece.overruled)
+            emitter.report(piece.overruled)
         if steps := reviewer.after(piece):
             return steps
         if self._unseen and (opening := scanner.opening) and opening.call:
@@ -207,7 +207,7 @@ class Chat:
 
     def _end(self, reason: FinishReason, *, whole: bool = False) -> Steps:
         steps = self._reviewer.at_end(reason)
-        if self._outlet.stops.found:
+        if self._emitter.stops.found:
             return (Finish("stop"),)
         return steps or (Finish(reason, whole=whole),)
 
@@ -221,40 +221,44 @@ class Chat:
                 return ()
             case Finish():
                 if step.why:
-                    self._outlet.report(step.why)
+                    self._emitter.report(step.why)
                 return self._end(step.reason)
 
     async def _rewind(self, back: Rewind) -> Steps:
-        transcript, outlet = self.transcript, self._outlet
+        transcript, emitter = self.transcript, self._emitter
         self.taken_back.append(transcript.text[back.position :])
         dropped = await transcript.cut(back.position, back.inserted)
         scores = sum(len(self._shared.scored(piece)) for piece in dropped)
-        del outlet.waiting_scores[max(0, len(outlet.waiting_scores) - scores) :]
+        del emitter.waiting_scores[max(0, len(emitter.waiting_scores) - scores) :]
         self.usage.completion_tokens = max(0, len(transcript.pieces) - len(self._prepared.prefill))
-        outlet.report(Repair("regenerated", back.why))
+        emitter.report(Repair("regenerated", back.why))
         if back.report:
-            outlet.report(back.report)
+            emitter.report(back.report)
         return self._reviewer.rewound(back, self._new_reader(may_call=not back.plan.no_calls))
 
     async def _inject(self, note: Inject) -> None:
         """What would leave the model no room to go on is left out."""
-        prompter, transcript, text = self._shared.prompter, self.transcript, note.text
+        prompt_encoder, transcript, text = self._shared.prompt_encoder, self.transcript, note.text
         before = (self.prompt, self._reached, self._notes, transcript.asides)
         if note.kind == "definition":
             self._unseen.remove(note.text)
-            text = prompter.definition(next(t for t in self.request.tools if t.name == note.text))
+            text = prompt_encoder.definition(
+                next(t for t in self.request.tools if t.name == note.text)
+            )
         if note.kind == "lead-in":
-            transcript.add_lead_in(await asyncio.to_thread(prompter.aside, text))
-            self._outlet.skip_first_space()
+            transcript.add_lead_in(await asyncio.to_thread(prompt_encoder.aside, text))
+            self._emitter.skip_first_space()
         elif closer := self._reviewer.reader.scanner.reasoning_closer:
-            await transcript.add_paragraph(closer, await asyncio.to_thread(prompter.aside, text))
+            await transcript.add_paragraph(
+                closer, await asyncio.to_thread(prompt_encoder.aside, text)
+            )
         else:
             if note.kind == "definition":
                 self._reached += (note.text,)
             else:
                 self._notes += (text,)
             self.prompt = await asyncio.to_thread(
-                prompter.render, self.request, self._reached, self._notes
+                prompt_encoder.render, self.request, self._reached, self._notes
             )
         if self._room <= 0:
             self.prompt, self._reached, self._notes, transcript.asides = before
@@ -265,24 +269,24 @@ class Chat:
         self.usage.prompt_tokens = len(self.prompt.tokens) + prefill + self.transcript.aside_tokens
 
     async def _finish(self, finish: Finish) -> list[TurnEvent]:
-        outlet = self._outlet
+        emitter = self._emitter
         if finish.why:
-            outlet.report(finish.why)
+            emitter.report(finish.why)
         if finish.text:
-            outlet.put(Text(finish.text))
+            emitter.put(Text(finish.text))
         if finish.whole and not self._prepared.prefill:
             await self._remember(finish.reason)
-        events = outlet.take(last=True)
-        reason = "tool_calls" if outlet.calls and finish.reason == "stop" else finish.reason
-        return [*events, logged(Finished(reason, self.usage, outlet.stops.found))]
+        events = emitter.take(last=True)
+        reason = "tool_calls" if emitter.calls and finish.reason == "stop" else finish.reason
+        return [*events, logged(Finished(reason, self.usage, emitter.stops.found))]
 
     async def _remember(self, reason: FinishReason) -> None:
         pieces = self.transcript.pieces
-        ends_in_text = bool(pieces and pieces[-1].text) and not self._outlet.was_cut
+        ends_in_text = bool(pieces and pieces[-1].text) and not self._emitter.was_cut
         if reason == "stop" or ends_in_text:
             read = await self.transcript.as_read()
             if read.tokens and "\ufffd" not in read.text:
-                self._shared.prompter.recall.remember(
+                self._shared.prompt_encoder.token_cache.remember(
                     self.request,
                     self.prompt.template_text,
                     Generated(read.text, tuple(read.tokens)),

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from proxy.constraint.decoding.plan import Compiled, Enforcer
+from proxy.constraint.decoding.plan import CompiledConstraint, GrammarBackend
 from proxy.core.request import Request
 from proxy.core.settings import Settings
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Driver, Piece
 from proxy.formats import Format
 from proxy.turn.events import Finished, Scored
-from proxy.turn.prompt_encoder import Prompter, Rendered
+from proxy.turn.prompt_encoder import EncodedPrompt, PromptEncoder
 
 _log = logging.getLogger("proxy.turn")
 
@@ -25,11 +25,11 @@ class Shared:
     vocabulary: Vocabulary
     format: Format
     settings: Settings
-    enforcer: Enforcer[Any]
-    prompter: Prompter
+    grammar_backend: GrammarBackend[Any]
+    prompt_encoder: PromptEncoder
 
     @cached_property
-    def landmarks(self) -> frozenset[int]:
+    def checkpoint_tokens(self) -> frozenset[int]:
         """The tokens before which a note or a tool's definition may be brought in."""
         closers = [closer.strip() for closer in self.format.reasoning.closers]
         controls = self.vocabulary.controls.items()
@@ -50,9 +50,9 @@ class Prepared:
     """A request that has been accepted."""
 
     request: Request
-    prompt: Rendered
+    prompt: EncodedPrompt
     max_tokens: int
-    constraint: Compiled | None = None
+    constraint: CompiledConstraint | None = None
     prefill: tuple[Piece, ...] = ()
 
     @property

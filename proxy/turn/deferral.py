@@ -9,7 +9,7 @@ import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from proxy.constraint.decoding.plan import Plan, Written
+from proxy.constraint.decoding.plan import Plan, TurnPrefix
 from proxy.drivers import Job, Output, Piece
 from proxy.parsing.scanner import Scanner
 from proxy.turn.context import Shared
@@ -37,9 +37,9 @@ class Deferral:
         scanner.feed(self._transcript.text)
         return scanner.thinking
 
-    def once_closed(self, written: Written) -> Written:
+    def once_closed(self, written: TurnPrefix) -> TurnPrefix:
         """The turn as it will stand when the upstream begins to apply the grammar."""
-        return Written(written.tokens, written.text + self._shared.format.reasoning.closers[0])
+        return TurnPrefix(written.tokens, written.text + self._shared.format.reasoning.closers[0])
 
     @property
     def has_ended(self) -> bool:
@@ -55,9 +55,9 @@ class Deferral:
         """Begin the turn with an empty reasoning block."""
         reasoning, asides = self._shared.format.reasoning, self._transcript.asides
         text = f"{reasoning.openers[0]}\n\n{reasoning.closers[0]}"
-        tokens = await asyncio.to_thread(self._shared.prompter.continuation, text)
-        after = asides.get(0, Written([], ""))
-        self._transcript.asides = asides | {0: Written(tokens + after.tokens, text + after.text)}
+        tokens = await asyncio.to_thread(self._shared.prompt_encoder.continuation, text)
+        after = asides.get(0, TurnPrefix([], ""))
+        self._transcript.asides = asides | {0: TurnPrefix(tokens + after.tokens, text + after.text)}
 
     async def if_it_reasons(self, job: Job) -> AsyncGenerator[list[Output]]:
         """The job's outputs if they begin with reasoning. Others had no grammar, and are dropped."""

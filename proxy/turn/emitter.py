@@ -14,7 +14,7 @@ _log = logging.getLogger("proxy.turn")
 _MAX_REPAIRS_OF_A_KIND = 32
 
 
-class Outlet:
+class EventEmitter:
     """Owns the events that wait for the client, and the count of those that went before.
 
     After a rewind the parser gives its events again from the start. `_seen` counts what the present

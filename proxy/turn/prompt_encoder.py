@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from proxy.constraint.decoding.plan import Written
+from proxy.constraint.decoding.plan import TurnPrefix
 from proxy.core.request import Request
 from proxy.core.settings import Settings
 from proxy.core.tools import Tool
@@ -17,11 +17,11 @@ from proxy.prompt.overflow import Overflow
 from proxy.prompt.template import Template
 from proxy.turn.ends import message_ends
 from proxy.turn.roles import role_tokens
-from proxy.turn.token_cache import Recall
+from proxy.turn.token_cache import TurnTokenCache
 
 
 @dataclass(frozen=True)
-class Rendered:
+class EncodedPrompt:
     template_text: str
     """As the template wrote it, before our own past turns were put back."""
     text: str
@@ -34,11 +34,11 @@ class Rendered:
         return self.text[-PROMPT_END:]
 
 
-class Prompter:
+class PromptEncoder:
     def __init__(
         self, template: Template, format: Format, vocabulary: Vocabulary, settings: Settings
     ) -> None:
-        self.recall = Recall(format, vocabulary)
+        self.token_cache = TurnTokenCache(format, vocabulary)
         self._builder = PromptBuilder(template, format, vocabulary.controls)
         self.role_tokens = role_tokens(self._builder, format, vocabulary)
         self.message_ends = message_ends(self._builder, vocabulary)
@@ -52,7 +52,7 @@ class Prompter:
         )
 
     def count(self, text: str) -> int:
-        return len(self._vocabulary.split(text, True))
+        return len(self._vocabulary.tokenize(text, True))
 
     def render(
         self,
@@ -60,7 +60,7 @@ class Prompter:
         reached: tuple[str, ...] = (),
         notes: tuple[str, ...] = (),
         overflow: Overflow | None = None,
-    ) -> Rendered:
+    ) -> EncodedPrompt:
         """The `notes`, and the definitions of the tools `reached`, end the last message.
 
         With `overflow`, a prompt that is far too long is refused before all of it has been read.
@@ -70,7 +70,7 @@ class Prompter:
         if overflow:
             surely_shown = replace(request, tools=()) if self._budget else request
             overflow.check_request(surely_shown, lambda part: self._build(part)[0])
-        messages = self.recall.restored(request.messages)
+        messages = self.token_cache.restored(request.messages)
         for note in notes:
             add_paragraph(messages, note)
         request = replace(request, messages=tuple(messages))
@@ -79,11 +79,11 @@ class Prompter:
         if self._budget:
             request, indexed = self._budget.applied(request, reached)
         written, vocabulary = self._build(request)
-        prompt = self.recall.with_own_tokens(written, tools)
+        prompt = self.token_cache.with_own_tokens(written, tools)
         if overflow:
             overflow.check(prompt)
         unseen = self._budget.missing(indexed, prompt.text) if self._budget else frozenset()
-        return Rendered(written.text, prompt.text, vocabulary.encode(prompt), unseen)
+        return EncodedPrompt(written.text, prompt.text, vocabulary.encode(prompt), unseen)
 
     def _build(self, request: Request) -> tuple[Prompt, Vocabulary]:
         """The template's text, and a vocabulary that knows each control token spelled in it."""
@@ -99,11 +99,11 @@ class Prompter:
         assert self._budget
         return self._budget.definition(tool)
 
-    def aside(self, text: str) -> Written:
+    def aside(self, text: str) -> TurnPrefix:
         """A note or a definition, as plain text within the model's turn."""
         text = as_aside(text, self._format)
         vocabulary = self._vocabulary.knowing(text)
-        return Written(vocabulary.encode(Prompt((Plain(text),)), continues=True), text)
+        return TurnPrefix(vocabulary.encode(Prompt((Plain(text),)), continues=True), text)
 
     def continuation(self, text: str) -> list[int]:
         """Tokens for text within the model's turn. Only the format's own markers are control tokens."""

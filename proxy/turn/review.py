@@ -8,7 +8,7 @@ from proxy.core.events import Event, FinishReason, Repair, Text, ToolCall
 from proxy.drivers import Piece
 from proxy.parsing.attempts import Attempt, Stage, is_attempt
 from proxy.parsing.calls import OpenCall
-from proxy.turn.emitter import Outlet
+from proxy.turn.emitter import EventEmitter
 from proxy.turn.faults import Fault, find_fault, undeclared
 from proxy.turn.loops import LoopDetector
 from proxy.turn.reader import TurnReader
@@ -33,14 +33,14 @@ class Reviewer:
         plan: Plan,
         reader: TurnReader,
         transcript: Transcript,
-        outlet: Outlet,
+        emitter: EventEmitter,
         loop_limit: int,
     ) -> None:
         self.plan = self._first_plan = plan
         self.reader = reader
         self._steering = steering
         self._transcript = transcript
-        self._outlet = outlet
+        self._emitter = emitter
         self._loops = LoopDetector(loop_limit)
         self._tools = {tool.name: tool for tool in steering.request.callable_tools}
         self._passed: list[Attempt] = []
@@ -50,14 +50,14 @@ class Reviewer:
 
     @property
     def situation(self) -> Situation:
-        outlet = self._outlet
+        emitter = self._emitter
         blocks = frozenset(a.block_start for a in self._passed if isinstance(a.outcome, ToolCall))
         return Situation(
             self.plan,
             self._rewinds,
             self.reader.scanner.spoken,
             blocks,
-            outlet.streaming_call,
+            emitter.streaming_call,
             self._forced_tokens,
         )
 
@@ -70,7 +70,7 @@ class Reviewer:
         self._passed = [each for each in self._passed if each.block_start < back.position]
         calls = sum(isinstance(each.outcome, ToolCall) for each in self._passed)
         self.plan = replace(back.plan, calls_before=calls)
-        self._outlet.begin_again()
+        self._emitter.begin_again()
         return self.review(reader.replay(self._transcript.text))
 
     def before(self, piece: Piece) -> Steps:
@@ -85,15 +85,15 @@ class Reviewer:
         return ()
 
     def after(self, piece: Piece) -> Steps:
-        scanner, outlet = self.reader.scanner, self._outlet
+        scanner, emitter = self.reader.scanner, self._emitter
         if steps := self.review(self.reader.feed(piece)):
             return steps
         opening = scanner.opening
-        second_call = self._steering.request.one_call and outlet.calls and opening and opening.call
-        if outlet.stops.found or second_call:
+        second_call = self._steering.request.one_call and emitter.calls and opening and opening.call
+        if emitter.stops.found or second_call:
             return (Finish("stop"),)
         if self.reader.saw_role_token:
-            answered = bool(outlet.calls or scanner.spoken or scanner.stage is not Stage.OUTSIDE)
+            answered = bool(emitter.calls or scanner.spoken or scanner.stage is not Stage.OUTSIDE)
             pending = scanner.source.slice(scanner.source.position, scanner.source.size).strip()
             position = None if answered or pending else scanner.source.size
             return self._steering.on_role_token(position, self.situation)
@@ -102,17 +102,17 @@ class Reviewer:
         if opening and opening.call and (steps := self._check_name(opening.call)):
             return steps
         if loop := self._loops.in_text(self._transcript.pieces):
-            outlet.release(drop=True)
+            emitter.release(drop=True)
             return (Finish("length", loop, flush=True),)
         return ()
 
     def at_end(self, reason: FinishReason) -> Steps:
         """The text has ended. No steps mean that the turn ends with it."""
-        scanner, outlet = self.reader.scanner, self._outlet
+        scanner, emitter = self.reader.scanner, self._emitter
         in_reasoning, size = scanner.thinking, scanner.source.size
         place_for_closer = scanner.place_for_closer
         events = self.reader.finish(reason)
-        if in_reasoning and reason == "stop" and not outlet.has_answer:
+        if in_reasoning and reason == "stop" and not emitter.has_answer:
             # A draft with an unclosed string hides the closer and the answer until the text ends.
             has_text = scanner.spoken and not self.plan.required
             if not has_text and not any(isinstance(event, ToolCall) for event in events):
@@ -122,7 +122,7 @@ class Reviewer:
             events = [event for event in events if not isinstance(event, Text)]
         if steps := self.review(events):
             return steps
-        if reason == "length" or in_reasoning or outlet.calls or scanner.spoken:
+        if reason == "length" or in_reasoning or emitter.calls or scanner.spoken:
             return ()
         start = scanner.attempts[0].block_start if scanner.attempts else size
         return self._steering.on_silence(start, self.situation, empty_list=bool(scanner.attempts))
@@ -158,28 +158,28 @@ class Reviewer:
             if id(event) in faults and isinstance(event, ToolCall):
                 steps = self._send_call(event, faults[id(event)])
             elif not (steps := self._check_text(event)):
-                self._outlet.put(event)
+                self._emitter.put(event)
             if steps:
                 return steps
         return ()
 
     def _send_call(self, call: ToolCall, fault: Fault | None) -> Steps:
         """A call that the turn has made before waits, until it is clear that this is no loop."""
-        outlet, tokens = self._outlet, len(self._transcript.pieces)
+        emitter, tokens = self._emitter, len(self._transcript.pieces)
         self._rewinds = ()
         self.plan = replace(self._first_plan, reasoning_budget=self.plan.reasoning_budget)
         repeat = self._loops.is_repeat(call, tokens)
         if not repeat:
-            outlet.release()
-        elif not outlet.streaming_call:
-            outlet.hold()
+            emitter.release()
+        elif not emitter.streaming_call:
+            emitter.hold()
         if fault:
-            outlet.report(Repair("invalid-call", fault.detail))
-        outlet.put(call)
+            emitter.report(Repair("invalid-call", fault.detail))
+        emitter.put(call)
         if repeat:
-            outlet.hold()
+            emitter.hold()
             if loop := self._loops.in_calls(tokens):
-                outlet.release(drop=True)
+                emitter.release(drop=True)
                 return (Finish("length", loop),)
         return ()
 
@@ -196,9 +196,9 @@ class Reviewer:
         scanner = self.reader.scanner
         if not (self.plan.required and isinstance(event, Text) and event.text.strip()):
             return ()
-        if self._outlet.calls:
+        if self._emitter.calls:
             return (Finish(scanner.source.ended or "stop"),)
-        if self.reader.answer or self._passed or self._outlet.has_text:
+        if self.reader.answer or self._passed or self._emitter.has_text:
             return ()
         if scanner.source.ended == "length":
             return ()
@@ -206,7 +206,7 @@ class Reviewer:
 
     def _check_answer(self) -> Steps:
         scanner, answer = self.reader.scanner, self.reader.answer
-        if not answer or not answer.broken or not scanner.spoken or self._outlet.calls:
+        if not answer or not answer.broken or not scanner.spoken or self._emitter.calls:
             return ()
         position, rule = answer.safe_position, answer.broken
         can_resume = self._steering.guided or position == scanner.answer_start
@@ -214,6 +214,6 @@ class Reviewer:
             position if can_resume else None, rule, self.situation
         )
         if not steps:
-            self._outlet.report(Repair("invalid-answer", f"it does not fit its schema at {rule}"))
+            self._emitter.report(Repair("invalid-answer", f"it does not fit its schema at {rule}"))
             answer.give_up()
         return steps

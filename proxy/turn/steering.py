@@ -7,7 +7,7 @@ the turn has come. Every ladder ends, so a model that never changes its mind cos
 import difflib
 from dataclasses import dataclass, replace
 
-from proxy.constraint.decoding.plan import OVERRULED, Demand, Masking, Plan
+from proxy.constraint.decoding.plan import OVERRULED, ConstraintSpec, Masking, Plan
 from proxy.core.errors import SchemaNotMetError
 from proxy.core.events import Repair
 from proxy.core.request import Request
@@ -58,10 +58,10 @@ class Steering:
     guided: bool
     """Whether the driver holds each token to a guide. An upstream takes only a whole grammar."""
 
-    def first_plan(self, demand: Demand | None) -> Plan:
+    def first_plan(self, spec: ConstraintSpec | None) -> Plan:
         request = self.request
         return Plan(
-            demand,
+            spec,
             required=request.tool_choice == "required" or request.answer_schema is not None,
             no_calls=request.tool_choice == "none" and bool(request.tools),
             reasoning_budget=request.reasoning_budget if self.format.reasoning.openers else None,
@@ -71,7 +71,7 @@ class Steering:
         """With no step, a call is sent as it is written, and a broken one as text."""
         if now.plan.no_calls:
             return self.on_forbidden_call(attempt.block_start, now, self._closer(attempt))
-        if not fault or not now.plan.demand:
+        if not fault or not now.plan.spec:
             return ()
         tool = self._tool(attempt)
         if now.streaming and not (tool and tool.must_be_valid):
@@ -130,11 +130,11 @@ class Steering:
 
     def on_prose(self, position: int, now: Situation) -> Steps:
         """The answer is text, although the request demands a call."""
-        why, demand = "the answer was no call", now.plan.demand
+        why, spec = "the answer was no call", now.plan.spec
         plan = replace(now.plan, call_next=True, masking=Masking.KEYS)
         if not now.after(Setback.PROSE):
             return (Rewind(position, plan, why, Setback.PROSE),)
-        all_strict = demand and demand.tools and all(tool.must_be_valid for tool in demand.tools)
+        all_strict = spec and spec.tools and all(tool.must_be_valid for tool in spec.tools)
         if not all_strict or now.after(Setback.MASK):
             return ()
         plan = replace(plan, masking=Masking.VALUES)
@@ -271,14 +271,14 @@ class Steering:
 
     def _under_mask(self, attempt: Attempt, fault: Fault, now: Situation) -> Steps:
         """The last resort for a call that the request demands. It is the turn's only call."""
-        assert now.plan.demand
+        assert now.plan.spec
         tool, tries = self._tool(attempt), len(now.after(Setback.MASK))
         if tries >= _TRIES_UNDER_MASK:
             raise SchemaNotMetError(fault.detail, "tools")
-        allowed = now.plan.demand.tools
+        allowed = now.plan.spec.tools
         chosen = tuple(each for each in allowed if tool and each.name == tool.name)
-        demand = Demand(chosen or allowed, single=True)
-        plan = replace(now.plan, demand=demand, call_next=True, masking=Masking.VALUES)
+        spec = ConstraintSpec(chosen or allowed, single=True)
+        plan = replace(now.plan, spec=spec, call_next=True, masking=Masking.VALUES)
         report = None if tries else _overruled(fault.detail)
         back = Rewind(
             attempt.block_start, plan, fault.detail, Setback.MASK, self._closer(attempt), report
@@ -345,9 +345,9 @@ class Steering:
 
     @staticmethod
     def _without_calls(plan: Plan) -> Plan:
-        answer = plan.demand.answer if plan.demand else None
-        demand = Demand(answer=answer) if answer else None
-        return Plan(demand, bool(demand), no_calls=True, reasoning_budget=plan.reasoning_budget)
+        answer = plan.spec.answer if plan.spec else None
+        spec = ConstraintSpec(answer=answer) if answer else None
+        return Plan(spec, bool(spec), no_calls=True, reasoning_budget=plan.reasoning_budget)
 
 
 def _overruled(rule: str) -> Repair:

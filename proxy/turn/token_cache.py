@@ -57,7 +57,7 @@ def _encoded(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
-class Recall:
+class TurnTokenCache:
     def __init__(self, format: Format, vocabulary: Vocabulary) -> None:
         self._format = format
         self._ends = any_of(
@@ -81,7 +81,7 @@ class Recall:
         if generated.text != parsed:
             whole = self._read(rendered, generated.text, request.tools)[1]
         stem, place = self._stem(rendered), hashlib.sha256()
-        for text in (*map(_meaning_of, self._split(request.messages)), meaning):
+        for text in (*map(_meaning_of, self._tokenize(request.messages)), meaning):
             place.update(text.encode())
         digest = hashlib.sha256(_encoded(rendered[:stem])).digest()
         turn = _Turn(
@@ -105,10 +105,10 @@ class Recall:
                 turn.place: turn for turn in self._turns.values() if turn.reasoning or turn.notes
             }
         if not known:
-            return self._split(messages)
+            return self._tokenize(messages)
         place = hashlib.sha256()
         result: list[Message] = []
-        for message in self._split(messages):
+        for message in self._tokenize(messages):
             place.update(_meaning_of(message).encode())
             if turn := known.get(place.digest()) if message.role == "assistant" else None:
                 for note in turn.notes:
@@ -138,7 +138,7 @@ class Recall:
                         self._turns.move_to_end((turn.digest, turn.meaning))
         return Prompt((*segments, *prompt.slice(copied, len(text)))) if copied else prompt
 
-    def _split(self, messages: tuple[Message, ...]) -> list[Message]:
+    def _tokenize(self, messages: tuple[Message, ...]) -> list[Message]:
         return [split_reasoning(message, self._format) for message in messages]
 
     def _end_of(self, turn: _Turn, prompt: Prompt, tools: tuple[Tool, ...]) -> int | None:

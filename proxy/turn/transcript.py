@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 
-from proxy.constraint.decoding.plan import Written
+from proxy.constraint.decoding.plan import TurnPrefix
 from proxy.drivers import Piece
 from proxy.turn.context import Shared, pieces_of
 
@@ -13,7 +13,7 @@ class Transcript:
 
     def __init__(self, shared: Shared, prefill: Iterable[Piece]) -> None:
         self.pieces = list(prefill)
-        self.asides: dict[int, Written] = {}
+        self.asides: dict[int, TurnPrefix] = {}
         """By their position in the text, which always lies between two pieces."""
         self._shared = shared
 
@@ -32,11 +32,11 @@ class Transcript:
     def aside_tokens(self) -> int:
         return sum(len(aside.tokens) for aside in self.asides.values())
 
-    async def written(self) -> Written:
+    async def written(self) -> TurnPrefix:
         """Without the asides."""
-        return Written(await self._tokens(self.pieces), self.text)
+        return TurnPrefix(await self._tokens(self.pieces), self.text)
 
-    async def as_read(self) -> Written:
+    async def as_read(self) -> TurnPrefix:
         """With the asides."""
         tokens: list[int] = []
         start = 0
@@ -44,7 +44,7 @@ class Transcript:
             end = self._whole_pieces(position)
             tokens += await self._tokens(self.pieces[start:end]) + aside.tokens
             start = end
-        return Written(tokens + await self._tokens(self.pieces[start:]), self.text_as_read)
+        return TurnPrefix(tokens + await self._tokens(self.pieces[start:]), self.text_as_read)
 
     async def cut(self, position: int, inserted: str) -> list[Piece]:
         """Put `inserted` in place of all from `position` on. Returns the pieces that this drops."""
@@ -55,20 +55,23 @@ class Transcript:
         self.asides = {at: aside for at, aside in self.asides.items() if at <= position}
         return dropped
 
-    async def add_paragraph(self, position: int, paragraph: Written) -> None:
+    async def add_paragraph(self, position: int, paragraph: TurnPrefix) -> None:
         """An aside that is set apart from the text before it, and from earlier ones at that place."""
         await self._part_at(position)
-        earlier = self.asides.get(position, Written([], ""))
+        earlier = self.asides.get(position, TurnPrefix([], ""))
         before = self.text[:position] + earlier.text
         gap = "\n\n"[len(before) - len(before.rstrip("\n")) :]
         end = "\n" * before.endswith("\n")
-        aside = Written(
-            earlier.tokens + await self._split(gap) + paragraph.tokens + await self._split(end),
+        aside = TurnPrefix(
+            earlier.tokens
+            + await self._tokenize(gap)
+            + paragraph.tokens
+            + await self._tokenize(end),
             earlier.text + gap + paragraph.text + end,
         )
         self.asides = self.asides | {position: aside}
 
-    def add_lead_in(self, lead_in: Written) -> None:
+    def add_lead_in(self, lead_in: TurnPrefix) -> None:
         self.asides = self.asides | {len(self.text): lead_in}
 
     async def _part_at(self, position: int) -> None:
@@ -93,14 +96,16 @@ class Transcript:
 
     async def _tokens(self, pieces: list[Piece]) -> list[int]:
         if self._shared.driver.info.remote:  # an upstream sends text, not tokens
-            return await self._split(_text(pieces))
+            return await self._tokenize(_text(pieces))
         return [piece.token for piece in pieces if piece.token not in self._shared.vocabulary.stops]
 
     async def _pieces(self, text: str) -> list[Piece]:
-        return pieces_of(text, await self._split(text))
+        return pieces_of(text, await self._tokenize(text))
 
-    async def _split(self, text: str) -> list[int]:
-        return await asyncio.to_thread(self._shared.prompter.continuation, text) if text else []
+    async def _tokenize(self, text: str) -> list[int]:
+        return (
+            await asyncio.to_thread(self._shared.prompt_encoder.continuation, text) if text else []
+        )
 
 
 def _text(pieces: list[Piece]) -> str:

@@ -139,7 +139,7 @@ def test_greedy_output_is_the_cpus(model, offload):
 def test_and_so_is_that_of_trained_quantised_weights(small, cache_type):
     with on_gpu(small, cache_type=cache_type) as gpu:
         text = "The river rose all night, and by morning the bridge was gone. " * 3 + "So we"
-        prompt = gpu.engine.info.vocabulary.split(text, False)
+        prompt = gpu.engine.info.vocabulary.tokenize(text, False)
         assert_greedy_as_on_cpu(gpu, small, prompt, tolerance=1.0)
 
 

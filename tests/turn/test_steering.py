@@ -2,7 +2,7 @@
 
 import pytest
 
-from proxy.constraint.decoding.plan import Demand, Masking
+from proxy.constraint.decoding.plan import ConstraintSpec, Masking
 from proxy.core.errors import SchemaNotMetError
 from proxy.core.request import Request
 from proxy.core.tools import Tool
@@ -27,7 +27,7 @@ def ladder(text, *, strict=False, choice="auto", guided=True, **situation):
     scanner.finish("stop")
     (attempt,) = scanner.attempts
     fault = find_fault(attempt, {"t": tools[0]}, FORMAT, scanner.source)
-    plan, rewinds = steering.first_plan(Demand(tools)), ()
+    plan, rewinds = steering.first_plan(ConstraintSpec(tools)), ()
     while steps := steering.on_attempt(attempt, fault, Situation(plan, rewinds, **situation)):
         yield steps
         if isinstance(steps[-1], Finish):

@@ -8,7 +8,7 @@ from proxy.core.settings import Settings
 from proxy.core.tools import read_tools
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
-from proxy.turn.prompt_encoder import Prompter
+from proxy.turn.prompt_encoder import PromptEncoder
 from tests.common import (
     FAMILIES,
     FORMATS,
@@ -89,7 +89,7 @@ def test_where_they_fit_the_template_lists_stubs(driver):
 def prompter_for(name, budget):
     family = FAMILIES[name]["family"]
     format = load_format(family if family in FORMATS else "smollm2")
-    return Prompter(template(name), format, vocabulary(), Settings(tool_budget=budget))
+    return PromptEncoder(template(name), format, vocabulary(), Settings(tool_budget=budget))
 
 
 def rendered(name, count, budget, reached=()):

@@ -18,24 +18,24 @@ from proxy.api.common.fields import (
     with_verbosity,
 )
 from proxy.api.common.toolset import ToolList, Toolset
-from proxy.api.http.bodies import Open, Stop, Stops, refuse
+from proxy.api.http.bodies import LenientModel, Stop, Stops, refuse
 from proxy.core.request import Message, PastCall, Request
 
 MAX_CHOICES = 32
 
 
-class _Function(Open):
+class _Function(LenientModel):
     name: str
     arguments: Any = None
     input: str | None = None
 
 
-class _Call(Open):
+class _Call(LenientModel):
     id: str | None = None
     function: _Function = Field(validation_alias=AliasChoices("function", "custom"))
 
 
-class _Message(Open):
+class _Message(LenientModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Objects | None = None
     name: str | None = None
@@ -76,11 +76,11 @@ class _Message(Open):
         )
 
 
-class _StreamOptions(Open):
+class _StreamOptions(LenientModel):
     include_usage: bool | None = None
 
 
-class _Reasoning(Open):
+class _Reasoning(LenientModel):
     effort: Effort | None = None
     enabled: bool | None = None
     max_tokens: int | None = Field(None, ge=0)

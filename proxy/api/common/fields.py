@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from proxy.api.http.bodies import Open, load_json, refuse, validated
+from proxy.api.http.bodies import LenientModel, load_json, refuse, validated
 from proxy.core.request import AnswerSchema, Message, Request, Sampling, leading_system
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -24,12 +24,12 @@ _OTHER_CONSTRAINTS = (
 )
 
 
-class Thinking(Open):
+class Thinking(LenientModel):
     type: Literal["enabled", "disabled", "adaptive"]
     budget_tokens: int | None = Field(None, ge=0)
 
 
-class Sampled(Open):
+class Sampled(LenientModel):
     model: str | None = None
     stream: bool | None = None
     temperature: float | None = Field(None, ge=0, le=100)
@@ -111,7 +111,7 @@ def past_arguments(arguments: Any) -> dict[str, Any]:
     return {"unparsed_arguments": arguments}
 
 
-class _Format(Open):
+class _Format(LenientModel):
     type: Literal["text", "json_object", "json_schema"]
     schema_: dict[str, Any] | None = Field(None, alias="schema")
     strict: bool | None = None

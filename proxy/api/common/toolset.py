@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from proxy.api.common.fields import Objects
-from proxy.api.http.bodies import MAX_TOOLS, Open, refuse, validated
+from proxy.api.http.bodies import MAX_TOOLS, LenientModel, refuse, validated
 from proxy.core.events import Repair, ToolCall
 from proxy.core.request import Request
 from proxy.core.tools import Tool, read_tool, read_tools
@@ -15,7 +15,7 @@ from proxy.core.tools import Tool, read_tool, read_tools
 ToolList = Annotated[Objects, Field(max_length=MAX_TOOLS)]
 
 
-class _Grammar(Open):
+class _Grammar(LenientModel):
     syntax: Literal["lark", "regex"]
     definition: str = Field(max_length=100_000)
 
@@ -109,13 +109,13 @@ class Toolset:
         return name
 
 
-class _Namespace(Open):
+class _Namespace(LenientModel):
     name: str
     description: str | None = None
     tools: ToolList
 
 
-class _Allowed(Open):
+class _Allowed(LenientModel):
     mode: Literal["auto", "required"] = "auto"
     tools: ToolList
 

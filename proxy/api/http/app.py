@@ -17,7 +17,7 @@ from starlette.middleware.cors import CORSMiddleware
 from proxy.api.chat.request import ChatBody
 from proxy.api.completions.request import CompletionBody
 from proxy.api.http.bodies import parse_body, read_body
-from proxy.api.http.guards import Guards
+from proxy.api.http.guards import AdmissionMiddleware
 from proxy.api.http.metrics import Metrics
 from proxy.api.http.replies import Failure, Json
 from proxy.api.http.shutdown import answering_when_cancelled
@@ -43,7 +43,7 @@ def create_app(service: Service) -> FastAPI:
     for kind in (HTTPException, ProxyError, Exception):
         app.add_exception_handler(kind, _on_error)
     app.add_middleware(answering_when_cancelled)
-    app.add_middleware(Guards, settings.access, settings.parallel + settings.max_queue)
+    app.add_middleware(AdmissionMiddleware, settings.access, settings.parallel + settings.max_queue)
     if settings.access.origins:
         app.add_middleware(CORSMiddleware, settings.access.origins, ["*"], ["*"])
     app.add_middleware(metrics.counting)

@@ -25,7 +25,7 @@ Stop = Annotated[str, Field(max_length=1024)]
 Stops = Annotated[list[Stop], Field(max_length=64)]
 
 
-class Open(BaseModel):
+class LenientModel(BaseModel):
     """Unknown fields are kept, so that those that would change the answer can be refused by name."""
 
     model_config = ConfigDict(extra="allow")

@@ -13,7 +13,7 @@ from proxy.api.http.replies import Failure
 from proxy.core.settings import Access
 
 
-class Guards:
+class AdmissionMiddleware:
     def __init__(self, app: ASGIApp, access: Access, places: int) -> None:
         """`places` is for the requests that run and those that wait."""
         self._app = app

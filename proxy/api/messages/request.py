@@ -16,7 +16,7 @@ from proxy.api.common.fields import (
     text_of,
 )
 from proxy.api.common.toolset import ToolList, Toolset, definitions
-from proxy.api.http.bodies import Open, Stops, refuse, validated
+from proxy.api.http.bodies import LenientModel, Stops, refuse, validated
 from proxy.core.errors import RequestError
 from proxy.core.events import Repair
 from proxy.core.request import Message, PastCall, Request
@@ -26,39 +26,39 @@ _BILLING_LINE = re.compile(r"(?m)^x-anthropic-billing-header:.*\n*")
 _HOSTED_BLOCK = re.compile(r"redacted_thinking|(server|mcp)_tool_use|\w+_tool_result")
 
 
-class _Message(Open):
+class _Message(LenientModel):
     role: Literal["user", "assistant", "system"]
     content: str | Objects
 
 
-class _Thought(Open):
+class _Thought(LenientModel):
     thinking: str = ""
 
 
-class _Use(Open):
+class _Use(LenientModel):
     id: str = ""
     name: str
     input: Any = None
 
 
-class _Result(Open):
+class _Result(LenientModel):
     tool_use_id: str = ""
     content: str | Objects | None = None
     is_error: bool | None = None
 
 
-class _Choice(Open):
+class _Choice(LenientModel):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class _OutputConfig(Open):
+class _OutputConfig(LenientModel):
     effort: Effort | None = None
     format: dict[str, Any] | None = None
 
 
-class _ContextManagement(Open):
+class _ContextManagement(LenientModel):
     edits: Objects | None = None
 
 

@@ -18,24 +18,24 @@ from proxy.api.common.fields import (
     with_verbosity,
 )
 from proxy.api.common.toolset import ToolList, Toolset, definitions, qualified
-from proxy.api.http.bodies import Open, refuse, validated
+from proxy.api.http.bodies import LenientModel, refuse, validated
 from proxy.api.responses.store import ResponseStore
 from proxy.core.request import Message, PastCall, Request
 
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 
 
-class _Message(Open):
+class _Message(LenientModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Objects | None = None
 
 
-class _Thought(Open):
+class _Thought(LenientModel):
     content: Objects | None = None
     summary: Objects | None = None
 
 
-class _Call(Open):
+class _Call(LenientModel):
     call_id: str | None = None
     name: str
     namespace: str | None = None
@@ -43,17 +43,17 @@ class _Call(Open):
     input: str | None = None
 
 
-class _Output(Open):
+class _Output(LenientModel):
     call_id: str | None = None
     output: str | Objects | None = None
     tools: ToolList | None = None
 
 
-class _Reasoning(Open):
+class _Reasoning(LenientModel):
     effort: Effort | None = None
 
 
-class _Text(Open):
+class _Text(LenientModel):
     format: dict[str, Any] | None = None
     verbosity: Verbosity | None = None
 

@@ -10,8 +10,8 @@ from typing import Any
 from proxy.bench.models import local
 from proxy.bench.models.suites import decoded_calls, is_valid
 from proxy.bench.speed import workloads
-from proxy.constraint.decoding.guide import GuideCompiler
-from proxy.constraint.decoding.plan import Demand
+from proxy.constraint.decoding.guide import LlguidanceBackend
+from proxy.constraint.decoding.plan import ConstraintSpec
 from proxy.core.request import Message, Request
 from proxy.core.settings import Settings
 from proxy.core.tools import read_tools
@@ -19,7 +19,7 @@ from proxy.drivers import Job, Output
 from proxy.drivers.llama.backend import Feed
 from proxy.drivers.llama.engine import Engine
 from proxy.drivers.llama.fitting import load_fitted
-from proxy.drivers.llama.loading import load_engine, on_passing_thread
+from proxy.drivers.llama.loading import load_engine, on_temporary_thread
 from proxy.runtime.model import Service
 from proxy.support.client import Json
 
@@ -63,8 +63,8 @@ class Inside(ExitStack):
 
     def filler(self, tokens: int) -> str:
         """Text of that length which no cache has seen."""
-        words = self._vocabulary.split(workloads.filler(tokens), True)[:tokens]
-        return "".join(map(self._vocabulary.spell, words))
+        words = self._vocabulary.tokenize(workloads.filler(tokens), True)[:tokens]
+        return "".join(map(self._vocabulary.token_text, words))
 
     def decoding(self, tokens: int) -> float:
         """Tokens a second, after a prompt as long as that of the servers."""
@@ -89,7 +89,7 @@ class Inside(ExitStack):
                 self._context.decode([feed])
             return perf_counter() - began
 
-        return on_passing_thread(timed)
+        return on_temporary_thread(timed)
 
     def _engine(self) -> AbstractContextManager[Engine]:
         """Never kept, since it would slow the bare loop."""
@@ -108,11 +108,11 @@ class Inside(ExitStack):
         rate, tools, shares = self.reading(256), read_tools(declared), []
         with self._engine() as engine:
             service = Service(engine, self._settings)
-            prompt = service.prompter.render(Request((Message("user", "Hello."),), tools))
-            compiler = GuideCompiler(engine.info.vocabulary, service.format)
+            prompt = service.prompt_encoder.render(Request((Message("user", "Hello."),), tools))
+            compiler = LlguidanceBackend(engine.info.vocabulary, service.format)
             for _ in range(2):
                 began = perf_counter()
-                compiler.compile(Demand(tools)).warm()
+                compiler.compile(ConstraintSpec(tools)).warm()
                 shares.append((perf_counter() - began) * rate / len(prompt.tokens))
         return shares[0], shares[1]
 

@@ -17,13 +17,13 @@ from proxy.constraint.decoding.matcher import ActiveMatcher
 from proxy.constraint.decoding.plan import (
     FORCED,
     OVERRULED,
-    Demand,
-    Enforcer,
+    ConstraintSpec,
+    GrammarBackend,
     Masking,
     Plan,
-    Written,
+    TurnPrefix,
 )
-from proxy.constraint.decoding.predictor import Usual
+from proxy.constraint.decoding.predictor import CallPredictor
 from proxy.constraint.grammar.compiler import Constraint, Scope
 from proxy.constraint.grammar.tokens import Tokens
 from proxy.core.errors import ModelError
@@ -43,19 +43,19 @@ _SHOWN = 24
 Resample = Callable[[Mask], int]
 
 
-class GuideCompiler(Enforcer[Constraint]):
+class LlguidanceBackend(GrammarBackend[Constraint]):
     def __init__(self, vocabulary: Vocabulary, format: Format) -> None:
         super().__init__()
         self._tokens = Tokens(vocabulary)
         self._format = format
 
-    def _compile(self, demand: Demand) -> Constraint:
-        return Constraint(self._tokens, self._format, demand)
+    def _compile(self, spec: ConstraintSpec) -> Constraint:
+        return Constraint(self._tokens, self._format, spec)
 
-    def restraint(
-        self, plan: Plan, new_scanner: Callable[[], Scanner], written: Written
+    def for_generation(
+        self, plan: Plan, new_scanner: Callable[[], Scanner], written: TurnPrefix
     ) -> "Guide":
-        constraint = self.compile(plan.demand) if plan.demand else None
+        constraint = self.compile(plan.spec) if plan.spec else None
         return Guide(self._tokens, self._format, plan, constraint, new_scanner(), written.tokens)
 
 
@@ -91,9 +91,9 @@ class Guide:
         self._plan = plan
         self._constraint = constraint
         self._scanner = scanner
-        demand = plan.demand or Demand()
-        self._answer = AnswerReader(scanner, demand.answer.parsed) if demand.answer else None
-        self._usual = Usual(format, demand.tools)
+        spec = plan.spec or ConstraintSpec()
+        self._answer = AnswerReader(scanner, spec.answer.parsed) if spec.answer else None
+        self._usual = CallPredictor(format, spec.tools)
         self._keys_are_tags = Kind.KEY in format.kinds(Rule("call"))
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._recent = ""
@@ -125,7 +125,7 @@ class Guide:
                 chosen = self._choose_by_grammar(token, resample)
         if chosen == token:
             return token, None
-        wanted, got = self._vocabulary.spell(token), self._vocabulary.spell(chosen)
+        wanted, got = self._vocabulary.token_text(token), self._vocabulary.token_text(chosen)
         detail = (
             f"after {self._recent[-_SHOWN:]!r} the model chose {wanted!r} and was held to {got!r}"
         )
@@ -201,7 +201,7 @@ class Guide:
         """Whether a token that the grammar refuses here is masked. If not, it is released."""
         if self._open_answer or self._masking is Masking.VALUES:
             return True
-        one_call_only = bool(self._plan.demand and self._plan.demand.single)
+        one_call_only = bool(self._plan.spec and self._plan.spec.single)
         match self._scanner.stage:
             case Stage.BEFORE_NAME if self._calls and one_call_only:
                 return True  # only the block's closers are left
@@ -293,8 +293,8 @@ class Guide:
                 self._activate(Scope.AFTER_REASONING, scanner.source.size)
         if opening and opening.start != self._block:
             self._block = opening.start
-            if not self._matcher and opening.native and self._plan.demand:
-                if self._plan.demand.tools:
+            if not self._matcher and opening.native and self._plan.spec:
+                if self._plan.spec.tools:
                     self._activate_on_block(opening)
 
     def _activate_on_block(self, opening: Opening) -> None:
@@ -309,11 +309,11 @@ class Guide:
 
     def _release_if_done(self) -> None:
         """Where calls are required, the grammar stays active to the end of the turn."""
-        matcher, opening, demand = self._matcher, self._scanner.opening, self._plan.demand
-        if not matcher or not demand or (self._block is None and not self._calls):
+        matcher, opening, spec = self._matcher, self._scanner.opening, self._plan.spec
+        if not matcher or not spec or (self._block is None and not self._calls):
             return
         has_call = self._calls or (opening and opening.call)
-        if matcher.complete and demand.single and has_call:
+        if matcher.complete and spec.single and has_call:
             self._queue.append(self._tokens.stop)
             self._matcher = None
         elif not self._plan.required:
@@ -339,7 +339,7 @@ class Guide:
         assert self._constraint
         source = self._scanner.source
         text = source.slice(start, source.size if end is None else end)
-        tokens = self._vocabulary.split(text, True)
+        tokens = self._vocabulary.tokenize(text, True)
         self._active_from = (scope, start)
         self._matcher = ActiveMatcher.activate(self._constraint, scope, tokens, closed=self._closed)
 
@@ -380,7 +380,7 @@ class Guide:
         """One token may end the closer and begin the prose that must not come."""
         if not self._owes_call_or_data or self._scanner.in_draft:
             return token
-        piece = self._vocabulary.spell(token)
+        piece = self._vocabulary.token_text(token)
         for closer in self._format.reasoning.closers:
             _, found, after = (self._recent[1 - len(closer) :] + piece).partition(closer)
             if found and after.strip():
@@ -398,7 +398,7 @@ class Guide:
         """Whether the token leaves a second reasoning block as the only marker that can be meant."""
         source, format = self._scanner.source, self._format
         begun = (
-            source.slice(source.position, source.size) + self._vocabulary.spell(token)
+            source.slice(source.position, source.size) + self._vocabulary.token_text(token)
         ).lstrip()
         if not self._scanner.reasoning_end or len(begun) < 3:
             return False
@@ -407,4 +407,4 @@ class Guide:
         return thinks and not any(other.lstrip().startswith(begun) for other in others)
 
     def _force(self, text: str) -> None:
-        self._queue.extend(self._vocabulary.split(text, True))
+        self._queue.extend(self._vocabulary.tokenize(text, True))

@@ -30,7 +30,7 @@ _KEPT = 16
 
 
 @dataclass(frozen=True)
-class Demand:
+class ConstraintSpec:
     """What is enforced. `single` allows one call only."""
 
     tools: tuple[Tool, ...] = ()
@@ -45,18 +45,18 @@ class Demand:
         return json.dumps([tools, answer, self.single])
 
 
-class Compiled:
+class CompiledConstraint:
     """A demand's grammars, with what they leave to validation and what nothing can check."""
 
-    def __init__(self, demand: Demand) -> None:
+    def __init__(self, spec: ConstraintSpec) -> None:
         """Refuses a strict schema for which no valid value can be promised."""
-        self.demand = demand
+        self.spec = spec
         self.relaxed: list[Relaxed] = []
         self.defects: list[str] = []
         self.streams_answer = True
         """Whether a generation can go on in the middle of an answer, and still be held to it."""
-        schemas = [(f"tool {t.name!r}", "tools", t.schema, t.strict) for t in demand.tools]
-        if answer := demand.answer:
+        schemas = [(f"tool {t.name!r}", "tools", t.schema, t.strict) for t in spec.tools]
+        if answer := spec.answer:
             schemas.append((ANSWER, ANSWER, answer.parsed, answer.strict))
         for owner, param, schema, strict in schemas:
             for defect in defects(schema):
@@ -69,7 +69,7 @@ class Compiled:
         """Compile now what a required call will need, where that holds up no other request."""
 
 
-_Compiled = TypeVar("_Compiled", bound=Compiled)
+_Compiled = TypeVar("_Compiled", bound=CompiledConstraint)
 
 
 class Masking(Enum):
@@ -87,7 +87,7 @@ class Masking(Enum):
 class Plan:
     """What one generation is held to."""
 
-    demand: Demand | None = None
+    spec: ConstraintSpec | None = None
     required: bool = False
     """The turn must be calls or, if the demand has a schema for it, that answer."""
     call_next: bool = False
@@ -100,31 +100,31 @@ class Plan:
 
     @property
     def is_free(self) -> bool:
-        return not self.demand and self.reasoning_budget is None
+        return not self.spec and self.reasoning_budget is None
 
 
 @dataclass(frozen=True)
-class Written:
+class TurnPrefix:
     """What the turn already holds, if a generation continues one."""
 
     tokens: list[int]
     text: str
 
 
-class Enforcer(ABC, Generic[_Compiled]):
+class GrammarBackend(ABC, Generic[_Compiled]):
     """Keeps what it compiled, for the requests that come with the same tools."""
 
     def __init__(self) -> None:
         self._kept: OrderedDict[str, _Compiled] = OrderedDict()
         self._lock = threading.Lock()
 
-    def compile(self, demand: Demand) -> _Compiled:
-        key = demand.key
+    def compile(self, spec: ConstraintSpec) -> _Compiled:
+        key = spec.key
         with self._lock:
             compiled = self._kept.pop(key, None)
         if compiled is None:
-            check_grammars(demand.tools)
-            compiled = self._compile(demand)
+            check_grammars(spec.tools)
+            compiled = self._compile(spec)
         with self._lock:
             self._kept[key] = compiled
             if len(self._kept) > _KEPT:
@@ -132,10 +132,10 @@ class Enforcer(ABC, Generic[_Compiled]):
         return compiled
 
     @abstractmethod
-    def _compile(self, demand: Demand) -> _Compiled: ...
+    def _compile(self, spec: ConstraintSpec) -> _Compiled: ...
 
     @abstractmethod
-    def restraint(
-        self, plan: Plan, new_scanner: Callable[[], Scanner], written: Written
+    def for_generation(
+        self, plan: Plan, new_scanner: Callable[[], Scanner], written: TurnPrefix
     ) -> Guide | str | None:
         """What holds one generation to `plan`: a guide, or a grammar in GBNF."""

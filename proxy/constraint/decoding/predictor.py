@@ -15,7 +15,7 @@ _STAND_IN = re.compile(f"{_TEXT}|{_NUMBER}")
 _MAX_KEYS = 12
 
 
-class Usual:
+class CallPredictor:
     def __init__(self, format: Format, tools: tuple[Tool, ...]) -> None:
         self._format = format
         self._tools = tools

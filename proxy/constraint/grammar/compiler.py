@@ -12,7 +12,7 @@ from enum import Enum, auto
 
 from llguidance import LLMatcher
 
-from proxy.constraint.decoding.plan import ANSWER, Compiled, Demand
+from proxy.constraint.decoding.plan import ANSWER, CompiledConstraint, ConstraintSpec
 from proxy.constraint.grammar.calls import ANY_OBJECT, Calls, turn
 from proxy.constraint.grammar.lark import LIMITS, NOTHING, Lark, Relaxed, TooLargeError, cause_of
 from proxy.constraint.grammar.tokens import Tokens
@@ -36,17 +36,17 @@ class Scope(Enum):
     AFTER_REASONING = auto()
 
 
-class Constraint(Compiled):
-    def __init__(self, tokens: Tokens, format: Format, demand: Demand) -> None:
-        super().__init__(demand)
+class Constraint(CompiledConstraint):
+    def __init__(self, tokens: Tokens, format: Format, spec: ConstraintSpec) -> None:
+        super().__init__(spec)
         self.tokens = tokens
         self.format = format
         self.on_demand: dict[str, Tool] = {}
         """The tools whose schemas a matcher holds only if it is asked for them by name."""
-        self._enforced = demand
+        self._enforced = spec
         self._names_only: tuple[str, ...] = ()
         self._matchers: dict[tuple[Scope, bool], LLMatcher] = {}
-        scope = Scope.TURN if demand.answer else Scope.BLOCK
+        scope = Scope.TURN if spec.answer else Scope.BLOCK
         if whole := self._write_whole(scope):
             text, self.relaxed = whole
             self._matchers[scope, False] = self._compile(text)
@@ -65,8 +65,8 @@ class Constraint(Compiled):
         if named is None:
             return self._shared_matcher(scope, closed=closed).deep_copy()
         others = tuple(name for name in self._names_only if name != named)
-        demand = replace(self._enforced, tools=(self.on_demand[named],))
-        return self._compile(self._write(demand, scope, closed=closed, names_only=others)[0])
+        spec = replace(self._enforced, tools=(self.on_demand[named],))
+        return self._compile(self._write(spec, scope, closed=closed, names_only=others)[0])
 
     def _shared_matcher(self, scope: Scope, *, closed: bool) -> LLMatcher:
         if (scope, closed) not in self._matchers:
@@ -76,19 +76,19 @@ class Constraint(Compiled):
 
     def _write_whole(self, scope: Scope) -> tuple[str, list[Relaxed]] | None:
         """None if the tools are better held by name."""
-        demand = self.demand
-        if len(demand.tools) > _MAX_TOOLS_TOGETHER or any(tool.grammar for tool in demand.tools):
+        spec = self.spec
+        if len(spec.tools) > _MAX_TOOLS_TOGETHER or any(tool.grammar for tool in spec.tools):
             return None
-        alone = len(demand.tools) + bool(demand.answer) == 1
+        alone = len(spec.tools) + bool(spec.answer) == 1
         max_size = _MAX_SIZE_ALONE if alone else _MAX_SIZE_TOGETHER
         try:
-            return self._write(demand, scope, max_size=max_size)
+            return self._write(spec, scope, max_size=max_size)
         except TooLargeError:
             return None
 
     def _write(
         self,
-        demand: Demand,
+        spec: ConstraintSpec,
         scope: Scope,
         *,
         closed: bool = False,
@@ -97,18 +97,14 @@ class Constraint(Compiled):
     ) -> tuple[str, list[Relaxed]]:
         lark = Lark(self.tokens.controls, self.tokens.tokenizer, closed=closed, max_size=max_size)
         start = answer = None
-        if demand.tools or names_only:
-            calls = Calls(
-                lark, self.format, demand.tools, single=demand.single, names_only=names_only
-            )
+        if spec.tools or names_only:
+            calls = Calls(lark, self.format, spec.tools, single=spec.single, names_only=names_only)
             start = f"({calls.block(may_be_empty=scope is Scope.BLOCK)} {lark.space}?)"
-        if demand.answer and scope is not Scope.BLOCK:
-            answer = Values(lark, ANSWER).value(demand.answer.parsed, Spelling(mended=False), "$")
+        if spec.answer and scope is not Scope.BLOCK:
+            answer = Values(lark, ANSWER).value(spec.answer.parsed, Spelling(mended=False), "$")
         if scope is not Scope.BLOCK:
             may_think = scope is Scope.TURN
-            start = turn(
-                lark, self.format, start, answer, single=demand.single, may_think=may_think
-            )
+            start = turn(lark, self.format, start, answer, single=spec.single, may_think=may_think)
         return lark.text(start or NOTHING), lark.relaxed
 
     def _compile(self, text: str) -> LLMatcher:
@@ -117,22 +113,22 @@ class Constraint(Compiled):
 
     def _hold_by_name(self, *, find_odd: bool) -> None:
         """A schema that is too large, or with `find_odd` does not compile, is only validated."""
-        tools, answer = self.demand.tools, self.demand.answer
+        tools, answer = self.spec.tools, self.spec.answer
         self.relaxed = []
         for tool in tools:
             surely_held = not find_odd and is_plain(tool.schema)
-            if surely_held or self._survey(Demand((tool,)), Scope.BLOCK, compile=find_odd):
+            if surely_held or self._survey(ConstraintSpec((tool,)), Scope.BLOCK, compile=find_odd):
                 self.on_demand[tool.name] = tool
             else:
                 self.relaxed.append(Relaxed(f"tool {tool.name!r}", "parameters", "$"))
-        if answer and not self._survey(Demand((), answer), Scope.TURN, compile=True):
+        if answer and not self._survey(ConstraintSpec((), answer), Scope.TURN, compile=True):
             self.relaxed.append(Relaxed(ANSWER, "schema", "$"))
             answer = AnswerSchema(ANY_OBJECT)
-        self._enforced = Demand((), answer, self.demand.single)
+        self._enforced = ConstraintSpec((), answer, self.spec.single)
         self._names_only = tuple(tool.name for tool in tools)
         self._matchers.clear()
 
-    def _survey(self, alone: Demand, scope: Scope, *, compile: bool) -> bool:
+    def _survey(self, alone: ConstraintSpec, scope: Scope, *, compile: bool) -> bool:
         """Whether a grammar can hold this one schema. If so, what it relaxes is noted."""
         try:
             text, relaxed = self._write(alone, scope, max_size=_MAX_SIZE_ALONE)

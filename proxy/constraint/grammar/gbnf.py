@@ -14,12 +14,12 @@ from itertools import combinations
 
 from proxy.constraint.decoding.plan import (
     ANSWER,
-    Compiled,
-    Demand,
-    Enforcer,
+    CompiledConstraint,
+    ConstraintSpec,
+    GrammarBackend,
     Masking,
     Plan,
-    Written,
+    TurnPrefix,
 )
 from proxy.constraint.grammar.calls import Calls, turn
 from proxy.constraint.grammar.custom_syntax import REGEX_PART
@@ -179,16 +179,16 @@ class Gbnf(Lark):
 class _TurnGrammar:
     """Owns the rules for a turn that must be calls or data, at one level of masking."""
 
-    def __init__(self, format: Format, demand: Demand, masking: Masking) -> None:
+    def __init__(self, format: Format, spec: ConstraintSpec, masking: Masking) -> None:
         self.gbnf = gbnf = Gbnf(masking)
         block = answer = None
-        if demand.tools:
-            calls = Calls(gbnf, format, demand.tools, single=demand.single)
+        if spec.tools:
+            calls = Calls(gbnf, format, spec.tools, single=spec.single)
             block = f"({calls.block(may_be_empty=False)} {gbnf.space}?)"
-        if demand.answer:
-            answer = Values(gbnf, ANSWER).value(demand.answer.parsed, Spelling(mended=False), "$")
+        if spec.answer:
+            answer = Values(gbnf, ANSWER).value(spec.answer.parsed, Spelling(mended=False), "$")
         self._after = gbnf.rule(
-            turn(gbnf, format, block, answer, single=demand.single, may_think=False)
+            turn(gbnf, format, block, answer, single=spec.single, may_think=False)
         )
         self._thought = self._whole_thought = ""
         if format.reasoning.openers:
@@ -202,35 +202,35 @@ class _TurnGrammar:
         return self.gbnf.text(f"{lead} {self._after}")
 
 
-class Grammar(Compiled):
-    def __init__(self, format: Format, demand: Demand) -> None:
-        super().__init__(demand)
+class Grammar(CompiledConstraint):
+    def __init__(self, format: Format, spec: ConstraintSpec) -> None:
+        super().__init__(spec)
         # Most turns need no grammar, or only the first level's.
-        self._level = cache(lambda masking: _TurnGrammar(format, demand, masking))
-        doubtful = replace(demand, tools=tuple(t for t in demand.tools if not is_plain(t.schema)))
-        free_form = (tool for tool in demand.tools if tool.grammar)
+        self._level = cache(lambda masking: _TurnGrammar(format, spec, masking))
+        doubtful = replace(spec, tools=tuple(t for t in spec.tools if not is_plain(t.schema)))
+        free_form = (tool for tool in spec.tools if tool.grammar)
         self.relaxed = _TurnGrammar(format, doubtful, Masking.VALUES).gbnf.relaxed + [
             Relaxed(f"tool {t.name!r}", "format", "$") for t in free_form
         ]
         # A grammar cannot begin inside an answer, so one that could break a rule waits until whole.
-        self.streams_answer = not (demand.answer and self._level(Masking.NAME).gbnf.relaxed)
+        self.streams_answer = not (spec.answer and self._level(Masking.NAME).gbnf.relaxed)
 
     def text(self, masking: Masking, *, thinking: bool, may_think: bool) -> str:
         return self._level(masking).text(thinking=thinking, may_think=may_think)
 
 
-class GbnfCompiler(Enforcer[Grammar]):
+class GbnfBackend(GrammarBackend[Grammar]):
     def __init__(self, format: Format) -> None:
         super().__init__()
         self._format = format
 
-    def _compile(self, demand: Demand) -> Grammar:
-        return Grammar(self._format, demand)
+    def _compile(self, spec: ConstraintSpec) -> Grammar:
+        return Grammar(self._format, spec)
 
-    def restraint(
-        self, plan: Plan, new_scanner: Callable[[], Scanner], written: Written
+    def for_generation(
+        self, plan: Plan, new_scanner: Callable[[], Scanner], written: TurnPrefix
     ) -> str | None:
-        if not plan.demand or not (plan.required or plan.call_next):
+        if not plan.spec or not (plan.required or plan.call_next):
             return None
         scanner = new_scanner()
         has_call = any(isinstance(event, ToolCall) for event in scanner.feed(written.text))
@@ -238,5 +238,5 @@ class GbnfCompiler(Enforcer[Grammar]):
         if scanner.opening or (has_call and not plan.call_next):
             return None
         may_think = scanner.at_boundary and plan.reasoning_budget != 0 and not plan.call_next
-        grammar = self.compile(plan.demand)
+        grammar = self.compile(plan.spec)
         return grammar.text(plan.masking, thinking=scanner.thinking, may_think=may_think)

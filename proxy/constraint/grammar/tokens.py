@@ -33,7 +33,7 @@ class _Wrapped:
             self.tokens[token] = _NEVER + b"<stop %d>" % token
 
     def __call__(self, text: str) -> list[int]:
-        return self._vocabulary.split(text.replace(CONTROL, ""), True)
+        return self._vocabulary.tokenize(text.replace(CONTROL, ""), True)
 
 
 class Tokens:
@@ -52,7 +52,7 @@ class Tokens:
             return np.frombuffer(matcher.compute_logit_bias(), np.uint8)[:size] > 0
         # Where two control tokens begin alike, llguidance would spell out their common start.
         mask = np.zeros(size, bool)
-        spaces = self.vocabulary.split(
+        spaces = self.vocabulary.tokenize(
             matcher.compute_ff_bytes().partition(_MARK)[0].decode(), True
         )
         candidates = (*spaces[:1], *self.vocabulary.controls.values())

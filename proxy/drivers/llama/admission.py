@@ -35,7 +35,7 @@ class Admission:
             if shared <= other.evaluated:
                 continue
             if shared - self._cache.usable(generation.tokens) >= (1 if whole else WORTH_SHARING):
-                other.marks.add(shared)
+                other.checkpoint_positions.add(shared)
                 generation.awaited = (other, shared)
                 return True
         return False

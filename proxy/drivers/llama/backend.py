@@ -29,9 +29,9 @@ class Backend(Protocol):
     """The most rows of logits that one pass may ask for. It is at most `batch_size`."""
     window: int
     """The tokens in a sliding window, or 0 for a model that has none."""
-    rewinds: bool
+    can_truncate: bool
     """Whether a sequence can be cut back to any length. If not, it needs checkpoints."""
-    undoes: bool
+    can_roll_back: bool
     """Whether the tokens of the last pass can be taken back."""
 
     def decode(self, feeds: list[Feed]) -> list[list[Logits]] | None:

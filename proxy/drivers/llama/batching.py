@@ -87,7 +87,9 @@ class Batcher:
                 self._fail(generation, error)
                 continue
             # A landmark ends the draft, so that a checkpoint can be taken before it.
-            cuts = (at for at, token in enumerate(draft) if token in generation.job.landmarks)
+            cuts = (
+                at for at, token in enumerate(draft) if token in generation.job.checkpoint_tokens
+            )
             work.draft = draft[: next(cuts, None)]
             if work.draft:
                 size, spare = size + len(work.draft), spare - len(work.draft)
@@ -106,5 +108,5 @@ def _decodes(generation: Generation) -> bool:
 
 def _until_mark(generation: Generation) -> int:
     """How many tokens can be prefilled before a pass has to end for a checkpoint."""
-    ahead = (mark - generation.evaluated for mark in generation.marks)
+    ahead = (mark - generation.evaluated for mark in generation.checkpoint_positions)
     return min([generation.unread, *(distance for distance in ahead if distance > 0)])

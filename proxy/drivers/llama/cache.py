@@ -59,21 +59,23 @@ class Cache:
         return sum(states.values()) + sum(len(stored.state) for stored in self.stored)
 
     def usable(self, prompt: "array[int]") -> int:
-        return max(prefix.usable(prompt, rewinds=self._backend.rewinds) for prefix in self._all())
+        return max(
+            prefix.usable(prompt, can_truncate=self._backend.can_truncate) for prefix in self._all()
+        )
 
     def known(self, prompt: "array[int]") -> int:
         return max(shared_length(prefix.tokens, prompt) for prefix in self._all())
 
     def acquire(self, prompt: "array[int]") -> Slot:
         """A slot that holds as much of `prompt` as can be had, and nothing else."""
-        rewinds = self._backend.rewinds
+        can_truncate = self._backend.can_truncate
         self._bring_back(prompt)
 
         def merit(slot: Slot) -> tuple[int, bool, int]:
-            return slot.usable(prompt, rewinds=rewinds), not slot.busy, -len(slot.tokens)
+            return slot.usable(prompt, can_truncate=can_truncate), not slot.busy, -len(slot.tokens)
 
         source = max(self.slots, key=merit)
-        length = source.usable(prompt, rewinds=rewinds)
+        length = source.usable(prompt, can_truncate=can_truncate)
         continues = length > 0 and len(source.tokens) - length <= _SMALL_TAIL
         slot = source
         if source.busy or not continues:
@@ -110,7 +112,7 @@ class Cache:
 
     def checkpoint(self, slot: Slot) -> None:
         points = slot.checkpoints
-        if self._backend.rewinds or len(slot.tokens) in points:
+        if self._backend.can_truncate or len(slot.tokens) in points:
             return
         if len(points) >= _MAX_CHECKPOINTS:
             at = sorted(points)
@@ -142,7 +144,7 @@ class Cache:
     def _fork(self, slot: Slot, source: Slot, length: int) -> None:
         """Give `slot`, which is empty or `source` itself, the first `length` tokens of `source`."""
         backend, checkpoint = self._backend, None
-        if 0 < length < len(source.tokens) and not backend.rewinds:
+        if 0 < length < len(source.tokens) and not backend.can_truncate:
             checkpoint = source.checkpoints[length]
         if length and slot is not source:
             if backend.window and checkpoint is None:  # see `Backend.copy`
@@ -174,9 +176,11 @@ class Cache:
         )
 
     def _keep(self, slot: Slot) -> None:
-        rewinds, size = self._backend.rewinds, self._backend.state_size(slot.sequence)
+        can_truncate, size = self._backend.can_truncate, self._backend.state_size(slot.sequence)
         others = [other for other in (*self.slots, *self.stored) if other is not slot]
-        reach = (o.reach(shared_length(o.tokens, slot.tokens), rewinds=rewinds) for o in others)
+        reach = (
+            o.reach(shared_length(o.tokens, slot.tokens), can_truncate=can_truncate) for o in others
+        )
         if not self._pays(len(slot.tokens) - max(reach, default=0), size):
             return
         self.stored = [
@@ -218,10 +222,12 @@ class Cache:
             tried.append(prefix)
 
     def _best_away(self, prompt: "array[int]", tried: list[Prefix]) -> Prefix | None:
-        rewinds = self._backend.rewinds
-        live = max(slot.usable(prompt, rewinds=rewinds) for slot in self.slots)
+        can_truncate = self._backend.can_truncate
+        live = max(slot.usable(prompt, can_truncate=can_truncate) for slot in self.slots)
         away = [prefix for prefix in self._all()[len(self.slots) :] if prefix not in tried]
-        gains = [(prefix.usable(prompt, rewinds=rewinds) - live, prefix) for prefix in away]
+        gains = [
+            (prefix.usable(prompt, can_truncate=can_truncate) - live, prefix) for prefix in away
+        ]
         for gain, prefix in sorted(gains, key=lambda pair: -pair[0]):
             size = len(prefix.state) if isinstance(prefix, Stored) else getattr(prefix, "size", 0)
             if self._pays(gain, size) and len(prefix.tokens) <= self._backend.size:

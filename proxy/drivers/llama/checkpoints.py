@@ -20,6 +20,14 @@ def checkpoint_marks(generation: Generation, known: int, batch_size: int) -> set
     spaced = {end // max(_SPACING, batch_size): end for end in ends}.values()
     parted = [known] if known >= WORTH_SHARING else []
     # Some templates put the instructions and the tools in a second message.
-    marks = {*ends[:2], *ends[-2:], *spaced, *parted, *([] if ends else [len(tokens) - 4])}
-    landmarks = [at for at, token in enumerate(tokens) if token in job.landmarks]
-    return marks | {len(tokens)} | {at - _MESSAGE_TAIL for at in landmarks[-2:]}
+    checkpoint_positions = {
+        *ends[:2],
+        *ends[-2:],
+        *spaced,
+        *parted,
+        *([] if ends else [len(tokens) - 4]),
+    }
+    checkpoint_tokens = [at for at, token in enumerate(tokens) if token in job.checkpoint_tokens]
+    return (
+        checkpoint_positions | {len(tokens)} | {at - _MESSAGE_TAIL for at in checkpoint_tokens[-2:]}
+    )

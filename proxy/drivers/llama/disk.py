@@ -54,9 +54,11 @@ class DiskStore:
 
     def covered(self, prefix: Prefix) -> int:
         """How much of `prefix` could be had from here."""
-        rewinds = self._backend.rewinds
+        can_truncate = self._backend.can_truncate
         shared = ((saved, shared_length(saved.tokens, prefix.tokens)) for saved in self.entries)
-        return max((saved.reach(length, rewinds=rewinds) for saved, length in shared), default=0)
+        return max(
+            (saved.reach(length, can_truncate=can_truncate) for saved, length in shared), default=0
+        )
 
     def write(self, sequence: int, prefix: Prefix) -> None:
         size = self._backend.state_size(sequence) + sum(map(len, prefix.checkpoints.values()))

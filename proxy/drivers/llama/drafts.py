@@ -31,7 +31,7 @@ class Guess:
     """How many tokens of it have come true."""
 
 
-class Odds:
+class AcceptanceRates:
     """How often each kind of guess comes true, over all requests."""
 
     def __init__(self) -> None:
@@ -55,7 +55,11 @@ class Drafter:
     """The guesses of one generation: from the grammar, or copied from the context."""
 
     def __init__(
-        self, vocabulary: Vocabulary, odds: Odds, prompt: Sequence[int], guide: Guide | None
+        self,
+        vocabulary: Vocabulary,
+        odds: AcceptanceRates,
+        prompt: Sequence[int],
+        guide: Guide | None,
     ) -> None:
         self._vocabulary = vocabulary
         self._odds = odds
@@ -98,7 +102,9 @@ class Drafter:
 
         if not best_length(len(gains) - 1):
             return [], 0.0
-        tokens = self._vocabulary.split(guess.text.decode(errors="ignore"), True)[: len(gains) - 1]
+        tokens = self._vocabulary.tokenize(guess.text.decode(errors="ignore"), True)[
+            : len(gains) - 1
+        ]
         if self._guide:
             tokens = tokens[: self._guide.allowed(tokens)]
         length = best_length(len(tokens))

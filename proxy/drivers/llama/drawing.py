@@ -64,7 +64,7 @@ def draw(scores: Logits, top: np.float32, settings: Sampling, random: np.random.
     if limited or np.count_nonzero(kept) <= len(scores) // 32:
         tokens = np.flatnonzero(kept)
         scores = scores.take(tokens)
-    odds, candidates = Odds(scores, top, temperature), None
+    odds, candidates = TokenWeights(scores, top, temperature), None
     if settings.min_p:  # the best token always stays, or the loop would not end
         candidates = scores >= top + temperature * math.log(min(settings.min_p, 1))
     while True:
@@ -76,7 +76,7 @@ def draw(scores: Logits, top: np.float32, settings: Sampling, random: np.random.
         candidates = scores > scores[place]  # no lower token is in the nucleus either
 
 
-class Odds:
+class TokenWeights:
     """Each token's odds against the best. It lasts until the thread makes the next one."""
 
     def __init__(self, scores: Logits, top: np.float32, temperature: float) -> None:

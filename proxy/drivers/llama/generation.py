@@ -28,7 +28,7 @@ class Generation:
         self.delivered_at = 0.0
         self.slot: Slot | None = None
         self.drafter: Drafter | None = None
-        self.marks: set[int] = set()
+        self.checkpoint_positions: set[int] = set()
         """The lengths at which a checkpoint is wanted."""
         self.passes = 0
         self.started = self.ended = self.cancelled = self.preempted = False

@@ -30,7 +30,7 @@ _RECOMMENDATIONS = {
 }
 
 
-def on_passing_thread(work: Callable[[], _T]) -> _T:
+def on_temporary_thread(work: Callable[[], _T]) -> _T:
     """For passes of a model outside its engine.
 
     OpenMP keeps a team of workers for as long as the thread lives that asked for one. With a second
@@ -41,7 +41,7 @@ def on_passing_thread(work: Callable[[], _T]) -> _T:
 
 
 def load_engine(path: Path, name: str, settings: Settings) -> Engine:
-    return on_passing_thread(lambda: _load(path, name, settings))
+    return on_temporary_thread(lambda: _load(path, name, settings))
 
 
 def _load(path: Path, name: str, settings: Settings) -> Engine:

@@ -29,17 +29,17 @@ class Prefix:
     """Those at the end of the last prompt, so that the same prompt again needs no pass."""
     priority: int = 0
 
-    def reach(self, length: int, *, rewinds: bool) -> int:
+    def reach(self, length: int, *, can_truncate: bool) -> int:
         """The longest start of at most `length` tokens that this can go back to."""
-        if rewinds or length == len(self.tokens):
+        if can_truncate or length == len(self.tokens):
             return length
         return max((at for at in self.checkpoints if at <= length), default=0)
 
-    def usable(self, prompt: "array[int]", *, rewinds: bool) -> int:
+    def usable(self, prompt: "array[int]", *, can_truncate: bool) -> int:
         shared = shared_length(self.tokens, prompt)
         if shared == len(prompt) and not (self.logits and self.logits[0] == shared):
             shared -= 1  # the last token is evaluated for its logits
-        return self.reach(shared, rewinds=rewinds)
+        return self.reach(shared, can_truncate=can_truncate)
 
     def inherit(self, other: "Prefix", length: int) -> None:
         self.tokens = other.tokens[:length]

@@ -13,7 +13,7 @@ from proxy.drivers.llama.batching import Batcher, Work
 from proxy.drivers.llama.cache import Cache
 from proxy.drivers.llama.checkpoints import checkpoint_marks
 from proxy.drivers.llama.costs import Costs
-from proxy.drivers.llama.drafts import Drafter, Odds
+from proxy.drivers.llama.drafts import AcceptanceRates, Drafter
 from proxy.drivers.llama.generation import Generation
 
 Drafting = Literal["off", "measured", "full"]
@@ -45,7 +45,7 @@ class Scheduler:
         self._parallel = min(parallel, backend.sequences, backend.max_outputs)
         self._admission = Admission(backend, cache, self._parallel)
         self._batcher = Batcher(backend, costs, self.fail)
-        self._odds = Odds()
+        self._odds = AcceptanceRates()
         self._last_pass = 0.0
         self._stalls = 0
 
@@ -126,10 +126,16 @@ class Scheduler:
         if not generation.started:
             generation.started = True
             generation.outputs.append(Started(len(slot.tokens), known))
-            if not backend.rewinds:
-                generation.marks |= checkpoint_marks(generation, known, backend.batch_size)
+            if not backend.can_truncate:
+                generation.checkpoint_positions |= checkpoint_marks(
+                    generation, known, backend.batch_size
+                )
             # A batch's shape changes logits in their last digits, which would break a seed's promise.
-            if self.drafting != "off" and backend.undoes and not generation.sampler.reproducible:
+            if (
+                self.drafting != "off"
+                and backend.can_roll_back
+                and not generation.sampler.reproducible
+            ):
                 generation.drafter = Drafter(self._vocabulary, self._odds, tokens, job.guide)
         if slot.logits and not generation.unread:
             generation.advance([slot.logits[1]], [])
@@ -163,7 +169,7 @@ class Scheduler:
         generation, slot = work.generation, work.generation.slot
         assert slot
         slot.tokens.extend(feed.tokens[: work.count])
-        if len(slot.tokens) in generation.marks and not work.draft:
+        if len(slot.tokens) in generation.checkpoint_positions and not work.draft:
             self._cache.checkpoint(slot)
         if not rows:
             return
@@ -173,7 +179,10 @@ class Scheduler:
         slot.tokens.extend(work.draft[:confirmed])
         if confirmed < len(work.draft):
             self._backend.trim(slot.sequence, len(slot.tokens))
-        if generation.unread and generation.tokens[len(slot.tokens)] in generation.job.landmarks:
+        if (
+            generation.unread
+            and generation.tokens[len(slot.tokens)] in generation.job.checkpoint_tokens
+        ):
             self._cache.checkpoint(slot)
 
     def _isolate(self, batch: list[Work], feeds: list[Feed], error: Exception) -> None:
@@ -182,7 +191,7 @@ class Scheduler:
             return self.fail(batch[0].generation, error)
         for work, feed in zip(batch, feeds, strict=True):
             work.generation.suspect_until = feed.position + work.count
-            if self._backend.undoes:
+            if self._backend.can_roll_back:
                 self._backend.trim(feed.sequence, feed.position)
             else:
                 self._requeue(work.generation, keep=False)

@@ -93,7 +93,7 @@ def defers_grammar(
     """
     openers = {text for format in builtin_formats().values() for text in format.reasoning.openers}
     known = sorted(text for text in openers if text in template or text in vocabulary.controls)
-    tokens = vocabulary.split("".join(["Hello", *known]), False)
+    tokens = vocabulary.tokenize("".join(["Hello", *known]), False)
     job = Job(
         tokens, Sampling(temperature=0), 2 * len(_UNLIKELY), grammar=f'root ::= "{_UNLIKELY}"'
     )

@@ -56,7 +56,7 @@ class RemoteTokenizer:
             pieces[token] = text.encode()
         stops = frozenset({eos})
         return Vocabulary(
-            pieces, controls, {}, stops, self._split, bos, eos, bos is not None, self._discover
+            pieces, controls, {}, stops, self._tokenize, bos, eos, bos is not None, self._discover
         )
 
     def _tokenize(self, text: str, *, with_bos: bool = False) -> list[int]:
@@ -64,7 +64,7 @@ class RemoteTokenizer:
         tokens: list[int] = self._link.post("/tokenize", body, "tokens")
         return tokens
 
-    def _split(self, text: str, continues: bool) -> list[int]:
+    def _tokenize(self, text: str, continues: bool) -> list[int]:
         tokenize = self._short if len(text) < 200 else self._tokenize
         return tokens_after(self._newline if continues else [], text, tokenize)
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from proxy.api.common.toolset import Toolset
-from proxy.constraint.decoding.guide import GuideCompiler
-from proxy.constraint.decoding.plan import Demand, Masking, Plan, Written
+from proxy.constraint.decoding.guide import LlguidanceBackend
+from proxy.constraint.decoding.plan import ConstraintSpec, Masking, Plan, TurnPrefix
 from proxy.core.request import Sampling
 from proxy.core.tools import read_tools
 from proxy.drivers import Job
@@ -54,13 +54,15 @@ TOOLS = read_tools(
 )
 
 
-compiler_for = cache(GuideCompiler)
+compiler_for = cache(LlguidanceBackend)
 
 
 def guide_for(format, words, tools, prompt_end="", masking=Masking.VALUES, **plan):
     compiler = compiler_for(words, format)
-    plan = Plan(Demand(tools), masking=masking, **plan)
-    return compiler.restraint(plan, lambda: Scanner(format, tools, prompt_end), Written([], ""))
+    plan = Plan(ConstraintSpec(tools), masking=masking, **plan)
+    return compiler.for_generation(
+        plan, lambda: Scanner(format, tools, prompt_end), TurnPrefix([], "")
+    )
 
 
 @both
@@ -134,14 +136,14 @@ def test_markers_that_are_made_of_several_control_tokens_hold():
 @pytest.mark.parametrize("format", ["hermes", "qwen3-coder", "lfm2", "gemma4", "minimax-m3"])
 def test_every_real_clients_tools_compile_and_hold(format):
     words, loaded, tools = vocabulary_for(format, True), load_format(format), {}
-    compiler = GuideCompiler(words, loaded)
+    compiler = LlguidanceBackend(words, loaded)
     for name, request in client_requests().items():
         toolset = Toolset()
         toolset.add(request["body"].get("tools"))
         tools |= {repr(tool): tool for tool in toolset.tools}
         if toolset.tools:
             strict = tuple(replace(each, strict=True) for each in read_tools(toolset.tools))
-            relaxed = compiler.compile(Demand(strict)).relaxed
+            relaxed = compiler.compile(ConstraintSpec(strict)).relaxed
             assert {place.keyword for place in relaxed} <= {"minLength", "maxLength", "pattern"}, (
                 name
             )

@@ -2,9 +2,9 @@
 
 import pytest
 
-from proxy.constraint.decoding.plan import Demand, Masking
+from proxy.constraint.decoding.plan import ConstraintSpec, Masking
 from proxy.constraint.grammar.compiler import Scope
-from proxy.constraint.grammar.gbnf import GbnfCompiler
+from proxy.constraint.grammar.gbnf import GbnfBackend
 from proxy.constraint.grammar.lark import cause_of
 from proxy.core.tools import read_tools
 from proxy.formats import load_format
@@ -23,7 +23,9 @@ MANY = read_tools(
 
 def relaxed(*tools):
     compiler = compiler_for(vocabulary_for("hermes", True), load_format("hermes"))
-    return [(r.keyword, r.path) for r in compiler.compile(Demand(read_tools(tools))).relaxed]
+    return [
+        (r.keyword, r.path) for r in compiler.compile(ConstraintSpec(read_tools(tools))).relaxed
+    ]
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -43,7 +45,7 @@ def test_the_tool_that_is_named_is_held_to_its_own_schema(name):
 
 def test_no_schema_is_compiled_while_the_grammar_decides_only_on_names(monkeypatch):
     format, words = load_format("hermes"), vocabulary_for("hermes", True)
-    constraint, compiled = compiler_for(words, format).compile(Demand(MANY)), []
+    constraint, compiled = compiler_for(words, format).compile(ConstraintSpec(MANY)), []
     constraint.matcher(Scope.BLOCK)
     monkeypatch.setattr(constraint, "_compile", compiled.append)
     guide = guide_for(format, words, MANY, masking=Masking.NAME)
@@ -53,7 +55,7 @@ def test_no_schema_is_compiled_while_the_grammar_decides_only_on_names(monkeypat
 
 def test_what_is_relaxed_among_many_tools_is_reported():
     assert relaxed(*MANY) == [("uniqueItems", "$.tags")]
-    (upstream,) = GbnfCompiler(load_format("hermes")).compile(Demand(MANY)).relaxed
+    (upstream,) = GbnfBackend(load_format("hermes")).compile(ConstraintSpec(MANY)).relaxed
     assert upstream.keyword == "uniqueItems"
 
 

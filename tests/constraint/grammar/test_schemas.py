@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from proxy.constraint.decoding.guide import GuideCompiler
-from proxy.constraint.decoding.plan import Demand
+from proxy.constraint.decoding.guide import LlguidanceBackend
+from proxy.constraint.decoding.plan import ConstraintSpec
 from proxy.constraint.grammar.compiler import Scope
 from proxy.core.errors import RequestError
 from proxy.core.tools import Tool
@@ -84,7 +84,7 @@ def one(schema, **more):
 def refuses(format, tool, text):
     """Whether the grammar does, which is what decides under the mask."""
     words = vocabulary_for(format, True)
-    constraint = compiler_for(words, load_format(format)).compile(Demand((tool,)))
+    constraint = compiler_for(words, load_format(format)).compile(ConstraintSpec((tool,)))
     matcher, tokens = constraint.matcher(Scope.AFTER_REASONING), words.split(text, True)
     return matcher.try_consume_tokens(tokens) < len(tokens) or not matcher.is_accepting()
 
@@ -126,8 +126,8 @@ ODD = {
 @pytest.mark.parametrize("keyword", ODD)
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_odd_keyword_is_relaxed_at_its_place(keyword, strict):
-    compiler = GuideCompiler(vocabulary_for("hermes", True), load_format("hermes"))
-    (relaxed,) = compiler.compile(Demand((one(ODD[keyword], strict=strict),))).relaxed
+    compiler = LlguidanceBackend(vocabulary_for("hermes", True), load_format("hermes"))
+    (relaxed,) = compiler.compile(ConstraintSpec((one(ODD[keyword], strict=strict),))).relaxed
     assert (relaxed.keyword, relaxed.path) == (keyword, "$.v")
     assert refuses("hermes", one(ODD[keyword]), written("hermes", w=1))
 
@@ -146,10 +146,10 @@ def test_an_odd_keyword_is_relaxed_at_its_place(keyword, strict):
     ],
 )
 def test_what_no_call_can_be_valid_for_is_reported_or_refused_if_strict(schema, named):
-    compiler = GuideCompiler(vocabulary_for("hermes", True), load_format("hermes"))
-    (defect,) = compiler.compile(Demand((one(schema),))).defects
+    compiler = LlguidanceBackend(vocabulary_for("hermes", True), load_format("hermes"))
+    (defect,) = compiler.compile(ConstraintSpec((one(schema),))).defects
     with pytest.raises(RequestError) as refusal:
-        compiler.compile(Demand((one(schema, strict=True),)))
+        compiler.compile(ConstraintSpec((one(schema, strict=True),)))
     assert all("'t'" in text and named in text for text in (defect, str(refusal.value)))
 
 
@@ -180,5 +180,7 @@ def test_a_senseless_schema_fails_no_request(schema):
 
 
 def test_a_compiled_constraint_is_kept():
-    compiler = GuideCompiler(vocabulary_for("hermes", True), load_format("hermes"))
-    assert compiler.compile(Demand((one({}),))) is compiler.compile(Demand((one({}),)))
+    compiler = LlguidanceBackend(vocabulary_for("hermes", True), load_format("hermes"))
+    assert compiler.compile(ConstraintSpec((one({}),))) is compiler.compile(
+        ConstraintSpec((one({}),))
+    )

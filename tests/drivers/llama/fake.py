@@ -42,10 +42,10 @@ def cold(prompt, count):
 
 
 class FakeBackend:
-    def __init__(self, size=4096, sequences=6, rewinds=True, batch_size=128, max_outputs=32):
+    def __init__(self, size=4096, sequences=6, can_truncate=True, batch_size=128, max_outputs=32):
         self.size, self.sequences, self.batch_size = size, sequences, batch_size
         self.max_outputs, self.window = max_outputs, 0
-        self.rewinds = self.undoes = rewinds
+        self.can_truncate = self.can_roll_back = can_truncate
         self.cells = [[] for _ in range(sequences)]
         self._ids = itertools.count()
 
@@ -80,7 +80,7 @@ class FakeBackend:
         self.cells[target] = self.cells[source].copy()
 
     def trim(self, sequence, length):
-        assert self.rewinds or length in (0, len(self.cells[sequence]))
+        assert self.can_truncate or length in (0, len(self.cells[sequence]))
         del self.cells[sequence][length:]
 
     def state_size(self, sequence, *, partial=False):

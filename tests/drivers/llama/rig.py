@@ -105,12 +105,16 @@ class Rig:
     def evaluated(self):
         return sum(len(feed.tokens) for batch in self.batches for feed in batch)
 
-    def start(self, prompt, count=4, landmarks=(), **sampling):
+    def start(self, prompt, count=4, checkpoint_tokens=(), **sampling):
         # Without a penalty, random weights write one letter over and over.
         usual = {"temperature": 0, "frequency_penalty": 1.0 if self.real else 0.0}
         sampling = Sampling(**usual | sampling)
         job = Job(
-            prompt, sampling, count, 20 if self.real else None, landmarks=frozenset(landmarks)
+            prompt,
+            sampling,
+            count,
+            20 if self.real else None,
+            checkpoint_tokens=frozenset(checkpoint_tokens),
         )
         return self.submit(job)
 

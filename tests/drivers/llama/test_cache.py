@@ -44,11 +44,11 @@ def test_text_can_go_in_before_a_landmark(new_rig):
     rig, prompt = new_rig(drafting="full"), SYSTEM + text(1, 300) + [200] * 3
     answer = rig.alone(prompt, 40).tokens
     at = max(answer.index(token) for token in answer)
-    rig.start(prompt, 41, landmarks={answer[at], WORDS.eos})
+    rig.start(prompt, 41, checkpoint_tokens={answer[at], WORDS.eos})
     rig.finish()
     assert rig.ask(prompt + answer[:at] + [201] * 20).cached == len(prompt) + at
     rig = new_rig()
-    rig.start(prompt, landmarks={WORDS.eos})
+    rig.start(prompt, checkpoint_tokens={WORDS.eos})
     rig.finish()
     assert rig.ask(prompt[:697] + [201] * 20).cached >= 690
 

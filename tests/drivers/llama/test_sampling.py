@@ -6,7 +6,7 @@ import pytest
 from proxy.core.errors import ModelError
 from proxy.core.request import Sampling
 from proxy.drivers import Job, Piece
-from proxy.drivers.llama.drawing import ENVELOPE_SLACK, Odds
+from proxy.drivers.llama.drawing import ENVELOPE_SLACK, TokenWeights
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.sampling import Sampler, logprobs
 from tests.scripted import vocabulary
@@ -106,7 +106,7 @@ SHAPES = ["peaked", "flat", "tied", "equal", "rising", "mostly banned"]
 @pytest.mark.parametrize("temperature", [0.01, 0.8, 100])
 def test_the_envelope_lies_just_above_the_odds(temperature):
     scores = np.linspace(-30 * temperature, 0, 100_003, dtype=np.float32)
-    ratios = Odds(scores, scores.max(), temperature).envelope / np.exp(scores / temperature)
+    ratios = TokenWeights(scores, scores.max(), temperature).envelope / np.exp(scores / temperature)
     assert 1 <= ratios.min() < ratios.max() < ENVELOPE_SLACK
 
 
@@ -122,7 +122,7 @@ def test_the_envelopes_excess_does_not_show_in_the_distribution():
 def test_the_nucleus_ends_where_a_full_ranking_ends_it(shape, temperature, top_p):
     logits = shaped(shape, 20_011)
     inside = plain_distribution(logits, None, temperature, 0, top_p, 0) > 0
-    odds, ranked = Odds(logits, logits.max(), temperature), np.argsort(-logits)
+    odds, ranked = TokenWeights(logits, logits.max(), temperature), np.argsort(-logits)
     edge = np.count_nonzero(inside)
     places = ranked.take([0, edge // 2, edge - 1, edge, edge * 2], mode="clip")
     assert [odds.in_nucleus(place, top_p) for place in places] == inside[places].tolist()

@@ -49,8 +49,8 @@ class Context:
         self.batch_size: int = min(api.llama_n_ubatch(self._handle), size)
         self.max_outputs: int = min(parameters.n_outputs_max, self.batch_size)
         self.window: int = api.llama_model_n_swa(model.handle)
-        self.rewinds = not (model.recurrent or model.windowed)
-        self.undoes = not model.recurrent
+        self.can_truncate = not (model.recurrent or model.windowed)
+        self.can_roll_back = not model.recurrent
 
     def decode(self, feeds: list[Feed]) -> list[list[Logits]] | None:
         if (count := sum(feed.outputs for feed in feeds)) > self.max_outputs:

@@ -114,21 +114,21 @@ class Model:
             if api.llama_vocab_is_eog(vocab, token):
                 stops.add(token)
         controls.pop("", None)
-        if b"".join(pieces[token] for token in self._split("a", False)) != b"a":
-            self._newline = self._split("\n", False)
+        if b"".join(pieces[token] for token in self._tokenize("a", False)) != b"a":
+            self._newline = self._tokenize("\n", False)
         bos, eos = api.llama_vocab_bos(vocab), api.llama_vocab_eos(vocab)
         return Vocabulary(
             pieces,
             controls,
             added,
             frozenset(stops),
-            self._split,
+            self._tokenize,
             bos if bos >= 0 else None,
             eos if eos >= 0 else None,
             api.llama_vocab_get_add_bos(vocab),
         )
 
-    def _split(self, text: str, continues: bool) -> list[int]:
+    def _tokenize(self, text: str, continues: bool) -> list[int]:
         return tokens_after(self._newline if continues else [], text, self._tokenize)
 
     def _tokenize(self, text: str) -> list[int]:
