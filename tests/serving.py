@@ -1,5 +1,6 @@
 """The application on a scripted model, with a socket or without."""
 
+import dataclasses
 import json
 import socket
 import threading
@@ -13,10 +14,10 @@ from fastapi.testclient import TestClient
 
 from proxy.api.http.app import create_app
 from proxy.constraint.decoding.guide import LlguidanceBackend
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings, ServerSettings
 from proxy.prompt.probing import probe
 from proxy.prompt.template import Template
-from proxy.runtime.model import Service
+from proxy.runtime.model import LoadedModel
 from tests.common import FIND, NOW
 from tests.scripted import ScriptedDriver, vocabulary_for
 
@@ -33,22 +34,27 @@ def _compiler(words, format):
     return _compilers[key]
 
 
-def _service(driver, settings):
-    """A new service, which shares compiled templates and grammars with earlier ones like it."""
+def _loaded_model(driver, settings):
+    """A new model, which shares compiled templates and grammars with earlier ones like it."""
     with (
         patch("proxy.runtime.model.Template", _template),
         patch("proxy.prompt.builder.probe", _probe),
         patch("proxy.runtime.model.LlguidanceBackend", _compiler),
     ):
-        return Service(driver, settings)
+        return LoadedModel(driver, settings)
 
 
 class Served(TestClient):
     def __init__(self, *scripts, format="hermes", control=True, driver=None, **settings):
         options = {"words": vocabulary_for(format, control)} | (driver or {})
         self.driver = ScriptedDriver(*scripts, **options)
-        service = _service(self.driver, Settings(format=format, **settings))
-        super().__init__(create_app(service), base_url="http://localhost")
+        server = {
+            f.name: settings.pop(f.name)
+            for f in dataclasses.fields(ServerSettings)
+            if f.name in settings
+        }
+        model = _loaded_model(self.driver, ModelSettings(format=format, **settings))
+        super().__init__(create_app(model, ServerSettings(**server)), base_url="http://localhost")
 
     def ask(self, **fields):
         body = {"messages": HELLO, "tools": [FIND, NOW], "max_tokens": 2000} | fields

@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings
 from proxy.drivers.llama.binding import measured
 from proxy.drivers.llama.fit.planner import plan_for
 from proxy.drivers.llama.fit.shape import GIB, Gpu, Machine
@@ -204,7 +204,7 @@ def table(folder):
     for name, design in DESIGNS.items():
         path = write_sparse(folder / "model.gguf", design)
         with measured(path, name) as shape:
-            plans = [plan_for(shape, machine(32, size), Settings()) for size in cards]
+            plans = [plan_for(shape, machine(32, size), ModelSettings()) for size in cards]
         cells = [_cell(shape, plan) for plan in plans]
         rows.append([name, f"{path.stat().st_size / GIB:.1f} GiB", *cells])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

@@ -16,7 +16,7 @@ from proxy.formats import builtin_formats
 from proxy.inspector import views
 from proxy.inspector.parsed import describe
 from proxy.inspector.traces import Traces
-from proxy.runtime.model import Service
+from proxy.runtime.model import LoadedModel
 
 _FILES = {
     "/": ("index.html", "text/html"),
@@ -37,9 +37,9 @@ class _Pasted(LenientModel):
     prompt_end: str = ""
 
 
-def inspector_routes(service: Service, traces: Traces) -> APIRouter:
+def inspector_routes(model: LoadedModel, traces: Traces) -> APIRouter:
     router = APIRouter(include_in_schema=False)
-    formats = builtin_formats() | {service.format.name: service.format}
+    formats = builtin_formats() | {model.format.name: model.format}
 
     async def static(http: HttpRequest) -> Response:
         name, kind = _FILES[http.scope["route"].path]
@@ -52,8 +52,8 @@ def inspector_routes(service: Service, traces: Traces) -> APIRouter:
 
     @router.get("/inspector/requests")
     async def requests() -> Response:
-        info = service.info
-        server = {"model": info.name, "device": info.device, "format": service.format.name}
+        info = model.info
+        server = {"model": info.name, "device": info.device, "format": model.format.name}
         listed = [views.summary(trace) for trace in reversed(traces.kept.values())]
         body = server | {
             "formats": list(formats),
@@ -68,7 +68,7 @@ def inspector_routes(service: Service, traces: Traces) -> APIRouter:
             raise HTTPException(404, "this request is no longer kept")
         trace, earlier = traces.kept[id], [t for t in traces.kept.values() if t.id < id]
         trace.refresh()
-        body = await asyncio.to_thread(views.detail, trace, earlier, service)
+        body = await asyncio.to_thread(views.detail, trace, earlier, model)
         return json_response(body, headers=_HEADERS)
 
     @router.post("/inspector/parse")

@@ -5,10 +5,10 @@ import asyncio
 from proxy.cases.case import Case, Parsed
 from proxy.core.errors import RequestError
 from proxy.core.request import Message, Request, ToolChoice
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings
 from proxy.drivers.scripted import Script, ScriptedDriver
 from proxy.formats import Format
-from proxy.runtime.model import Service
+from proxy.runtime.model import LoadedModel
 
 _SPARE_TOKENS = 2000
 """For what the constraint adds to a script."""
@@ -19,7 +19,7 @@ class CaseRunner:
 
     def __init__(self) -> None:
         self._driver = ScriptedDriver()
-        self._services: dict[Format, Service] = {}
+        self._models: dict[Format, LoadedModel] = {}
 
     def run(self, case: Case, tool_choice: ToolChoice = "auto") -> Parsed:
         """What the server would refuse is the result's `error`."""
@@ -29,9 +29,9 @@ class CaseRunner:
             return Parsed(case, "", "", [], [], str(error))
 
     async def _turn(self, case: Case, tool_choice: ToolChoice) -> Parsed:
-        if case.format not in self._services:
-            self._services[case.format] = Service(self._driver, Settings(), case.format)
-        service = self._services[case.format]
+        if case.format not in self._models:
+            self._models[case.format] = LoadedModel(self._driver, ModelSettings(), case.format)
+        model = self._models[case.format]
         self._driver.script = Script(case.output, case.second_choice, case.finish)
         request = Request(
             (Message("user", "Hello."),),
@@ -40,5 +40,5 @@ class CaseRunner:
             template_kwargs={"prompt_end": case.prompt_end},
             max_tokens=4 * len(case.output + (case.second_choice or "")) + _SPARE_TOKENS,
         )
-        turn = service.chat(service.prepare(request)).run()
+        turn = model.chat(model.prepare(request)).run()
         return Parsed.of(case, [event async for events in turn for event in events])

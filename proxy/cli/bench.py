@@ -10,7 +10,7 @@ import typer
 
 from proxy.cli.options import CacheDir, GpuLayers, Threads
 from proxy.core.errors import InputError
-from proxy.core.settings import CACHE_DIR, Settings
+from proxy.core.settings import CACHE_DIR, ModelSettings
 from proxy.support.files import printable
 
 bench = typer.Typer(no_args_is_help=True, help="Measure parsers, models or the engine's speed.")
@@ -133,7 +133,7 @@ def models(
         tasks = suites.crowded(needing, tools, suites.sampled(suite, None, seed))
     if not tasks:
         raise InputError("--tools needs tasks that have a call")
-    settings = Settings(
+    settings = ModelSettings(
         threads=threads,
         gpu_layers=gpu_layers,
         cache_dir=cache_dir,
@@ -180,7 +180,9 @@ def speed(
     other = Client(against, api_key) if against else None
     versus = f" The other server is {other.url}, with {other.model_name}." if other else ""
     local, figures = resolve(model, cache_dir), []
-    with Speed(local.path, Settings(threads=threads, gpu_layers=gpu_layers), other, repeats) as run:
+    with Speed(
+        local.path, ModelSettings(threads=threads, gpu_layers=gpu_layers), other, repeats
+    ) as run:
         for section in only or SECTIONS:
             typer.echo(f"Measuring: {section}", err=True)
             figures += getattr(run, section)()

@@ -19,7 +19,7 @@ from proxy.cli.options import (
     tensor_shares,
 )
 from proxy.core.errors import InputError
-from proxy.core.settings import CACHE_DIR, Placement, Settings
+from proxy.core.settings import CACHE_DIR, ModelSettings, Placement
 from proxy.support.files import printable
 from proxy.support.machine import available_memory
 
@@ -40,7 +40,7 @@ def fit(
     tensor_split: TensorSplit = "",
     cpu_moe: CpuMoe = False,
     cache_type: CacheType = "f16",
-    parallel: Parallel = Settings.parallel,
+    parallel: Parallel = ModelSettings.parallel,
     cache_dir: CacheDir = CACHE_DIR,
 ) -> None:
     """Show how a model would fit this machine, or another, without loading it."""
@@ -49,7 +49,7 @@ def fit(
     from proxy.drivers.llama.fit.shape import GIB, Gpu, Machine
     from proxy.models.resolve import resolve
 
-    settings = Settings(
+    settings = ModelSettings(
         ctx_size=ctx_size,
         gpu_layers=gpu_layers,
         placement=Placement(split_mode, tensor_shares(tensor_split), cpu_moe),

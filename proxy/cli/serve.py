@@ -20,7 +20,14 @@ from proxy.cli.options import (
 )
 from proxy.core.errors import InputError
 from proxy.core.request import Sampling
-from proxy.core.settings import CACHE_DIR, Access, Placement, Settings, Upstream
+from proxy.core.settings import (
+    CACHE_DIR,
+    Access,
+    ModelSettings,
+    Placement,
+    ServerSettings,
+    Upstream,
+)
 from proxy.support.machine import is_loopback
 
 _NET, _ENGINE, _CALLS, _CACHE = "Network", "Engine", "Tool calls", "Cache"
@@ -36,8 +43,10 @@ def pull(model: Model = None, cache_dir: CacheDir = CACHE_DIR) -> None:
 
 def serve(
     model: Model = None,
-    host: Annotated[str, flag("--host", "The address to listen on.", _NET)] = "127.0.0.1",
-    port: Annotated[int, flag("--port", "0 takes any free port.", _NET, min=0, max=65535)] = 8080,
+    host: Annotated[str, flag("--host", "The address to listen on.", _NET)] = ServerSettings.host,
+    port: Annotated[
+        int, flag("--port", "0 takes any free port.", _NET, min=0, max=65535)
+    ] = ServerSettings.port,
     api_key: Annotated[
         str | None, flag("--api-key", "The key that clients must send.", _NET)
     ] = None,
@@ -52,10 +61,10 @@ def serve(
     ] = None,
     max_queue: Annotated[
         int, flag("--max-queue", "Requests that may wait.", _NET, min=0)
-    ] = Settings.max_queue,
+    ] = ServerSettings.max_queue,
     traces: Annotated[
         int, flag("--traces", "Requests that the inspector keeps; 0 keeps none.", _NET, min=0)
-    ] = Settings.traces,
+    ] = ServerSettings.traces,
     ctx_size: CtxSize = None,
     threads: Threads = None,
     gpu_layers: GpuLayers = None,
@@ -63,7 +72,7 @@ def serve(
     tensor_split: TensorSplit = "",
     cpu_moe: CpuMoe = False,
     cache_type: CacheType = "f16",
-    parallel: Parallel = Settings.parallel,
+    parallel: Parallel = ModelSettings.parallel,
     no_draft: Annotated[bool, flag("--no-draft", "Never feed guessed tokens.", _ENGINE)] = False,
     format: Annotated[
         str | None,
@@ -91,7 +100,7 @@ def serve(
             _CALLS,
             min=0,
         ),
-    ] = Settings.loop_limit,
+    ] = ModelSettings.loop_limit,
     tool_budget: Annotated[
         int | None,
         flag(
@@ -118,10 +127,10 @@ def serve(
     cache_dir: CacheDir = CACHE_DIR,
     cache_ram: Annotated[
         int, flag("--cache-ram", "MiB for prompts that left the context.", _CACHE, min=0)
-    ] = Settings.cache_ram,
+    ] = ModelSettings.cache_ram,
     cache_disk: Annotated[
         int, flag("--cache-disk", "MiB for prompts on disk; 0 writes none.", _CACHE, min=0)
-    ] = Settings.cache_disk,
+    ] = ModelSettings.cache_disk,
     temperature: Annotated[
         float | None, flag("--temperature", "0 is greedy.", _DEFAULTS, min=0, max=100)
     ] = None,
@@ -179,10 +188,8 @@ def serve(
     )
     if not upstream and (upstream_kind or upstream_model):
         raise InputError("--upstream-kind and --upstream-model need --upstream URL")
-    settings = Settings(
-        access=access,
-        max_queue=max_queue,
-        traces=traces,
+    server_settings = ServerSettings(host, port, access, max_queue, traces)
+    settings = ModelSettings(
         placement=Placement(split_mode, tensor_shares(tensor_split), cpu_moe),
         cache_type=cache_type,
         upstream=remote,
@@ -206,7 +213,7 @@ def serve(
         thinking=thinking,
         reasoning_budget=reasoning_budget,
     )
-    run_server(model, host, port, settings, made_key=access.key != (api_key or None))
+    run_server(model, server_settings, settings, made_key=access.key != (api_key or None))
 
 
 def _key(given: str | None, host: str, *, no_auth: bool) -> str | None:

@@ -13,14 +13,14 @@ import uvicorn
 from proxy.api.http.app import create_app
 from proxy.api.http.shutdown import GracefulServer
 from proxy.core.errors import InputError, ProxyError
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings, ServerSettings
 from proxy.drivers import Driver, Interruptible
 from proxy.formats import load_format
 from proxy.models.hub import download, tokenizer_config
 from proxy.models.ollama_checks import ollama_checks
 from proxy.models.resolve import resolve
 from proxy.prompt.template import Template
-from proxy.runtime.model import Service
+from proxy.runtime.model import LoadedModel
 from proxy.support.files import read_text
 
 _log = logging.getLogger("proxy")
@@ -28,23 +28,29 @@ _GRACE_SECONDS = 20
 
 
 def run_server(
-    model: str | None, host: str, port: int, settings: Settings, *, made_key: bool
+    model: str | None, server_settings: ServerSettings, settings: ModelSettings, *, made_key: bool
 ) -> None:
     if settings.format:
         load_format(settings.format)
     if settings.chat_template:
         Template(read_text(settings.chat_template), origin=str(settings.chat_template))
+    host, port = server_settings.host, server_settings.port
     with _bound(host, port) as listener, contextlib.closing(_driver(model, settings)) as driver:
-        service = Service(driver, settings)
-        info, detection = service.info, service.detection
+        loaded = LoadedModel(driver, settings)
+        info, detection = loaded.info, loaded.detection
         _log.info("model    %s", info.name)
         _log.info("device   %s", info.device)
         _log.info("context  %d tokens", info.context_size)
         _log.info("format   %s (%s)", detection.format.name, detection.reason)
         if made_key:
-            _log.info("API key  %s (made now; see --api-key and --no-auth)", settings.access.key)
+            _log.info(
+                "API key  %s (made now; see --api-key and --no-auth)", server_settings.access.key
+            )
         config = uvicorn.Config(
-            create_app(service), log_level="warning", lifespan="off", timeout_keep_alive=75
+            create_app(loaded, server_settings),
+            log_level="warning",
+            lifespan="off",
+            timeout_keep_alive=75,
         )
         hang_up = driver.hang_up if isinstance(driver, Interruptible) else lambda: None
         server = GracefulServer(config, _GRACE_SECONDS, hang_up)
@@ -56,7 +62,7 @@ def run_server(
         server.run([listener])
 
 
-def _driver(model: str | None, settings: Settings) -> Driver:
+def _driver(model: str | None, settings: ModelSettings) -> Driver:
     if settings.upstream:
         from proxy.drivers.upstream.connecting import connect
 
@@ -78,8 +84,8 @@ def _from_hub(repository: str, kind: str) -> dict[str, Any]:
     return {}
 
 
-def _warn_of_engine_flags(settings: Settings) -> None:
-    defaults = Settings()
+def _warn_of_engine_flags(settings: ModelSettings) -> None:
+    defaults = ModelSettings()
     given = {
         "--threads": settings.threads,
         "--gpu-layers": settings.gpu_layers is not None,

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
@@ -48,9 +49,58 @@ class ArgumentsDelta:
     text: str
 
 
+class RepairKind(StrEnum):
+    """The kinds of repair that the code reports. docs/tool-calls.md says what each one means."""
+
+    MISSING_OPEN_TAG = "missing-open-tag"
+    MISSING_INNER_TAG = "missing-inner-tag"
+    MISSING_CLOSE_TAG = "missing-close-tag"
+    STRAY_TAG = "stray-tag"
+    DAMAGED_HEADER = "damaged-header"
+    FORMAT_DRIFT = "format-drift"
+    BARE_JSON_CALL = "bare-json-call"
+    FENCED_JSON_CALL = "fenced-json-call"
+    CALL_IN_REASONING = "call-in-reasoning"
+    PARALLEL_CALLS = "parallel-calls"
+    WRONG_CASE_NAME = "wrong-case-name"
+    DECORATED_NAME = "decorated-name"
+    MALFORMED_JSON = "malformed-json"
+    CUSTOM_QUOTING = "custom-quoting"
+    ARGUMENT_ENVELOPE = "argument-envelope"
+    ZERO_ARGUMENTS = "zero-arguments"
+    WRONG_TYPE = "wrong-type"
+    WRONG_CASE_VALUE = "wrong-case-value"
+    UNSET_OPTIONAL = "unset-optional"
+    REPEATED_KEY = "repeated-key"
+    NOT_A_LITERAL = "not-a-literal"
+    EMPTY_CALL_LIST = "empty-call-list"
+    TRUNCATED_CALL = "truncated-call"
+    ECHOED_CALL = "echoed-call"
+    EXTRA_CALL = "extra-call"
+    UNPARSEABLE_CALL = "unparseable-call"
+    INVALID_CALL = "invalid-call"
+    REGENERATED = "regenerated"
+    FORCED_STRUCTURE = "forced-structure"
+    OVERRULED = "overruled"
+    WITHHELD_CALL = "withheld-call"
+    INVALID_ANSWER = "invalid-answer"
+    RELAXED_SCHEMA = "relaxed-schema"
+    LOOP = "loop"
+    ROLE_TOKEN = "role-token"
+    SKIPPED_TOOL = "skipped-tool"
+    SKIPPED_EDIT = "skipped-edit"
+
+    def __repr__(self) -> str:
+        """A kind prints as the plain string that the public API promises."""
+        return repr(self.value)
+
+
 @dataclass(slots=True)
 class Repair:
-    """Something that was mended, dropped or overruled on the way to the client."""
+    """Something that was mended, dropped or overruled on the way to the client.
+
+    `kind` is a `RepairKind`, or a name that a grammar file gives to a spelling that it tolerates.
+    """
 
     kind: str
     detail: str

@@ -37,9 +37,22 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
+    """What holds for the server as a whole, whichever model it serves."""
+
+    host: str = "127.0.0.1"
+    port: int = 8080
     access: Access = field(default_factory=Access)
     max_queue: int = 256
+    """How many requests may wait, beyond those that a model runs at once."""
+    traces: int = 100
+    """How many requests the inspector keeps."""
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """Everything that can differ between two models. None leaves the choice to the server."""
+
     ctx_size: int | None = None
     threads: int | None = None
     gpu_layers: int | None = None
@@ -59,7 +72,6 @@ class Settings:
     loop_limit: int = 3072
     draft: bool = True
     tool_budget: int | None = None
-    traces: int = 100
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None
     thinking: bool | None = None

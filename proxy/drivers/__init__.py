@@ -15,6 +15,23 @@ Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
+class Capabilities:
+    """What a driver can do. The defaults describe a model that runs in this process."""
+
+    guides_tokens: bool = True
+    """It asks `Job.guide` about each token that it samples."""
+    takes_grammar: bool = False
+    """It holds a generation to `Job.grammar`, which is in GBNF."""
+    defers_grammar: bool = False
+    """It applies that grammar only to what follows the end of the reasoning."""
+    returns_tokens: bool = True
+    """Each `Piece` is one token with its true id. Otherwise only the text of a piece counts."""
+    gives_logprobs: bool = True
+    may_refuse: bool = False
+    """It can still refuse a job that has been prepared, as another server may."""
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     name: str
     device: str
@@ -23,10 +40,7 @@ class ModelInfo:
     template: str | None
     sampling: Sampling
     """What the model's file recommends."""
-    remote: bool = False
-    """The model runs in another server, which takes a `Job.grammar` and sends text, not tokens."""
-    defers_grammar: bool = False
-    """That server applies the grammar only to what follows the end of the reasoning."""
+    capabilities: Capabilities = Capabilities()
 
 
 class Guide(Protocol):

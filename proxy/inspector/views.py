@@ -6,12 +6,12 @@ from dataclasses import asdict
 from typing import Any
 
 from proxy.cases.case import Case
-from proxy.constraint.decoding.plan import FORCED
+from proxy.core.events import RepairKind
 from proxy.core.tools import read_tools
 from proxy.inspector.parsed import describe, shown_call
 from proxy.inspector.traces import Trace
 from proxy.parsing.scanner import PROMPT_END
-from proxy.runtime.model import Service
+from proxy.runtime.model import LoadedModel
 
 Json = dict[str, Any]
 
@@ -29,18 +29,18 @@ def summary(trace: Trace) -> Json:
     }
 
 
-def detail(trace: Trace, earlier: list[Trace], service: Service) -> Json:
+def detail(trace: Trace, earlier: list[Trace], model: LoadedModel) -> Json:
     finish: Any = "length" if trace.status not in ("stop", "tool_calls") else "stop"
     tools = read_tools(json.loads(trace.tools))
-    case = Case(trace.id, service.format, tools, trace.output, trace.prompt[-PROMPT_END:], finish)
+    case = Case(trace.id, model.format, tools, trace.output, trace.prompt[-PROMPT_END:], finish)
     parsed = describe(case, running=trace.status == "running")
     seen, taken_back = {repair["kind"] for repair in parsed["repairs"]}, iter(trace.taken_back)
     located = {detail for _, _, detail in trace.overruled}
     for repair in trace.repairs:
-        if repair.kind not in (*seen, FORCED) and repair.detail not in located:
+        if repair.kind not in (*seen, RepairKind.FORCED_STRUCTURE) and repair.detail not in located:
             again = (
                 {"before": next(taken_back, ""), "after": trace.output}
-                if repair.kind == "regenerated"
+                if repair.kind == RepairKind.REGENERATED
                 else {}
             )
             parsed["repairs"].append(asdict(repair) | again)
@@ -49,21 +49,21 @@ def detail(trace: Trace, earlier: list[Trace], service: Service) -> Json:
         | parsed
         | {
             "calls": [shown_call(call) for call in trace.calls],
-            "overruled": trace.overruled,
+            RepairKind.OVERRULED: trace.overruled,
             "prompt": trace.prompt,
             "first_seconds": trace.first_seconds,
             "seconds": trace.seconds,
-            "context_size": service.info.context_size,
-            "context": _context(trace, service),
+            "context_size": model.info.context_size,
+            "context": _context(trace, model),
             "divergence": _divergence(trace, earlier),
             "case": _as_line(case, trace),
         }
     )
 
 
-def _context(trace: Trace, service: Service) -> list[tuple[str, int]]:
+def _context(trace: Trace, model: LoadedModel) -> list[tuple[str, int]]:
     """Estimates, since each template spells tools its own way. The rest is history and markup."""
-    count = service.prompt_encoder.count
+    count = model.prompt_encoder.count
     parts = [("system prompt", count(trace.system) if trace.system else 0)]
     for tool in json.loads(trace.tools):
         if tool["name"] not in trace.unlisted:

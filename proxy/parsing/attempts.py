@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from proxy.core.events import Event, Repair, ToolCall
+from proxy.core.events import Event, Repair, RepairKind, ToolCall
 from proxy.parsing.calls import OpenCall
 
 
@@ -37,5 +37,5 @@ class Stage(Enum):
 
 def is_attempt(event: Event) -> bool:
     """Whether the event is the outcome of an `Attempt`."""
-    kinds = ("empty-call-list", "unparseable-call", "truncated-call")
+    kinds = (RepairKind.EMPTY_CALL_LIST, RepairKind.UNPARSEABLE_CALL, RepairKind.TRUNCATED_CALL)
     return isinstance(event, ToolCall) or (isinstance(event, Repair) and event.kind in kinds)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from proxy.core.events import Repair, ToolCall
+from proxy.core.events import Repair, RepairKind, ToolCall
 from proxy.formats.automaton import END_OF_CALL, Edge, Path, State
 from proxy.formats.rules import ARGUMENT_LISTS, VALUES, CallObject, Kind, Marker, Slot, is_tag
 from proxy.formats.writing import write_argument_head
@@ -79,9 +79,9 @@ class Block:
         self._object_state: State | None = None
         self._before_comma: State | None = None
         if not entry.own:
-            self._note("format-drift", f"the call was read as {entry.format.name}")
+            self._note(RepairKind.FORMAT_DRIFT, f"the call was read as {entry.format.name}")
         elif entry.lost:
-            self._note("missing-open-tag", f"supplied {entry.lost!r}")
+            self._note(RepairKind.MISSING_OPEN_TAG, f"supplied {entry.lost!r}")
 
     def read(self) -> Reading[None]:
         """Raises `Unreadable` where the text stops being this block. Finished calls stand."""
@@ -152,7 +152,9 @@ class Block:
         elif state.argument_next:
             keys = call.missing - self._setting.toolbox.by_name.keys()
             if edge := (yield from read_false_key_opener(source, self._format, state, keys)):
-                self._note("missing-inner-tag", f"another tag stood for {_spelled((edge,))!r}")
+                self._note(
+                    RepairKind.MISSING_INNER_TAG, f"another tag stood for {_spelled((edge,))!r}"
+                )
         return edge is not None and self._pass(_spelled((edge,)), edge)
 
     def _find_slot(self, start: int) -> Reading[bool]:
@@ -162,7 +164,7 @@ class Block:
         if self._object_state and self._between_values:
             source.skip(character if character in ",;" else "")
             if (yield from source.run(SPACE)) == "{":
-                self._note("parallel-calls", "a second call stood in the same wrapper")
+                self._note(RepairKind.PARALLEL_CALLS, "a second call stood in the same wrapper")
                 self._finish_call()
                 self._state = self._object_state
                 return True
@@ -177,7 +179,7 @@ class Block:
                 if self._fits(kind, character, word, following):
                     if isinstance(edge.leaf, Slot) and edge.leaf.before:
                         source.seek(start)
-                    self._note("missing-inner-tag", f"supplied {_spelled(path)!r}")
+                    self._note(RepairKind.MISSING_INNER_TAG, f"supplied {_spelled(path)!r}")
                     for step in path:
                         self._supply(step)
                     return True
@@ -230,7 +232,7 @@ class Block:
 
     def _drop(self, text: str) -> bool:
         self._source.skip(text)
-        self._note("stray-tag", f"dropped {text!r}")
+        self._note(RepairKind.STRAY_TAG, f"dropped {text!r}")
         return True
 
     def _end_early(self, start: int) -> Reading[bool]:
@@ -240,7 +242,7 @@ class Block:
         if at_end and self._previous == ";" and self._before_comma and self._before_comma.accepting:
             self._state = self._before_comma
             source.skip_rest()
-            self._note("stray-tag", "dropped ';'")
+            self._note(RepairKind.STRAY_TAG, "dropped ';'")
             return self._end(())
         if path is None or not self.named or (at_end and source.ended == "length"):
             raise Unreadable
@@ -255,7 +257,7 @@ class Block:
             raise Unreadable  # more of the call was to come
         else:
             source.seek(start)
-        self._note("missing-close-tag", f"supplied {_spelled(path)!r}")
+        self._note(RepairKind.MISSING_CLOSE_TAG, f"supplied {_spelled(path)!r}")
         return self._end(path)
 
     def _end(self, path: Path) -> bool:
@@ -266,7 +268,7 @@ class Block:
 
     def _take(self, marker: str, path: Path) -> bool:
         if len(path) > 1:
-            kind = "zero-arguments" if _skips_list(path) else "missing-inner-tag"
+            kind = RepairKind.ZERO_ARGUMENTS if _skips_list(path) else RepairKind.MISSING_INNER_TAG
             self._note(
                 kind, f"supplied {_spelled(path[:-1]) or 'an empty list'!r} before {marker!r}"
             )
@@ -398,7 +400,7 @@ class Block:
         self._previous = ""
         self._leave(edge)
         if path := (yield from read_equals_sign(self._source, edge.target)):
-            self._note("missing-inner-tag", f"'=' stood for {_spelled(path)!r}")
+            self._note(RepairKind.MISSING_INNER_TAG, f"'=' stood for {_spelled(path)!r}")
             for step in path:
                 self._supply(step)
 

@@ -4,25 +4,25 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from proxy.core.events import Repair
+from proxy.core.events import Repair, RepairKind
 from proxy.core.schema import ANY, Schema
 from proxy.parsing.members import MemberWriter
 from proxy.parsing.names import Toolbox
 from proxy.parsing.source import Reading, Sink, Source, Unreadable, complete
-from proxy.parsing.values import MAX_DEPTH, NOT_A_LITERAL, Dialect, ValueReader, as_untyped
+from proxy.parsing.values import MAX_DEPTH, Dialect, ValueReader, as_untyped
 
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input", "tool_input")
 """The names under which models put all of a call's arguments."""
 
-_DETAILS = {
-    "argument-envelope": "the arguments were not where they belong",
-    "custom-quoting": "a value was not quoted as this format quotes",
-    "malformed-json": "the JSON was mended without changing a value",
-    NOT_A_LITERAL: "text stood where a literal belongs, and was kept as a string",
-    "repeated-key": "a key came twice: copies count once, and nested elements make a list",
-    "unset-optional": "an optional parameter was empty or null, and was left out",
-    "wrong-case-value": "an enum's member got its declared spelling",
-    "wrong-type": "a value was converted to its declared type",
+_DETAILS: dict[str, str] = {
+    RepairKind.ARGUMENT_ENVELOPE: "the arguments were not where they belong",
+    RepairKind.CUSTOM_QUOTING: "a value was not quoted as this format quotes",
+    RepairKind.MALFORMED_JSON: "the JSON was mended without changing a value",
+    RepairKind.NOT_A_LITERAL: "text stood where a literal belongs, and was kept as a string",
+    RepairKind.REPEATED_KEY: "a key came twice: copies count once, and nested elements make a list",
+    RepairKind.UNSET_OPTIONAL: "an optional parameter was empty or null, and was left out",
+    RepairKind.WRONG_CASE_VALUE: "an enum's member got its declared spelling",
+    RepairKind.WRONG_TYPE: "a value was converted to its declared type",
 }
 
 
@@ -174,7 +174,7 @@ class OpenCall:
             self._open(key)
             self.write(text)
             return self.close_value()
-        self.note("argument-envelope")
+        self.note(RepairKind.ARGUMENT_ENVELOPE)
         del self.given[key]
         self.boundary = None
         reader = ValueReader(Source(text), Dialect(), self.note, whole=True)

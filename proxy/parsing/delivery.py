@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from proxy.core.events import ArgumentsDelta, CallStart, Event, Repair, ToolCall
+from proxy.core.events import ArgumentsDelta, CallStart, Event, Repair, RepairKind, ToolCall
 from proxy.parsing.attempts import Attempt
 from proxy.parsing.block import Block
 from proxy.parsing.calls import OpenCall
 from proxy.parsing.source import Source
 
 _LONGEST_GAP = 200
-_ECHO = Repair("echoed-call", "a call came again without its opener, and is sent once")
+_ECHO = Repair(RepairKind.ECHOED_CALL, "a call came again without its opener, and is sent once")
 
 
 class Delivery:

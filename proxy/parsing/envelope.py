@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 
+from proxy.core.events import RepairKind
 from proxy.formats.rules import CallObject, Kind
 from proxy.parsing.calls import ARGUMENT_KEYS, Boundary, OpenCall
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable, complete
@@ -31,12 +32,12 @@ def read_arguments(
         if depth < _MAX_WRAPPING and not call.given and _is_foreign(key, call):
             start = source.position
             if key in ARGUMENT_KEYS[:2] and (yield from source.run(SPACE)) == "{":
-                call.note("argument-envelope")
+                call.note(RepairKind.ARGUMENT_ENVELOPE)
                 call.boundary = None
                 return (yield from read_arguments(source, dialect, call, depth + 1))
             if key == "name" and (yield from source.run(SPACE)) == '"':
                 if (yield from reader.string()) == call.name:
-                    return call.note("argument-envelope")
+                    return call.note(RepairKind.ARGUMENT_ENVELOPE)
                 source.seek(start)
         yield from _read_member(reader, call, key)
         mark_boundary(source.position)
@@ -44,7 +45,7 @@ def read_arguments(
     if depth > _MAX_WRAPPING:
         raise Unreadable
     if first == "(" and (yield from holds_object(source)):
-        call.note("argument-envelope")
+        call.note(RepairKind.ARGUMENT_ENVELOPE)
         source.at += 1
         yield from source.run(_STARS)
         yield from read_arguments(source, dialect, call, depth + 1)
@@ -58,7 +59,7 @@ def read_arguments(
         yield from reader.members(member, call.schema.keys)
     elif first in ('"', "'"):
         inner = Source((yield from reader.string()).strip())
-        call.note("argument-envelope")
+        call.note(RepairKind.ARGUMENT_ENVELOPE)
         if inner.size:
             complete(read_arguments(inner, Dialect(), call, depth + 1))
         if inner.position < inner.size:
@@ -68,7 +69,7 @@ def read_arguments(
         yield from reader.skip()
         if source.slice(start, source.position) not in ("null", "None", "[]"):
             raise Unreadable
-        call.note("zero-arguments", "the arguments were empty")
+        call.note(RepairKind.ZERO_ARGUMENTS, "the arguments were empty")
     call.has_arguments = True
 
 
@@ -128,7 +129,7 @@ class ObjectReader:
         kinds = [member.value for member in self._shape.members]
         named_last = Kind.NAME in kinds[kinds.index(Kind.ARGUMENTS) :]
         if self._early and not named_last:
-            call.note("argument-envelope")
+            call.note(RepairKind.ARGUMENT_ENVELOPE)
         for key, position in self._early:
             self._source.seek(position)
             self._reader = ValueReader(self._source, self._dialect, self._note)
@@ -137,12 +138,14 @@ class ObjectReader:
             yield from self._adopt_strays(call)
         elif self._strays:
             ignored = ", ".join(key for key, _ in self._strays[:8])
-            call.note("argument-envelope", f"keys beside the arguments were left out: {ignored}")
+            call.note(
+                RepairKind.ARGUMENT_ENVELOPE, f"keys beside the arguments were left out: {ignored}"
+            )
         self._source.seek(end)
         if not call.has_arguments:
             if not call.may_end_early and not self._source.slice(end - 1, end) == "}":
                 raise Unreadable
-            call.note("zero-arguments", "the call had only a name")
+            call.note(RepairKind.ZERO_ARGUMENTS, "the call had only a name")
         for kind in sorted(self._notes):
             call.note(kind)
         call.has_arguments = True
@@ -160,7 +163,7 @@ class ObjectReader:
                 self._call = self._begin(key)
                 yield from read_arguments(source, self._dialect, self._call)
             elif key == "function" and first == "{":
-                self._note("argument-envelope")
+                self._note(RepairKind.ARGUMENT_ENVELOPE)
                 yield from self._reader.members(self._member)
             elif key == shape.key_of(Kind.NAME) or key in _NAME_KEYS:
                 self._call = self._begin((yield from self._reader.string()))
@@ -172,10 +175,10 @@ class ObjectReader:
                 yield from self._reader.skip()
         elif holds_arguments and not call.given and self._is_list(key, first, call):
             if key != shape.key_of(Kind.ARGUMENTS):
-                call.note("argument-envelope")
+                call.note(RepairKind.ARGUMENT_ENVELOPE)
             yield from read_arguments(source, self._dialect, call)
         elif key in call.missing and not self._strict and not (idle and call.has_arguments):
-            call.note("argument-envelope")
+            call.note(RepairKind.ARGUMENT_ENVELOPE)
             had_list = call.has_arguments
             yield from _read_member(self._reader, call, key)
             call.has_arguments = had_list or not idle
@@ -195,7 +198,7 @@ class ObjectReader:
 
     def _adopt_strays(self, call: OpenCall) -> Reading[None]:
         """With no argument list, the other keys are the arguments, or one of them holds those."""
-        call.note("argument-envelope")
+        call.note(RepairKind.ARGUMENT_ENVELOPE)
         for key, position in self._strays:
             self._source.seek(position)
             if len(self._strays) == 1 and (yield from self._source.peek()) == "{":

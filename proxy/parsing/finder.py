@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from proxy.core.events import Event, Repair, ToolCall
+from proxy.core.events import Event, Repair, RepairKind, ToolCall
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
 from proxy.parsing.attempts import Attempt, Stage
@@ -132,7 +132,9 @@ class CallFinder:
             found = yield from self._bare(direct=True, opened=opened, whole=first)
             if found.blocks and not found.blocks[0].marked:
                 if not found.blocks[0].entry.native:
-                    found.repairs.append(Repair("bare-json-call", "the whole answer was a call"))
+                    found.repairs.append(
+                        Repair(RepairKind.BARE_JSON_CALL, "the whole answer was a call")
+                    )
                 yield from self._more_blocks(found, bare=True)
                 if not (yield from self._turn_ends(found)):
                     found = Found()
@@ -168,10 +170,14 @@ class CallFinder:
             )
             headers = markers(self._format.frames, map(str.lstrip, self._format.text.openers))
             if is_message and (yield from source.match(headers)):
-                found.repairs.append(Repair("call-in-reasoning", "the reasoning lacked its closer"))
+                found.repairs.append(
+                    Repair(RepairKind.CALL_IN_REASONING, "the reasoning lacked its closer")
+                )
                 return (yield from self._deliver(found))
             if (yield from self._nothing_follows(found)) and source.ended == "stop":
-                found.repairs.append(Repair("call-in-reasoning", "the turn ended on this call"))
+                found.repairs.append(
+                    Repair(RepairKind.CALL_IN_REASONING, "the turn ended on this call")
+                )
                 return (yield from self._deliver(found))
         self._delivery.in_reasoning, self.closed_at = False, 0
         source.seek(end if found.blocks or not source.can_replay else start)
@@ -225,7 +231,9 @@ class CallFinder:
             if block := (yield from self._attempt(entry, opened=entry is candidates[-1])):
                 if fence:
                     yield from self._close_fence(fence)
-                return Found([block], [Repair("format-drift", f"another body stood in {opener!r}")])
+                return Found(
+                    [block], [Repair(RepairKind.FORMAT_DRIFT, f"another body stood in {opener!r}")]
+                )
             source.seek(start)
         return Found()
 
@@ -251,7 +259,9 @@ class CallFinder:
             source.seek(start)
             return False
         self._delivery.send(
-            Repair("format-drift", "the whole answer was a call in tags named for the tool")
+            Repair(
+                RepairKind.FORMAT_DRIFT, "the whole answer was a call in tags named for the tool"
+            )
         )
         for index, call in enumerate(calls):
             outcome = ToolCall(call.name, call.close())
@@ -279,7 +289,9 @@ class CallFinder:
         return _broken([b for b in failed if b.entry.native and b.call and b.call.in_arguments])
 
     def _fenced(self) -> Reading[Found]:
-        found = Found([], [Repair("fenced-json-call", "the whole answer was a fenced call")])
+        found = Found(
+            [], [Repair(RepairKind.FENCED_JSON_CALL, "the whole answer was a fenced call")]
+        )
         while fence := (yield from self._open_fence()):
             before = len(found.blocks)
             yield from self._more_blocks(found, bare=True)
@@ -337,7 +349,7 @@ class CallFinder:
                 return False
             source.skip(marker)
             if marker in self._format.stops:
-                found.repairs.append(Repair("stray-tag", f"dropped {marker!r}"))
+                found.repairs.append(Repair(RepairKind.STRAY_TAG, f"dropped {marker!r}"))
         return True
 
     def _attempt(
@@ -359,11 +371,11 @@ class CallFinder:
                 source.skip_rest()
                 if block.call or not block.count:
                     cut = source.slice(block.checkpoint, block.checkpoint + _SHOWN).strip()
-                    why = Repair("truncated-call", f"the limit cut {cut!r}")
+                    why = Repair(RepairKind.TRUNCATED_CALL, f"the limit cut {cut!r}")
                     block.finished.append(block.attempt(why))
             elif block.count and block.marked:
                 if block.call or block.has_unnamed_values:
-                    why = Repair("unparseable-call", "a later call was broken")
+                    why = Repair(RepairKind.UNPARSEABLE_CALL, "a later call was broken")
                     block.finished.append(block.attempt(why))
                 source.seek(block.checkpoint)
             else:
@@ -376,7 +388,7 @@ class CallFinder:
         if not block.count and not block.cut:
             if not (entry.native and block.marked) and not opened:
                 return None
-            why = Repair("empty-call-list", "an empty list is no call")
+            why = Repair(RepairKind.EMPTY_CALL_LIST, "an empty list is no call")
             block.finished.append(block.attempt(why))
         return block
 
@@ -415,14 +427,14 @@ class CallFinder:
             if not stray or stray in frames or opens:
                 return source.seek(end)
             source.skip(stray)
-            repair = Repair("stray-tag", f"dropped {stray!r}")
+            repair = Repair(RepairKind.STRAY_TAG, f"dropped {stray!r}")
             if repair not in found.repairs[-8:]:
                 found.repairs.append(repair)
 
 
 def _broken(failed: list[Block]) -> Found:
     """No call. If one of the readings that failed was sure of one, that is reported."""
-    why = Repair("unparseable-call", "a broken call was returned as text")
+    why = Repair(RepairKind.UNPARSEABLE_CALL, "a broken call was returned as text")
     sure = [block for block in failed if block.sure]
     return Found([], [block.attempt(why) for block in sure[:1]])
 

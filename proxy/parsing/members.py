@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from proxy.core.events import RepairKind
 from proxy.core.schema import Schema
 from proxy.parsing.source import Sink, Unreadable
 from proxy.parsing.strings import escape
@@ -78,13 +79,13 @@ class MemberWriter:
         """Raises `Unreadable` if the key came before with another value."""
         member = self._current
         if member.size <= _LONGEST_UNSET and self._is_unset(member):
-            return self._note("unset-optional")
+            return self._note(RepairKind.UNSET_OPTIONAL)
         if earlier := self._members.get(member.key):
             if self._may_be_list(member.key):
                 return earlier.repeats.append(member)
             if _canonical(earlier.text) != _canonical(member.text):
                 raise Unreadable(f"the key {member.key!r} has two values")
-            return self._note("repeated-key")
+            return self._note(RepairKind.REPEATED_KEY)
         self._members[member.key] = member
         if not member.passed_on and not self._waits:
             self._pass_on(member)
@@ -104,7 +105,7 @@ class MemberWriter:
         """Make one list of a member and its repeats. Where no list is declared, copies count once."""
         if not member.repeats:
             return
-        self._note("repeated-key")
+        self._note(RepairKind.REPEATED_KEY)
         schema, elements = self._schema.member(member.key), [member, *member.repeats]
         if schema.types or len({_canonical(each.text) for each in elements}) > 1:
             items = (e.retype(schema.later_item) if e.retype else e.text for e in elements)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from proxy.core.events import RepairKind
 from proxy.core.tools import Tool
 from proxy.parsing.source import markers
 
@@ -37,7 +38,7 @@ class Toolbox:
         if len(written) > 400:
             return None, ""
         if found := self._by_fold.get(_folded(written)):
-            return (found[0], "wrong-case-name") if len(found) == 1 else (None, "")
+            return (found[0], RepairKind.WRONG_CASE_NAME) if len(found) == 1 else (None, "")
         bare = {written, *(written[cut.end() :] for cut in _NAMESPACE.finditer(written))}
         if unprefixed := {_PREFIX.sub("", written)} - {written}:
             bare |= unprefixed | {name.rstrip("0123456789") for name in unprefixed}
@@ -48,7 +49,7 @@ class Toolbox:
                 [self.by_name[name]] if name in self.by_name else self._by_fold.get(_folded(name))
             )
             if found:
-                return (found[0], "decorated-name") if len(found) == 1 else (None, "")
+                return (found[0], RepairKind.DECORATED_NAME) if len(found) == 1 else (None, "")
         return self._before_dot(written)
 
     def _before_dot(self, written: str) -> tuple[Tool | None, str]:
@@ -57,7 +58,7 @@ class Toolbox:
         if tool is None or any(name.startswith(f"{tool.name}.") for name in self.by_name):
             return None, ""
         if self._as_namespaces or member in _METHODS or member in tool.schema.keys:
-            return tool, "decorated-name"
+            return tool, RepairKind.DECORATED_NAME
         return None, ""
 
     def before_key(self, written: str) -> str:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 
-from proxy.core.events import Event, FinishReason, Reasoning, Repair, Text, ToolCall
+from proxy.core.events import Event, FinishReason, Reasoning, Repair, RepairKind, Text, ToolCall
 from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
@@ -201,7 +201,9 @@ class Scanner:
             return None
         if header := (yield from headers.read(source, self._toolbox, whole=whole)):
             written = source.slice(start, source.position)
-            self._events.append(Repair("damaged-header", f"{written!r} was read as a header"))
+            self._events.append(
+                Repair(RepairKind.DAMAGED_HEADER, f"{written!r} was read as a header")
+            )
         return header
 
     def _begin_message(self, header: Header) -> Reading[None]:
@@ -227,7 +229,7 @@ class Scanner:
             source.seek(start)
             return ()
         source.seek(start + len(opener.rstrip()))
-        self._events.append(Repair("damaged-header", f"{opener!r} opened the reasoning"))
+        self._events.append(Repair(RepairKind.DAMAGED_HEADER, f"{opener!r} opened the reasoning"))
         return closers
 
     def _mark_answer_start(self) -> None:
@@ -295,7 +297,7 @@ class Scanner:
     def _drop_stray(self, marker: str, start: int) -> Reading[bool]:
         self.source.seek(start)
         if is_stray := (yield from self._strays.is_stray(marker)):
-            self._events.append(Repair("stray-tag", f"dropped {marker!r}"))
+            self._events.append(Repair(RepairKind.STRAY_TAG, f"dropped {marker!r}"))
         return is_stray
 
     def _read_reasoning(self, also_closers: tuple[str, ...] = ()) -> Reading[None]:
@@ -353,5 +355,7 @@ class Scanner:
         )
         source.seek(start)
         if found:
-            self._events.append(Repair("missing-close-tag", "the reasoning lacked its closer"))
+            self._events.append(
+                Repair(RepairKind.MISSING_CLOSE_TAG, "the reasoning lacked its closer")
+            )
         return found

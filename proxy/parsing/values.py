@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from proxy.core.events import RepairKind
 from proxy.core.schema import ANY, Schema, type_of
 from proxy.parsing.members import MemberWriter
 from proxy.parsing.scalars import CONSTANTS, NUMBER, as_json_scalar, loose_number
@@ -26,8 +27,7 @@ from proxy.parsing.strings import escape, read_delimited, read_escaped, read_raw
 
 MAX_DEPTH = 64
 Note = Callable[[str], None]
-NOT_A_LITERAL = "not-a-literal"
-"""The repair for unquoted text, such as an expression, where the schema allows no string."""
+
 
 _WORD = re.compile(r"[\w.+-]*")
 _BARE_KEY = re.compile(r"""[^\n:=,{}()\[\]"'<`]*""")
@@ -299,7 +299,7 @@ class ValueReader:
             return "[]"
         text = CONSTANTS.get(word) or loose_number(word)
         if not text and (text := as_json_scalar(word, schema)):
-            self._note("wrong-type")
+            self._note(RepairKind.WRONG_TYPE)
         if self._dialect.quote and (not text or (yield from source.run(SPACE)) not in ",}]"):
             if not text or not (yield from source.match(self._dialect.closers)):
                 source.seek(start)
@@ -307,7 +307,7 @@ class ValueReader:
         only_text = "string" in schema.types and not {"number", "integer"} & schema.types
         if only_text and (word.isdecimal() or (text and text != "null")):
             if not (word in CONSTANTS and "boolean" in schema.types):
-                self._note("wrong-type")
+                self._note(RepairKind.WRONG_TYPE)
                 return f'"{word}"'
         if not text:
             raise Unreadable
@@ -348,7 +348,7 @@ class ValueReader:
     def _unquoted(self, text: str, schema: Schema) -> str:
         value = self._retyped(text, schema)
         if value.startswith('"') and not schema.allows("string") and text not in CONSTANTS:
-            self._note(NOT_A_LITERAL)
+            self._note(RepairKind.NOT_A_LITERAL)
         return value
 
     def _foreign(self) -> None:
@@ -357,7 +357,7 @@ class ValueReader:
             self._mended()
 
     def _mended(self) -> None:
-        self._note("custom-quoting" if self._dialect.quote else "malformed-json")
+        self._note(RepairKind.CUSTOM_QUOTING if self._dialect.quote else RepairKind.MALFORMED_JSON)
 
 
 def _literal(text: str, schema: Schema, note: Note, depth: int) -> str | None:
@@ -369,7 +369,7 @@ def _literal(text: str, schema: Schema, note: Note, depth: int) -> str | None:
     parts: list[str] = []
     if respelled := as_json_scalar(stripped, schema):
         stripped = respelled
-        notes.append("wrong-type")
+        notes.append(RepairKind.WRONG_TYPE)
     if stripped[0] in _BRACKETS:
         source = Source(stripped)
         python = '"' not in stripped.partition("'")[0]
@@ -398,7 +398,7 @@ def _literal(text: str, schema: Schema, note: Note, depth: int) -> str | None:
 def as_declared(text: str, schema: Schema, note: Note, depth: int = 0) -> str:
     """JSON for a string. It stays a string unless the schema forbids that and allows one reading."""
     if not schema.allows("string") and (typed := _literal(text, schema, note, depth)):
-        note("wrong-type")
+        note(RepairKind.WRONG_TYPE)
         return typed
     return _as_string(text, schema, note)
 
@@ -408,7 +408,7 @@ def _as_string(text: str, schema: Schema, note: Note) -> str:
     if (listed := schema.enum_strings) and text not in listed:
         alike = [member for member in listed if member.casefold() == text.casefold()]
         if len(alike) == 1:
-            note("wrong-case-value")
+            note(RepairKind.WRONG_CASE_VALUE)
             text = alike[0]
     return f'"{escape(text)}"'
 
@@ -437,5 +437,5 @@ def as_json(text: str, schema: Schema, note: Note) -> str:
     if typed is None and "string" not in schema.types:
         typed = _literal(text, ANY, note, 0)
     if typed is None and text.strip() and not schema.allows("string"):
-        note(NOT_A_LITERAL)
+        note(RepairKind.NOT_A_LITERAL)
     return typed or _as_string(text, schema, note)

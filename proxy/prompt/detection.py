@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
+from proxy.core.events import RepairKind
 from proxy.formats import Format, builtin_formats, load_format
 from proxy.formats.rules import is_tag
 from proxy.prompt.learning import Examiner, Learned, Learner, UnlearnableError
@@ -79,7 +80,7 @@ def _readers(
     scores = {}
     for format in formats:
         reading = examiner.read_usual(format)
-        if reading and reading.right_calls and "format-drift" not in reading.repairs:
+        if reading and reading.right_calls and RepairKind.FORMAT_DRIFT not in reading.repairs:
             unseen = sum(tag not in source for tag in format.automaton.closers)
             thinks = any(closer in source for closer in format.reasoning.closers)
             repairs, leftover = len(reading.repairs), len(reading.text)

@@ -3,14 +3,16 @@
 import logging
 from collections.abc import AsyncGenerator
 from dataclasses import replace
+from typing import Any
 
+from proxy.constraint.decoding.backend import GrammarBackend
+from proxy.constraint.decoding.gbnf_backend import GbnfBackend
 from proxy.constraint.decoding.guide import LlguidanceBackend
-from proxy.constraint.decoding.plan import ConstraintSpec
-from proxy.constraint.grammar.gbnf import GbnfBackend
+from proxy.constraint.grammar.spec import ConstraintSpec
 from proxy.core.errors import ContextOverflowError, RequestError
 from proxy.core.request import Request
-from proxy.core.settings import Settings
-from proxy.core.vocabulary import Markup, Prompt
+from proxy.core.settings import ModelSettings
+from proxy.core.vocabulary import Markup, Prompt, Vocabulary
 from proxy.drivers import Driver
 from proxy.formats import Format, load_format
 from proxy.formats.rules import is_tag
@@ -19,7 +21,7 @@ from proxy.prompt.overflow import Overflow
 from proxy.prompt.template import FALLBACK, Template
 from proxy.support.files import read_text
 from proxy.turn.chat import Chat
-from proxy.turn.context import Prepared, Shared, pieces_of
+from proxy.turn.context import Prepared, pieces_of
 from proxy.turn.events import TurnEvent
 from proxy.turn.prompt_encoder import EncodedPrompt, PromptEncoder
 from proxy.turn.raw import complete
@@ -27,9 +29,20 @@ from proxy.turn.raw import complete
 _log = logging.getLogger(__name__)
 
 
-class Service:
-    def __init__(self, driver: Driver, settings: Settings, format: Format | None = None) -> None:
+class LoadedModel:
+    """Owns what all turns on one model share: its driver, vocabulary, format and prompt encoder.
+
+    The vocabulary is the driver's, with the tags of the template and the format made control tokens.
+    No field changes after construction. `prepare` can take long, so worker threads call it, several
+    at once; the caches in the encoder and the grammar backend have their own locks. The turns that
+    `chat` and `complete` return run on the event loop. Whoever made the driver closes it.
+    """
+
+    def __init__(
+        self, driver: Driver, settings: ModelSettings, format: Format | None = None
+    ) -> None:
         """A `format` takes the place of the settings' own, and of detection."""
+        self.driver = driver
         self.info = info = driver.info
         self.settings = settings
         source, origin = info.template or FALLBACK, f"the chat template of {info.name}"
@@ -47,16 +60,16 @@ class Service:
             self.detection = detect(template, plain.controls | plain.added)
         self.format = format = self.detection.format
         markup = "\n".join([source, *format.tags])
-        vocabulary = plain.knowing(markup).promote(
+        self.vocabulary = vocabulary = plain.knowing(markup).promote(
             lambda t: is_tag(t) and t in markup, format.stops
         )
         self.prompt_encoder = PromptEncoder(template, format, vocabulary, settings)
         self._overflow = Overflow(vocabulary, format, info.context_size)
-        grammar_backend = (
-            GbnfBackend(format) if info.remote else LlguidanceBackend(vocabulary, format)
-        )
-        self._shared = Shared(
-            driver, vocabulary, format, settings, grammar_backend, self.prompt_encoder
+        self.checkpoint_tokens = _checkpoint_tokens(vocabulary, format)
+        self.grammar_backend: GrammarBackend[Any] = (
+            GbnfBackend(format)
+            if info.capabilities.takes_grammar
+            else LlguidanceBackend(vocabulary, format)
         )
 
     def prepare(self, request: Request) -> Prepared:
@@ -79,7 +92,7 @@ class Service:
         asked = required or request.allowed_tools or any(tool.must_be_valid for tool in tools)
         constraint = None
         if answer or (tools and (self.settings.constrain or asked)):
-            constraint = self._shared.grammar_backend.compile(
+            constraint = self.grammar_backend.compile(
                 ConstraintSpec(tools, answer, request.one_call)
             )
             if required:
@@ -88,7 +101,7 @@ class Service:
 
     def prepare_raw(self, prompt: str | list[int], request: Request) -> Prepared:
         """Raw text, in which control tokens count: its writer is the template."""
-        vocabulary = self._shared.vocabulary
+        vocabulary = self.vocabulary
         if isinstance(prompt, str):
             text = Prompt((Markup(prompt),))
             self._overflow.check(text)
@@ -101,10 +114,10 @@ class Service:
         return self._prepared(request, EncodedPrompt("", "", tokens or [vocabulary.bos or 0]), 0)
 
     def chat(self, prepared: Prepared, choice: int = 0) -> Chat:
-        return Chat(self._shared, _for_choice(prepared, choice))
+        return Chat(self, _for_choice(prepared, choice))
 
     def complete(self, prepared: Prepared, choice: int = 0) -> AsyncGenerator[list[TurnEvent]]:
-        return complete(self._shared, _for_choice(prepared, choice))
+        return complete(self, _for_choice(prepared, choice))
 
     def _prepared(self, request: Request, prompt: EncodedPrompt, prefilled: int) -> Prepared:
         settings, limit, size = (
@@ -115,7 +128,7 @@ class Service:
         if size >= limit:
             raise ContextOverflowError(size, limit - (size == limit))
         self._check_tokens(list(request.sampling.logit_bias or ()), "logit_bias")
-        if self.info.remote and request.logprobs is not None:
+        if request.logprobs is not None and not self.info.capabilities.gives_logprobs:
             raise RequestError(
                 "logprobs is not supported in front of an upstream server", "logprobs"
             )
@@ -135,6 +148,19 @@ class Service:
         for token in tokens:
             if not 0 <= token < size:
                 raise RequestError(f"{param}: {token} is not among this model's tokens", param)
+
+
+def _checkpoint_tokens(vocabulary: Vocabulary, format: Format) -> frozenset[int]:
+    """The tokens before which a note or a tool's definition may be inserted.
+
+    The engine saves a checkpoint there, so that a model whose state cannot be truncated can go back.
+    """
+    closers = [closer.strip() for closer in format.reasoning.closers]
+    return vocabulary.stops | {
+        token
+        for text, token in vocabulary.controls.items()
+        if any(c.startswith(text) for c in closers)
+    }
 
 
 def _for_choice(prepared: Prepared, choice: int) -> Prepared:

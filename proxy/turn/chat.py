@@ -5,12 +5,12 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
-from proxy.core.events import Event, FinishReason, Repair, Text
+from proxy.core.events import Event, FinishReason, Repair, RepairKind, Text
 from proxy.core.vocabulary import Generated
 from proxy.drivers import Ended, Job, Output, Piece, Started
 from proxy.parsing.answer import AnswerReader
 from proxy.parsing.scanner import Scanner
-from proxy.turn.context import Prepared, Shared, logged
+from proxy.turn.context import Prepared, TurnModel, logged, scored
 from proxy.turn.deferral import Deferral
 from proxy.turn.emitter import EventEmitter
 from proxy.turn.events import Finished, TurnEvent, Usage
@@ -28,15 +28,17 @@ class Chat:
     this class is the only one that carries them out.
     """
 
-    def __init__(self, shared: Shared, prepared: Prepared) -> None:
+    def __init__(self, model: TurnModel, prepared: Prepared) -> None:
         self.request = request = prepared.request
         self.prompt = prepared.prompt
-        self.transcript = Transcript(shared, prepared.prefill)
+        self.transcript = Transcript(model, prepared.prefill)
         self.taken_back: list[str] = []
         self.usage = Usage(prepared.size)
-        self._shared = shared
+        self._model = model
         self._prepared = prepared
-        self._steering = Steering(request, shared.format, guided=not shared.driver.info.remote)
+        self._steering = Steering(
+            request, model.format, guided=model.driver.info.capabilities.guides_tokens
+        )
         self._emitter = EventEmitter(request, self._prefilled())
         self._reviewer = Reviewer(
             self._steering,
@@ -44,7 +46,7 @@ class Chat:
             self._new_reader(),
             self.transcript,
             self._emitter,
-            shared.settings.loop_limit,
+            model.settings.loop_limit,
         )
         self._unseen = set(self.prompt.unseen)
         self._reached: tuple[str, ...] = ()
@@ -52,8 +54,8 @@ class Chat:
         """With the definitions of the tools `_reached`, these end the prompt's last message."""
         self._jobs = self._earlier_passes = 0
         self._deferral: Deferral | None = None
-        if shared.driver.info.defers_grammar and shared.format.reasoning.openers:
-            self._deferral = Deferral(shared, self.transcript, self.prompt.ending)
+        if model.driver.info.capabilities.defers_grammar and model.format.reasoning.openers:
+            self._deferral = Deferral(model, self.transcript, self.prompt.ending)
 
     async def run(self) -> AsyncGenerator[list[TurnEvent]]:
         emitter = self._emitter
@@ -77,7 +79,7 @@ class Chat:
         if job.grammar and deferral and not deferral.has_ended:
             if not deferral.is_open(self._new_scanner()):
                 return self._reasoning_first(job, deferral)
-        return self._shared.driver.generate(job)
+        return self._model.driver.generate(job)
 
     async def _reasoning_first(self, job: Job, deferral: Deferral) -> AsyncGenerator[list[Output]]:
         """If the model does not reason, this gives nothing, and the next job's grammar will hold."""
@@ -96,14 +98,14 @@ class Chat:
     def _room(self) -> int:
         read = len(self.prompt.tokens) + self.transcript.aside_tokens
         most = self._prepared.max_tokens + len(self._prepared.prefill)
-        return min(most, self._shared.driver.info.context_size - read) - len(self.transcript.pieces)
+        return min(most, self._model.driver.info.context_size - read) - len(self.transcript.pieces)
 
     def _report_request(self) -> None:
         constraint = self._prepared.constraint
         for note in self.request.notes:
             self._emitter.report(note)
         for gap in (*constraint.defects, *constraint.relaxed) if constraint else ():
-            self._emitter.report(Repair("relaxed-schema", str(gap)))
+            self._emitter.report(Repair(RepairKind.RELAXED_SCHEMA, str(gap)))
 
     def _prefilled(self) -> list[Event]:
         if not self._prepared.prefill:
@@ -113,7 +115,7 @@ class Chat:
 
     def _new_scanner(self, *, stream_arguments: bool = False) -> Scanner:
         return Scanner(
-            self._shared.format,
+            self._model.format,
             self.request.tools,
             self.prompt.ending,
             stream_arguments=stream_arguments,
@@ -121,15 +123,15 @@ class Chat:
         )
 
     def _new_reader(self, *, may_call: bool = True) -> TurnReader:
-        shared, constraint, answer = self._shared, self._prepared.constraint, None
+        model, constraint, answer = self._model, self._prepared.constraint, None
         may_call &= self.request.tool_choice != "none"
-        scanner = self._new_scanner(stream_arguments=shared.settings.stream_arguments and may_call)
+        scanner = self._new_scanner(stream_arguments=model.settings.stream_arguments and may_call)
         if constraint and (wanted := constraint.spec.answer):
             answer = AnswerReader(scanner, wanted.parsed, streams=constraint.streams_answer)
-        return TurnReader(scanner, answer, shared.prompt_encoder.role_tokens, shared.format)
+        return TurnReader(scanner, answer, model.prompt_encoder.role_tokens, model.format)
 
     async def _job(self) -> Job:
-        shared, plan, transcript = self._shared, self._reviewer.plan, self.transcript
+        model, plan, transcript = self._model, self._reviewer.plan, self.transcript
         read, for_generation = await transcript.as_read(), None
         if not plan.is_free:
             written = await transcript.written() if transcript.asides else read
@@ -137,7 +139,7 @@ class Chat:
                 written = self._deferral.once_closed(written)
                 plan = replace(plan, reasoning_budget=0)
             for_generation = await asyncio.to_thread(
-                shared.grammar_backend.for_generation, plan, self._new_scanner, written
+                model.grammar_backend.for_generation, plan, self._new_scanner, written
             )
         sampling = self.request.sampling
         if sampling.seed is not None:  # the same numbers again would repeat what was taken back
@@ -149,15 +151,15 @@ class Chat:
             tokens,
             sampling,
             # An upstream's piece may hold several tokens, and SGLang refuses too high a limit.
-            min(self._room, shared.driver.info.context_size - len(tokens)),
+            min(self._room, model.driver.info.context_size - len(tokens)),
             self.request.logprobs,
             guide=None if isinstance(for_generation, str) else for_generation,
             grammar=for_generation if isinstance(for_generation, str) else None,
-            stops=shared.vocabulary.stops,
-            markers=shared.format.tags | shared.prompt_encoder.role_tokens,
-            checkpoint_tokens=shared.checkpoint_tokens if self._may_inject else frozenset(),
+            stops=model.vocabulary.stops,
+            markers=model.format.tags | model.prompt_encoder.role_tokens,
+            checkpoint_tokens=model.checkpoint_tokens if self._may_inject else frozenset(),
             generated=[piece.token for piece in transcript.pieces[len(self._prepared.prefill) :]],
-            message_ends=shared.prompt_encoder.message_ends,
+            message_ends=model.prompt_encoder.message_ends,
         )
 
     @property
@@ -190,7 +192,7 @@ class Chat:
         usage.completion_tokens += 1
         usage.reasoning_tokens += scanner.thinking
         if piece.logprob is not None:
-            emitter.waiting_scores += self._shared.scored(piece)
+            emitter.waiting_scores += scored(piece, self._model.vocabulary)
         if piece.overruled:
             emitter.report(piece.overruled)
         if steps := reviewer.after(piece):
@@ -228,17 +230,17 @@ class Chat:
         transcript, emitter = self.transcript, self._emitter
         self.taken_back.append(transcript.text[back.position :])
         dropped = await transcript.cut(back.position, back.inserted)
-        scores = sum(len(self._shared.scored(piece)) for piece in dropped)
+        scores = sum(len(scored(piece, self._model.vocabulary)) for piece in dropped)
         del emitter.waiting_scores[max(0, len(emitter.waiting_scores) - scores) :]
         self.usage.completion_tokens = max(0, len(transcript.pieces) - len(self._prepared.prefill))
-        emitter.report(Repair("regenerated", back.why))
+        emitter.report(Repair(RepairKind.REGENERATED, back.why))
         if back.report:
             emitter.report(back.report)
         return self._reviewer.rewound(back, self._new_reader(may_call=not back.plan.no_calls))
 
     async def _inject(self, note: Inject) -> None:
         """What would leave the model no room to go on is left out."""
-        prompt_encoder, transcript, text = self._shared.prompt_encoder, self.transcript, note.text
+        prompt_encoder, transcript, text = self._model.prompt_encoder, self.transcript, note.text
         before = (self.prompt, self._reached, self._notes, transcript.asides)
         if note.kind == "definition":
             self._unseen.remove(note.text)
@@ -286,7 +288,7 @@ class Chat:
         if reason == "stop" or ends_in_text:
             read = await self.transcript.as_read()
             if read.tokens and "\ufffd" not in read.text:
-                self._shared.prompt_encoder.token_cache.remember(
+                self._model.prompt_encoder.token_cache.remember(
                     self.request,
                     self.prompt.template_text,
                     Generated(read.text, tuple(read.tokens)),

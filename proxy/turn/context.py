@@ -2,12 +2,12 @@
 
 import logging
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
-from proxy.constraint.decoding.plan import CompiledConstraint, GrammarBackend
+from proxy.constraint.decoding.backend import GrammarBackend
+from proxy.constraint.grammar.spec import CompiledConstraint
 from proxy.core.request import Request
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Driver, Piece
 from proxy.formats import Format
@@ -17,32 +17,16 @@ from proxy.turn.prompt_encoder import EncodedPrompt, PromptEncoder
 _log = logging.getLogger("proxy.turn")
 
 
-@dataclass(frozen=True)
-class Shared:
-    """The same for every turn of one model."""
+class TurnModel(Protocol):
+    """What a turn needs of its model. `runtime.model.LoadedModel` is the object that holds it."""
 
     driver: Driver
     vocabulary: Vocabulary
     format: Format
-    settings: Settings
+    settings: ModelSettings
     grammar_backend: GrammarBackend[Any]
     prompt_encoder: PromptEncoder
-
-    @cached_property
-    def checkpoint_tokens(self) -> frozenset[int]:
-        """The tokens before which a note or a tool's definition may be brought in."""
-        closers = [closer.strip() for closer in self.format.reasoning.closers]
-        controls = self.vocabulary.controls.items()
-        return self.vocabulary.stops | {
-            token for text, token in controls if any(c.startswith(text) for c in closers)
-        }
-
-    def scored(self, piece: Piece) -> list[Scored]:
-        if piece.logprob is None or piece.token in self.vocabulary.stops:
-            return []
-        pieces = self.vocabulary.pieces
-        alternatives = tuple((pieces[token], logprob) for token, logprob in piece.alternatives)
-        return [Scored(pieces[piece.token], piece.logprob, alternatives)]
+    checkpoint_tokens: frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -58,6 +42,15 @@ class Prepared:
     @property
     def size(self) -> int:
         return len(self.prompt.tokens) + len(self.prefill)
+
+
+def scored(piece: Piece, vocabulary: Vocabulary) -> list[Scored]:
+    """The event for a piece's logprob. There is none for a stop token, or if none was asked for."""
+    if piece.logprob is None or piece.token in vocabulary.stops:
+        return []
+    pieces = vocabulary.pieces
+    alternatives = tuple((pieces[token], logprob) for token, logprob in piece.alternatives)
+    return [Scored(pieces[piece.token], piece.logprob, alternatives)]
 
 
 def pieces_of(text: str, tokens: list[int]) -> list[Piece]:

@@ -12,7 +12,7 @@ from contextlib import aclosing
 from proxy.constraint.decoding.plan import Plan, TurnPrefix
 from proxy.drivers import Job, Output, Piece
 from proxy.parsing.scanner import Scanner
-from proxy.turn.context import Shared
+from proxy.turn.context import TurnModel
 from proxy.turn.transcript import Transcript
 
 _MAX_SPACE = 8
@@ -22,10 +22,10 @@ _MAX_SPACE = 8
 class Deferral:
     """Knows whether one turn's reasoning has ended as the upstream sees it, and can end it."""
 
-    def __init__(self, shared: Shared, transcript: Transcript, prompt_end: str) -> None:
-        self._shared = shared
+    def __init__(self, model: TurnModel, transcript: Transcript, prompt_end: str) -> None:
+        self._model = model
         self._transcript = transcript
-        format = shared.format
+        format = model.format
         self._openers = [text.strip() for text in format.reasoning.openers]
         self._closers = [text.strip() for text in format.reasoning.closers]
         closer = "|".join(map(re.escape, self._closers))
@@ -39,7 +39,7 @@ class Deferral:
 
     def once_closed(self, written: TurnPrefix) -> TurnPrefix:
         """The turn as it will stand when the upstream begins to apply the grammar."""
-        return TurnPrefix(written.tokens, written.text + self._shared.format.reasoning.closers[0])
+        return TurnPrefix(written.tokens, written.text + self._model.format.reasoning.closers[0])
 
     @property
     def has_ended(self) -> bool:
@@ -53,9 +53,9 @@ class Deferral:
 
     async def end(self) -> None:
         """Begin the turn with an empty reasoning block."""
-        reasoning, asides = self._shared.format.reasoning, self._transcript.asides
+        reasoning, asides = self._model.format.reasoning, self._transcript.asides
         text = f"{reasoning.openers[0]}\n\n{reasoning.closers[0]}"
-        tokens = await asyncio.to_thread(self._shared.prompt_encoder.continuation, text)
+        tokens = await asyncio.to_thread(self._model.prompt_encoder.continuation, text)
         after = asides.get(0, TurnPrefix([], ""))
         self._transcript.asides = asides | {0: TurnPrefix(tokens + after.tokens, text + after.text)}
 
@@ -63,7 +63,7 @@ class Deferral:
         """The job's outputs if they begin with reasoning. Others had no grammar, and are dropped."""
         marks, text = (*self._openers, *self._closers), ""
         held: list[Output] = []
-        async with aclosing(self._shared.driver.generate(job)) as stream:
+        async with aclosing(self._model.driver.generate(job)) as stream:
             async for outputs in stream:
                 held += outputs
                 text += "".join(each.text for each in outputs if isinstance(each, Piece))

@@ -4,7 +4,16 @@ import logging
 import os
 from collections import Counter
 
-from proxy.core.events import ArgumentsDelta, CallStart, Event, Reasoning, Repair, Text, ToolCall
+from proxy.core.events import (
+    ArgumentsDelta,
+    CallStart,
+    Event,
+    Reasoning,
+    Repair,
+    RepairKind,
+    Text,
+    ToolCall,
+)
 from proxy.core.request import Request
 from proxy.parsing.attempts import is_attempt
 from proxy.turn.events import Scored, TurnEvent
@@ -54,7 +63,7 @@ class EventEmitter:
 
     @property
     def was_cut(self) -> bool:
-        return "truncated-call" in self._repairs
+        return RepairKind.TRUNCATED_CALL in self._repairs
 
     def begin_again(self) -> None:
         """The parser starts over, so its events are counted from the start too."""
@@ -110,7 +119,7 @@ class EventEmitter:
         self._forget_open_call()
         if self._one_call and self.calls:
             why = f"only one call is allowed, so {call.name!r} was dropped"
-            return self.report(Repair("extra-call", why))
+            return self.report(Repair(RepairKind.EXTRA_CALL, why))
         self._send(Text(self.stops.flush()))
         self._send(call)
         self.calls += 1

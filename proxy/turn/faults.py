@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from proxy.constraint.grammar.custom_checks import violations
-from proxy.core.events import Repair
+from proxy.core.events import Repair, RepairKind
 from proxy.core.schema import Violation
 from proxy.core.tools import Tool
 from proxy.formats import Format
@@ -43,13 +43,13 @@ def find_fault(
     """`tools` are those that may be called. An empty list has no fault."""
     call = attempt.outcome
     if isinstance(call, Repair):
-        if call.kind == "unparseable-call":
+        if call.kind == RepairKind.UNPARSEABLE_CALL:
             names_a_tool = attempt.call is not None and attempt.call.tool is not None
             block = source.slice(attempt.block_start, source.size)
             if not names_a_tool and _is_marked_text(block, tools, format):
                 return Fault(FaultKind.MARKED_TEXT, "a call's opener was followed by text")
             return Fault(FaultKind.UNREADABLE, attempt.cause or "the call could not be read")
-        return Fault(FaultKind.CUT, call.detail) if call.kind == "truncated-call" else None
+        return Fault(FaultKind.CUT, call.detail) if call.kind == RepairKind.TRUNCATED_CALL else None
     if call.name not in tools:
         return undeclared(call.name)
     if found := violations(tools[call.name], call.arguments):

@@ -7,7 +7,7 @@ arguments all differ somewhere, and a few deliberate repeats stay below the limi
 import json
 from collections.abc import Sequence
 
-from proxy.core.events import Repair, ToolCall
+from proxy.core.events import Repair, RepairKind, ToolCall
 from proxy.drivers import Piece
 
 _CHECK_EVERY = 32
@@ -34,7 +34,9 @@ class LoopDetector:
         """After a repeated call. Some formats number their calls, so the text itself may differ."""
         if tokens - self._last_new_call < self._limit:
             return None
-        return Repair("loop", f"the model made no new call for {self._limit} tokens, only repeats")
+        return Repair(
+            RepairKind.LOOP, f"the model made no new call for {self._limit} tokens, only repeats"
+        )
 
     def in_text(self, pieces: Sequence[Piece]) -> Repair | None:
         """A loop is one stretch of text, twice or more in a row, over all of the last tokens."""
@@ -45,4 +47,6 @@ class LoopDetector:
         period = text.find(text[: len(text) // 2], 1)
         if not 0 < period <= len(text) // 2 or not text.startswith(text[period:]):
             return None
-        return Repair("loop", f"the model repeated {text[:period][:80]!r} for {self._limit} tokens")
+        return Repair(
+            RepairKind.LOOP, f"the model repeated {text[:period][:80]!r} for {self._limit} tokens"
+        )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from proxy.constraint.decoding.plan import TurnPrefix
 from proxy.core.request import Request
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings
 from proxy.core.tools import Tool
 from proxy.core.vocabulary import Markup, Plain, Prompt, Vocabulary
 from proxy.formats import Format
@@ -36,7 +36,7 @@ class EncodedPrompt:
 
 class PromptEncoder:
     def __init__(
-        self, template: Template, format: Format, vocabulary: Vocabulary, settings: Settings
+        self, template: Template, format: Format, vocabulary: Vocabulary, settings: ModelSettings
     ) -> None:
         self.token_cache = TurnTokenCache(format, vocabulary)
         self._builder = PromptBuilder(template, format, vocabulary.controls)

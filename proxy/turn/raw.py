@@ -5,12 +5,12 @@ from contextlib import aclosing
 
 from proxy.core.events import FinishReason, Text
 from proxy.drivers import Ended, Job, Started
-from proxy.turn.context import Prepared, Shared, logged
+from proxy.turn.context import Prepared, TurnModel, logged, scored
 from proxy.turn.events import Finished, TurnEvent, Usage
 from proxy.turn.stops import StopFilter
 
 
-async def complete(shared: Shared, prepared: Prepared) -> AsyncGenerator[list[TurnEvent]]:
+async def complete(model: TurnModel, prepared: Prepared) -> AsyncGenerator[list[TurnEvent]]:
     request, usage = prepared.request, Usage(prepared.size)
     stops = StopFilter(request.stop)
     reason: FinishReason = "stop"
@@ -19,9 +19,9 @@ async def complete(shared: Shared, prepared: Prepared) -> AsyncGenerator[list[Tu
         request.sampling,
         prepared.max_tokens,
         request.logprobs,
-        markers=shared.format.tags,
+        markers=model.format.tags,
     )
-    async with aclosing(shared.driver.generate(job)) as stream:
+    async with aclosing(model.driver.generate(job)) as stream:
         async for outputs in stream:
             events: list[TurnEvent] = []
             for output in outputs:
@@ -34,7 +34,7 @@ async def complete(shared: Shared, prepared: Prepared) -> AsyncGenerator[list[Tu
                 elif not stops.found:
                     usage.completion_tokens += 1
                     usage.passes = output.passes
-                    events += [*shared.scored(output), Text(stops.feed(output.text))]
+                    events += [*scored(output, model.vocabulary), Text(stops.feed(output.text))]
             yield events
             if stops.found:
                 break

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from proxy.constraint.decoding.plan import FORCED, OVERRULED, Plan
+from proxy.constraint.decoding.plan import Plan
 from proxy.core.errors import ModelError
-from proxy.core.events import Event, FinishReason, Repair, Text, ToolCall
+from proxy.core.events import Event, FinishReason, Repair, RepairKind, Text, ToolCall
 from proxy.drivers import Piece
 from proxy.parsing.attempts import Attempt, Stage, is_attempt
 from proxy.parsing.calls import OpenCall
@@ -78,8 +78,8 @@ class Reviewer:
         answer, repair = self.reader.answer, piece.overruled
         if not repair:
             return ()
-        self._forced_tokens += repair.kind == FORCED
-        if repair.kind == OVERRULED and answer and answer.can_go_back:
+        self._forced_tokens += repair.kind == RepairKind.FORCED_STRUCTURE
+        if repair.kind == RepairKind.OVERRULED and answer and answer.can_go_back:
             if not self.reader.scanner.opening:
                 return self._steering.on_overruled_answer(answer, self.situation)
         return ()
@@ -174,7 +174,7 @@ class Reviewer:
         elif not emitter.streaming_call:
             emitter.hold()
         if fault:
-            emitter.report(Repair("invalid-call", fault.detail))
+            emitter.report(Repair(RepairKind.INVALID_CALL, fault.detail))
         emitter.put(call)
         if repeat:
             emitter.hold()
@@ -188,7 +188,7 @@ class Reviewer:
         if call.name in self._tools or not call.given or call.name == self._steering.format.no_call:
             return ()
         fault = undeclared(call.name)
-        attempt = self.reader.scanner.open_attempt(Repair("invalid-call", fault.detail))
+        attempt = self.reader.scanner.open_attempt(Repair(RepairKind.INVALID_CALL, fault.detail))
         return self._steering.on_attempt(attempt, fault, self.situation) if attempt else ()
 
     def _check_text(self, event: Event) -> Steps:
@@ -214,6 +214,8 @@ class Reviewer:
             position if can_resume else None, rule, self.situation
         )
         if not steps:
-            self._emitter.report(Repair("invalid-answer", f"it does not fit its schema at {rule}"))
+            self._emitter.report(
+                Repair(RepairKind.INVALID_ANSWER, f"it does not fit its schema at {rule}")
+            )
             answer.give_up()
         return steps

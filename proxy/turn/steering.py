@@ -7,9 +7,10 @@ the turn has come. Every ladder ends, so a model that never changes its mind cos
 import difflib
 from dataclasses import dataclass, replace
 
-from proxy.constraint.decoding.plan import OVERRULED, ConstraintSpec, Masking, Plan
+from proxy.constraint.decoding.plan import Plan
+from proxy.constraint.grammar.spec import ConstraintSpec, Masking
 from proxy.core.errors import SchemaNotMetError
-from proxy.core.events import Repair
+from proxy.core.events import Repair, RepairKind
 from proxy.core.request import Request
 from proxy.core.schema import Violation
 from proxy.core.tools import Tool
@@ -17,7 +18,6 @@ from proxy.formats import Format
 from proxy.parsing.answer import AnswerReader
 from proxy.parsing.attempts import Attempt
 from proxy.parsing.calls import OpenCall
-from proxy.parsing.values import NOT_A_LITERAL
 from proxy.turn import notes
 from proxy.turn.faults import Fault, FaultKind
 from proxy.turn.steps import Finish, Inject, Rewind, Setback, Steps
@@ -118,7 +118,9 @@ class Steering:
     def on_role_token(self, empty_until: int | None, now: Situation) -> Steps:
         """The model began another turn. If its own has no answer yet, it gets a new line for one."""
         if empty_until is None or now.after(Setback.ROLE):
-            why = Repair("role-token", "the model began another turn, so its own ended there")
+            why = Repair(
+                RepairKind.ROLE_TOKEN, "the model began another turn, so its own ended there"
+            )
             return (Finish("stop", why, flush=True),)
         cause = "the model began another turn before it had answered"
         return (Rewind(empty_until, now.plan, cause, Setback.ROLE, "\n"),)
@@ -207,7 +209,9 @@ class Steering:
         assert call
         if now.plan.masking is Masking.VALUES:
             return self._under_mask(attempt, fault, now) if tool.must_be_valid else ()
-        if not now.after(Setback.UNREADABLE) and any(r.kind == NOT_A_LITERAL for r in call.repairs):
+        if not now.after(Setback.UNREADABLE) and any(
+            r.kind == RepairKind.NOT_A_LITERAL for r in call.repairs
+        ):
             return self._write_again(attempt, fault, now)
         missing = [rule for rule in fault.violations if rule.keyword == "required"]
         if steps := self._force_key(attempt, fault, now):
@@ -293,7 +297,7 @@ class Steering:
         """The call must not be sent. The turn ends on the calls before it, or else in text."""
         if self._must_call(now):
             raise SchemaNotMetError(fault.detail, "tools")
-        plan, report = self._without_calls(now.plan), Repair("withheld-call", fault.detail)
+        plan, report = self._without_calls(now.plan), Repair(RepairKind.WITHHELD_CALL, fault.detail)
         position, closer = self._before(attempt, now), self._closer(attempt)
         back = Rewind(position, plan, fault.detail, Setback.WITHHELD, closer, report)
         if now.sent_blocks:
@@ -351,7 +355,7 @@ class Steering:
 
 
 def _overruled(rule: str) -> Repair:
-    return Repair(OVERRULED, f"the grammar decided on the values, because {rule}")
+    return Repair(RepairKind.OVERRULED, f"the grammar decided on the values, because {rule}")
 
 
 def _required(call: OpenCall) -> list[str]:

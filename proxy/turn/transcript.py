@@ -5,17 +5,17 @@ from collections.abc import Iterable
 
 from proxy.constraint.decoding.plan import TurnPrefix
 from proxy.drivers import Piece
-from proxy.turn.context import Shared, pieces_of
+from proxy.turn.context import TurnModel, pieces_of
 
 
 class Transcript:
     """Owns the turn's pieces, and its asides: text that the model reads and the parser does not."""
 
-    def __init__(self, shared: Shared, prefill: Iterable[Piece]) -> None:
+    def __init__(self, model: TurnModel, prefill: Iterable[Piece]) -> None:
         self.pieces = list(prefill)
         self.asides: dict[int, TurnPrefix] = {}
         """By their position in the text, which always lies between two pieces."""
-        self._shared = shared
+        self._model = model
 
     @property
     def text(self) -> str:
@@ -95,16 +95,16 @@ class Transcript:
         return count
 
     async def _tokens(self, pieces: list[Piece]) -> list[int]:
-        if self._shared.driver.info.remote:  # an upstream sends text, not tokens
+        if not self._model.driver.info.capabilities.returns_tokens:
             return await self._tokenize(_text(pieces))
-        return [piece.token for piece in pieces if piece.token not in self._shared.vocabulary.stops]
+        return [piece.token for piece in pieces if piece.token not in self._model.vocabulary.stops]
 
     async def _pieces(self, text: str) -> list[Piece]:
         return pieces_of(text, await self._tokenize(text))
 
     async def _tokenize(self, text: str) -> list[int]:
         return (
-            await asyncio.to_thread(self._shared.prompt_encoder.continuation, text) if text else []
+            await asyncio.to_thread(self._model.prompt_encoder.continuation, text) if text else []
         )
 
 

@@ -11,14 +11,14 @@ import pytest
 
 from proxy.api.http.app import create_app
 from proxy.core.request import Sampling
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings, ServerSettings
 from proxy.drivers import ModelInfo
 from proxy.drivers.llama.backend import Feed
 from proxy.drivers.llama.binding import Model
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.prompt.template import FALLBACK
-from proxy.runtime.model import Service
+from proxy.runtime.model import LoadedModel
 from tests.drivers.llama.fake import WORDS, FakeBackend, cold
 from tests.drivers.llama.rig import NOT_LETTERS, STATES, TOLERANCE, TinyContext
 from tests.serving import eventually, frames, listening
@@ -77,7 +77,7 @@ def served(backend, requests, clients, system="", **options):
             return [one_request(client, n, system) for n in range(first, requests, clients)]
 
     engine = Engine(backend, info, Costs(), EngineOptions(**options))
-    app = create_app(Service(engine, Settings()))
+    app = create_app(LoadedModel(engine, ModelSettings()), ServerSettings())
     with closing(engine), listening(app) as url, ThreadPoolExecutor(clients) as pool:
         answers = list(filter(None, chain(*pool.map(client_of, range(clients)))))
         eventually(lambda: not engine.scheduler.running and not engine.scheduler.waiting)

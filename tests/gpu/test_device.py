@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from proxy.core.request import Sampling
-from proxy.core.settings import Placement, Settings
+from proxy.core.settings import ModelSettings, Placement
 from proxy.drivers import Job, Piece
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.binding.library import listening
@@ -64,7 +64,7 @@ class Loaded:
 def loaded(path, **settings):
     lines, defaults = [], {"ctx_size": 2048, "threads": 1, "cache_disk": 0}
     with listening(lines.append):
-        engine = load_engine(path, "model", Settings(**defaults | settings))
+        engine = load_engine(path, "model", ModelSettings(**defaults | settings))
     with closing(engine):
         engine.cache._seconds_per_token = lambda: 1.0  # as for a model that is worth caching
         last_load = "\n".join(lines).rpartition("loaded meta data")[2]

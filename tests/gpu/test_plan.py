@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from gguf import GGMLQuantizationType
 
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.fit.shape import MIB
 from tests.drivers.llama.fit.allocated import planned_and_allocated
@@ -32,7 +32,9 @@ def test_the_plan_is_what_the_card_holds(tmp_path, monkeypatch, name, cards, who
     monkeypatch.setattr(binding, "find_gpus", lambda: gpus)
     design = DESIGNS[name]
     design = replace(design, layers=design.layers[:4], types={"": GGMLQuantizationType.Q8_0})
-    plan, allocated = planned_and_allocated(write_sparse(tmp_path / "m.gguf", design), Settings())
+    plan, allocated = planned_and_allocated(
+        write_sparse(tmp_path / "m.gguf", design), ModelSettings()
+    )
     assert plan.layout.size >= 32768
     assert (plan.offload.gpu_layers == 4) == whole
     assert bool(plan.offload.cpu_moe_layers) == ("expert_count" in design.metadata)

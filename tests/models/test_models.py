@@ -8,7 +8,7 @@ import pytest
 
 from proxy.core.errors import ModelError
 from proxy.core.request import Sampling
-from proxy.core.settings import Placement, Settings
+from proxy.core.settings import ModelSettings, Placement
 from proxy.drivers import Job
 from proxy.drivers.llama.loading import load_engine
 from proxy.models import hub
@@ -130,7 +130,7 @@ def first_piece(path, tokens, **settings):
         ][1]
 
     with closing(
-        load_engine(path, "m", Settings(ctx_size=256, cache_disk=0, threads=1, **settings))
+        load_engine(path, "m", ModelSettings(ctx_size=256, cache_disk=0, threads=1, **settings))
     ) as engine:
         return asyncio.run(generate(engine)), engine.info
 

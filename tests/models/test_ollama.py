@@ -8,12 +8,12 @@ import pytest
 
 from proxy.core.errors import ModelError
 from proxy.core.request import Message, Request
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings
 from proxy.drivers.llama.loading import load_engine
 from proxy.models.ollama_checks import ollama_checks
 from proxy.models.resolve import resolve
 from proxy.prompt.template import FALLBACK
-from proxy.runtime.model import Service
+from proxy.runtime.model import LoadedModel
 from tests.tiny import write_model
 
 LIBRARY = "manifests/registry.ollama.ai/library"
@@ -154,12 +154,12 @@ def test_an_adapter_is_not_dropped_in_silence(tmp_path, store, caplog):
 
 def served_prompt(name, cache, chat_template=None):
     local = resolve(name, cache)
-    settings = Settings(ctx_size=256, cache_disk=0, threads=1, chat_template=chat_template)
+    settings = ModelSettings(ctx_size=256, cache_disk=0, threads=1, chat_template=chat_template)
     with ollama_checks(local, chat_template):
         engine = load_engine(local.path, local.name, settings)
     with closing(engine):
         return (
-            Service(engine, settings)
+            LoadedModel(engine, settings)
             .prepare(Request(messages=(Message("user", "hi"),)))
             .prompt.text
         )

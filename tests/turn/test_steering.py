@@ -2,7 +2,7 @@
 
 import pytest
 
-from proxy.constraint.decoding.plan import ConstraintSpec, Masking
+from proxy.constraint.grammar.spec import ConstraintSpec, Masking
 from proxy.core.errors import SchemaNotMetError
 from proxy.core.request import Request
 from proxy.core.tools import Tool

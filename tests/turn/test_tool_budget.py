@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 
 from proxy.core.request import Message, Request
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings
 from proxy.core.tools import read_tools
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
@@ -89,7 +89,7 @@ def test_where_they_fit_the_template_lists_stubs(driver):
 def prompter_for(name, budget):
     family = FAMILIES[name]["family"]
     format = load_format(family if family in FORMATS else "smollm2")
-    return PromptEncoder(template(name), format, vocabulary(), Settings(tool_budget=budget))
+    return PromptEncoder(template(name), format, vocabulary(), ModelSettings(tool_budget=budget))
 
 
 def rendered(name, count, budget, reached=()):

@@ -9,7 +9,7 @@ import pytest
 
 from proxy.cases.case import Case
 from proxy.cases.runner import CaseRunner
-from proxy.constraint.decoding.plan import Masking
+from proxy.constraint.grammar.spec import Masking
 from proxy.core.tools import Tool
 from proxy.formats import load_format
 from proxy.formats.rules import VALUES, Kind, Rule

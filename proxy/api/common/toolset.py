@@ -8,7 +8,7 @@ from pydantic import Field
 
 from proxy.api.common.fields import Objects
 from proxy.api.http.bodies import MAX_TOOLS, LenientModel, refuse, validated
-from proxy.core.events import Repair, ToolCall
+from proxy.core.events import Repair, RepairKind, ToolCall
 from proxy.core.request import Request
 from proxy.core.tools import Tool, read_tool, read_tools
 
@@ -59,7 +59,7 @@ class Toolset:
                 self.keep(read_tool(item | {"name": "tool_search"}, place), "tool_search")
             else:
                 skipped = f"{place}: the hosted tool {str(kind)[:60]!r} does not exist here"
-                self.notes.append(Repair("skipped-tool", skipped))
+                self.notes.append(Repair(RepairKind.SKIPPED_TOOL, skipped))
         if len(self.tools) > MAX_TOOLS:
             refuse("tools", f"has more than {MAX_TOOLS} tools")
 

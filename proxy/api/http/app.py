@@ -26,24 +26,27 @@ from proxy.api.messages.request import MessagesBody
 from proxy.api.responses.request import ResponsesBody
 from proxy.api.routes import Protocols
 from proxy.core.errors import ProxyError
+from proxy.core.settings import ServerSettings
 from proxy.inspector.traces import Traces
-from proxy.runtime.model import Service
+from proxy.runtime.model import LoadedModel
 
 _SCHEMAS = "#/components/schemas/{model}"
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(model: LoadedModel, settings: ServerSettings) -> FastAPI:
     app = FastAPI(
         title="toolcall-proxy", version=version("toolcall-proxy"), docs_url=None, redoc_url=None
     )
-    settings, metrics, traces = service.settings, Metrics(), Traces(service.settings.traces)
-    _add_posts(app, Protocols(service, metrics, traces))
-    app.include_router(inspector_routes(service, traces))
-    _add_gets(app, service, metrics)
+    metrics, traces = Metrics(), Traces(settings.traces)
+    _add_posts(app, Protocols(model, metrics, traces))
+    app.include_router(inspector_routes(model, traces))
+    _add_gets(app, model, metrics)
     for kind in (HTTPException, ProxyError, Exception):
         app.add_exception_handler(kind, _on_error)
     app.add_middleware(answering_when_cancelled)
-    app.add_middleware(AdmissionMiddleware, settings.access, settings.parallel + settings.max_queue)
+    app.add_middleware(
+        AdmissionMiddleware, settings.access, model.settings.parallel + settings.max_queue
+    )
     if settings.access.origins:
         app.add_middleware(CORSMiddleware, settings.access.origins, ["*"], ["*"])
     app.add_middleware(metrics.counting)
@@ -78,10 +81,10 @@ def _add_posts(app: FastAPI, protocols: Protocols) -> None:
     app.openapi = openapi  # type: ignore[method-assign]
 
 
-def _add_gets(app: FastAPI, service: Service, metrics: Metrics) -> None:
-    size = service.info.context_size
+def _add_gets(app: FastAPI, model: LoadedModel, metrics: Metrics) -> None:
+    size = model.info.context_size
     card = {
-        "id": service.info.name,
+        "id": model.info.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "toolcall-proxy",
@@ -95,8 +98,8 @@ def _add_gets(app: FastAPI, service: Service, metrics: Metrics) -> None:
     async def models() -> Json:
         return {"object": "list", "data": [card]}
 
-    @app.get("/v1/models/{model:path}")
-    async def model(model: str) -> Json:
+    @app.get("/v1/models/{model:path}", name="model")
+    async def model_by_name(model: str) -> Json:
         return card
 
     @app.get("/health")

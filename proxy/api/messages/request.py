@@ -18,7 +18,7 @@ from proxy.api.common.fields import (
 from proxy.api.common.toolset import ToolList, Toolset, definitions
 from proxy.api.http.bodies import LenientModel, Stops, refuse, validated
 from proxy.core.errors import RequestError
-from proxy.core.events import Repair
+from proxy.core.events import Repair, RepairKind
 from proxy.core.request import Message, PastCall, Request
 
 # It changes with each conversation, and would stand before everything that could be cached.
@@ -124,7 +124,8 @@ class MessagesBody(Sampled):
         edits = (self.context_management.edits if self.context_management else None) or ()
         return tuple(
             Repair(
-                "skipped-edit", f"context_management: {str(edit.get('type'))[:60]!r} was not run"
+                RepairKind.SKIPPED_EDIT,
+                f"context_management: {str(edit.get('type'))[:60]!r} was not run",
             )
             for edit in edits
             if edit.get("keep") != "all"

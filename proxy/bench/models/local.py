@@ -6,17 +6,17 @@ import time
 from proxy.api.chat.reply import ChatWriter
 from proxy.api.chat.request import ChatBody
 from proxy.api.http.bodies import validated
-from proxy.runtime.model import Service
+from proxy.runtime.model import LoadedModel
 from proxy.support.client import Answer, Json
 
 
-def ask(service: Service, body: Json) -> Answer:
+def ask(model: LoadedModel, body: Json) -> Answer:
     began = time.perf_counter()
     request, toolset = validated(body, ChatBody).translated()
     writer = ChatWriter("", 1, toolset, include_usage=True, logprobs=False)
 
     async def follow() -> None:
-        async for events in service.chat(service.prepare(request)).run():
+        async for events in model.chat(model.prepare(request)).run():
             for event in events:
                 list(writer.take(0, event))
 

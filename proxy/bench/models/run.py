@@ -15,7 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from proxy.bench.models import local
 from proxy.bench.models.suites import Task, decoded_calls, is_valid
 from proxy.core.errors import InputError, RequestError
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings
 from proxy.support.client import Answer, Client, Json, ServerError
 
 Ask = Callable[[Json], Answer]
@@ -51,7 +51,7 @@ def _is_url(target: str) -> bool:
     return target.startswith(("http://", "https://"))
 
 
-def _modes(target: str, settings: Settings) -> dict[str, Settings]:
+def _modes(target: str, settings: ModelSettings) -> dict[str, ModelSettings]:
     whole = replace(settings, tool_budget=None)
     if _is_url(target):
         return {"server": whole}
@@ -61,7 +61,7 @@ def _modes(target: str, settings: Settings) -> dict[str, Settings]:
 
 
 @contextmanager
-def _askers(target: str, settings: Settings, options: Options) -> Iterator[dict[str, Ask]]:
+def _askers(target: str, settings: ModelSettings, options: Options) -> Iterator[dict[str, Ask]]:
     if _is_url(target):
         client = Client(target, options.key)
         model = options.served_model or client.model()["id"]
@@ -70,14 +70,14 @@ def _askers(target: str, settings: Settings, options: Options) -> Iterator[dict[
     from proxy.drivers.llama.loading import load_engine
     from proxy.models.ollama_checks import ollama_checks
     from proxy.models.resolve import resolve
-    from proxy.runtime.model import Service
+    from proxy.runtime.model import LoadedModel
 
     model = resolve(target, settings.cache_dir)
     with ollama_checks(model, settings.chat_template):
         engine = load_engine(model.path, model.name, settings)
     with closing(engine):
         modes = _modes(target, settings).items()
-        yield {mode: partial(local.ask, Service(engine, each)) for mode, each in modes}
+        yield {mode: partial(local.ask, LoadedModel(engine, each)) for mode, each in modes}
 
 
 def _measure(ask: Ask, task: Task, head: tuple[str, str, str], max_tokens: int) -> Result:
@@ -120,7 +120,7 @@ def _finished(journal: Path) -> dict[str, Result]:
 
 
 def run(
-    targets: list[str], tasks: list[Task], settings: Settings, options: Options, journal: Path
+    targets: list[str], tasks: list[Task], settings: ModelSettings, options: Options, journal: Path
 ) -> list[Result]:
     """Each result goes to `journal` at once. What is already there is not run again."""
 

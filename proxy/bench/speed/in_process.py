@@ -11,16 +11,16 @@ from proxy.bench.models import local
 from proxy.bench.models.suites import decoded_calls, is_valid
 from proxy.bench.speed import workloads
 from proxy.constraint.decoding.guide import LlguidanceBackend
-from proxy.constraint.decoding.plan import ConstraintSpec
+from proxy.constraint.grammar.spec import ConstraintSpec
 from proxy.core.request import Message, Request
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings
 from proxy.core.tools import read_tools
 from proxy.drivers import Job, Output
 from proxy.drivers.llama.backend import Feed
 from proxy.drivers.llama.engine import Engine
 from proxy.drivers.llama.fitting import load_fitted
 from proxy.drivers.llama.loading import load_engine, on_temporary_thread
-from proxy.runtime.model import Service
+from proxy.runtime.model import LoadedModel
 from proxy.support.client import Json
 
 _TOKEN = 100
@@ -51,7 +51,7 @@ class _Stopwatch:
 
 
 class Inside(ExitStack):
-    def __init__(self, path: Path, settings: Settings, context_size: int) -> None:
+    def __init__(self, path: Path, settings: ModelSettings, context_size: int) -> None:
         super().__init__()
         self._path = path
         self._settings = replace(settings, ctx_size=context_size, cache_disk=0)
@@ -98,8 +98,8 @@ class Inside(ExitStack):
     def tokens_per_pass(self, bodies: list[Json]) -> float:
         with self._engine() as engine:
             engine.scheduler.drafting = "full"
-            service = Service(engine, self._settings)
-            answers = [local.ask(service, body) for body in bodies]
+            model = LoadedModel(engine, self._settings)
+            answers = [local.ask(model, body) for body in bodies]
         tokens = sum(answer.usage["completion_tokens"] for answer in answers)
         return float(tokens / sum(answer.extension["passes"] for answer in answers))
 
@@ -107,9 +107,9 @@ class Inside(ExitStack):
         """The first time and the second. Reading is priced at its rate on a short prompt, its best."""
         rate, tools, shares = self.reading(256), read_tools(declared), []
         with self._engine() as engine:
-            service = Service(engine, self._settings)
-            prompt = service.prompt_encoder.render(Request((Message("user", "Hello."),), tools))
-            compiler = LlguidanceBackend(engine.info.vocabulary, service.format)
+            model = LoadedModel(engine, self._settings)
+            prompt = model.prompt_encoder.render(Request((Message("user", "Hello."),), tools))
+            compiler = LlguidanceBackend(engine.info.vocabulary, model.format)
             for _ in range(2):
                 began = perf_counter()
                 compiler.compile(ConstraintSpec(tools)).warm()
@@ -123,12 +123,12 @@ class Inside(ExitStack):
         with self._engine() as engine:
             engine.scheduler.drafting = "off"
             stopwatch = _Stopwatch(engine)
-            service = Service(stopwatch, replace(self._settings, strict_tools=True))
+            model = LoadedModel(stopwatch, replace(self._settings, strict_tools=True))
             for seed in range(count):
                 body: Json = bodies[seed % len(bodies)] | free | {"seed": seed}
-                local.ask(service, body | {"max_tokens": 1})
+                local.ask(model, body | {"max_tokens": 1})
                 stopwatch.seconds = 0.0
-                answer = local.ask(service, body | {"max_tokens": 150})
+                answer = local.ask(model, body | {"max_tokens": 150})
                 guided, total = guided + stopwatch.seconds, total + answer.seconds
                 verdicts += [is_valid(call, body["tools"]) for call in decoded_calls(answer)]
         return guided / (total - guided), sum(verdicts), len(verdicts)

@@ -16,7 +16,7 @@ from proxy.bench.speed.figures import Figure
 from proxy.bench.speed.in_process import Inside
 from proxy.bench.speed.sampling import sampling_figures
 from proxy.core.errors import ModelError
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings
 from proxy.support.child import Child, serving
 from proxy.support.client import Answer, Client, Json
 
@@ -41,7 +41,7 @@ _MEMORY_REQUESTS = 1000
 
 class Speed(ExitStack):
     def __init__(
-        self, model: Path, settings: Settings, against: Client | None, repeats: int
+        self, model: Path, settings: ModelSettings, against: Client | None, repeats: int
     ) -> None:
         super().__init__()
         self._model = model

@@ -13,21 +13,15 @@ from enum import Enum, auto
 
 import numpy as np
 
+from proxy.constraint.decoding.backend import GrammarBackend
 from proxy.constraint.decoding.matcher import ActiveMatcher
-from proxy.constraint.decoding.plan import (
-    FORCED,
-    OVERRULED,
-    ConstraintSpec,
-    GrammarBackend,
-    Masking,
-    Plan,
-    TurnPrefix,
-)
+from proxy.constraint.decoding.plan import Plan, TurnPrefix
 from proxy.constraint.decoding.predictor import CallPredictor
 from proxy.constraint.grammar.compiler import Constraint, Scope
+from proxy.constraint.grammar.spec import ConstraintSpec, Masking
 from proxy.constraint.grammar.tokens import Tokens
 from proxy.core.errors import ModelError
-from proxy.core.events import Repair, ToolCall
+from proxy.core.events import Repair, RepairKind, ToolCall
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Mask
 from proxy.formats import Format
@@ -73,7 +67,7 @@ class Guide:
     """Owns a parser that reads along, and the active grammar. The driver's thread calls it.
 
     `_phase` is brought up to date after each token. There is a `_matcher` in the phase CALL, and
-    `_queue` has tokens in the phase FORCED.
+    `_queue` has tokens in the phase RepairKind.FORCED_STRUCTURE.
     """
 
     def __init__(
@@ -130,7 +124,9 @@ class Guide:
             f"after {self._recent[-_SHOWN:]!r} the model chose {wanted!r} and was held to {got!r}"
         )
         in_value = self._phase is Phase.CALL and self._at_value
-        return chosen, Repair(OVERRULED if in_value else FORCED, detail)
+        return chosen, Repair(
+            RepairKind.OVERRULED if in_value else RepairKind.FORCED_STRUCTURE, detail
+        )
 
     def accept(self, token: int) -> None:
         if self._queue:

@@ -12,9 +12,9 @@ from enum import Enum, auto
 
 from llguidance import LLMatcher
 
-from proxy.constraint.decoding.plan import ANSWER, CompiledConstraint, ConstraintSpec
 from proxy.constraint.grammar.calls import ANY_OBJECT, Calls, turn
 from proxy.constraint.grammar.lark import LIMITS, NOTHING, Lark, Relaxed, TooLargeError, cause_of
+from proxy.constraint.grammar.spec import ANSWER, CompiledConstraint, ConstraintSpec
 from proxy.constraint.grammar.tokens import Tokens
 from proxy.constraint.grammar.values import Spelling, Values, is_plain
 from proxy.core.errors import RequestError

@@ -12,26 +12,16 @@ from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import combinations
 
-from proxy.constraint.decoding.plan import (
-    ANSWER,
-    CompiledConstraint,
-    ConstraintSpec,
-    GrammarBackend,
-    Masking,
-    Plan,
-    TurnPrefix,
-)
 from proxy.constraint.grammar.calls import Calls, turn
 from proxy.constraint.grammar.custom_syntax import REGEX_PART
 from proxy.constraint.grammar.lark import NOTHING, Lark, Relaxed, one_of, quoted
 from proxy.constraint.grammar.numbers import NUMBER_BOUNDS
+from proxy.constraint.grammar.spec import ANSWER, CompiledConstraint, ConstraintSpec, Masking
 from proxy.constraint.grammar.values import Spelling, Values, is_plain
-from proxy.core.events import ToolCall
 from proxy.core.schema import MORE_PATTERNS, Node
 from proxy.core.schema.string_formats import STRING_FORMATS
 from proxy.core.vocabulary import any_of
 from proxy.formats import Format
-from proxy.parsing.scanner import Scanner
 
 _LITERAL = re.compile(r'"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/')
 _CLASSES = {".": r"[^\x00]", r"\s": r"[ \t\r\n]"}
@@ -217,26 +207,3 @@ class Grammar(CompiledConstraint):
 
     def text(self, masking: Masking, *, thinking: bool, may_think: bool) -> str:
         return self._level(masking).text(thinking=thinking, may_think=may_think)
-
-
-class GbnfBackend(GrammarBackend[Grammar]):
-    def __init__(self, format: Format) -> None:
-        super().__init__()
-        self._format = format
-
-    def _compile(self, spec: ConstraintSpec) -> Grammar:
-        return Grammar(self._format, spec)
-
-    def for_generation(
-        self, plan: Plan, new_scanner: Callable[[], Scanner], written: TurnPrefix
-    ) -> str | None:
-        if not plan.spec or not (plan.required or plan.call_next):
-            return None
-        scanner = new_scanner()
-        has_call = any(isinstance(event, ToolCall) for event in scanner.feed(written.text))
-        # A grammar cannot begin inside a call, which is validated instead.
-        if scanner.opening or (has_call and not plan.call_next):
-            return None
-        may_think = scanner.at_boundary and plan.reasoning_budget != 0 and not plan.call_next
-        grammar = self.compile(plan.spec)
-        return grammar.text(plan.masking, thinking=scanner.thinking, may_think=may_think)

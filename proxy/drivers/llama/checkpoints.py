@@ -20,14 +20,12 @@ def checkpoint_marks(generation: Generation, known: int, batch_size: int) -> set
     spaced = {end // max(_SPACING, batch_size): end for end in ends}.values()
     parted = [known] if known >= WORTH_SHARING else []
     # Some templates put the instructions and the tools in a second message.
-    checkpoint_positions = {
+    positions = {
         *ends[:2],
         *ends[-2:],
         *spaced,
         *parted,
         *([] if ends else [len(tokens) - 4]),
     }
-    checkpoint_tokens = [at for at, token in enumerate(tokens) if token in job.checkpoint_tokens]
-    return (
-        checkpoint_positions | {len(tokens)} | {at - _MESSAGE_TAIL for at in checkpoint_tokens[-2:]}
-    )
+    anchors = [at for at, token in enumerate(tokens) if token in job.checkpoint_tokens]
+    return positions | {len(tokens)} | {at - _MESSAGE_TAIL for at in anchors[-2:]}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from proxy.core.errors import InputError, ModelError
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.fit import report
 from proxy.drivers.llama.fit.placement import usable_gpus
@@ -33,12 +33,12 @@ class FittedModel:
         self.model.close()
 
 
-def this_machine(settings: Settings) -> Machine:
+def this_machine(settings: ModelSettings) -> Machine:
     gpus = binding.find_gpus() if settings.gpu_layers != 0 else []
     return Machine(available_memory(), tuple(gpus))
 
 
-def checked_planner(shape: ModelShape, machine: Machine, settings: Settings) -> Planner:
+def checked_planner(shape: ModelShape, machine: Machine, settings: ModelSettings) -> Planner:
     """A planner, once the user has been told of the flags that cannot do what they say."""
     placement, count = settings.placement, len(machine.gpus)
     if placement.split_mode == "row":
@@ -62,7 +62,7 @@ def checked_planner(shape: ModelShape, machine: Machine, settings: Settings) -> 
     return Planner(shape, machine, settings)
 
 
-def load_fitted(path: Path, name: str, settings: Settings) -> FittedModel:
+def load_fitted(path: Path, name: str, settings: ModelSettings) -> FittedModel:
     """Plan, say what was chosen and why, and load."""
     with binding.measured(path, name) as shape:
         first = checked_planner(shape, this_machine(settings), settings)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from proxy.core.request import Sampling
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings
 from proxy.drivers import ModelInfo
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.costs import Costs
@@ -40,11 +40,11 @@ def on_temporary_thread(work: Callable[[], _T]) -> _T:
         return pool.submit(work).result()
 
 
-def load_engine(path: Path, name: str, settings: Settings) -> Engine:
+def load_engine(path: Path, name: str, settings: ModelSettings) -> Engine:
     return on_temporary_thread(lambda: _load(path, name, settings))
 
 
-def _load(path: Path, name: str, settings: Settings) -> Engine:
+def _load(path: Path, name: str, settings: ModelSettings) -> Engine:
     fitted = load_fitted(path, name, settings)
     model, context = fitted.model, fitted.context
     vocabulary = model.vocabulary()

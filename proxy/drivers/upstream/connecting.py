@@ -6,8 +6,8 @@ from typing import Any
 
 from proxy.core.errors import UpstreamError
 from proxy.core.request import Sampling
-from proxy.core.settings import Settings, Upstream
-from proxy.drivers import ModelInfo
+from proxy.core.settings import ModelSettings, Upstream
+from proxy.drivers import Capabilities, ModelInfo
 from proxy.drivers.upstream import offers
 from proxy.drivers.upstream.driver import UpstreamDriver
 from proxy.drivers.upstream.kinds import KINDS, Json, Kind
@@ -18,7 +18,7 @@ from proxy.support.files import read_text
 
 
 def connect(
-    upstream: Upstream, settings: Settings, from_hub: Callable[[str, str], Json]
+    upstream: Upstream, settings: ModelSettings, from_hub: Callable[[str, str], Json]
 ) -> UpstreamDriver:
     """`from_hub` gives a repository's "tokenizer" or "generation" configuration, or nothing."""
     link = Link(upstream)
@@ -68,10 +68,16 @@ def connect(
     if kind.name == "sglang":
         sampling = offers.sglang_sampling(flags, lambda path: from_hub(path, "generation"))
     defers = kind.name == "vllm" and offers.defers_grammar(link, kind, name, vocabulary, template)
-    size, device = min(filter(None, sizes)), f"{kind.name} at {link.shown}"
-    info = ModelInfo(
-        name, device, size, vocabulary, template, sampling, remote=True, defers_grammar=defers
+    capabilities = Capabilities(
+        guides_tokens=False,
+        takes_grammar=True,
+        defers_grammar=defers,
+        returns_tokens=False,
+        gives_logprobs=False,
+        may_refuse=True,
     )
+    size, device = min(filter(None, sizes)), f"{kind.name} at {link.shown}"
+    info = ModelInfo(name, device, size, vocabulary, template, sampling, capabilities)
     return UpstreamDriver(link, kind, info)
 
 

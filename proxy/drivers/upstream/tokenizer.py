@@ -28,14 +28,14 @@ class RemoteTokenizer:
         self._link = link
         self._kind = kind
         self._model = {"model": model}
-        self._short = lru_cache(maxsize=4096)(self._tokenize)
+        self._short = lru_cache(maxsize=4096)(self._raw_tokens)
         self._asked: dict[str, int | None] = {}
         self._newline: list[int] = []
         self._separator = ("", 0)
 
     def vocabulary(self, eos_text: str, size: int | None, likely: str) -> Vocabulary:
         """`likely` is text whose control tokens are asked for now."""
-        plain, marked = self._tokenize("a"), self._tokenize("a", with_bos=True)
+        plain, marked = self._raw_tokens("a"), self._raw_tokens("a", with_bos=True)
         bos = marked[0] if marked[0] != plain[0] else None
         ends = [text for text in (eos_text, *_USUAL_ENDS) if text and len(self._short(text)) == 1]
         ends.sort(key=lambda text: (text != eos_text, text not in likely))
@@ -43,8 +43,8 @@ class RemoteTokenizer:
             raise UpstreamError("the upstream's model has no known token that ends a turn")
         eos = self._short(ends[0])[0]
         self._separator = (ends[0], eos)
-        if self._tokenize("\na")[-1:] != plain:
-            self._newline = self._tokenize("\n")
+        if self._raw_tokens("\na")[-1:] != plain:
+            self._newline = self._raw_tokens("\n")
         controls = self._discover(likely) | {ends[0]: eos}
         if bos is not None:
             body = self._model | {"tokens": [bos], "skip_special_tokens": False}
@@ -59,13 +59,13 @@ class RemoteTokenizer:
             pieces, controls, {}, stops, self._tokenize, bos, eos, bos is not None, self._discover
         )
 
-    def _tokenize(self, text: str, *, with_bos: bool = False) -> list[int]:
+    def _raw_tokens(self, text: str, *, with_bos: bool = False) -> list[int]:
         body = self._model | self._kind.tokenizing(text, with_bos=with_bos)
         tokens: list[int] = self._link.post("/tokenize", body, "tokens")
         return tokens
 
     def _tokenize(self, text: str, continues: bool) -> list[int]:
-        tokenize = self._short if len(text) < 200 else self._tokenize
+        tokenize = self._short if len(text) < 200 else self._raw_tokens
         return tokens_after(self._newline if continues else [], text, tokenize)
 
     def _discover(self, text: str) -> dict[str, int]:
@@ -77,7 +77,7 @@ class RemoteTokenizer:
             found for found in shaped if found not in asked and separator not in found
         ):
             groups: list[list[int]] = [[]]
-            for token in self._tokenize(separator.join(new)):
+            for token in self._raw_tokens(separator.join(new)):
                 groups.append([]) if token == eos else groups[-1].append(token)
             with self._link.guarded():
                 for found, group in zip(new, groups, strict=True):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from proxy.core.errors import FormatError
-from proxy.core.events import Reasoning, Repair, Text, ToolCall
+from proxy.core.events import Reasoning, Repair, RepairKind, Text, ToolCall
 from proxy.core.request import Message, PastCall
 from proxy.formats import Format
 from proxy.formats.rules import Kind, Rule
@@ -79,10 +79,14 @@ _PROBES = (
         _calls(_TIDES),
         earlier=_EARLIER,
         # Some templates open the block only once in a conversation.
-        tolerated=frozenset({"missing-open-tag"}),
+        tolerated=frozenset({RepairKind.MISSING_OPEN_TAG}),
     ),
     Probe("three calls", _calls(("mcp__sea-maps.v2", {"from-stop": "Quay"}), _FERRY, _TIDES)),
-    Probe("a call without arguments", _calls(("now", {})), tolerated=frozenset({"zero-arguments"})),
+    Probe(
+        "a call without arguments",
+        _calls(("now", {})),
+        tolerated=frozenset({RepairKind.ZERO_ARGUMENTS}),
+    ),
     Probe("numbers, booleans and containers", _calls(("kiln", _TYPED)), required=True),
     Probe("strings that look like other values", _calls(("badge", _STRINGY)), required=True),
     Probe("Unicode and punctuation", _calls(("card", {"text": "Zoë, 東京 🌊: <a> & {b} = [c];"}))),
@@ -152,7 +156,7 @@ class Examiner:
         for probe, reading in self._readings(format):
             repairs = set(reading.repairs) - probe.tolerated
             if built_in and probe is not _USUAL:
-                repairs &= {"format-drift"}
+                repairs &= {RepairKind.FORMAT_DRIFT}
             if repairs or not (reading.right_calls and reading.right_text):
                 return probe.subject
         return ""
@@ -234,7 +238,7 @@ def _read(probe: Probe, format: Format, prompt: str, output: str) -> Reading:
     moved = bool(probe.calls) and not probe.reasoning and [thought, text] == written
     repairs = [event.kind for event in events if isinstance(event, Repair)]
     if probe.reasoning:
-        repairs = [kind for kind in repairs if kind != "call-in-reasoning"]
+        repairs = [kind for kind in repairs if kind != RepairKind.CALL_IN_REASONING]
     return Reading(
         json.dumps(calls, sort_keys=True) == json.dumps(expected, sort_keys=True),
         [text, thought] == written or moved,

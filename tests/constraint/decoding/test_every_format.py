@@ -8,7 +8,8 @@ import pytest
 
 from proxy.api.common.toolset import Toolset
 from proxy.constraint.decoding.guide import LlguidanceBackend
-from proxy.constraint.decoding.plan import ConstraintSpec, Masking, Plan, TurnPrefix
+from proxy.constraint.decoding.plan import Plan, TurnPrefix
+from proxy.constraint.grammar.spec import ConstraintSpec, Masking
 from proxy.core.request import Sampling
 from proxy.core.tools import read_tools
 from proxy.drivers import Job

@@ -6,8 +6,8 @@ import pytest
 from llama_cpp import llama_cpp as api
 
 from proxy.api.common.toolset import Toolset
-from proxy.constraint.decoding.plan import ConstraintSpec, Masking
 from proxy.constraint.grammar.gbnf import Grammar
+from proxy.constraint.grammar.spec import ConstraintSpec, Masking
 from proxy.core.tools import read_tools
 from proxy.drivers.llama.binding import Model
 from proxy.formats import load_format

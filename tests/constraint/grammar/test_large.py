@@ -2,10 +2,10 @@
 
 import pytest
 
-from proxy.constraint.decoding.plan import ConstraintSpec, Masking
+from proxy.constraint.decoding.gbnf_backend import GbnfBackend
 from proxy.constraint.grammar.compiler import Scope
-from proxy.constraint.grammar.gbnf import GbnfBackend
 from proxy.constraint.grammar.lark import cause_of
+from proxy.constraint.grammar.spec import ConstraintSpec, Masking
 from proxy.core.tools import read_tools
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls

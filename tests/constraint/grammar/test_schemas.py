@@ -3,8 +3,8 @@ import json
 import pytest
 
 from proxy.constraint.decoding.guide import LlguidanceBackend
-from proxy.constraint.decoding.plan import ConstraintSpec
 from proxy.constraint.grammar.compiler import Scope
+from proxy.constraint.grammar.spec import ConstraintSpec
 from proxy.core.errors import RequestError
 from proxy.core.tools import Tool
 from proxy.formats import load_format

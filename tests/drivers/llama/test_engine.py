@@ -10,13 +10,13 @@ import pytest
 from proxy.bench.models.local import ask
 from proxy.core.errors import ModelError
 from proxy.core.request import Sampling
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings
 from proxy.drivers import Job, ModelInfo, Piece, Started
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.drivers.llama.loading import load_engine
 from proxy.prompt.template import FALLBACK
-from proxy.runtime.model import Service
+from proxy.runtime.model import LoadedModel
 from tests.common import is_valid, tool
 from tests.drivers.llama.fake import WORDS, FakeBackend, cold
 from tests.serving import eventually
@@ -40,7 +40,7 @@ def model(request, tmp_path_factory):
 @contextmanager
 def engine_of(model, **settings):
     defaults = {"ctx_size": 2048, "threads": 1, "cache_disk": 0}
-    with closing(load_engine(model, "tiny", Settings(**defaults | settings))) as engine:
+    with closing(load_engine(model, "tiny", ModelSettings(**defaults | settings))) as engine:
         engine.cache._seconds_per_token = lambda: 1.0  # as for a model that is worth caching
         yield engine
 
@@ -116,10 +116,10 @@ def test_a_turn_that_goes_back_ends_in_a_valid_call_and_keeps_its_prefix(model):
                     yield outputs
 
         engine.generate = watched
-        service = Service(engine, Settings(strict_tools=True))
-        prompt = ask(service, body | {"max_tokens": 1}).usage["prompt_tokens"]
+        loaded = LoadedModel(engine, ModelSettings(strict_tools=True))
+        prompt = ask(loaded, body | {"max_tokens": 1}).usage["prompt_tokens"]
         cached.clear()
-        answer = ask(service, body | {"temperature": 1, "seed": 0, "reasoning_budget": 0})
+        answer = ask(loaded, body | {"temperature": 1, "seed": 0, "reasoning_budget": 0})
     (call,) = answer.calls
     assert is_valid(declared["function"]["parameters"], json.loads(call["function"]["arguments"]))
     assert len(cached) > 1

@@ -7,12 +7,12 @@ import pytest
 
 from proxy.bench.models.local import ask
 from proxy.core.request import Sampling
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings
 from proxy.drivers import ModelInfo
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.prompt.template import FALLBACK
-from proxy.runtime.model import Service
+from proxy.runtime.model import LoadedModel
 from tests.drivers.llama.fake import WORDS
 from tests.drivers.llama.rig import NOT_LETTERS, on
 
@@ -26,12 +26,12 @@ def test_a_second_conversation_starts_from_the_end_of_the_system_message(new_rig
     backend, system = new_rig().backend, "Keep to the point. " * 20
     info = ModelInfo("tiny", "CPU", backend.size, words, FALLBACK, Sampling(temperature=0))
     with closing(Engine(backend, info, Costs(), EngineOptions(banned=NOT_LETTERS))) as engine:
-        service = Service(engine, Settings())
+        loaded = LoadedModel(engine, ModelSettings())
         for question in ("Where is it? " * 20, "Who has it?"):
             messages = [
                 {"role": "system", "content": system},
                 {"role": "user", "content": question},
             ]
-            usage = ask(service, {"messages": messages, "max_tokens": 2}).usage
+            usage = ask(loaded, {"messages": messages, "max_tokens": 2}).usage
     whole = words.split(f"<|im_start|>system\n{system}<|im_end|>", False)
     assert usage["prompt_tokens_details"]["cached_tokens"] == len(whole)

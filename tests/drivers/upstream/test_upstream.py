@@ -5,10 +5,10 @@ import pytest
 
 from proxy.api.http.app import create_app
 from proxy.core.errors import UpstreamError
-from proxy.core.settings import Settings, Upstream
+from proxy.core.settings import ModelSettings, ServerSettings, Upstream
 from proxy.drivers.upstream.connecting import connect
 from proxy.prompt.template import FALLBACK
-from proxy.runtime.model import Service
+from proxy.runtime.model import LoadedModel
 from proxy.support.client import Client, ServerError
 from tests.common import FIND, NOW, tool
 from tests.drivers.upstream.mock_upstream import BOS, DIE, STALL, WORDS, MockUpstream, grammar_of
@@ -30,9 +30,12 @@ def from_hub(repository, kind):
 @contextmanager
 def in_front_of(mock, tool_budget=None, **upstream):
     with listening(mock.app) as far:
-        settings = Settings(format="hermes", tool_budget=tool_budget)
+        settings = ModelSettings(format="hermes", tool_budget=tool_budget)
         driver = connect(Upstream(f"{far}/v1/", **upstream), settings, from_hub)
-        with closing(driver), listening(create_app(Service(driver, settings))) as url:
+        with (
+            closing(driver),
+            listening(create_app(LoadedModel(driver, settings), ServerSettings())) as url,
+        ):
             yield Client(url)
 
 
@@ -199,9 +202,9 @@ def test_what_cannot_stand_behind_us_is_named():
         (MockUpstream("sglang", []), {}, "--chat-template"),
     ]:
         with listening(mock.app) as url, pytest.raises(UpstreamError, match=cause):
-            connect(Upstream(url, **options), Settings(), lambda *_: {})
+            connect(Upstream(url, **options), ModelSettings(), lambda *_: {})
     with pytest.raises(UpstreamError, match="cannot be reached"):
-        connect(Upstream(url), Settings(), from_hub)
+        connect(Upstream(url), ModelSettings(), from_hub)
 
 
 @pytest.mark.parametrize(
@@ -268,7 +271,7 @@ def test_a_router_that_cannot_give_the_model_says_why():
     with listening(mock.app) as url:
         for name, cause in [("x", "--upstream-model .*: a, b"), ("b", "model is not loaded")]:
             with pytest.raises(UpstreamError, match=cause):
-                connect(Upstream(url, model=name), Settings(), from_hub)
+                connect(Upstream(url, model=name), ModelSettings(), from_hub)
 
 
 @pytest.mark.parametrize(("length", "text"), [(500, "Hi."), (5000, "")])

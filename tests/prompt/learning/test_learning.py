@@ -7,13 +7,13 @@ from fastapi.testclient import TestClient
 from proxy.api.http.app import create_app
 from proxy.cases.case import Case
 from proxy.cases.runner import CaseRunner
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings, ServerSettings
 from proxy.core.tools import read_tools
 from proxy.formats.writing import write_calls
 from proxy.prompt.detection import detect, learn
 from proxy.prompt.learning import UnlearnableError, turns
 from proxy.prompt.template import FALLBACK, Template
-from proxy.runtime.model import Service
+from proxy.runtime.model import LoadedModel
 from tests.common import FAMILIES as REAL
 from tests.common import FIND, NOW, ROOT, TEMPLATES, cases, exact, needs_templates, summary, tool
 from tests.prompt.learning.invented import (
@@ -122,7 +122,10 @@ def test_the_server_learns_by_itself(name, thought):
     family = FAMILIES[name]
     words = vocabulary(re.findall(r"<\|\w+\|>|«/?\w+»", family.output + thought))
     driver = ScriptedDriver(thought + family.output, "Seen.", words=words, template=family.source)
-    client = TestClient(create_app(Service(driver, Settings())), base_url="http://localhost")
+    client = TestClient(
+        create_app(LoadedModel(driver, ModelSettings()), ServerSettings()),
+        base_url="http://localhost",
+    )
     body = {"messages": [{"role": "user", "content": "Hello"}], "tools": [FIND, NOW]}
     message = client.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
     calls = [call["function"] for call in message["tool_calls"]]

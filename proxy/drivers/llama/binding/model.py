@@ -129,9 +129,9 @@ class Model:
         )
 
     def _tokenize(self, text: str, continues: bool) -> list[int]:
-        return tokens_after(self._newline if continues else [], text, self._tokenize)
+        return tokens_after(self._newline if continues else [], text, self._raw_tokens)
 
-    def _tokenize(self, text: str) -> list[int]:
+    def _raw_tokens(self, text: str) -> list[int]:
         data = text.encode(errors="replace")
         buffer = (ctypes.c_int32 * (len(data) * 3 + 8))()
         count = api.llama_tokenize(self._vocab, data, len(data), buffer, len(buffer), False, True)

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings
 from proxy.drivers.llama.fit.placement import Allocation, Offload, allocate, usable_gpus
 from proxy.drivers.llama.fit.shape import ContextLayout, Machine, ModelShape
 
@@ -34,7 +34,7 @@ class Plan:
     allocation: Allocation
 
 
-def plan_for(shape: ModelShape, machine: Machine, settings: Settings) -> Plan | None:
+def plan_for(shape: ModelShape, machine: Machine, settings: ModelSettings) -> Plan | None:
     """The best plan that fits, if there is one."""
     return Planner(shape, machine, settings).best()
 
@@ -42,7 +42,7 @@ def plan_for(shape: ModelShape, machine: Machine, settings: Settings) -> Plan | 
 class Planner:
     """Owns the search for one model, one machine and one set of flags."""
 
-    def __init__(self, shape: ModelShape, machine: Machine, settings: Settings) -> None:
+    def __init__(self, shape: ModelShape, machine: Machine, settings: ModelSettings) -> None:
         self.shape = shape
         self.machine = machine
         self.settings = settings

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from proxy.core.errors import ModelError
-from proxy.core.settings import Settings
+from proxy.core.settings import ModelSettings
 from proxy.drivers.llama.fit.placement import Footprint
 from proxy.drivers.llama.fit.planner import IDLE_SEQUENCES, Plan, Planner, fits_gpus, plan_for
 from proxy.drivers.llama.fit.shape import format_bytes
@@ -120,7 +120,7 @@ def refusal(planner: Planner) -> ModelError:
     unpinned = replace(settings, gpu_layers=None)
     if plan := _plan_with(planner, unpinned):
         remedies.append(f"--gpu-layers {plan.offload.gpu_layers}")
-    elif _plan_with(planner, replace(unpinned, placement=Settings().placement)):
+    elif _plan_with(planner, replace(unpinned, placement=ModelSettings().placement)):
         remedies.append("none of the flags that place layers")
     remedies += [f"{flag} ({p.layout.size} tokens)" for flag, p in alternatives(planner, None)]
     nearest = planner.nearest()
@@ -158,7 +158,7 @@ def _unhindered(planner: Planner) -> str:
     return f"an agent's {planner.aim.size} tokens fit, and nothing had to give way"
 
 
-def _plan_with(planner: Planner, settings: Settings) -> Plan | None:
+def _plan_with(planner: Planner, settings: ModelSettings) -> Plan | None:
     try:
         return plan_for(planner.shape, planner.machine, settings)
     except ModelError:  # not every model can have every type of cache

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from proxy.core.errors import ModelError
-from proxy.core.settings import Placement, Settings
+from proxy.core.settings import ModelSettings, Placement
 from proxy.drivers.llama import binding, fitting
 from proxy.drivers.llama.fit.shape import MIB
 from tests.drivers.llama.fit.allocated import planned_and_allocated
@@ -20,12 +20,12 @@ FLAGS = [{}, {"ctx_size": 300, "parallel": 32}, {"ctx_size": 65536, "cache_type"
 def test_the_plan_is_what_is_allocated(tmp_path, kind, flags):
     write_model(tmp_path / "tiny.gguf", kind, split=20)
     path = min(tmp_path.iterdir())
-    plan, allocated = planned_and_allocated(path, Settings(gpu_layers=0, threads=1, **flags))
+    plan, allocated = planned_and_allocated(path, ModelSettings(gpu_layers=0, threads=1, **flags))
     assert plan.allocation.ram.total == pytest.approx(allocated["RAM"], rel=0.05)
 
 
 def test_a_real_models_plan_is_what_is_allocated(small):
-    plan, allocated = planned_and_allocated(small, Settings(gpu_layers=0, threads=1))
+    plan, allocated = planned_and_allocated(small, ModelSettings(gpu_layers=0, threads=1))
     assert plan.allocation.ram.total == pytest.approx(allocated["RAM"], rel=0.05)
 
 
@@ -33,7 +33,7 @@ def test_the_log_says_what_gave_way_and_what_would_help(tiny, monkeypatch, caplo
     monkeypatch.setattr(fitting, "available_memory", lambda: 16 * MIB)
     with (
         caplog.at_level(logging.INFO, "proxy"),
-        closing(fitting.load_fitted(tiny, "tiny", Settings(gpu_layers=0))) as fitted,
+        closing(fitting.load_fitted(tiny, "tiny", ModelSettings(gpu_layers=0))) as fitted,
     ):
         assert 256 <= fitted.context.size < 8192
     assert "the context is cut to what fits, since with 8192 tokens it needs" in caplog.text
@@ -42,7 +42,7 @@ def test_the_log_says_what_gave_way_and_what_would_help(tiny, monkeypatch, caplo
 
 def test_a_refusal_names_the_model_and_not_its_file(tiny):
     with pytest.raises(ModelError, match="too little memory for qwen3:8b: "):
-        fitting.load_fitted(tiny, "qwen3:8b", Settings(gpu_layers=0, ctx_size=1 << 28))
+        fitting.load_fitted(tiny, "qwen3:8b", ModelSettings(gpu_layers=0, ctx_size=1 << 28))
 
 
 def test_a_failed_allocation_is_planned_again_but_a_given_size_is_kept(tiny, monkeypatch, caplog):
@@ -54,11 +54,11 @@ def test_a_failed_allocation_is_planned_again_but_a_given_size_is_kept(tiny, mon
     open_context = binding.open_context
     monkeypatch.setattr(binding, "open_context", limited)
     monkeypatch.setattr(fitting, "available_memory", lambda: 40 * MIB)
-    with closing(fitting.load_fitted(tiny, "tiny", Settings(gpu_layers=0))) as fitted:
+    with closing(fitting.load_fitted(tiny, "tiny", ModelSettings(gpu_layers=0))) as fitted:
         assert 2500 < fitted.context.size <= 5000
     assert "trying again with less" in caplog.text
     with pytest.raises(ModelError, match=r"failed to allocate .* lower --ctx-size"):
-        fitting.load_fitted(tiny, "tiny", Settings(gpu_layers=0, ctx_size=6000))
+        fitting.load_fitted(tiny, "tiny", ModelSettings(gpu_layers=0, ctx_size=6000))
 
 
 @pytest.mark.parametrize(
@@ -66,6 +66,8 @@ def test_a_failed_allocation_is_planned_again_but_a_given_size_is_kept(tiny, mon
 )
 def test_a_split_mode_that_cannot_apply_warns_and_loads(tiny, monkeypatch, caplog, mode, warning):
     monkeypatch.setattr(binding, "find_gpus", list)
-    with closing(fitting.load_fitted(tiny, "tiny", Settings(placement=Placement(mode)))) as fitted:
+    with closing(
+        fitting.load_fitted(tiny, "tiny", ModelSettings(placement=Placement(mode)))
+    ) as fitted:
         assert fitted.device.startswith("CPU")
     assert warning in caplog.text

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from proxy.core.settings import Placement, Settings
+from proxy.core.settings import ModelSettings, Placement
 from proxy.drivers.llama.fit.placement import Offload
 from proxy.drivers.llama.fit.planner import plan_for
 from proxy.drivers.llama.fit.shape import GIB, MIB, ContextLayout, Gpu, Machine
@@ -17,7 +17,7 @@ MOE, DENSE, GEMMA = "Qwen3-30B-A3B", "Qwen3-8B", "Gemma 4 31B"
 
 @pytest.fixture
 def plan(shapes):
-    return lambda name, memory, **flags: plan_for(shapes[name], memory, Settings(**flags))
+    return lambda name, memory, **flags: plan_for(shapes[name], memory, ModelSettings(**flags))
 
 
 def used(plan):
