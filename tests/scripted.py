@@ -31,7 +31,7 @@ def vocabulary(controls=(), stops=(END,)):
 
     def tokenize(text, continues):
         parts = []
-        for index, part in enumerate(special.tokenize(text)):
+        for index, part in enumerate(special.split(text)):
             parts += [part] if index % 2 else _WORD_OR_CHARACTER.findall(part)
         return [token for part in parts for token in known.get(part) or part.encode()]
 
