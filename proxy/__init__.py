@@ -2,7 +2,7 @@
 
 from proxy.core.errors import ProxyError
 from proxy.core.events import ArgumentsDelta, CallStart, Event, Reasoning, Repair, Text, ToolCall
-from proxy.parsing.parser import Parser
+from proxy.parsing import Parser
 
 __all__ = [
     "ArgumentsDelta",

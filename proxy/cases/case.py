@@ -11,7 +11,7 @@ from proxy.core.events import Event, FinishReason, Reasoning, Repair, Text, Tool
 from proxy.core.request import Message, Request
 from proxy.core.tools import Tool, read_tools
 from proxy.formats import Format, load_format
-from proxy.parsing.scanner import Scanner
+from proxy.parsing import Scanner
 from proxy.prompt.builder import PromptBuilder
 from proxy.prompt.detection import detect
 from proxy.prompt.template import Template

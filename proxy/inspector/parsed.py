@@ -1,49 +1,24 @@
 """A model's text, cut into what the parser made of each part."""
 
 from bisect import bisect, bisect_left
-from collections.abc import Callable
 from typing import Any
 
 from proxy.cases.case import Case
 from proxy.core.events import Event, Reasoning, Repair, Text, ToolCall
-from proxy.parsing.attempts import is_attempt
-from proxy.parsing.prose import Prose
-from proxy.parsing.scanner import Scanner
+from proxy.parsing import Span, SpanScanner, is_attempt
 
-_Span = tuple[int, int, str]
 _MAX_REPAIRS = 100
 _MAX_SHOWN = 10_000
 
 
-class _Mapper(Scanner):
-    """A parser that notes where it found the text and the reasoning."""
-
-    def __init__(self, case: Case) -> None:
-        self.spans: list[_Span] = []
-        super().__init__(case.format, case.tools, case.prompt_end)
-
-    def _prose(self, event: Callable[[str], Event]) -> Prose:
-        spans, source, kind = self.spans, self.source, "text" if event is Text else "reasoning"
-
-        class Located(Prose):
-            def write(self, text: str) -> None:
-                start = source.position - len(text)
-                if spans and spans[-1][1:] == (start, kind):
-                    start = spans.pop()[0]
-                spans.append((start, source.position, kind))
-                super().write(text)
-
-        return Located(event, self._events.append)
-
-
 def describe(case: Case, *, running: bool = False) -> dict[str, Any]:
-    mapper, text = _Mapper(case), case.output
-    events = mapper.feed(text)
-    open_at = [mapper.opening.start] if mapper.opening else []
-    events += [] if running else mapper.finish(case.finish)
-    starts = [*(attempt.block_start for attempt in mapper.attempts), *open_at]
+    scanner, text = SpanScanner(case.format, case.tools, case.prompt_end), case.output
+    events = scanner.feed(text)
+    open_at = [scanner.opening.start] if scanner.opening else []
+    events += [] if running else scanner.finish(case.finish)
+    starts = [*(attempt.block_start for attempt in scanner.attempts), *open_at]
     ordered, spans, at = sorted(starts), [], 0
-    for start, end, kind in [*mapper.spans, (len(text), len(text), "text")]:
+    for start, end, kind in [*scanner.spans, (len(text), len(text), "text")]:
         if start > at:
             is_call = bisect_left(ordered, at) < bisect_left(ordered, start)
             spans.append((at, start, "call" if is_call else "marker"))
@@ -64,7 +39,7 @@ def shown_call(call: ToolCall) -> str:
 
 
 def _repairs(
-    events: list[Event], starts: list[int], spans: list[_Span], text: str
+    events: list[Event], starts: list[int], spans: list[Span], text: str
 ) -> list[dict[str, str]]:
     """A repair belongs to the call that follows it, or else to the last one."""
     outcomes = [event for event in events if is_attempt(event)]

@@ -10,7 +10,7 @@ from proxy.core.events import RepairKind
 from proxy.core.tools import read_tools
 from proxy.inspector.parsed import describe, shown_call
 from proxy.inspector.traces import Trace
-from proxy.parsing.scanner import PROMPT_END
+from proxy.parsing import PROMPT_END
 from proxy.runtime.model import LoadedModel
 
 Json = dict[str, Any]

@@ -72,15 +72,15 @@ class AnswerReader:
 
     def advance(self) -> None:
         """Read what the scanner has gained."""
-        text, source = self._scanner.source, self._source
+        scanner, source = self._scanner, self._source
         if self._scanner.answer_start != self._start:
             self._begin()
             source = self._source
         if not self._scanner.thinking:
-            new = text.slice(self._start + source.size, text.size)
+            new = scanner.text(self._start + source.size)
             if source.size or new[:1].strip():
                 source.push(new)
-                source.ended = text.ended
+                source.ended = scanner.finish_reason
                 next(self._reading, None)
 
     def filter(self, events: list[Event]) -> list[Event]:
@@ -90,7 +90,7 @@ class AnswerReader:
         if self._sent is None and self._waiting.strip():
             self._sent = len(self._waiting.lstrip()) - len(self._waiting)
         count = self._settled - (self._sent or 0)
-        if self._scanner.source.ended:
+        if self._scanner.finish_reason:
             count = sys.maxsize
         text, self._waiting = self._waiting[:count], self._waiting[count:]
         if self._sent is not None:

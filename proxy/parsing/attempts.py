@@ -23,6 +23,17 @@ class Attempt:
     """Why it could not be read, where a reader said so."""
 
 
+@dataclass(frozen=True)
+class Opening:
+    """The block that the parser is sure of. `native`: it began as the model's format says."""
+
+    start: int
+    native: bool
+    call: OpenCall | None
+    first_call_start: int | None
+    """None until the block has a finished call."""
+
+
 class Stage(Enum):
     """How far the parser has come into a call."""
 

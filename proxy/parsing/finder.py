@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 from proxy.core.events import Event, Repair, RepairKind, ToolCall
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
-from proxy.parsing.attempts import Attempt, Stage
+from proxy.parsing.attempts import Attempt, Opening, Stage
 from proxy.parsing.block import Block, BlockContext
-from proxy.parsing.calls import OpenCall
 from proxy.parsing.delivery import Delivery
 from proxy.parsing.entries import Entry, entries_of
 from proxy.parsing.named_tags import read_named_tags
@@ -31,17 +30,6 @@ class Found:
 
     blocks: list[Block] = field(default_factory=list)
     repairs: list[Repair | Attempt] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Opening:
-    """The block that the parser is sure of. `native`: it began as the model's format says."""
-
-    start: int
-    native: bool
-    call: OpenCall | None
-    first_call_start: int | None
-    """None until the block has a finished call."""
 
 
 class CallFinder:

@@ -7,8 +7,8 @@ from proxy.core.events import Event, FinishReason, Reasoning, Repair, RepairKind
 from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
-from proxy.parsing.attempts import Attempt, Stage
-from proxy.parsing.finder import CallFinder, Opening
+from proxy.parsing.attempts import Attempt, Opening, Stage
+from proxy.parsing.finder import CallFinder
 from proxy.parsing.headers import Header, headers_of
 from proxy.parsing.names import Toolbox
 from proxy.parsing.prose import CODE_MARKS, Prose
@@ -37,7 +37,7 @@ class Scanner:
         answer_is_data: bool = False,
     ) -> None:
         """With `answer_is_data`, an answer that has begun is never searched for calls."""
-        self.source = Source()
+        self._source = Source()
         self.at_boundary = False
         """Whether a message may begin here."""
         self.reasoning_closer = 0
@@ -55,11 +55,11 @@ class Scanner:
         self._thoughts = self._prose(Reasoning)
         toolbox = self._toolbox = Toolbox(tools, as_namespaces=format.addresses_tools)
         self._headers = headers_of(format)
-        self._strays = Strays(self.source, format, toolbox)
+        self._strays = Strays(self._source, format, toolbox)
         self._to_user = False
         """Whether the model has addressed the present message to the user."""
         self._finder = CallFinder(
-            self.source, format, toolbox, self._events.append, stream=stream_arguments
+            self._source, format, toolbox, self._events.append, stream=stream_arguments
         )
         self._has_tools = bool(toolbox.by_name)
         self._triggers = self._finder.triggers.texts if self._has_tools else frozenset()
@@ -72,6 +72,26 @@ class Scanner:
             self._answer.marker()
         self._reading = self._read()
         next(self._reading)
+
+    @property
+    def size(self) -> int:
+        """How many characters have been fed."""
+        return self._source.size
+
+    @property
+    def decided(self) -> int:
+        """How far the text has been classified. The rest is held back, as it may begin a marker."""
+        return self._source.position
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """What `finish` was given, or None while more text may come."""
+        return self._source.ended
+
+    def text(self, start: int, end: int | None = None) -> str:
+        """The text that was fed, from `start` up to `end` or to its last character."""
+        size = self._source.size
+        return self._source.slice(start, size if end is None else min(end, size))
 
     @property
     def thinking(self) -> bool:
@@ -87,7 +107,7 @@ class Scanner:
 
         Without that line break, a model that was trained with it starts its turn over.
         """
-        source, start = self.source, self._reasoning_start
+        source, start = self._source, self._reasoning_start
         on_own_line = self._prompt_ends_line or source.slice(start, start + 1) == "\n"
         lacks_break = on_own_line and source.slice(max(source.size - 1, 0), source.size) != "\n"
         return "\n" * lacks_break + self._format.reasoning_closer
@@ -103,7 +123,7 @@ class Scanner:
         Inside a call that the reasoning drafts, it could be read as part of a string.
         """
         start = self._finder.draft_start
-        return self.source.size if start is None else start
+        return self._source.size if start is None else start
 
     @property
     def spoken(self) -> bool:
@@ -129,9 +149,9 @@ class Scanner:
         return self._finder.open_attempt(outcome)
 
     def feed(self, text: str) -> list[Event]:
-        if self.source.ended:
+        if self._source.ended:
             raise ValueError("this parser has finished; make a new one for each answer")
-        self.source.push(text)
+        self._source.push(text)
         next(self._reading)
         if self._stream:
             self._finder.stream()
@@ -140,7 +160,7 @@ class Scanner:
     def finish(self, reason: FinishReason) -> list[Event]:
         if reason not in ("stop", "length"):
             raise ValueError(f'the finish reason must be "stop" or "length", not {reason!r}')
-        self.source.ended = reason
+        self._source.ended = reason
         next(self._reading, None)
         return self._drain()
 
@@ -149,7 +169,7 @@ class Scanner:
         """Whether the cursor is inside a string of an answer that is JSON."""
         if not self._answer_is_data:
             return False
-        text = self.source.slice(self.answer_start, self.source.position)
+        text = self._source.slice(self.answer_start, self._source.position)
         return _QUOTE_OR_ESCAPE.findall(text).count('"') % 2 == 1
 
     def _prose(self, event: Callable[[str], Event]) -> Prose:
@@ -169,7 +189,7 @@ class Scanner:
 
     def _read_boundary(self) -> Reading[bool]:
         """Where a message may begin: take out headers, reasoning and calls without an opener."""
-        source, answer = self.source, self._answer
+        source, answer = self._source, self._answer
         wanted = markers(self._headers.exact, self._triggers)
         self.at_boundary = True
         while (yield from source.run(SPACE, answer.write)):
@@ -193,7 +213,7 @@ class Scanner:
 
     def _read_header(self, marker: str, *, whole: bool) -> Reading[Header | None]:
         """Pass the header that `marker` is or begins, if there is one."""
-        source, headers, start = self.source, self._headers, self.source.position
+        source, headers, start = self._source, self._headers, self._source.position
         if marker in headers.exact:
             source.skip(marker)
             return headers.exact[marker]
@@ -217,7 +237,7 @@ class Scanner:
 
         Returns the closers that belong to it.
         """
-        source, headers, start = self.source, self._headers, self.source.position
+        source, headers, start = self._source, self._headers, self._source.position
         if self._answer.spoken or self._answer_is_data or self._in_text:
             return ()
         line = headers.lone_word and f"{headers.lone_word}\n"
@@ -234,11 +254,11 @@ class Scanner:
 
     def _mark_answer_start(self) -> None:
         if not self._answer.spoken:
-            self.answer_start = self.source.position
+            self.answer_start = self._source.position
 
     def _read_text(self) -> Reading[bool]:
         """Text, up to and including a frame or a block of calls. False at the end of the turn."""
-        source, answer, headers = self.source, self._answer, self._headers
+        source, answer, headers = self._source, self._answer, self._headers
         self.at_boundary = False
         is_data, finder = self._answer_is_data, self._finder
         ends = self._frames | _bare(self._format.text.closers if self._in_text or is_data else ())
@@ -295,13 +315,13 @@ class Scanner:
         return found
 
     def _drop_stray(self, marker: str, start: int) -> Reading[bool]:
-        self.source.seek(start)
+        self._source.seek(start)
         if is_stray := (yield from self._strays.is_stray(marker)):
             self._events.append(Repair(RepairKind.STRAY_TAG, f"dropped {marker!r}"))
         return is_stray
 
     def _read_reasoning(self, also_closers: tuple[str, ...] = ()) -> Reading[None]:
-        source, thoughts, format = self.source, self._thoughts, self._format
+        source, thoughts, format = self._source, self._thoughts, self._format
         self._thinking, self.at_boundary = True, False
         self._reasoning_start = source.position
         thoughts.marker()
@@ -339,7 +359,7 @@ class Scanner:
         self._mark_answer_start()
 
     def _pass_second_opener(self) -> Reading[None]:
-        source, start = self.source, self.source.position
+        source, start = self._source, self._source.position
         opener = yield from source.match(markers(_bare(self._format.reasoning.openers)))
         source.skip(opener)
         if not opener and (yield from source.match(markers(self._headers.starts))):
@@ -349,7 +369,7 @@ class Scanner:
 
     def _header_follows(self, marker: str) -> Reading[bool]:
         """Whether the next message begins at the cursor, though this one was not closed."""
-        source, start = self.source, self.source.position
+        source, start = self._source, self._source.position
         found = marker in self._headers.breaks or bool(
             (yield from self._headers.read(source, self._toolbox, whole=True))
         )

@@ -8,8 +8,7 @@ from dataclasses import replace
 from proxy.core.events import Event, FinishReason, Repair, RepairKind, Text
 from proxy.core.vocabulary import Generated
 from proxy.drivers import Ended, Job, Output, Piece, Started
-from proxy.parsing.answer import AnswerReader
-from proxy.parsing.scanner import Scanner
+from proxy.parsing import AnswerReader, Scanner
 from proxy.turn.context import Prepared, TurnModel, logged, scored
 from proxy.turn.deferral import Deferral
 from proxy.turn.emitter import EventEmitter
@@ -203,7 +202,7 @@ class Chat:
         budget = None if self._steering.guided else reviewer.plan.reasoning_budget
         if budget is not None and usage.reasoning_tokens >= budget:
             if scanner.thinking and not scanner.in_draft:
-                position, closer = scanner.source.size, scanner.closer_at_budget
+                position, closer = scanner.size, scanner.closer_at_budget
                 return self._steering.on_spent_budget(position, closer, reviewer.situation)
         return ()
 

@@ -11,7 +11,7 @@ from contextlib import aclosing
 
 from proxy.constraint.decoding.plan import Plan, TurnPrefix
 from proxy.drivers import Job, Output, Piece
-from proxy.parsing.scanner import Scanner
+from proxy.parsing import Scanner
 from proxy.turn.context import TurnModel
 from proxy.turn.transcript import Transcript
 

@@ -15,7 +15,7 @@ from proxy.core.events import (
     ToolCall,
 )
 from proxy.core.request import Request
-from proxy.parsing.attempts import is_attempt
+from proxy.parsing import is_attempt
 from proxy.turn.events import Scored, TurnEvent
 from proxy.turn.stops import StopFilter
 

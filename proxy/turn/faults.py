@@ -10,8 +10,7 @@ from proxy.core.events import Repair, RepairKind
 from proxy.core.schema import Violation
 from proxy.core.tools import Tool
 from proxy.formats import Format
-from proxy.parsing.attempts import Attempt
-from proxy.parsing.source import Source
+from proxy.parsing import Attempt, Scanner
 
 _WORDS = re.compile(r'\w[^\s{(\[<=:"]*(\s+\w|\s*$|\s*</)')
 """A first word that is followed by another or by the end, and not by arguments."""
@@ -38,14 +37,14 @@ def undeclared(name: str) -> Fault:
 
 
 def find_fault(
-    attempt: Attempt, tools: Mapping[str, Tool], format: Format, source: Source
+    attempt: Attempt, tools: Mapping[str, Tool], format: Format, scanner: Scanner
 ) -> Fault | None:
     """`tools` are those that may be called. An empty list has no fault."""
     call = attempt.outcome
     if isinstance(call, Repair):
         if call.kind == RepairKind.UNPARSEABLE_CALL:
             names_a_tool = attempt.call is not None and attempt.call.tool is not None
-            block = source.slice(attempt.block_start, source.size)
+            block = scanner.text(attempt.block_start)
             if not names_a_tool and _is_marked_text(block, tools, format):
                 return Fault(FaultKind.MARKED_TEXT, "a call's opener was followed by text")
             return Fault(FaultKind.UNREADABLE, attempt.cause or "the call could not be read")

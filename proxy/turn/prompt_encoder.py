@@ -9,7 +9,7 @@ from proxy.core.settings import ModelSettings
 from proxy.core.tools import Tool
 from proxy.core.vocabulary import Markup, Plain, Prompt, Vocabulary
 from proxy.formats import Format
-from proxy.parsing.scanner import PROMPT_END
+from proxy.parsing import PROMPT_END
 from proxy.prompt.budget import ToolBudget
 from proxy.prompt.builder import PromptBuilder
 from proxy.prompt.history import add_paragraph, as_aside

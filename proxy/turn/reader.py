@@ -3,8 +3,7 @@
 from proxy.core.events import Event, FinishReason
 from proxy.drivers import Piece
 from proxy.formats import Format
-from proxy.parsing.answer import AnswerReader
-from proxy.parsing.scanner import Scanner
+from proxy.parsing import AnswerReader, Scanner
 from proxy.turn.roles import RoleTokenFilter
 
 

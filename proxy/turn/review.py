@@ -6,8 +6,7 @@ from proxy.constraint.decoding.plan import Plan
 from proxy.core.errors import ModelError
 from proxy.core.events import Event, FinishReason, Repair, RepairKind, Text, ToolCall
 from proxy.drivers import Piece
-from proxy.parsing.attempts import Attempt, Stage, is_attempt
-from proxy.parsing.calls import OpenCall
+from proxy.parsing import Attempt, OpenCall, Stage, is_attempt
 from proxy.turn.emitter import EventEmitter
 from proxy.turn.faults import Fault, find_fault, undeclared
 from proxy.turn.loops import LoopDetector
@@ -94,8 +93,8 @@ class Reviewer:
             return (Finish("stop"),)
         if self.reader.saw_role_token:
             answered = bool(emitter.calls or scanner.spoken or scanner.stage is not Stage.OUTSIDE)
-            pending = scanner.source.slice(scanner.source.position, scanner.source.size).strip()
-            position = None if answered or pending else scanner.source.size
+            pending = scanner.text(scanner.decided).strip()
+            position = None if answered or pending else scanner.size
             return self._steering.on_role_token(position, self.situation)
         if opening and self.plan.no_calls:
             return self._steering.on_forbidden_call(opening.start, self.situation)
@@ -109,7 +108,7 @@ class Reviewer:
     def at_end(self, reason: FinishReason) -> Steps:
         """The text has ended. No steps mean that the turn ends with it."""
         scanner, emitter = self.reader.scanner, self._emitter
-        in_reasoning, size = scanner.thinking, scanner.source.size
+        in_reasoning, size = scanner.thinking, scanner.size
         place_for_closer = scanner.place_for_closer
         events = self.reader.finish(reason)
         if in_reasoning and reason == "stop" and not emitter.has_answer:
@@ -138,8 +137,8 @@ class Reviewer:
                 continue
             attempt, index = attempts[index], index + 1
             if index > len(self._passed):
-                format, source = self._steering.format, self.reader.scanner.source
-                faults[id(event)] = fault = find_fault(attempt, self._tools, format, source)
+                format, scanner = self._steering.format, self.reader.scanner
+                faults[id(event)] = fault = find_fault(attempt, self._tools, format, scanner)
                 if steps := self._steering.on_attempt(attempt, fault, self.situation):
                     return steps
             if index == len(attempts) or attempts[index].block_start != attempt.block_start:
@@ -197,10 +196,10 @@ class Reviewer:
         if not (self.plan.required and isinstance(event, Text) and event.text.strip()):
             return ()
         if self._emitter.calls:
-            return (Finish(scanner.source.ended or "stop"),)
+            return (Finish(scanner.finish_reason or "stop"),)
         if self.reader.answer or self._passed or self._emitter.has_text:
             return ()
-        if scanner.source.ended == "length":
+        if scanner.finish_reason == "length":
             return ()
         return self._steering.on_prose(scanner.answer_start, self.situation)
 

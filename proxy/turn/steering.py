@@ -15,9 +15,7 @@ from proxy.core.request import Request
 from proxy.core.schema import Violation
 from proxy.core.tools import Tool
 from proxy.formats import Format
-from proxy.parsing.answer import AnswerReader
-from proxy.parsing.attempts import Attempt
-from proxy.parsing.calls import OpenCall
+from proxy.parsing import AnswerReader, Attempt, OpenCall
 from proxy.turn import notes
 from proxy.turn.faults import Fault, FaultKind
 from proxy.turn.steps import Finish, Inject, Rewind, Setback, Steps

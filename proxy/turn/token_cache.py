@@ -16,7 +16,7 @@ from proxy.core.request import Message, Request
 from proxy.core.tools import Tool
 from proxy.core.vocabulary import Generated, Markup, Prompt, Segment, Vocabulary, any_of
 from proxy.formats import Format
-from proxy.parsing.scanner import PROMPT_END, Scanner
+from proxy.parsing import PROMPT_END, Scanner
 from proxy.prompt.history import add_paragraph, split_reasoning
 
 _MAX_TOKENS = 500_000

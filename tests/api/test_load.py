@@ -63,7 +63,9 @@ def one_request(client, number, system):
     else:
         response, (whole, part) = client.post(path, json=body), READERS[path]
         answer = "".join(map(part, frames(response))) if stream else whole(response.json())
-        prompt = WORDS.split(f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n", False)
+        prompt = WORDS.tokenize(
+            f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n", False
+        )
         return prompt, list(answer.encode()), size
     return None
 

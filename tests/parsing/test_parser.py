@@ -6,7 +6,7 @@ import pytest
 from proxy import ArgumentsDelta, Parser, ProxyError, Reasoning, Text, ToolCall
 from proxy.core.tools import read_tools
 from proxy.formats import load_format
-from proxy.parsing.scanner import Scanner
+from proxy.parsing import Scanner
 from tests.common import FIND, NOW, events, parse, tool
 
 
@@ -85,4 +85,4 @@ def test_awkward_text_is_read_a_bounded_number_of_times(unit, prompt_end):
     text = unit * (60_000 // len(unit))
     scanner.feed(text)
     scanner.finish("stop")
-    assert scanner.source.replayed < 15 * len(text)
+    assert scanner._source.replayed < 15 * len(text)

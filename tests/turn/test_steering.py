@@ -7,7 +7,7 @@ from proxy.core.errors import SchemaNotMetError
 from proxy.core.request import Request
 from proxy.core.tools import Tool
 from proxy.formats import load_format
-from proxy.parsing.scanner import Scanner
+from proxy.parsing import Scanner
 from proxy.turn.faults import find_fault
 from proxy.turn.steering import Situation, Steering
 from proxy.turn.steps import Finish, Inject, Rewind
@@ -26,7 +26,7 @@ def ladder(text, *, strict=False, choice="auto", guided=True, **situation):
     scanner.feed(text)
     scanner.finish("stop")
     (attempt,) = scanner.attempts
-    fault = find_fault(attempt, {"t": tools[0]}, FORMAT, scanner.source)
+    fault = find_fault(attempt, {"t": tools[0]}, FORMAT, scanner)
     plan, rewinds = steering.first_plan(ConstraintSpec(tools)), ()
     while steps := steering.on_attempt(attempt, fault, Situation(plan, rewinds, **situation)):
         yield steps

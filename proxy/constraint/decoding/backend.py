@@ -10,7 +10,7 @@ from proxy.constraint.decoding.plan import Plan, TurnPrefix
 from proxy.constraint.grammar.custom_checks import check_grammars
 from proxy.constraint.grammar.spec import CompiledConstraint, ConstraintSpec
 from proxy.drivers import Guide
-from proxy.parsing.scanner import Scanner
+from proxy.parsing import Scanner
 
 _KEPT = 16
 

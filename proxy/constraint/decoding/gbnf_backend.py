@@ -8,7 +8,7 @@ from proxy.constraint.grammar.gbnf import Grammar
 from proxy.constraint.grammar.spec import ConstraintSpec
 from proxy.core.events import ToolCall
 from proxy.formats import Format
-from proxy.parsing.scanner import Scanner
+from proxy.parsing import Scanner
 
 
 class GbnfBackend(GrammarBackend[Grammar]):

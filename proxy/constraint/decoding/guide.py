@@ -26,10 +26,7 @@ from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Mask
 from proxy.formats import Format
 from proxy.formats.rules import Kind, Rule
-from proxy.parsing.answer import AnswerReader
-from proxy.parsing.attempts import Stage
-from proxy.parsing.finder import Opening
-from proxy.parsing.scanner import Scanner
+from proxy.parsing import AnswerReader, Opening, Scanner, Stage
 
 _RECENT = 200
 _SHOWN = 24
@@ -67,7 +64,7 @@ class Guide:
     """Owns a parser that reads along, and the active grammar. The driver's thread calls it.
 
     `_phase` is brought up to date after each token. There is a `_matcher` in the phase CALL, and
-    `_queue` has tokens in the phase RepairKind.FORCED_STRUCTURE.
+    `_queue` has tokens in the phase FORCED.
     """
 
     def __init__(
@@ -145,14 +142,14 @@ class Guide:
         return self._matcher.allowed(tokens) if self._matcher else len(tokens)
 
     def expected(self) -> tuple[str, bytes] | None:
-        source, opening = self._scanner.source, self._scanner.opening
+        scanner, opening = self._scanner, self._scanner.opening
         if opening and opening.call:
             kind, text = self._usual.within(opening.call, self._recent)
         elif self._scanner.thinking or self._plan.no_calls:
             return None
         else:
-            start = opening.start if opening else source.position
-            begun = source.slice(start, source.size) if source.size - start < _RECENT else ""
+            start = opening.start if opening else scanner.decided
+            begun = scanner.text(start) if scanner.size - start < _RECENT else ""
             kind, text = "grammar" if opening else "opener", begun and self._usual.opening(begun)
         return (kind, text.encode(errors="ignore")) if text or opening else None
 
@@ -228,8 +225,8 @@ class Guide:
     @property
     def _tag_is_undecided(self) -> bool:
         """Whether the model has begun one of several tags. It may mean one that the parser tolerates."""
-        source = self._scanner.source
-        begun = source.slice(source.position, min(source.size, source.position + _RECENT))
+        start = self._scanner.decided
+        begun = self._scanner.text(start, start + _RECENT)
         return bool(begun) and sum(tag.startswith(begun) for tag in self._format.tags) > 1
 
     def _read(self, token: int) -> None:
@@ -245,7 +242,7 @@ class Guide:
         scanner = self._scanner
         if not self._owes_call_or_data:
             return
-        start = scanner.source.size
+        start = scanner.size
         if scanner.opening and self._calls < self._earlier_calls:
             self._block = scanner.opening.start  # its call is whole, and the next begins here
         elif scanner.opening:
@@ -286,7 +283,7 @@ class Guide:
             # A draft can delay the parser's verdict on the closer, until other text has followed.
             self._activate(Scope.AFTER_REASONING, scanner.reasoning_end)
             if not self._matcher:
-                self._activate(Scope.AFTER_REASONING, scanner.source.size)
+                self._activate(Scope.AFTER_REASONING, scanner.size)
         if opening and opening.start != self._block:
             self._block = opening.start
             if not self._matcher and opening.native and self._plan.spec:
@@ -333,8 +330,7 @@ class Guide:
     def _activate(self, scope: Scope, start: int, end: int | None = None) -> None:
         """Match `scope` from `start`, unless the text since then, up to `end`, has left it."""
         assert self._constraint
-        source = self._scanner.source
-        text = source.slice(start, source.size if end is None else end)
+        text = self._scanner.text(start, end)
         tokens = self._vocabulary.tokenize(text, True)
         self._active_from = (scope, start)
         self._matcher = ActiveMatcher.activate(self._constraint, scope, tokens, closed=self._closed)
@@ -392,10 +388,8 @@ class Guide:
 
     def _reopens_reasoning(self, token: int) -> bool:
         """Whether the token leaves a second reasoning block as the only marker that can be meant."""
-        source, format = self._scanner.source, self._format
-        begun = (
-            source.slice(source.position, source.size) + self._vocabulary.token_text(token)
-        ).lstrip()
+        scanner, format = self._scanner, self._format
+        begun = (scanner.text(scanner.decided) + self._vocabulary.token_text(token)).lstrip()
         if not self._scanner.reasoning_end or len(begun) < 3:
             return False
         others = (*format.text.openers, *format.frames, *format.automaton.start.markers)

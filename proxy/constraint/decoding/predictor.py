@@ -8,7 +8,7 @@ from proxy.core.errors import FormatError
 from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.formats.writing import write_calls
-from proxy.parsing.calls import OpenCall
+from proxy.parsing import OpenCall
 
 _TEXT, _NUMBER = "stand-in-text", 7700770077
 _STAND_IN = re.compile(f"{_TEXT}|{_NUMBER}")

@@ -11,7 +11,7 @@ from proxy.core.request import Message, PastCall
 from proxy.formats import Format
 from proxy.formats.rules import Kind, Rule
 from proxy.formats.writing import write_calls, write_id
-from proxy.parsing.scanner import Scanner
+from proxy.parsing import Scanner
 from proxy.prompt.learning.layout import Layout
 from proxy.prompt.learning.turns import Renderer, Turn, tools_of
 from proxy.prompt.probing import CALLS

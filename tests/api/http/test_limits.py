@@ -27,12 +27,12 @@ class Counting(Served):
     def __init__(self, *scripts, format="hermes", context=4096, driver=None, **settings):
         words = vocabulary_for(format, True)
 
-        def split(text, continues):
+        def tokenize(text, continues):
             self.read += len(text)
-            return words.split(text, continues) if len(text) < 2000 else list(text.encode())
+            return words.tokenize(text, continues) if len(text) < 2000 else list(text.encode())
 
         self.read = 0
-        options = {"words": replace(words, split=split), "context": context} | (driver or {})
+        options = {"words": replace(words, tokenize=tokenize), "context": context} | (driver or {})
         super().__init__(*scripts, format=format, driver=options, **settings)
 
 
@@ -108,7 +108,7 @@ def test_a_huge_request_whose_prompt_fits_is_answered(fields):
 
 def test_a_long_prompt_of_few_tokens_fits_to_the_last_one():
     words = replace(
-        vocabulary_for("hermes", True), split=lambda text, _: [0] * -(-len(text) // 100)
+        vocabulary_for("hermes", True), tokenize=lambda text, _: [0] * -(-len(text) // 100)
     )
     served = Served("", driver={"words": words, "context": 4096})
     statuses = [

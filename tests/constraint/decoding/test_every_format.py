@@ -16,7 +16,7 @@ from proxy.drivers import Job
 from proxy.drivers.llama.generation import Generation
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
-from proxy.parsing.scanner import Scanner
+from proxy.parsing import Scanner
 from tests.common import FORMATS, NOW, cases, client_requests, is_valid, tool
 from tests.scripted import vocabulary, vocabulary_for, wandering
 from tests.serving import Served
@@ -90,7 +90,7 @@ def test_strict_calls_from_random_logits_are_valid(format, control):
 
 def overruled(guide, words, text):
     """The text up to the first token that the guide does not let through."""
-    tokens = [*words.split(text, True), words.eos]
+    tokens = [*words.tokenize(text, True), words.eos]
     for index, token in enumerate(tokens):
         if guide.choose(token, lambda mask: int(mask.argmax()))[1]:
             return b"".join(words.pieces[t] for t in tokens[: index + 1])

@@ -85,7 +85,7 @@ def refuses(format, tool, text):
     """Whether the grammar does, which is what decides under the mask."""
     words = vocabulary_for(format, True)
     constraint = compiler_for(words, load_format(format)).compile(ConstraintSpec((tool,)))
-    matcher, tokens = constraint.matcher(Scope.AFTER_REASONING), words.split(text, True)
+    matcher, tokens = constraint.matcher(Scope.AFTER_REASONING), words.tokenize(text, True)
     return matcher.try_consume_tokens(tokens) < len(tokens) or not matcher.is_accepting()
 
 

@@ -33,5 +33,5 @@ def test_a_second_conversation_starts_from_the_end_of_the_system_message(new_rig
                 {"role": "user", "content": question},
             ]
             usage = ask(loaded, {"messages": messages, "max_tokens": 2}).usage
-    whole = words.split(f"<|im_start|>system\n{system}<|im_end|>", False)
+    whole = words.tokenize(f"<|im_start|>system\n{system}<|im_end|>", False)
     assert usage["prompt_tokens_details"]["cached_tokens"] == len(whole)

@@ -22,7 +22,7 @@ CONTEXT = 4096
 @cache
 def _split(text):
     """Kept, since this tokeniser is far slower than a real one."""
-    return WORDS.split(text, False)
+    return WORDS.tokenize(text, False)
 
 
 def grammar_of(body):
