@@ -1,2 +1,17 @@
-# Leaves out llama.cpp's `common` library, which we never load and which is half of the build.
+# Our changes to llama.cpp's build. CMake reads this file at the start of that project.
+
+# Leave out llama.cpp's `common` library, which we never load and which is half of the build.
 set(LLAMA_BUILD_COMMON OFF)
+
+# GCC 12's `_tile_loadconfig` declares that it reads 8 bytes of a 64-byte structure, so the optimiser
+# drops the stores to the rest. On a CPU with AMX, the first quantised model then crashes the process.
+# Turning off dead store elimination in the one file that calls it keeps the stores.
+function(keep_amx_tile_configuration)
+    if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND TARGET ggml-cpu)
+        set_source_files_properties(
+            ggml/src/ggml-cpu/amx/mmq.cpp TARGET_DIRECTORY ggml-cpu
+            PROPERTIES COMPILE_OPTIONS "-fno-tree-dse;-fno-dse"
+        )
+    endif()
+endfunction()
+cmake_language(DEFER CALL keep_amx_tile_configuration)

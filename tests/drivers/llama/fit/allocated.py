@@ -20,5 +20,5 @@ def planned_and_allocated(path, settings):
         sizes = re.findall(r"(\S+) +\w+ buffer size = +([\d.]+) MiB", "\n".join(log[start:]))
     allocated = Counter()
     for device, size in sizes:
-        allocated["RAM" if re.search("CPU|Host", device) else device] += float(size) * MIB
+        allocated["RAM" if re.search("CPU|Host|AMX", device) else device] += float(size) * MIB
     return plan, allocated
