@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 
 from proxy.core.errors import ModelError
-from proxy.models.companions import is_companion, suspicion, without_companions
+from proxy.models.companions import draft_head_score, is_companion, without_companions
 from proxy.models.files import is_gguf, part_names
 from proxy.models.quantisation import is_quantised, plain_tag, preference, quantisation_of
 
@@ -17,7 +17,7 @@ def choose_gguf(
     if not files:
         raise ModelError(f"{origin} holds neither a GGUF file nor safetensors")
     models = [name for name in without_companions(_first_parts(names)) if name in files]
-    if quantisation and suspicion(quantisation):  # such as MTP-Q4_K_M, which leaves no doubt
+    if quantisation and draft_head_score(quantisation):  # such as MTP-Q4_K_M
         models = [name for name in files if not is_companion(name)]
     if not models:
         raise ModelError(
@@ -51,7 +51,7 @@ def _first_parts(names: list[str]) -> list[str]:
     return sorted(
         files,
         key=lambda name: (
-            suspicion(name),
+            draft_head_score(name),
             "imatrix" in name.lower(),
             name.count("/"),
             len(name),
@@ -76,7 +76,8 @@ def _default(models: list[str]) -> str | None:
     tags = {name: tag for name in models if (tag := quantisation_of(name))}
     if not tags:
         return models[0] if len(models) == 1 else None
-    # With a quantisation, `imatrix` tells how a model was made. A name without it is surer still.
-    sure = [name for name in tags if "imatrix" not in name.lower()]
-    candidates = sure if any(map(is_quantised, sure)) else list(tags)
-    return min(candidates, key=lambda name: (suspicion(name), preference(tags[name])))
+    # A name with both `imatrix` and a quantisation is a model that was made with an importance matrix.
+    # Still, prefer a quantised file whose name raises no such doubt.
+    undoubted = [name for name in tags if "imatrix" not in name.lower()]
+    candidates = undoubted if any(map(is_quantised, undoubted)) else list(tags)
+    return min(candidates, key=lambda name: (draft_head_score(name), preference(tags[name])))

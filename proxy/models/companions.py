@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from proxy.models.files import display_name
 from proxy.models.quantisation import is_quantised
 
-_MARK = re.compile(r"mtp\d*|nextn|dspark\d*|draft(s|er)?|assistant")
+_HINT = re.compile(r"mtp\d*|nextn|dspark\d*|draft(s|er)?|assistant")
 _PROOF = re.compile(
     r"^(mtp[-_.]|(?i:dspark|imatrix))|(?i:mmproj|(?<![a-z0-9])(eagle-?3|dflash\d*)(?![a-z0-9]))"
 )
@@ -28,16 +28,19 @@ def is_companion(name: str) -> bool:
     )
 
 
-def suspicion(name: str) -> int:
-    """Weigh the hints at a draft head: a folder most, then the name's ends, then its middle."""
+def draft_head_score(name: str) -> int:
+    """Score how much the name suggests a draft head, with 0 for not at all.
+
+    A word such as `mtp` counts most as a folder, less at either end of the name, and least within it.
+    """
     words = _words(name)
     weighted = (*words, words[0], words[-1], *_folders(name) * 3)
-    return sum(bool(_MARK.fullmatch(word)) for word in weighted)
+    return sum(bool(_HINT.fullmatch(word)) for word in weighted)
 
 
 def without_companions(names: list[str]) -> list[str]:
     """Keep the names that are models, as far as each name and its neighbours tell."""
-    weights = {name: suspicion(name) for name in names if not is_companion(name)}
+    weights = {name: draft_head_score(name) for name in names if not is_companion(name)}
     return [
         name
         for name, own in weights.items()
@@ -46,10 +49,10 @@ def without_companions(names: list[str]) -> list[str]:
 
 
 def _may_accompany(name: str, model: str) -> bool:
-    """A mark within a name counts only beside a model whose name begins the same way."""
+    """A hint in the middle of a name counts only beside a model whose name begins the same way."""
     words = _words(name)
     outer = (words[0], words[-1], *_folders(name))
-    return words[0] == _words(model)[0] or any(_MARK.fullmatch(word) for word in outer)
+    return words[0] == _words(model)[0] or any(_HINT.fullmatch(word) for word in outer)
 
 
 def _words(name: str) -> list[str]:

@@ -107,35 +107,35 @@ def _write(
     progress: Progress,
 ) -> None:
     heads = config["num_attention_heads"]
-    groups = config.get("num_key_value_heads") or heads
-    width = config.get("head_dim") or config["hidden_size"] // heads
+    kv_heads = config.get("num_key_value_heads") or heads
+    head_dim = config.get("head_dim") or config["hidden_size"] // heads
     writer = gguf.GGUFWriter(path, _architecture(config))
-    _describe(writer, config, groups, width)
-    _recommend(writer, read_object(folder / "generation_config.json"))
+    _write_hyperparameters(writer, config, kv_heads, head_dim)
+    _write_sampling_defaults(writer, read_object(folder / "generation_config.json"))
     tokenizer.write(writer, config["vocab_size"], config)
-    named = _renamed(tensors, config)
+    named = _with_gguf_names(tensors, config)
     for name, tensor in named.items():
-        kind = gguf.GGMLQuantizationType["F32" if len(tensor.shape) == 1 else tensor.kind]
+        kind = gguf.GGMLQuantizationType["F32" if len(tensor.shape) == 1 else tensor.dtype]
         size = math.prod(tensor.shape) * gguf.GGML_QUANT_SIZES[kind][1]
         writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, kind)
-    factors = _frequency_factors(_rope(config), width)
+    factors = _frequency_factors(_rope(config), head_dim)
     if factors is not None:
         writer.add_tensor_info("rope_freqs.weight", factors.shape, factors.dtype, factors.nbytes)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for name, tensor in progress.track(named.items(), description="Converting"):
-        data = tensor.widened() if len(tensor.shape) == 1 else tensor.stored()
-        if count := {"attn_q": heads, "attn_k": groups}.get(name.split(".")[-2]):
+        data = tensor.as_float32() if len(tensor.shape) == 1 else tensor.stored()
+        if count := {"attn_q": heads, "attn_k": kv_heads}.get(name.split(".")[-2]):
             # llama.cpp rotates neighbouring rows, and transformers the two halves of a head.
-            data = data.reshape(count, 2, width // 2, -1).swapaxes(1, 2).reshape(tensor.shape)
+            data = data.reshape(count, 2, head_dim // 2, -1).swapaxes(1, 2).reshape(tensor.shape)
         writer.write_tensor_data(data)
     if factors is not None:
         writer.write_tensor_data(factors)
     writer.close()
 
 
-def _renamed(tensors: dict[str, Tensor], config: dict[str, Any]) -> dict[str, Tensor]:
+def _with_gguf_names(tensors: dict[str, Tensor], config: dict[str, Any]) -> dict[str, Tensor]:
     layers = config["num_hidden_layers"]
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     named = {}
@@ -144,6 +144,7 @@ def _renamed(tensors: dict[str, Tensor], config: dict[str, Any]) -> dict[str, Te
             if not (new := names.get_name(name, try_suffixes=(".weight",))):
                 raise unsupported(f"the tensor {name}")
             named[new] = tensor
+    # Each layer has nine tensors. The others are the embeddings, the last norm and the output.
     expected = 9 * layers + 2 + (not config.get("tie_word_embeddings", False))
     if len(named) < expected:
         raise ModelError(
@@ -152,7 +153,9 @@ def _renamed(tensors: dict[str, Tensor], config: dict[str, Any]) -> dict[str, Te
     return named
 
 
-def _describe(writer: gguf.GGUFWriter, config: dict[str, Any], groups: int, width: int) -> None:
+def _write_hyperparameters(
+    writer: gguf.GGUFWriter, config: dict[str, Any], kv_heads: int, head_dim: int
+) -> None:
     rope = _rope(config)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -160,18 +163,18 @@ def _describe(writer: gguf.GGUFWriter, config: dict[str, Any], groups: int, widt
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(groups)
-    writer.add_key_length(width)
-    writer.add_value_length(width)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_key_length(head_dim)
+    writer.add_value_length(head_dim)
     writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
-    writer.add_rope_dimension_count(width)
+    writer.add_rope_dimension_count(head_dim)
     writer.add_rope_freq_base(rope["rope_theta"])
     if rope["rope_type"] == "linear":
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(rope["factor"])
 
 
-def _recommend(writer: gguf.GGUFWriter, generation: dict[str, Any]) -> None:
+def _write_sampling_defaults(writer: gguf.GGUFWriter, generation: dict[str, Any]) -> None:
     keys = {
         "temperature": "temp",
         "top_p": "top_p",
@@ -185,11 +188,12 @@ def _recommend(writer: gguf.GGUFWriter, generation: dict[str, Any]) -> None:
         writer.add_int32("general.sampling.top_k", generation["top_k"])
 
 
-def _frequency_factors(rope: dict[str, Any], width: int) -> NDArray[np.float32] | None:
-    """Llama 3 slows its long waves by `factor`, leaves its short ones, and blends in between."""
+def _frequency_factors(rope: dict[str, Any], head_dim: int) -> NDArray[np.float32] | None:
+    """Llama 3's rope scaling: low frequencies are divided by `factor`, high ones are kept, and those
+    in between are interpolated."""
     if rope["rope_type"] != "llama3":
         return None
-    wavelengths = 2 * np.pi * rope["rope_theta"] ** (np.arange(0, width, 2) / width)
+    wavelengths = 2 * np.pi * rope["rope_theta"] ** (np.arange(0, head_dim, 2) / head_dim)
     turns = rope["original_max_position_embeddings"] / wavelengths
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     kept = np.clip((turns - low) / (high - low), 0, 1)

@@ -1,4 +1,4 @@
-"""GGUF files on disk: whole ones, split ones, and how one comes into being."""
+"""GGUF files on disk: finding them, checking their parts, and staging a new one."""
 
 import os
 import re
@@ -11,7 +11,8 @@ from proxy.core.errors import ModelError
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
 _DEEPEST = 3
-"""This reaches a quantisation's folder in the hub's cache, and keeps the search of a home short."""
+"""How many folders deep to search. That reaches a quantisation's folder in the hub's cache, and keeps
+the search short if the user names a large folder such as their home."""
 
 
 def is_gguf(name: str) -> bool:
@@ -21,7 +22,7 @@ def is_gguf(name: str) -> bool:
 
 def files_under(folder: Path) -> list[str]:
     """List the files of a folder and its visible subfolders, named as the hub would name them."""
-    os.scandir(folder).close()  # the walk passes over what it cannot read, even this folder
+    os.scandir(folder).close()  # raises if it is unreadable, which `os.walk` would hide
     names = []
     for parent, folders, files in os.walk(folder, followlinks=True):
         place = Path(parent).relative_to(folder)
@@ -61,7 +62,7 @@ def display_name(path: PurePath) -> str:
 
 @contextmanager
 def staging_folder(target: Path) -> Iterator[Path]:
-    """A folder in which to make `target`. Nothing in it is ever taken for a model."""
+    """A temporary folder in which to make `target`, so that a half-written file is never served."""
     folder = target.with_suffix(".partial")
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)

@@ -72,7 +72,7 @@ def _explained(repository: str, error: Exception) -> ModelError:
 
 
 def tokenizer_config(repository: str) -> dict[str, Any]:
-    """With its chat template. Empty if the hub does not have it."""
+    """A repository's tokenizer configuration with its chat template, or nothing if the hub lacks it."""
     config: dict[str, Any] = {}
     with contextlib.suppress(ModelError, OSError, ValueError, TypeError):
         config |= json.loads(read_text(download(repository, ["tokenizer_config.json"])[0]))

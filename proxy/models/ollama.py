@@ -72,16 +72,18 @@ def find(name: str, links: Path) -> Path | None:
 
 
 def hint(name: str) -> str | None:
-    """Say what may help when `find` found nothing: other tags, or a folder that is closed to us."""
+    """Say what may help when `find` found nothing: other tags, or an unreadable folder."""
     parsed = _NAME.fullmatch(name)
     if not parsed:
         return None
-    closed: list[Path] = []
-    if tags := sorted({entry.manifest.name for entry in _entries(parsed, closed)}):
+    unreadable: list[Path] = []
+    if tags := sorted({entry.manifest.name for entry in _entries(parsed, unreadable)}):
         stem = name[: parsed.end("model")]
         return f"Ollama has {', '.join(f'{stem}:{tag}' for tag in tags)}"
-    if closed:
-        return f"this user may not read Ollama's folder {closed[0]}; join the group that owns it"
+    if unreadable:
+        return (
+            f"this user may not read Ollama's folder {unreadable[0]}; join the group that owns it"
+        )
     return None
 
 
@@ -93,7 +95,7 @@ def _stores() -> list[Path]:
     return [*stores, SERVICE_STORE]
 
 
-def _entries(name: re.Match[str], closed: list[Path]) -> Iterator[_Entry]:
+def _entries(name: re.Match[str], unreadable: list[Path]) -> Iterator[_Entry]:
     """Give every tag of a model, in Ollama's own order. Like Ollama, this ignores case."""
     host = (name["host"] or _OWN_HOSTS[0]).lower()
     hosts = next((group for group in (_OWN_HOSTS, _HUB_HOSTS) if host in group), (host,))
@@ -101,17 +103,17 @@ def _entries(name: re.Match[str], closed: list[Path]) -> Iterator[_Entry]:
     for store in _stores():
         folders = [store / "manifests-v2", store / "manifests"]
         for wanted in levels:
-            folders = [path for path in _inside(folders, closed) if path.name.lower() in wanted]
-        yield from (_Entry(store, path) for path in _inside(folders, closed) if path.is_file())
+            folders = [path for path in _inside(folders, unreadable) if path.name.lower() in wanted]
+        yield from (_Entry(store, path) for path in _inside(folders, unreadable) if path.is_file())
 
 
-def _inside(folders: list[Path], closed: list[Path]) -> list[Path]:
+def _inside(folders: list[Path], unreadable: list[Path]) -> list[Path]:
     paths = []
     for folder in folders:
         try:
             paths += sorted(folder.iterdir())
         except PermissionError:
-            closed.append(folder)
+            unreadable.append(folder)
         except OSError:
             continue
     return paths

@@ -12,7 +12,7 @@ _FAVOURITES = (
     *("Q4_1", "NVFP4", "Q5_K_M"),
 )
 _BITS = (4, 5, 6, 8, 3, 16, 2, 32, 1)
-"""After four bits, more is better than fewer, until the file is twice as large again."""
+"""Bits per weight, from the best default to the worst. More than four is better than fewer, up to 8."""
 _ARM_REPACKED = re.compile(r"_[48]_[48]$")
 """llama.cpp no longer loads these types."""
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from proxy.core.errors import ModelError
-from proxy.models.companions import is_companion, suspicion
+from proxy.models.companions import draft_head_score, is_companion
 from proxy.models.files import checked
 
 
@@ -15,15 +15,18 @@ class Choice:
 
     path: Path
     confirmed: bool
-    """It was chosen from the hub's whole list, with draft heads left out. Older files lack this."""
+    """It was chosen from the hub's whole list of files, or named by the user. A choice made offline
+    is not confirmed, nor is one from a release that did not yet know of draft heads."""
 
     @property
     def wrong(self) -> bool:
+        """Whether the name proves that the file is no model, so that it is never served again."""
         return not self.confirmed and is_companion(self._name)
 
     @property
     def trusted(self) -> bool:
-        return self.confirmed or not (self.wrong or suspicion(self._name))
+        """Whether the file can be served without asking the hub for its list again."""
+        return self.confirmed or not (self.wrong or draft_head_score(self._name))
 
     @property
     def _name(self) -> str:

@@ -1,4 +1,4 @@
-"""A Hugging Face tokenizer as GGUF metadata. Only byte-level BPE with a known split is handled."""
+"""A Hugging Face tokenizer as GGUF metadata. Only byte-level BPE that llama.cpp knows is handled."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ _LLAMA3_SPLIT = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 # llama.cpp's name for each sequence of pre-tokenising steps.
-_SPLITS: dict[tuple[str, ...], str] = {
+_PRE_TOKENIZERS: dict[tuple[str, ...], str] = {
     ("ByteLevel with its pattern",): "gpt-2",
     ("single Digits", "ByteLevel with its pattern"): "smollm",
     (f"Split {_LLAMA3_SPLIT}", "ByteLevel"): "llama-bpe",
@@ -45,6 +45,12 @@ def _step(step: dict[str, Any]) -> str:
 
 
 class Tokenizer:
+    """Owns the parsed tokenizer files of one model's folder, which it never changes.
+
+    Making one checks that llama.cpp can tokenize in the same way, so that a model is refused before
+    its weights are downloaded. Only the thread that converts the model uses it.
+    """
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._spec = read_object(folder / "tokenizer.json")
@@ -59,9 +65,9 @@ class Tokenizer:
             raise unsupported(f"the tokenizer's normalizer {normalizer.get('type')}")
         split = self._spec.get("pre_tokenizer") or {}
         steps = tuple(_step(step) for step in split.get("pretokenizers", [split]))
-        if steps not in _SPLITS:
+        if steps not in _PRE_TOKENIZERS:
             raise unsupported(f"the pre-tokenizer {' + '.join(steps)}")
-        self._split = _SPLITS[steps]
+        self._pre_tokenizer = _PRE_TOKENIZERS[steps]
 
     def write(self, writer: gguf.GGUFWriter, size: int, config: dict[str, Any]) -> None:
         model, added = self._spec["model"], self._spec.get("added_tokens", [])
@@ -76,7 +82,7 @@ class Tokenizer:
             special = token.get("special")
             kinds[token["id"]] = gguf.TokenType.CONTROL if special else gguf.TokenType.USER_DEFINED
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(self._split)
+        writer.add_tokenizer_pre(self._pre_tokenizer)
         writer.add_token_list(texts)
         writer.add_token_types(kinds)
         writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in model["merges"]])

@@ -1,12 +1,12 @@
-"""Tensors from safetensors files, read with numpy alone, which has no bfloat16 of its own."""
+"""Tensors from safetensors files, read without torch. numpy has no bfloat16, so its bits are kept."""
 
-import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
 from proxy.core.errors import ModelError
@@ -18,19 +18,21 @@ _MAX_HEADER = 1 << 27
 
 @dataclass(frozen=True)
 class Tensor:
+    """Where a tensor lies in its file. Its data is read only when it is asked for."""
+
     path: Path
     offset: int
     shape: tuple[int, ...]
-    kind: str
+    dtype: str
 
     def stored(self) -> NDArray[Any]:
         count = math.prod(self.shape)
-        return np.fromfile(self.path, _STORAGE[self.kind], count, offset=self.offset).reshape(
+        return np.fromfile(self.path, _STORAGE[self.dtype], count, offset=self.offset).reshape(
             self.shape
         )
 
-    def widened(self) -> NDArray[np.float32]:
-        if self.kind == "BF16":
+    def as_float32(self) -> NDArray[np.float32]:
+        if self.dtype == "BF16":
             return (self.stored().astype(np.uint32) << 16).view(np.float32)
         return self.stored().astype(np.float32)
 
@@ -46,20 +48,23 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def _read_header(path: Path) -> dict[str, Tensor]:
-    tensors = {}
     try:
         with path.open("rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(size, _MAX_HEADER)))
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            if entry["dtype"] not in _STORAGE:
-                raise unsupported(f"weights of type {entry['dtype']}")
-            start, end = (8 + size + offset for offset in entry["data_offsets"])
-            length = math.prod(entry["shape"]) * np.dtype(_STORAGE[entry["dtype"]]).itemsize
-            if end > path.stat().st_size or end - start != length:
-                raise ValueError(f"the tensor {name} is cut short")
-            tensors[name] = Tensor(path, start, tuple(entry["shape"]), entry["dtype"])
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+            # The reader would load a header of any length, even one that is the whole file.
+            if int.from_bytes(file.read(8), "little") > _MAX_HEADER:
+                raise ValueError("its header is too long")
+        listed = SafetensorsLocal(path).tensors
+        return {name: _checked(name, tensor) for name, tensor in listed.items()}
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ModelError(f"{path} is damaged: {error}") from None
-    return tensors
+
+
+def _checked(name: str, tensor: LocalTensor) -> Tensor:
+    """The reader trusts the header, so check that the tensor's bytes are really in the file."""
+    if tensor.dtype not in _STORAGE:
+        raise unsupported(f"weights of type {tensor.dtype}")
+    data = tensor.data_range
+    length = math.prod(tensor.shape) * np.dtype(_STORAGE[tensor.dtype]).itemsize
+    if data.offset + data.size > data.filename.stat().st_size or data.size != length:
+        raise ValueError(f"the tensor {name} is cut short")
+    return Tensor(data.filename, data.offset, tensor.shape, tensor.dtype)
