@@ -18,7 +18,7 @@ for source in "$work"/*.whl "git+file://$checkout"; do
     venv/bin/toolcall-proxy bench parsers --check --format hermes >/dev/null
     venv/bin/python - <<'END'
 import subprocess, sys
-import httpx
+import httpx2
 import proxy
 from proxy.bench.speed.workloads import short_calls
 from proxy.support.child import serving
@@ -27,7 +27,7 @@ from proxy.support.client import Client
 assert proxy.__file__.startswith(sys.prefix), proxy.__file__
 with serving("tiny.gguf", "--cache-dir", ".") as server:
     assert Client(server.url).ask(short_calls()[0]).usage["completion_tokens"]
-    httpx.get(f"{server.url}/inspector/page.js").raise_for_status()
+    httpx2.get(f"{server.url}/inspector/page.js").raise_for_status()
     subprocess.check_output(["venv/bin/toolcall-proxy", "connect", "codex", "--url", server.url])
 END
     echo "Serves when installed from ${source##*/}"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from scripts.engine.environment import WHEELS, Environment, InstallError
 from scripts.engine.hardware import Gpu, Nvidia, Unusable, cpu_flags, find_gpu, toolkits
-from scripts.engine.routes import Closed, Wheel, routes
+from scripts.engine.routes import Unavailable, Wheel, routes
 
 _ON_GPU = "on the GPU"
 _WAIT = "about 5 minutes on two cores, less on more, longer with CUDA. It is done once."
@@ -70,7 +70,7 @@ def _install_for(environment: Environment, gpu: Gpu, root: Path) -> str:
     found = gpu.toolkits if isinstance(gpu, Nvidia) else ()
     homes = [toolkit.nvcc.resolve().parents[1] for toolkit in found]
     for route in routes(gpu):
-        if isinstance(route, Closed):
+        if isinstance(route, Unavailable):
             causes.append(route.cause)
             continue
         if isinstance(route, Wheel):

@@ -29,7 +29,7 @@ _CPU_FLAGS = {
 
 
 class InstallError(Exception):
-    """Its text is the cause, in one line."""
+    """An installation failed. The message is the cause, in one line."""
 
 
 def pinned_version() -> str:
@@ -37,6 +37,12 @@ def pinned_version() -> str:
 
 
 class Environment:
+    """One virtual environment, and the ways to put llama-cpp-python into it and to check it.
+
+    All state is in `folder`. pip and the checks run as child processes, so that a build which crashes
+    on import cannot take the installer with it.
+    """
+
     def __init__(self, folder: Path, wheels: str = WHEELS) -> None:
         self.folder = folder
         self._python = str(folder / "bin/python")

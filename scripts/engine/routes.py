@@ -26,13 +26,13 @@ class Build(NamedTuple):
     nvcc: Path | None = None
 
 
-class Closed(NamedTuple):
+class Unavailable(NamedTuple):
     """A route that cannot be taken."""
 
     cause: str
 
 
-Route = Wheel | Build | Closed
+Route = Wheel | Build | Unavailable
 
 
 def routes(gpu: Nvidia | Vulkan | Metal) -> list[Route]:
@@ -41,7 +41,7 @@ def routes(gpu: Nvidia | Vulkan | Metal) -> list[Route]:
             both = [_cuda_wheel(gpu), _cuda_build(gpu)]
             return both[::-1] if max(gpu.architectures) > _NEWEST_COMPILED else both
         case Vulkan():
-            missing = Closed("a build needs the Vulkan SDK, and its glslc was not found")
+            missing = Unavailable("a build needs the Vulkan SDK, and its glslc was not found")
             return [Wheel("vulkan"), Build("-DGGML_VULKAN=on") if gpu.has_compiler else missing]
         case Metal():
             return [Wheel("metal"), Build("-DGGML_METAL=on")]
@@ -54,7 +54,7 @@ def _cuda_wheel(gpu: Nvidia) -> Route:
         if version <= gpu.driver and all(card in cards for card in gpu.architectures)
     ]
     if not usable:
-        return Closed(f"no prebuilt wheel suits {gpu.name} under CUDA {_dotted(gpu.driver)}")
+        return Unavailable(f"no prebuilt wheel suits {gpu.name} under CUDA {_dotted(gpu.driver)}")
     # A toolkit of the same major version has the libraries that the wheel needs.
     installed = {toolkit.version[0] for toolkit in gpu.toolkits}
     major, minor = max(usable, key=lambda version: (version[0] in installed, version))
@@ -66,7 +66,7 @@ def _cuda_build(gpu: Nvidia) -> Route:
     if None in faults:
         return Build("-DGGML_CUDA=on", gpu.toolkits[faults.index(None)].nvcc)
     none = "a build needs the CUDA toolkit, and its nvcc was not found"
-    return Closed(next(filter(None, faults), none))
+    return Unavailable(next(filter(None, faults), none))
 
 
 def _fault(toolkit: Toolkit, gpu: Nvidia) -> str | None:

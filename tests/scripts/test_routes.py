@@ -3,7 +3,7 @@
 import pytest
 
 from scripts.engine.hardware import Unusable, find_gpu
-from scripts.engine.routes import Build, Closed, Wheel, routes
+from scripts.engine.routes import Build, Unavailable, Wheel, routes
 
 CUDA = "-DGGML_CUDA=on"
 
@@ -34,8 +34,8 @@ def test_the_wheel_suits_the_driver_the_cards_and_the_toolkit(machine, driver, c
 def test_no_wheel_suits_an_old_driver_or_card(machine, driver, card):
     machine.driver(driver, card)
     assert ways(machine) == [
-        Closed(f"no prebuilt wheel suits NVIDIA Test Card under CUDA {driver}"),
-        Closed("a build needs the CUDA toolkit, and its nvcc was not found"),
+        Unavailable(f"no prebuilt wheel suits NVIDIA Test Card under CUDA {driver}"),
+        Unavailable("a build needs the CUDA toolkit, and its nvcc was not found"),
     ]
 
 
@@ -49,7 +49,9 @@ def test_a_toolkit_is_found_on_the_path_and_off_it(machine, monkeypatch, home):
 def test_a_toolkit_that_cannot_serve_is_named_and_another_is_taken(machine):
     machine.driver("12.4", "8.9")
     machine.toolkit("13.0")
-    assert ways(machine)[1] == Closed("the driver (CUDA 12.4) is too old for the CUDA 13.0 toolkit")
+    assert ways(machine)[1] == Unavailable(
+        "the driver (CUDA 12.4) is too old for the CUDA 13.0 toolkit"
+    )
     machine.toolkit("11.5", ".", known=(75, 86))
     assert ways(machine)[1].cause.endswith("11.5 toolkit cannot compile for compute capability 8.9")
     assert Build(CUDA, machine.toolkit("12.4", "usr/local/cuda-12.4")) == ways(machine)[1]

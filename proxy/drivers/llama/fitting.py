@@ -21,7 +21,7 @@ _RETRY_SHARES = (0.85, 0.7, 0.55, 0.4, 0.25)
 
 @dataclass(frozen=True)
 class FittedModel:
-    """Owns a loaded model and its context."""
+    """Owns a loaded model and its context, which the engine takes over and closes when it stops."""
 
     model: binding.Model
     context: binding.Context
@@ -39,7 +39,7 @@ def this_machine(settings: ModelSettings) -> Machine:
 
 
 def checked_planner(shape: ModelShape, machine: Machine, settings: ModelSettings) -> Planner:
-    """A planner, once the user has been told of the flags that cannot do what they say."""
+    """Make a planner, after warning of any flag that cannot take effect on this machine."""
     placement, count = settings.placement, len(machine.gpus)
     if placement.split_mode == "row":
         _log.warning("llama.cpp no longer has --split-mode row; it acts as layer. See also tensor")
@@ -81,10 +81,11 @@ def load_fitted(path: Path, name: str, settings: ModelSettings) -> FittedModel:
 
 
 def _attempts(planner: Planner) -> Iterator[tuple[Planner, Plan]]:
-    """The best plan, then ever smaller ones: a driver may need more than it was left."""
+    """The best plan, then ever smaller ones, since a GPU driver may need more than was left for it."""
     machine, settings, plan = planner.machine, planner.settings, planner.best()
     if not plan:
-        # Whoever names both has tuned them, and may know that less headroom will do.
+        # A user who gives both --ctx-size and --gpu-layers has tuned them, and may know that less
+        # headroom will do. So those are tried, and not refused.
         if not (planner.gpus and settings.ctx_size and settings.gpu_layers):
             raise report.refusal(planner)
         _log.warning("%s. Trying the flags as they were given", report.refusal(planner))

@@ -20,6 +20,7 @@ from proxy.drivers.llama.scheduler import Drafting
 
 _T = TypeVar("_T")
 
+# Our sampling fields, each with its key under `general.sampling` in a GGUF file, and its type.
 _RECOMMENDATIONS = {
     "temperature": ("temp", float),
     "top_p": ("top_p", float),
@@ -31,10 +32,11 @@ _RECOMMENDATIONS = {
 
 
 def on_temporary_thread(work: Callable[[], _T]) -> _T:
-    """For passes of a model outside its engine.
+    """Run `work` on a thread that ends with it. Use this to run a model outside its engine.
 
-    OpenMP keeps a team of workers for as long as the thread lives that asked for one. With a second
-    team it counts more threads than cores, and sleeps at each barrier, which costs a tenth.
+    OpenMP keeps a team of workers for as long as the thread that asked for them lives. If a second
+    team stays beside the engine's, OpenMP counts more threads than cores and sleeps at each barrier
+    where it would have spun, which slows the engine by about a tenth.
     """
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(work).result()
@@ -55,7 +57,8 @@ def _load(path: Path, name: str, settings: ModelSettings) -> Engine:
     costs.calibrate(context, vocabulary.bos or 0)
     disk = None
     if settings.cache_disk:
-        # Not the number of layers on the GPU: it follows the free memory, and states do not show it.
+        # The number of layers on the GPU is left out of the key. It changes with the free memory,
+        # and a saved state does not depend on it.
         key = _fingerprint(path, f"{settings.cache_type} {', '.join(fitted.gpu_names) or None}")
         disk = DiskStore(settings.cache_dir / "prompts", key, settings.cache_disk * MIB, context)
     drafting: Drafting = "measured" if settings.draft else "off"
@@ -78,7 +81,7 @@ def _recommended(model: binding.Model) -> Sampling:
 
 
 def _fingerprint(path: Path, layout: str) -> str:
-    """Stands for these weights on this engine, without reading all of them."""
+    """A key for these weights on this llama.cpp. It hashes 64 samples, as the file may be huge."""
     status = path.stat()
     digest = hashlib.sha256(
         repr((binding.VERSION, layout, status.st_size, status.st_mtime_ns)).encode()

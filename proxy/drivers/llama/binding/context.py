@@ -1,4 +1,4 @@
-"""A model's context: its cache, its passes and its saved states."""
+"""A llama.cpp context: running batches, and copying, truncating and saving its sequences."""
 
 import ctypes
 from pathlib import Path
@@ -11,10 +11,17 @@ from proxy.drivers.llama.binding.library import api, cause, forget_errors
 from proxy.drivers.llama.binding.model import Model
 
 _NO_ROOM = 1
+"""The status with which llama.cpp says that its KV cache has no room for a batch."""
 
 
 class Context:
-    """The `Backend` of a real model: one cache that all sequences share."""
+    """The `Backend` of a real model. It owns a llama.cpp context and one reusable batch.
+
+    All sequences share one KV cache of `size` tokens. The logits that `decode` returns are views of
+    llama.cpp's own buffer, so they hold only until the next `decode`. A context is not thread-safe:
+    the thread that loads the model uses it first, and from then on only the engine thread does.
+    It must be closed before its model.
+    """
 
     def __init__(
         self,
@@ -54,7 +61,7 @@ class Context:
 
     def decode(self, feeds: list[Feed]) -> list[list[Logits]] | None:
         if (count := sum(feed.outputs for feed in feeds)) > self.max_outputs:
-            # llama.cpp would end the process.
+            # llama.cpp asserts this limit, and a failed assertion would end the process.
             raise ModelError(f"a pass asks for {count} rows of logits, of {self.max_outputs}")
         batch, position = self._batch, ctypes.c_int32()
         api.llama_batch_ext_clear(batch)

@@ -44,7 +44,7 @@ def _on_log(level: int, text: bytes, _data: object) -> None:
 
 @cache
 def start() -> object:
-    """Returns the log callback, which must stay alive."""
+    """Initialise llama.cpp, once. Returning the log callback lets the cache keep it alive."""
     callback = api.llama_log_callback(_on_log)
     api.llama_log_set(callback, None)
     api.llama_backend_init()
@@ -53,14 +53,14 @@ def start() -> object:
 
 
 def cause() -> str:
-    """llama.cpp's first complaint since the last one was read."""
+    """The first error that llama.cpp has logged since the last call. Later ones only follow from it."""
     cause = " ".join(_errors[0].split(": ", 1)[-1].split()) if _errors else "no cause was given"
     _errors.clear()
     return cause
 
 
 def forget_errors() -> None:
-    """Drop the complaints about a failure that the caller deals with."""
+    """Drop the logged errors of a failure that the caller handles, so `cause` will not report them."""
     _errors.clear()
 
 

@@ -28,12 +28,12 @@ _STATE_SIZE = re.compile(r"llama_\w+: (?:.*, )?size = +([\d.]+) MiB")
 _COMPUTE_SIZE = re.compile(r"sched_reserve: .* compute buffer size = +([\d.]+) MiB")
 _LOGIT_BYTES = 4
 _LARGEST_MEASURED = 1 << 20
-"""Even a layout takes some bytes for each token, so the cost of more is extrapolated."""
+"""Measuring itself takes some bytes for each token, so a larger context's cost is extrapolated."""
 
 
 @contextmanager
 def measured(path: Path, name: str) -> Iterator[ModelShape]:
-    """The shape can be asked for the cost of a context until the block ends."""
+    """The model's shape. Its `context_cost` needs the model open, so it works only in this block."""
     log: list[str] = []
     with listening(log.append):
         model = Model(path, 0, Devices(), layout_only=True)
@@ -73,14 +73,14 @@ def _context_cost(model: Model, layers: int, layout: ContextLayout) -> ContextCo
     with listening(log.append):
         open_context(model, layout, threads=1).close()
     state, compute = [0] * layers, 0
-    holders: list[int] = []
+    cache_layers: list[int] = []
     for line in log:
         if found := _STATE_LAYER.match(line):
-            holders.append(int(found[1]))
+            cache_layers.append(int(found[1]))
         elif found := _STATE_SIZE.match(line):  # it ends the list of one cache's layers
-            for layer in (among := holders or range(layers)):
+            for layer in (among := cache_layers or range(layers)):
                 state[layer] += int(float(found[1]) * MIB / len(among))
-            holders = []
+            cache_layers = []
         elif found := _COMPUTE_SIZE.match(line):
             compute += int(float(found[1]) * MIB)
     return ContextCost(tuple(state), compute, layout.max_outputs * model.tokens * _LOGIT_BYTES)
@@ -98,7 +98,7 @@ def _extrapolated(model: Model, layers: int, layout: ContextLayout) -> ContextCo
 
 
 def open_context(model: Model, layout: ContextLayout, threads: int) -> Context:
-    """The one way from a layout to a context, so that what is measured is what is run."""
+    """Both measuring and loading make their context here, so that the two cannot differ."""
     return Context(
         model,
         layout.size,

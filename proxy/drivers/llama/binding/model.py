@@ -20,7 +20,7 @@ class Devices:
     """Which GPUs hold a model's offloaded layers, and what of those stays in RAM."""
 
     shares: Mapping[int, float] = field(default_factory=dict)
-    """By the GPUs' indexes, in the order in which layers pass them."""
+    """Each GPU's share of the layers, by its index. The first GPU gets the first layers."""
     split_tensors: bool = False
     cpu_expert_layers: Sequence[int] = ()
 
@@ -51,7 +51,11 @@ def _keep_in_ram(parameters: Any, pattern: str) -> object:
 
 
 class Model:
-    """Owns a model in llama.cpp. With `layout_only`, no weight is read and no memory taken."""
+    """Owns a model in llama.cpp, and the arrays that its load parameters point to.
+
+    With `layout_only`, no weight is read and no memory is taken. Nothing changes once `vocabulary`
+    has been called, so any thread may tokenize while the engine thread runs the model.
+    """
 
     def __init__(
         self,
@@ -114,6 +118,7 @@ class Model:
             if api.llama_vocab_is_eog(vocab, token):
                 stops.add(token)
         controls.pop("", None)
+        # A SentencePiece tokenizer adds a space before any text; see `tokens_after`.
         if b"".join(pieces[token] for token in self._tokenize("a", False)) != b"a":
             self._newline = self._tokenize("\n", False)
         bos, eos = api.llama_vocab_bos(vocab), api.llama_vocab_eos(vocab)

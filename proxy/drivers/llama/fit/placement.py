@@ -14,14 +14,15 @@ class Offload:
     """How much of a model goes on the GPUs."""
 
     gpu_layers: int
-    """As llama.cpp counts them, the output being the first. The model's layer count means all."""
+    """As llama.cpp counts them: the output layer, then the others from the last one backwards. The
+    model's layer count stands for all of them."""
     cpu_moe_layers: int = 0
     """The experts of this many layers, from the first on, stay in RAM."""
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """The bytes taken in one memory."""
+    """The bytes taken in RAM, or on one GPU."""
 
     weights: int = 0
     state: int = 0
@@ -50,7 +51,7 @@ class GpuShare:
 
 @dataclass(frozen=True)
 class Allocation:
-    """The bytes in RAM and on each GPU that is used, in the order in which layers pass them."""
+    """The bytes in RAM and on each GPU that is used. The first GPU holds the first layers."""
 
     ram: Footprint
     gpus: tuple[GpuShare, ...]
@@ -68,7 +69,7 @@ class Allocation:
 
 
 def usable_gpus(gpus: Sequence[Gpu], placement: Placement) -> dict[Gpu, float]:
-    """The GPUs that the flags leave, each with the share that it was given, or else 0."""
+    """The GPUs that the flags allow, each with its share. Shares of 0 leave the split to `allocate`."""
     if placement.split_mode == "none":
         return dict.fromkeys(gpus[:1], 0)
     if placement.tensor_split:
@@ -81,7 +82,7 @@ def usable_gpus(gpus: Sequence[Gpu], placement: Placement) -> dict[Gpu, float]:
 def allocate(
     shape: ModelShape, cost: ContextCost, offload: Offload, gpus: dict[Gpu, float], split_mode: str
 ) -> Allocation:
-    """The result may be more than the memories hold."""
+    """Work out where each part goes. Whether the result fits is for the caller to check."""
     whole = offload.gpu_layers >= shape.layer_count
     first_on_gpu = 0 if whole else len(shape.layers) + 1 - offload.gpu_layers
     kept = set(shape.expert_layers[: offload.cpu_moe_layers])
@@ -105,28 +106,28 @@ def allocate(
     buffers = [cost.compute] * len(gpus)
     buffers[0] += staging
     if split_mode == "tensor":
-        held = _split_tensors(combined(on_gpu), list(gpus.values()))
+        split = _split_tensors(combined(on_gpu), list(gpus.values()))
     elif any(gpus.values()):
-        held = _split_layers(on_gpu, list(gpus.values()))
+        split = _split_layers(on_gpu, list(gpus.values()))
     else:
-        held = _fill(on_gpu, [gpu.usable - size for gpu, size in zip(gpus, buffers, strict=True)])
+        split = _fill(on_gpu, [gpu.usable - size for gpu, size in zip(gpus, buffers, strict=True)])
     shares = tuple(
         GpuShare(gpu, share, combined([footprint, Footprint(buffers=size)]))
-        for gpu, (share, footprint), size in zip(gpus, held, buffers, strict=True)
+        for gpu, (share, footprint), size in zip(gpus, split, buffers, strict=True)
         if share
     )
     return Allocation(ram, shares, sum(part.weights for part in in_ram))
 
 
-_Held = list[tuple[float, Footprint]]
+_Split = list[tuple[float, Footprint]]
 
 
-def _split_tensors(whole: Footprint, shares: list[float]) -> _Held:
+def _split_tensors(whole: Footprint, shares: list[float]) -> _Split:
     parts = (share / sum(shares) for share in shares)
     return [(p, Footprint(int(whole.weights * p), int(whole.state * p))) for p in parts]
 
 
-def _split_layers(layers: list[Footprint], shares: list[float]) -> _Held:
+def _split_layers(layers: list[Footprint], shares: list[float]) -> _Split:
     """Whole layers in these proportions, rounded as llama.cpp rounds them."""
     bounds = [bound / sum(shares) for bound in accumulate(shares)]
     groups: list[list[Footprint]] = [[] for _ in shares]
@@ -135,7 +136,7 @@ def _split_layers(layers: list[Footprint], shares: list[float]) -> _Held:
     return [(len(group), combined(group)) for group in groups]
 
 
-def _fill(layers: list[Footprint], rooms: list[int]) -> _Held:
+def _fill(layers: list[Footprint], rooms: list[int]) -> _Split:
     """Each GPU in turn takes the layers that it has room for, and the last takes the rest."""
     groups: list[list[Footprint]] = [[] for _ in rooms]
     current = taken = 0

@@ -1,7 +1,8 @@
 """Choosing the context and the offload. A flag that the user gave is never changed.
 
-The aim is a context for an agent, with everything on the GPU. What gives way, in this order: idle
-sequences, experts (to RAM, layer by layer), whole layers, and last the context.
+The target is a context large enough for an agent, with the whole model on the GPU. Where that does not
+fit, the planner first drops the idle sequences (which keep other conversations' prompts cached), then
+moves experts to RAM layer by layer, then moves whole layers, and only then shortens the context.
 """
 
 from bisect import bisect_left
@@ -19,10 +20,11 @@ _LARGEST_CONTEXT = 65536
 _CONTEXT_STEP = 256
 _BATCH_SIZE = 512
 _LARGE_BATCH_SIZES = (4096, 2048, 1024)
-_LARGE_BATCH_PRICE = 1.15
-"""A large batch speeds up prefill, but its buffers push weights into RAM, which slows decoding."""
-_RAM_SHARE, _RAM_SHARE_BEYOND_AIM = 0.8, 0.5
-"""How much of the RAM that the weights leave may go to a context that nobody asked for."""
+_LARGE_BATCH_SPILL = 1.15
+"""A large batch speeds up prefill, but its buffers push weights into RAM, which slows decoding. It is
+used only if the weights in RAM grow by no more than this factor."""
+_RAM_SHARE, _RAM_SHARE_BEYOND_TARGET = 0.8, 0.5
+"""The share of the RAM left by the weights that the context may take, unless `--ctx-size` is given."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,11 @@ def plan_for(shape: ModelShape, machine: Machine, settings: ModelSettings) -> Pl
 
 
 class Planner:
-    """Owns the search for one model, one machine and one set of flags."""
+    """Owns the search for one model, one machine and one set of flags.
+
+    `target` is the context that it tries for, and `offloads` are the placements that it tries in turn.
+    No field changes after construction. It runs before the engine starts, on the thread that loads.
+    """
 
     def __init__(self, shape: ModelShape, machine: Machine, settings: ModelSettings) -> None:
         self.shape = shape
@@ -48,27 +54,27 @@ class Planner:
         self.settings = settings
         self.gpus = usable_gpus(machine.gpus, settings.placement)
         self.offloads = self._offloads()
-        """From the fastest to the one that takes least of the GPUs."""
+        """Ordered from the fastest to the one that takes the least GPU memory."""
         size = settings.ctx_size or min(AGENT_CONTEXT, shape.trained_size or AGENT_CONTEXT)
-        self.aim = ContextLayout(size, settings.parallel, _BATCH_SIZE, settings.cache_type)
+        self.target = ContextLayout(size, settings.parallel, _BATCH_SIZE, settings.cache_type)
 
     def best(self) -> Plan | None:
-        plan = self._first_fit(self.aim)
+        plan = self._first_fit(self.target)
         if not plan and not self.settings.ctx_size:
-            sizes = range(_CONTEXT_STEP, self.aim.size, _CONTEXT_STEP)
-            plan = _largest(sizes, lambda size: self._first_fit(replace(self.aim, size=size)))
+            sizes = range(_CONTEXT_STEP, self.target.size, _CONTEXT_STEP)
+            plan = _largest(sizes, lambda size: self._first_fit(replace(self.target, size=size)))
         if not plan:
             return None
         return self._with_more_context(self._with_idle_sequences(self._with_large_batch(plan)))
 
     def nearest(self) -> Plan:
-        """The aim with the most that the GPUs can hold, whether or not the RAM holds the rest."""
-        plans = [self._place(self.aim, offload) for offload in self.offloads]
+        """The target context with as much on the GPUs as they hold, even if the rest exceeds the RAM."""
+        plans = [self._place(self.target, offload) for offload in self.offloads]
         return next((plan for plan in plans if fits_gpus(plan.allocation)), plans[-1])
 
     def ram_needed(self, plan: Plan) -> int:
-        """With the room that is left free beside a context which the user did not size."""
-        share = _RAM_SHARE if plan.layout.size <= self.aim.size else _RAM_SHARE_BEYOND_AIM
+        """The RAM that the plan takes, plus the headroom kept where the user set no context size."""
+        share = _RAM_SHARE if plan.layout.size <= self.target.size else _RAM_SHARE_BEYOND_TARGET
         used = plan.allocation.system
         context = (used.state + used.buffers) / (1 if self.settings.ctx_size else share)
         return used.weights + int(context)
@@ -106,19 +112,19 @@ class Planner:
             larger = self._first_fit(replace(plan.layout, batch_size=size))
             if (
                 larger
-                and 0 < larger.allocation.streamed <= plan.allocation.streamed * _LARGE_BATCH_PRICE
+                and 0 < larger.allocation.streamed <= plan.allocation.streamed * _LARGE_BATCH_SPILL
                 and (larger.offload.gpu_layers == self.shape.layer_count or not whole)
             ):
                 return larger
         return plan
 
     def _with_idle_sequences(self, plan: Plan) -> Plan:
-        """They get what is left, so they never cost a layer or a token of context."""
+        """Add idle sequences from the memory that is left, so they never cost a layer or any context."""
         counts = range(plan.layout.sequences + 1, plan.layout.sequences + IDLE_SEQUENCES + 1)
         return self._grown(plan, counts, lambda count: replace(plan.layout, sequences=count))
 
     def _with_more_context(self, plan: Plan) -> Plan:
-        wanted = (self.aim.size, self.settings.parallel + IDLE_SEQUENCES, self.offloads[0])
+        wanted = (self.target.size, self.settings.parallel + IDLE_SEQUENCES, self.offloads[0])
         reached = (plan.layout.size, plan.layout.sequences, plan.offload)
         if self.settings.ctx_size or reached != wanted:
             return plan

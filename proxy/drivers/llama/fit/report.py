@@ -26,7 +26,8 @@ def summary(planner: Planner, plan: Plan) -> list[tuple[str, str]]:
         ("engine", f"{sequences}, batches of {layout.batch_size}, {layout.cache_type} cache")
     )
     return lines + [
-        ("why", reason) for reason in concessions(planner, plan) or [_unhindered(planner)]
+        ("why", reason)
+        for reason in concessions(planner, plan) or [_why_nothing_was_given_up(planner)]
     ]
 
 
@@ -40,16 +41,16 @@ def layers_on_gpu(planner: Planner, plan: Plan) -> str:
 
 
 def concessions(planner: Planner, plan: Plan) -> list[str]:
-    """What gave way, in the order in which it did."""
-    aim, first, offload, found = planner.aim, planner.offloads[0], plan.offload, []
+    """What the plan gave up to fit, in the order in which the planner gives things up."""
+    target, first, offload, found = planner.target, planner.offloads[0], plan.offload, []
     room = f"to make room for {plan.layout.size} tokens"
-    if dropped := aim.sequences + IDLE_SEQUENCES - plan.layout.sequences:
+    if dropped := target.sequences + IDLE_SEQUENCES - plan.layout.sequences:
         found.append(f"{dropped} of {IDLE_SEQUENCES} idle sequences are given up {room}")
     if offload.cpu_moe_layers > first.cpu_moe_layers:
         found.append(f"the experts of {offload.cpu_moe_layers} layers stay in RAM {room}")
     if moved := first.gpu_layers - offload.gpu_layers:
         found.append(f"{moved} of {planner.shape.layer_count} layers stay in RAM {room}")
-    if plan.layout.size < aim.size:
+    if plan.layout.size < target.size:
         found.append(f"the context is cut to what fits, since {_shortage(planner)}")
     return found
 
@@ -138,7 +139,7 @@ def refusal(planner: Planner) -> ModelError:
 
 
 def _shortage(planner: Planner) -> str:
-    """Why the aim does not fit."""
+    """Why the target context does not fit."""
     plan = planner.nearest()
     needed, usable, place = planner.ram_needed(plan), planner.machine.usable_ram, "of RAM"
     for share in plan.allocation.gpus:
@@ -150,12 +151,12 @@ def _shortage(planner: Planner) -> str:
     )
 
 
-def _unhindered(planner: Planner) -> str:
+def _why_nothing_was_given_up(planner: Planner) -> str:
     if planner.settings.ctx_size:
         return "the context that was asked for fits"
-    if planner.aim.size == planner.shape.trained_size:
+    if planner.target.size == planner.shape.trained_size:
         return "the model's whole trained context fits"
-    return f"an agent's {planner.aim.size} tokens fit, and nothing had to give way"
+    return f"an agent's {planner.target.size} tokens fit, and nothing had to give way"
 
 
 def _plan_with(planner: Planner, settings: ModelSettings) -> Plan | None:

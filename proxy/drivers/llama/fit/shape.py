@@ -49,12 +49,13 @@ class ModelShape:
     trained_size: int
     layer_count: int
     layers: tuple[Layer, ...]
-    """Longer than `layer_count` where the file has draft layers, which take a place but no memory."""
+    """Longer than `layer_count` where the file has draft layers. llama.cpp counts those when it places
+    layers on devices, but does not load them."""
     embeddings: int
     """These always stay in RAM."""
     output: int
     output_in_ram: int
-    """Less than `output` where it is the embeddings once more, and can share their memory."""
+    """Less than `output` where the output layer is tied to the embeddings and shares their memory."""
     context_cost: Callable[[ContextLayout], ContextCost]
 
     @property
@@ -74,7 +75,7 @@ class Gpu:
 
     @property
     def usable(self) -> int:
-        """The rest is for the driver's own pools and the desktop, which grow after the load."""
+        """The free bytes, less headroom for the driver's pools and the desktop, which grow later."""
         return self.free - min(GIB, self.free // 8)
 
 
@@ -87,7 +88,7 @@ class Machine:
 
     @property
     def usable_ram(self) -> int:
-        """The rest is for the server itself."""
+        """The free RAM, less headroom for the server itself."""
         # A system that offers memory to an integrated GPU takes it from other programs if need be.
         ram = max([self.ram, *(gpu.free for gpu in self.gpus if gpu.integrated)])
         return ram - min(512 * MIB, ram // 8)
