@@ -1,4 +1,10 @@
-"""Wire formats: each is one grammar file, and all that is special to a model family is in it."""
+"""Formats: how each model family writes tool calls and reasoning.
+
+A format is one grammar file, and no Python code names a family. `catalog` finds the file, and
+`loader` turns it into a `Format`, whose rules are trees of the nodes in `rules`. The parser follows
+those rules through the `automaton`, the constraint compiles them, and `writing` uses them to write
+calls.
+"""
 
 from proxy.formats.catalog import builtin_formats, drift_format, format_from_text, load_format
 from proxy.formats.format import Format

@@ -1,7 +1,12 @@
 """A grammar's rules as states, each of which knows what may come next and what may be missing.
 
-A state is the set of ways in which the rules can go on. States are built when first reached, so
-rules may nest, and no grammar has conflicts to resolve.
+This is the subset construction, done lazily. A state is the set of branches along which the rules
+can continue, and an edge consumes one leaf: a marker, a slot or a call object. For example, with
+`call: "<do>" NAME argument* "</do>"`, the state after NAME has one edge for the opener of an
+argument and one for `</do>`.
+
+All alternatives are followed at once, so no grammar has conflicts to resolve. A state is built only
+when it is first reached, so rules may nest although that makes the number of states infinite.
 """
 
 from collections import deque
@@ -26,23 +31,28 @@ from proxy.formats.rules import (
 )
 
 END_OF_CALL = "end of call"
-"""The note on the way out of the rule `call`. Every other note is the name of a repair."""
+"""The note on an edge that leaves the rule `call`. Every other note is the name of a repair."""
 
 LABELS = (Kind.ID, Kind.INDEX, Kind.ORDINAL)
 """The slots that may stand before a call's name, and say nothing of its tool."""
 
-_Rest = tuple[Node | str, ...]
+_Continuation = tuple[Node | str, ...]
+"""The nodes that remain to be matched, in order. A string among them is a note."""
 _Leaf = Marker | Slot | CallObject
-_Way = tuple[_Leaf | None, _Rest, frozenset[str]]
+_Branch = tuple[_Leaf | None, _Continuation, frozenset[str]]
+"""The next leaf (None at the end of the rules), what follows it, and the notes passed before it."""
 
 _MAY_BE_MISSING = (*ARGUMENT_LISTS, Kind.END_KEY, Kind.INDEX, Kind.ORDINAL, Kind.ID)
-_MAX_MISSING = 8
-_MAX_SURVEYED = 300
+"""The slots that a repair may supply when the model has left them out."""
+_MAX_PATH_LENGTH = 8
+"""The most edges that `State.reachable` follows, and so the most parts that one repair supplies."""
+_MAX_SEARCHED_STATES = 300
+"""Where the search for a grammar's tags stops, since nested rules have endless states."""
 
 
 @dataclass(frozen=True)
 class Edge:
-    """One step. `notes` are those that every way of taking it passes first."""
+    """A step over one leaf. `notes` are those that every branch with this leaf passes before it."""
 
     leaf: _Leaf
     target: "State"
@@ -53,16 +63,24 @@ Path = tuple[Edge, ...]
 
 
 class State:
-    def __init__(self, automaton: "Automaton", ways: list[_Way]) -> None:
+    """One place in a grammar: the branches that are still possible, and the edges that follow from them.
+
+    `accepting` says that the block of calls may end here, and `ends_call` that every branch has
+    just left the rule `call`. The branches never change. Each property is computed from them on
+    first use, by whichever thread is parsing.
+    """
+
+    def __init__(self, automaton: "Automaton", branches: list[_Branch]) -> None:
         self._automaton = automaton
-        self._ways = ways
-        self.accepting = any(leaf is None for leaf, _, _ in ways)
-        self.ends_call = all(END_OF_CALL in notes for _, _, notes in ways)
+        self._branches = branches
+        self.accepting = any(leaf is None for leaf, _, _ in branches)
+        self.ends_call = all(END_OF_CALL in notes for _, _, notes in branches)
 
     @cached_property
     def edges(self) -> list[Edge]:
-        groups: dict[object, list[tuple[_Leaf, _Rest, frozenset[str]]]] = {}
-        for leaf, rest, notes in self._ways:
+        """One edge for each distinct leaf. The branches that share a leaf continue together."""
+        groups: dict[object, list[tuple[_Leaf, _Continuation, frozenset[str]]]] = {}
+        for leaf, rest, notes in self._branches:
             if isinstance(leaf, Marker):
                 groups.setdefault(leaf.text, []).append((leaf, rest, notes))
             elif leaf is not None:
@@ -71,19 +89,24 @@ class State:
         edges = []
         for group in groups.values():
             shared = frozenset.intersection(*(notes for _, _, notes in group))
-            # A repair that only some ways have passed stays with them, and counts if they win.
+            # A repair that only some branches need is put back at the front of those branches. It
+            # is then reported on a later edge, if the text goes on to rule out the others.
             rests = [(*sorted(notes - shared - {END_OF_CALL}), *rest) for _, rest, notes in group]
             edges.append(Edge(group[0][0], self._automaton.state(rests), shared))
         return edges
 
     @cached_property
     def markers(self) -> dict[str, Edge]:
-        """The markers that go on from here. One that begins a new block or message does not."""
+        """The edges over markers, by their text.
+
+        Once the block may end, a marker that also begins a new block or message is left out, so
+        that the parser ends this block there.
+        """
         automaton = self._automaton
         found = {edge.leaf.text: edge for edge in self.edges if isinstance(edge.leaf, Marker)}
         if self.accepting and self is not automaton.start:
-            fresh = {*automaton.start.markers, *automaton.frames}
-            return {text: edge for text, edge in found.items() if text not in fresh}
+            beginnings = {*automaton.start.markers, *automaton.frames}
+            return {text: edge for text, edge in found.items() if text not in beginnings}
         return found
 
     @cached_property
@@ -96,6 +119,7 @@ class State:
 
     @property
     def names_next(self) -> bool:
+        """Whether the tool's name can come next, on its own or inside a call object."""
         return self.object is not None or Kind.NAME in self.slots or Kind.RECIPIENT in self.slots
 
     @cached_property
@@ -105,7 +129,10 @@ class State:
 
     @cached_property
     def repairs(self) -> dict[str, Path]:
-        """For each tag that fits only once something is supplied: the shortest way through it."""
+        """For each tag that fits only after missing parts: the shortest path up to and over that tag.
+
+        If a model writes `</call>` where `</arguments></call>` is due, the path has both edges.
+        """
         found: dict[str, Path] = {}
         for path, state in self.reachable(_MAY_BE_MISSING):
             for text, edge in state.markers.items():
@@ -123,7 +150,7 @@ class State:
         return any(state.names_next for _, state in self.reachable(LABELS))
 
     def reachable(self, kinds: tuple[Kind, ...] = ()) -> Iterator[tuple[Path, "State"]]:
-        """This state and those behind markers and the given slots, nearest first."""
+        """This state and those behind markers and the given slots, with their paths, nearest first."""
         queue: deque[tuple[Path, State]] = deque([((), self)])
         seen = {self}
         while queue:
@@ -131,24 +158,34 @@ class State:
             yield path, state
             slots = [edge for kind, edge in state.slots.items() if kind in kinds]
             for edge in [*state.markers.values(), *slots]:
-                if edge.target not in seen and len(path) < _MAX_MISSING:
+                if edge.target not in seen and len(path) < _MAX_PATH_LENGTH:
                     seen.add(edge.target)
                     queue.append(((*path, edge), edge.target))
 
 
 class Automaton:
+    """Owns the states of one format, and creates each when it is first reached.
+
+    `_states` holds one state for each set of continuations, so a loop in the rules leads back to a
+    known state. For the same reason `_loops` keeps one `x*` node for each `x+`, since nodes are
+    compared by identity.
+
+    The event loop and worker threads share an automaton without a lock. Entries are only added, and
+    the worst that a race can do is build an equivalent state twice.
+    """
+
     def __init__(self, rules: dict[str, Node], frames: tuple[str, ...]) -> None:
         self._rules = rules
-        self._states: dict[frozenset[_Rest], State] = {}
+        self._states: dict[frozenset[_Continuation], State] = {}
         self._loops: dict[Repeat, Repeat] = {}
         self.frames = frozenset(frame.strip() for frame in frames)
         self.start = self.state([(Rule("start"),)])
 
-    def state(self, rests: list[_Rest]) -> State:
+    def state(self, rests: list[_Continuation]) -> State:
         key = frozenset(rests)
         if key not in self._states:
-            ways = (way for rest in rests for way in self._expand(rest, frozenset()))
-            self._states[key] = State(self, list(dict.fromkeys(ways)))
+            branches = (branch for rest in rests for branch in self._expand(rest, frozenset()))
+            self._states[key] = State(self, list(dict.fromkeys(branches)))
         return self._states[key]
 
     @cached_property
@@ -167,7 +204,7 @@ class Automaton:
         """The tags after which only other markers are needed to end the block."""
         found = (
             text
-            for text, edge in self._tags
+            for text, edge in self._tag_edges
             if any(after.accepting for _, after in edge.target.reachable((Kind.END_KEY,)))
         )
         return frozenset(found) - self.openers
@@ -180,19 +217,20 @@ class Automaton:
     @cached_property
     def outer_closers(self) -> frozenset[str]:
         """The tags that end a block."""
-        return self.closers & {text for text, edge in self._tags if edge.target.accepting}
+        return self.closers & {text for text, edge in self._tag_edges if edge.target.accepting}
 
     @cached_property
-    def _tags(self) -> list[tuple[str, Edge]]:
-        """Each step over a tag, in the states that are nearest to the start."""
+    def _tag_edges(self) -> list[tuple[str, Edge]]:
+        """Each edge over a tag, in the states that are nearest to the start."""
         states = [self.start]
         for state in states:
             for edge in state.edges:
-                if edge.target not in states and len(states) < _MAX_SURVEYED:
+                if edge.target not in states and len(states) < _MAX_SEARCHED_STATES:
                     states.append(edge.target)
         return [step for state in states for step in state.markers.items() if is_tag(step[0])]
 
-    def _expand(self, rest: _Rest, notes: frozenset[str]) -> Iterator[_Way]:
+    def _expand(self, rest: _Continuation, notes: frozenset[str]) -> Iterator[_Branch]:
+        """The branches of `rest`. It is unfolded until each alternative begins with a leaf."""
         if not rest:
             yield None, (), notes
             return

@@ -24,7 +24,7 @@ def builtin_formats() -> dict[str, Format]:
 
 @cache
 def drift_format() -> Format:
-    """The calls that belong to no family."""
+    """The call syntax that belongs to no family, and that models of any family may drift into."""
     return read_format(GRAMMARS / "shared" / "drift.lark", GRAMMARS)
 
 
@@ -50,4 +50,5 @@ def format_from_text(name: str, source: str) -> Format:
 
 @lru_cache(maxsize=16)
 def _user_format(path: Path, _location: Path, _modified: int) -> Format:
+    """The unused arguments are part of the cache key, so a file that was edited is loaded again."""
     return read_format(path, GRAMMARS)

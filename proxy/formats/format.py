@@ -9,7 +9,7 @@ from proxy.formats.rules import Kind, Marker, Node, Rule, Slot, is_tag, walk
 
 @dataclass(frozen=True)
 class Span:
-    """The markers around reasoning or text, as the grammar spells them. The first is the usual."""
+    """The markers around reasoning or text, as the grammar spells them. The first is the one written."""
 
     openers: tuple[str, ...] = ()
     closers: tuple[str, ...] = ()
@@ -17,19 +17,35 @@ class Span:
 
 @dataclass(frozen=True, eq=False)
 class Format:
+    """One grammar file, loaded. docs/formats.md describes the rules and definitions behind the fields.
+
+    The fields never change, and the cached properties follow from them alone, so all threads share
+    one format. Formats are compared and hashed by identity, which makes them cheap cache keys.
+    """
+
     name: str
     description: str
+    """The comment on the file's first line."""
     rules: dict[str, Node]
+    """`start` and the rules that it reaches, by name."""
     reasoning: Span
     text: Span
     frames: tuple[str, ...]
+    """The markers between the messages of one turn, which the parser drops."""
     quote: str
+    """What stands around a string in `QUOTED_ARGUMENTS`."""
     item: str
+    """The key of an array's items, in a format whose arguments nest as tags."""
     no_call: str
+    """A tool name with which the model says that it calls no tool."""
     code_tool: str
+    """The tool that receives `CODE`."""
     stops: tuple[str, ...]
+    """The tokens that end a turn, in addition to the model's own."""
     hints: tuple[str, ...]
+    """Texts by which detection knows a template that writes no calls, or writes them wrongly."""
     to_user: tuple[str, ...]
+    """The parts of a text opener that address a message to the user."""
 
     @cached_property
     def automaton(self) -> Automaton:
@@ -37,7 +53,7 @@ class Format:
 
     @cached_property
     def tags(self) -> frozenset[str]:
-        """Every marker of this format that is markup."""
+        """Every marker of this format that looks like markup, and not like prose or punctuation."""
         markers = [node.text for node in self.nodes(Rule("start")) if isinstance(node, Marker)]
         for span in (self.reasoning, self.text):
             markers += [*span.openers, *span.closers]
@@ -55,21 +71,26 @@ class Format:
 
     @cached_property
     def addresses_tools(self) -> bool:
-        """Whether calls stand in a message to their tool, which the model then knows as `name.*`."""
+        """Whether calls stand inside a message that is addressed to their tool.
+
+        Such a model knows a tool as the namespace `name.*`, and may write any word after the dot.
+        """
         return Kind.RECIPIENT in self.kinds(Rule("start")) - self.kinds(Rule("call"))
 
     @property
     def reasoning_closer(self) -> str:
-        """The marker that is written to end reasoning. A model without one may still use `<think>`."""
+        """The marker that we write to end reasoning. A format without one may still see `<think>`."""
         return self.reasoning.closers[0] if self.reasoning.closers else "</think>"
 
     def nodes(self, node: Node) -> list[Node]:
         return list(walk(node, self.rules))
 
     def contains(self, node: Node, rule: str) -> bool:
+        """Whether `node` refers to the rule of that name, directly or through other rules."""
         return any(isinstance(n, Rule) and n.name == rule for n in self.nodes(node))
 
     def kinds(self, node: Node) -> set[Kind]:
+        """The kinds of all slots at or under `node`."""
         return {part.kind for part in self.nodes(node) if isinstance(part, Slot)}
 
     def opens_reasoning(self, prompt_end: str) -> bool:

@@ -1,4 +1,9 @@
-"""From a grammar file to a `Format`. Lark reads the file; a mistake is reported with its line."""
+"""From a grammar file to a `Format`. Lark reads the file; a mistake is reported with its line.
+
+Only Lark's loader is used, and none of its parsers. `start` and the rules under it become trees of
+nodes. The other rules and definitions, such as `reasoning` and `STOP`, have only a few spellings,
+so they are expanded into lists.
+"""
 
 import itertools
 import json
@@ -30,8 +35,11 @@ from proxy.formats.rules import (
 )
 from proxy.support.files import read_text
 
+_MAX_DEPTH = 40
+"""A rule that is expanded into spellings counts as recursive when its references go deeper."""
 _EMPTY = Sequence(())
-_Word = tuple[str | Kind, ...]
+_Spelling = tuple[str | Kind, ...]
+"""One way to write a rule, as a run of literal strings and declared terminals."""
 
 
 def read_format(path: Path, imports: Path) -> Format:
@@ -43,7 +51,7 @@ def parse_format(name: str, source: str, imports: Path) -> Format:
     return _Loader(Path(f"{name}.lark"), source).load(imports)
 
 
-def _plain(name: str) -> str:
+def _unqualified(name: str) -> str:
     """A name without the namespace that Lark gives to what an import brings along."""
     return str(name).rpartition("__")[2]
 
@@ -53,6 +61,12 @@ def _children(tree: Tree[Any]) -> list[Any]:
 
 
 class _Loader:
+    """Converts and checks one grammar file. It is used once, by the thread that made it.
+
+    `_trees` holds Lark's tree for each rule and definition, and `_rules` those that have been
+    converted so far. `_current` names the rule in hand, so that an error can give its line.
+    """
+
     def __init__(self, path: Path, source: str) -> None:
         self._path = path
         self._source = source
@@ -66,7 +80,8 @@ class _Loader:
             if needed not in self._trees:
                 self._fail(f"the grammar has no rule named `{needed}`")
         self._rule("start")
-        self._check()
+        self._check_rules()
+        self._check_call()
         comment = re.match(r"\s*//(.*)", self._source)
         format = Format(
             name=self._path.stem,
@@ -83,26 +98,8 @@ class _Loader:
             hints=self._strings("HINT"),
             to_user=self._strings("TO_USER"),
         )
-        needs = {Kind.QUOTED_ARGUMENTS: "QUOTE", Kind.CODE: "CODE_TOOL"}
-        for kind in format.kinds(Rule("start")) & needs.keys():
-            if needs[kind] not in self._trees:
-                self._fail(f'{kind.name} needs a definition such as {needs[kind]}: "…"', kind.name)
+        self._check_definitions(format)
         return format
-
-    def _runs_on(self) -> bool:
-        """Whether the rule `argument` can end with its value."""
-        ends: list[Node] = [self._rules["argument"]]
-        for node in ends:
-            match node:
-                case Slot(kind) if kind in VALUES:
-                    return True
-                case Sequence(items):
-                    ends += items[-1:]
-                case Choice(options):
-                    ends += options
-                case Rule(name) if self._rules[name] not in ends:
-                    ends.append(self._rules[name])
-        return False
 
     def _parse(self, imports: Path) -> None:
         try:
@@ -123,7 +120,7 @@ class _Loader:
         self._trees.update({name: tree for name, (tree, _) in grammar.term_defs if tree})
 
     def _fail(self, cause: str, word: str | None = None, *, last: bool = False) -> NoReturn:
-        """Raise at the line that holds `word`, or else that defines the rule being read."""
+        """Raises at the first (or `last`) line with `word`, or else at the line of the current rule."""
         pattern = rf"(?<!\w){re.escape(word)}(?!\w)" if word else rf"^\W*{self._current}\s*:"
         lines = [
             number
@@ -133,24 +130,26 @@ class _Loader:
         raise FormatError(f"{self._path}:{lines[-1 if last else 0] if lines else 1}: {cause}")
 
     def _rule(self, name: str) -> Node:
+        """The node for a reference to a rule. The rule is converted when it is first met."""
         outer, self._current = self._current, name
         node: Node = Rule(name)
-        if _plain(name) == "object":
+        if _unqualified(name) == "object":
             node = self._object(self._trees[name])
         elif name not in self._rules:
-            self._rules[name] = _EMPTY
+            self._rules[name] = _EMPTY  # a placeholder, since the rule may refer to itself
             self._rules[name] = self._node(self._trees[name])
         self._current = outer
         return node
 
     def _node(self, tree: Tree[Any]) -> Node:
+        """In Lark's trees, "expansions" are alternatives and an "expansion" is a sequence."""
         first, *others = _children(tree)
         match tree.data:
             case "expansions":
                 options = tuple(self._node(child) for child in tree.children)
                 return options[0] if len(options) == 1 else Choice(options)
             case "expansion":
-                return _framed([self._node(child) for child in tree.children])
+                return _with_framing([self._node(child) for child in tree.children])
             case "alias":
                 return Tolerated(self._node(first), others[0].name.replace("_", "-"))
             case "maybe" | "expr" if not others or others[0] == "?":
@@ -169,9 +168,9 @@ class _Loader:
         self._fail("only `?`, `*` and `+` can repeat a part")
 
     def _kind(self, name: str) -> Kind:
-        if _plain(name) not in Kind.__members__:
+        if _unqualified(name) not in Kind.__members__:
             self._fail(f"unknown terminal {name}; choose from {', '.join(Kind.__members__)}", name)
-        return Kind[_plain(name)]
+        return Kind[_unqualified(name)]
 
     def _string(self, tree: Tree[Any]) -> str:
         token = tree.children[0]
@@ -183,65 +182,73 @@ class _Loader:
             self._fail(f"{token} has an escape that JSON does not")
         return text
 
-    def _words(self, tree: Tree[Any], depth: int = 0) -> list[_Word]:
-        """Every spelling of a rule that has few of them, the usual one first."""
+    def _expand(self, tree: Tree[Any], depth: int = 0) -> list[_Spelling]:
+        """Every spelling of a rule that neither repeats nor nests, in the order of its alternatives."""
         first, *others = _children(tree)
-        if depth > 40 or (others and isinstance(others[0], Token) and others[0] != "?"):
+        if depth > _MAX_DEPTH or (others and isinstance(others[0], Token) and others[0] != "?"):
             self._fail("this rule must list its spellings: it cannot repeat or nest")
         if tree.data == "value" and isinstance(first, Tree):
-            return [(self._string(first),)] if first.data != "expansions" else self._words(first)
+            return [(self._string(first),)] if first.data != "expansions" else self._expand(first)
         if tree.data == "value":
             defined = self._trees.get(first.name)
-            return self._words(defined, depth + 1) if defined else [(self._kind(first.name),)]
-        parts = [self._words(c, depth + 1) for c in tree.children if isinstance(c, Tree)]
+            return self._expand(defined, depth + 1) if defined else [(self._kind(first.name),)]
+        parts = [self._expand(c, depth + 1) for c in tree.children if isinstance(c, Tree)]
         if tree.data == "expansion":
             return [sum(choice, ()) for choice in itertools.product(*parts)]
-        words = [word for part in parts for word in part]
-        return [*words, ()] if tree.data in ("maybe", "expr") else words
+        spellings = [spelling for part in parts for spelling in part]
+        return [*spellings, ()] if tree.data in ("maybe", "expr") else spellings
 
-    def _spellings(self, name: str) -> list[_Word]:
+    def _spellings(self, name: str) -> list[_Spelling]:
         outer, self._current = self._current, name
-        words = self._words(self._trees[name]) if name in self._trees else []
+        spellings = self._expand(self._trees[name]) if name in self._trees else []
         self._current = outer
-        return words
+        return spellings
 
-    def _joined(self, words: list[_Word], name: str) -> tuple[str, ...]:
-        if any(isinstance(part, Kind) for word in words for part in word):
+    def _joined(self, spellings: list[_Spelling], name: str) -> tuple[str, ...]:
+        """Each spelling as one string, without repeats and without blank ones."""
+        if any(isinstance(part, Kind) for spelling in spellings for part in spelling):
             self._fail(f"`{name}` can hold only markers here", name)
-        texts = ("".join(map(str, word)) for word in words)
+        texts = ("".join(map(str, spelling)) for spelling in spellings)
         return tuple(text for text in dict.fromkeys(texts) if text.strip())
 
     def _strings(self, name: str) -> tuple[str, ...]:
         return self._joined(self._spellings(name), name)
 
     def _span(self, name: str, kind: Kind) -> Span:
-        words = self._spellings(name)
-        if any(word.count(kind) != 1 for word in words):
+        """The markers before and after `kind` in the rule `name`."""
+        spellings = self._spellings(name)
+        if any(spelling.count(kind) != 1 for spelling in spellings):
             self._fail(f"`{name}` must hold {kind.name} once", name)
         span = Span(
-            self._joined([word[: word.index(kind)] for word in words], name),
-            self._joined([word[word.index(kind) + 1 :] for word in words], name),
+            self._joined([spelling[: spelling.index(kind)] for spelling in spellings], name),
+            self._joined([spelling[spelling.index(kind) + 1 :] for spelling in spellings], name),
         )
-        if words and kind is Kind.REASONING and not (span.openers and span.closers):
+        if spellings and kind is Kind.REASONING and not (span.openers and span.closers):
             self._fail("`reasoning` needs a marker before and after REASONING", name)
         return span
 
     def _object(self, tree: Tree[Any]) -> CallObject:
-        words = self._words(tree)
-        if words == [(Kind.NAME, Kind.ARGUMENTS)]:
+        """The rule `object`. A member is optional if some spelling of the rule lacks it."""
+        spellings = self._expand(tree)
+        if spellings == [(Kind.NAME, Kind.ARGUMENTS)]:
             return CallObject((Member(None, Kind.ARGUMENTS),))
-        longest = max(words, key=len)
+        longest = max(spellings, key=len)
         keys, values = longest[::2], longest[1::2]
         if len(keys) != len(values) or not {Kind.NAME, Kind.ARGUMENTS} <= set(values):
             self._fail('`object` lists keys and values, such as "name" NAME "arguments" ARGUMENTS')
         return CallObject(
             tuple(
-                Member(str(key), value, optional=any(key not in word[::2] for word in words))
+                Member(
+                    str(key),
+                    value,
+                    optional=any(key not in spelling[::2] for spelling in spellings),
+                )
                 for key, value in zip(keys, values, strict=True)
             )
         )
 
-    def _check(self) -> None:
+    def _check_rules(self) -> None:
+        """Refuses what would make the automaton loop, and slots that stand in the wrong rule."""
         for name, body in self._rules.items():
             self._current = name
             self._can_be_empty(body, (name,))
@@ -250,6 +257,8 @@ class _Loader:
                     self._fail("a repeated part must not be able to match nothing")
                 if isinstance(node, Slot) and node.kind in (Kind.TEXT, Kind.REASONING):
                     self._fail(f"{node.kind.name} belongs in the rule `{node.kind.name.lower()}`")
+
+    def _check_call(self) -> None:
         self._current = "start"
         if "call" not in self._rules:
             self._fail("`start` never reaches `call`")
@@ -259,15 +268,43 @@ class _Loader:
         if Kind.NAME not in kinds and not any(isinstance(node, CallObject) for node in nodes):
             self._fail("`call` needs a NAME or an `object`")
         if Kind.KEY in kinds or kinds & set(VALUES):
-            inner = walk(self._rules.get("argument", _EMPTY), self._rules)
-            held = {node.kind for node in inner if isinstance(node, Slot)}
-            if Kind.KEY not in held or not held & set(VALUES):
-                self._fail("KEY and its value must stand together in a rule named `argument`")
-            self._current = "argument"
-            if self._runs_on():
-                self._fail("a value must be followed by a marker that ends it")
+            self._check_argument()
+
+    def _check_argument(self) -> None:
+        inner = walk(self._rules.get("argument", _EMPTY), self._rules)
+        held = {node.kind for node in inner if isinstance(node, Slot)}
+        if Kind.KEY not in held or not held & set(VALUES):
+            self._fail("KEY and its value must stand together in a rule named `argument`")
+        self._current = "argument"
+        if self._ends_with_value():
+            self._fail("a value must be followed by a marker that ends it")
+
+    def _check_definitions(self, format: Format) -> None:
+        needs = {Kind.QUOTED_ARGUMENTS: "QUOTE", Kind.CODE: "CODE_TOOL"}
+        for kind in format.kinds(Rule("start")) & needs.keys():
+            if needs[kind] not in self._trees:
+                self._fail(f'{kind.name} needs a definition such as {needs[kind]}: "…"', kind.name)
+
+    def _ends_with_value(self) -> bool:
+        """Whether the rule `argument` can end with its value."""
+        ends: list[Node] = [self._rules["argument"]]
+        for node in ends:
+            match node:
+                case Slot(kind) if kind in VALUES:
+                    return True
+                case Sequence(items):
+                    ends += items[-1:]
+                case Choice(options):
+                    ends += options
+                case Rule(name) if self._rules[name] not in ends:
+                    ends.append(self._rules[name])
+        return False
 
     def _can_be_empty(self, node: Node, entered: tuple[str, ...]) -> bool:
+        """Whether `node` can match no text. It also refuses left recursion.
+
+        `entered` are the rules that have been entered without consuming anything.
+        """
         match node:
             case Rule(name) if name in entered:
                 self._fail(f"`{name}` begins with itself; repeat with `*` or `+` instead")
@@ -276,6 +313,7 @@ class _Loader:
             case Sequence(items):
                 return all(self._can_be_empty(item, entered) for item in items)
             case Choice(options):
+                # Every option is visited, since each may turn out to be left-recursive.
                 return True in [self._can_be_empty(option, entered) for option in options]
             case Repeat(item, least):
                 return self._can_be_empty(item, entered) or not least
@@ -285,6 +323,7 @@ class _Loader:
 
 
 def _literal(text: str) -> Node:
+    """A grammar's string as a marker, with the whitespace at its ends as separate nodes."""
     core = text.strip()
     if not core:
         return Space(text)
@@ -293,8 +332,8 @@ def _literal(text: str) -> Node:
     return Sequence(tuple(part for part in parts if not isinstance(part, Space) or part.text))
 
 
-def _framed(parts: list[Node]) -> Node:
-    """A sequence in which each raw value has taken the whitespace next to it as its framing."""
+def _with_framing(parts: list[Node]) -> Node:
+    """A flat sequence in which the whitespace beside each raw value has moved into the value's slot."""
     items = [i for part in parts for i in (part.items if isinstance(part, Sequence) else (part,))]
     result: list[Node] = []
     for item in items:

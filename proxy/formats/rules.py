@@ -1,4 +1,8 @@
-"""The parts of a grammar's rules. The parser, the constraint and the writer all walk these."""
+r"""The nodes of a grammar's rules. The parser, the constraint and the writer all walk these.
+
+For example, `call: "<do>\n" NAME argument*` is a `Sequence` of `Marker("<do>")`, `Space("\n")`,
+`Slot(Kind.NAME)` and a `Repeat` of `Rule("argument")`.
+"""
 
 import re
 from collections.abc import Iterator
@@ -41,14 +45,18 @@ class Marker:
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    """The usual whitespace at a place where the parser takes any."""
+    """The whitespace that is written at this place. The parser accepts any whitespace there."""
 
     text: str
 
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """A declared terminal. Around a raw value, `before` and `after` are framing, not value."""
+    """A declared terminal, which the model fills with a name, a key, a value or the like.
+
+    Beside a raw value, `before` and `after` are the whitespace that belongs to the markers around
+    it and not to the value.
+    """
 
     kind: Kind
     before: str = ""
@@ -57,7 +65,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Member:
-    """One member of a `CallObject`. Without a key, the tool's name is the key."""
+    """One member of a `CallObject`. A `key` of None means that the tool's name is the key."""
 
     key: str | None
     value: Kind | str
@@ -76,6 +84,8 @@ class CallObject:
 
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """A reference to the rule of this name in `Format.rules`."""
+
     name: str
 
 
@@ -86,20 +96,22 @@ class Sequence:
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """The first option is the usual one."""
+    """Alternatives. The first one that fits is the one that is written."""
 
     options: "tuple[Node, ...]"
 
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
+    """`item*` if `least` is 0, and `item+` if it is 1."""
+
     item: "Node"
     least: int
 
 
 @dataclass(frozen=True, eq=False)
 class Tolerated:
-    """An alternative with an alias: it is read and reported as that repair, and never written."""
+    """An alternative with `-> alias`. It is parsed and reported as that repair, but never written."""
 
     item: "Node"
     repair: str
@@ -120,7 +132,7 @@ def is_tag(marker: str) -> bool:
 
 
 def is_control(marker: str) -> bool:
-    """Whether a marker is spelled as control tokens are, with a bar. No document has such a tag."""
+    """Whether a marker has a bar, as in `<|end|>`. Control tokens do, and tags in documents do not."""
     return is_tag(marker) and ("|" in marker or "\uff5c" in marker)
 
 

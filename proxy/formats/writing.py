@@ -26,20 +26,24 @@ Call = tuple[str, dict[str, Any]]
 
 
 def write_calls(format: Format, calls: Iterable[Call]) -> str:
+    """The calls as the model should write them, in several blocks if one cannot hold them all."""
     writer = _Writer(format, list(calls))
-    text, place = "", _Place()
-    while place.index < len(writer.calls):
-        written = writer.write(Rule("start"), place)
-        if written is None or written[1].index == place.index:
+    text, cursor = "", _Cursor()
+    while cursor.index < len(writer.calls):
+        written = writer.write(Rule("start"), cursor)
+        if written is None or written[1].index == cursor.index:
             raise FormatError(f"the {format.name} grammar cannot write a call with these arguments")
-        text, place = text + written[0], written[1]
+        text, cursor = text + written[0], written[1]
     return text
 
 
 def write_argument_head(format: Format, key: str, *, is_string: bool) -> str:
-    """In a format of tags: the text from the end of one argument up to the value of `key`."""
+    """In a format with tags for each argument: the text from the end of one up to the value of `key`.
+
+    It is found by writing an argument with a placeholder value, and cutting at the placeholder.
+    """
     value = "stand-in-text" if is_string else 7700770077
-    argument = _Writer(format, [("", {})]).write(Rule("argument"), _Place(0, ((key, value),)))
+    argument = _Writer(format, [("", {})]).write(Rule("argument"), _Cursor(0, ((key, value),)))
     if argument is None:
         return ""
     text = argument[0]
@@ -47,19 +51,20 @@ def write_argument_head(format: Format, key: str, *, is_string: bool) -> str:
 
 
 def write_id(format: Format, name: str, index: int) -> str | None:
-    """The id that a model gives its call, in formats where the rule `id` spells one."""
+    """The id that a model gives its call, in a format whose rule `id` says how. Otherwise None."""
     if "id" not in format.rules:
         return None
-    written = _Writer(format, [(name, {})], index).write(Rule("id"), _Place())
+    written = _Writer(format, [(name, {})], index).write(Rule("id"), _Cursor())
     return written[0] if written else None
 
 
 def short_id(seed: str) -> str:
-    """Nine letters and digits, the one shape that every template takes."""
+    """A call id of nine letters and digits, which even the strictest templates accept."""
     return hashlib.sha256(seed.encode(errors="replace")).hexdigest()[:9]
 
 
 def write_quoted(value: Any, quote: str) -> str:
+    """`value` as in `QUOTED_ARGUMENTS`: keys are bare, and strings stand unescaped between `quote`."""
     if isinstance(value, dict):
         return "{" + ",".join(f"{k}:{write_quoted(v, quote)}" for k, v in value.items()) + "}"
     if isinstance(value, list):
@@ -80,109 +85,121 @@ def _json(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class _Place:
-    """The call being written, the arguments still to write, and the one being written."""
+class _Cursor:
+    """How far the writer has come. It is immutable, so a failed alternative leaves nothing to undo."""
 
     index: int = 0
-    waiting: tuple[tuple[str, Any], ...] = ()
+    """The number of the call that is being written."""
+    pending: tuple[tuple[str, Any], ...] = ()
+    """The arguments that remain to be written. Inside a nested argument, they are its members."""
     key: str = ""
+    """The key of the argument that is being written, whose value is `value`."""
     value: Any = None
 
 
-_Written = tuple[str, _Place] | None
+_Written = tuple[str, _Cursor] | None
+"""A node's text and the cursor after it, or None if the node cannot write what is due."""
 
 
 class _Writer:
+    """Walks a format's rules to write one list of calls, and backtracks where an alternative fails.
+
+    It owns only the calls, which it never changes. Progress is passed along in a `_Cursor`. A
+    writer lives for one function call, on the caller's thread.
+    """
+
     def __init__(self, format: Format, calls: list[Call], first_index: int = 0) -> None:
         self._format = format
         self._first_index = first_index
         self.calls = calls
 
-    def write(self, node: Node, place: _Place) -> _Written:
-        """The usual spelling of `node`, or None if it does not suit what is left to write."""
+    def write(self, node: Node, cursor: _Cursor) -> _Written:
+        """The first spelling of `node` that fits what is left to write, or None if there is none."""
         match node:
             case Marker(text) | Space(text):
-                return text, place
+                return text, cursor
             case Sequence(items):
-                return self._sequence(items, place)
+                return self._sequence(items, cursor)
             case Choice(options):
-                return next(filter(None, (self.write(o, place) for o in options)), None)
+                return next(filter(None, (self.write(o, cursor) for o in options)), None)
             case Repeat():
-                return self._repeat(node, place)
+                return self._repeat(node, cursor)
             case Rule("call"):
-                return self._call(place)
+                return self._call(cursor)
             case Rule("argument"):
-                return self._argument(place)
+                return self._argument(cursor)
             case Rule(name):
-                return self.write(self._format.rules[name], place)
+                return self.write(self._format.rules[name], cursor)
             case CallObject():
-                return self._object(node, place), replace(place, waiting=())
-            case Slot() if place.index < len(self.calls):
-                spelled = self._slot(node.kind, place)
+                return self._object(node, cursor), replace(cursor, pending=())
+            case Slot() if cursor.index < len(self.calls):
+                spelled = self._slot(node.kind, cursor)
                 if spelled is not None:
                     done = "ARGUMENTS" in node.kind.name
                     return node.before + spelled + node.after, (
-                        replace(place, waiting=()) if done else place
+                        replace(cursor, pending=()) if done else cursor
                     )
         return None
 
-    def _sequence(self, items: tuple[Node, ...], place: _Place) -> _Written:
+    def _sequence(self, items: tuple[Node, ...], cursor: _Cursor) -> _Written:
         parts = []
         for item in items:
-            written = self.write(item, place)
+            written = self.write(item, cursor)
             if written is None:
                 return None
             parts.append(written[0])
-            place = written[1]
-        return "".join(parts), place
+            cursor = written[1]
+        return "".join(parts), cursor
 
-    def _repeat(self, node: Repeat, place: _Place) -> _Written:
+    def _repeat(self, node: Repeat, cursor: _Cursor) -> _Written:
+        """Repeats the item for as long as that writes another call or argument."""
         parts = []
-        while (written := self.write(node.item, place)) and written[1] is not place:
+        while (written := self.write(node.item, cursor)) and written[1] is not cursor:
             parts.append(written[0])
-            place = written[1]
+            cursor = written[1]
             if Kind.RECIPIENT in self._format.kinds(Rule("start")) - self._format.kinds(node.item):
                 if self._format.contains(node.item, "call"):
-                    break  # a recipient outside the loop names one call
+                    break  # the recipient before this loop names one tool, so only one call fits
         if len(parts) < node.least:
-            return self.write(node.item, place)
-        return "".join(parts), place
+            return self.write(node.item, cursor)
+        return "".join(parts), cursor
 
-    def _call(self, place: _Place) -> _Written:
-        if place.index == len(self.calls):
+    def _call(self, cursor: _Cursor) -> _Written:
+        if cursor.index == len(self.calls):
             return None
-        waiting = tuple(self.calls[place.index][1].items())
-        written = self.write(self._format.rules["call"], _Place(place.index, waiting))
-        return (written[0], _Place(place.index + 1)) if written else None
+        pending = tuple(self.calls[cursor.index][1].items())
+        written = self.write(self._format.rules["call"], _Cursor(cursor.index, pending))
+        return (written[0], _Cursor(cursor.index + 1)) if written else None
 
-    def _argument(self, place: _Place) -> _Written:
-        if not place.waiting:
+    def _argument(self, cursor: _Cursor) -> _Written:
+        if not cursor.pending:
             return None
-        key, value = place.waiting[0]
+        key, value = cursor.pending[0]
         members: tuple[tuple[str, Any], ...] = ()
         if self._format.item and isinstance(value, dict):
             members = tuple(value.items())
         elif self._format.item and isinstance(value, list):
             members = tuple((self._format.item, item) for item in value)
         written = self.write(
-            self._format.rules["argument"], _Place(place.index, members, key, value)
+            self._format.rules["argument"], _Cursor(cursor.index, members, key, value)
         )
-        return (written[0], replace(place, waiting=place.waiting[1:])) if written else None
+        return (written[0], replace(cursor, pending=cursor.pending[1:])) if written else None
 
-    def _object(self, node: CallObject, place: _Place) -> str:
-        name, arguments = self.calls[place.index]
+    def _object(self, node: CallObject, cursor: _Cursor) -> str:
+        name, arguments = self.calls[cursor.index]
         body: dict[str, Any] = {}
         for member in node.members:
             if member.value is Kind.ARGUMENTS:
                 body[member.key or name] = arguments
             elif member.key and not member.optional:
                 value = member.value
-                body[member.key] = self._slot(value, place) if isinstance(value, Kind) else value
+                body[member.key] = self._slot(value, cursor) if isinstance(value, Kind) else value
         return _json(body)
 
-    def _slot(self, kind: Kind, place: _Place) -> str | None:
-        name, arguments = self.calls[place.index]
-        index, value = self._first_index + place.index, place.value
+    def _slot(self, kind: Kind, cursor: _Cursor) -> str | None:
+        """The text for a slot, or None if this kind of slot cannot hold the current value."""
+        name, arguments = self.calls[cursor.index]
+        index, value = self._first_index + cursor.index, cursor.value
         match kind:
             case Kind.NAME | Kind.RECIPIENT:
                 return name
@@ -191,14 +208,14 @@ class _Writer:
             case Kind.INDEX | Kind.ORDINAL:
                 return str(index + (kind is Kind.ORDINAL))
             case Kind.KEY | Kind.END_KEY:
-                return place.key
+                return cursor.key
             case Kind.TYPE:
                 return type_of(value).replace("integer", "number")
             case Kind.STRING_VALUE:
                 return value if isinstance(value, str) else None
             case Kind.JSON_VALUE:
                 return _json(value)
-            case Kind.RAW_VALUE if not place.waiting:
+            case Kind.RAW_VALUE if not cursor.pending:
                 return value if isinstance(value, str) else _json(value)
             case Kind.ARGUMENTS:
                 return _json(arguments)
