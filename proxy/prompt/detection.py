@@ -1,4 +1,9 @@
-"""A model's format: one that reads back known calls from the model's own template, or a learned one."""
+"""Detecting a model's format from its chat template. docs/formats.md lists the steps in order.
+
+The best evidence is a format that parses the probe calls that the template itself has written. If
+no built-in format does so exactly, one is learned. Mere markers in the template or the vocabulary
+come last.
+"""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
@@ -13,7 +18,8 @@ from proxy.prompt.template import Template
 from proxy.prompt.variables import render
 
 TOOL_PROMPT_FORMAT = "smollm2"
-_EXACTLY = "it reads back exactly the calls that the template writes"
+"""The fallback format. Our own prompt asks for it when a template knows no tools."""
+_EXACT_REASON = "it reads back exactly the calls that the template writes"
 
 
 @dataclass(frozen=True)
@@ -35,34 +41,36 @@ def detect(template: Template, control_tokens: Collection[str] = ()) -> Detectio
         return Detection(
             fallback, "the template knows no tools, so the server's own prompt asks for it"
         )
-    shown = render(template, (USER,), TOOLS, fallback, replace(quirks, tools="variable"))
+    tool_prompt = render(template, (USER,), TOOLS, fallback, replace(quirks, tools="variable"))
     try:
-        return _by_calls(template, quirks, shown, control_tokens)
+        return _by_calls(template, quirks, tool_prompt, control_tokens)
     except UnlearnableError as error:
-        unlearned = f"none can be learned from the template, since {error}"
-    if found := _by_markers(template.source + shown, control_tokens):
-        return replace(found, reason=f"{found.reason}; {unlearned}")
-    return Detection(fallback, f"no known format fits, and {unlearned}; pass --format NAME or FILE")
+        why_not_learned = f"none can be learned from the template, since {error}"
+    if found := _by_markers(template.source + tool_prompt, control_tokens):
+        return replace(found, reason=f"{found.reason}; {why_not_learned}")
+    return Detection(
+        fallback, f"no known format fits, and {why_not_learned}; pass --format NAME or FILE"
+    )
 
 
 def _by_calls(
-    template: Template, quirks: Quirks, shown: str, control_tokens: Collection[str]
+    template: Template, quirks: Quirks, tool_prompt: str, control_tokens: Collection[str]
 ) -> Detection:
-    """By the calls that the template writes. `shown` is its prompt with a tool in it."""
+    """Detects by the calls that the template writes, or raises `UnlearnableError`.
+
+    `tool_prompt` is the template's prompt for a request with a tool.
+    """
     learner = Learner(template, quirks, load_format(TOOL_PROMPT_FORMAT), control_tokens)
     examiner, formats = learner.examiner, builtin_formats().values()
-    for _, format in _readers(examiner, filter(examiner.may_fit, formats), template.source):
-        if not examiner.fault(format, built_in=True):
-            return Detection(format, _EXACTLY)
-    for format in formats:
-        hinted = any(hint in shown for hint in format.hints)
-        openers = (text for text in format.automaton.start.markers if len(text) > 2)
-        if hinted and (opener := next((text for text in openers if text in shown), None)):
-            return Detection(format, f"the template tells the model to write {opener!r}")
+    for _, format in _ranked_formats(examiner, filter(examiner.may_fit, formats), template.source):
+        if not examiner.first_failure(format, built_in=True):
+            return Detection(format, _EXACT_REASON)
+    if found := _by_instructions(tool_prompt):
+        return found
     try:
         learned = learner.learn()
     except UnlearnableError as error:
-        for repairs, format in _readers(examiner, formats, template.source):
+        for repairs, format in _ranked_formats(examiner, formats, template.source):
             how = "with the fewest repairs" if repairs else "best"
             reason = f"it reads back {how} the calls that the template writes"
             return Detection(format, f"{reason}; none can be learned from it, since {error}")
@@ -73,22 +81,37 @@ def _by_calls(
     return Detection(learned.format, reason)
 
 
-def _readers(
+def _by_instructions(tool_prompt: str) -> Detection | None:
+    """A format whose hint and opener are both in the prompt, so the model is told to write it."""
+    for format in builtin_formats().values():
+        hinted = any(hint in tool_prompt for hint in format.hints)
+        openers = (text for text in format.automaton.start.markers if len(text) > 2)
+        if hinted and (opener := next((text for text in openers if text in tool_prompt), None)):
+            return Detection(format, f"the template tells the model to write {opener!r}")
+    return None
+
+
+def _ranked_formats(
     examiner: Examiner, formats: Iterable[Format], source: str
 ) -> list[tuple[int, Format]]:
-    """The formats that read the usual probe as their own, best first, with the repairs it takes."""
+    """The formats that parse the basic probe's calls without drift, each with its number of repairs.
+
+    The best comes first: the one with the fewest repairs, then with the least text left over, and
+    then the one whose closers occur in the template's `source`.
+    """
     scores = {}
     for format in formats:
-        reading = examiner.read_usual(format)
-        if reading and reading.right_calls and RepairKind.FORMAT_DRIFT not in reading.repairs:
-            unseen = sum(tag not in source for tag in format.automaton.closers)
-            thinks = any(closer in source for closer in format.reasoning.closers)
-            repairs, leftover = len(reading.repairs), len(reading.text)
-            scores[format] = (repairs, leftover, unseen, not thinks, format.name)
+        result = examiner.parse_basic_probe(format)
+        if result and result.right_calls and RepairKind.FORMAT_DRIFT not in result.repairs:
+            absent_closers = sum(tag not in source for tag in format.automaton.closers)
+            has_reasoning = any(closer in source for closer in format.reasoning.closers)
+            repairs, leftover = len(result.repairs), len(result.text)
+            scores[format] = (repairs, leftover, absent_closers, not has_reasoning, format.name)
     return [(scores[format][0], format) for format in sorted(scores, key=scores.__getitem__)]
 
 
 def _by_markers(text: str, control_tokens: Collection[str]) -> Detection | None:
+    """A format whose hint is in `text`, or else the one with the most tags in it or the vocabulary."""
     formats = builtin_formats().values()
     for format in formats:
         if hint := next((hint for hint in format.hints if hint in text), None):

@@ -1,4 +1,4 @@
-"""Whether a format reads back what a template writes, on probes that no grammar is derived from."""
+"""Whether a format parses what a template writes, tested on probes that no rule was derived from."""
 
 import json
 from collections.abc import Iterator
@@ -23,23 +23,30 @@ def _calls(*calls: tuple[str, dict[str, Any]]) -> tuple[PastCall, ...]:
 
 @dataclass(frozen=True)
 class Probe:
+    """One assistant message to render and parse back."""
+
     subject: str
+    """What it tests, in the words that a refusal gives as its reason."""
     calls: tuple[PastCall, ...] = ()
     text: str = ""
     reasoning: str = ""
     earlier: tuple[Message, ...] = ()
-    twins: tuple[dict[str, Any], ...] = ()
-    """Other arguments. A template that writes them the same has lost the value, for any grammar."""
+    """The history before the question that this message answers."""
+    lookalikes: tuple[dict[str, Any], ...] = ()
+    """Other arguments. If the template writes one of them just like the probe's own, it has lost
+    the value. No grammar could recover it, so the probe is skipped.
+    """
     required: bool = False
     """Whether no grammar is learned from a template that fails to write it."""
     needs_escapes: bool = False
+    """Whether it is skipped for Python calls whose strings the template does not escape."""
     tolerated: frozenset[str] = frozenset()
-    """The repairs that reading it may take."""
+    """The repairs that parsing it may need."""
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What a format made of a probe's text."""
+class ProbeResult:
+    """What the parser made of a probe's text. `right_text` covers the reasoning too."""
 
     right_calls: bool
     right_text: bool
@@ -65,14 +72,14 @@ _TYPED = {
     "none_yet": [],
     "extras": {},
 }
-_STRINGY = {"agent": "007", "rank": "42", "flag": "true", "tags": "[1, 2]", "meta": "{}"}
+_AMBIGUOUS = {"agent": "007", "rank": "42", "flag": "true", "tags": "[1, 2]", "meta": "{}"}
 _PADDED = "\n  two\n\nlines \n"
 _PROSE = 'Since a < b, use <b>bold</b>, [x, y] or {"name": "Oban"}: that is all.'
-_THOUGHT = "First the tides.\n\nThen 12 < 13."
+_REASONING = "First the tides.\n\nThen 12 < 13."
 
-_USUAL = Probe("ordinary calls", CALLS, required=True)
+_BASIC = Probe("ordinary calls", CALLS, required=True)
 _PROBES = (
-    _USUAL,
+    _BASIC,
     Probe("a single call", _calls(_FERRY)),
     Probe(
         "a call in a later turn",
@@ -88,14 +95,14 @@ _PROBES = (
         tolerated=frozenset({RepairKind.ZERO_ARGUMENTS}),
     ),
     Probe("numbers, booleans and containers", _calls(("kiln", _TYPED)), required=True),
-    Probe("strings that look like other values", _calls(("badge", _STRINGY)), required=True),
+    Probe("strings that look like other values", _calls(("badge", _AMBIGUOUS)), required=True),
     Probe("Unicode and punctuation", _calls(("card", {"text": "Zoë, 東京 🌊: <a> & {b} = [c];"}))),
-    Probe("null", _calls(("gauge", {"flow": None})), twins=({}, {"flow": ""})),
-    Probe("an empty string", _calls(("gauge", {"note": ""})), twins=({},)),
+    Probe("null", _calls(("gauge", {"flow": None})), lookalikes=({}, {"flow": ""})),
+    Probe("an empty string", _calls(("gauge", {"note": ""})), lookalikes=({},)),
     Probe(
         "whitespace around a string",
         _calls(("save", {"text": _PADDED})),
-        twins=({"text": _PADDED.strip()},),
+        lookalikes=({"text": _PADDED.strip()},),
         needs_escapes=True,
     ),
     Probe(
@@ -105,13 +112,18 @@ _PROBES = (
     ),
     Probe("an answer", text=_PROSE),
     Probe("text before a call", _calls(_TIDES), text="One moment, I will look."),
-    Probe("reasoning before an answer", text="About twelve hours.", reasoning=_THOUGHT),
-    Probe("reasoning before a call", _calls(_TIDES), reasoning=_THOUGHT),
+    Probe("reasoning before an answer", text="About twelve hours.", reasoning=_REASONING),
+    Probe("reasoning before a call", _calls(_TIDES), reasoning=_REASONING),
 )
 
 
 class Examiner:
-    """Owns the probes as one template renders them, and judges formats by them."""
+    """Owns the probes as one template renders them, and tests formats against them.
+
+    `_turns` caches each rendering by the probe's subject and the format's way of writing ids, since
+    nothing else about a format changes the text. So trying every built-in format takes few
+    renderings. Like its `Renderer`, it is used only by the thread that made it.
+    """
 
     def __init__(self, renderer: Renderer, layout: Layout) -> None:
         self._renderer = renderer
@@ -119,8 +131,8 @@ class Examiner:
         self._turns: dict[tuple[str, str | None], Turn | None] = {}
 
     def may_fit(self, format: Format) -> bool:
-        """Whether `format` could begin to read the usual probe. Trying it costs far more."""
-        turn, start = self._turn(_USUAL, format), format.automaton.start
+        """Whether `format` could begin to parse the basic probe. This is far cheaper than trying."""
+        turn, start = self._turn(_BASIC, format), format.automaton.start
         if not turn:
             return False
         if any(len(text) > 2 and text in turn.prompt + turn.output for text in start.markers):
@@ -128,11 +140,11 @@ class Examiner:
         firsts = [*start.markers, *["{"] * bool(start.object), *[CALLS[0].name] * bool(start.slots)]
         return self._layout.block(turn.output).lstrip().startswith(tuple(firsts))
 
-    def read_usual(self, format: Format) -> Reading | None:
-        return self._reading(_USUAL, format)
+    def parse_basic_probe(self, format: Format) -> ProbeResult | None:
+        return self._parse_probe(_BASIC, format)
 
-    def _reading(self, probe: Probe, format: Format) -> Reading | None:
-        """None if the template does not write this probe, or loses its value."""
+    def _parse_probe(self, probe: Probe, format: Format) -> ProbeResult | None:
+        """None if the probe is skipped, because the template does not write it or loses its value."""
         turn = self._turn(probe, format)
         if not turn:
             return None
@@ -141,38 +153,40 @@ class Examiner:
             return None
         if probe.text and probe.calls and not _has_opener(format):
             return None  # a call with no marker counts only as the whole answer
+        # If the output begins inside the reasoning, the opener was in the generation prompt.
         opened = probe.reasoning and output.lstrip().startswith(probe.reasoning)
-        prompt = turn.prompt + turn.unwritten if opened else turn.prompt
-        return _read(self._fitted(probe), format, prompt, output)
+        prompt = turn.prompt + turn.generation_suffix if opened else turn.prompt
+        return _parse(self._within_call_limit(probe), format, prompt, output)
 
-    def fault(self, format: Format, *, built_in: bool = False) -> str:
-        """The first probe that `format` misreads, in words. Empty if there is none.
+    def first_failure(self, format: Format, *, built_in: bool = False) -> str:
+        """The subject of the first probe that `format` gets wrong, or "" if there is none.
 
-        A `built_in` format is not fitted to one template's slips, so it may repair the other probes.
+        A `built_in` format serves many templates and is not tailored to the slips of one. So it may
+        need repairs, other than drift, on all probes but the basic one.
         """
-        for probe in [_USUAL] if built_in else _PROBES:
+        for probe in [_BASIC] if built_in else _PROBES:
             if probe.required and not self._turn(probe, format):
                 return probe.subject
-        for probe, reading in self._readings(format):
-            repairs = set(reading.repairs) - probe.tolerated
-            if built_in and probe is not _USUAL:
+        for probe, result in self._results(format):
+            repairs = set(result.repairs) - probe.tolerated
+            if built_in and probe is not _BASIC:
                 repairs &= {RepairKind.FORMAT_DRIFT}
-            if repairs or not (reading.right_calls and reading.right_text):
+            if repairs or not (result.right_calls and result.right_text):
                 return probe.subject
         return ""
 
-    def _readings(self, format: Format) -> Iterator[tuple[Probe, Reading]]:
+    def _results(self, format: Format) -> Iterator[tuple[Probe, ProbeResult]]:
         for probe in _PROBES:
-            if reading := self._reading(probe, format):
-                yield probe, reading
+            if result := self._parse_probe(probe, format):
+                yield probe, result
         # A template may know the markers of reasoning, and yet never write any.
         if span := self._layout.reasoning:
-            probe = Probe("reasoning", text="About twelve hours.", reasoning=_THOUGHT)
+            probe = Probe("reasoning", text="About twelve hours.", reasoning=_REASONING)
             opener = "".join(self._layout.text_openers[:1])
-            output = span.opener + _THOUGHT + span.closer + opener + probe.text
-            yield probe, _read(probe, format, "", output)
+            output = span.opener + _REASONING + span.closer + opener + probe.text
+            yield probe, _parse(probe, format, "", output)
 
-    def _fitted(self, probe: Probe) -> Probe:
+    def _within_call_limit(self, probe: Probe) -> Probe:
         return (
             probe if self._renderer.quirks.parallel_calls else replace(probe, calls=probe.calls[:1])
         )
@@ -180,7 +194,7 @@ class Examiner:
     def _turn(self, probe: Probe, format: Format) -> Turn | None:
         key = (probe.subject, write_id(format, "name", 0))
         if key not in self._turns:
-            self._turns[key] = self._render(self._fitted(probe), format)
+            self._turns[key] = self._render(self._within_call_limit(probe), format)
         return self._turns[key]
 
     def _render(self, probe: Probe, format: Format) -> Turn | None:
@@ -190,9 +204,9 @@ class Examiner:
         message = Message("assistant", probe.text, probe.reasoning, probe.calls)
         options = renderer.quirks.thinking_on if probe.reasoning else {}
         turn = renderer.turn(message, options, probe.earlier)
-        for arguments in probe.twins:
-            twin = replace(message, calls=(replace(probe.calls[0], arguments=arguments),))
-            if renderer.turn(twin) == turn:
+        for arguments in probe.lookalikes:
+            lookalike = replace(message, calls=(replace(probe.calls[0], arguments=arguments),))
+            if renderer.turn(lookalike) == turn:
                 return None
         if turn and (len(probe.calls) > 2 or (probe.text and probe.calls)):
             # Some templates leave out the last part of such a turn, or end the turn before it.
@@ -201,16 +215,16 @@ class Examiner:
         return turn
 
 
-def writes_what_it_reads(format: Format) -> bool:
-    """Whether calls that we write in this format, as into a history, are read back."""
-    probe = Probe("", _calls(("kiln", _TYPED), ("badge", _STRINGY)))
+def round_trips(format: Format) -> bool:
+    """Whether the calls that we write in this format, as for a history, parse back to themselves."""
+    probe = Probe("", _calls(("kiln", _TYPED), ("badge", _AMBIGUOUS)))
     for calls in (probe.calls[:1], probe.calls[1:]):
         try:
             text = write_calls(format, [(call.name, call.arguments) for call in calls])
         except FormatError:
             return False
         output = Layout().until_end(text, format.stops)
-        if not _read(replace(probe, calls=calls), format, "", output).right_calls:
+        if not _parse(replace(probe, calls=calls), format, "", output).right_calls:
             return False
     return True
 
@@ -221,27 +235,27 @@ def _has_opener(format: Format) -> bool:
 
 
 def _is_unescaped(probe: Probe, output: str, format: Format) -> bool:
-    """Python calls whose strings a template does not escape. No such text has a right reading."""
+    """Whether the template put a string into a Python call unescaped, which no parser can undo."""
     is_python = Kind.PYTHON_ARGUMENTS in format.kinds(Rule("call"))
     return is_python and probe.calls[0].arguments["text"] in output
 
 
-def _read(probe: Probe, format: Format, prompt: str, output: str) -> Reading:
+def _parse(probe: Probe, format: Format, prompt: str, output: str) -> ProbeResult:
     scanner = Scanner(format, tools_of(probe.calls), prompt)
     events = scanner.feed(output) + scanner.finish("stop")
     text = "".join(event.text for event in events if isinstance(event, Text)).strip()
-    thought = "".join(event.text for event in events if isinstance(event, Reasoning)).strip()
+    reasoning_text = "".join(event.text for event in events if isinstance(event, Reasoning)).strip()
     calls = [(event.name, event.arguments) for event in events if isinstance(event, ToolCall)]
     expected = [(call.name, call.arguments) for call in probe.calls]
     written = [part if part in output else "" for part in (probe.text, probe.reasoning)]
     # Some templates write the text before a call as reasoning.
-    moved = bool(probe.calls) and not probe.reasoning and [thought, text] == written
+    moved = bool(probe.calls) and not probe.reasoning and [reasoning_text, text] == written
     repairs = [event.kind for event in events if isinstance(event, Repair)]
     if probe.reasoning:
         repairs = [kind for kind in repairs if kind != RepairKind.CALL_IN_REASONING]
-    return Reading(
+    return ProbeResult(
         json.dumps(calls, sort_keys=True) == json.dumps(expected, sort_keys=True),
-        [text, thought] == written or moved,
+        [text, reasoning_text] == written or moved,
         repairs,
         text,
     )

@@ -1,4 +1,7 @@
-"""The text of a grammar file. Markers come from a template, so each is escaped on its way in."""
+"""Writing the text of a grammar file. Markers come from a template, so each is escaped on its way in.
+
+A term is one item of a rule's body: a quoted string, a terminal, a rule's name or a group.
+"""
 
 import json
 import os
@@ -18,13 +21,15 @@ _SHARED = {
     "reasoning": '"<think>" REASONING "</think>"',
     "object": '"name" NAME "arguments" ARGUMENTS',
 }
+"""The rules of grammars/shared/rules.lark. A learned rule that equals one is imported instead."""
 _STRING = re.compile(r'"(?:\\.|[^"\\])*"')
 _MAX_MARKER = 200
 _MAX_MARKERS = 80
+"""The two limits keep an odd template from producing a huge grammar."""
 
 
 def string(text: str) -> str:
-    """A grammar's string, on one line, with no character that could steer a terminal."""
+    """`text` as a quoted string on one line. Unprintable characters are escaped, for terminals' sake."""
     if len(text) > _MAX_MARKER:
         raise UnlearnableError(f"one of its markers has more than {_MAX_MARKER} characters")
     spelled = json.dumps(text, ensure_ascii=False)
@@ -32,7 +37,7 @@ def string(text: str) -> str:
 
 
 def terms(markup: Markup) -> list[str]:
-    """The strings and terminals that spell it. Whitespace joins the marker before it, or else after."""
+    """The terms that spell `markup`. Whitespace joins the marker before it, or else the one after it."""
     parts: list[str] = []
     for piece in markup.pieces:
         literal = bool(parts) and parts[-1] not in _TERMS and piece not in _TERMS
@@ -50,22 +55,32 @@ def joined(*parts: str | Iterable[str]) -> str:
 
 
 def either(options: Iterable[str]) -> str:
+    """A group of the distinct options, or the option itself if there is only one."""
     unique = list(dict.fromkeys(options))
     return f"({' | '.join(unique)})" if len(unique) > 1 else "".join(unique)
 
 
-def alternatives(ways: list[list[str]]) -> str:
-    """The alternatives, with what they share said once. A value keeps the whitespace that frames it."""
-    if len(ways) == 1:
-        return joined(ways[0])
-    start = list(os.path.commonprefix(ways))  # noqa: RUF071 - these are not paths
-    rests = [way[len(start) :][::-1] for way in ways]
+def alternatives(options: list[list[str]]) -> str:
+    """The options as one sequence, in which their common start and end are written once.
+
+    For example, `"<a>" X "</a>"` and `"<a>" Y "</a>"` give `"<a>" (X | Y) "</a>"`.
+    """
+    if len(options) == 1:
+        return joined(options[0])
+    start = list(os.path.commonprefix(options))  # noqa: RUF071 - these are not paths
+    rests = [option[len(start) :][::-1] for option in options]
     end = list(os.path.commonprefix(rests))[::-1]  # noqa: RUF071
-    if start and _text(start[-1])[-1:].isspace() and any(_is_value(w[len(start) :]) for w in ways):
+    # A marker whose whitespace touches a value must stay in the same sequence as that value, or the
+    # loader would not take the whitespace as the value's framing.
+    if (
+        start
+        and _text(start[-1])[-1:].isspace()
+        and any(_is_value(o[len(start) :]) for o in options)
+    ):
         start.pop()
-    if end and _text(end[0])[:1].isspace() and any(_is_value(w[: -len(end)][-1:]) for w in ways):
+    if end and _text(end[0])[:1].isspace() and any(_is_value(o[: -len(end)][-1:]) for o in options):
         end.pop(0)
-    middles = (joined(way[len(start) : len(way) - len(end)]) for way in ways)
+    middles = (joined(option[len(start) : len(option) - len(end)]) for option in options)
     return joined(start, either(middles), end)
 
 
@@ -84,7 +99,24 @@ def split_terms(body: str) -> list[str]:
 
 
 def grammar_file(calls: Rules, layout: Layout) -> str:
-    """A template that shows no reasoning gets the usual tags, since many such models do think."""
+    """The whole file, with its imports and declarations."""
+    rules = _with_layout(calls, layout)
+    shared = [name for name, body in _SHARED.items() if rules.get(name) == body]
+    lines = [f"{name}: {body}" for name, body in rules.items() if body and name not in shared]
+    if len(_STRING.findall("\n".join(lines))) > _MAX_MARKERS:
+        raise UnlearnableError(f"it has more than {_MAX_MARKERS} markers")
+    words = _STRING.sub(" ", " ".join(lines)).replace("(", " ").replace(")", " ").split()
+    declared = [kind.name for kind in Kind if kind.name in words]
+    lines += [f"%import shared.rules ({', '.join(shared)})"] if shared else []
+    lines += [f"%declare {' '.join(declared)}"] if declared else []
+    return "\n".join(["// Learned from a chat template.", *lines, ""])
+
+
+def _with_layout(calls: Rules, layout: Layout) -> Rules:
+    """All rules, and then all definitions. Those that the template has no use for are empty.
+
+    A template that shows no reasoning gets `<think>` tags, since many such models reason anyway.
+    """
     definitions = {name: body for name, body in calls.items() if name.isupper()}
     rules = {name: body for name, body in calls.items() if name.islower()}
     span = layout.reasoning
@@ -97,19 +129,11 @@ def grammar_file(calls: Rules, layout: Layout) -> str:
         openers, closers = map(_opener, layout.text_openers), map(string, layout.text_closers)
         rules["text"] = joined(either(openers), "TEXT", either(closers))
     rules["frame"] = " | ".join(map(string, layout.frames))
-    # In channels, call markup inside the answer's channel is only quoted.
+    # A text opener that is a control token opens a channel to the user. Call markup in that channel
+    # is being quoted, and is not a call.
     if layout.text_openers and is_control(layout.text_openers[0]):
         definitions["TO_USER"] = string(layout.text_openers[0].strip())
-    rules |= definitions | {"STOP": " | ".join(map(string, layout.stops))}
-    shared = [name for name, body in _SHARED.items() if rules.get(name) == body]
-    lines = [f"{name}: {body}" for name, body in rules.items() if body and name not in shared]
-    if len(_STRING.findall("\n".join(lines))) > _MAX_MARKERS:
-        raise UnlearnableError(f"it has more than {_MAX_MARKERS} markers")
-    words = _STRING.sub(" ", " ".join(lines)).replace("(", " ").replace(")", " ").split()
-    declared = [kind.name for kind in Kind if kind.name in words]
-    lines += [f"%import shared.rules ({', '.join(shared)})"] if shared else []
-    lines += [f"%declare {' '.join(declared)}"] if declared else []
-    return "\n".join(["// Learned from a chat template.", *lines, ""])
+    return rules | definitions | {"STOP": " | ".join(map(string, layout.stops))}
 
 
 def _is_value(terms: list[str]) -> bool:
@@ -123,7 +147,11 @@ def _text(term: str) -> str:
 
 
 def _opener(text: str) -> str:
-    """A plain word keeps the whitespace after it, or it would be cut from the start of other words."""
+    """An opener as a quoted string, mostly without the whitespace around it.
+
+    A plain word keeps the whitespace after it. Otherwise an opener `all` would also match the start
+    of an answer that begins with "allow".
+    """
     core = text.strip()
     if not is_markup(core) and core[-1].isalnum():
         return string(text.lstrip())

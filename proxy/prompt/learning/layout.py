@@ -1,4 +1,7 @@
-"""All of a turn but its calls: reasoning, the markers around text, frames, and how the turn ends."""
+"""Everything in a turn but its calls: reasoning, the markers around text, frames, and the ending.
+
+A frame is a marker between the messages of one turn, such as a repeated role header.
+"""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
@@ -15,6 +18,8 @@ _NAME, _LAST_VALUE = CALLS[0].name, CALLS[0].arguments["place"]
 
 @dataclass(frozen=True)
 class Layout:
+    """The markers that were found around a turn's parts. Each step of learning returns a fuller copy."""
+
     reasoning: ReasoningSpan | None = None
     text_openers: tuple[str, ...] = ()
     text_closers: tuple[str, ...] = ()
@@ -26,7 +31,7 @@ class Layout:
     """A frame that ends every answer, and that also begins the calls' opener."""
 
     def until_end(self, output: str, stops: Iterable[str] = ()) -> str:
-        """What a parser would get of a turn's text."""
+        """The part of a rendered turn that a parser would get, since generation stops at an ending."""
         for ending in (*self.endings, *stops):
             output = output.partition(ending)[0]
         return output
@@ -52,6 +57,7 @@ class Layout:
 
 
 def learn_layout(renderer: Renderer, control_tokens: Collection[str]) -> Layout:
+    """Compares a rendered answer with a rendered call. `control_tokens` is empty if they are unknown."""
     answer = renderer.turn(Message("assistant", ANSWER))
     layout = Layout(learn_reasoning(renderer, answer), endings=(renderer.eos,))
     call = renderer.turn(CALLING)
@@ -60,12 +66,13 @@ def learn_layout(renderer: Renderer, control_tokens: Collection[str]) -> Layout:
     before, _, after = answer.output.partition(ANSWER)
     if (opener := layout.without_opening(before)).strip():
         layout = replace(layout, text_openers=(opener,))
-    layout = _after_reasoning(_without_shared_start(layout), call)
-    layout = _after_text(layout, renderer, after, call)
-    layout = _before_calls(layout, renderer, call)
-    # Only a token can stop the model, so any other ending must be kept out of the answer.
-    spelled = [stop for stop in layout.stops if control_tokens and stop not in control_tokens]
-    return _with_frames(layout, spelled)
+    layout = _with_frames_after_reasoning(_with_shared_start_as_frame(layout), call)
+    layout = _with_turn_ending(layout, renderer, after, call)
+    layout = _with_text_before_calls(layout, renderer, call)
+    # Only a control token can stop the model. Any other stop also becomes a frame, so that the
+    # parser drops it from the answer.
+    not_tokens = [stop for stop in layout.stops if control_tokens and stop not in control_tokens]
+    return _with_frames(layout, not_tokens)
 
 
 def _with_frames(layout: Layout, frames: Iterable[str]) -> Layout:
@@ -74,41 +81,45 @@ def _with_frames(layout: Layout, frames: Iterable[str]) -> Layout:
     )
 
 
-def _without_shared_start(layout: Layout) -> Layout:
+def _with_shared_start_as_frame(layout: Layout) -> Layout:
     """A marker that begins both reasoning and text begins every message, so it is a frame."""
     if not (layout.reasoning and layout.text_openers):
         return layout
     openers = (layout.reasoning.opener, layout.text_openers[0])
-    thinks, speaks = map(markers, openers)
-    if min(len(thinks), len(speaks)) < 2 or thinks[0] != speaks[0] or not is_markup(thinks[0]):
+    of_reasoning, of_text = map(markers, openers)
+    if min(len(of_reasoning), len(of_text)) < 2:
         return layout
-    opener, text_opener = (text.partition(thinks[0])[2] for text in openers)
+    first = of_reasoning[0]
+    if first != of_text[0] or not is_markup(first):
+        return layout
+    opener, text_opener = (text.partition(first)[2] for text in openers)
     span = replace(layout.reasoning, opener=opener)
-    return _with_frames(replace(layout, reasoning=span, text_openers=(text_opener,)), thinks[:1])
+    return _with_frames(replace(layout, reasoning=span, text_openers=(text_opener,)), [first])
 
 
 def _call_opener(layout: Layout, call: Turn) -> str:
     return layout.without_opening(call.output.partition(_NAME)[0]).strip()
 
 
-def _after_reasoning(layout: Layout, call: Turn) -> Layout:
-    """Frames: what stands between the reasoning's closer and the next part's own opener."""
+def _with_frames_after_reasoning(layout: Layout, call: Turn) -> Layout:
+    """Whatever stands between the reasoning's closer and the next part's own opener is a frame."""
     span = layout.reasoning
     if not span:
         return layout
     following = _call_opener(layout, call) if span.before_call else "".join(layout.text_openers)
-    onward = span.onward.strip()
-    if span.before_call and (span.closer + span.onward).strip() == following:
-        return replace(layout, reasoning=None)  # the call's opener is all that ends it
-    if not onward.endswith(following.strip()):
+    gap = span.after_closer.strip()
+    if span.before_call and (span.closer + span.after_closer).strip() == following:
+        return replace(layout, reasoning=None)  # its supposed closer is just the call's opener
+    if not gap.endswith(following.strip()):
         return layout
-    frames = markers(onward.removesuffix(following.strip()))
-    # Where messages have a header, the marker that ends one of them ends them all.
+    frames = markers(gap.removesuffix(following.strip()))
+    # Markers in this gap are a message header. The closer then ends every kind of message, and not
+    # only reasoning, so it is a frame too.
     return _with_frames(layout, [span.closer, *frames] if frames else [])
 
 
-def _before_calls(layout: Layout, renderer: Renderer, call: Turn) -> Layout:
-    """The markers around text that precedes a call, which may differ from an answer's."""
+def _with_text_before_calls(layout: Layout, renderer: Renderer, call: Turn) -> Layout:
+    """Adds the markers around text that precedes a call, which may differ from an answer's."""
     turn = renderer.turn(replace(CALLING, content=ANSWER))
     before, _, after = layout.until_end(turn.output if turn else "").partition(ANSWER)
     gap, following = after.partition(_NAME)[0].strip(), _call_opener(layout, call)
@@ -119,44 +130,63 @@ def _before_calls(layout: Layout, renderer: Renderer, call: Turn) -> Layout:
     if (opener := layout.without_opening(before)).strip():
         layout = replace(layout, text_openers=(*layout.text_openers, opener))
     closing = [text for text in markers(gap.removesuffix(following)) if text != layout.call_lead]
-    return _closing_text(layout, closing, opened=before)
+    return _with_text_closer(layout, closing, opened=before)
 
 
-def _closing_text(layout: Layout, closing: list[str], opened: str) -> Layout:
+def _with_text_closer(layout: Layout, closing: list[str], opened: str) -> Layout:
+    """The first of `closing` is a text closer if a text opener is in `opened`. The rest are frames."""
     if closing and any(opener.strip() in opened for opener in layout.text_openers):
         closers = tuple(dict.fromkeys([*layout.text_closers, closing[0]]))
         layout, closing = replace(layout, text_closers=closers), closing[1:]
     return _with_frames(layout, closing)
 
 
-def _after_text(layout: Layout, renderer: Renderer, after: str, call: Turn) -> Layout:
-    """The stop token, and the markers between an answer and it."""
+def _with_turn_ending(layout: Layout, renderer: Renderer, after: str, call: Turn) -> Layout:
+    """Adds the stop token, and the markers between an answer and it.
+
+    `after` is what the template writes after an answer that is the last message.
+    """
     past = renderer.past_turn(Message("assistant", ANSWER))
-    onward = past.output.partition(ANSWER)[2] if past else after
-    if renderer.eos in after and renderer.eos not in onward and markers(onward):
-        after = after.partition(renderer.eos)[0]  # it ends the whole conversation
-    closing, ends = markers(after.partition(renderer.eos)[0]), renderer.eos in after
-    shared = common_start(after, onward)[0]
+    after_past = past.output.partition(ANSWER)[2] if past else after
+    if renderer.eos in after and renderer.eos not in after_past and markers(after_past):
+        after = after.partition(renderer.eos)[0]  # this EOS ends the conversation, and not a turn
+    closing, ends_with_eos = markers(after.partition(renderer.eos)[0]), renderer.eos in after
+    shared = common_start(after, after_past)[0]
     if shared and after[shared:].strip():
         # The template appends something to the last message, such as a generation prompt.
         known = [*markers(renderer.after_user())[:1], renderer.eos]
         kept = markers(after[:shared])
         stop = next((text for text in known if text in kept), kept[0])
-        closing = closing if ends else kept[: kept.index(stop) + 1]
+        closing = closing if ends_with_eos else kept[: kept.index(stop) + 1]
         if appended := after.partition(stop)[2].partition(renderer.eos)[0].strip():
             layout = replace(layout, endings=(*layout.endings, appended))
-    stops = [] if ends else closing[-1:] or _next_roles(renderer, onward, call)
-    closing = closing if ends else closing[:-1]
-    inside = call.output.partition(_LAST_VALUE)[0]
-    span = layout.reasoning
-    used = [s for s in stops if s in inside or s in layout.frames or (span and s == span.closer)]
-    stops = [stop for stop in stops if stop not in used and stop != renderer.eos]
-    lead = next((stop for stop in used if inside.lstrip().startswith(stop)), "")
+    if ends_with_eos:
+        return _with_stops(layout, [], closing, renderer.eos, call)
+    candidates = closing[-1:] or _next_role_markers(renderer, after_past, call)
+    return _with_stops(layout, candidates, closing[:-1], renderer.eos, call)
+
+
+def _with_stops(
+    layout: Layout, candidates: list[str], closing: list[str], eos: str, call: Turn
+) -> Layout:
+    """Adds the candidates as stops, and the `closing` markers that stand before them.
+
+    A candidate that also occurs within a turn would stop the model too early, so it becomes a frame.
+    """
+    inside, span = call.output.partition(_LAST_VALUE)[0], layout.reasoning
+    within_turn = [
+        text
+        for text in candidates
+        if text in inside or text in layout.frames or (span and text == span.closer)
+    ]
+    stops = [text for text in candidates if text not in within_turn and text != eos]
+    lead = next((text for text in within_turn if inside.lstrip().startswith(text)), "")
     layout = replace(layout, stops=tuple(stops), endings=(*layout.endings, *stops), call_lead=lead)
-    return _with_frames(_closing_text(layout, closing, "".join(layout.text_openers)), used)
+    layout = _with_text_closer(layout, closing, "".join(layout.text_openers))
+    return _with_frames(layout, within_turn)
 
 
-def _next_roles(renderer: Renderer, after_answer: str, call: Turn) -> list[str]:
+def _next_role_markers(renderer: Renderer, after_answer: str, call: Turn) -> list[str]:
     """Where no token ends a turn, the model stops on the one that begins the next message."""
     past = renderer.past_turn(CALLING)
     written = call.output.partition(_LAST_VALUE)[2].rstrip()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from proxy.core.errors import FormatError
 from proxy.formats import Format, format_from_text
-from proxy.prompt.learning.acceptance import Examiner, writes_what_it_reads
+from proxy.prompt.learning.acceptance import Examiner, round_trips
 from proxy.prompt.learning.calls import CallLearner
 from proxy.prompt.learning.grammar import grammar_file
 from proxy.prompt.learning.layout import CALLING, learn_layout
@@ -27,12 +27,16 @@ class Learned:
 
 
 class Learner:
-    """Owns what has been seen of one template. Its `examiner` can judge any format by that."""
+    """Owns the renderer and the layout of one template. Its `examiner` can test any format on them.
+
+    All three are fixed at construction. The renderer's deadline starts then, and counts the CPU
+    time of that thread, so a learner is used at once and by that thread alone.
+    """
 
     def __init__(
         self, template: Template, quirks: Quirks, format: Format, control_tokens: Collection[str]
     ) -> None:
-        """`quirks` were probed with `format`, which plays no other part."""
+        """`format` is the one that `quirks` were probed with. It does not influence what is learned."""
         if not quirks.native_calls:
             raise UnlearnableError("it writes no calls")
         self._renderer = _with_json_arguments(Renderer.of(template, quirks, format))
@@ -40,12 +44,13 @@ class Learner:
         self.examiner = Examiner(self._renderer, self._layout)
 
     def learn(self) -> Learned:
+        """Learns the default spelling, and then adds each variant with which all probes still pass."""
         calls = CallLearner(self._renderer, self._layout)
         spellings, examiners = [calls.rules()], [self.examiner]
         layout = replace(self._layout, stops=(*self._layout.stops, *calls.stops))
         learned = _accepted(grammar_file(spellings[0], layout), examiners)
         for renderer in variants(self._renderer, self._layout):
-            with suppress(UnlearnableError):  # the usual spelling is still worth having
+            with suppress(UnlearnableError):  # a variant that fails is simply left out
                 rules = CallLearner(renderer, self._layout).rules()
                 examiner = Examiner(renderer, self._layout)
                 source = grammar_file(merged([*spellings, rules]), layout)
@@ -56,20 +61,23 @@ class Learner:
 
 
 def _accepted(source: str, examiners: list[Examiner]) -> Learned:
+    """The grammar `source`, loaded. Raises `UnlearnableError` unless it passes every examiner."""
     try:
         format = format_from_text(_NAME, source)
     except FormatError as error:
         raise UnlearnableError(f"a grammar file cannot describe its calls ({error})") from None
     for examiner in examiners:
-        if fault := examiner.fault(format):
-            raise UnlearnableError(f"the grammar that its calls suggest does not read back {fault}")
-    if not writes_what_it_reads(format):
+        if subject := examiner.first_failure(format):
+            raise UnlearnableError(
+                f"the grammar that its calls suggest does not read back {subject}"
+            )
+    if not round_trips(format):
         raise UnlearnableError("the grammar that its calls suggest cannot write them")
     return Learned(format, source)
 
 
 def _with_json_arguments(renderer: Renderer) -> Renderer:
-    """A template that prints the arguments as they come expects them as JSON text."""
+    """If a template prints the arguments as a Python dict, it expects to be given JSON text."""
     turn = renderer.turn(CALLING)
     if turn and str(CALLS[0].arguments) in turn.output:
         return replace(renderer, quirks=replace(renderer.quirks, arguments_as_text=True))

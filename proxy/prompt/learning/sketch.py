@@ -1,4 +1,4 @@
-"""A block of probe calls, with a slot in place of each name, id, number, key and value."""
+"""A sketch: a rendered block of probe calls, with a slot for each name, id, number, key and value."""
 
 import json
 import re
@@ -12,7 +12,8 @@ from proxy.formats.rules import Kind
 from proxy.prompt.learning.markup import LISTS, OBJECT, SLOT
 from proxy.prompt.learning.turns import UnlearnableError
 
-# No word holds another, or a digit. The keys are in the order that sorting gives them.
+# No word contains another, so each can be found by a plain search. None has a digit, which would be
+# taken for a counter. The keys are sorted, so it makes no difference if a template sorts them.
 PROBES = tuple(
     PastCall(
         f"idprobe{mark}x",
@@ -22,6 +23,7 @@ PROBES = tuple(
     for mark, word in (("a", "one"), ("b", "two"), ("c", "three"))
 )
 _MAX_OBJECTS = 200
+"""How many opening braces in a block are tried as the start of a JSON object."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,10 @@ class Sketch:
 
 
 def sketch_of(block: str, calls: tuple[PastCall, ...]) -> Sketch:
-    """`calls` are the first of `PROBES`, and `block` is what the template wrote for them."""
+    """`block` is what the template wrote for `calls`, which are the first few of `PROBES`.
+
+    The four styles of call are tried from the most specific to the most general.
+    """
     if not all(call.name in block for call in calls):
         raise UnlearnableError("it does not write the name of the tool that is called")
     found = (
@@ -47,7 +52,11 @@ def sketch_of(block: str, calls: tuple[PastCall, ...]) -> Sketch:
 
 
 def with_names(text: str, calls: tuple[PastCall, ...]) -> str:
-    """The mention of a name that is nearest before the arguments decides. Others are recipients."""
+    """Puts slots in place of the calls' ids and names.
+
+    A template may mention the tool twice, as in a message header and again in the call. The last
+    mention before the arguments becomes NAME, and the others become RECIPIENT.
+    """
     for call in calls:
         text = text.replace(call.id, SLOT[Kind.ID]).replace(call.name, SLOT[Kind.RECIPIENT])
     if OBJECT in text:
@@ -70,6 +79,7 @@ def _json_objects(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _as_objects(block: str, calls: tuple[PastCall, ...]) -> Sketch | None:
+    """Each call is one JSON object that holds both the name and the arguments."""
     objects = []
     for call in calls:
         for spelling, value in _json_objects(block):
@@ -101,6 +111,7 @@ def _member(values: list[Any], calls: tuple[PastCall, ...]) -> Kind | str:
 
 
 def _as_json(block: str, calls: tuple[PastCall, ...]) -> Sketch | None:
+    """The arguments are a JSON object, and the name stands outside it."""
     for call in calls:
         spelling = next((s for s, value in _json_objects(block) if value == call.arguments), None)
         if not spelling:
@@ -110,7 +121,7 @@ def _as_json(block: str, calls: tuple[PastCall, ...]) -> Sketch | None:
 
 
 def _as_literals(block: str, calls: tuple[PastCall, ...]) -> Sketch | None:
-    """`(key="value")`, or `{key:value}` with a quote of the family's own."""
+    """The arguments are `(key="value")`, or `{key:value}` with a quote of the family's own."""
     shapes = (
         (Kind.PYTHON_ARGUMENTS, r"""\(\s*{}\s*=\s*(["']){}\1\s*,\s*{}\s*=\s*\1{}\1\s*\)"""),
         (Kind.QUOTED_ARGUMENTS, r"\{{\s*{}\s*:\s*(\S{{1,40}}?){}\1\s*,\s*{}\s*:\s*\1{}\1\s*\}}"),
@@ -128,6 +139,7 @@ def _as_literals(block: str, calls: tuple[PastCall, ...]) -> Sketch | None:
 
 
 def _as_tags(block: str, calls: tuple[PastCall, ...]) -> Sketch:
+    """Each argument is a key and then a value, with markers of any kind around them."""
     for call in calls:
         for key, value in call.arguments.items():
             before, _, after = block.partition(value)
@@ -138,12 +150,15 @@ def _as_tags(block: str, calls: tuple[PastCall, ...]) -> Sketch:
 
 
 def with_key(before: str, after: str, key: str, value: str) -> str:
-    """An argument from the text on either side of its value."""
+    """The sketch of one argument. The key is KEY before the value, and END_KEY after it."""
     return before.replace(key, SLOT[Kind.KEY]) + value + after.replace(key, SLOT[Kind.END_KEY])
 
 
 def _with_counters(text: str, count: int) -> str:
-    """Numbers that stand in the same surroundings and count the calls."""
+    """Puts slots in place of digits that count the calls, from 0 or from 1.
+
+    Digits belong to one counter if they have the same characters on either side.
+    """
     places: dict[str, list[re.Match[str]]] = defaultdict(list)
     for number in re.finditer(r"(?<![0-9])[0-9](?![0-9])", text):
         start, end = number.span()

@@ -1,4 +1,4 @@
-"""An assistant's message as the model would write it: rendered, and cut from its prompt."""
+"""Rendering an assistant's message, and cutting out the text that the model itself would generate."""
 
 import time
 from dataclasses import dataclass, field, replace
@@ -16,47 +16,57 @@ from proxy.prompt.template import Template, TemplateLimitError
 from proxy.prompt.variables import render
 
 _MAX_SECONDS = 10.0
+"""The CPU time for all the probes of one template together."""
 _MAX_CHARACTERS = 8000
+"""How much of a rendered turn is analysed."""
 _MAX_INSTRUCTIONS = 50_000
-_STAND_IN_EOS = "<|probe_eos|>"
+"""How many characters of a whole prompt are searched for instructions."""
+_PLACEHOLDER_EOS = "<|probe_eos|>"
 _NEXT = "probe-next"
+"""The text of the message after a probe, which shows where the probe's turn is over."""
 
 
 class UnlearnableError(TemplateError):
-    """No grammar can be learned from a template. The message is the reason, as a clause."""
+    """No grammar can be learned from a template. The message is a clause that can follow "since"."""
 
 
 @dataclass(frozen=True)
 class Turn:
+    """A rendered assistant message, divided at the point where the model begins to generate."""
+
     prompt: str
-    """From the user's text to where the model begins, as the history spells it."""
-    unwritten: str
-    """The end of the generation prompt, where the history does not repeat it."""
+    """The text from the end of the user's question up to that point, as a history has it."""
+    generation_suffix: str
+    """The end of the generation prompt that a history leaves out, such as an opening `<think>`."""
     output: str
     """The model's text, with whatever the template puts after it."""
 
 
 @dataclass(frozen=True)
 class Renderer:
-    """Renders probe messages through one template, for a bounded time."""
+    """Renders probe messages through one template, until a deadline.
+
+    The deadline is in the CPU time of the thread that called `of`, so only that thread may use it.
+    """
 
     template: Template
     quirks: Quirks
     format: Format
-    """It only spells the calls' ids, if it has a rule for them."""
+    """It is used only for the calls' ids, if it has a rule for them."""
     deadline: float
     options: dict[str, Any] = field(default_factory=dict)
     """The template's own variables, for every probe."""
 
     @staticmethod
     def of(template: Template, quirks: Quirks, format: Format) -> "Renderer":
+        """Text and calls are passed together, since we want to see what the template itself does."""
         plain = replace(quirks, text_with_calls="content")
         return Renderer(template, plain, format, time.thread_time() + _MAX_SECONDS)
 
     @property
     def eos(self) -> str:
-        """Where the model's end token is not known, a stand-in shows where the template puts it."""
-        return self.template.eos or _STAND_IN_EOS
+        """The model's end token or, if that is unknown, a placeholder that shows where it would go."""
+        return self.template.eos or _PLACEHOLDER_EOS
 
     def prompt(self, options: dict[str, Any]) -> str:
         return self._tail((USER,), TOOLS, options)
@@ -66,7 +76,7 @@ class Renderer:
         return self._render((USER,), TOOLS, {})[:_MAX_INSTRUCTIONS]
 
     def after_user(self) -> str:
-        """What follows the user's text when no answer is asked for."""
+        """What the template writes after the user's text when there is no generation prompt."""
         return self._tail((USER,), TOOLS, {"add_generation_prompt": False})
 
     def turn(
@@ -75,7 +85,7 @@ class Renderer:
         options: dict[str, Any] | None = None,
         earlier: tuple[Message, ...] = (),
     ) -> Turn | None:
-        """The message as the last one, or else as a past one. None if the template shows neither."""
+        """The message rendered as the last one, or else as a past one. None if neither shows it."""
         last = (options or {}) | {"add_generation_prompt": False}
         turn = self._turn((*earlier, USER), message, (), last)
         if not turn:
@@ -105,26 +115,28 @@ class Renderer:
         following: tuple[Message, ...],
         options: dict[str, Any],
     ) -> Turn | None:
+        """Renders the history with and without `message`. The model's text begins where they differ."""
         tools = tools_of(message.calls)
         whole = self._tail((*before, message, *following), tools, options)
         whole = whole.partition(_NEXT)[0]
-        words = [word for call in message.calls for word in (call.name, call.id)]
-        if not any(word in whole for word in words or [message.content[-12:]]):
+        probe_words = [word for call in message.calls for word in (call.name, call.id)]
+        if not any(word in whole for word in probe_words or [message.content[-12:]]):
             return None
         prompt = self._tail(before, tools, options | {"add_generation_prompt": True})
-        words += [message.reasoning, message.content[:12], message.content[-12:]]
-        head = whole[: min(whole.index(word) for word in words if word and word in whole)]
+        probe_words += [message.reasoning, message.content[:12], message.content[-12:]]
+        head = whole[: min(whole.index(word) for word in probe_words if word and word in whole)]
         shared, start = common_start(prompt, head)
-        unwritten = prompt[shared:]
-        # A generation prompt may hold more than a past turn's header does, and end as that does.
-        if (last := "".join(markers(unwritten)[-1:])) and last in head[start:]:
-            start, unwritten = head.index(last, start) + len(last), ""
-        return Turn(whole[:start], unwritten, whole[start:])
+        generation_suffix = prompt[shared:]
+        # The generation prompt may differ from a past turn's header in the middle, and still end
+        # with the same marker. The model's text then begins after that marker.
+        if (last := "".join(markers(generation_suffix)[-1:])) and last in head[start:]:
+            start, generation_suffix = head.index(last, start) + len(last), ""
+        return Turn(whole[:start], generation_suffix, whole[start:])
 
     def _tail(
         self, messages: tuple[Message, ...], tools: tuple[Tool, ...], options: dict[str, Any]
     ) -> str:
-        """What the template writes after the user's question."""
+        """What the template writes after the user's question, or "" if that holds a slot's character."""
         text = self._render(messages, tools, options)
         tail = text.rpartition(USER.content)[2][:_MAX_CHARACTERS]
         return "" if any(slot in tail for slot in SLOTS) else tail
@@ -132,7 +144,7 @@ class Renderer:
     def _render(
         self, messages: tuple[Message, ...], tools: tuple[Tool, ...], options: dict[str, Any]
     ) -> str:
-        """Nothing, if the template refuses these messages."""
+        """The whole prompt, or "" if the template refuses these messages."""
         if time.thread_time() > self.deadline:
             raise UnlearnableError(f"its probes take more than {_MAX_SECONDS:.0f} seconds")
         options = self.options | options | {"eos_token": self.eos}
@@ -145,13 +157,13 @@ class Renderer:
 
 
 def tools_of(calls: tuple[PastCall, ...]) -> tuple[Tool, ...]:
-    """The tools that these calls fit, or the usual probe tool if there are none."""
+    """Tools that these calls fit, or the standard probe tool if there are no calls."""
     tools = {c.name: Tool(c.name, "probe-description", _schema_of(c.arguments)) for c in calls}
     return tuple(tools.values()) or TOOLS
 
 
 def _schema_of(value: Any) -> dict[str, Any]:
-    """With one type and a description everywhere, as the strictest templates need it."""
+    """A schema for `value`. Each node has one type and a description, which strict templates need."""
     schema: dict[str, Any] = {"type": type_of(value), "description": "A value."}
     if isinstance(value, dict):
         schema["properties"] = {key: _schema_of(member) for key, member in value.items()}

@@ -11,15 +11,18 @@ from proxy.prompt.template import Template
 from proxy.prompt.variables import RESERVED
 
 _COMPARED = re.compile(r"""\b(\w{1,60})\s*[=!]=\s*['"]([\w-]{1,30})['"]""")
+"""A comparison such as `style == 'typed'`."""
 _COPIED = re.compile(r"\bset\s+(\w{1,60})\s*=\s*(\w{1,60})")
+"""An assignment such as `set style = call_style`."""
 _MAX_TRIED = 24
 _MAX_VARIANTS = 3
+"""At most `_MAX_TRIED` settings are rendered, and at most this many new spellings are returned."""
 
 
 def variants(renderer: Renderer, layout: Layout) -> Iterator[Renderer]:
     """A renderer for each setting under which the template writes a call differently."""
-    usual = renderer.turn(CALLING)
-    seen = {layout.block(usual.output) if usual else ""}
+    default = renderer.turn(CALLING)
+    seen = {layout.block(default.output) if default else ""}
     for name, value in _settings(renderer.template)[:_MAX_TRIED]:
         variant = replace(renderer, options={name: value})
         turn = variant.turn(CALLING)
@@ -29,7 +32,7 @@ def variants(renderer: Renderer, layout: Layout) -> Iterator[Renderer]:
 
 
 def _settings(template: Template) -> list[tuple[str, str]]:
-    """Each variable with each string that it is compared with, under its name or a copy's."""
+    """Pairs of a variable and a string that the template compares it, or a copy of it, with."""
     own = template.variables - set(RESERVED)
     names = {copy: name for copy, name in _COPIED.findall(template.source) if name in own}
     names |= {name: name for name in own}
