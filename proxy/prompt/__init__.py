@@ -1,1 +1,16 @@
-"""From a history to the prompt that this model expects."""
+"""From a request's messages and tools to the prompt that this model expects.
+
+When a model is loaded, `detection` finds its format, with the help of `learning`, and `probing`
+finds the `quirks` of its chat `template`. Both work by rendering probes: small made-up
+conversations whose words are easy to find in the output.
+
+For each request, `builder` then takes these steps:
+
+- `schema_rewriting` rewrites the tools whose schemas the template would not print in full.
+- `escaping` keeps the text of messages and tools from becoming control tokens.
+- `history` rearranges the messages into an order that the template accepts.
+- `variables` turns them into the template's variables, and renders it.
+
+`budget` replaces long tool definitions with an index, and `overflow` refuses a far too long request
+before all of it has been rendered.
+"""

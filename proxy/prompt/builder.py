@@ -1,4 +1,4 @@
-"""A request's prompt, for one template and format."""
+"""Building a request's prompt, for one template and format."""
 
 import copy
 import json
@@ -24,14 +24,22 @@ _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class PromptBuilder:
+    """Owns what probing has found out about one template, and builds prompts with that knowledge.
+
+    Worker threads call `build` at the same time, without a lock. Only two things change after
+    construction: the cache of probes in `_schemas`, and `_last_tools`, which saves rewriting the
+    same tools for every request. `_last_tools` pairs the `repr` of the last tools with their
+    rewritten forms, and is replaced as a whole, so the two always belong together.
+    """
+
     def __init__(self, template: Template, format: Format, controls: Collection[str] = ()) -> None:
         self.quirks = probe(template, format)
         self._template = template
         self._format = format
-        self._schemas = SchemaSupport(template.source, self._with_tool)
-        self._guard(controls)
+        self._schemas = SchemaSupport(template.source, self._render_probe_tool)
+        self._set_controls(controls)
         self._last_tools: tuple[str, tuple[Tool, ...]] = ("", ())
-        self._plainest = replace(
+        self._fallback_quirks = replace(
             self.quirks,
             native_calls=False,
             native_results=False,
@@ -41,32 +49,34 @@ class PromptBuilder:
         )
 
     def guarding(self, controls: Collection[str]) -> "PromptBuilder":
-        """This builder for other control tokens."""
+        """A copy of this builder that escapes other control tokens. The template is not probed again."""
         other = copy.copy(self)
-        other._guard(controls)
+        other._set_controls(controls)
         return other
 
-    def _guard(self, controls: Collection[str]) -> None:
+    def _set_controls(self, controls: Collection[str]) -> None:
         self._controls = any_of(controls)
         self._markers = any_of(text for text in (*controls, *self._format.tags) if len(text) > 1)
-        self._initials = any_of(text[0] for text in controls if not text[0].isalnum())
+        self._first_characters = any_of(text[0] for text in controls if not text[0].isalnum())
 
     def build(self, request: Request) -> Prompt:
+        """The prompt, in which no text of the request can become a control token."""
         messages = tuple(split_reasoning(message, self._format) for message in request.messages)
         data = (
-            _with_schema(messages, request),
-            self._renderable(tuple(tool for tool in request.tools if not tool.deferred)),
+            _with_answer_schema(messages, request),
+            self._tools_to_render(tuple(tool for tool in request.tools if not tool.deferred)),
             self._options(request),
         )
         context = repr(data) + self._template.source
-        guard = ControlTokenEscaper(self._markers, context)
-        prompt = guard.reveal(self._render(*guard.hide(data)))
-        # A template that edits text could assemble a control token from harmless parts. With every
-        # possible first character hidden it cannot, so that rendering decides if the two differ.
-        guard = ControlTokenEscaper(self._initials, context)
-        hidden = guard.hide(data)
-        if guard.used:
-            safe = guard.reveal(self._render(*hidden))
+        escaper = ControlTokenEscaper(self._markers, context)
+        prompt = escaper.restore(self._render(*escaper.escape(data)))
+        # A template that edits text can turn harmless text into a control token: `lower` makes
+        # `<|end|>` of `<|END|>`. It cannot if every character that may begin a control token is
+        # escaped. So we render that way too, and use that prompt if its control tokens differ.
+        escaper = ControlTokenEscaper(self._first_characters, context)
+        escaped = escaper.escape(data)
+        if escaper.used:
+            safe = escaper.restore(self._render(*escaped))
             if self._control_tokens(safe) != self._control_tokens(prompt):
                 return safe
         return prompt
@@ -78,26 +88,32 @@ class PromptBuilder:
     def _render(
         self, messages: tuple[Message, ...], tools: tuple[Tool, ...], options: dict[str, Any]
     ) -> str:
-        """As the template takes it, or else as alternating turns of text, which they all take."""
+        """Renders with the template's quirks, and falls back on simpler forms if the template fails.
+
+        The first fallback is alternating user and assistant messages of plain text, which every
+        template accepts. The second also moves the tools into our own prompt.
+        """
         causes = []
-        for quirks in (self.quirks, self._plainest, replace(self._plainest, tools="prompt")):
+        fallback = self._fallback_quirks
+        for quirks in (self.quirks, fallback, replace(fallback, tools="prompt")):
             try:
                 return render(self._template, messages, tools, self._format, quirks, options)
             except TemplateError as error:
                 causes.append(str(error))
                 if isinstance(error, TemplateLimitError):
                     break
-        blame_options = options and self._try((), options) is None
+        blame_options = options and self._try_render((), options) is None
         raise RequestError(causes[0], "chat_template_kwargs" if blame_options else "messages")
 
-    def _try(self, tools: tuple[Tool, ...], options: dict[str, Any]) -> str | None:
+    def _try_render(self, tools: tuple[Tool, ...], options: dict[str, Any]) -> str | None:
+        """The prompt for one probe question, or None if the template fails."""
         try:
             return render(self._template, (USER,), tools, self._format, self.quirks, options)
         except TemplateError:
             return None
 
-    def _with_tool(self, tool: Tool) -> str | None:
-        """For probes, which end at once if the template leaves its sandbox's bounds."""
+    def _render_probe_tool(self, tool: Tool) -> str | None:
+        """Like `_try_render`, but a template that exceeds the sandbox's limits ends the probing."""
         try:
             return render(self._template, (USER,), (tool,), self._format, self.quirks)
         except TemplateLimitError:
@@ -105,30 +121,31 @@ class PromptBuilder:
         except TemplateError:
             return None
 
-    def _renderable(self, tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
-        """Each tool as declared, or rewritten if the template fails on it or hides a part of it."""
+    def _tools_to_render(self, tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
+        """Each tool as declared, or rewritten if the template fails on it or omits a part of it."""
         key, (known, shown) = repr(tools), self._last_tools
         if key != known:
             try:
-                shown = self._all_shown(tools) if tools else ()
+                shown = self._rewrite_all(tools) if tools else ()
             except TemplateLimitError as error:
                 raise RequestError(str(error), "tools") from None
             self._last_tools = (key, shown) if tools else self._last_tools
         return shown
 
-    def _all_shown(self, tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
+    def _rewrite_all(self, tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
+        """Checks the best forms of all tools in one rendering. If that fails, each is tried alone."""
         best = tuple(next(forms(tool, self._schemas)) for tool in tools)
-        return best if self._shows(best) else tuple(map(self._shown, tools))
+        return best if self._prints_parameter_names(best) else tuple(map(self._rewrite, tools))
 
-    def _shown(self, tool: Tool) -> Tool:
-        """The first form that the template takes, or else the last."""
+    def _rewrite(self, tool: Tool) -> Tool:
+        """The first form whose parameter names the template prints, or else the last form."""
         for form in forms(tool, self._schemas):
-            if self._shows((form,)):
+            if self._prints_parameter_names((form,)):
                 break
         return form
 
-    def _shows(self, tools: tuple[Tool, ...]) -> bool:
-        words = set(re.findall(r"\w+", self._try(tools, {}) or ""))
+    def _prints_parameter_names(self, tools: tuple[Tool, ...]) -> bool:
+        words = set(re.findall(r"\w+", self._try_render(tools, {}) or ""))
         keys = (
             str(key)
             for tool in tools
@@ -138,6 +155,7 @@ class PromptBuilder:
         return bool(words) and words.issuperset(keys)
 
     def _options(self, request: Request) -> dict[str, Any]:
+        """The template's own variables: its reasoning switch, its effort, and what the client set."""
         given = request.template_kwargs
         for name in given.keys() & RESERVED:
             raise RequestError(f"chat_template_kwargs cannot set {name!r}", "chat_template_kwargs")
@@ -145,23 +163,27 @@ class PromptBuilder:
         options: dict[str, Any] = {}
         if isinstance(thinking, bool):
             options |= self.quirks.thinking_on if thinking else self.quirks.thinking_off
-        if (
-            thinking is not False
-            and request.effort
-            and "reasoning_effort" in self._template.variables
-        ):
-            rank = _EFFORTS.index(request.effort)
-            nearest = sorted(
-                _EFFORTS, key=lambda e: (abs(_EFFORTS.index(e) - rank), -_EFFORTS.index(e))
-            )
-            taken = (e for e in nearest if self._try((), options | {"reasoning_effort": e}))
-            if effort := next(taken, None):
+        takes_effort = "reasoning_effort" in self._template.variables
+        if thinking is not False and request.effort and takes_effort:
+            if effort := self._nearest_effort(request.effort, options):
                 options["reasoning_effort"] = effort
         return options | given
 
+    def _nearest_effort(self, wanted: str, options: dict[str, Any]) -> str | None:
+        """The nearest effort that the template accepts. Of two equally near, the higher one."""
+        rank = _EFFORTS.index(wanted)
+        nearest = sorted(
+            _EFFORTS, key=lambda e: (abs(_EFFORTS.index(e) - rank), -_EFFORTS.index(e))
+        )
+        accepted = (e for e in nearest if self._try_render((), options | {"reasoning_effort": e}))
+        return next(accepted, None)
 
-def _with_schema(messages: tuple[Message, ...], request: Request) -> tuple[Message, ...]:
-    """Tell the model what it will be held to, at the end, where the cached prefix is not hurt."""
+
+def _with_answer_schema(messages: tuple[Message, ...], request: Request) -> tuple[Message, ...]:
+    """Tells the model the schema that its answer will be constrained to.
+
+    The note goes at the end of the last user message, so that the prefix before it stays cached.
+    """
     wanted = request.answer_schema
     if not wanted or wanted.schema == {"type": "object"} or not messages:
         return messages
@@ -169,5 +191,5 @@ def _with_schema(messages: tuple[Message, ...], request: Request) -> tuple[Messa
     last = max((i for i, message in enumerate(messages) if message.role == "user"), default=None)
     if last is None:
         return (*messages, Message("user", note))
-    told = replace(messages[last], content=f"{messages[last].content}\n\n{note}")
-    return (*messages[:last], told, *messages[last + 1 :])
+    with_note = replace(messages[last], content=f"{messages[last].content}\n\n{note}")
+    return (*messages[:last], with_note, *messages[last + 1 :])

@@ -1,7 +1,9 @@
 """Keeping text from users, tools and models from becoming control tokens.
 
-Before rendering, the first character of a marker is swapped for a stand-in that the template does
-not react to. After rendering, each stand-in becomes a `Plain` segment with the original character.
+Once a template has been rendered, an `<|end|>` that a user typed looks like one that the template
+wrote. So before rendering, the user's `<` is swapped for a placeholder that the template does not
+react to. After rendering, each placeholder becomes a `Plain` segment with the original character,
+and no control token can begin in such a segment.
 """
 
 import json
@@ -14,53 +16,67 @@ from proxy.core.request import Message
 from proxy.core.vocabulary import Markup, Plain, Prompt, Segment
 
 _T = TypeVar("_T")
-# Hieroglyphs: they have no case and are printable, so no filter and no `repr` changes them.
-_STAND_INS = range(0x13000, 0x13400)
+# Egyptian hieroglyphs have no case and are printable, so no filter and no `repr` changes them.
+_PLACEHOLDERS = range(0x13000, 0x13400)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class ControlTokenEscaper:
+    """Owns the placeholders of one rendering, and is used only by the thread that renders it.
+
+    Each escaped character has one placeholder, which occurs nowhere in the request or the template.
+    That is why `restore` can undo `escape` exactly.
+    """
+
     def __init__(self, pattern: re.Pattern[str], context: str) -> None:
-        """Guards each place where `pattern` matches. `context` holds all text that will be rendered."""
-        self._suspect = re.compile(f"{pattern.pattern}|{_SURROGATE.pattern}")
-        self._pattern = re.compile(f"(?={pattern.pattern})(?s:.)")
-        self._free = (
-            c for c in map(chr, _STAND_INS) if c not in context and _ascii(c) not in context
+        """The first character of each match of `pattern` will be escaped.
+
+        `context` holds all text that will be rendered, so that the placeholders can avoid it.
+        """
+        self._needs_escaping = re.compile(f"{pattern.pattern}|{_SURROGATE.pattern}")
+        self._first_character = re.compile(f"(?={pattern.pattern})(?s:.)")
+        self._unused = (
+            c
+            for c in map(chr, _PLACEHOLDERS)
+            if c not in context and _json_escape(c) not in context
         )
-        self._stand_ins: dict[str, str] = {}
+        self._placeholders: dict[str, str] = {}
 
     @property
     def used(self) -> bool:
-        return bool(self._stand_ins)
+        return bool(self._placeholders)
 
-    def hide(self, value: _T) -> _T:
-        """A copy of `value` with every string in it guarded."""
-        hidden: Any = value
+    def escape(self, value: _T) -> _T:
+        """A copy of `value` with every string in it escaped. Lone surrogates become U+FFFD."""
+        escaped: Any = value
         if isinstance(value, str):
-            if self._suspect.search(value):  # several times as fast as looking ahead
-                hidden = self._pattern.sub(self._stand_in, _SURROGATE.sub("\ufffd", value))
-        elif isinstance(value, Message):  # a history may have many thousands
+            if self._needs_escaping.search(value):  # much faster than the lookahead
+                escaped = self._first_character.sub(
+                    self._placeholder, _SURROGATE.sub("\ufffd", value)
+                )
+        elif isinstance(value, Message):  # a fast path, since a history may hold thousands
             texts = (value.content, value.reasoning, value.call_id, value.name)
-            if value.calls or any(map(self._suspect.search, texts)):
-                hidden = self._hide_fields(value)
+            if value.calls or any(map(self._needs_escaping.search, texts)):
+                escaped = self._escape_fields(value)
         elif isinstance(value, dict):
-            hidden = {self.hide(key): self.hide(item) for key, item in value.items()}
+            escaped = {self.escape(key): self.escape(item) for key, item in value.items()}
         elif isinstance(value, list | tuple):
-            hidden = type(value)(map(self.hide, value))
+            escaped = type(value)(map(self.escape, value))
         elif is_dataclass(value) and not isinstance(value, type):
-            hidden = self._hide_fields(value)
-        result: _T = hidden
+            escaped = self._escape_fields(value)
+        result: _T = escaped
         return result
 
-    def _hide_fields(self, value: Any) -> Any:
+    def _escape_fields(self, value: Any) -> Any:
         names = (field.name for field in fields(value) if field.name != "role")
-        return replace(value, **{name: self.hide(getattr(value, name)) for name in names})
+        return replace(value, **{name: self.escape(getattr(value, name)) for name in names})
 
-    def reveal(self, text: str) -> Prompt:
+    def restore(self, text: str) -> Prompt:
+        """The rendered text as segments. A placeholder also counts where `tojson` has escaped it."""
         originals = {
             spelling: original
-            for original, stand_in in self._stand_ins.items()
-            for spelling in (stand_in, _ascii(stand_in))
+            for original, placeholder in self._placeholders.items()
+            for spelling in (placeholder, _json_escape(placeholder))
         }
         parts = re.split(f"({'|'.join(map(re.escape, originals)) or '(?!)'})", text)
         segments: list[Segment] = [
@@ -69,16 +85,16 @@ class ControlTokenEscaper:
         ]
         return Prompt(tuple(segment for segment in segments if segment.text))
 
-    def _stand_in(self, found: re.Match[str]) -> str:
+    def _placeholder(self, found: re.Match[str]) -> str:
         character = found.group()
-        if character not in self._stand_ins:
-            self._stand_ins[character] = next(self._free, "")
-        if not self._stand_ins[character]:
+        if character not in self._placeholders:
+            self._placeholders[character] = next(self._unused, "")
+        if not self._placeholders[character]:
             raise RequestError(
                 "the messages hold every Egyptian hieroglyph; leave some out", "messages"
             )
-        return self._stand_ins[character]
+        return self._placeholders[character]
 
 
-def _ascii(character: str) -> str:
+def _json_escape(character: str) -> str:
     return json.dumps(character)[1:-1]

@@ -1,4 +1,8 @@
-"""A client's history, rearranged into one that the template takes. No text is lost or moved."""
+"""A client's history, rearranged into one that the template accepts.
+
+An assistant message with neither text nor calls is dropped, and no other text is lost. Messages
+keep their order, except that results are sorted into the order of their calls.
+"""
 
 import json
 from dataclasses import replace
@@ -10,16 +14,17 @@ from proxy.formats import Format
 from proxy.formats.writing import short_id, write_calls, write_id
 from proxy.prompt.quirks import Quirks
 
-_RESULT = "tool result"
-"""The name of a user turn that holds a tool's result."""
+_RESULT_NAME = "tool result"
+"""The temporary `name` of a user message that holds a tool's result. No template sees it."""
 
-_OPENING_TURN = "Continue."
-_BRIDGE = "OK."
+_USER_FILLER = "Continue."
+_ASSISTANT_FILLER = "OK."
+"""The two fillers are inserted where a template insists on a message of that role."""
 _AFTER_RESULTS = (
     "If that is all you need, do not call a tool again. "
     "Give me the answer in plain text, without JSON or tags."
 )
-"""Asked only for an answer, a small model that thinks mostly repeats its call as that answer."""
+"""If it is only asked for an answer, a small reasoning model mostly repeats its call instead."""
 
 
 def split_reasoning(message: Message, format: Format) -> Message:
@@ -36,7 +41,10 @@ def split_reasoning(message: Message, format: Format) -> Message:
 
 
 def add_paragraph(messages: list[Message], text: str) -> None:
-    """Put the server's own words at the end of the last message, where the cached prefix holds."""
+    """Appends the server's own words to the last message, so that the prefix before them stays cached.
+
+    After an assistant message they become a new user message.
+    """
     if messages and messages[-1].role != "assistant":
         messages[-1] = replace(messages[-1], content=f"{messages[-1].content}\n\n{text}")
     else:
@@ -44,7 +52,10 @@ def add_paragraph(messages: list[Message], text: str) -> None:
 
 
 def as_aside(text: str, format: Format) -> str:
-    """`text` in a spelling that cannot end a reasoning block."""
+    r"""`text` with each reasoning closer escaped, so that it can be inserted into reasoning.
+
+    For example, `</think>` becomes `\u003c/think>`.
+    """
     for closer in (closer.strip() for closer in format.reasoning.closers):
         text = text.replace(closer, f"\\u{ord(closer[0]):04x}{closer[1:]}")
     return text
@@ -53,6 +64,7 @@ def as_aside(text: str, format: Format) -> str:
 def arrange(
     messages: tuple[Message, ...], tools: tuple[Tool, ...], format: Format, quirks: Quirks
 ) -> list[Message]:
+    """The messages to give to a template with these quirks."""
     turns = _pair_results([m for m in messages if m.role != "assistant" or m.content or m.calls])
     turns = _with_ids(turns, format, quirks)
     if quirks.native_calls and not quirks.parallel_calls:
@@ -62,26 +74,15 @@ def arrange(
     system = [turn.content for turn in turns[:lead] if turn.content]
     if tools and quirks.tools == "prompt":
         system.append(tool_prompt(tools, format))
-    turns = turns[lead:]
-    if not quirks.late_system:
-        turns = [replace(t, role="user") if t.role == "system" else t for t in turns]
-    if system and not quirks.system:
-        turns.insert(0, Message("user", "\n\n".join(system)))
-    if not turns or (turns[0].role != "user" and not quirks.opens_without_user):
-        turns.insert(0, Message("user", _OPENING_TURN))
-    turns = [
-        replace(turn, content=_joined(turn.content, _AFTER_RESULTS), name="")
-        if turn.name == _RESULT and turn.role == "user"
-        else turn
-        for turn in _alternate(turns, quirks)
-    ]
+    turns = _with_supported_roles(turns[lead:], system, quirks)
+    turns = [_with_result_instruction(turn) for turn in _alternate(turns, quirks)]
     if (system or (tools and quirks.tools == "system-field")) and quirks.system:
         turns.insert(0, Message("system", "\n\n".join(system)))
     return turns
 
 
 def tool_prompt(tools: tuple[Tool, ...], format: Format) -> str:
-    """For a template that never shows tools."""
+    """Our own system text that lists the tools, for a template that never shows them."""
     listed = [{"type": "function", "function": tool.definition} for tool in tools]
     return (
         "You have access to the following tools:\n"
@@ -98,14 +99,18 @@ def _example(format: Format) -> str:
 
 
 def _result_as_text(result: Message) -> Message:
-    # In words, not tags: a small model that sees a result in tags answers with a tag, mostly the
-    # same call again.
+    # The result is introduced in words. A small model that sees it in tags answers with a tag,
+    # which is mostly the same call again.
     call = f"The call to {result.name}" if result.name else "A tool call"
-    return Message("user", f"{call} is done and returned:\n{result.content}", name=_RESULT)
+    return Message("user", f"{call} is done and returned:\n{result.content}", name=_RESULT_NAME)
 
 
 def _pair_results(messages: list[Message]) -> list[Message]:
-    """Results in the order of their calls, each with its tool's name. An orphan becomes user text."""
+    """Results in the order of their calls, each with its tool's name.
+
+    A result without an id answers the first call that has no other. A result that matches no call
+    becomes a user message.
+    """
     turns: list[Message] = []
     at = 0
     while at < len(messages):
@@ -127,30 +132,35 @@ def _pair_results(messages: list[Message]) -> list[Message]:
 
 
 def _with_ids(turns: list[Message], format: Format, quirks: Quirks) -> list[Message]:
-    """Each id in the shape that the model expects. It depends only on what came before it."""
+    """Gives calls and results ids of the shape that the model expects.
+
+    An id depends only on the messages up to its own, so a growing history keeps its cached prefix.
+    `unanswered` pairs the client's id with ours, for each call of the last assistant message.
+    """
     result: list[Message] = []
-    waiting: list[tuple[str, str]] = []
+    unanswered: list[tuple[str, str]] = []
     count = 0
     for turn in turns:
         if turn.calls:
-            calls, waiting = [], []
+            calls, unanswered = [], []
             for call in turn.calls:
-                taken = any(call.id == old for old, _ in waiting)
+                taken = any(call.id == old for old, _ in unanswered)
                 fits = not quirks.short_ids or (len(call.id) == 9 and call.id.isalnum())
                 plain = call.id if call.id and fits and not taken else short_id(f"{call.id}{count}")
                 calls.append(replace(call, id=write_id(format, call.name, count) or plain))
-                waiting.append((call.id, calls[-1].id))
+                unanswered.append((call.id, calls[-1].id))
                 count += 1
             turn = replace(turn, calls=tuple(calls))
         elif turn.role == "tool":
-            pair = next(pair for pair in waiting if pair[0] == turn.call_id)
-            waiting.remove(pair)
+            pair = next(pair for pair in unanswered if pair[0] == turn.call_id)
+            unanswered.remove(pair)
             turn = replace(turn, call_id=pair[1])
         result.append(turn)
     return result
 
 
 def _one_call_each(turns: list[Message]) -> list[Message]:
+    """Splits a message with several calls into one message for each, followed by that call's result."""
     result: list[Message] = []
     for at, turn in enumerate(turns):
         if turn.role != "tool" and not turn.calls:
@@ -164,6 +174,7 @@ def _one_call_each(turns: list[Message]) -> list[Message]:
 
 
 def _as_supported(turn: Message, format: Format, quirks: Quirks) -> list[Message]:
+    """A result, or a message with calls, in a form that the template shows. See `TextWithCalls`."""
     if turn.role == "tool" and not quirks.native_results:
         return [_result_as_text(turn)]
     if not turn.calls:
@@ -173,31 +184,52 @@ def _as_supported(turn: Message, format: Format, quirks: Quirks) -> list[Message
         written = write_calls(format, [(call.name, call.arguments) for call in turn.calls])
         return [replace(turn, content=turn.content + written, calls=())]
     if style in ("apart", "bridged"):
-        bridge = [Message("user", _OPENING_TURN)] if style == "bridged" else []
+        bridge = [Message("user", _USER_FILLER)] if style == "bridged" else []
         return [replace(turn, calls=()), *bridge, Message("assistant", calls=turn.calls)]
     if style == "reasoning":
         return [replace(turn, content="", reasoning=_joined(turn.reasoning, turn.content))]
     return [turn]
 
 
+def _with_supported_roles(turns: list[Message], system: list[str], quirks: Quirks) -> list[Message]:
+    """System text becomes user text where it must, and the user speaks first if that is required."""
+    if not quirks.late_system:
+        turns = [replace(t, role="user") if t.role == "system" else t for t in turns]
+    if system and not quirks.system:
+        turns = [Message("user", "\n\n".join(system)), *turns]
+    if not turns or (turns[0].role != "user" and not quirks.opens_without_user):
+        turns = [Message("user", _USER_FILLER), *turns]
+    return turns
+
+
+def _with_result_instruction(turn: Message) -> Message:
+    """A user message that holds results ends with what to do next, and loses its temporary name."""
+    if turn.name == _RESULT_NAME and turn.role == "user":
+        return replace(turn, content=_joined(turn.content, _AFTER_RESULTS), name="")
+    return turn
+
+
 def _alternate(turns: list[Message], quirks: Quirks) -> list[Message]:
+    """Merges neighbouring messages of one role, and adds fillers, where the template needs that."""
     runs: list[list[Message]] = []
     for index, turn in enumerate(turns):
         last = runs[-1][-1] if runs else None
         if last and last.role == turn.role != "tool" and not last.calls:
-            one_turn = last.name == turn.name == _RESULT or (index == 1 and not quirks.system)
+            must_merge = last.name == turn.name == _RESULT_NAME or (
+                index == 1 and not quirks.system
+            )
             # A template that keeps results inside the model's turn does not open that turn twice.
-            one_turn |= turn.role == "assistant" and quirks.text_with_calls == "spliced"
-            if one_turn or not quirks.repeated_roles:
+            must_merge |= turn.role == "assistant" and quirks.text_with_calls == "spliced"
+            if must_merge or not quirks.repeated_roles:
                 runs[-1].append(turn)
                 continue
         if last and last.role == "tool" and turn.role == "user" and not quirks.user_after_result:
-            runs.append([Message("assistant", _BRIDGE)])
+            runs.append([Message("assistant", _ASSISTANT_FILLER)])
         runs.append([turn])
-    return [run[0] if len(run) == 1 else _as_one(run) for run in runs]
+    return [run[0] if len(run) == 1 else _merged(run) for run in runs]
 
 
-def _as_one(turns: list[Message]) -> Message:
+def _merged(turns: list[Message]) -> Message:
     content = _joined(*(turn.content for turn in turns))
     return replace(turns[-1], content=content, reasoning=_joined(*(t.reasoning for t in turns)))
 

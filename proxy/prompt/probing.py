@@ -1,4 +1,8 @@
-"""Finding a template's quirks: render small conversations, and see which of their words show."""
+"""Finding a template's quirks: render small conversations, and see which of their words appear.
+
+For example, a template supports late system messages if the output for a conversation with one
+holds "probe-late" between the words of its neighbours.
+"""
 
 import json
 import re
@@ -33,7 +37,7 @@ RESULTS = tuple(Message("tool", f"probe-result-{i}", call_id=c.id) for i, c in e
 
 _SYSTEM = Message("system", "probe-system")
 _ANSWER = Message("assistant", "probe-answer")
-_AGAIN = Message("user", "probe-again")
+_FOLLOW_UP = Message("user", "probe-again")
 _CALLING = Message("assistant", calls=CALLS[:1])
 _ROUND = (USER, _CALLING, RESULTS[0])
 
@@ -47,6 +51,7 @@ _SWITCHES: tuple[tuple[str, Any, Any], ...] = (
     ("reasoning_effort", "high", "none"),
     ("reasoning_effort", "high", "low"),
 )
+"""The variables with which templates switch reasoning, each with its values for on and off."""
 
 
 def probe(template: Template, format: Format) -> Quirks:
@@ -54,87 +59,117 @@ def probe(template: Template, format: Format) -> Quirks:
 
 
 class _Prober:
+    """Owns the quirks found so far for one template. It is used once, by the thread that made it.
+
+    Each probe is rendered with the quirks that earlier probes have adopted, so their order matters.
+    A `change` is a set of values for fields of `Quirks`, and `{}` tries the quirks as they are.
+    """
+
     def __init__(self, template: Template, format: Format) -> None:
         self._template = template
         self._format = format
         self._quirks = Quirks()
 
     def run(self) -> Quirks:
-        first = self._settle_first
-        if not first((USER,), ["probe-question"], {}, {"tools_must_be_list": True}, tools=()):
-            if not first((USER,), ["probe-question"], {}):
-                render(self._template, (USER,), (), self._format, self._quirks)
-                raise TemplateError("the chat template does not show the user's message")
-        talk = (USER, _ANSWER, _AGAIN)
-        first(talk, ["probe-answer"], {}, {"reasoning_required": True})
-        self._flag("system", (_SYSTEM, *talk), _texts(_SYSTEM, *talk))
-        first((USER,), ["probe-description"], *_each("tools", "variable", "system-field", "prompt"))
-        self._flag("repeated_roles", (USER, _AGAIN, _ANSWER, _ANSWER, USER), _texts(USER, _AGAIN))
-        late = (_SYSTEM, USER, _ANSWER, Message("system", "probe-late"), _AGAIN)
-        self._flag("late_system", late, _texts(*late))
-        self._switch()
-        self._calls()
-        self._flag("opens_without_user", (_SYSTEM, *_ROUND[1:]), ["probe-first", "probe-result-0"])
-        self._flag("user_after_result", (*_ROUND, _AGAIN), ["probe-result-0", "probe-again"])
+        self._probe_user_message()
+        self._probe_conversation()
+        self._probe_thinking_switch()
+        self._probe_calls()
+        without_user = (_SYSTEM, *_ROUND[1:])
+        self._probe_flag("opens_without_user", without_user, ["probe-first", "probe-result-0"])
+        followed = (*_ROUND, _FOLLOW_UP)
+        self._probe_flag("user_after_result", followed, ["probe-result-0", "probe-again"])
         return self._quirks
 
-    def _calls(self) -> None:
-        first = self._settle_first
+    def _probe_user_message(self) -> None:
+        """Raises `TemplateError` if the template cannot show even one question."""
+        question = ["probe-question"]
+        if self._adopt_first((USER,), question, {}, {"tools_must_be_list": True}, tools=()):
+            return
+        if not self._adopt_first((USER,), question, {}):
+            # If the template itself fails, this raises its error, which says more than ours.
+            render(self._template, (USER,), (), self._format, self._quirks)
+            raise TemplateError("the chat template does not show the user's message")
+
+    def _probe_conversation(self) -> None:
+        """The roles that it accepts in a conversation without calls, and where the tools go."""
+        talk = (USER, _ANSWER, _FOLLOW_UP)
+        self._adopt_first(talk, ["probe-answer"], {}, {"reasoning_required": True})
+        self._probe_flag("system", (_SYSTEM, *talk), _texts(_SYSTEM, *talk))
+        places = _candidates("tools", "variable", "system-field", "prompt")
+        self._adopt_first((USER,), ["probe-description"], *places)
+        repeated = (USER, _FOLLOW_UP, _ANSWER, _ANSWER, USER)
+        self._probe_flag("repeated_roles", repeated, _texts(USER, _FOLLOW_UP))
+        late = (_SYSTEM, USER, _ANSWER, Message("system", "probe-late"), _FOLLOW_UP)
+        self._probe_flag("late_system", late, _texts(*late))
+
+    def _probe_calls(self) -> None:
+        shown = ["probe-first", "probe-result-0"]
+        self._adopt_first(_ROUND, shown, *self._call_candidates())
+        self._avoid_misspelled_calls(shown)
+        as_user = (USER, _CALLING, Message("user", RESULTS[0].content))
+        if self._render(_ROUND, {}) == self._render(as_user, {}):
+            # The model would take the result for something that the user said.
+            self._quirks = replace(self._quirks, native_results=False)
+        both = (USER, Message("assistant", calls=CALLS), *RESULTS)
+        self._probe_flag("parallel_calls", both, ["probe-first", "probe-second", *_texts(*RESULTS)])
+        self._probe_reasoning_field(shown)
+        self._probe_text_with_calls(shown)
+
+    def _call_candidates(self) -> list[dict[str, Any]]:
+        """The ways to pass a call and its result, from the template's own to plain text for both."""
         spellings = [
             {"null_content": null, "short_ids": short, "arguments_as_text": text}
             for text in (False, True)
             for null in (False, True)
             for short in (False, True)
         ]
-        shown = ["probe-first", "probe-result-0"]
         written = {"native_calls": False}
+        # A template that prints any role it is given would show `tool`, which its model never saw.
         known = {"tool_call", "'tool'", '"tool"'}
         has_role = (
             any(word in self._template.source for word in known) or self._quirks.tools != "prompt"
         )
-        first(
-            _ROUND,
-            shown,
+        return [
             *spellings,
             *(spelling | {"native_results": False} for spelling in spellings),
             *([written] if has_role else []),
             written | {"native_results": False},
-        )
-        self._mend_written_calls(shown)
-        as_user = (USER, _CALLING, Message("user", RESULTS[0].content))
-        if self._render(_ROUND, {}) == self._render(as_user, {}):
-            # The model would take the result for something that the user said.
-            self._quirks = replace(self._quirks, native_results=False)
-        both = (USER, Message("assistant", calls=CALLS), *RESULTS)
-        self._flag("parallel_calls", both, ["probe-first", "probe-second", *_texts(*RESULTS)])
-        self._reasoning(shown)
-        self._text_with_calls(shown)
+        ]
 
-    def _mend_written_calls(self, shown: list[str]) -> None:
-        """A template that writes past calls wrongly would teach the model to write them so."""
+    def _avoid_misspelled_calls(self, shown: list[str]) -> None:
+        """A template that writes past calls wrongly would teach the model to write them that way.
+
+        If it prints the arguments as a Python dict, it gets them as JSON text. If it garbles a
+        Python call, for example by leaving out the quotes, we write the calls ourselves.
+        """
         text, arguments = self._render(_ROUND, {}) or "", CALLS[0].arguments
         if repr(arguments) in text:
-            self._settle_first(_ROUND, [json.dumps(arguments)], {"arguments_as_text": True})
+            self._adopt_first(_ROUND, [json.dumps(arguments)], {"arguments_as_text": True})
         has_object = any(isinstance(node, CallObject) for node in self._format.nodes(Rule("call")))
         if Kind.PYTHON_ARGUMENTS in self._format.kinds(Rule("call")) and not has_object:
             keywords = ",".join(f"{key}={value!r}" for key, value in arguments.items())
             if keywords not in "".join(text.replace('"', "'").split()):
-                self._settle_first(_ROUND, shown, {"native_calls": False})
+                self._adopt_first(_ROUND, shown, {"native_calls": False})
 
-    def _text_with_calls(self, shown: list[str]) -> None:
-        """Find how to pass a call's text so that it comes before the result, and the turn goes on."""
-        silent = (USER, replace(_CALLING, reasoning="probe-thought"), RESULTS[0])
-        spoken = (USER, replace(silent[1], content="probe-aside"), RESULTS[0])
+    def _probe_text_with_calls(self, shown: list[str]) -> None:
+        """Finds how to pass the text of a message that also has calls.
+
+        The best way shows the text before the call's result, and ends the prompt just as it ends
+        without the text. Failing that, the first way that shows the text at all is adopted.
+        """
+        without_text = (USER, replace(_CALLING, reasoning="probe-thought"), RESULTS[0])
+        with_text = (USER, replace(without_text[1], content="probe-aside"), RESULTS[0])
         result = RESULTS[0].content
-        ending = (self._render(silent, {}) or "").partition(result)[2]
+        ending = (self._render(without_text, {}) or "").partition(result)[2]
         # Where text has a frame of its own, a call written into the content would land inside it.
         styles = ("reasoning", "apart") if self._format.text.openers else ("written", "apart")
-        changes = _each("text_with_calls", "content", *styles, "bridged")
+        changes = _candidates("text_with_calls", "content", *styles, "bridged")
         usable = []
-        for change in changes:  # the list may grow meanwhile
-            text = self._render(spoken, change) or ""
-            lasts = self._render((*spoken, _ANSWER, _AGAIN), change) is not None
-            if lasts and all(word in text for word in ["probe-aside", *shown]):
+        for change in changes:  # "spliced" may be inserted as the next one, below
+            text = self._render(with_text, change) or ""
+            can_continue = self._render((*with_text, _ANSWER, _FOLLOW_UP), change) is not None
+            if can_continue and all(word in text for word in ["probe-aside", *shown]):
                 if _in_order(["probe-aside", result], text) and text.partition(result)[2] == ending:
                     usable = [change]
                     break
@@ -145,15 +180,18 @@ class _Prober:
             self._quirks = replace(self._quirks, **usable[0])
 
     def _call_opener(self) -> str:
-        """What stands before a call's name or id, from the place where an answer's text would be."""
+        """What the template writes from where an answer's text would begin up to a call's name or id."""
         answering, calling = (self._render((USER, turn), {}) or "" for turn in (_ANSWER, _CALLING))
         head, answer, _ = answering.partition(_ANSWER.content)
         if not answer or not calling.startswith(head):
             return ""
         return calling[len(head) :].partition(CALLS[0].name)[0].partition(CALLS[0].id)[0]
 
-    def _reasoning(self, shown: list[str]) -> None:
-        fields = _each("reasoning", "reasoning_content", "thinking", "reasoning", "parts", "blocks")
+    def _probe_reasoning_field(self, shown: list[str]) -> None:
+        """Finds the message field from which the template prints past reasoning."""
+        fields = _candidates(
+            "reasoning", "reasoning_content", "thinking", "reasoning", "parts", "blocks"
+        )
         calling = (USER, replace(_CALLING, reasoning="probe-thought"), RESULTS[0])
         answering = (USER, replace(_ANSWER, reasoning="probe-thought"))
         for messages, words in ((calling, shown), (answering, ["probe-answer"])):
@@ -164,9 +202,12 @@ class _Prober:
                     self._quirks = replace(self._quirks, **change)
                     return
 
-    def _switch(self) -> None:
+    def _probe_thinking_switch(self) -> None:
+        """Adopts the first switch whose two values give different prompts."""
         source = self._template.source
         for name, on, off in _SWITCHES:
+            # A template may print any value that it is given, so it must itself name the one for
+            # "off". "low" is the last resort, and needs no mention.
             spelled = (
                 not isinstance(off, str) or off == "low" or re.search(f"['\"]{off}['\"]", source)
             )
@@ -178,18 +219,19 @@ class _Prober:
                     )
                     return
 
-    def _flag(self, name: str, messages: tuple[Message, ...], words: list[str]) -> None:
-        if not self._settle_first(messages, words, {}):
+    def _probe_flag(self, name: str, messages: tuple[Message, ...], words: list[str]) -> None:
+        """Sets the quirk `name` to False unless the messages show all the words, in order."""
+        if not self._adopt_first(messages, words, {}):
             self._quirks = replace(self._quirks, **{name: False})  # type: ignore[arg-type]
 
-    def _settle_first(
+    def _adopt_first(
         self,
         messages: tuple[Message, ...],
         words: list[str],
         *changes: dict[str, Any],
         tools: tuple[Tool, ...] = TOOLS,
     ) -> bool:
-        """Adopt the first change under which all the words show, in order."""
+        """Adopts the first change under which all the words appear in order. False if there is none."""
         for change in changes:
             text = self._render(messages, change, tools)
             if text is not None and _in_order(words, text):
@@ -213,7 +255,7 @@ class _Prober:
             return None
 
 
-def _each(name: str, *values: Any) -> list[dict[str, Any]]:
+def _candidates(name: str, *values: Any) -> list[dict[str, Any]]:
     return [{name: value} for value in values]
 
 

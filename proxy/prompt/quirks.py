@@ -1,31 +1,57 @@
-"""What a template can and cannot take. The defaults are those of a template that takes anything."""
+"""What a chat template accepts and what it does not, as `probing` finds it."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 TextWithCalls = Literal["content", "written", "spliced", "apart", "bridged", "reasoning"]
+"""How to pass an assistant message that has both text and calls, so that the text is shown.
+
+- "content": as it is, with the text in `content`.
+- "written": we write the calls after the text in `content`, and pass no `tool_calls`.
+- "spliced": without the text, which `splicing` then inserts into the rendered prompt.
+- "apart": as two assistant messages, the text and then the calls.
+- "bridged": the same, with a short user message between the two.
+- "reasoning": with the text as a part of the message's reasoning.
+"""
 
 
 @dataclass(frozen=True)
 class Quirks:
+    """The defaults describe a template that accepts everything."""
+
     tools: Literal["variable", "system-field", "prompt"] = "variable"
+    """Where the tools go: in a variable, in a field of the system message, or in our own prompt."""
     tools_must_be_list: bool = False
+    """Whether a request without tools needs `tools=[]`, because the template fails on None."""
     system: bool = True
+    """Whether it shows a system message at the start."""
     late_system: bool = True
+    """Whether it shows a later system message in its place."""
     repeated_roles: bool = True
+    """Whether two messages in a row may have the same role."""
     opens_without_user: bool = True
+    """Whether the assistant may speak before the user has."""
     user_after_result: bool = True
+    """Whether a user message may directly follow a tool's result."""
     native_calls: bool = True
+    """Whether it writes `tool_calls`. If not, we write the calls into the message's content."""
     native_results: bool = True
+    """Whether it shows the role `tool`. If not, a result becomes a user message."""
     parallel_calls: bool = True
+    """Whether one message may hold several calls."""
     arguments_as_text: bool = False
+    """Whether a call's arguments must be passed as a JSON string, and not as a mapping."""
     null_content: bool = False
+    """Whether a message with calls and no text needs None as its content, and not ""."""
     short_ids: bool = False
+    """Whether a call's id must be nine letters and digits."""
     text_with_calls: TextWithCalls = "content"
     call_opener: str = ""
     """What the template writes before the name of a turn's first call. Spliced text goes before it."""
     reasoning: str = "reasoning_content"
     """The message field for past reasoning; or "parts" or "blocks", which are kinds of content."""
     reasoning_required: bool = False
+    """Whether every assistant message needs that field, even if it is empty."""
     thinking_on: dict[str, Any] = field(default_factory=dict)
+    """The variables that turn reasoning on. Like `thinking_off`, it is empty if there is no switch."""
     thinking_off: dict[str, Any] = field(default_factory=dict)

@@ -1,7 +1,8 @@
 """A tool's schema, rewritten so that the model sees all of it. Only the prompt gets the result.
 
 What the template prints stays a keyword, in the form that the model was trained on. The rest is
-written into the nearest description that the template prints.
+written into the nearest description that the template prints. For example, if it prints neither
+`items` nor `maxItems`, an array's description gains `Type: string[]. (maxItems: 3)`.
 """
 
 from collections import Counter
@@ -21,13 +22,19 @@ _NEVER_KEYWORDS = SHAPE.union(SUBSCHEMAS, SUBSCHEMA_MAPS, ["description"])
 
 
 def forms(tool: Tool, support: SchemaSupport) -> Iterator[Tool]:
-    """Forms of the tool, from the best to one that asks nothing of the template."""
+    """Forms of the tool, from the most faithful to the one that needs the least from the template.
+
+    The first is the tool as declared, if the template prints all of it. The next keeps the keywords
+    that are printed, and has notes for the rest. The last has flat parameters, and gives the whole
+    schema in the tool's description.
+    """
     if as_declared := support.prints_whole or not tool.parameters:
         yield tool
     outline = Outline(tool.parameters)
-    root, rest = _parameters(outline.root)
+    root, rest = _split_root(outline.root)
     if support.prints_parameters and not as_declared and not rest:
-        # It has a printer of its own, which may follow references only so far.
+        # The template passed the probes but does not print plain JSON, so it may follow references
+        # only to some depth. This tool's own prompt has to show that nothing is lost.
         if support.prints_texts(tool, outline.texts()):
             yield tool
     own = outline.root.get("description", "")
@@ -39,19 +46,28 @@ def forms(tool: Tool, support: SchemaSupport) -> Iterator[Tool]:
         description = _sentences(*head, *notes, *types)
         return replace(tool, description=description, parameters=parameters)
 
-    also = f"The arguments must fit: {described(rest)}." if rest else ""
+    rest_note = f"The arguments must fit: {described(rest)}." if rest else ""
     if fields := _Rewriter(outline, support).fields(root, None, ""):
         properties, required, notes = fields
-        yield form(properties, required, *(f"{path}: {text}" for path, text in notes), also)
+        yield form(properties, required, *(f"{path}: {text}" for path, text in notes), rest_note)
+    flat = _flat_properties(root, outline)
+    yield form(flat, root["required"], f"Parameters: {shape(root)}.", rest_note)
+
+
+def _flat_properties(root: Node, outline: Outline) -> Node:
+    """Each parameter with nothing but its type, if it has a single one."""
     flat = {}
     for name, node in root["properties"].items():
         kinds = outline.types(node)
         flat[name] = padded({"type": kinds[0]} if len(kinds) == 1 else {})
-    yield form(flat, root["required"], f"Parameters: {shape(root)}.", also)
+    return flat
 
 
 class _Rewriter:
-    """Divides each node of one outline into the keywords that the template prints, and notes."""
+    """Divides each node of one outline into the keywords that the template prints, and notes.
+
+    It changes no state of its own, and lives for one tool, on the thread that builds the prompt.
+    """
 
     def __init__(self, outline: Outline, support: SchemaSupport) -> None:
         self._outline = outline
@@ -60,9 +76,9 @@ class _Rewriter:
     def fields(
         self, node: Node, place: Place | None, path: str
     ) -> tuple[Node, list[str], list[_Note]] | None:
-        """The properties, the required names and the notes of an object, or of the root at None.
+        """The properties, the required names and the notes of an object. The root's `place` is None.
 
-        None if the template would not print every name.
+        Returns None if the template would not print every property's name.
         """
         inner: Place = () if place is None else (*place, "field")
         spellings = {name: self._support.spelling(inner, name) for name in node["properties"]}
@@ -77,7 +93,7 @@ class _Rewriter:
         return properties, [names.get(name, name) for name in node.get("required", ())], notes
 
     def _node(self, node: Node, place: Place, path: str) -> tuple[Node, list[_Note]]:
-        """What the template is given, and the notes that a description further up has to take."""
+        """The node to give to the template, and the notes that a description further up has to take."""
         shown, type_is_clear = self._type(node, place)
         notes: list[_Note] = []
         if type_is_clear:
@@ -87,7 +103,7 @@ class _Rewriter:
                 shown[keyword] = value
         if "nullable" in node:
             self._add_null(shown, place)
-        texts = [node.get("description", ""), _rest(node, shown, type_is_clear)]
+        texts = [node.get("description", ""), _unprinted(node, shown, type_is_clear)]
         if not self._prints(place, shown, "description", "text"):
             text = _sentences(*texts)
             return self._support.completed(shown), [(path, text), *notes] if text else notes
@@ -96,7 +112,7 @@ class _Rewriter:
         return self._support.completed(shown), []
 
     def _type(self, node: Node, place: Place) -> tuple[Node, bool]:
-        """The keyword `type`, and whether the template prints it truly."""
+        """The keyword `type` to give to the template, and whether the model will see the right type."""
         kinds = self._outline.types(node)
         if len(kinds) == 1:
             return {"type": kinds[0]}, self._support.prints_type(place, kinds[0])
@@ -124,6 +140,7 @@ class _Rewriter:
         return []
 
     def _add_null(self, shown: Node, place: Place) -> None:
+        """Allows null in `shown`, by `nullable` or a list of types, if either is printed."""
         kind = shown.get("type")
         if self._prints(place, shown, "nullable", True):
             shown["nullable"] = True
@@ -140,7 +157,7 @@ class _Rewriter:
         return self._support.prints_keyword(place, shown, keyword, value)
 
 
-def _rest(node: Node, shown: Node, type_is_clear: bool) -> str:
+def _unprinted(node: Node, shown: Node, type_is_clear: bool) -> str:
     """In words, what `node` says and `shown` does not."""
     rest = without(node, "description", *(shown.keys() - {"type"}))
     if isinstance(shown.get("type"), list) and "null" in shown["type"]:
@@ -154,10 +171,11 @@ def _rest(node: Node, shown: Node, type_is_clear: bool) -> str:
     return " ".join(filter(None, (text, rules(rest))))
 
 
-def _parameters(root: Node) -> tuple[Node, Node]:
-    """The root as a plain object, and what else it demands.
+def _split_root(root: Node) -> tuple[Node, Node]:
+    """The root as a plain object, and whatever else it requires of the arguments.
 
-    The properties of a union's branches become parameters too, since a template lists no others.
+    The properties of a union's branches become parameters too, since a template lists only the
+    root's own properties.
     """
     options = root.get("anyOf", [])
     variants: dict[str, list[Node]] = {}
@@ -175,11 +193,11 @@ def _parameters(root: Node) -> tuple[Node, Node]:
     }
     rest = without(root, "type", "nullable", "description", "properties", "required")
     if options:
-        rest["anyOf"] = [_briefly(option, hoisted) for option in options]
+        rest["anyOf"] = [_without_known_types(option, hoisted) for option in options]
     return plain, rest | {"type": ["object"]} if rest else {}
 
 
-def _briefly(option: Node, parameters: Node) -> Node:
+def _without_known_types(option: Node, parameters: Node) -> Node:
     """A branch of the root, without the types that the list of parameters already gives."""
     properties = {
         name: NAME_ONLY if parameters.get(name) == node else node

@@ -1,7 +1,7 @@
 """Text before a message's calls, for a template that would print it after their results.
 
-Such a template also takes the text for the final answer and closes the turn. So it is given the
-message without the text, and the text is put into its output where the model wrote it.
+Such a template also takes the text for the final answer, and closes the turn. So it is given the
+message without the text, and the text is then inserted into its output where the model wrote it.
 """
 
 import re
@@ -13,10 +13,11 @@ from proxy.core.request import Message
 
 
 class Splicer:
-    """Owns the texts that were taken out for one rendering.
+    """Owns the texts that were taken out for one rendering, on the thread that renders.
 
-    Each place is marked by a tag before the name of the message's first call. The tag is random, so
-    no message can hold it, and none of it stays in the prompt.
+    `_texts` maps a tag to each text that has not been put back yet. The tag is prefixed to the name
+    of the message's first call, which marks the place in the output. It is random, so that no
+    message can hold it, and `put_back` removes it from the prompt.
     """
 
     def __init__(self, call_opener: str) -> None:
@@ -35,6 +36,7 @@ class Splicer:
         return replace(turn, content="", calls=(first, *turn.calls[1:]))
 
     def put_back(self, prompt: str) -> str:
+        """Inserts each text before the last call opener that precedes its tag."""
         if not self._texts:
             return prompt
         parts = re.split(rf"({self._tag}n\d+e)", prompt)

@@ -1,4 +1,7 @@
-"""A chat template, rendered as transformers renders it, in a sandbox with limits."""
+"""A chat template, rendered as transformers renders it, in a sandbox with limits.
+
+A template comes with a downloaded model, so it is an untrusted program.
+"""
 
 import json
 import threading
@@ -25,14 +28,18 @@ FALLBACK = (
 """ChatML, for a model that has no template."""
 
 _MAX_SECONDS = 10.0
+"""The CPU time that one rendering may take."""
 _MAX_CHARACTERS = 1 << 27
+"""The largest output, and the largest string or list that a template may build."""
 _MAX_REPEATED = 1 << 20
-_PADDERS = ("center", "ljust", "rjust", "zfill", "expandtabs")
+"""The bound on `*`, `**` and padding. It is checked first, since one such step can fill the memory."""
+_PADDING_METHODS = ("center", "ljust", "rjust", "zfill", "expandtabs")
 _clock = threading.local()
+"""Holds the deadline of the rendering that this thread is running."""
 
 
 class TemplateLimitError(TemplateError):
-    """The template left its sandbox's bounds. Trying it with other input is pointless."""
+    """The template exceeded a limit of its sandbox. Retrying it with other input is pointless."""
 
 
 def _check_time() -> None:
@@ -53,13 +60,17 @@ def _sized(value: Any) -> Any:
 
 
 class _Sandbox(SandboxedEnvironment):
-    """Lists may be changed, which some templates need: each render gets its own copies."""
+    """Jinja's sandbox, with limits on time and size.
+
+    It is not the immutable sandbox, because some templates change lists. That is safe, since each
+    rendering gets its own copies.
+    """
 
     intercepted_binops = frozenset({"*", "**", "+"})
 
     def call(self, context: Context, target: Any, /, *args: Any, **kwargs: Any) -> Any:
         _check_time()
-        if getattr(target, "__name__", "") in _PADDERS and args and args[0] > _MAX_REPEATED:
+        if getattr(target, "__name__", "") in _PADDING_METHODS and args and args[0] > _MAX_REPEATED:
             raise SecurityError("it built too large a value")
         return _sized(super().call(context, target, *args, **kwargs))
 
@@ -88,6 +99,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
+    """`tojson` as transformers defines it. Jinja's own would escape HTML and sort the keys."""
     return json.dumps(
         value,
         ensure_ascii=ensure_ascii,
@@ -111,8 +123,23 @@ _ENVIRONMENT.globals.update(
 )
 
 
+def _add_limit_checks(tree: nodes.Template) -> None:
+    """Jinja's sandbox has no hook for loops or assignments, so each is wrapped in a filter."""
+    for loop in list(tree.find_all(nodes.For)):
+        loop.iter = nodes.Filter(loop.iter, "_timed", [], [], None, None, lineno=loop.lineno)
+    for step in list(tree.find_all(nodes.Assign)):
+        step.node = nodes.Filter(step.node, "_sized", [], [], None, None, lineno=step.lineno)
+
+
 class Template:
+    """Owns one compiled chat template. `variables` are the names that it reads from outside.
+
+    Nothing changes after construction, and each thread has its own deadline, so several threads may
+    render at once.
+    """
+
     def __init__(self, source: str, bos: str = "", eos: str = "", origin: str = "template") -> None:
+        """`origin` names the template in the error for a syntax mistake."""
         self.source = source
         self._tokens = {"bos_token": bos, "eos_token": eos}
         self.eos = eos
@@ -120,14 +147,7 @@ class Template:
         try:
             tree = _ENVIRONMENT.parse(source)
             self.variables = jinja2.meta.find_undeclared_variables(tree)
-            for loop in list(tree.find_all(nodes.For)):
-                loop.iter = nodes.Filter(
-                    loop.iter, "_timed", [], [], None, None, lineno=loop.lineno
-                )
-            for step in list(tree.find_all(nodes.Assign)):
-                step.node = nodes.Filter(
-                    step.node, "_sized", [], [], None, None, lineno=step.lineno
-                )
+            _add_limit_checks(tree)
             self._compiled = _ENVIRONMENT.from_string(tree.set_environment(_ENVIRONMENT))  # type: ignore[arg-type]
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(f"{origin}:{error.lineno}: {error.message}") from None

@@ -1,11 +1,14 @@
-"""The variables that a template reads: messages and tools as plain data, in its own spelling."""
+"""The variables that a template reads: messages and tools as plain data, in the shape that it expects.
+
+Everything is copied on its way in, because a template may change its variables.
+"""
 
 import copy
 import json
 from datetime import date
 from typing import Any
 
-from proxy.core.request import Message
+from proxy.core.request import Message, PastCall
 from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.prompt.history import arrange
@@ -14,6 +17,7 @@ from proxy.prompt.splicing import Splicer
 from proxy.prompt.template import Template
 
 RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
+"""The variables that the server sets, and that `chat_template_kwargs` therefore cannot."""
 
 
 def render(
@@ -24,12 +28,21 @@ def render(
     quirks: Quirks,
     options: dict[str, Any] | None = None,
 ) -> str:
+    """The prompt's text, with nothing escaped. `options` are further variables, and take precedence."""
     listed = [_tool(tool) for tool in tools] if quirks.tools != "prompt" else []
     splicer = Splicer(quirks.call_opener)
     arranged = arrange(messages, tools, format, quirks)
     if quirks.text_with_calls == "spliced":
         arranged = [splicer.take_text(turn) for turn in arranged]
     turns = [_message(turn, quirks) for turn in arranged]
+    variables = _variables(template, turns, listed, quirks)
+    return splicer.put_back(template.render(variables | copy.deepcopy(options or {})))
+
+
+def _variables(
+    template: Template, turns: list[dict[str, Any]], listed: list[dict[str, Any]], quirks: Quirks
+) -> dict[str, Any]:
+    """The usual variables, and those that a few templates read under names of their own."""
     variables: dict[str, Any] = {"messages": turns, "tools": None, "add_generation_prompt": True}
     if listed and quirks.tools == "system-field":
         turns[0]["tools"] = json.dumps([tool["function"] for tool in listed], ensure_ascii=False)
@@ -43,11 +56,21 @@ def render(
         variables["datetime"] = date.today().isoformat()
     if variables["tools"] is None and quirks.tools_must_be_list:
         variables["tools"] = []
-    return splicer.put_back(template.render(variables | copy.deepcopy(options or {})))
+    return variables
 
 
 def _tool(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": copy.deepcopy(tool.definition)}
+
+
+def _call(call: PastCall, quirks: Quirks) -> dict[str, Any]:
+    arguments = (
+        json.dumps(call.arguments, ensure_ascii=False)
+        if quirks.arguments_as_text
+        else copy.deepcopy(call.arguments)
+    )
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _message(turn: Message, quirks: Quirks) -> dict[str, Any]:
@@ -58,19 +81,7 @@ def _message(turn: Message, quirks: Quirks) -> dict[str, Any]:
         message["name"] = turn.name
     if turn.calls:
         message["content"] = turn.content or (None if quirks.null_content else "")
-        message["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {
-                    "name": call.name,
-                    "arguments": json.dumps(call.arguments, ensure_ascii=False)
-                    if quirks.arguments_as_text
-                    else copy.deepcopy(call.arguments),
-                },
-            }
-            for call in turn.calls
-        ]
+        message["tool_calls"] = [_call(call, quirks) for call in turn.calls]
     if turn.reasoning and quirks.reasoning == "parts":
         message["content"] = [{"type": "thinking", "thinking": turn.reasoning}]
         message["content"] += [{"type": "text", "text": turn.content}] if turn.content else []
