@@ -1,4 +1,11 @@
-"""A tiny MCP server whose tools stay inside one folder: server.py FOLDER [PORT [sse]]."""
+"""A tiny MCP server whose tools stay inside one folder.
+
+    server.py FOLDER            serves on standard input and output
+    server.py FOLDER PORT       serves streamable HTTP
+    server.py FOLDER PORT sse   serves server-sent events
+
+A tool's docstring is the description that the model sees.
+"""
 
 import sys
 from pathlib import Path
@@ -13,7 +20,8 @@ READ_ONLY = ToolAnnotations(read_only_hint=True)
 server = MCPServer("scratch")
 
 
-def inside(name: str) -> Path:
+def path_in_folder(name: str) -> Path:
+    """Refuses a name that leads out of the folder, as `../x` or a symbolic link can."""
     path = (FOLDER / name).resolve()
     if path.parent != FOLDER:
         raise ToolError(f"{name!r} is not a plain file name")
@@ -29,15 +37,15 @@ def list_files() -> str:
 @server.tool(annotations=READ_ONLY)
 def read_file(name: str) -> str:
     """Return the text of a file."""
-    if not inside(name).is_file():
+    if not path_in_folder(name).is_file():
         raise ToolError(f"there is no file {name!r}")
-    return inside(name).read_text(encoding="utf-8", errors="replace")
+    return path_in_folder(name).read_text(encoding="utf-8", errors="replace")
 
 
 @server.tool()
 def write_file(name: str, text: str) -> str:
     """Write text to a file."""
-    inside(name).write_text(text, encoding="utf-8")
+    path_in_folder(name).write_text(text, encoding="utf-8")
     return f"Saved {name}."
 
 
