@@ -1,3 +1,5 @@
+"""`formats --learn`, and the use of a learned format by `parse`."""
+
 import json
 
 from tests.common import FIND, NOW
@@ -24,8 +26,8 @@ def test_the_printed_grammar_reads_as_the_learned_format_does(command, tmp_path)
 
 
 def test_a_model_that_cannot_be_learned_is_named_with_the_reason(command, tiny):
-    status, said = command("formats", "--learn", tiny)
-    assert (status, said) == (
+    status, printed = command("formats", "--learn", tiny)
+    assert (status, printed) == (
         1,
         f"error: no format can be learned from {tiny}, since it writes no calls",
     )

@@ -1,3 +1,5 @@
+"""The built-in grammar files are valid, and a mistake in a user's file is reported with its line."""
+
 import re
 
 import pytest

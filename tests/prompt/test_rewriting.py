@@ -29,6 +29,7 @@ FIELDS = """\
 {{ '{' ~ fields(p) ~ '}' if p.type == 'object' and p.properties }};{% endfor %}{% endmacro %}\
 {% for t in tools or [] %}{{ t.function.name }}({{ t.function.description }})\
 {{ fields(t.function.parameters) if t.function.parameters }}|{% endfor %}"""
+# Both skip a property that is named like a keyword. Only NESTED can be got round by `UnlistedName`.
 NESTED = FIELDS.replace("SKIP", "name not in ['type', 'description', 'required']") + TURNS
 STUBBORN = FIELDS.replace("SKIP", "name | lower not in ['type']") + TURNS
 NAMES_ONLY = (
@@ -209,7 +210,7 @@ def test_a_definition_on_demand_is_whole():
     assert hidden_words("pydantic", served.driver.prompt(1)) == []
 
 
-def said(text, *ids, reasoning=""):
+def assistant(text, *ids, reasoning=""):
     return Message("assistant", text, reasoning, tuple(PastCall(id, "f", {}) for id in ids))
 
 
@@ -220,15 +221,22 @@ def results(*ids):
 @pytest.mark.parametrize(
     ("messages", "expected"),
     [
-        ([said("Look.", "a"), *results("a")], "Look.<call>f{}<result>f=A"),
-        ([said("\n", "a"), *results("a")], "<call>f{}<result>f=A"),
-        ([said("Look."), said("", "a"), *results("a")], "Look.<call>f{}<result>f=A"),
+        ([assistant("Look.", "a"), *results("a")], "Look.<call>f{}<result>f=A"),
+        ([assistant("\n", "a"), *results("a")], "<call>f{}<result>f=A"),
+        ([assistant("Look."), assistant("", "a"), *results("a")], "Look.<call>f{}<result>f=A"),
         (
-            [said("Both.", "a", "b", reasoning="Hm."), *results("a", "b")],
+            [assistant("Both.", "a", "b", reasoning="Hm."), *results("a", "b")],
             "(Hm.)Both.<call>f{}<call>f{}<result>f=A<result>f=B",
         ),
         (
-            [said("<call>", "a"), *results("a"), said("Two.", "b"), *results("b"), said("End"), HI],
+            [
+                assistant("<call>", "a"),
+                *results("a"),
+                assistant("Two.", "b"),
+                *results("b"),
+                assistant("End"),
+                HI,
+            ],
             f"<call><call>f{{}}<result>f=ATwo.<call>f{{}}<result>f=BEnd{END}[user]Hi{END}[assistant]",
         ),
     ],
@@ -239,6 +247,6 @@ def test_text_that_a_template_prints_after_the_result_goes_before_the_call(messa
 
 
 def test_text_before_a_call_cannot_end_the_turn():
-    prompt = builder(TEXT_LAST).build(Request((HI, said(END, "a"), *results("a"))))
+    prompt = builder(TEXT_LAST).build(Request((HI, assistant(END, "a"), *results("a"))))
     assert prompt.text.count(END) == 2
     assert vocabulary().encode(prompt).count(vocabulary().controls[END]) == 1

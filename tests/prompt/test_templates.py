@@ -28,7 +28,7 @@ def system(text, role="system"):
     return {"role": role, "content": text}
 
 
-def said(text, *calls, **more):
+def assistant(text, *calls, **more):
     made = [
         {"id": id, "type": "function", "function": {"name": "find_bird", "arguments": a}}
         for id, a in calls
@@ -43,42 +43,52 @@ def result(id, text):
 A, B = ("call_" + "a" * 30, '{"q": "zz2"}'), ("b", '{"q": "zz3"}')
 # The words zz1, zz2, ... must reach the model, in that order.
 HISTORIES = {
-    "null-content": [user("zz1"), said(None, A), result(A[0], "zz3"), said("zz4"), user("zz5")],
+    "null-content": [
+        user("zz1"),
+        assistant(None, A),
+        result(A[0], "zz3"),
+        assistant("zz4"),
+        user("zz5"),
+    ],
     "broken-arguments": [
         user("zz1"),
-        said("", ("a", '{"q": "zz2')),
+        assistant("", ("a", '{"q": "zz2')),
         result("a", "zz3"),
-        said("", ("b", "")),
+        assistant("", ("b", "")),
         result("b", "zz4"),
     ],
     "developer": [system("zz1"), system("zz2", "developer"), user("zz3")],
-    "late-system": [system("zz1"), user("zz2"), said("zz3"), system("zz4"), user("zz5")],
+    "late-system": [system("zz1"), user("zz2"), assistant("zz3"), system("zz4"), user("zz5")],
     "ends-in-system": [system("zz1"), user("zz2"), system("zz3")],
-    "system-after-result": [user("zz1"), said("", A), result(A[0], "zz3"), system("zz4")],
-    "alternation": [user("zz1"), user("zz2"), said("zz3"), said("zz4"), user("zz5")],
-    "user-after-result": [user("zz1"), said("", A), result(A[0], "zz3"), user("zz4")],
-    "opens-with-assistant": [said("zz1"), user("zz2")],
+    "system-after-result": [user("zz1"), assistant("", A), result(A[0], "zz3"), system("zz4")],
+    "alternation": [user("zz1"), user("zz2"), assistant("zz3"), assistant("zz4"), user("zz5")],
+    "user-after-result": [user("zz1"), assistant("", A), result(A[0], "zz3"), user("zz4")],
+    "opens-with-assistant": [assistant("zz1"), user("zz2")],
     "only-system": [system("zz1")],
-    "empty-assistant": [user("zz1"), said(""), user("zz2")],
-    "no-user": [system("zz1"), said("", A), result(A[0], "zz3")],
+    "empty-assistant": [user("zz1"), assistant(""), user("zz2")],
+    "no-user": [system("zz1"), assistant("", A), result(A[0], "zz3")],
     "orphan-result": [user("zz1"), result("gone", "zz2"), user("zz3")],
-    "unanswered-call": [user("zz1"), said("", A), user("zz3")],
+    "unanswered-call": [user("zz1"), assistant("", A), user("zz3")],
     "parts": [
         user([{"type": "text", "text": "zz1"}]),
-        said("", A),
+        assistant("", A),
         result(A[0], [{"type": "text", "text": "zz3"}] * 2),
     ],
     "two-rounds": [
         user("zz1"),
-        said("", ("x", A[1])),
+        assistant("", ("x", A[1])),
         result("x", "zz3"),
-        said("", ("x", '{"q": "zz4"}')),
+        assistant("", ("x", '{"q": "zz4"}')),
         result("x", "zz5"),
     ],
 }
 UNORDERED = {
-    "parallel": [user("zz1"), said("", A, B), result(B[0], "zz5"), result(A[0], "zz4")],
-    "text-with-call": [user("zz1"), said("zz3", A, reasoning_content="hm"), result(A[0], "zz4")],
+    "parallel": [user("zz1"), assistant("", A, B), result(B[0], "zz5"), result(A[0], "zz4")],
+    "text-with-call": [
+        user("zz1"),
+        assistant("zz3", A, reasoning_content="hm"),
+        result(A[0], "zz4"),
+    ],
 }
 ODD = tool(
     "odd_tool",
@@ -126,19 +136,19 @@ def test_the_text_of_a_call_comes_before_its_result_and_the_turn_goes_on(name):
     def history(first, second):
         return [
             user("zz1"),
-            said(first, A, B, reasoning_content="hm"),
+            assistant(first, A, B, reasoning_content="hm"),
             result(A[0], "zz4"),
             result(B[0], "zz5"),
-            said(second, ("c", '{"q": "zz6"}')),
+            assistant(second, ("c", '{"q": "zz6"}')),
             result("c", "zz7"),
         ]
 
-    spoken = history("zzfirst", "zzsecond")
-    text, silent = (build(name, messages).text for messages in (spoken, history("", "")))
+    with_text = history("zzfirst", "zzsecond")
+    text, without_text = (build(name, messages).text for messages in (with_text, history("", "")))
     places = [text.index(word) for word in ("zz1", "zzfirst", "zz4", "zz5", "zzsecond", "zz7")]
     assert places == sorted(places)
-    assert text.partition("zz7")[2] == silent.partition("zz7")[2]
-    later = build(name, [*spoken, said("zz8"), user("zz9")]).text
+    assert text.partition("zz7")[2] == without_text.partition("zz7")[2]
+    later = build(name, [*with_text, assistant("zz8"), user("zz9")]).text
     if builder(name).quirks.text_with_calls != "reasoning":  # which a later turn may drop
         assert later.index("zzfirst") < later.index("zz4") < later.index("zzsecond")
         assert later.index("zzsecond") < later.index("zz7") < later.index("zz8")
@@ -171,7 +181,7 @@ def test_control_token_text_stays_text(name):
         call = ("a", json.dumps({"q": text}))
         return build(
             name,
-            [system(text), user(text), said(text, call, reasoning=text), result("a", text)],
+            [system(text), user(text), assistant(text, call, reasoning=text), result("a", text)],
             [described],
         )
 
@@ -232,9 +242,9 @@ turns = st.sampled_from(
     [
         user("u"),
         system("s"),
-        said("a"),
-        said("", A),
-        said("t", A, B),
+        assistant("a"),
+        assistant("", A),
+        assistant("t", A, B),
         result(A[0], "r"),
         result(B[0], "r"),
     ]

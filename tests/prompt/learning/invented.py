@@ -1,4 +1,13 @@
-"""Families that do not exist: each a chat template, and what its model would write."""
+"""Families that do not exist: each is a chat template, with what its model would write.
+
+The letter in a family's name is its style of call:
+
+- A: one JSON object that holds the name and the arguments.
+- B: a name, and then the arguments as JSON.
+- C: a tag for each argument.
+- D: a Python call.
+- E: `{key:value}`, with a string quote of its own.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -54,7 +63,7 @@ def chat(call, before="", between="", after="", think=None, say=("", ""), prompt
 class Family:
     source: str
     output: str
-    """The model's text for `CALLS`, written by hand."""
+    """The model's text for `CALLS`, spelled out here and not rendered from the template."""
 
     @cached_property
     def format(self):

@@ -1,3 +1,5 @@
+"""Learning formats from invented and real templates, and refusing those that cannot be learned."""
+
 import json
 import re
 
@@ -68,7 +70,7 @@ def test_written_calls_are_read_back(name):
 
 
 @each_family
-def test_a_name_is_repaired_and_a_cut_call_is_dropped(name):
+def test_a_name_is_repaired_and_a_truncated_call_is_dropped(name):
     family = FAMILIES[name]
     result = read(family.format, family.output.replace("find_bird", "Find-Bird"))
     assert (result["calls"], result["repairs"]) == (CALLS, ["wrong-case-name"])
@@ -104,7 +106,7 @@ def test_the_constraint_lets_the_familys_own_text_through(name):
 
 
 @pytest.mark.parametrize("name", ["B, in channels", "C, framing newlines", "E"])
-def test_the_constraint_makes_a_call_of_prose(name):
+def test_a_required_call_is_forced_where_the_model_would_write_prose(name):
     result = RUNNER.run(Case(None, FAMILIES[name].format, read_tools([NOW]), "No."), "required")
     assert [call.name for call in result.calls] == ["now"]
 
@@ -214,7 +216,7 @@ def test_a_spelling_that_a_variable_chooses_is_learned_too():
         assert read(format, text) == clean([("find_bird", {"q": "7"})])
 
 
-def test_a_call_that_the_prompt_offers_for_no_tool_is_none():
+def test_the_call_that_means_no_tool_is_dropped():
     none = '<act>{"name": "no_tool", "arguments": {}}</act>'
     format = learned(f"If nothing fits, write {none}." + chat(ACT)).format
     assert read(format, none)["calls"] == []
