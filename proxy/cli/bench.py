@@ -115,8 +115,8 @@ def models(
     html_file: HtmlFile = None,
 ) -> None:
     """Run a tool-calling suite. After an interruption, the same command goes on where it stopped."""
+    from proxy.bench import tasks as suites
     from proxy.bench.models import run as benchmark
-    from proxy.bench.models import suites
     from proxy.bench.models.rates import report
 
     logging.getLogger("proxy").setLevel(logging.WARNING)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from proxy.bench import tasks as suites
 from proxy.bench.models import run as models
-from proxy.bench.models import suites
 from proxy.bench.models.rates import wilson
 from proxy.bench.parsers.adapters import Outcome
 from proxy.bench.parsers.judging import faults

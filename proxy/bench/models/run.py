@@ -12,8 +12,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from proxy.bench.models import local
-from proxy.bench.models.suites import Task, decoded_calls, is_valid
+from proxy.bench import local
+from proxy.bench.tasks import Task, decoded_calls, is_valid
 from proxy.core.errors import InputError, RequestError
 from proxy.core.settings import ModelSettings
 from proxy.support.client import Answer, Client, Json, ServerError

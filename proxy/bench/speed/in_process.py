@@ -7,9 +7,9 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from proxy.bench.models import local
-from proxy.bench.models.suites import decoded_calls, is_valid
+from proxy.bench import local
 from proxy.bench.speed import workloads
+from proxy.bench.tasks import decoded_calls, is_valid
 from proxy.constraint.decoding.guide import LlguidanceBackend
 from proxy.constraint.grammar.spec import ConstraintSpec
 from proxy.core.request import Message, Request

@@ -3,7 +3,7 @@
 import random
 import secrets
 
-from proxy.bench.models.suites import own_suite
+from proxy.bench.tasks import own_suite
 from proxy.support.client import Json
 
 _WORDS = ["harbour", "tide", "ferry", "rope", "lamp", "north", "gull", "stone", "boat", "wind"]
