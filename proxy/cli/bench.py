@@ -115,24 +115,15 @@ def models(
     html_file: HtmlFile = None,
 ) -> None:
     """Run a tool-calling suite. After an interruption, the same command goes on where it stopped."""
-    from proxy.bench import tasks as suites
     from proxy.bench.models import run as benchmark
+    from proxy.bench.models.bfcl import BFCL_CREDIT, bfcl_suite
     from proxy.bench.models.rates import report
+    from proxy.bench.models.selection import select
+    from proxy.bench.tasks import OWN_CREDIT, own_suite
 
     logging.getLogger("proxy").setLevel(logging.WARNING)
-    suite = suites.bfcl_suite(bfcl) if bfcl else suites.own_suite()
-    known = sorted({task.category for task in suite})
-    for name in set(category or ()) - set(known):
-        raise InputError(f"no task has the category {name!r}; choose from {', '.join(known)}")
-    tasks = suites.sampled(
-        [task for task in suite if task.category in (category or known)], sample, seed
-    )
-    if tools:
-        # Among other tasks' tools, one may well suit a task that needed none of its own.
-        needing = [task for task in tasks if task.calls]
-        tasks = suites.crowded(needing, tools, suites.sampled(suite, None, seed))
-    if not tasks:
-        raise InputError("--tools needs tasks that have a call")
+    suite, credit = (bfcl_suite(bfcl), BFCL_CREDIT) if bfcl else (own_suite(), OWN_CREDIT)
+    tasks = select(suite, category or [], sample, seed, tools)
     settings = ModelSettings(
         threads=threads,
         gpu_layers=gpu_layers,
@@ -143,7 +134,7 @@ def models(
     journal = json_file.with_suffix(".partial")
     options = benchmark.Options(max_tokens, served_model, api_key)
     results = benchmark.run(list(dict.fromkeys(targets)), tasks, settings, options, journal)
-    source = f"{len(tasks)} tasks, seed {seed}. {suites.BFCL_CREDIT if bfcl else suites.OWN_CREDIT}"
+    source = f"{len(tasks)} tasks, seed {seed}. {credit}"
     report(results, source).publish(json_file, html_file or json_file.with_suffix(".html"))
     journal.unlink()
 

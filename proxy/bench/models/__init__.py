@@ -1,1 +1,1 @@
-"""`bench models`: how well each model calls tools."""
+"""`bench models`: how well each model calls tools, and what repair and the constraint add."""

@@ -26,13 +26,16 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Table:
+    """A table as it is shown. `add` keeps `rows` and `heat` in the same shape."""
+
     title: str
     columns: list[str]
     rows: list[list[str]] = field(default_factory=list)
     heat: list[list[float | None]] = field(default_factory=list)
-    """For each cell that has one, how good it is, from 0 to 1."""
+    """How good each cell is, from 0 to 1, which sets its colour in the HTML. None is no colour."""
 
     def add(self, *cells: str | tuple[str, float | None]) -> None:
+        """Add a row. A cell is its text, or its text with its heat."""
         pairs = [(cell, None) if isinstance(cell, str) else cell for cell in cells]
         self.rows.append([text for text, _ in pairs])
         self.heat.append([heat for _, heat in pairs])
@@ -40,14 +43,22 @@ class Table:
 
 @dataclass
 class Report:
+    """All that one benchmark found. The main thread fills it in and then publishes it.
+
+    `results` and `notes` go into the JSON file. Programs read `results`, so its keys and the fields
+    of its dataclasses are part of the file format. Tables, plots and failures are only shown.
+    """
+
     benchmark: str
     results: Any
     tables: list[Table]
     plots: list[Plot]
     notes: list[str]
     failures: dict[str, str] = field(default_factory=dict)
+    """A diff for each case that failed, by the case's name."""
 
     def publish(self, json_file: Path, html_file: Path) -> None:
+        """Print the tables and notes, and write both files."""
         head = {
             "format_version": FORMAT_VERSION,
             "benchmark": self.benchmark,
@@ -70,6 +81,7 @@ class Report:
 
     def _print(self, machine: str) -> None:
         console = Console(highlight=False, markup=False, emoji=False)
+        # In a pipe or a log, the default of 80 columns would fold the wide tables.
         console.width = console.width if console.is_terminal else 200
         for table in self.tables:
             shown = RichTable(title=table.title, title_justify="left", box=box.SIMPLE_HEAD)
@@ -83,6 +95,7 @@ class Report:
 
 
 def hardware() -> str:
+    """The processor, cores, system and Python of this machine, in one line."""
     name = platform.processor() or platform.machine()
     with contextlib.suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
