@@ -57,34 +57,41 @@ def parsers(
     html_file: HtmlFile = None,
 ) -> None:
     """Run parser cases, whole and streamed. No model is needed."""
-    from proxy.bench.parsers import adapters
-    from proxy.bench.parsers import run as benchmark
-    from proxy.bench.parsers.selection import select
+    from proxy.bench.parsers import adapters, tables
+    from proxy.bench.parsers.cost import add_costs
+    from proxy.bench.parsers.run import run
+    from proxy.bench.parsers.selection import BUNDLED, select
 
-    chosen = select(cases or benchmark.BUNDLED, templates, format or [], kind or [])
+    chosen = select(cases or BUNDLED, templates, format or [], kind or [])
     commands = adapters.peer_commands(peers) if peers else {}
-    for given in adapter or ():
-        name, _, command = given.partition("=")
-        try:
-            commands[name] = shlex.split(command)
-        except ValueError as error:
-            raise InputError(f"--adapter {given!r}: {error}") from None
-        if not commands[name] or name in ("", adapters.OWN):
-            raise InputError(f"--adapter takes NAME=COMMAND, not {given!r}")
+    commands.update(_adapter_command(given, adapters.OWN) for given in adapter or ())
+    timed = not check if cost is None else cost
     with ExitStack() as stack:
-        others = [
-            stack.enter_context(closing(adapters.Program(*each))) for each in commands.items()
-        ]
-        timed = not check if cost is None else cost
-        report, verdicts = benchmark.run(
-            [adapters.OwnParser(), *others], chosen, bundled=not cases, cost=timed
-        )
-    for name, diff in report.failures.items():
+        tested: list[adapters.Adapter] = [adapters.OwnParser()]
+        for name, command in commands.items():
+            tested.append(stack.enter_context(closing(adapters.ExternalParser(name, command))))
+        verdicts, diffs = run(tested, chosen)
+        report = tables.report(verdicts, diffs, bundled=not cases)
+        if timed:
+            add_costs(report, tested, list(dict.fromkeys(case.format for _, case in chosen)))
+    for name, diff in diffs.items():
         if failures or (check and name.startswith(f"{adapters.OWN}: ")):
             print(printable(f"{name}\n{diff}\n"))
     report.publish(json_file, html_file or json_file.with_suffix(".html"))
     if check and any(not verdict.right for verdict in verdicts if verdict.parser == adapters.OWN):
         raise typer.Exit(1)
+
+
+def _adapter_command(given: str, reserved_name: str) -> tuple[str, list[str]]:
+    """The name and the command's words, from the NAME=COMMAND of `--adapter`."""
+    name, _, command = given.partition("=")
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise InputError(f"--adapter {given!r}: {error}") from None
+    if not words or name in ("", reserved_name):
+        raise InputError(f"--adapter takes NAME=COMMAND, not {given!r}")
+    return name, words
 
 
 @bench.command()

@@ -17,35 +17,43 @@ from proxy.formats import Format
 OWN = "toolcall-proxy"
 PEERS = ("vllm", "sglang")
 
-_TOKEN = re.compile(r"\]<\]\w+\[>\[|<[^<>\s=]+>|\[/?[A-Z_]+\]")
+_SPECIAL_TOKEN = re.compile(r"\]<\]\w+\[>\[|<[^<>\s=]+>|\[/?[A-Z_]+\]")
+"""The usual shapes of a special token: `]<]minimax[>[`, `<tool_call>` and `[TOOL_CALLS]`."""
+_PROMPT_END_CHARACTERS = 200
+"""Another parser is sent this much of the prompt, which is enough to show an open block."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Outcome:
+    """What a parser made of one case."""
+
     content: str = ""
     reasoning: str = ""
     calls: list[tuple[str, str]] = field(default_factory=list)
     """Each call's name, and its arguments as text."""
     error: str = ""
     seconds: float = 0.0
+    """The CPU time of the parse."""
 
 
 class Adapter(Protocol):
     name: str
 
     def parse(self, case: Case, chunks: list[str] | None) -> Outcome | None:
-        """With no `chunks`, the output whole. None if this parser lacks the format."""
+        """Parse the chunks as a stream, or else the whole output. None for an unknown format."""
 
     def close(self) -> None: ...
 
 
 @cache
 def token_markers(format: Format) -> list[str]:
-    """The markers that a tokeniser is likely to keep whole."""
-    return sorted(set(_TOKEN.findall(" ".join(format.tags))))
+    """The markers that a tokenizer is likely to keep whole."""
+    return sorted(set(_SPECIAL_TOKEN.findall(" ".join(format.tags))))
 
 
 class OwnParser:
+    """Our parser, in this process."""
+
     name = OWN
 
     def parse(self, case: Case, chunks: list[str] | None) -> Outcome:
@@ -58,7 +66,13 @@ class OwnParser:
         pass
 
 
-class Program:
+class ExternalParser:
+    """Another parser, as a child process that answers each line of JSON with one line.
+
+    It owns the process and a temporary file with its standard error, until `close`. The main thread
+    sends one case and waits for its answer before the next, so the lines need no ids.
+    """
+
     def __init__(self, name: str, command: list[str]) -> None:
         self.name = name
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
@@ -70,37 +84,31 @@ class Program:
             raise InputError(f"cannot start the {name} adapter: {error}") from None
 
     def parse(self, case: Case, chunks: list[str] | None) -> Outcome | None:
-        question = {
+        request = {
             "format": case.format.name,
             "template": case.template,
             "template_kwargs": case.template_kwargs or {},
             "markers": token_markers(case.format),
             "tools": [{"type": "function", "function": tool.definition} for tool in case.tools],
-            "prompt_end": case.prompt_end[-200:],
+            "prompt_end": case.prompt_end[-_PROMPT_END_CHARACTERS:],
             "in_reasoning": case.format.opens_reasoning(case.prompt_end),
             "output": case.output,
             "chunks": chunks,
             "finish": case.finish,
         }
         try:
-            answer = self._exchange(question)
-            if answer.get("unsupported"):
-                return None
-            calls = [
-                (call["name"], _text(call["arguments"])) for call in answer.get("tool_calls") or ()
-            ]
-            texts = [str(answer.get(key) or "") for key in ("content", "reasoning", "error")]
-            return Outcome(texts[0], texts[1], calls, texts[2], float(answer.get("seconds") or 0))
+            answer = self._exchange(request)
+            return None if answer.get("unsupported") else _outcome(answer)
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             self._log.seek(0)
-            said = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
             raise InputError(
-                f"the {self.name} adapter gave no valid answer: {said or error}"
+                f"the {self.name} adapter gave no valid answer: {last_line or error}"
             ) from None
 
-    def _exchange(self, question: dict[str, Any]) -> Any:
+    def _exchange(self, request: dict[str, Any]) -> Any:
         assert self._process.stdin and self._process.stdout
-        self._process.stdin.write(json.dumps(question).encode() + b"\n")
+        self._process.stdin.write(json.dumps(request).encode() + b"\n")
         self._process.stdin.flush()
         return json.loads(self._process.stdout.readline())
 
@@ -110,12 +118,22 @@ class Program:
         self._log.close()
 
 
+def _outcome(answer: dict[str, Any]) -> Outcome:
+    return Outcome(
+        content=str(answer.get("content") or ""),
+        reasoning=str(answer.get("reasoning") or ""),
+        calls=[(call["name"], _text(call["arguments"])) for call in answer.get("tool_calls") or ()],
+        error=str(answer.get("error") or ""),
+        seconds=float(answer.get("seconds") or 0),
+    )
+
+
 def _text(arguments: Any) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments)
 
 
 def peer_commands(environment: Path) -> dict[str, list[str]]:
-    """`environment` is a virtual environment, or its Python."""
+    """The adapter's command for each peer. `environment` is a virtual environment or its Python."""
     python = environment / "bin" / "python" if environment.is_dir() else environment
     if not python.is_file():
         raise InputError(f"--peers: there is no {python}; docs/benchmarks.md shows how to make it")

@@ -1,4 +1,8 @@
-"""What a parser costs for each chunk as its input grows, in yardsticks timed in the same run."""
+"""What a parser costs for each streamed chunk, as its input grows.
+
+The unit is a "yardstick": the CPU time of one `json.dumps` of a streamed chunk, which a server pays
+for each token anyway. It is timed beside each parse, so the machine's speed cancels out.
+"""
 
 import gc
 import json
@@ -7,6 +11,7 @@ import time
 import timeit
 import tracemalloc
 from collections.abc import Callable
+from functools import partial
 
 from proxy.bench.parsers.adapters import OWN, Adapter, token_markers
 from proxy.bench.report.output import Report, Table
@@ -18,10 +23,19 @@ from proxy.core.vocabulary import any_of
 from proxy.formats import Format
 from proxy.formats.writing import write_calls
 
+_Costs = dict[float, float]
+"""Yardsticks for each chunk, by the input's size in kilobytes."""
+
 _KILOBYTES = (1, 10, 100, 1000)
+_MEMORY_KILOBYTES = (10, 100)
+_CHUNK_CHARACTERS = 4
+_TARGET_YARDSTICKS = 1.5
 _ONE_OF_EACH_SHAPE = ("hermes", "qwen3-coder", "lfm2", "gemma4", "harmony")
-_AWKWARD = ("<", "`", "[")
+"""Timing every format would take too long, so these stand for the different kinds of call syntax."""
+_MARKER_STARTS = ("<", "`", "[")
+"""Text of only one of these is a worst case, since each character might begin a marker."""
 _LONGEST_SECONDS = 30
+"""A size is skipped if one parse of it would probably take longer."""
 _SOURCE = '''def tide(hour):
     """Height in metres."""
     if hour < 6 and table["high"]:
@@ -37,90 +51,123 @@ _NOTE = (
 )
 
 
-def _yardstick() -> float:
+def add_costs(report: Report, adapters: list[Adapter], formats: list[Format]) -> None:
+    """Time each parser on a long call, and ours on worst-case text, and add that to `report`."""
+    if len(formats) > len(_ONE_OF_EACH_SHAPE):
+        formats = [format for format in formats if format.name in _ONE_OF_EACH_SHAPE] or formats[:5]
+    calls = _call_costs(adapters, formats)
+    own = next(adapter for adapter in adapters if adapter.name == OWN)
+    costs, memory = dict(calls), {}
+    for character in _MARKER_STARTS:
+        name = f"{OWN}, text of only {character}"
+        costs[name] = _costs(own, formats[0], character.__mul__)
+        memory[name] = {
+            size: _peak_bytes_per_character(formats[0], character * size * 1000)
+            for size in _MEMORY_KILOBYTES
+        }
+    report.results |= {"yardsticks_by_kilobytes": costs, "bytes_per_character": memory}
+    report.tables += [_cost_table(costs), _memory_table(memory)]
+    if calls:
+        report.plots.append(Lines("CPU time per chunk in yardsticks, by KB of argument", calls))
+    report.notes.append(_NOTE)
+
+
+def _call_costs(adapters: list[Adapter], formats: list[Format]) -> dict[str, _Costs]:
+    by_name = {}
+    for adapter in adapters:
+        for format in formats:
+            try:
+                costs = _costs(adapter, format, partial(_long_call, format))
+            except FormatError:  # a user's grammar that cannot write this call
+                continue
+            if costs:
+                by_name[f"{adapter.name}, {format.name}"] = costs
+    return by_name
+
+
+def _long_call(format: Format, characters: int) -> str:
+    """A call whose one argument is source code of that length."""
+    text = (_SOURCE * (characters // len(_SOURCE) + 1))[:characters]
+    return write_calls(format, [("save", {"text": text})])
+
+
+def _costs(adapter: Adapter, format: Format, output: Callable[[int], str]) -> _Costs:
+    """`output` gives a text of about so many characters. It stops at a size that fails."""
+    costs: _Costs = {}
+    for size in _KILOBYTES:
+        case = Case("cost", format, (_SAVE,), output(size * 1000))
+        chunks = _chunks(case)
+        timings = _time_parses(adapter, case, chunks, repeats=5 if size <= 100 else 1)
+        if not timings:
+            break
+        yardsticks = statistics.median(seconds / yardstick for seconds, yardstick in timings)
+        costs[size] = yardsticks / len(chunks)
+        # The next size is ten times this one. If the cost of a chunk has just grown, as it does in
+        # a quadratic parser, it will grow by as much again.
+        growth = max(1, costs[size] / costs.get(size // 10, costs[size]))
+        fastest = min(seconds for seconds, _ in timings)
+        if fastest * 10 * growth > _LONGEST_SECONDS:
+            break
+    return costs
+
+
+def _time_parses(
+    adapter: Adapter, case: Case, chunks: list[str], repeats: int
+) -> list[tuple[float, float]]:
+    """The seconds of each parse that worked, with those of the yardstick timed just before it."""
+    gc.freeze()  # or the parser would pay for the collector's scans of the benchmark's own data
+    runs = [(_yardstick_seconds(), adapter.parse(case, chunks)) for _ in range(repeats)]
+    gc.unfreeze()
+    return [
+        (outcome.seconds, yardstick)
+        for yardstick, outcome in runs
+        if outcome and outcome.seconds and not outcome.error
+    ]
+
+
+def _yardstick_seconds() -> float:
     chunk = {"choices": [{"index": 0, "delta": {"content": "abcd"}}]}
     times = timeit.repeat(lambda: json.dumps(chunk), timer=time.process_time, number=2000, repeat=3)
     return min(times) / 2000
 
 
 def _chunks(case: Case) -> list[str]:
+    """The output in chunks of four characters, with each marker whole."""
+    text, size = case.output, _CHUNK_CHARACTERS
     chunks, at = [], 0
-    for found in [*any_of(token_markers(case.format)).finditer(case.output), None]:
-        end = found.start() if found else len(case.output)
-        chunks += [case.output[start : min(start + 4, end)] for start in range(at, end, 4)]
-        if found:
-            chunks, at = [*chunks, found.group()], found.end()
+    for marker in [*any_of(token_markers(case.format)).finditer(text), None]:
+        end = marker.start() if marker else len(text)
+        chunks += [text[start : min(start + size, end)] for start in range(at, end, size)]
+        if marker:
+            chunks.append(marker.group())
+            at = marker.end()
     return chunks
 
 
-def _costs(adapter: Adapter, format: Format, output: Callable[[int], str]) -> dict[float, float]:
-    costs: dict[float, float] = {}
-    for size in _KILOBYTES:
-        case = Case("cost", format, (_SAVE,), output(size * 1000))
-        chunks = _chunks(case)
-        gc.freeze()
-        runs = [(_yardstick(), adapter.parse(case, chunks)) for _ in range(5 if size <= 100 else 1)]
-        gc.unfreeze()
-        timed = [(o.seconds, yardstick) for yardstick, o in runs if o and o.seconds and not o.error]
-        if not timed:
-            break
-        costs[size] = statistics.median(taken / yardstick for taken, yardstick in timed) / len(
-            chunks
-        )
-        seconds = min(timed)[0]
-        growth = max(1, costs[size] / costs.get(size // 10, costs[size]))
-        if seconds * 10 * growth > _LONGEST_SECONDS:
-            break
-    return costs
-
-
-def _bytes_per_character(format: Format, unit: str, size: int) -> float:
-    case = Case("memory", format, (_SAVE,), unit * size)
+def _peak_bytes_per_character(format: Format, text: str) -> float:
+    case = Case("memory", format, (_SAVE,), text)
     tracemalloc.start()
-    case.parse(4)
+    case.parse(_CHUNK_CHARACTERS)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return peak / size
+    return peak / len(text)
 
 
-def cost_report(report: Report, adapters: list[Adapter], formats: list[Format]) -> None:
-    if len(formats) > len(_ONE_OF_EACH_SHAPE):
-        formats = [format for format in formats if format.name in _ONE_OF_EACH_SHAPE] or formats[:5]
-    plot = Lines("Yardsticks for each chunk, by kilobytes of argument")
-    for adapter in adapters:
-        for format in formats:
+def _cost_table(costs_by_name: dict[str, _Costs]) -> Table:
+    columns = ["parser, input", *(f"{size} KB" for size in _KILOBYTES)]
+    table = Table("CPU time per chunk, in yardsticks", columns)
+    for name, costs in costs_by_name.items():
+        table.add(name, *(_cost_cell(costs[size]) if size in costs else "-" for size in _KILOBYTES))
+    return table
 
-            def call(size: int, format: Format = format) -> str:
-                text = (_SOURCE * (size // len(_SOURCE) + 1))[:size]
-                return write_calls(format, [("save", {"text": text})])
 
-            try:
-                costs = _costs(adapter, format, call)
-            except FormatError:  # a user's grammar that cannot write this call
-                continue
-            if costs:
-                plot.series[f"{adapter.name}, {format.name}"] = costs
-    own = next(adapter for adapter in adapters if adapter.name == OWN)
-    awkward, memory = {}, {}
-    for unit in _AWKWARD:
-        name = f"{OWN}, text of only {unit}"
-        awkward[name] = _costs(own, formats[0], unit.__mul__)
-        memory[name] = {
-            size: _bytes_per_character(formats[0], unit, size * 1000) for size in (10, 100)
-        }
-    table = Table("Yardsticks for each chunk", ["parser, input", *(f"{k} KB" for k in _KILOBYTES)])
-    for name, costs in (plot.series | awkward).items():
-        cells = (
-            (f"{costs[k]:.2f}", min(1, 1.5 / costs[k])) if k in costs else "-" for k in _KILOBYTES
-        )
-        table.add(name, *cells)
-    held = Table("Peak bytes for each character", ["parser, input", "10 KB", "100 KB"])
-    for name, sizes in memory.items():
-        held.add(name, *(f"{size:.0f}" for size in sizes.values()))
-    report.results |= {
-        "yardsticks_by_kilobytes": plot.series | awkward,
-        "bytes_per_character": memory,
-    }
-    report.tables += [table, held]
-    report.plots += [plot] if plot.series else []
-    report.notes.append(_NOTE)
+def _cost_cell(yardsticks: float) -> tuple[str, float]:
+    return f"{yardsticks:.2f}", min(1, _TARGET_YARDSTICKS / yardsticks)
+
+
+def _memory_table(memory: dict[str, dict[int, float]]) -> Table:
+    columns = ["parser, input", *(f"{size} KB" for size in _MEMORY_KILOBYTES)]
+    table = Table("Peak memory, in bytes per character", columns)
+    for name, by_size in memory.items():
+        table.add(name, *(f"{peak:.0f}" for peak in by_size.values()))
+    return table

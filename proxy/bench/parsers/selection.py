@@ -7,11 +7,20 @@ from proxy.cases.case import Case, read_cases
 from proxy.core.errors import InputError
 from proxy.formats import builtin_formats, load_format
 
+_BENCH = Path(__file__).parents[1]
+# A wheel has the cases in this package, and a checkout has them at its top.
+_CASES = next(path for root in (_BENCH, _BENCH.parents[1]) if (path := root / "cases").is_dir())
+BUNDLED = [_CASES / f"{name}.jsonl" for name in ("clean", "damaged", "reported", "extra")]
+
 
 def select(
     files: list[Path], templates: Path | None, formats: list[str], kinds: list[str]
 ) -> list[tuple[str, Case]]:
-    """Each case with the name of its file. `formats` are names or grammar files."""
+    """Each case with the name of its file. `formats` are names or grammar files.
+
+    A grammar file replaces the built-in format of the same name. If it has a new name and is the
+    only format given, it is used for every case.
+    """
     wanted = {format.name: format for format in map(load_format, formats)}
     new = [format for name, format in wanted.items() if name not in builtin_formats()]
     for_all = new[0] if len(new) == len(wanted) == 1 else None

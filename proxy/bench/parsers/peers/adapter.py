@@ -1,6 +1,8 @@
 """vLLM's or SGLang's own parsers behind the adapter protocol: adapter.py vllm|sglang.
 
-It runs in their environment, so it imports nothing of ours.
+It runs in their environment, so it imports nothing of ours. Each peer's parsers are called as its
+server calls them, but with a stand-in tokenizer. docs/benchmarks.md describes the protocol, and
+parsers.json says which of a peer's parsers belong to each format.
 """
 
 import json
@@ -16,13 +18,19 @@ from typing import Any
 Json = dict[str, Any]
 
 _SUFFIX = ":opensource"
+"""Some of Hunyuan's checkpoints end each marker in this."""
 
 
 class Tokenizer:
-    """One id for each marker and for each piece of text."""
+    """A stand-in for a Hugging Face tokenizer, made for one case on the adapter's only thread.
+
+    Each marker is a special token. Any other piece of text gets a new id when it is first seen.
+    `_ids` and `_texts` are always each other's inverse.
+    """
 
     def __init__(self, case: Json) -> None:
-        suffixed = _SUFFIX in case["prompt_end"] + case["output"]  # a vocabulary has one spelling
+        # A real vocabulary has the markers with the suffix or without it, and never both.
+        suffixed = _SUFFIX in case["prompt_end"] + case["output"]
         markers = [marker for marker in case["markers"] if (_SUFFIX in marker) == suffixed]
         self._markers = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
         self._ids = {text: index for index, text in enumerate([*markers, "<think>", "</think>"], 1)}
@@ -49,7 +57,10 @@ class Tokenizer:
 
 
 class Result:
-    """A client's view: call deltas are joined by their index."""
+    """The deltas of one parse, collected as a client would, on the adapter's only thread.
+
+    `calls` holds the pieces of each call's name and of its arguments, by the call's index.
+    """
 
     def __init__(self) -> None:
         self.content: list[str] = []
@@ -75,7 +86,8 @@ class Result:
         }
 
 
-def _thinks(case: Json) -> bool:
+def _has_reasoning(case: Json) -> bool:
+    """A guess at whether thinking was switched on, which the peers' parsers need to be told."""
     return bool(
         case["in_reasoning"]
         or re.search(r"(?i)think|thought|analysis|inner_|to=self", case["output"])
@@ -83,7 +95,7 @@ def _thinks(case: Json) -> bool:
 
 
 def _request(module: str, case: Json) -> Any:
-    thinking = dict.fromkeys(("enable_thinking", "thinking"), _thinks(case))
+    thinking = dict.fromkeys(("enable_thinking", "thinking"), _has_reasoning(case))
     return import_module(module).ChatCompletionRequest(
         model="model",
         messages=[{"role": "user", "content": "Hello."}],
@@ -94,14 +106,15 @@ def _request(module: str, case: Json) -> Any:
 
 
 def vllm(case: Json, tool: str, reasoning: str | None) -> Callable[[Result], None]:
+    """Set up the tool and reasoning parsers of these names. Only the returned function is timed."""
     harmony, tokenizer = tool == "openai", Tokenizer(case)
     request = _request("vllm.entrypoints.openai.chat_completion.protocol", case)
     manager = import_module("vllm.parser.parser_manager").ParserManager
-    if reasoning in ("qwen3", "mistral") and not _thinks(case):
+    if reasoning in ("qwen3", "mistral") and not _has_reasoning(case):
         reasoning = None
-    kind = manager.get_parser(tool, reasoning, enable_auto_tools=True, is_harmony=harmony)
-    spare, parser = (
-        kind(tokenizer, request.tools, chat_template_kwargs=request.chat_template_kwargs)
+    parser_class = manager.get_parser(tool, reasoning, enable_auto_tools=True, is_harmony=harmony)
+    request_adjuster, parser = (
+        parser_class(tokenizer, request.tools, chat_template_kwargs=request.chat_template_kwargs)
         for _ in range(2)
     )
     encode: Callable[[str], list[int]] = tokenizer.encode
@@ -109,7 +122,7 @@ def vllm(case: Json, tool: str, reasoning: str | None) -> Callable[[Result], Non
         encoding = import_module("vllm.entrypoints.openai.parser.harmony_utils").get_encoding()
         encode = lambda text: encoding.encode(text, allowed_special="all")  # noqa: E731
     else:
-        request = spare.adjust_request(request)
+        request = request_adjuster.adjust_request(request)
     prompt, chunks = encode(case["prompt_end"]), case["chunks"]
     ending = ("<|call|>" if " to=" in case["output"] else "<|return|>") if harmony else "<stop>"
     stop = encode(ending) if case["finish"] == "stop" else []
@@ -119,11 +132,13 @@ def vllm(case: Json, tool: str, reasoning: str | None) -> Callable[[Result], Non
         if chunks is None:
             parser.set_prompt_token_ids(prompt)
             ids = encode(case["output"]) + stop
-            thought, content, calls = parser.parse(
+            reasoning_text, content, calls = parser.parse(
                 case["output"], request, enable_auto_tools=True, model_output_token_ids=ids
             )
             return result.add(
-                content, thought, ((i, c.name, c.arguments) for i, c in enumerate(calls or ()))
+                content,
+                reasoning_text,
+                ((i, c.name, c.arguments) for i, c in enumerate(calls or ())),
             )
         for number, (text, ids) in enumerate(pieces, 1):
             if delta := parser.parse_delta(
@@ -140,12 +155,12 @@ def vllm(case: Json, tool: str, reasoning: str | None) -> Callable[[Result], Non
 
 
 def sglang(case: Json, tool: str, reasoning: str | None) -> Callable[[Result], None]:
-    tokenizer, request = (
-        Tokenizer(case),
-        _request("sglang.srt.entrypoints.openai.protocol", case),
-    )
+    """The same for SGLang, whose reasoning parser runs first and hands the rest of the text on."""
+    tokenizer = Tokenizer(case)
+    request = _request("sglang.srt.entrypoints.openai.protocol", case)
     streams = case["chunks"] is not None
-    thinker = reasoning and import_module("sglang.srt.parser.reasoning_parser").ReasoningParser(
+    module = "sglang.srt.parser.reasoning_parser"
+    reasoning_parser = reasoning and import_module(module).ReasoningParser(
         reasoning,
         True,
         case["in_reasoning"],
@@ -156,51 +171,50 @@ def sglang(case: Json, tool: str, reasoning: str | None) -> Callable[[Result], N
     parser = import_module("sglang.srt.function_call.function_call_parser").FunctionCallParser(
         request.tools or [], tool, tokenizer=tokenizer
     )
-    # Its serving layer sees these tokens, which end a turn and so are not in a case's output.
+    # A case's output has no stop token, but these two parsers expect to see the one that ends a
+    # call. Each entry is the text that shows a call, and that token.
     ends = {
         "gpt-oss": (" to=", "<|call|>"),
         "apertus2509": ("<|tools_prefix|>", "<|tools_suffix|>"),
     }
-    sign, end = ends.get(tool, ("", ""))
-    pieces = ["<|message_model|>"] * tool.startswith("inkling") + (
-        case["chunks"] if streams else [case["output"]]
-    )
-    pieces += [end] * (
-        sign in case["output"] and end not in case["output"] and case["finish"] == "stop"
-    )
+    call_marker, end = ends.get(tool, ("", ""))
+    pieces = ["<|message_model|>"] if tool.startswith("inkling") else []
+    pieces += case["chunks"] if streams else [case["output"]]
+    if call_marker in case["output"] and end not in case["output"] and case["finish"] == "stop":
+        pieces.append(end)
 
     def whole(result: Result) -> None:
-        thought, text = (
-            thinker.parse_non_stream("".join(pieces)) if thinker else ("", "".join(pieces))
+        reasoning_text, text = (
+            reasoning_parser.parse_non_stream("".join(pieces))
+            if reasoning_parser
+            else ("", "".join(pieces))
         )
         calls = []
         if request.tools and parser.has_tool_call(text or ""):
             text, calls = parser.parse_non_stream(text)
-        result.add(text, thought, ((i, c.name, c.parameters) for i, c in enumerate(calls)))
+        result.add(text, reasoning_text, ((i, c.name, c.parameters) for i, c in enumerate(calls)))
 
     def streamed(result: Result) -> None:
         for piece in [*pieces, None]:
-            thought, text = "", piece
-            if thinker:
-                thought, text = (
-                    thinker.parse_stream_end()
+            reasoning_text, text = "", piece
+            if reasoning_parser:
+                reasoning_text, text = (
+                    reasoning_parser.parse_stream_end()
                     if piece is None
-                    else thinker.parse_stream_chunk(piece)
+                    else reasoning_parser.parse_stream_chunk(piece)
                 )
-            result.add("", thought)
+            result.add("", reasoning_text)
             for content, calls in parser.parse_stream_segments(text or "", finished=piece is None):
                 result.add(content, "", ((c.tool_index, c.name, c.parameters) for c in calls))
-        _send_the_rest(parser.detector, result)
+        _flush_last_arguments(parser.detector, result)
 
     return streamed if streams else whole
 
 
-def _send_the_rest(detector: Any, result: Result) -> None:
-    """What SGLang's serving layer does with the last call's arguments at the end of a stream."""
-    known, sent = (
-        getattr(detector, "prev_tool_call_arr", []),
-        getattr(detector, "streamed_args_for_tool", []),
-    )
+def _flush_last_arguments(detector: Any, result: Result) -> None:
+    """At the end of a stream, SGLang's server sends the rest of the last call's arguments."""
+    known = getattr(detector, "prev_tool_call_arr", [])
+    sent = getattr(detector, "streamed_args_for_tool", [])
     last = len(known) - 1
     if 0 <= last < len(sent) and last not in getattr(detector, "incomplete_tool_call_indices", ()):
         arguments = known[last].get("arguments", {})
@@ -211,27 +225,29 @@ def _send_the_rest(detector: Any, result: Result) -> None:
             result.add("", "", [(last, "", text[len(sent[last]) :])])
 
 
+def _answer(peer: str, case: Json, tool: str, reasoning: str | None) -> Json:
+    try:
+        parse = {"vllm": vllm, "sglang": sglang}[peer](case, tool, reasoning)
+    except ImportError:
+        raise
+    except Exception as error:  # a failed set-up is blamed on our stand-in tokenizer, not on them
+        return {"unsupported": True, "cause": repr(error)}
+    result, began = Result(), time.process_time()
+    try:
+        parse(result)
+        return {"seconds": time.process_time() - began} | result.as_json()
+    except Exception as error:
+        return {"error": repr(error)[:200]}
+
+
 def main(peer: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # the peers log to standard output
+    os.dup2(2, 1)  # the peers log to standard output, which must carry only our answers
     os.environ.update(HF_HUB_OFFLINE="1", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
     names = json.loads(Path(__file__).with_name("parsers.json").read_text())[peer]
     for case in map(json.loads, sys.stdin):
-        answer: Json = {"unsupported": True}
-        if chosen := names.get(case["template"]) or names.get(case["format"]):
-            try:
-                run, result = {"vllm": vllm, "sglang": sglang}[peer](case, *chosen), Result()
-            except ImportError:
-                raise
-            except Exception as error:  # our stand-in tokenizer is at fault, not their parser
-                answer["cause"] = repr(error)
-            else:
-                began = time.process_time()
-                try:
-                    run(result)
-                    answer = {"seconds": time.process_time() - began} | result.as_json()
-                except Exception as error:
-                    answer = {"error": repr(error)[:200]}
+        chosen = names.get(case["template"]) or names.get(case["format"])
+        answer = _answer(peer, case, *chosen) if chosen else {"unsupported": True}
         print(json.dumps(answer), file=answers, flush=True)
 
 
