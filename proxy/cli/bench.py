@@ -168,7 +168,7 @@ def speed(
 ) -> None:
     """Measure the engine. Leave the machine idle meanwhile."""
     from proxy.bench.speed.figures import report
-    from proxy.bench.speed.run import SECTIONS, Speed
+    from proxy.bench.speed.run import SECTIONS, SpeedBenchmark
     from proxy.models.resolve import resolve
     from proxy.support.client import Client
 
@@ -178,11 +178,10 @@ def speed(
     other = Client(against, api_key) if against else None
     versus = f" The other server is {other.url}, with {other.model_name}." if other else ""
     local, figures = resolve(model, cache_dir), []
-    with Speed(
-        local.path, ModelSettings(threads=threads, gpu_layers=gpu_layers), other, repeats
-    ) as run:
+    settings = ModelSettings(threads=threads, gpu_layers=gpu_layers)
+    with SpeedBenchmark(local.path, settings, other, repeats) as benchmark:
         for section in only or SECTIONS:
             typer.echo(f"Measuring: {section}", err=True)
-            figures += getattr(run, section)()
-    setup = f"{local.path.name} on {run.inside.device}.{versus}"
+            figures += getattr(benchmark, section)()
+    setup = f"{local.path.name} on {benchmark.in_process.device}.{versus}"
     report(figures, setup).publish(json_file, html_file or json_file.with_suffix(".html"))

@@ -1,26 +1,49 @@
-"""The figures of `bench speed`, each with its target."""
+"""The figures of `bench speed`, each with its target, and their table."""
 
-import statistics
 from dataclasses import dataclass
 
 from proxy.bench.report.output import Report, Table
 from proxy.bench.report.plots import Bars
 
+_SHOWN_AS = {
+    "Decoding": "Decode",
+    "Prompt reading": "Prefill",
+    "Four streams": "Four concurrent streams",
+    "against --no-draft": "speculative decoding on vs off",
+    "drafts at full length": "speculative decoding with full-length drafts",
+    "tokens a pass": "tokens per forward pass",
+    "tokens beyond the new ones": "old tokens prefilled again",
+    "First token after": "Time to first token after",
+    "Compiling 100 tools": "Compiling the grammar for 100 tools",
+    "Compiling them again": "Compiling that grammar again",
+    "of reading their prompt": "of their prompt's prefill time",
+    "finished calls there": "finished calls under that mask",
+    "model, context and cache cap": "weights, KV cache and --cache-ram",
+}
+"""Programs find a figure in the JSON file by its name, so a name or a unit never changes there.
+
+To reword a label for people, add its phrase here. Only the table and the plot use these.
+"""
+_METHOD = (
+    "A ratio is the median of rounds in which both sides are measured one after the other. Decode "
+    "and the four streams are measured without speculative decoding. The other server is not "
+    "restarted: it is timed on a prompt that it has not seen. Its rows for tool calls need a chat "
+    "template that supports tools."
+)
+
 
 @dataclass(frozen=True)
 class Figure:
+    """One measurement. The JSON file holds these very fields."""
+
     name: str
     value: float
     unit: str
     least: float | None = None
+    """The target is at `least` or at `most` this value, or there is none."""
     most: float | None = None
     spread: tuple[float, float] | None = None
-
-    @staticmethod
-    def of_ratios(name: str, ratios: list[float], least: float) -> "Figure":
-        return Figure(
-            name, statistics.median(ratios), "×", least, spread=(min(ratios), max(ratios))
-        )
+    """For a ratio, the lowest and the highest of its rounds."""
 
     @property
     def met(self) -> bool | None:
@@ -30,20 +53,27 @@ class Figure:
 
 
 def report(figures: list[Figure], setup: str) -> Report:
+    """`setup` is a note on the model and the servers."""
     table = Table("Speed", ["figure", "value", "range", "target", "met"])
-    bars = Bars("Speed as a multiple of the other's")
+    bars = Bars("Speed as a multiple of the other side's")
     for figure in figures:
-        target = f"≥ {figure.least:g}" if figure.least is not None else ""
-        target = f"≤ {figure.most:g}" if figure.most is not None else target
-        met = "" if figure.met is None else ("yes" if figure.met else "no", float(figure.met))
+        label = _shown(figure.name)
         value = f"{figure.value:.0f}" if abs(figure.value) >= 100 else f"{figure.value:.3g}"
         spread = "{:.2f}-{:.2f}".format(*figure.spread) if figure.spread else ""
-        table.add(figure.name, f"{value} {figure.unit}", spread, target, met)
+        met = "" if figure.met is None else ("yes" if figure.met else "no", float(figure.met))
+        table.add(label, f"{value} {_shown(figure.unit)}", spread, _target(figure), met)
         if figure.spread:
-            bars.bars.append((figure.name, figure.value, *figure.spread))
-    method = (
-        "A ratio is the median of turns taken side by side. Decoding and four streams are measured "
-        "without drafts. The other server is not restarted: it "
-        "is timed on a prompt that it has not seen. Its tool rows need a tool-aware template."
-    )
-    return Report("speed", figures, [table], [bars] if bars.bars else [], [setup, method])
+            bars.bars.append((label, figure.value, *figure.spread))
+    return Report("speed", figures, [table], [bars] if bars.bars else [], [setup, _METHOD])
+
+
+def _shown(text: str) -> str:
+    for saved, shown in _SHOWN_AS.items():
+        text = text.replace(saved, shown)
+    return text
+
+
+def _target(figure: Figure) -> str:
+    if figure.most is not None:
+        return f"≤ {figure.most:g}"
+    return "" if figure.least is None else f"≥ {figure.least:g}"

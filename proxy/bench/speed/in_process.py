@@ -1,4 +1,8 @@
-"""The parts of `bench speed` that HTTP cannot show: a bare loop, full drafts, and the constraint."""
+"""The parts of `bench speed` that cannot be measured over HTTP.
+
+The "bare loop" calls llama.cpp's decode and nothing else: it neither samples nor streams. So it shows
+the most that any server could get from this model on this machine.
+"""
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractContextManager, ExitStack, aclosing, closing
@@ -23,11 +27,18 @@ from proxy.drivers.llama.loading import load_engine, on_temporary_thread
 from proxy.runtime.model import LoadedModel
 from proxy.support.client import Json
 
-_TOKEN = 100
+_ANY_TOKEN = 100
+"""What the bare loop evaluates, again and again."""
+_STORY_PROMPT_TOKENS = 20
+"""About the length of the prompt of `workloads.story`, which the servers decode after."""
 
 
-class _Stopwatch:
-    """The engine, with the time that its guides take added up."""
+class _GuideTimer:
+    """A driver that passes each job to the engine, and adds up the time spent in the jobs' guides.
+
+    The engine thread adds to `seconds` while a request runs. The main thread reads and resets it
+    only between requests, so there is no lock.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self.info, self.close, self.seconds = engine.info, engine.close, 0.0
@@ -50,7 +61,14 @@ class _Stopwatch:
         return timed
 
 
-class Inside(ExitStack):
+class InProcessModel(ExitStack):
+    """The model in the benchmark's own process, used by the main thread as a context manager.
+
+    It owns a llama.cpp context with no engine around it, for the bare loop. Each measurement there
+    runs on a temporary thread while the main thread waits, and begins by emptying sequence 0. The
+    measurements that need an engine load a second copy of the model, and free it when they end.
+    """
+
     def __init__(self, path: Path, settings: ModelSettings, context_size: int) -> None:
         super().__init__()
         self._path = path
@@ -58,31 +76,37 @@ class Inside(ExitStack):
         fitted = self.enter_context(closing(load_fitted(path, path.name, self._settings)))
         self.device, self._context = fitted.device, fitted.context
         self._vocabulary = fitted.model.vocabulary()
-        self.reading(16)
-        self.context_bytes = self._context.state_size(0) // 16 * context_size
+        # The KV cache of the whole context is estimated from the state of 16 tokens.
+        self.bare_prefill_rate(16)
+        self.kv_cache_bytes = self._context.state_size(0) // 16 * context_size
 
     def filler(self, tokens: int) -> str:
-        """Text of that length which no cache has seen."""
-        words = self._vocabulary.tokenize(workloads.filler(tokens), True)[:tokens]
-        return "".join(map(self._vocabulary.token_text, words))
+        """Random text of that many tokens, which no prefix cache holds."""
+        ids = self._vocabulary.tokenize(workloads.filler(tokens), True)[:tokens]
+        return "".join(map(self._vocabulary.token_text, ids))
 
-    def decoding(self, tokens: int) -> float:
-        """Tokens a second, after a prompt as long as that of the servers."""
-        steps = [Feed(0, position, [_TOKEN], 1) for position in range(20, 20 + tokens)]
-        return tokens / self._seconds(steps, after=[Feed(0, 0, [_TOKEN] * 20, 1)])
+    def bare_decode_rate(self, tokens: int) -> float:
+        """Tokens a second, with one token in each forward pass."""
+        start = _STORY_PROMPT_TOKENS
+        prompt = Feed(0, 0, [_ANY_TOKEN] * start, 1)
+        steps = [Feed(0, position, [_ANY_TOKEN], 1) for position in range(start, start + tokens)]
+        return tokens / self._time_passes(steps, untimed=[prompt])
 
-    def reading(self, tokens: int) -> float:
+    def bare_prefill_rate(self, tokens: int) -> float:
+        """Tokens a second, in full batches. Only the last token needs logits."""
         size = self._context.batch_size
-        pieces = [
-            Feed(0, at, [_TOKEN] * min(size, tokens - at), int(at + size >= tokens))
+        batches = [
+            Feed(0, at, [_ANY_TOKEN] * min(size, tokens - at), int(at + size >= tokens))
             for at in range(0, tokens, size)
         ]
-        return tokens / self._seconds(pieces, after=[])
+        return tokens / self._time_passes(batches, untimed=[])
 
-    def _seconds(self, feeds: list[Feed], after: list[Feed]) -> float:
+    def _time_passes(self, feeds: list[Feed], untimed: list[Feed]) -> float:
+        """The seconds for one forward pass of each of `feeds`, after those of `untimed`."""
+
         def timed() -> float:
             self._context.trim(0, 0)
-            for feed in after:
+            for feed in untimed:
                 self._context.decode([feed])
             began = perf_counter()
             for feed in feeds:
@@ -92,10 +116,11 @@ class Inside(ExitStack):
         return on_temporary_thread(timed)
 
     def _engine(self) -> AbstractContextManager[Engine]:
-        """Never kept, since it would slow the bare loop."""
+        """An engine is never kept, since its OpenMP workers would slow the bare loop's."""
         return closing(load_engine(self._path, "model", self._settings))
 
     def tokens_per_pass(self, bodies: list[Json]) -> float:
+        """Generated tokens for each forward pass, when no draft is shortened to save time."""
         with self._engine() as engine:
             engine.scheduler.drafting = "full"
             model = LoadedModel(engine, self._settings)
@@ -103,32 +128,41 @@ class Inside(ExitStack):
         tokens = sum(answer.usage["completion_tokens"] for answer in answers)
         return float(tokens / sum(answer.extension["passes"] for answer in answers))
 
-    def compiling_shares(self, declared: list[Json]) -> tuple[float, float]:
-        """The first time and the second. Reading is priced at its rate on a short prompt, its best."""
-        rate, tools, shares = self.reading(256), read_tools(declared), []
+    def compile_shares(self, declared: list[Json]) -> tuple[float, float]:
+        """The time to compile these tools' grammar, once and again, as shares of their prefill.
+
+        The prefill's time is estimated from the rate on a short prompt. That rate is the best there
+        is, so the shares err on the high side.
+        """
+        rate, tools, shares = self.bare_prefill_rate(256), read_tools(declared), []
         with self._engine() as engine:
             model = LoadedModel(engine, self._settings)
             prompt = model.prompt_encoder.render(Request((Message("user", "Hello."),), tools))
-            compiler = LlguidanceBackend(engine.info.vocabulary, model.format)
+            backend = LlguidanceBackend(engine.info.vocabulary, model.format)
             for _ in range(2):
                 began = perf_counter()
-                compiler.compile(ConstraintSpec(tools)).warm()
+                backend.compile(ConstraintSpec(tools)).warm()
                 shares.append((perf_counter() - began) * rate / len(prompt.tokens))
         return shares[0], shares[1]
 
-    def masking(self, bodies: list[Json], count: int) -> tuple[float, int, int]:
-        """The guide's time as a share of the rest, and the valid and the finished strict calls."""
-        free = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "tool_choice": "required"}
-        verdicts, guided, total = [], 0.0, 0.0
+    def masking(self, bodies: list[Json], count: int) -> tuple[float, list[bool]]:
+        """Run `count` requests that each demand a strict call.
+
+        This gives the guide's time as a share of all the other time, and whether each finished call
+        was valid. Nothing is cut from the distribution, which gives the mask the most to refuse.
+        """
+        hard = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "tool_choice": "required"}
+        valid, guide_seconds, seconds = [], 0.0, 0.0
         with self._engine() as engine:
             engine.scheduler.drafting = "off"
-            stopwatch = _Stopwatch(engine)
-            model = LoadedModel(stopwatch, replace(self._settings, strict_tools=True))
+            timer = _GuideTimer(engine)
+            model = LoadedModel(timer, replace(self._settings, strict_tools=True))
             for seed in range(count):
-                body: Json = bodies[seed % len(bodies)] | free | {"seed": seed}
-                local.ask(model, body | {"max_tokens": 1})
-                stopwatch.seconds = 0.0
+                body: Json = bodies[seed % len(bodies)] | hard | {"seed": seed}
+                local.ask(model, body | {"max_tokens": 1})  # caches the prompt
+                timer.seconds = 0.0
                 answer = local.ask(model, body | {"max_tokens": 150})
-                guided, total = guided + stopwatch.seconds, total + answer.seconds
-                verdicts += [is_valid(call, body["tools"]) for call in decoded_calls(answer)]
-        return guided / (total - guided), sum(verdicts), len(verdicts)
+                guide_seconds += timer.seconds
+                seconds += answer.seconds
+                valid += [is_valid(call, body["tools"]) for call in decoded_calls(answer)]
+        return guide_seconds / (seconds - guide_seconds), valid

@@ -1,26 +1,34 @@
-"""`bench speed`: the engine through HTTP, beside a bare loop and another server, taking turns."""
+"""The sections of `bench speed`, and the servers that they send their requests to."""
 
-import statistics
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from time import perf_counter
 
 import psutil
 
 from proxy.bench.speed import workloads
+from proxy.bench.speed.comparison import (
+    BARE,
+    NO_DRAFT,
+    OTHER,
+    OURS,
+    Contender,
+    rate_and_ratios,
+    run_rounds,
+    speculative_gain,
+)
 from proxy.bench.speed.figures import Figure
-from proxy.bench.speed.in_process import Inside
+from proxy.bench.speed.in_process import InProcessModel
 from proxy.bench.speed.sampling import sampling_figures
 from proxy.core.errors import ModelError
 from proxy.core.settings import ModelSettings
 from proxy.support.child import Child, serving
 from proxy.support.client import Answer, Client, Json
 
-OURS, OTHER, BARE, NO_DRAFT = "toolcall-proxy", "the other server", "a bare loop", "--no-draft"
 SECTIONS = (
     "plain",
     "streams",
@@ -32,14 +40,27 @@ SECTIONS = (
     "sampling",
     "memory",
 )
+"""The values of `--only`. Each is the name of a method of `SpeedBenchmark`."""
 
 _MIB = 1 << 20
-_CONTEXT = 4096
-_MEMORY_CACHE = 32
+_CONTEXT_TOKENS = 4096
+_DECODE_SECONDS = 2.5
+"""About how long one measurement of decode should take, whatever the model's speed."""
+_MEMORY_CACHE_MIB = 32
+"""The `--cache-ram` of the memory section. It is small, so that the cache fills up early."""
 _MEMORY_REQUESTS = 1000
 
 
-class Speed(ExitStack):
+class SpeedBenchmark(ExitStack):
+    """One run of `bench speed`, used by the main thread as a context manager.
+
+    It owns a copy of the model in this process, a temporary cache folder, and two servers in child
+    processes: one with speculative decoding and one without. Each server starts when a section first
+    needs it, and runs until the exit. All copies of the model must be placed alike on the devices.
+
+    The names of the figures are saved in the JSON file. `figures.py` has the labels that people see.
+    """
+
     def __init__(
         self, model: Path, settings: ModelSettings, against: Client | None, repeats: int
     ) -> None:
@@ -49,195 +70,180 @@ class Speed(ExitStack):
         self._against = against
         self._repeats = repeats
         self._folder = self.enter_context(tempfile.TemporaryDirectory())
-        self.inside = self.enter_context(Inside(model, settings, _CONTEXT))
-        self._tokens = min(max(int(2.5 * self.inside.decoding(8)), 24), 256)
+        self.in_process = self.enter_context(InProcessModel(model, settings, _CONTEXT_TOKENS))
+        tokens = int(_DECODE_SECONDS * self.in_process.bare_decode_rate(8))
+        self._decode_tokens = min(max(tokens, 24), 256)
+        self._prefill_tokens = min(max(self._decode_tokens * 4, 128), 1024)
+
+    def plain(self) -> Iterator[Figure]:
+        """Decode and prefill of one request, against a bare loop and the other server."""
+        decode = _contenders(self._decode_rate, self._servers_without_drafts)
+        decode[BARE] = lambda _: self.in_process.bare_decode_rate(self._decode_tokens)
+        yield from rate_and_ratios("Decoding", run_rounds(decode, self._repeats), least=0.95)
+        prefill = _contenders(self._prefill_rate, self._servers)
+        prefill[BARE] = lambda _: self.in_process.bare_prefill_rate(self._prefill_tokens)
+        yield from rate_and_ratios("Prompt reading", run_rounds(prefill, self._repeats), least=0.95)
+
+    def streams(self) -> Iterator[Figure]:
+        """The throughput of four requests at once."""
+        contenders = _contenders(self._four_streams_rate, self._servers_without_drafts)
+        rates = run_rounds(contenders, self._repeats)
+        yield from rate_and_ratios("Four streams", rates, least=0.95)
+
+    def calls(self) -> Iterator[Figure]:
+        """Short tool calls, another one in each round."""
+        bodies = workloads.short_calls()[: self._repeats + 1]
+        servers = self._servers | {NO_DRAFT: self._ours_without_drafts}
+        contenders = _contenders(lambda client, n: _cached_rate(client, bodies[n]), servers)
+        rates = run_rounds(contenders, len(bodies))
+        yield from rate_and_ratios("Short tool calls", rates, least=1.15)
+        per_pass = self.in_process.tokens_per_pass(bodies)
+        name = "Short tool calls, drafts at full length"
+        yield Figure(name, per_pass, "tokens a pass", least=2.5)
+
+    def drafts(self) -> Iterator[Figure]:
+        """Speculative decoding on and off: on prose, where drafts often miss, and on copied code."""
+        servers = {OURS: self._servers[OURS], NO_DRAFT: self._ours_without_drafts}
+        # The offset chooses other stories than the section `plain` has sent.
+        prose = _contenders(lambda client, n: self._decode_rate(client, 50 + n), servers)
+        yield speculative_gain("Prose", run_rounds(prose, self._repeats))
+        copying = _contenders(lambda client, _: _cached_rate(client, workloads.copying()), servers)
+        yield speculative_gain("Copying code into a call", run_rounds(copying, self._repeats))
+
+    def turn(self) -> Iterator[Figure]:
+        """Whether a conversation stays in the prefix cache while unrelated requests come between."""
+        for server, client in self._servers.items():
+            body = workloads.short_calls()[0]
+            first = _ask(client, body)
+            for _ in range(10):
+                _ask(client, workloads.chat("Give this a title.", 2, self.in_process.filler(10)))
+            second = _ask(client, workloads.next_turn(body, first))
+            prefilled_again = max(0, first.usage["total_tokens"] - second.cached)
+            name = f"Next turn after ten side requests, {server}"
+            most = 8 if server == OURS else None
+            yield Figure(name, prefilled_again, "tokens beyond the new ones", most=most)
+
+    def restart(self) -> Iterator[Figure]:
+        """Time to first token when a long system prompt comes from the cache on disk."""
+        system = self.in_process.filler(2000)
+
+        def on_a_new_server(question: str) -> float:
+            with self._serving() as child:
+                return _ask(Client(child.url), workloads.chat(question, 1, system)).seconds
+
+        cold = on_a_new_server("Say hello.")  # this server writes its cache as it stops
+        warm = on_a_new_server("Name a bird.")
+        name = "First token after a restart, 2,000-token system prompt"
+        yield Figure(name, warm, "s")
+        yield Figure(f"{name}, against our own first run", cold / warm, "×", least=10)
+        if self._against:
+            theirs = _ask(self._against, workloads.chat("Name a bird.", 1, system)).seconds
+            yield Figure(f"{name}, against {OTHER}", theirs / warm, "×", least=10)
+
+    def constraint(self) -> Iterator[Figure]:
+        """What constrained decoding costs: compiling the grammar, and masking tokens."""
+        first, again = self.in_process.compile_shares(workloads.many_tools(100))
+        yield Figure("Compiling 100 tools", 100 * first, "% of reading their prompt", most=5)
+        yield Figure("Compiling them again", 100 * again, "% of reading their prompt")
+        overhead, valid = self.in_process.masking(workloads.short_calls(), 4 * self._repeats)
+        name = "Masking, strict calls required, temperature 1"
+        yield Figure(name, 100 * overhead, "% added", most=3)
+        name = f"Valid among {len(valid)} finished calls there"
+        yield Figure(name, 100 * sum(valid) / max(len(valid), 1), "%", least=100)
+
+    def sampling(self) -> Iterator[Figure]:
+        return sampling_figures(self._repeats)
+
+    def memory(self) -> Iterator[Figure]:
+        """The server's resident memory over many requests. Each tenth one has a new prompt."""
+        with self._serving("--cache-ram", _MEMORY_CACHE_MIB, "--cache-disk", 0) as child:
+            client, process, sizes = Client(child.url), psutil.Process(child.process.pid), []
+            repeated = workloads.short_calls()[0] | {"max_tokens": 1}
+            for number in range(_MEMORY_REQUESTS):
+                new = workloads.chat(self.in_process.filler(40), 1)
+                _ask(client, new if number % 10 == 0 else repeated)
+                sizes.append(process.memory_info().rss / _MIB)
+        weights_and_kv = self._model.stat().st_size + self.in_process.kv_cache_bytes
+        overhead = max(sizes) - (weights_and_kv / _MIB + _MEMORY_CACHE_MIB)
+        yield Figure("Memory beyond model, context and cache cap", overhead, "MiB", most=190)
+        growth = sizes[-1] - sizes[len(sizes) // 2]
+        yield Figure("Memory growth from request 500 to 1,000", growth, "MiB", most=5)
+
+    def _decode_rate(self, client: Client, number: int) -> float:
+        """Tokens a second after the first token, which leaves out the prefill."""
+        answer = _complete(client, workloads.story(number, self._decode_tokens))
+        return _generated(answer, skipped=1) / max(answer.seconds - answer.first_seconds, 1e-6)
+
+    def _prefill_rate(self, client: Client, _number: int) -> float:
+        prompt = self.in_process.filler(self._prefill_tokens)
+        answer = _complete(client, {"prompt": prompt, "max_tokens": 1})
+        return float(answer.usage["prompt_tokens"] - answer.cached) / answer.seconds
+
+    def _four_streams_rate(self, client: Client, number: int) -> float:
+        bodies = [workloads.story(100 + 4 * number + i, self._decode_tokens) for i in range(4)]
+        began = perf_counter()
+        with ThreadPoolExecutor(4) as pool:
+            answers = list(pool.map(partial(_complete, client), bodies))
+        return sum(map(_generated, answers)) / (perf_counter() - began)
+
+    @cached_property
+    def _servers(self) -> dict[str, Client]:
+        """Our server, and the other one if there is one."""
+        ours = Client(self.enter_context(self._serving("--cache-disk", 0)).url)
+        return {OURS: ours} | ({OTHER: self._against} if self._against else {})
+
+    @cached_property
+    def _ours_without_drafts(self) -> Client:
+        return Client(self.enter_context(self._serving("--cache-disk", 0, "--no-draft")).url)
+
+    @property
+    def _servers_without_drafts(self) -> dict[str, Client]:
+        """A small model repeats itself, so drafts would make our plain decode look faster."""
+        return self._servers | {OURS: self._ours_without_drafts}
 
     @contextmanager
     def _serving(self, *flags: object) -> Iterator[Child]:
-        settings = self._settings
-        given = {"--threads": settings.threads, "--gpu-layers": settings.gpu_layers}
-        own = [part for flag, value in given.items() if value is not None for part in (flag, value)]
-        own += ["--ctx-size", _CONTEXT, "--cache-dir", self._folder]
-        with serving(self._model, *own, *flags) as child:
-            if f" {self.inside.device}\n" not in child.log.read_text(errors="replace"):
+        """Our server in a child process, with this run's settings and these further flags."""
+        optional = {"--threads": self._settings.threads, "--gpu-layers": self._settings.gpu_layers}
+        common: list[object] = []
+        for flag, value in optional.items():
+            if value is not None:
+                common += [flag, value]
+        common += ["--ctx-size", _CONTEXT_TOKENS, "--cache-dir", self._folder]
+        with serving(self._model, *common, *flags) as child:
+            # The log's `device` line says where the model went, with its layers on the GPU.
+            if f" {self.in_process.device}\n" not in child.log.read_text(errors="replace"):
                 raise ModelError(
                     "the GPU cannot hold this model once for each side of the comparison, "
                     "so the sides would differ; choose a smaller model, or lower --gpu-layers"
                 )
             yield child
 
-    @cached_property
-    def _servers(self) -> dict[str, Client]:
-        ours = Client(self.enter_context(self._serving("--cache-disk", 0)).url)
-        return {OURS: ours} | ({OTHER: self._against} if self._against else {})
 
-    @cached_property
-    def _without_drafts(self) -> Client:
-        return Client(self.enter_context(self._serving("--cache-disk", 0, "--no-draft")).url)
-
-    @property
-    def _undrafted(self) -> dict[str, Client]:
-        """For the plain rows: a small model repeats itself, which drafts would turn into a lead."""
-        return self._servers | {OURS: self._without_drafts}
-
-    def _turns(
-        self, contenders: Mapping[str, Callable[[int], float]], count: int = 0
-    ) -> dict[str, list[float]]:
-        """Each goes first in turn, so that a busy moment of the machine hits all alike."""
-        rates: dict[str, list[float]] = {name: [] for name in contenders}
-        for turn in range(count or self._repeats):
-            names = list(contenders)
-            for name in names[turn % len(names) :] + names[: turn % len(names)]:
-                rates[name].append(contenders[name](turn))
-        return rates
-
-    def _compared(self, name: str, rates: dict[str, list[float]], least: float) -> Iterator[Figure]:
-        yield Figure(name, statistics.median(rates[OURS]), "tokens/s")
-        for other in (other for other in rates if other != OURS):
-            yield _against(name, rates, other, 0.97 if other == NO_DRAFT else least)
-
-    def _each(
-        self, measure: Callable[[Client, int], float], servers: dict[str, Client] | None = None
-    ) -> dict[str, Callable[[int], float]]:
-        def bound(client: Client) -> Callable[[int], float]:
-            return lambda turn: measure(client, turn)
-
-        return {name: bound(client) for name, client in (servers or self._servers).items()}
-
-    def _decoding(self, client: Client, turn: int) -> float:
-        answer = _ask(client, workloads.story(turn, self._tokens), "/completions")
-        return _generated(answer, 1) / max(answer.seconds - answer.first_seconds, 1e-6)
-
-    def plain(self) -> Iterator[Figure]:
-        words = min(max(self._tokens * 4, 128), 1024)
-
-        def reading(client: Client, _: int) -> float:
-            answer = _ask(
-                client, {"prompt": self.inside.filler(words), "max_tokens": 1}, "/completions"
-            )
-            return float(answer.usage["prompt_tokens"] - answer.cached) / answer.seconds
-
-        decoders = self._each(self._decoding, self._undrafted) | {
-            BARE: lambda _: self.inside.decoding(self._tokens)
-        }
-        yield from self._compared("Decoding", self._turns(decoders), 0.95)
-        readers = self._each(reading) | {BARE: lambda _: self.inside.reading(words)}
-        yield from self._compared("Prompt reading", self._turns(readers), 0.95)
-
-    def streams(self) -> Iterator[Figure]:
-        def together(client: Client, turn: int) -> float:
-            bodies = [workloads.story(100 + 4 * turn + i, self._tokens) for i in range(4)]
-            began = perf_counter()
-            with ThreadPoolExecutor(4) as pool:
-                answers = list(pool.map(lambda body: _ask(client, body, "/completions"), bodies))
-            return sum(map(_generated, answers)) / (perf_counter() - began)
-
-        yield from self._compared(
-            "Four streams", self._turns(self._each(together, self._undrafted)), 0.95
-        )
-
-    def calls(self) -> Iterator[Figure]:
-        bodies = workloads.short_calls()[: self._repeats + 1]
-        servers = self._servers | {NO_DRAFT: self._without_drafts}
-        rates = self._turns(
-            self._each(lambda client, turn: _warm_rate(client, bodies[turn]), servers), len(bodies)
-        )
-        yield from self._compared("Short tool calls", rates, 1.15)
-        per_pass = self.inside.tokens_per_pass(bodies)
-        yield Figure(
-            "Short tool calls, drafts at full length", per_pass, "tokens a pass", least=2.5
-        )
-
-    def drafts(self) -> Iterator[Figure]:
-        servers = {OURS: self._servers[OURS], NO_DRAFT: self._without_drafts}
-        for name, measure in (
-            ("Prose", lambda client, turn: self._decoding(client, 50 + turn)),
-            ("Copying code into a call", lambda client, _: _warm_rate(client, workloads.copying())),
-        ):
-            yield _against(name, self._turns(self._each(measure, servers)), NO_DRAFT, 0.97)
-
-    def turn(self) -> Iterator[Figure]:
-        for name, client in self._servers.items():
-            body = workloads.short_calls()[0]
-            first = _ask(client, body)
-            for _ in range(10):
-                _ask(client, workloads.chat("Give this a title.", 2, self.inside.filler(10)))
-            results = [
-                {"role": "tool", "tool_call_id": c["id"], "content": "Done."} for c in first.calls
-            ]
-            added = [first.message, *(results or [{"role": "user", "content": "Go on."}])]
-            second = _ask(client, body | {"messages": body["messages"] + added, "max_tokens": 1})
-            again = max(0, first.usage["total_tokens"] - second.cached)
-            label = f"Next turn after ten side requests, {name}"
-            yield Figure(
-                label, again, "tokens beyond the new ones", most=8 if name == OURS else None
-            )
-
-    def restart(self) -> Iterator[Figure]:
-        system, seconds = self.inside.filler(2000), []
-        for question in ("Say hello.", "Name a bird."):
-            with self._serving() as child:
-                seconds.append(_ask(Client(child.url), workloads.chat(question, 1, system)).seconds)
-        name = "First token after a restart, 2,000-token system prompt"
-        yield Figure(name, seconds[1], "s")
-        yield Figure(f"{name}, against our own first run", seconds[0] / seconds[1], "×", least=10)
-        if self._against:
-            cold = _ask(self._against, workloads.chat("Name a bird.", 1, system)).seconds
-            yield Figure(f"{name}, against {OTHER}", cold / seconds[1], "×", least=10)
-
-    def constraint(self) -> Iterator[Figure]:
-        first, again = self.inside.compiling_shares(workloads.many_tools(100))
-        yield Figure("Compiling 100 tools", 100 * first, "% of reading their prompt", most=5)
-        yield Figure("Compiling them again", 100 * again, "% of reading their prompt")
-        share, valid, finished = self.inside.masking(workloads.short_calls(), 4 * self._repeats)
-        yield Figure(
-            "Masking, strict calls required, temperature 1", 100 * share, "% added", most=3
-        )
-        yield Figure(
-            f"Valid among {finished} finished calls there",
-            100 * valid / max(finished, 1),
-            "%",
-            least=100,
-        )
-
-    def sampling(self) -> Iterator[Figure]:
-        return sampling_figures(self._repeats)
-
-    def memory(self) -> Iterator[Figure]:
-        with self._serving("--cache-ram", _MEMORY_CACHE, "--cache-disk", 0) as child:
-            client, process, sizes = Client(child.url), psutil.Process(child.process.pid), []
-            body = workloads.short_calls()[0]
-            for number in range(_MEMORY_REQUESTS):
-                side = workloads.chat(self.inside.filler(40), 1)
-                _ask(client, side if number % 10 == 0 else body | {"max_tokens": 1})
-                sizes.append(process.memory_info().rss / _MIB)
-        stated = (self._model.stat().st_size + self.inside.context_bytes) / _MIB + _MEMORY_CACHE
-        yield Figure(
-            "Memory beyond model, context and cache cap", max(sizes) - stated, "MiB", most=190
-        )
-        yield Figure(
-            "Memory growth from request 500 to 1,000",
-            sizes[-1] - sizes[len(sizes) // 2],
-            "MiB",
-            most=5,
-        )
-
-
-def _against(name: str, rates: dict[str, list[float]], other: str, least: float) -> Figure:
-    ratios = [ours / theirs for ours, theirs in zip(rates[OURS], rates[other], strict=True)]
-    return Figure.of_ratios(f"{name}, against {other}", ratios, least)
+def _contenders(
+    measure: Callable[[Client, int], float], servers: dict[str, Client]
+) -> dict[str, Contender]:
+    return {name: partial(measure, client) for name, client in servers.items()}
 
 
 def _ask(client: Client, body: Json, path: str = "/chat/completions") -> Answer:
     return client.ask(body | {"model": client.model_name}, path)
 
 
+def _complete(client: Client, body: Json) -> Answer:
+    return _ask(client, body, "/completions")
+
+
 def _generated(answer: Answer, skipped: int = 0) -> int:
     return max(int(answer.usage["completion_tokens"]) - skipped, 1)
 
 
-def _warm_rate(client: Client, body: Json) -> float:
-    """Tokens a second once the prompt is cached. A call comes whole, so its start cannot be timed."""
+def _cached_rate(client: Client, body: Json) -> float:
+    """Tokens a second for a request whose prompt is cached.
+
+    A call is sent only when it is whole, so a client cannot see where the prefill ended. A first
+    request for one token takes the prefill out of the time.
+    """
     _ask(client, body | {"max_tokens": 1})
     answer = _ask(client, body)
     return _generated(answer) / answer.seconds

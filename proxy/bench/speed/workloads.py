@@ -4,7 +4,7 @@ import random
 import secrets
 
 from proxy.bench.tasks import own_suite
-from proxy.support.client import Json
+from proxy.support.client import Answer, Json
 
 _WORDS = ["harbour", "tide", "ferry", "rope", "lamp", "north", "gull", "stone", "boat", "wind"]
 _CODE = '''def high_water(readings, threshold):
@@ -18,11 +18,12 @@ _CODE = '''def high_water(readings, threshold):
 
 
 def filler(words: int) -> str:
-    """Random words after a random start."""
+    """Random words. The text begins with a random number, so that it shares no cached prefix."""
     return " ".join([secrets.token_hex(2), *random.choices(_WORDS, k=words)])
 
 
 def story(number: int, tokens: int) -> Json:
+    """A raw completion that invites a long text. Each number gives another prompt."""
     subject = _WORDS[number % len(_WORDS)]
     prompt = (
         f"Chapter {number + 1}. The {subject}\n\nThis is a long story. It began on the day when"
@@ -31,28 +32,36 @@ def story(number: int, tokens: int) -> Json:
 
 
 def chat(question: str, tokens: int, system: str = "", **more: object) -> Json:
-    messages = [{"role": "system", "content": system}] * bool(system)
+    messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": question})
     return {"messages": messages, "max_tokens": tokens, "temperature": 0, **more}
 
 
+def next_turn(body: Json, answer: Answer) -> Json:
+    """The conversation of `body` one turn later, asking for a single token."""
+    results = [{"role": "tool", "tool_call_id": c["id"], "content": "Done."} for c in answer.calls]
+    added = [answer.message, *(results or [{"role": "user", "content": "Go on."}])]
+    return body | {"messages": body["messages"] + added, "max_tokens": 1}
+
+
 def short_calls() -> list[Json]:
+    """The requests of our suite that need a single call."""
     tasks = [task for task in own_suite() if task.category == "single"]
     return [chat(task.messages[-1]["content"], 80, tools=task.tools) for task in tasks]
 
 
 def copying() -> Json:
-    tool = next(
-        t for task in own_suite() for t in task.tools if t["function"]["name"] == "write_file"
-    )
+    """A request for a call whose argument is already in the prompt, the best case for drafts."""
+    tool = _suite_tools()["write_file"]
     return chat(f"Save this code, unchanged, as tides.py:\n{_CODE}", 120, tools=[tool])
 
 
 def many_tools(count: int) -> list[Json]:
-    """Each differs from the others, so that nothing is compiled once for several."""
-    known = list(
-        {t["function"]["name"]: t["function"] for k in own_suite() for t in k.tools}.values()
-    )
+    """Numbered copies of our suite's tools.
+
+    The parameters are numbered too, so that no two tools can share a part of the compiled grammar.
+    """
+    known = [tool["function"] for tool in _suite_tools().values()]
     tools = []
     for number in range(count):
         function = known[number % len(known)]
@@ -62,6 +71,10 @@ def many_tools(count: int) -> list[Json]:
             "properties": properties,
             "required": [f"{key}_{number}" for key in schema["required"]],
         }
-        own = {"name": f"{function['name']}_{number}", "parameters": schema | renamed}
-        tools.append({"type": "function", "function": function | own})
+        numbered = {"name": f"{function['name']}_{number}", "parameters": schema | renamed}
+        tools.append({"type": "function", "function": function | numbered})
     return tools
+
+
+def _suite_tools() -> dict[str, Json]:
+    return {tool["function"]["name"]: tool for task in own_suite() for tool in task.tools}
