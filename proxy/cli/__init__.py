@@ -1,4 +1,8 @@
-"""The command line. It wires the other packages together."""
+"""The command line. It wires the other packages together.
+
+Each command imports the heavy packages inside its function, so that `--help` and the other commands
+start quickly, and work without llama.cpp.
+"""
 
 import logging
 import os
@@ -36,7 +40,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Structured tool calls from a local GGUF model, behind the APIs that agent clients speak."""
+    """Structured tool calls from a local GGUF model, behind the OpenAI and Anthropic APIs."""
 
 
 def _start_logging() -> None:
@@ -47,6 +51,7 @@ def _start_logging() -> None:
 
 
 def main() -> None:
+    """An error that we expect ends the program with one line, and no traceback."""
     _start_logging()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:

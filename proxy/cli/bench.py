@@ -1,4 +1,4 @@
-"""`bench`."""
+"""`bench`: the flags of the three benchmarks in `proxy.bench`."""
 
 import logging
 import shlex
@@ -13,50 +13,76 @@ from proxy.core.errors import InputError
 from proxy.core.settings import CACHE_DIR, ModelSettings
 from proxy.support.files import printable
 
-bench = typer.Typer(no_args_is_help=True, help="Measure parsers, models or the engine's speed.")
+bench = typer.Typer(no_args_is_help=True, help="Benchmark parsers, models or the engine's speed.")
 
-JsonFile = Annotated[Path, typer.Option("--json", help="Where the results go.")]
-HtmlFile = Annotated[Path | None, typer.Option("--html", help="By default, beside the JSON file.")]
-Key = Annotated[
-    str | None, typer.Option(envvar="TOOLCALL_PROXY_BENCH_KEY", help="The key for a URL.")
+JsonFile = Annotated[Path, typer.Option("--json", help="The JSON file to write the results to.")]
+HtmlFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--html", help="The HTML report to write. By default, it goes beside the JSON file."
+    ),
+]
+ApiKey = Annotated[
+    str | None,
+    typer.Option(
+        envvar="TOOLCALL_PROXY_BENCH_KEY", help="The API key of a server that is given by its URL."
+    ),
 ]
 
 
 @bench.command()
 def parsers(
     cases: Annotated[
-        list[Path] | None, typer.Option(help="A case file. By default, the bundled ones.")
+        list[Path] | None,
+        typer.Option(
+            help="A file of cases in JSON Lines, in place of the bundled ones. Repeatable."
+        ),
     ] = None,
     templates: Annotated[
-        Path | None, typer.Option(help="The folder of the templates that cases name.")
+        Path | None, typer.Option(help="The folder of the chat templates that the cases name.")
     ] = None,
     format: Annotated[
         list[str] | None,
-        typer.Option(help="Only this format's cases. A grammar file is used in its place."),
+        typer.Option(
+            help="Run only the cases of this format. Give a grammar file to test it in place of the "
+            "built-in format. Repeatable."
+        ),
     ] = None,
-    kind: Annotated[list[str] | None, typer.Option(help="Only cases of this kind.")] = None,
+    kind: Annotated[
+        list[str] | None, typer.Option(help="Run only the cases of this kind. Repeatable.")
+    ] = None,
     failures: Annotated[
         bool, typer.Option("--failures", help="Show each failure as a diff.")
     ] = False,
     check: Annotated[
         bool,
-        typer.Option(
-            "--check", help="Exit with 1 if our parser gets a case wrong. Skips the costs."
-        ),
+        typer.Option("--check", help="Exit with status 1 if our parser gets a case wrong."),
     ] = False,
     peers: Annotated[
-        Path | None, typer.Option(metavar="VENV", help="An environment with vLLM and SGLang.")
+        Path | None,
+        typer.Option(
+            metavar="VENV",
+            help="Also test the parsers of vLLM and SGLang, from this virtual environment.",
+        ),
     ] = None,
     adapter: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=COMMAND", help="Another parser.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=COMMAND",
+            help="Also test the parser that this command starts; see docs/benchmarks.md. Repeatable.",
+        ),
     ] = None,
     cost: Annotated[
-        bool | None, typer.Option("--cost/--no-cost", help="Time each parser too.")
+        bool | None,
+        typer.Option(
+            "--cost/--no-cost",
+            help="Measure each parser's CPU time too. This is the default, except with --check.",
+        ),
     ] = None,
     json_file: JsonFile = Path("bench-parsers.json"),
     html_file: HtmlFile = None,
 ) -> None:
-    """Run parser cases, whole and streamed. No model is needed."""
+    """Score and time tool-call parsers on saved model output. No model is needed."""
     from proxy.bench.parsers import adapters, tables
     from proxy.bench.parsers.cost import add_costs
     from proxy.bench.parsers.run import run
@@ -98,30 +124,58 @@ def _adapter_command(given: str, reserved_name: str) -> tuple[str, list[str]]:
 def models(
     targets: Annotated[
         list[str],
-        typer.Argument(metavar="MODEL|URL...", help="Models, or OpenAI-compatible servers."),
+        typer.Argument(
+            metavar="MODEL|URL...",
+            help="Models as serve takes them, or the URLs of OpenAI-compatible servers.",
+        ),
     ],
     bfcl: Annotated[
-        Path | None, typer.Option(help="A folder with BFCL's files, in place of our suite.")
+        Path | None,
+        typer.Option(
+            help="Take the tasks from the Berkeley Function Calling Leaderboard's files in this "
+            "folder, in place of the bundled suite."
+        ),
     ] = None,
-    category: Annotated[list[str] | None, typer.Option(help="Only tasks of this category.")] = None,
-    sample: Annotated[int | None, typer.Option(min=1, help="Run only this many tasks.")] = None,
-    seed: Annotated[int, typer.Option(help="Chooses the sample.")] = 0,
+    category: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Run only the tasks of this category, such as single or parallel. Repeatable."
+        ),
+    ] = None,
+    sample: Annotated[
+        int | None, typer.Option(min=1, help="Run a random sample of this many tasks.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="The seed that chooses the sample.")] = 0,
     tools: Annotated[
-        int | None, typer.Option(min=1, help="Give each task this many tools.")
+        int | None,
+        typer.Option(
+            min=1,
+            help="Add other tasks' tools until each task has this many. Tasks that need no call are "
+            "left out.",
+        ),
     ] = None,
     tool_budget: Annotated[
-        int | None, typer.Option(min=1, help="Compare with and without this budget.")
+        int | None,
+        typer.Option(min=1, help="Compare a model with and without this --tool-budget of serve."),
     ] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="For each answer.")] = 1024,
-    served_model: Annotated[str | None, typer.Option(help="The model's name at a URL.")] = None,
-    api_key: Key = None,
+    max_tokens: Annotated[
+        int, typer.Option(min=1, help="The most tokens to generate for each answer.")
+    ] = 1024,
+    served_model: Annotated[
+        str | None,
+        typer.Option(help="The model to ask for at a URL. By default, the first that it lists."),
+    ] = None,
+    api_key: ApiKey = None,
     threads: Threads = None,
     gpu_layers: GpuLayers = None,
     cache_dir: CacheDir = CACHE_DIR,
     json_file: JsonFile = Path("bench-models.json"),
     html_file: HtmlFile = None,
 ) -> None:
-    """Run a tool-calling suite. After an interruption, the same command goes on where it stopped."""
+    """Score models on tool-calling tasks.
+
+    After an interruption, the same command resumes where it stopped.
+    """
     from proxy.bench.models import run as benchmark
     from proxy.bench.models.bfcl import BFCL_CREDIT, bfcl_suite
     from proxy.bench.models.rates import report
@@ -148,25 +202,34 @@ def models(
 
 @bench.command()
 def speed(
-    model: Annotated[str, typer.Argument(help="As for serve.")],
+    model: Annotated[str, typer.Argument(help="The model, as serve takes it.")],
     against: Annotated[
-        str | None, typer.Option(metavar="URL", help="Another server with the same model.")
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="Compare with the server at this URL, which must run the same model.",
+        ),
     ] = None,
     only: Annotated[
         list[str] | None,
         typer.Option(
-            help="plain, streams, calls, drafts, turn, restart, constraint, sampling or memory."
+            help="Run only this section: plain (decode and prefill), streams (four at once), calls "
+            "(short tool calls), drafts (speculative decoding), turn (the prefix cache), restart "
+            "(the cache on disk), constraint, sampling or memory. Repeatable."
         ),
     ] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Turns for each comparison.")] = 5,
-    api_key: Key = None,
+    repeats: Annotated[int, typer.Option(min=1, help="How many rounds each comparison takes.")] = 5,
+    api_key: ApiKey = None,
     threads: Threads = None,
     gpu_layers: GpuLayers = None,
     cache_dir: CacheDir = CACHE_DIR,
     json_file: JsonFile = Path("bench-speed.json"),
     html_file: HtmlFile = None,
 ) -> None:
-    """Measure the engine. Leave the machine idle meanwhile."""
+    """Measure prefill, decode, caching, the constraint and memory.
+
+    Leave the machine idle while it runs.
+    """
     from proxy.bench.speed.figures import report
     from proxy.bench.speed.run import SECTIONS, SpeedBenchmark
     from proxy.models.resolve import resolve

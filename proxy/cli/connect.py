@@ -1,4 +1,4 @@
-"""`connect`."""
+"""`connect`: a client's configuration, from its template in `clients/`."""
 
 import json
 import shlex
@@ -23,11 +23,14 @@ _ALIASES = {
     "python": "openai",
 }
 _LONG_PROMPTS = ("opencode", "codex", "claude-code", "qwen-code", "hermes-agent")
-_AGENT_PROMPT = 16_000
+_SMALL_CONTEXT = 16_000
+"""The system prompt and tools of the clients in `_LONG_PROMPTS` can fill a context this small."""
 
 
 @dataclass(frozen=True)
 class _Server:
+    """What the templates are told of the running server. They use these names."""
+
     url: str
     model: str
     context: int
@@ -35,11 +38,12 @@ class _Server:
 
     @property
     def output(self) -> int:
+        """The limit on output tokens, for the clients that want one."""
         return min(self.context // 4, 16384)
 
 
 def connect(
-    client: Annotated[str, typer.Argument(help=f"One of: {', '.join(CLIENTS)}.")],
+    client: Annotated[str, typer.Argument(help=f"The client to configure: {', '.join(CLIENTS)}.")],
     url: ServerUrl = None,
     api_key: ServerKey = None,
 ) -> None:
@@ -59,6 +63,6 @@ def connect(
     environment.filters.update(q=lambda text: json.dumps(text, ensure_ascii=False), sh=shlex.quote)
     template = environment.from_string((_FOLDER / f"{name}.jinja").read_text())
     print(template.render(vars(server), v1=f"{server.url}/v1", output=server.output), end="")
-    if server.context <= _AGENT_PROMPT and name in _LONG_PROMPTS:
+    if server.context <= _SMALL_CONTEXT and name in _LONG_PROMPTS:
         message = f"note: this client's first prompt can fill a context of {server.context} tokens"
         typer.echo(message, err=True)

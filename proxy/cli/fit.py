@@ -1,4 +1,4 @@
-"""`fit`: the plan that `serve` would follow, with no load."""
+"""`fit`: the memory plan that `serve` would follow, without loading the model."""
 
 import json
 from typing import Annotated
@@ -28,12 +28,17 @@ def fit(
     model: Model = None,
     gpu_memory: Annotated[
         str | None,
-        typer.Option(metavar="GIB[,GIB...]", help="Plan for cards of these sizes; 0 is none."),
+        typer.Option(
+            metavar="GIB[,GIB...]",
+            help="Plan for GPUs with this much memory, such as 12 or 24,12; 0 is no GPU.",
+        ),
     ] = None,
     ram: Annotated[
         str | None, typer.Option(metavar="GIB", help="Plan for this much free RAM.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the plan as one JSON object.")
+    ] = False,
     ctx_size: CtxSize = None,
     gpu_layers: GpuLayers = None,
     split_mode: SplitMode = "layer",
@@ -43,7 +48,10 @@ def fit(
     parallel: Parallel = ModelSettings.parallel,
     cache_dir: CacheDir = CACHE_DIR,
 ) -> None:
-    """Show how a model would fit this machine, or another, without loading it."""
+    """Show how a model would fit in memory, without loading it.
+
+    The plan is for this machine, or for the one that --gpu-memory and --ram describe.
+    """
     from proxy.drivers.llama import binding, fitting
     from proxy.drivers.llama.fit import report
     from proxy.drivers.llama.fit.shape import GIB, Gpu, Machine
@@ -84,7 +92,7 @@ def fit(
 
 
 def _ram_gib(text: str) -> float:
-    rule = "--ram takes GiB, such as 32"
-    if len(sizes := numbers(text, rule)) != 1:
-        raise InputError(f"{rule}, not {text!r}")
+    usage = "--ram takes GiB, such as 32"
+    if len(sizes := numbers(text, usage)) != 1:
+        raise InputError(f"{usage}, not {text!r}")
     return sizes[0]

@@ -1,4 +1,4 @@
-"""`formats`."""
+"""`formats`: listing the tool-call formats, and detecting or learning that of a model."""
 
 import io
 import sys
@@ -23,18 +23,20 @@ def formats(
     detect: Annotated[
         str | None,
         typer.Option(
-            metavar="MODEL|TEMPLATE", help="Say which format this model or template has, and why."
+            metavar="MODEL|TEMPLATE",
+            help="Say which format this model or chat template uses, and why.",
         ),
     ] = None,
     learn: Annotated[
         str | None,
         typer.Option(
-            metavar="MODEL|TEMPLATE", help="Print the grammar file that its template teaches."
+            metavar="MODEL|TEMPLATE",
+            help="Learn a format from the chat template, and print it as a grammar file.",
         ),
     ] = None,
     cache_dir: CacheDir = CACHE_DIR,
 ) -> None:
-    """List the formats, each with an example."""
+    """List the built-in tool-call formats, each with an example."""
     if detect is not None and learn is not None:
         raise InputError("give either --detect or --learn")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -77,10 +79,12 @@ def _template_and_tokens(name: str, cache_dir: Path) -> "tuple[Template, Collect
     from proxy.models.resolve import resolve
 
     model = Model(resolve(name, cache_dir).path, 0, vocabulary_only=True)
-    words = model.vocabulary()
+    vocabulary = model.vocabulary()
     source = model.template() or FALLBACK
-    template = Template(source, words.token_text(words.bos), words.token_text(words.eos))
-    return template, words.controls | words.added
+    template = Template(
+        source, vocabulary.token_text(vocabulary.bos), vocabulary.token_text(vocabulary.eos)
+    )
+    return template, vocabulary.controls | vocabulary.added
 
 
 def _is_model(path: Path) -> bool:

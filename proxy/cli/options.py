@@ -1,4 +1,4 @@
-"""Flags that are also environment variables."""
+"""The flags that several commands share. Each can also be set by an environment variable."""
 
 import re
 from pathlib import Path
@@ -10,6 +10,7 @@ from proxy.core.errors import InputError
 
 
 def flag(name: str, help: str, panel: str | None = None, **limits: Any) -> Any:
+    """An option with its variable: `--ctx-size` is also TOOLCALL_PROXY_CTX_SIZE."""
     bare = name.partition("/")[0].removeprefix("--")
     variable = f"TOOLCALL_PROXY_{bare.upper().replace('-', '_')}"
     return typer.Option(
@@ -22,25 +23,34 @@ Model = Annotated[
     typer.Argument(
         envvar="TOOLCALL_PROXY_MODEL",
         show_envvar=False,
-        help="A GGUF file, a folder, owner/name or a URL on the hub (:Q4_K_M chooses), "
-        "or a model that Ollama has stored.",
+        help="A GGUF file, a folder, a Hugging Face repository (owner/name) or URL, or a model that "
+        "Ollama has stored. A suffix such as :Q4_K_M chooses the quantisation.",
     ),
 ]
 CacheDir = Annotated[
     Path,
     flag(
-        "--cache-dir", "Where converted models and saved prompts go.", "Cache", show_default=False
+        "--cache-dir",
+        "The folder for converted models and the prompt cache on disk.",
+        "Cache",
+        show_default=False,
     ),
 ]
 Threads = Annotated[
     int | None,
-    flag("--threads", "By default, one for each performance core.", "Engine", min=1, max=512),
+    flag(
+        "--threads",
+        "CPU threads for inference. By default, one for each performance core.",
+        "Engine",
+        min=1,
+        max=512,
+    ),
 ]
 GpuLayers = Annotated[
     int | None,
     flag(
         "--gpu-layers",
-        "Layers on the GPU. By default, all that fit.",
+        "Layers to offload to the GPU; -1 is all, and 0 is none. By default, as many as fit.",
         "Engine",
         min=-1,
         max=1 << 20,
@@ -50,7 +60,8 @@ CtxSize = Annotated[
     int | None,
     flag(
         "--ctx-size",
-        "Tokens of context. By default, what model and memory allow.",
+        "The context size in tokens, shared by all requests. By default, it is chosen to suit "
+        "the model and the free memory.",
         "Engine",
         min=32,
         max=1 << 24,
@@ -58,18 +69,28 @@ CtxSize = Annotated[
 ]
 SplitMode = Annotated[
     Literal["layer", "tensor", "none", "row"],
-    flag("--split-mode", "How several GPUs share the model. row acts as layer.", "Engine"),
+    flag(
+        "--split-mode",
+        "How the model is split over several GPUs. 'row' is treated as 'layer'.",
+        "Engine",
+    ),
 ]
-TensorSplit = Annotated[str, flag("--tensor-split", "Each GPU's share, such as 3,1.", "Engine")]
-CpuMoe = Annotated[bool, flag("--cpu-moe", "Keep all of a model's experts in RAM.", "Engine")]
+TensorSplit = Annotated[
+    str, flag("--tensor-split", "Each GPU's share of the model, such as 3,1.", "Engine")
+]
+CpuMoe = Annotated[
+    bool, flag("--cpu-moe", "Keep all experts of a mixture-of-experts model in RAM.", "Engine")
+]
 CacheType = Annotated[
-    Literal["f16", "q8_0", "q4_0"], flag("--cache-type", "The precision of the context.", "Engine")
+    Literal["f16", "q8_0", "q4_0"], flag("--cache-type", "The data type of the KV cache.", "Engine")
 ]
 Parallel = Annotated[
-    int, flag("--parallel", "Answers generated at once.", "Engine", min=1, max=128)
+    int, flag("--parallel", "The most requests that are decoded at once.", "Engine", min=1, max=128)
 ]
-ServerUrl = Annotated[str | None, flag("--url", "The server. By default, http://127.0.0.1:8080.")]
-ServerKey = Annotated[str | None, flag("--api-key", "The server's key, if it has one.")]
+ServerUrl = Annotated[
+    str | None, flag("--url", "The running server's URL. By default, http://127.0.0.1:8080.")
+]
+ServerKey = Annotated[str | None, flag("--api-key", "The server's API key, if it has one.")]
 
 
 def tensor_shares(text: str) -> tuple[float, ...]:
@@ -79,9 +100,9 @@ def tensor_shares(text: str) -> tuple[float, ...]:
     return shares
 
 
-def numbers(text: str, rule: str) -> tuple[float, ...]:
-    """The numbers in a list with commas. `rule` begins the error for any other text."""
+def numbers(text: str, usage: str) -> tuple[float, ...]:
+    """The numbers in a text such as "24,12". `usage` begins the error for any other text."""
     parts = [part.strip() for part in text.split(",")] if text else []
     if not all(re.fullmatch(r"\d{1,12}(\.\d+)?", part) for part in parts):
-        raise InputError(f"{rule}, not {text!r}")
+        raise InputError(f"{usage}, not {text!r}")
     return tuple(map(float, parts))

@@ -1,4 +1,4 @@
-"""`run`."""
+"""`run`: the agent of `proxy.agent`, on a running server or on one started for it."""
 
 from contextlib import ExitStack
 from importlib.util import find_spec
@@ -15,21 +15,29 @@ from proxy.support.files import printable
 
 def run(
     task: Annotated[str, typer.Argument(help="What the agent should do.")],
-    mcp_config: Annotated[Path, typer.Option(help="A JSON file with mcpServers.")],
+    mcp_config: Annotated[
+        Path, typer.Option(help="A JSON file that lists the MCP servers under mcpServers.")
+    ],
     url: ServerUrl = None,
     api_key: ServerKey = None,
     model: Annotated[
-        str | None, typer.Option(help="Serve this model for the run, in place of --url.")
+        str | None,
+        typer.Option(help="Start a server with this model for the run, in place of --url."),
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Run every tool without asking.")] = False,
-    max_steps: Annotated[int, typer.Option(min=1, help="Answers of the model.")] = 20,
-    tool_timeout: Annotated[float, typer.Option(min=0.01, help="Seconds for each call.")] = 60,
+    max_steps: Annotated[
+        int, typer.Option(min=1, help="Give up after this many answers from the model.")
+    ] = 20,
+    tool_timeout: Annotated[
+        float, typer.Option(min=0.01, help="The seconds that one tool call may take.")
+    ] = 60,
     temperature: Annotated[
-        float | None, typer.Option(min=0, help="By default, the server's.")
+        float | None,
+        typer.Option(min=0, help="The sampling temperature. By default, the server's."),
     ] = None,
     cache_dir: CacheDir = CACHE_DIR,
 ) -> None:
-    """Run a small agent on the tools of MCP servers, and show each step."""
+    """Run a small agent with the tools of MCP servers, and show each step."""
     if not find_spec("mcp"):
         raise InputError("run needs the mcp extra; in the checkout: pip install '.[mcp]'")
     if model and url:

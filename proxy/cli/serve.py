@@ -1,4 +1,4 @@
-"""`serve` and `pull`."""
+"""`serve` and `pull`. The flags become settings here, and `server.py` starts the server."""
 
 import secrets
 from pathlib import Path
@@ -45,25 +45,54 @@ def serve(
     model: Model = None,
     host: Annotated[str, flag("--host", "The address to listen on.", _NET)] = ServerSettings.host,
     port: Annotated[
-        int, flag("--port", "0 takes any free port.", _NET, min=0, max=65535)
+        int, flag("--port", "The port to listen on; 0 takes any free one.", _NET, min=0, max=65535)
     ] = ServerSettings.port,
     api_key: Annotated[
-        str | None, flag("--api-key", "The key that clients must send.", _NET)
+        str | None,
+        flag(
+            "--api-key",
+            "The API key that clients must send. By default there is none on a loopback address, "
+            "and on any other a random one is made and logged.",
+            _NET,
+        ),
     ] = None,
-    no_auth: Annotated[bool, flag("--no-auth", "Ask for no key, on any address.", _NET)] = False,
+    no_auth: Annotated[
+        bool,
+        flag("--no-auth", "Ask for no API key, even on an address that others can reach.", _NET),
+    ] = False,
     allow_origin: Annotated[
         list[str] | None,
-        flag("--allow-origin", "A web page's origin that may call. Repeatable.", _NET),
+        flag(
+            "--allow-origin",
+            "Accept requests from web pages of this origin (CORS). Repeatable.",
+            _NET,
+        ),
     ] = None,
     allow_host: Annotated[
         list[str] | None,
-        flag("--allow-host", "A name for a server without a key. Repeatable.", _NET),
+        flag(
+            "--allow-host",
+            "A further name to accept in the Host header, when there is no API key. Repeatable.",
+            _NET,
+        ),
     ] = None,
     max_queue: Annotated[
-        int, flag("--max-queue", "Requests that may wait.", _NET, min=0)
+        int,
+        flag(
+            "--max-queue",
+            "How many requests may wait in the queue; any more get a 429.",
+            _NET,
+            min=0,
+        ),
     ] = ServerSettings.max_queue,
     traces: Annotated[
-        int, flag("--traces", "Requests that the inspector keeps; 0 keeps none.", _NET, min=0)
+        int,
+        flag(
+            "--traces",
+            "How many recent requests the inspector page keeps; 0 keeps none.",
+            _NET,
+            min=0,
+        ),
     ] = ServerSettings.traces,
     ctx_size: CtxSize = None,
     threads: Threads = None,
@@ -73,30 +102,53 @@ def serve(
     cpu_moe: CpuMoe = False,
     cache_type: CacheType = "f16",
     parallel: Parallel = ModelSettings.parallel,
-    no_draft: Annotated[bool, flag("--no-draft", "Never feed guessed tokens.", _ENGINE)] = False,
+    no_draft: Annotated[
+        bool, flag("--no-draft", "Turn off speculative decoding.", _ENGINE)
+    ] = False,
     format: Annotated[
         str | None,
-        flag("--format", "A format's name or a grammar file. By default, detected.", _CALLS),
+        flag(
+            "--format",
+            "The tool-call format: a name that the formats command lists, or a grammar file. By "
+            "default, it is detected from the chat template.",
+            _CALLS,
+        ),
     ] = None,
     chat_template: Annotated[
         Path | None,
-        flag("--chat-template", "A Jinja file that replaces the model's template.", _CALLS),
+        flag("--chat-template", "A Jinja file that replaces the model's chat template.", _CALLS),
     ] = None,
     stream_arguments: Annotated[
-        bool, flag("--stream-arguments", "Send a call as it grows, not when it is whole.", _CALLS)
+        bool,
+        flag(
+            "--stream-arguments",
+            "Stream a call's arguments as they are generated. By default, a call is sent when it "
+            "is complete.",
+            _CALLS,
+        ),
     ] = False,
     no_constrain: Annotated[
-        bool, flag("--no-constrain", "Constrain decoding only where a request demands it.", _CALLS)
+        bool,
+        flag(
+            "--no-constrain",
+            "Constrain decoding only where a request demands it, as with strict tools, "
+            "tool_choice or response_format.",
+            _CALLS,
+        ),
     ] = False,
     strict_tools: Annotated[
         bool,
-        flag("--strict-tools", "Treat every tool as strict: no invalid call is sent.", _CALLS),
+        flag(
+            "--strict-tools",
+            "Treat every tool as strict, so that no call that breaks its schema is sent.",
+            _CALLS,
+        ),
     ] = False,
     loop_limit: Annotated[
         int,
         flag(
             "--loop-limit",
-            "Tokens of exact repetition after which a turn is ended; 0 ends none.",
+            "End a turn after this many tokens of exact repetition; 0 turns it off.",
             _CALLS,
             min=0,
         ),
@@ -105,65 +157,153 @@ def serve(
         int | None,
         flag(
             "--tool-budget",
-            "Tokens of definitions above which the prompt has an index.",
+            "If the tools' definitions take more tokens than this, put a short index in the "
+            "prompt, and add a definition when its tool is called.",
             _CALLS,
             min=1,
         ),
     ] = None,
     upstream: Annotated[
-        str | None, flag("--upstream", "The URL of a server that runs the model.", _UPSTREAM)
+        str | None,
+        flag(
+            "--upstream",
+            "Load no model, and use the llama-server, vLLM or SGLang at this URL.",
+            _UPSTREAM,
+        ),
     ] = None,
     upstream_kind: Annotated[
         Literal["llama-server", "vllm", "sglang"] | None,
-        flag("--upstream-kind", "By default, recognised.", _UPSTREAM),
+        flag(
+            "--upstream-kind",
+            "The kind of the upstream server. By default, it is detected.",
+            _UPSTREAM,
+        ),
     ] = None,
-    upstream_key: Annotated[str | None, flag("--upstream-key", "Its API key.", _UPSTREAM)] = None,
+    upstream_key: Annotated[
+        str | None, flag("--upstream-key", "The upstream's API key.", _UPSTREAM)
+    ] = None,
     upstream_model: Annotated[
-        str | None, flag("--upstream-model", "By default, its first model.", _UPSTREAM)
+        str | None,
+        flag(
+            "--upstream-model",
+            "The model's name at the upstream. By default, the model argument, or else the first "
+            "model that it lists.",
+            _UPSTREAM,
+        ),
     ] = None,
     upstream_timeout: Annotated[
-        float, flag("--upstream-timeout", "Seconds of silence before a 504.", _UPSTREAM, min=0.01)
+        float,
+        flag(
+            "--upstream-timeout",
+            "Answer with a 504 when the upstream has been silent for this many seconds.",
+            _UPSTREAM,
+            min=0.01,
+        ),
     ] = Upstream.timeout,
     cache_dir: CacheDir = CACHE_DIR,
     cache_ram: Annotated[
-        int, flag("--cache-ram", "MiB for prompts that left the context.", _CACHE, min=0)
+        int,
+        flag(
+            "--cache-ram",
+            "MiB of RAM for cached prompts that were evicted from the KV cache.",
+            _CACHE,
+            min=0,
+        ),
     ] = ModelSettings.cache_ram,
     cache_disk: Annotated[
-        int, flag("--cache-disk", "MiB for prompts on disk; 0 writes none.", _CACHE, min=0)
+        int,
+        flag(
+            "--cache-disk",
+            "MiB of disk for cached prompts, which outlast a restart; 0 writes none.",
+            _CACHE,
+            min=0,
+        ),
     ] = ModelSettings.cache_disk,
     temperature: Annotated[
-        float | None, flag("--temperature", "0 is greedy.", _DEFAULTS, min=0, max=100)
+        float | None,
+        flag("--temperature", "The sampling temperature; 0 is greedy.", _DEFAULTS, min=0, max=100),
     ] = None,
     top_p: Annotated[
-        float | None, flag("--top-p", "1 turns it off.", _DEFAULTS, min=0, max=1)
+        float | None, flag("--top-p", "Nucleus sampling; 1 turns it off.", _DEFAULTS, min=0, max=1)
     ] = None,
-    top_k: Annotated[int | None, flag("--top-k", "0 turns it off.", _DEFAULTS, min=0)] = None,
+    top_k: Annotated[
+        int | None,
+        flag("--top-k", "Sample among this many best tokens; 0 turns it off.", _DEFAULTS, min=0),
+    ] = None,
     min_p: Annotated[
-        float | None, flag("--min-p", "0 turns it off.", _DEFAULTS, min=0, max=1)
+        float | None,
+        flag(
+            "--min-p",
+            "The least probability, relative to the best token's; 0 turns it off.",
+            _DEFAULTS,
+            min=0,
+            max=1,
+        ),
     ] = None,
     repeat_penalty: Annotated[
-        float | None, flag("--repeat-penalty", "1 turns it off.", _DEFAULTS, min=0.01, max=100)
+        float | None,
+        flag(
+            "--repeat-penalty",
+            "Penalise recent tokens by a factor; 1 turns it off.",
+            _DEFAULTS,
+            min=0.01,
+            max=100,
+        ),
     ] = None,
     presence_penalty: Annotated[
-        float | None, flag("--presence-penalty", "0 turns it off.", _DEFAULTS, min=-2, max=2)
+        float | None,
+        flag(
+            "--presence-penalty",
+            "Penalise tokens that have appeared; 0 turns it off.",
+            _DEFAULTS,
+            min=-2,
+            max=2,
+        ),
     ] = None,
     frequency_penalty: Annotated[
-        float | None, flag("--frequency-penalty", "0 turns it off.", _DEFAULTS, min=-2, max=2)
+        float | None,
+        flag(
+            "--frequency-penalty",
+            "Penalise tokens by how often they appeared; 0 turns it off.",
+            _DEFAULTS,
+            min=-2,
+            max=2,
+        ),
     ] = None,
-    seed: Annotated[int | None, flag("--seed", "By default, random.", _DEFAULTS)] = None,
+    seed: Annotated[
+        int | None, flag("--seed", "The seed for sampling. By default, it is random.", _DEFAULTS)
+    ] = None,
     max_tokens: Annotated[
-        int | None, flag("--max-tokens", "By default, up to the context's end.", _DEFAULTS, min=1)
+        int | None,
+        flag(
+            "--max-tokens",
+            "The most tokens to generate. By default, until the context is full.",
+            _DEFAULTS,
+            min=1,
+        ),
     ] = None,
     thinking: Annotated[
         bool | None,
-        flag("--thinking/--no-thinking", "By default, as the template has it.", _DEFAULTS),
+        flag(
+            "--thinking/--no-thinking",
+            "Turn the model's reasoning on or off. By default, the chat template decides.",
+            _DEFAULTS,
+        ),
     ] = None,
     reasoning_budget: Annotated[
         int | None,
-        flag("--reasoning-budget", "Tokens after which reasoning is closed.", _DEFAULTS, min=0),
+        flag(
+            "--reasoning-budget",
+            "End the model's reasoning after this many tokens.",
+            _DEFAULTS,
+            min=0,
+        ),
     ] = None,
 ) -> None:
-    """Serve a model. Every flag is also a variable: --ctx-size is TOOLCALL_PROXY_CTX_SIZE."""
+    """Serve a model behind the OpenAI and Anthropic APIs.
+
+    Every flag is also an environment variable: --ctx-size is TOOLCALL_PROXY_CTX_SIZE.
+    """
     from proxy.cli.server import run_server
 
     sampling = Sampling(
@@ -177,11 +317,11 @@ def serve(
         seed=seed,
     )
     access = Access(
-        _key(api_key, host, no_auth=no_auth),
-        tuple(origin.rstrip("/") for origin in _listed(allow_origin)),
-        (host, *_listed(allow_host)),
+        _api_key(api_key, host, no_auth=no_auth),
+        tuple(origin.rstrip("/") for origin in _split_at_commas(allow_origin)),
+        (host, *_split_at_commas(allow_host)),
     )
-    remote = (
+    upstream_settings = (
         Upstream(upstream, upstream_kind, upstream_key, upstream_model or model, upstream_timeout)
         if upstream
         else None
@@ -192,7 +332,7 @@ def serve(
     settings = ModelSettings(
         placement=Placement(split_mode, tensor_shares(tensor_split), cpu_moe),
         cache_type=cache_type,
-        upstream=remote,
+        upstream=upstream_settings,
         tool_budget=tool_budget,
         ctx_size=ctx_size,
         threads=threads,
@@ -213,10 +353,12 @@ def serve(
         thinking=thinking,
         reasoning_budget=reasoning_budget,
     )
-    run_server(model, server_settings, settings, made_key=access.key != (api_key or None))
+    key_is_generated = access.key != (api_key or None)
+    run_server(model, server_settings, settings, key_is_generated=key_is_generated)
 
 
-def _key(given: str | None, host: str, *, no_auth: bool) -> str | None:
+def _api_key(given: str | None, host: str, *, no_auth: bool) -> str | None:
+    """A server that other machines can reach gets a random key, unless the flags say otherwise."""
     if given and no_auth:
         raise InputError("--api-key and --no-auth contradict each other")
     if given and (given != given.strip() or not given.isascii() or not given.isprintable()):
@@ -224,5 +366,6 @@ def _key(given: str | None, host: str, *, no_auth: bool) -> str | None:
     return given or (None if no_auth or is_loopback(host) else f"sk-{secrets.token_urlsafe(24)}")
 
 
-def _listed(values: list[str] | None) -> list[str]:
+def _split_at_commas(values: list[str] | None) -> list[str]:
+    """The values of a repeatable flag, each of which may be a list such as "a,b"."""
     return [part.strip() for value in values or () for part in value.split(",") if part.strip()]

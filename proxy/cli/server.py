@@ -25,27 +25,27 @@ from proxy.support.files import read_text
 
 _log = logging.getLogger("proxy")
 _GRACE_SECONDS = 20
+"""How long running requests get to finish, once the server is told to stop."""
 
 
 def run_server(
-    model: str | None, server_settings: ServerSettings, settings: ModelSettings, *, made_key: bool
+    model: str | None,
+    server_settings: ServerSettings,
+    settings: ModelSettings,
+    *,
+    key_is_generated: bool,
 ) -> None:
-    if settings.format:
-        load_format(settings.format)
-    if settings.chat_template:
-        Template(read_text(settings.chat_template), origin=str(settings.chat_template))
+    """Serve until a signal stops it. The calling thread becomes the event loop's."""
+    _check_files(settings)
     host, port = server_settings.host, server_settings.port
-    with _bound(host, port) as listener, contextlib.closing(_driver(model, settings)) as driver:
+    # The port is bound before the load, so that a port in use fails at once. Listening begins only
+    # after the load, so that a client is refused until then, and is not left waiting.
+    with _bind(host, port) as listener, contextlib.closing(_driver(model, settings)) as driver:
         loaded = LoadedModel(driver, settings)
-        info, detection = loaded.info, loaded.detection
-        _log.info("model    %s", info.name)
-        _log.info("device   %s", info.device)
-        _log.info("context  %d tokens", info.context_size)
-        _log.info("format   %s (%s)", detection.format.name, detection.reason)
-        if made_key:
-            _log.info(
-                "API key  %s (made now; see --api-key and --no-auth)", server_settings.access.key
-            )
+        _log_model(loaded)
+        if key_is_generated:
+            key = server_settings.access.key
+            _log.info("API key  %s (made now; see --api-key and --no-auth)", key)
         config = uvicorn.Config(
             create_app(loaded, server_settings),
             log_level="warning",
@@ -54,12 +54,29 @@ def run_server(
         )
         hang_up = driver.hang_up if isinstance(driver, Interruptible) else lambda: None
         server = GracefulServer(config, _GRACE_SECONDS, hang_up)
-        # Uvicorn hears signals only while it runs, and the cache is saved after that.
+        # Uvicorn handles signals only while it runs, and the driver saves the cache after that.
+        # With Python's own handlers back in place, a signal would end the process before the save.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
         _listen(listener, host)
-        gc.freeze()
+        gc.freeze()  # all that is loaded by now stays, so the collector need not scan it again
         server.run([listener])
+
+
+def _check_files(settings: ModelSettings) -> None:
+    """Report a faulty grammar file or template now, and not after minutes of loading."""
+    if settings.format:
+        load_format(settings.format)
+    if settings.chat_template:
+        Template(read_text(settings.chat_template), origin=str(settings.chat_template))
+
+
+def _log_model(model: LoadedModel) -> None:
+    info, detection = model.info, model.detection
+    _log.info("model    %s", info.name)
+    _log.info("device   %s", info.device)
+    _log.info("context  %d tokens", info.context_size)
+    _log.info("format   %s (%s)", detection.format.name, detection.reason)
 
 
 def _driver(model: str | None, settings: ModelSettings) -> Driver:
@@ -68,7 +85,8 @@ def _driver(model: str | None, settings: ModelSettings) -> Driver:
 
         _warn_of_engine_flags(settings)
         return connect(settings.upstream, settings, _from_hub)
-    from proxy.drivers.llama.loading import load_engine  # before gigabytes are fetched in vain
+    # This import fails if llama.cpp is unusable, so it comes before the model's download.
+    from proxy.drivers.llama.loading import load_engine
 
     local = resolve(model, settings.cache_dir)
     with ollama_checks(local, settings.chat_template):
@@ -101,7 +119,8 @@ def _warn_of_engine_flags(settings: ModelSettings) -> None:
         _log.warning("no effect with --upstream, which runs the model: %s", ", ".join(flags))
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def _bind(host: str, port: int) -> socket.socket:
+    """Where the host has both kinds of address, as localhost may, the IPv4 one is taken."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         family, kind, protocol, _, address = min(
