@@ -11,18 +11,22 @@ from proxy.formats import Format
 from proxy.runtime.model import LoadedModel
 
 _SPARE_TOKENS = 2000
-"""For what the constraint adds to a script."""
+"""Room in the token limit for what the constraint adds to a script, such as forced keys."""
 
 
 class CaseRunner:
-    """Owns one scripted model, and a service on it for each format."""
+    """Owns one scripted driver, and a `LoadedModel` on it for each format that it has met.
+
+    The driver holds the script of a single case, so cases run one at a time. `run` starts an event
+    loop on the caller's thread, which must not have one running already.
+    """
 
     def __init__(self) -> None:
         self._driver = ScriptedDriver()
         self._models: dict[Format, LoadedModel] = {}
 
     def run(self, case: Case, tool_choice: ToolChoice = "auto") -> Parsed:
-        """What the server would refuse is the result's `error`."""
+        """If the server would refuse the request, the result has the reason as its `error`."""
         try:
             return asyncio.run(self._turn(case, tool_choice))
         except RequestError as error:

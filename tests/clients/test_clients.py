@@ -17,7 +17,8 @@ pytestmark = pytest.mark.clients
 
 INSTALLED = ROOT / ".clients"
 KEY = "client-key"
-QUIET = {
+# These turn off the clients' telemetry, update checks and downloads.
+OFFLINE_VARIABLES = {
     **{
         f"OPENCODE_DISABLE_{name}": "1"
         for name in ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "SHARE")
@@ -31,13 +32,14 @@ QUIET = {
     ),
 }
 CODEX = "codex exec -c analytics.enabled=false -c feedback.enabled=false -c check_for_update_on_startup=false --skip-git-repo-check -s danger-full-access"
-READER = '''
+PYTHON_PRELUDE = '''
 def read_note(path: str) -> str:
     """Return the text of a file."""
     return open(path).read()
 import sys
 task = sys.argv[1]
 '''
+# For each client that is a library: the program that follows the printed configuration.
 PROGRAMS = {
     "ai-sdk": """
 import { streamText, stepCountIs, tool } from "ai"; import { z } from "zod"; import fs from "node:fs";
@@ -99,17 +101,18 @@ CLIENTS = {
 
 
 def run(name, url, home, task, flags=""):
+    """Configure a client in an empty home folder, give it the task, and return what it printed."""
     assert [interface for _, interface in socket.if_nameindex()] == ["lo"], "use make test-clients"
     printed = subprocess.check_output(
         [sys.executable, "-m", "proxy", "connect", name, "--url", url, "--api-key", KEY], text=True
     )
     file, command, _ = CLIENTS[name]
     (home / file).parent.mkdir(parents=True, exist_ok=True)
-    program = READER * file.endswith(".py") + PROGRAMS.get(name, "")
+    program = PYTHON_PRELUDE * file.endswith(".py") + PROGRAMS.get(name, "")
     (home / file).write_text(re.sub(r"\A//.*", "", printed) + program)
     (home / "node_modules").symlink_to(INSTALLED / "node_modules")
     (home / "note.txt").write_text("The password is marmalade.\n")
-    variables = QUIET | {
+    variables = OFFLINE_VARIABLES | {
         "HOME": str(home),
         "PATH": f"{INSTALLED}/node_modules/.bin:{os.environ['PATH']}",
     }
@@ -127,6 +130,11 @@ def run(name, url, home, task, flags=""):
 
 
 def scripted(call, sign="marmalade"):
+    """A server whose model makes `call`, and answers in text once the tool's result is in its prompt.
+
+    `sign` is a text from that result. A request without tools is a client asking for a title.
+    """
+
     def script(prompt):
         if "<tools>" not in prompt:
             return "A title"
