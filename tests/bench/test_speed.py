@@ -1,0 +1,44 @@
+import json
+from pathlib import Path
+
+from proxy.support.child import serving
+from tests.bench.saved import results
+
+
+def test_speed_reports_ratios_against_another_server(command, tiny):
+    with serving(tiny, "--cache-disk", 0, "--threads", 1) as other:
+        status, shown = command(
+            "bench",
+            "speed",
+            tiny,
+            "--against",
+            other.url,
+            "--repeats",
+            1,
+            "--threads",
+            1,
+            "--only",
+            "plain",
+            "--only",
+            "turn",
+        )
+    assert (status, "Hardware" in shown) == (0, True), shown
+    assert {"Decoding, against the other server", "Prompt reading, against a bare loop"} <= {
+        f["name"] for f in results("speed")
+    }
+    # Programs find a figure by its saved name, so only what is shown says "prefill".
+    for text in (shown, Path("bench-speed.html").read_text()):
+        assert ("Prefill, against a bare loop" in text, "Prompt reading" in text) == (True, False)
+
+
+def test_speed_reports_what_sampling_costs(command, tiny):
+    status, shown = command(
+        "bench", "speed", tiny, "--only", "sampling", "--repeats", 1, "--threads", 1
+    )
+    assert status == 0, shown
+    saved = json.loads(Path("bench-speed.json").read_text())
+    assert saved["format_version"] == 1
+    assert {
+        "Sampling with top_k 0, 262,144 tokens",
+        "Resampling under a narrow mask, 262,144 tokens",
+    } <= {figure["name"] for figure in saved["results"] if figure["most"] == 3}
