@@ -3,7 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from proxy.cases.case import Case, read_cases
+from proxy.cases.case import Case
+from proxy.cases.files import read_cases
 from proxy.core.errors import InputError
 from proxy.formats import builtin_formats, load_format
 

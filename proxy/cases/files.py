@@ -1,0 +1,159 @@
+"""Reading case files, which have one JSON object to a line, and files of tools."""
+
+from pathlib import Path
+from typing import Any, get_args
+
+from proxy.cases.case import Case
+from proxy.core.errors import InputError, ProxyError
+from proxy.core.events import FinishReason
+from proxy.core.request import Message, Request
+from proxy.core.tools import Tool, read_tools
+from proxy.formats import Format, load_format
+from proxy.prompt.builder import PromptBuilder
+from proxy.prompt.detection import detect
+from proxy.prompt.template import Template
+from proxy.support.files import read_json_values, read_text
+
+_FIELD_TYPES: dict[str, tuple[type, str]] = {
+    **dict.fromkeys(
+        ("output", "format", "template", "prompt_end", "second_choice"), (str, "a string")
+    ),
+    **dict.fromkeys(("template_kwargs", "expect"), (dict, "an object")),
+    "tools": (list, "a list"),
+}
+"""The type of each field, and how an error describes that type."""
+
+
+def read_tools_file(path: Path) -> tuple[Tool, ...]:
+    """A list of tools, one tool to a line, or a request that has `tools`."""
+    tools: tuple[Tool, ...] = ()
+    values = list(read_json_values(path))
+    if not values:
+        raise InputError(f"{path} is empty; write [] for no tools")
+    for line, value in values:
+        if isinstance(value, dict) and "name" not in value:
+            value = value.get("tools", value.get("functions", value))
+        try:
+            tools = read_tools([*tools, *(value if isinstance(value, list) else [value])])
+        except ProxyError as error:
+            raise InputError(f"{path}:{line}: {error}") from None
+    return tools
+
+
+def read_cases(
+    path: Path, templates: Path | None = None, format: Format | None = None, *, judged: bool = False
+) -> list[Case]:
+    """All of the file's cases. The first faulty one raises an error that names its line.
+
+    `templates` is the folder of the templates that cases name, and `format` replaces the format of
+    every case. Cases that are to be `judged` must say what they expect.
+    """
+    reader, cases = _CaseReader(path, templates, format), []
+    for line, value in read_json_values(path):
+        try:
+            for item in value if isinstance(value, list) else [value]:
+                cases.append(reader.case(item))
+                if judged:
+                    _check_expectation(cases[-1].expect)
+        except ProxyError as error:
+            raise InputError(f"{path}:{line}: {error}") from None
+    if not cases:
+        raise InputError(f"{path} holds no cases")
+    return cases
+
+
+def _check_expectation(expect: dict[str, Any] | None) -> None:
+    calls = (expect or {}).get("tool_calls")
+    if not expect or not isinstance(calls, list):
+        raise InputError("the case needs 'expect', with a list of 'tool_calls'")
+    for call in calls:
+        named = isinstance(call, dict) and isinstance(call.get("name"), str)
+        if not named or not isinstance(call.get("arguments"), dict):
+            raise InputError("each expected call needs a 'name', and 'arguments' as an object")
+    if any(not isinstance(expect.get(key) or "", str) for key in ("content", "reasoning")):
+        raise InputError("the expected 'content' and 'reasoning' must be strings")
+
+
+def _check_fields(data: Any) -> None:
+    if not isinstance(data, dict):
+        raise InputError("a case must be a JSON object")
+    for field in ("id", "tools", "output"):
+        if field not in data or (field == "output" and data[field] is None):
+            raise InputError(f"the case has no {field!r}")
+    for field, (expected, described) in _FIELD_TYPES.items():
+        if data.get(field) is not None and not isinstance(data[field], expected):
+            raise InputError(f"{field!r} must be {described}")
+
+
+def _finish_reason(given: Any) -> FinishReason:
+    """A client sees "tool_calls" where the model stopped after a call, so that counts as "stop"."""
+    finish: FinishReason = "stop" if given in (None, "tool_calls") else given
+    if finish not in get_args(FinishReason):
+        raise InputError(f'\'finish\' must be "stop" or "length", not {finish!r}')
+    return finish
+
+
+class _CaseReader:
+    """Makes cases from the JSON objects of one file, within one call of `read_cases` on its thread.
+
+    Many cases name the same template, and probing a template is slow. So it keeps each template with
+    its detected format, and a prompt builder for each pair of template and format.
+    """
+
+    def __init__(self, path: Path, templates: Path | None, format: Format | None) -> None:
+        self._folder = path.parent
+        self._templates = templates
+        self._format_override = format
+        self._detected: dict[str, tuple[Template, Format]] = {}
+        self._builders: dict[tuple[str, Format], PromptBuilder] = {}
+
+    def case(self, data: Any) -> Case:
+        _check_fields(data)
+        finish = _finish_reason(data.get("finish"))
+        tools = read_tools(data["tools"])
+        format = self._format_override or self._format(data)
+        return Case(
+            id=data["id"],
+            format=format,
+            tools=tools,
+            output=data["output"],
+            prompt_end=self._prompt_end(data, format, tools),
+            finish=finish,
+            kind=str(data.get("kind") or ""),
+            expect=data.get("expect"),
+            template=data.get("template"),
+            template_kwargs=data.get("template_kwargs"),
+            second_choice=data.get("second_choice"),
+        )
+
+    def _format(self, data: dict[str, Any]) -> Format:
+        """The format that the case names, or else the one detected from its template."""
+        if name := data.get("format"):
+            beside = self._folder / name  # a grammar file is looked for beside the case file first
+            return load_format(beside if beside.suffix == ".lark" and beside.is_file() else name)
+        if not data.get("template"):
+            raise InputError("the case has neither 'format' nor 'template'")
+        return self._template(data["template"])[1]
+
+    def _prompt_end(self, data: dict[str, Any], format: Format, tools: tuple[Tool, ...]) -> str:
+        """The case's own `prompt_end`, or else a short prompt rendered from its template."""
+        given, name = data.get("prompt_end"), data.get("template")
+        if given is not None or not name:
+            return given or ""
+        if (name, format) not in self._builders:
+            self._builders[name, format] = PromptBuilder(self._template(name)[0], format)
+        variables = data.get("template_kwargs") or {}
+        request = Request((Message("user", "Hello."),), tools, template_kwargs=variables)
+        return self._builders[name, format].build(request).text
+
+    def _template(self, name: str) -> tuple[Template, Format]:
+        """The template with its detected format. The name may leave out ".jinja"."""
+        if name not in self._detected:
+            path = (self._templates or self._folder) / name
+            if not path.is_file() and path.suffix != ".jinja":
+                path = path.with_name(path.name + ".jinja")
+            if not path.is_file():
+                raise InputError(f"there is no template {path}; name its folder with --templates")
+            template = Template(read_text(path), origin=str(path))
+            self._detected[name] = (template, detect(template).format)
+        return self._detected[name]
