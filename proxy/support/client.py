@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import httpx
+import httpx2
 
 from proxy.core.errors import InputError, ProxyError
 from proxy.support.machine import is_loopback
@@ -70,14 +70,14 @@ class Client:
         url = url or f"http://127.0.0.1:{os.environ.get('TOOLCALL_PROXY_PORT') or 8080}"
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:
-            self._http = httpx.Client(
+            self._http = httpx2.Client(
                 base_url=f"{self.url}/v1",
                 headers={"authorization": f"Bearer {key}"} if key else {},
-                timeout=httpx.Timeout(3600, connect=10),
-                limits=httpx.Limits(keepalive_expiry=2),
-                trust_env=not is_loopback(httpx.URL(self.url).host),  # HTTP_PROXY cannot reach it
+                timeout=httpx2.Timeout(3600, connect=10),
+                limits=httpx2.Limits(keepalive_expiry=2),
+                trust_env=not is_loopback(httpx2.URL(self.url).host),  # HTTP_PROXY cannot reach it
             )
-        except (httpx.InvalidURL, UnicodeError) as error:
+        except (httpx2.InvalidURL, UnicodeError) as error:
             raise InputError(f"the server's URL or key is malformed: {error}") from None
 
     def model(self) -> Json:
@@ -109,7 +109,7 @@ class Client:
     @contextmanager
     def _answering(
         self, method: str, path: str, body: Json | None = None
-    ) -> Iterator[httpx.Response]:
+    ) -> Iterator[httpx2.Response]:
         try:
             with self._http.stream(method, path, json=body) as response:
                 if not response.is_success:
@@ -119,7 +119,7 @@ class Client:
                         json.loads(said) if said.startswith("{") else {"error": said[:200]},
                     )
                 yield response
-        except httpx.HTTPError as error:
+        except httpx2.HTTPError as error:
             message = (
                 f"no answer from {self.url} ({error}); is `toolcall-proxy serve` running there?"
             )

@@ -29,7 +29,7 @@ def connect(
         raise offers.no_such_model(cards)
     card = card or {}
     name = upstream.model or str(card.get("id") or "upstream")
-    config = link.optional("/props" if kind.name == "llama-server" else "/tokenizer_info")
+    config = link.get_optional("/props" if kind.name == "llama-server" else "/tokenizer_info")
     if config.get("role") == "router":
         config = offers.routed_props(link, name, cards)
         card = (
@@ -37,7 +37,7 @@ def connect(
         )  # now with its vocabulary's size
     template = read_text(settings.chat_template) if settings.chat_template else _template(config)
     if not template or ("eos_token" in template and not config.get("eos_token")):
-        path = link.optional("/model_info").get("tokenizer_path") or card.get("root") or name
+        path = link.get_optional("/model_info").get("tokenizer_path") or card.get("root") or name
         config |= from_hub(str(path), "tokenizer")
         template = template or _template(config)
     if not template:
@@ -76,7 +76,7 @@ def connect(
         gives_logprobs=False,
         may_refuse=True,
     )
-    size, device = min(filter(None, sizes)), f"{kind.name} at {link.shown}"
+    size, device = min(filter(None, sizes)), f"{kind.name} at {link.url}"
     info = ModelInfo(name, device, size, vocabulary, template, sampling, capabilities)
     return UpstreamDriver(link, kind, info)
 
@@ -85,14 +85,14 @@ def _recognised(link: Link, cards: list[Json]) -> Kind:
     for kind in KINDS.values():
         if any(card.get("owned_by") == kind.owner for card in cards):
             return kind
-    if link.optional("/api/version").get("version"):
+    if link.get_optional("/api/version").get("version"):
         raise UpstreamError(
             "the upstream is Ollama, whose raw mode drops control tokens; serve its GGUF file "
             "directly (`ollama show --modelfile NAME` gives the path after FROM)"
         )
-    if "default_generation_settings" in link.optional("/props"):
+    if "default_generation_settings" in link.get_optional("/props"):
         return KINDS["llama-server"]
-    raise UpstreamError(f"{link.shown} is not recognised; pass --upstream-kind {'|'.join(KINDS)}")
+    raise UpstreamError(f"{link.url} is not recognised; pass --upstream-kind {'|'.join(KINDS)}")
 
 
 def _template(config: Json) -> str | None:

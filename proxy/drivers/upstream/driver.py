@@ -29,7 +29,7 @@ class UpstreamDriver:
         body |= self._kind.completing(job, markers)
         last, rest = Chunk(), b""
         outputs: list[Output] = [Started(0, 0)]
-        with link.guarded():
+        with link.translating_errors():
             async with aclosing(link.stream(self._kind.path, body)) as stream:
                 async for data in stream:
                     *lines, rest = (rest + data).split(b"\n")
@@ -45,7 +45,7 @@ class UpstreamDriver:
                         yield outputs
                         outputs = []
         if not last.finish:
-            raise UpstreamError(f"the upstream {link.shown} broke off in the middle of an answer")
+            raise UpstreamError(f"the upstream {link.url} broke off in the middle of an answer")
         yield [*outputs, Ended(last.finish, last.counted)]
 
     def _chunk(self, line: bytes, stops: frozenset[int]) -> Chunk | None:
@@ -54,7 +54,7 @@ class UpstreamDriver:
             return None
         data = json.loads(value)
         if field == b"error" or data.get("error") or data.get("object") == "error":
-            raise self._link.failure(500, value.decode(errors="replace"))
+            raise self._link.error_for(500, value.decode(errors="replace"))
         return self._kind.chunk(data, stops)
 
     def hang_up(self) -> None:

@@ -1,60 +1,85 @@
-"""The connection to an upstream. Whatever goes wrong there becomes one of our errors.
+"""The HTTP connection to an upstream. Whatever goes wrong there becomes one of our errors.
 
-It uses urllib3 and aiohttp, since httpx adds milliseconds to each request.
+The project uses httpx2 for HTTP, since huggingface_hub and mcp need it anyway. The one exception
+is the stream of tokens, which uses aiohttp. One event loop relays every token of every request,
+so the CPU time that a token costs limits the throughput, and httpx2's async client takes
+markedly more of it. `python -m tests.bench_relay` measures that throughput.
 """
 
 import asyncio
 import json
 import re
 import socket
+import ssl
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from contextlib import closing, contextmanager, suppress
+from functools import cached_property
 from typing import Any
+from urllib.parse import urlsplit
 from weakref import WeakSet
 
 import aiohttp
-import urllib3
-from urllib3 import exceptions
+import httpx2
 
 from proxy.core.errors import InputError, ProxyError, RequestError, UpstreamError
 from proxy.core.settings import Upstream
 
 _OVERFLOW = re.compile(r"(?i)context (size|length)|exceed_context|maximum (model|allowed) length")
+"""How the servers say that a prompt does not fit their context."""
 _NO_MODEL = re.compile(r"model is not loaded|model '.*' not found")
-"""A router gives these with a 400, although no client is at fault."""
+"""llama-server's router gives these with a 400, although our client is not at fault."""
 _CONNECT_SECONDS = 10
 _IDLE_SECONDS = 2
 """Servers close an idle connection after five seconds, and reusing it just then would fail."""
+_MAX_IDLE_CONNECTIONS = 32
+"""One for each thread that can block here: asyncio starts at most 32 worker threads."""
+_MAX_QUOTED = 400
+"""How many characters of the upstream's own error message we pass on."""
+_CONNECTED = ("connection.connect_tcp.complete", "connection.start_tls.complete")
+"""The events of httpx2's `trace` extension that hand over a new socket."""
 
 
 class Link:
+    """Owns the connections to one upstream, in two pools.
+
+    `stream` runs on the event loop, and uses the aiohttp session. `get`, `get_optional` and `post`
+    block, and use the httpx2 transport. The main thread calls them at start, and after that any
+    number of worker threads do, to tokenize. `_sockets` holds every open socket of that transport,
+    so that `hang_up` can wake those threads from the event loop.
+
+    Neither pool follows a redirect, or takes a proxy from the environment.
+    """
+
     def __init__(self, upstream: Upstream) -> None:
-        self.shown = upstream.url.rstrip("/").removesuffix("/v1")
-        if not re.fullmatch(r"https?://[^/@\s]+(/[^?#\s]*)?", self.shown):
+        self.url = upstream.url.rstrip("/").removesuffix("/v1")
+        """It never holds a key, so messages may show it."""
+        if not re.fullmatch(r"https?://[^/@\s]+(/[^?#\s]*)?", self.url):
             raise InputError(
                 "--upstream must be a URL such as http://localhost:8000, with no key in it"
             )
+        try:
+            _ = urlsplit(self.url).port  # httpx2 itself would accept a port above 65535
+        except ValueError as error:
+            raise self._broke_off(error) from None
         self._upstream = upstream
         self._headers = {"content-type": "application/json"}
-        self._headers |= {"authorization": f"Bearer {upstream.key}"} if upstream.key else {}
-        timeout = urllib3.Timeout(connect=_CONNECT_SECONDS, read=upstream.timeout)
-        self._pool = urllib3.PoolManager(maxsize=32, timeout=timeout, retries=False)
-        self._connections: WeakSet[Any] = WeakSet()
+        if upstream.key:  # httpx2 refuses a header that ends in a space, as a pasted key may
+            self._headers["authorization"] = f"Bearer {upstream.key}".rstrip(" \t")
+        # A bare transport, since `httpx2.Client` would add its handling of cookies, redirects and
+        # proxies to the round trip that comes before every first token.
+        self._transport = httpx2.HTTPTransport(
+            verify=ssl.create_default_context(),  # the same certificates that aiohttp trusts
+            limits=httpx2.Limits(
+                max_keepalive_connections=_MAX_IDLE_CONNECTIONS, keepalive_expiry=None
+            ),
+        )
+        self._timeout = httpx2.Timeout(_CONNECT_SECONDS, read=upstream.timeout)
+        self._sockets: WeakSet[socket.socket] = WeakSet()
         self._hung_up = False
-        with self.guarded():
-            host = self._pool.connection_from_url(self.shown)
-        host.ConnectionCls = partial(self._connection, host.ConnectionCls)  # type: ignore[assignment]
-
-    def _connection(self, kind: type, **options: Any) -> Any:
-        """Each connection of the pool is noted, so that `hang_up` can reach those in use."""
-        connection = kind(**options)
-        self._connections.add(connection)
-        return connection
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
-        """Made on first use, which is on the server's event loop."""
+        """Made on first use, because a session belongs to the event loop that makes it."""
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
             timeout=aiohttp.ClientTimeout(
@@ -64,100 +89,134 @@ class Link:
         )
 
     async def stream(self, path: str, body: dict[str, Any]) -> AsyncGenerator[bytes]:
-        """Use it within `guarded`. Closing it early closes the connection."""
-        posted = self._session.post(self.shown + path, data=json.dumps(body), allow_redirects=False)
+        """Use it within `translating_errors`. Closing it early closes the connection."""
+        posted = self._session.post(self.url + path, data=json.dumps(body), allow_redirects=False)
         async with posted as response:
             if response.status != 200:
-                raise self.failure(response.status, await response.text(errors="replace"))
+                raise self.error_for(response.status, await response.text(errors="replace"))
             async for data in response.content.iter_any():
                 yield data
 
-    def optional(self, path: str) -> dict[str, Any]:
-        """What a route gives, or nothing if this server lacks it."""
+    def get(self, path: str) -> dict[str, Any]:
+        status, text = self._request("GET", path, None)
+        if status != 200:
+            raise self.error_for(status, text, path)
+        with self.translating_errors():
+            return dict(json.loads(text))
+
+    def get_optional(self, path: str) -> dict[str, Any]:
+        """The JSON object at `path`, or an empty one if this server lacks the route.
+
+        A refused key (401) and a server that is still loading (503) are errors all the same.
+        """
         status, text = self._request("GET", path, None)
         if status in (401, 503):
-            raise self.failure(status, text)
+            raise self.error_for(status, text)
         try:
             data = json.loads(text) if status == 200 else {}
         except ValueError:
             data = {}
         return data if isinstance(data, dict) else {}
 
-    def required(self, path: str) -> dict[str, Any]:
-        status, text = self._request("GET", path, None)
-        if status != 200:
-            raise self.failure(status, text, path)
-        with self.guarded():
-            return dict(json.loads(text))
-
     def post(self, path: str, body: dict[str, Any], *keys: str) -> Any:
-        """The first of `keys` that the answer has."""
+        """One field of the answer: the first of `keys` that it has, since servers differ."""
         status, text = self._request("POST", path, json.dumps(body))
         if status != 200:
-            raise self.failure(status, text, path)
-        with self.guarded():
+            raise self.error_for(status, text, path)
+        with self.translating_errors():
             data = json.loads(text)
             return data[next((key for key in keys if key in data), keys[0])]
 
     def _request(self, method: str, path: str, body: str | None) -> tuple[int, str]:
-        def send() -> urllib3.BaseHTTPResponse:
-            if self._hung_up:
-                raise UpstreamError("the server is shutting down")
-            return self._pool.urlopen(method, self.shown + path, body=body, headers=self._headers)
-
-        with self.guarded():
+        """Retries once, because the upstream may close an idle connection just as we reuse it."""
+        with self.translating_errors():
             try:
-                response = send()
-            except exceptions.ProtocolError:  # it closed an idle connection as we reused it
-                response = send()
-        return response.status, response.data.decode(errors="replace")
+                return self._send(method, path, body)
+            except (httpx2.RemoteProtocolError, httpx2.ReadError):
+                return self._send(method, path, body)
+
+    def _send(self, method: str, path: str, body: str | None) -> tuple[int, str]:
+        if self._hung_up:
+            raise UpstreamError("the server is shutting down")
+        request = httpx2.Request(
+            method,
+            self.url + path,
+            headers=self._headers | {"user-agent": "toolcall-proxy"},
+            content=body,
+            extensions={"timeout": self._timeout.as_dict(), "trace": self._note_socket},
+        )
+        with closing(self._transport.handle_request(request)) as response:
+            return response.status_code, response.read().decode(errors="replace")
+
+    def _note_socket(self, event: str, details: dict[str, Any]) -> None:
+        if event in _CONNECTED:
+            self._sockets.add(details["return_value"].get_extra_info("socket"))
 
     @contextmanager
-    def guarded(self) -> Iterator[None]:
+    def translating_errors(self) -> Iterator[None]:
+        """Makes an `UpstreamError` of a network error, or of an answer with the wrong shape.
+
+        Code inside it can index into the upstream's JSON without checking each step.
+        """
         try:
             yield
-        except (exceptions.NewConnectionError, aiohttp.ClientConnectorError) as error:
+        except (httpx2.ConnectError, aiohttp.ClientConnectorError) as error:
             cause = error.__cause__ or error
-            raise UpstreamError(f"the upstream {self.shown} cannot be reached: {cause}") from None
-        except (exceptions.TimeoutError, TimeoutError):
-            message = f"the upstream {self.shown} did not answer in time; see --upstream-timeout"
+            raise UpstreamError(f"the upstream {self.url} cannot be reached: {cause}") from None
+        except (httpx2.TimeoutException, TimeoutError):
+            message = f"the upstream {self.url} did not answer in time; see --upstream-timeout"
             raise UpstreamError(message, 504) from None
-        except (exceptions.HTTPError, aiohttp.ClientError) as error:
-            raise UpstreamError(f"the upstream {self.shown} broke off: {error}") from None
+        except (httpx2.HTTPError, httpx2.InvalidURL, aiohttp.ClientError) as error:
+            raise self._broke_off(error) from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise UpstreamError(f"the upstream {self.shown} sent a bad answer: {error}") from None
+            raise UpstreamError(f"the upstream {self.url} sent a bad answer: {error}") from None
 
-    def failure(self, status: int, text: str, path: str = "") -> ProxyError:
+    def _broke_off(self, cause: Exception) -> UpstreamError:
+        return UpstreamError(f"the upstream {self.url} broke off: {cause}")
+
+    def error_for(self, status: int, text: str, path: str = "") -> ProxyError:
+        """Our error for an error response of the upstream.
+
+        `path` is given for a request of our own making, such as `/tokenize`. A 400 there is not
+        our client's fault, whereas a 400 for the completion is passed on as one.
+        """
+        reason = self._reason_in(text)
+        if _OVERFLOW.search(text):
+            return RequestError(
+                f"prompt is too long: {reason}", "messages", "context_length_exceeded"
+            )
+        if status in (401, 403):
+            return UpstreamError(f"the upstream {self.url} refused our key; see --upstream-key")
+        if status in (400, 422) and not path and not _NO_MODEL.fullmatch(reason):
+            return RequestError(f"the upstream refused the request: {reason}")
+        message = f"the upstream {self.url}{path} failed (HTTP {status}): {reason}"
+        return UpstreamError(message, 504 if status == 504 else 502)
+
+    def _reason_in(self, text: str) -> str:
+        """The message in an error response, as one short line that does not show our key."""
         try:
             error = json.loads(text)
             error = error.get("error") or error
-            said = str(error.get("message", error) if isinstance(error, dict) else error)
+            reason = str(error.get("message", error) if isinstance(error, dict) else error)
         except (ValueError, AttributeError):
-            said = text
+            reason = text
         if self._upstream.key:
-            said = said.replace(self._upstream.key, "[key]")
-        said = " ".join(said.split())[:400]
-        if _OVERFLOW.search(text):
-            return RequestError(
-                f"prompt is too long: {said}", "messages", "context_length_exceeded"
-            )
-        if status in (401, 403):
-            return UpstreamError(f"the upstream {self.shown} refused our key; see --upstream-key")
-        if status in (400, 422) and not path and not _NO_MODEL.fullmatch(said):
-            return RequestError(f"the upstream refused the request: {said}")
-        message = f"the upstream {self.shown}{path} failed (HTTP {status}): {said}"
-        return UpstreamError(message, 504 if status == 504 else 502)
+            reason = reason.replace(self._upstream.key, "[key]")
+        return " ".join(reason.split())[:_MAX_QUOTED]
 
     def hang_up(self) -> None:
-        """A thread that waits for a silent upstream would keep the process from ending."""
+        """Makes every blocking request fail, now and from now on.
+
+        A thread that waits for a silent upstream would keep the process from ending. Closing its
+        socket would not wake it, but shutting the socket down does.
+        """
         self._hung_up = True
-        for connection in self._connections.copy():
-            if opened := connection.sock:
-                with suppress(OSError):
-                    opened.shutdown(socket.SHUT_RDWR)
+        for opened in self._sockets.copy():
+            with suppress(OSError):
+                opened.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self._pool.clear()
+        self._transport.close()
         if session := vars(self).pop("_session", None):
             # The event loop has ended by now, and the connections with it.
             asyncio.run(session.close())

@@ -26,8 +26,8 @@ _UNLIKELY = "7319"
 
 def model_cards(link: Link) -> list[Json]:
     """A router also lists downloads that have not finished, which are left out."""
-    cards = link.optional("/v1/models").get("data") or []
-    with link.guarded():
+    cards = link.get_optional("/v1/models").get("data") or []
+    with link.translating_errors():
         return [card for card in cards if _status(card) not in ("downloading", "incomplete")]
 
 
@@ -50,7 +50,7 @@ def routed_props(link: Link, name: str, cards: list[Json]) -> Json:
     """llama-server's router passes this on to the named model, which it first loads."""
     _log.info("the upstream is a router, and may first have to load %s", name)
     try:
-        return link.required(f"/props?{urlencode({'model': name})}")
+        return link.get(f"/props?{urlencode({'model': name})}")
     except UpstreamError:
         if card_of(cards, name):
             raise
@@ -59,7 +59,7 @@ def routed_props(link: Link, name: str, cards: list[Json]) -> Json:
 
 def sglang_settings(link: Link) -> Json:
     """Its flags and limits. Earlier releases have only the second route."""
-    return link.optional("/server_info") or link.optional("/get_server_info")
+    return link.get_optional("/server_info") or link.get_optional("/get_server_info")
 
 
 def sglang_sampling(settings: Json, from_hub: Callable[[str], Json]) -> Sampling:
@@ -99,7 +99,10 @@ def defers_grammar(
     )
     body = {"model": name, "prompt": tokens} | kind.completing(job, [])
     del body["stream_options"]
-    with suppress(ProxyError), link.guarded():  # one that refuses grammars still serves the rest
+    with (
+        suppress(ProxyError),
+        link.translating_errors(),
+    ):  # one that refuses grammars still serves the rest
         if link.post(kind.path, body, "choices")[0]["text"] != _UNLIKELY:
             _log.info(
                 "the upstream applies a grammar only after reasoning, and turns adapt to that"

@@ -79,7 +79,7 @@ class RemoteTokenizer:
             groups: list[list[int]] = [[]]
             for token in self._raw_tokens(separator.join(new)):
                 groups.append([]) if token == eos else groups[-1].append(token)
-            with self._link.guarded():
+            with self._link.translating_errors():
                 for found, group in zip(new, groups, strict=True):
                     asked[found] = group[0] if len(group) == 1 else None
         return {found: id for found in shaped if (id := asked.get(found)) is not None}

@@ -9,7 +9,7 @@ import socket
 import subprocess
 from contextlib import contextmanager, suppress
 
-import httpx
+import httpx2
 import pytest
 
 from proxy.bench.speed.workloads import short_calls
@@ -119,7 +119,7 @@ def test_a_router_serves_the_named_model_on_every_route(tmp_path):
         write_model(models / f"{name}.gguf")
 
     def states():
-        return [card["status"]["value"] for card in httpx.get(f"{url}/v1/models").json()["data"]]
+        return [card["status"]["value"] for card in httpx2.get(f"{url}/v1/models").json()["data"]]
 
     with_bos = "tokenizer.ggml.add_bos_token=bool:true"  # its text is asked of /detokenize
     with llama_server(tmp_path, "--models-dir", models, "--override-kv", with_bos) as (url, _):
@@ -129,7 +129,7 @@ def test_a_router_serves_the_named_model_on_every_route(tmp_path):
             assert client.model()["context_length"] == 1024
             with pytest.raises(ServerError, match="not among this model's tokens"):
                 client.ask(asking("Hello", logit_bias={"259": 1}))
-            httpx.post(f"{url}/models/unload", json={"model": "b one+two"})
+            httpx2.post(f"{url}/models/unload", json={"model": "b one+two"})
             eventually(lambda: states() == ["unloaded"] * 2)
             assert client.ask(body).text == "a" * 10
         refused = pytest.raises(ModelError, match=r"--upstream-model .*: a, b one\+two")

@@ -1,6 +1,6 @@
 from contextlib import closing, contextmanager
 
-import httpx
+import httpx2
 import pytest
 
 from proxy.api.http.app import create_app
@@ -166,8 +166,8 @@ def test_none_and_the_reasoning_budget_are_enforced():
 def test_a_dying_or_slow_upstream_never_gives_half_a_call(kind, ending, status):
     with in_front_of(MockUpstream(kind, [CALL[:-13], ending]), timeout=1.5) as client:
         url = f"{client.url}/v1/chat/completions"
-        assert httpx.post(url, json=ASK).status_code == status
-        events = frames(httpx.post(url, json=ASK | {"stream": True}))
+        assert httpx2.post(url, json=ASK).status_code == status
+        events = frames(httpx2.post(url, json=ASK | {"stream": True}))
     assert "upstream" in events[-1]["error"]["message"]
     assert "tool_calls" not in str(events)
 
@@ -188,7 +188,9 @@ def test_its_refusal_is_our_status_even_for_a_stream(error, status, code):
 def test_a_hang_up_cancels_the_upstream_request():
     mock = MockUpstream("vllm", ["a", STALL])
     with in_front_of(mock) as client:
-        with httpx.stream("POST", f"{client.url}/v1/chat/completions", json=ASK | {"stream": True}):
+        with httpx2.stream(
+            "POST", f"{client.url}/v1/chat/completions", json=ASK | {"stream": True}
+        ):
             assert mock.running == 1
         eventually(lambda: not mock.running)
 
@@ -219,7 +221,7 @@ def test_sglang_is_asked_for_no_more_room_than_it_has(flags, size):
     with in_front_of(mock) as client:
         assert (client.ask(ASK).text, client.model()["context_length"]) == ("Hi.", size)
         longest, too_long = (
-            httpx.post(f"{client.url}/v1/completions", json={"prompt": [97] * length})
+            httpx2.post(f"{client.url}/v1/completions", json={"prompt": [97] * length})
             for length in (size - 1, size + 1)
         )
     assert longest.json()["choices"][0]["text"] == "Hi."
