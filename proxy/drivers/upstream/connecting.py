@@ -8,7 +8,7 @@ from proxy.core.errors import UpstreamError
 from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings, Upstream
 from proxy.drivers import Capabilities, ModelInfo
-from proxy.drivers.upstream import offers
+from proxy.drivers.upstream import server_info
 from proxy.drivers.upstream.driver import UpstreamDriver
 from proxy.drivers.upstream.kinds import KINDS, Json, Kind
 from proxy.drivers.upstream.link import Link
@@ -22,18 +22,18 @@ def connect(
 ) -> UpstreamDriver:
     """`from_hub` gives a repository's "tokenizer" or "generation" configuration, or nothing."""
     link = Link(upstream)
-    cards = offers.model_cards(link)
+    cards = server_info.model_cards(link)
     kind = KINDS[upstream.kind] if upstream.kind else _recognised(link, cards)
-    card = offers.card_of(cards, upstream.model)
+    card = server_info.card_of(cards, upstream.model)
     if card is None and (cards or not upstream.model) and kind.name != "llama-server":
-        raise offers.no_such_model(cards)
+        raise server_info.no_such_model(cards)
     card = card or {}
     name = upstream.model or str(card.get("id") or "upstream")
     config = link.get_optional("/props" if kind.name == "llama-server" else "/tokenizer_info")
     if config.get("role") == "router":
-        config = offers.routed_props(link, name, cards)
+        config = server_info.routed_props(link, name, cards)
         card = (
-            offers.card_of(offers.model_cards(link), name) or {}
+            server_info.card_of(server_info.model_cards(link), name) or {}
         )  # now with its vocabulary's size
     template = read_text(settings.chat_template) if settings.chat_template else _template(config)
     if not template or ("eos_token" in template and not config.get("eos_token")):
@@ -44,7 +44,7 @@ def connect(
         raise UpstreamError(
             f"neither the upstream nor the hub has a chat template for {name}; pass --chat-template"
         )
-    flags = offers.sglang_settings(link) if kind.name == "sglang" else {}
+    flags = server_info.sglang_settings(link) if kind.name == "sglang" else {}
     sizes = (
         (config.get("default_generation_settings") or {}).get("n_ctx") or card.get("max_model_len"),
         # SGLang's longest prompt allows for its KV pool and for drafts, as its model list does not.
@@ -66,8 +66,8 @@ def connect(
     )
     sampling = Sampling()
     if kind.name == "sglang":
-        sampling = offers.sglang_sampling(flags, lambda path: from_hub(path, "generation"))
-    defers = kind.name == "vllm" and offers.defers_grammar(link, kind, name, vocabulary, template)
+        sampling = server_info.sglang_sampling(flags, lambda path: from_hub(path, "generation"))
+    defers = kind.name == "vllm" and server_info.defers_grammar(link, kind, name, vocabulary, template)
     capabilities = Capabilities(
         guides_tokens=False,
         takes_grammar=True,
