@@ -1,6 +1,5 @@
-"""Reading the files that people save: any BOM, any line ending, and errors that name the line."""
+"""Reading text files as editors save them, with errors that name the line."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -10,25 +9,23 @@ from typing import Any
 from proxy.core.errors import InputError
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+"""Control characters but tab and newline, the marks that reorder text, and lone surrogates."""
 
 
 def decode(data: bytes, origin: str) -> str:
-    """Decode by the BOM, else as UTF-8. Line endings stay as they are."""
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
+    """UTF-8, UTF-16 or UTF-32 as text, without its byte order mark. Line endings stay as they are.
+
+    `origin` names the source in an error message.
+    """
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{origin}:{line}: not valid UTF-8; save the file as UTF-8") from None
 
 
 def read_text(path: Path) -> str:
+    """The file's text, with every line ending as LF."""
     try:
         data = path.expanduser().read_bytes()
     except OSError as error:
@@ -43,6 +40,7 @@ def read_json_values(path: Path) -> Iterator[tuple[int, Any]]:
     at, line = 0, 1
     while True:
         start = at
+        # Files that were joined together may each have brought a byte order mark.
         while at < len(text) and (text[at].isspace() or text[at] == "\ufeff"):
             at += 1
         if at == len(text):
@@ -63,5 +61,5 @@ def read_json_values(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer a terminal."""
+    """`text` with its control characters escaped, so that printing it cannot affect a terminal."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
