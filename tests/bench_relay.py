@@ -13,12 +13,15 @@ from tests.common import FIND
 from tests.drivers.upstream.mock_upstream import MockUpstream
 from tests.serving import HELLO, listening
 
-# Each token ends in a comma: the parser holds back a first word, which may be the name of a tool.
-STREAMS, TOKENS, RATE = 64, 500, 6400
+STREAMS, TOKENS = 64, 500
+RATE = 6400
+"""The tokens a second that the upstream offers, over all streams."""
+TOKEN = " xyz,"
+"""It ends in a comma, since the parser holds back a first word that may be the name of a tool."""
 
 
 async def ask(url, path, body):
-    """The seconds until the first token, and how many came."""
+    """The seconds until the first token, and how many came. A bare socket adds the least time."""
     reader, writer = await asyncio.open_connection("127.0.0.1", url.rpartition(":")[2])
     text, began = json.dumps(body | {"stream": True}), time.perf_counter()
     head = f"host: localhost\r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: {len(text)}"
@@ -30,11 +33,14 @@ async def ask(url, path, body):
     return first, count
 
 
-async def measure(mock, far, server):
+async def measure(mock, upstream_url, server):
     chat = (server.url, "/v1/chat/completions", {"messages": HELLO, "tools": [FIND]})
-    added = [(await ask(*chat))[0] - (await ask(far, "/v1/completions", {}))[0] for _ in range(200)]
+    added = [
+        (await ask(*chat))[0] - (await ask(upstream_url, "/v1/completions", {}))[0]
+        for _ in range(200)
+    ]
     print(f"Added to the first token: {1000 * statistics.median(added):.2f} ms (median of 200)")
-    mock.scripts = [[" xyz,"] * TOKENS]
+    mock.scripts = [[TOKEN] * TOKENS]
     process = psutil.Process(server.process.pid)
     began, used = time.perf_counter(), sum(process.cpu_times()[:2])
     counts = [count for _, count in await asyncio.gather(*(ask(*chat) for _ in range(STREAMS)))]
@@ -46,12 +52,13 @@ async def measure(mock, far, server):
 
 
 if __name__ == "__main__":
-    mock = MockUpstream("vllm", [" xyz,"] * 2)
+    mock = MockUpstream("vllm", [TOKEN] * 2)
     mock.pause = STREAMS / RATE
-    with listening(mock.app) as far, serving("--upstream", far) as server:
+    with listening(mock.app) as upstream_url, serving("--upstream", upstream_url) as server:
+        # The proxy gets one core to itself. The upstream and the clients share the others.
         first, *others = sorted(os.sched_getaffinity(0))
         for thread in psutil.Process(server.process.pid).threads():
             os.sched_setaffinity(thread.id, {first})
         for thread in psutil.Process().threads():
             os.sched_setaffinity(thread.id, others)
-        asyncio.run(measure(mock, far, server))
+        asyncio.run(measure(mock, upstream_url, server))

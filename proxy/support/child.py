@@ -16,6 +16,8 @@ from proxy.core.errors import ModelError
 
 @dataclass(frozen=True)
 class Child:
+    """A running server. The file `log` holds its output, and is deleted when it has stopped."""
+
     url: str
     process: "subprocess.Popen[bytes]"
     log: Path
@@ -23,7 +25,10 @@ class Child:
 
 @contextmanager
 def serving(*arguments: object) -> Iterator[Child]:
-    """`serve` with these arguments and no others, on a free port."""
+    """Runs `serve` on a free port while the block lasts. The block begins once it is ready.
+
+    Only these arguments count: the variables that stand for flags are not passed on.
+    """
     command = [sys.executable, "-m", "proxy", "serve", "--port", "0", *map(str, arguments)]
     variables = {k: v for k, v in environ.items() if not k.startswith("TOOLCALL_PROXY_")}
     with tempfile.NamedTemporaryFile() as output:
@@ -32,8 +37,9 @@ def serving(*arguments: object) -> Iterator[Child]:
         try:
             while not (ready := re.search(r"ready +(\S+)/v1", log.read_text(errors="replace"))):
                 if process.poll() is not None:
-                    said = log.read_text(errors="replace").strip().rpartition("\n")[2]
-                    raise ModelError(f"the server did not start: {said.removeprefix('error: ')}")
+                    last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+                    cause = last_line.removeprefix("error: ")
+                    raise ModelError(f"the server did not start: {cause}")
                 time.sleep(0.05)
             yield Child(ready[1], process, log)
         finally:

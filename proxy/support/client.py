@@ -16,6 +16,11 @@ from proxy.support.machine import is_loopback
 
 Json = dict[str, Any]
 
+_TIMEOUT = httpx2.Timeout(3600, connect=10)
+"""On a CPU, the prefill of a long prompt can keep a server silent for many minutes."""
+_IDLE_SECONDS = 2
+"""Servers close an idle connection after five seconds, and reusing it just then would fail."""
+
 
 class ServerError(ProxyError):
     """The server cannot be reached, or refused. `status` is 0 if it never answered."""
@@ -28,23 +33,29 @@ class ServerError(ProxyError):
 
 @dataclass
 class Answer:
+    """A streamed answer, collected. The thread that called `Client.ask` adds each chunk to it."""
+
     text: str = ""
     reasoning: str = ""
     calls: list[Json] = field(default_factory=list)
     finish: str | None = None
     usage: Json = field(default_factory=dict)
     extension: Json = field(default_factory=dict)
+    """The `toolcall_proxy` field, which only our own server sends."""
     first_seconds: float = 0.0
+    """The time to the first token. `seconds` is the time to the end of the stream."""
     seconds: float = 0.0
 
     @property
     def message(self) -> Json:
-        """The turn as it is sent back."""
-        more = {"reasoning_content": self.reasoning, "tool_calls": self.calls}
-        return {"role": "assistant", "content": self.text} | {k: v for k, v in more.items() if v}
+        """The answer as an assistant message, for the next request's history."""
+        optional = {"reasoning_content": self.reasoning, "tool_calls": self.calls}
+        present = {key: value for key, value in optional.items() if value}
+        return {"role": "assistant", "content": self.text} | present
 
     @property
     def cached(self) -> int:
+        """How many tokens of the prompt the server had cached."""
         return int((self.usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
 
     def add(self, chunk: Json) -> None:
@@ -56,15 +67,21 @@ class Answer:
             self.text += delta.get("content") or choice.get("text") or ""
             self.reasoning += delta.get("reasoning_content") or delta.get("reasoning") or ""
             for part in delta.get("tool_calls") or ():
-                index = part.get("index", len(self.calls))
-                while index >= len(self.calls):
-                    blank = {"name": "", "arguments": ""}
-                    self.calls.append({"id": part.get("id"), "type": "function", "function": blank})
-                for key in ("name", "arguments"):
-                    self.calls[index]["function"][key] += part.get("function", {}).get(key) or ""
+                self._add_to_call(part)
+
+    def _add_to_call(self, part: Json) -> None:
+        """A part without an `index` begins a new call."""
+        index = part.get("index", len(self.calls))
+        while index >= len(self.calls):
+            blank = {"name": "", "arguments": ""}
+            self.calls.append({"id": part.get("id"), "type": "function", "function": blank})
+        for key in ("name", "arguments"):
+            self.calls[index]["function"][key] += part.get("function", {}).get(key) or ""
 
 
 class Client:
+    """Owns a pool of connections to one server. Its methods block, and threads may share it."""
+
     def __init__(self, url: str | None, key: str | None = None) -> None:
         """With no `url`, the server on this machine."""
         url = url or f"http://127.0.0.1:{os.environ.get('TOOLCALL_PROXY_PORT') or 8080}"
@@ -73,16 +90,17 @@ class Client:
             self._http = httpx2.Client(
                 base_url=f"{self.url}/v1",
                 headers={"authorization": f"Bearer {key}"} if key else {},
-                timeout=httpx2.Timeout(3600, connect=10),
-                limits=httpx2.Limits(keepalive_expiry=2),
-                trust_env=not is_loopback(httpx2.URL(self.url).host),  # HTTP_PROXY cannot reach it
+                timeout=_TIMEOUT,
+                limits=httpx2.Limits(keepalive_expiry=_IDLE_SECONDS),
+                # A proxy that HTTP_PROXY names could not reach this machine's loopback address.
+                trust_env=not is_loopback(httpx2.URL(self.url).host),
             )
         except (httpx2.InvalidURL, UnicodeError) as error:
             raise InputError(f"the server's URL or key is malformed: {error}") from None
 
     def model(self) -> Json:
-        """The first model's card. Its `context_length` is None if the server does not say."""
-        with self._answering("GET", "/models") as response:
+        """The first listed model. Its `context_length` is None if the server does not say."""
+        with self._request("GET", "/models") as response:
             card: Json = json.loads(response.read())["data"][0]
             return {"context_length": card.get("max_model_len")} | card
 
@@ -91,14 +109,15 @@ class Client:
         return str(self.model()["id"])
 
     def ask(self, body: Json, path: str = "/chat/completions") -> Answer:
+        """The answer is always streamed, so that the time to its first token is known."""
         answer, began = Answer(), time.perf_counter()
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
-        with self._answering("POST", path, body) as response:
+        with self._request("POST", path, body) as response:
             for line in response.iter_lines():
                 if line.startswith("data:") and line[5:].strip() != "[DONE]":
                     chunk = json.loads(line[5:])
                     if chunk.get("error"):
-                        raise self._refusal(500, chunk)
+                        raise self._error_for(500, chunk)
                     answer.add(chunk)
                     begun = answer.text or answer.reasoning or answer.calls or answer.finish
                     if begun and not answer.first_seconds:
@@ -107,16 +126,17 @@ class Client:
         return answer
 
     @contextmanager
-    def _answering(
+    def _request(
         self, method: str, path: str, body: Json | None = None
     ) -> Iterator[httpx2.Response]:
+        """A failure becomes a `ServerError`, even one while the block reads the response."""
         try:
             with self._http.stream(method, path, json=body) as response:
                 if not response.is_success:
-                    said = response.read().decode(errors="replace")
-                    raise self._refusal(
+                    text = response.read().decode(errors="replace")
+                    raise self._error_for(
                         response.status_code,
-                        json.loads(said) if said.startswith("{") else {"error": said[:200]},
+                        json.loads(text) if text.startswith("{") else {"error": text[:200]},
                     )
                 yield response
         except httpx2.HTTPError as error:
@@ -129,7 +149,7 @@ class Client:
                 f"{self.url} does not answer as an OpenAI server does: {error}"
             ) from None
 
-    def _refusal(self, status: int, body: Json) -> ServerError:
+    def _error_for(self, status: int, body: Json) -> ServerError:
         error = body.get("error") or body
         error = error if isinstance(error, dict) else {"message": error}
         advice = "; pass --api-key" * (status == 401)
