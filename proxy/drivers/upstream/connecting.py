@@ -7,6 +7,7 @@ from typing import Any
 from proxy.core.errors import UpstreamError
 from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings, Upstream
+from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Capabilities, ModelInfo
 from proxy.drivers.upstream import server_info
 from proxy.drivers.upstream.driver import UpstreamDriver
@@ -16,25 +17,16 @@ from proxy.drivers.upstream.tokenizer import RemoteTokenizer
 from proxy.formats import builtin_formats
 from proxy.support.files import read_text
 
+FromHub = Callable[[str, str], Json]
+"""Gives a repository's "tokenizer" or "generation" configuration, or an empty one."""
 
-def connect(
-    upstream: Upstream, settings: ModelSettings, from_hub: Callable[[str, str], Json]
-) -> UpstreamDriver:
-    """`from_hub` gives a repository's "tokenizer" or "generation" configuration, or nothing."""
+
+def connect(upstream: Upstream, settings: ModelSettings, from_hub: FromHub) -> UpstreamDriver:
+    """Asks the upstream all that a driver must know. This blocks, and runs once at start."""
     link = Link(upstream)
     cards = server_info.model_cards(link)
-    kind = KINDS[upstream.kind] if upstream.kind else _recognised(link, cards)
-    card = server_info.card_of(cards, upstream.model)
-    if card is None and (cards or not upstream.model) and kind.name != "llama-server":
-        raise server_info.no_such_model(cards)
-    card = card or {}
-    name = upstream.model or str(card.get("id") or "upstream")
-    config = link.get_optional("/props" if kind.name == "llama-server" else "/tokenizer_info")
-    if config.get("role") == "router":
-        config = server_info.routed_props(link, name, cards)
-        card = (
-            server_info.card_of(server_info.model_cards(link), name) or {}
-        )  # now with its vocabulary's size
+    kind = KINDS[upstream.kind] if upstream.kind else _detect_kind(link, cards)
+    name, card, config = _choose_model(link, kind, cards, upstream.model)
     template = read_text(settings.chat_template) if settings.chat_template else _template(config)
     if not template or ("eos_token" in template and not config.get("eos_token")):
         path = link.get_optional("/model_info").get("tokenizer_path") or card.get("root") or name
@@ -45,43 +37,68 @@ def connect(
             f"neither the upstream nor the hub has a chat template for {name}; pass --chat-template"
         )
     flags = server_info.sglang_settings(link) if kind.name == "sglang" else {}
-    sizes = (
-        (config.get("default_generation_settings") or {}).get("n_ctx") or card.get("max_model_len"),
-        # SGLang's longest prompt allows for its KV pool and for drafts, as its model list does not.
-        flags.get("max_req_input_len"),
-        settings.ctx_size,
-    )
-    if not any(sizes):
-        raise UpstreamError("the upstream does not say its context size; pass --ctx-size")
-    eos = config.get("eos_token") or ""
-    tags = (tag for format in builtin_formats().values() for tag in format.tags)
-    vocabulary = (
-        RemoteTokenizer(link, kind, name)
-        .vocabulary(
-            eos.get("content", "") if isinstance(eos, dict) else eos,
-            (card.get("meta") or {}).get("n_vocab"),
-            template,
-        )
-        .knowing(json.dumps(sorted(tags), ensure_ascii=False))
-    )
+    context_size = _context_size(card, config, flags, settings.ctx_size)
+    vocabulary = _vocabulary(RemoteTokenizer(link, kind, name), card, config, template)
     sampling = Sampling()
     if kind.name == "sglang":
         sampling = server_info.sglang_sampling(flags, lambda path: from_hub(path, "generation"))
-    defers = kind.name == "vllm" and server_info.defers_grammar(link, kind, name, vocabulary, template)
+    defers_grammar = kind.name == "vllm" and server_info.defers_grammar(
+        link, kind, name, vocabulary, template
+    )
     capabilities = Capabilities(
         guides_tokens=False,
         takes_grammar=True,
-        defers_grammar=defers,
+        defers_grammar=defers_grammar,
         returns_tokens=False,
         gives_logprobs=False,
         may_refuse=True,
     )
-    size, device = min(filter(None, sizes)), f"{kind.name} at {link.url}"
-    info = ModelInfo(name, device, size, vocabulary, template, sampling, capabilities)
+    device = f"{kind.name} at {link.url}"
+    info = ModelInfo(name, device, context_size, vocabulary, template, sampling, capabilities)
     return UpstreamDriver(link, kind, info)
 
 
-def _recognised(link: Link, cards: list[Json]) -> Kind:
+def _choose_model(
+    link: Link, kind: Kind, cards: list[Json], wanted: str | None
+) -> tuple[str, Json, Json]:
+    """The model's name, its entry in the model list, and the configuration with its template."""
+    card = server_info.card_of(cards, wanted)
+    # A llama-server with one model answers to any name, and a router is checked when it is asked.
+    if card is None and (cards or not wanted) and kind.name != "llama-server":
+        raise server_info.no_such_model(cards)
+    card = card or {}
+    name = wanted or str(card.get("id") or "upstream")
+    config = link.get_optional("/props" if kind.name == "llama-server" else "/tokenizer_info")
+    if config.get("role") == "router":
+        config = server_info.routed_props(link, name, cards)
+        # That loaded the model, and only a loaded model's entry has the size of its vocabulary.
+        card = server_info.card_of(server_info.model_cards(link), name) or {}
+    return name, card, config
+
+
+def _context_size(card: Json, config: Json, sglang_flags: Json, given: int | None) -> int:
+    """The lowest of the limits that the upstream and `--ctx-size` set."""
+    sizes = (
+        (config.get("default_generation_settings") or {}).get("n_ctx") or card.get("max_model_len"),
+        # Unlike SGLang's model list, this allows for the size of its KV cache and for draft tokens.
+        sglang_flags.get("max_req_input_len"),
+        given,
+    )
+    if not any(sizes):
+        raise UpstreamError("the upstream does not say its context size; pass --ctx-size")
+    return min(filter(None, sizes))
+
+
+def _vocabulary(tokenizer: RemoteTokenizer, card: Json, config: Json, template: str) -> Vocabulary:
+    """It knows the control tokens of the template, and those of every built-in format."""
+    eos = config.get("eos_token") or ""
+    eos_text = eos.get("content", "") if isinstance(eos, dict) else eos
+    vocabulary = tokenizer.vocabulary(eos_text, (card.get("meta") or {}).get("n_vocab"), template)
+    tags = sorted(tag for format in builtin_formats().values() for tag in format.tags)
+    return vocabulary.knowing(json.dumps(tags, ensure_ascii=False))
+
+
+def _detect_kind(link: Link, cards: list[Json]) -> Kind:
     for kind in KINDS.values():
         if any(card.get("owned_by") == kind.owner for card in cards):
             return kind
@@ -96,6 +113,7 @@ def _recognised(link: Link, cards: list[Json]) -> Kind:
 
 
 def _template(config: Json) -> str | None:
+    """A model may have several named templates. Then the one for tools is preferred."""
     template: Any = config.get("chat_template_tool_use") or config.get("chat_template")
     if isinstance(template, list):
         template = {entry.get("name"): entry.get("template") for entry in template}

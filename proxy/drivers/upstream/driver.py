@@ -6,56 +6,68 @@ from contextlib import aclosing
 
 from proxy.core.errors import UpstreamError
 from proxy.drivers import Ended, Job, ModelInfo, Output, Piece, Started
-from proxy.drivers.upstream.kinds import Chunk, Kind
+from proxy.drivers.upstream.kinds import Chunk, Json, Kind
 from proxy.drivers.upstream.link import Link
 
 _NO_TOKEN = -1
+"""The id in each `Piece`. An upstream sends text, and a chunk of it may be several tokens."""
 
 
 class UpstreamDriver:
+    """Owns the link to the upstream, and keeps nothing from one job to the next.
+
+    Any number of `generate` calls run at once on the event loop. Queueing, batching and the KV
+    cache are the upstream's business.
+    """
+
     def __init__(self, link: Link, kind: Kind, info: ModelInfo) -> None:
         self.info = info
         self._link = link
         self._kind = kind
 
     async def generate(self, job: Job) -> AsyncGenerator[list[Output]]:
-        link, vocabulary = self._link, self.info.vocabulary
-        stops = job.stops | vocabulary.stops
-        tags = "\n".join(job.markers)
-        markers = [
-            t for t, token in vocabulary.controls.items() if t in tags and token not in stops
-        ]
-        body = {"model": self.info.name, "prompt": list(job.tokens), "stream": True}
-        body |= self._kind.completing(job, markers)
-        last, rest = Chunk(), b""
+        link, stops = self._link, job.stops | self.info.vocabulary.stops
+        body = self._request_body(job, stops)
+        ending = Chunk()  # the finish reason and the token counts, which may come in two chunks
+        partial_line = b""
         outputs: list[Output] = [Started(0, 0)]
         with link.translating_errors():
             async with aclosing(link.stream(self._kind.path, body)) as stream:
                 async for data in stream:
-                    *lines, rest = (rest + data).split(b"\n")
+                    *lines, partial_line = (partial_line + data).split(b"\n")
                     overran = False
-                    for chunk in filter(None, (self._chunk(line, stops) for line in lines)):
-                        if chunk.text and not last.finish:
+                    for chunk in filter(None, (self._parse_line(line, stops) for line in lines)):
+                        if chunk.text and not ending.finish:
                             outputs.append(Piece(_NO_TOKEN, chunk.text))
-                        overran |= bool(chunk.text and last.finish)
-                        last = Chunk("", last.finish or chunk.finish, chunk.counted or last.counted)
-                    if overran:  # past a token that ends this format's turn, and not the server's
+                        overran |= bool(chunk.text and ending.finish)
+                        ending.finish = ending.finish or chunk.finish
+                        ending.counted = chunk.counted or ending.counted
+                    if overran:
+                        # A token ended the turn in this format, but the upstream does not stop at
+                        # it. Leaving the stream cancels the rest.
                         break
                     if outputs:
                         yield outputs
                         outputs = []
-        if not last.finish:
+        if not ending.finish:
             raise UpstreamError(f"the upstream {link.url} broke off in the middle of an answer")
-        yield [*outputs, Ended(last.finish, last.counted)]
+        yield [*outputs, Ended(ending.finish, ending.counted)]
 
-    def _chunk(self, line: bytes, stops: frozenset[int]) -> Chunk | None:
+    def _request_body(self, job: Job, stops: frozenset[int]) -> Json:
+        tags, controls = "\n".join(job.markers), self.info.vocabulary.controls
+        markers = [text for text, token in controls.items() if text in tags and token not in stops]
+        body = {"model": self.info.name, "prompt": list(job.tokens), "stream": True}
+        return body | self._kind.completion_fields(job, markers)
+
+    def _parse_line(self, line: bytes, stops: frozenset[int]) -> Chunk | None:
+        """One line of server-sent events. None if it carries no chunk."""
         field, _, value = line.partition(b":")
         if field not in (b"data", b"error") or value.strip() == b"[DONE]":
             return None
         data = json.loads(value)
         if field == b"error" or data.get("error") or data.get("object") == "error":
             raise self._link.error_for(500, value.decode(errors="replace"))
-        return self._kind.chunk(data, stops)
+        return self._kind.parse_chunk(data, stops)
 
     def hang_up(self) -> None:
         self._link.hang_up()

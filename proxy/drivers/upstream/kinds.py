@@ -1,4 +1,4 @@
-"""How each kind of server spells a request and a streamed chunk."""
+"""How each kind of server names the fields of a request and of a streamed chunk."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,48 +9,58 @@ from proxy.drivers import Job
 
 Json = dict[str, Any]
 
+_SEED_MODULUS = 2**31 - 1
+"""It brings any seed into the range of a 32-bit integer, which every server accepts."""
+
 
 @dataclass(slots=True)
 class Chunk:
+    """What one streamed event says, whichever kind of server sent it."""
+
     text: str = ""
     finish: FinishReason | None = None
     counted: tuple[int, int] | None = None
-    """The cached and the generated tokens."""
+    """How many tokens of the prompt were cached, and how many were generated."""
 
 
 @dataclass(frozen=True)
 class Kind:
+    """One kind of server. This class speaks OpenAI's Completions API, as vLLM and SGLang do."""
+
     name: str
     owner: str
     """What its model list gives as `owned_by`."""
     path: str
+    """Its route for raw completions."""
     renamed: dict[str, str] = field(default_factory=dict)
+    """Its names for the fields of `Sampling`, where they differ from ours."""
 
-    def tokenizing(self, text: str, *, with_bos: bool) -> Json:
+    def tokenize_fields(self, text: str, *, with_bos: bool) -> Json:
         return {"prompt": text, "add_special_tokens": with_bos}
 
-    def completing(self, job: Job, markers: list[str]) -> Json:
-        """`markers` are the control tokens that must stay in the text."""
+    def completion_fields(self, job: Job, markers: list[str]) -> Json:
+        """The fields of a completion request, apart from the model, the prompt and `stream`.
+
+        `markers` are the control tokens that must stay in the text. llama-server needs that list,
+        whereas these servers are told to keep them all.
+        """
         body = {
             "max_tokens": job.max_tokens,
             "skip_special_tokens": False,
             "stop_token_ids": sorted(job.stops),
             "stream_options": {"include_usage": True},
         }
-        sampling = self._sampling(job.sampling)
+        sampling = self._sampling_fields(job.sampling)
         sampling.pop("repeat_last_n", None)
         if sampling.get("top_k") == 0:
-            sampling["top_k"] = -1
+            sampling["top_k"] = -1  # their way to say "no limit"
         if self.name == "sglang":
             return body | sampling | ({"ebnf": job.grammar} if job.grammar else {})
         body |= {"add_special_tokens": False, "spaces_between_special_tokens": False}
-        return (
-            body
-            | sampling
-            | ({"structured_outputs": {"grammar": job.grammar}} if job.grammar else {})
-        )
+        grammar = {"structured_outputs": {"grammar": job.grammar}} if job.grammar else {}
+        return body | sampling | grammar
 
-    def chunk(self, data: Json, stops: frozenset[int]) -> Chunk:
+    def parse_chunk(self, data: Json, stops: frozenset[int]) -> Chunk:
         choice, usage = (data.get("choices") or [{}])[0], data.get("usage")
         reason = choice.get("finish_reason")
         if reason not in (None, "stop", "length"):
@@ -61,24 +71,27 @@ class Kind:
             chunk.counted = (cached, usage["completion_tokens"])
         return chunk
 
-    def _sampling(self, sampling: Sampling) -> Json:
-        said = {self.renamed.get(k, k): v for k, v in vars(sampling).items() if v is not None}
-        return said | ({} if sampling.seed is None else {"seed": sampling.seed % (2**31 - 1)})
+    def _sampling_fields(self, sampling: Sampling) -> Json:
+        given = {self.renamed.get(k, k): v for k, v in vars(sampling).items() if v is not None}
+        return given | ({} if sampling.seed is None else {"seed": sampling.seed % _SEED_MODULUS})
 
 
 class _LlamaServer(Kind):
-    def tokenizing(self, text: str, *, with_bos: bool) -> Json:
+    """llama-server's own `/completion` route."""
+
+    def tokenize_fields(self, text: str, *, with_bos: bool) -> Json:
         return {"content": text, "add_special": with_bos, "parse_special": True}
 
-    def completing(self, job: Job, markers: list[str]) -> Json:
+    def completion_fields(self, job: Job, markers: list[str]) -> Json:
         body = {"n_predict": job.max_tokens, "preserved_tokens": markers, "cache_prompt": True}
-        sampling = self._sampling(job.sampling)
+        sampling = self._sampling_fields(job.sampling)
         if job.sampling.logit_bias:
             sampling["logit_bias"] = list(job.sampling.logit_bias.items())
         return body | sampling | ({"grammar": job.grammar} if job.grammar else {})
 
-    def chunk(self, data: Json, stops: frozenset[int]) -> Chunk:
+    def parse_chunk(self, data: Json, stops: frozenset[int]) -> Chunk:
         if not data.get("stop"):
+            # The request names no stop tokens, so the format's own are recognised here.
             stopped = not stops.isdisjoint(data.get("tokens") or ())
             return Chunk(finish="stop") if stopped else Chunk(data["content"])
         cached = (data.get("timings") or {}).get("cache_n") or 0

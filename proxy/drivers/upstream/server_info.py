@@ -1,4 +1,4 @@
-"""What each kind of server says of the model that it offers, and of how it will run it."""
+"""Asking an upstream at start which models it serves, and how it will run them."""
 
 import logging
 from collections.abc import Callable
@@ -14,18 +14,20 @@ from proxy.drivers.upstream.link import Link
 from proxy.formats import builtin_formats
 
 _log = logging.getLogger(__name__)
-_RECOMMENDED = {
+_SAMPLING_NAMES = {
     "temperature": "temperature",
     "top_p": "top_p",
     "top_k": "top_k",
     "min_p": "min_p",
     "repetition_penalty": "repeat_penalty",
 }
-_UNLIKELY = "7319"
+"""From the keys of `generation_config.json` to the fields of `Sampling`."""
+_PROBE_TEXT = "7319"
+"""No model would answer "Hello" with this, unless a grammar forced it to."""
 
 
 def model_cards(link: Link) -> list[Json]:
-    """A router also lists downloads that have not finished, which are left out."""
+    """The entries of `/v1/models`, without the unfinished downloads that a router also lists."""
     cards = link.get_optional("/v1/models").get("data") or []
     with link.translating_errors():
         return [card for card in cards if _status(card) not in ("downloading", "incomplete")]
@@ -37,7 +39,7 @@ def _status(card: Json) -> object:
 
 
 def card_of(cards: list[Json], name: str | None) -> Json | None:
-    """With no name, the first."""
+    """The entry with this id or alias. With no name, the first entry."""
     return next((c for c in cards if name in (None, c.get("id"), *(c.get("aliases") or ()))), None)
 
 
@@ -47,7 +49,7 @@ def no_such_model(cards: list[Json]) -> UpstreamError:
 
 
 def routed_props(link: Link, name: str, cards: list[Json]) -> Json:
-    """llama-server's router passes this on to the named model, which it first loads."""
+    """One model's `/props` behind llama-server's router, which loads the model to answer."""
     _log.info("the upstream is a router, and may first have to load %s", name)
     try:
         return link.get(f"/props?{urlencode({'model': name})}")
@@ -58,24 +60,24 @@ def routed_props(link: Link, name: str, cards: list[Json]) -> Json:
 
 
 def sglang_settings(link: Link) -> Json:
-    """Its flags and limits. Earlier releases have only the second route."""
+    """SGLang's flags and limits. Earlier releases have only the second route."""
     return link.get_optional("/server_info") or link.get_optional("/get_server_info")
 
 
 def sglang_sampling(settings: Json, from_hub: Callable[[str], Json]) -> Sampling:
     """SGLang's raw route has fixed defaults, so we send what the model and its operator recommend."""
-    path, said = settings.get("model_path"), {}
-    by_model = settings.get("sampling_defaults", "model") == "model"
-    if path and by_model:
-        said = from_hub(str(path))
+    path, recommended = settings.get("model_path"), {}
+    uses_model_defaults = settings.get("sampling_defaults", "model") == "model"
+    if path and uses_model_defaults:
+        recommended = from_hub(str(path))
     if isinstance(preferred := settings.get("preferred_sampling_params"), dict):
-        said = said | preferred
+        recommended = recommended | preferred
     values = {
-        ours: said[theirs]
-        for theirs, ours in _RECOMMENDED.items()
-        if type(said.get(theirs)) in (int, float)
+        ours: recommended[theirs]
+        for theirs, ours in _SAMPLING_NAMES.items()
+        if type(recommended.get(theirs)) in (int, float)
     }
-    if by_model and not said:
+    if uses_model_defaults and not recommended:
         _log.warning(
             "the hub has no recommended sampling for %s, so SGLang samples at temperature 1; "
             "see --temperature, --top-p and --top-k",
@@ -87,23 +89,23 @@ def sglang_sampling(settings: Json, from_hub: Callable[[str], Json]) -> Sampling
 def defers_grammar(
     link: Link, kind: Kind, name: str, vocabulary: Vocabulary, template: str
 ) -> bool:
-    """Whether vLLM runs with a reasoning parser. No route says so, but a short completion shows it.
+    """Whether vLLM applies a grammar only after the reasoning, as it does with a reasoning parser.
 
-    Its prompt opens the reasoning in each way that the model knows, and its grammar allows one text.
+    No route says so, but one short completion shows it. The prompt leaves the reasoning open, with
+    every opener that the model knows, and the grammar allows a single text. If any other text
+    comes back, the grammar was not applied.
     """
     openers = {text for format in builtin_formats().values() for text in format.reasoning.openers}
     known = sorted(text for text in openers if text in template or text in vocabulary.controls)
     tokens = vocabulary.tokenize("".join(["Hello", *known]), False)
     job = Job(
-        tokens, Sampling(temperature=0), 2 * len(_UNLIKELY), grammar=f'root ::= "{_UNLIKELY}"'
+        tokens, Sampling(temperature=0), 2 * len(_PROBE_TEXT), grammar=f'root ::= "{_PROBE_TEXT}"'
     )
-    body = {"model": name, "prompt": tokens} | kind.completing(job, [])
+    body = {"model": name, "prompt": tokens} | kind.completion_fields(job, [])
     del body["stream_options"]
-    with (
-        suppress(ProxyError),
-        link.translating_errors(),
-    ):  # one that refuses grammars still serves the rest
-        if link.post(kind.path, body, "choices")[0]["text"] != _UNLIKELY:
+    # An upstream that refuses grammars can still serve every request that needs none.
+    with suppress(ProxyError), link.translating_errors():
+        if link.post(kind.path, body, "choices")[0]["text"] != _PROBE_TEXT:
             _log.info(
                 "the upstream applies a grammar only after reasoning, and turns adapt to that"
             )

@@ -1,5 +1,8 @@
-"""An upstream's vocabulary, learned by asking it to tokenise. Prompts then go to it as token ids,
-which get no second BOS, and in which text from messages stays text."""
+"""An upstream's vocabulary, learned by asking it to tokenize.
+
+Prompts go to the upstream as token ids and not as text. That way it adds no second BOS, and a
+message that spells a control token, such as `<|im_end|>`, stays plain text.
+"""
 
 import re
 from functools import lru_cache
@@ -9,77 +12,113 @@ from proxy.core.vocabulary import Vocabulary, tokens_after
 from proxy.drivers.upstream.kinds import Kind
 from proxy.drivers.upstream.link import Link
 
-_SHAPES = [
+_CONTROL_SHAPES = [
     re.compile(shape)
     for shape in (
-        r"<[^\s<>]{1,64}>",
-        r"\[/?[A-Z_]{2,32}\]",
-        r"[\[\]][\[\]<~!]{0,2}\w+[\[\]>~!]{2,3}|\]~!?\w[\[\]]|｜\w+｜",
+        r"<[^\s<>]{1,64}>",  # <|im_end|>
+        r"\[/?[A-Z_]{2,32}\]",  # [TOOL_CALLS]
+        r"[\[\]][\[\]<~!]{0,2}\w+[\[\]>~!]{2,3}|\]~!?\w[\[\]]|｜\w+｜",  # [e~[, ]~b], ｜DSML｜
     )
 ]
-"""How control tokens are spelled. No server lists its own."""
-_USUAL_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "</s>", "<|endoftext|>", "<eos>")
-_MOST_TOKENS = 1 << 20
-_MAX_ASKED = 50_000
+"""What control tokens look like. No server lists its own, so we ask about text of these shapes."""
+_COMMON_EOS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "</s>", "<|endoftext|>", "<eos>")
+_ASSUMED_SIZE = 1 << 20
+"""The size of a vocabulary whose size the upstream does not give."""
+_MAX_CANDIDATES = 50_000
+"""Clients' text can hold any number of candidates, so those remembered are dropped at this count."""
+_MAX_CACHED_LENGTH = 200
+"""The tokens of texts shorter than this are cached, since markers and notes come again and again."""
 
 
 class RemoteTokenizer:
+    """Tokenizes through the upstream's `/tokenize`, and remembers answers to save round trips.
+
+    `vocabulary` runs once, at start, and sets `_eos` and `_newline`. After that, worker threads
+    call `_tokenize` and `_discover` through the `Vocabulary`, several at a time. They need no lock:
+    an answer never changes, so at worst two threads ask the same question.
+    """
+
     def __init__(self, link: Link, kind: Kind, model: str) -> None:
         self._link = link
         self._kind = kind
         self._model = {"model": model}
-        self._short = lru_cache(maxsize=4096)(self._raw_tokens)
-        self._asked: dict[str, int | None] = {}
+        self._cached_tokens = lru_cache(maxsize=4096)(self._raw_tokens)
+        self._candidates: dict[str, int | None] = {}
+        """Each text of a control token's shape that we asked about, and its id if it is one token."""
         self._newline: list[int] = []
-        self._separator = ("", 0)
+        """The tokens of a newline, if this tokenizer puts a space before a text. See `tokens_after`."""
+        self._eos = ("", 0)
+        """Its text and its id."""
 
-    def vocabulary(self, eos_text: str, size: int | None, likely: str) -> Vocabulary:
-        """`likely` is text whose control tokens are asked for now."""
-        plain, marked = self._raw_tokens("a"), self._raw_tokens("a", with_bos=True)
-        bos = marked[0] if marked[0] != plain[0] else None
-        ends = [text for text in (eos_text, *_USUAL_ENDS) if text and len(self._short(text)) == 1]
-        ends.sort(key=lambda text: (text != eos_text, text not in likely))
-        if not ends:
-            raise UpstreamError("the upstream's model has no known token that ends a turn")
-        eos = self._short(ends[0])[0]
-        self._separator = (ends[0], eos)
+    def vocabulary(self, eos_text: str, size: int | None, template: str) -> Vocabulary:
+        """It knows BOS, EOS and the control tokens in `template`, and can discover others later.
+
+        Only those first tokens have their bytes in `pieces`.
+        """
+        plain, with_bos = self._raw_tokens("a"), self._raw_tokens("a", with_bos=True)
+        bos = with_bos[0] if with_bos[0] != plain[0] else None
+        eos_text, eos = self._eos = self._find_eos(eos_text, template)
         if self._raw_tokens("\na")[-1:] != plain:
             self._newline = self._raw_tokens("\n")
-        controls = self._discover(likely) | {ends[0]: eos}
+        controls = self._discover(template) | {eos_text: eos}
         if bos is not None:
             body = self._model | {"tokens": [bos], "skip_special_tokens": False}
-            spelled = self._link.post("/detokenize", body, "content", "prompt", "text")
-            controls[spelled.strip()] = bos
+            bos_text = self._link.post("/detokenize", body, "content", "prompt", "text")
+            controls[bos_text.strip()] = bos
         controls.pop("", None)
-        pieces = [b""] * (size or _MOST_TOKENS)
+        pieces = [b""] * (size or _ASSUMED_SIZE)
         for text, token in controls.items():
             pieces[token] = text.encode()
-        stops = frozenset({eos})
         return Vocabulary(
-            pieces, controls, {}, stops, self._tokenize, bos, eos, bos is not None, self._discover
+            pieces,
+            controls,
+            added={},
+            stops=frozenset({eos}),
+            tokenize=self._tokenize,
+            bos=bos,
+            eos=eos,
+            adds_bos=bos is not None,
+            discover=self._discover,
         )
 
+    def _find_eos(self, stated: str, template: str) -> tuple[str, int]:
+        """The one that the upstream states, or else a common one, preferably from the template."""
+        texts = [t for t in (stated, *_COMMON_EOS) if t and len(self._cached_tokens(t)) == 1]
+        if not texts:
+            raise UpstreamError("the upstream's model has no known token that ends a turn")
+        best = min(texts, key=lambda text: (text != stated, text not in template))
+        return best, self._cached_tokens(best)[0]
+
     def _raw_tokens(self, text: str, *, with_bos: bool = False) -> list[int]:
-        body = self._model | self._kind.tokenizing(text, with_bos=with_bos)
+        body = self._model | self._kind.tokenize_fields(text, with_bos=with_bos)
         tokens: list[int] = self._link.post("/tokenize", body, "tokens")
         return tokens
 
     def _tokenize(self, text: str, continues: bool) -> list[int]:
-        tokenize = self._short if len(text) < 200 else self._raw_tokens
+        tokenize = self._cached_tokens if len(text) < _MAX_CACHED_LENGTH else self._raw_tokens
         return tokens_after(self._newline if continues else [], text, tokenize)
 
     def _discover(self, text: str) -> dict[str, int]:
-        """Whatever has a control token's shape and is one token counts as one."""
-        separator, eos = self._separator
-        shaped = {found for shape in _SHAPES for found in shape.findall(text)}
-        asked = self._asked = self._asked if len(self._asked) < _MAX_ASKED else {}
-        if new := sorted(
-            found for found in shaped if found not in asked and separator not in found
-        ):
-            groups: list[list[int]] = [[]]
-            for token in self._raw_tokens(separator.join(new)):
-                groups.append([]) if token == eos else groups[-1].append(token)
+        """The control tokens in `text`: whatever has the shape of one, and is a single token."""
+        eos_text = self._eos[0]
+        shaped = {found for shape in _CONTROL_SHAPES for found in shape.findall(text)}
+        if len(self._candidates) >= _MAX_CANDIDATES:
+            self._candidates = {}  # not `clear()`, since another thread may be using the old one
+        known = self._candidates
+        if new := sorted(found for found in shaped if found not in known and eos_text not in found):
+            groups = self._tokenize_each(new)
             with self._link.translating_errors():
                 for found, group in zip(new, groups, strict=True):
-                    asked[found] = group[0] if len(group) == 1 else None
-        return {found: id for found in shaped if (id := asked.get(found)) is not None}
+                    known[found] = group[0] if len(group) == 1 else None
+        return {found: id for found in shaped if (id := known.get(found)) is not None}
+
+    def _tokenize_each(self, texts: list[str]) -> list[list[int]]:
+        """In one request: the texts are joined with EOS, and the tokens are split at it."""
+        eos_text, eos = self._eos
+        groups: list[list[int]] = [[]]
+        for token in self._raw_tokens(eos_text.join(texts)):
+            if token == eos:
+                groups.append([])
+            else:
+                groups[-1].append(token)
+        return groups
