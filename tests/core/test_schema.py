@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from proxy.core.schema import Schema
 from proxy.core.schema.defects import defects
+from proxy.core.schema.outline import Outline
 from tests.common import is_valid
 
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
@@ -42,6 +43,38 @@ def test_meaning(schema, valid, invalid):
     parsed = Schema(schema)
     assert (parsed.violation(valid), bool(parsed.violation(invalid))) == (None, True)
     assert defects(parsed) == []
+
+
+INTEGER = {"type": "integer"}
+
+
+@pytest.mark.parametrize(
+    ("reference", "rest"),
+    [
+        ("#/$defs/a~1b~0c", {"$defs": {"a/b~c": INTEGER}}),
+        ("#/$defs/a%20b%25", {"$defs": {"a b%": INTEGER}}),
+        ("#/$defs/", {"$defs": {"": INTEGER}}),
+        ("#/$defs/a/anyOf/1", {"$defs": {"a": {"anyOf": [{"type": "null"}, INTEGER]}}}),
+        ("#/$defs/1", {"$defs": {"0": {"type": "null"}, "1": {"$ref": "#/x/0"}}, "x": [INTEGER]}),
+        ("#n", {"$defs": {"a": INTEGER | {"$anchor": "n"}}}),
+        ("#n", DRAFT_7 | {"definitions": {"a": INTEGER | {"$id": "#n"}}}),
+        ("urn:birds:count", {"$defs": {"a": INTEGER | {"$id": "urn:birds:count"}}}),
+    ],
+)
+def test_every_reader_of_a_schema_follows_a_reference_to_the_same_place(reference, rest):
+    schema = {"properties": {"n": {"$ref": reference}}} | rest
+    parsed = Schema(schema)
+    assert parsed.member("n").types == {"integer"}
+    assert [bool(parsed.violations({"n": value})) for value in (1, "a")] == [False, True]
+    assert Outline(schema).root["properties"]["n"] == {"type": ["integer"]}
+
+
+@pytest.mark.parametrize("reference", ["#/$defs/missing", "#missing", "urn:birds:other", "FILE"])
+def test_a_reference_to_nowhere_or_to_another_document_is_a_defect(tmp_path, reference):
+    (file := tmp_path / "other.json").write_text('{"type": "integer"}')
+    parsed = Schema({"properties": {"n": {"$ref": reference.replace("FILE", file.as_uri())}}})
+    assert parsed.violations({"n": "a"}) == []
+    assert defects(parsed) == ["the keyword '$ref' at $.n cannot be validated"]
 
 
 def test_a_union_names_the_rule_of_the_closest_branch():

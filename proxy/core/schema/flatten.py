@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from proxy.core.schema.normalize import TYPE_ALIASES, TYPES, UNCHECKED, Node
+from proxy.core.schema.normalize import TYPE_ALIASES, TYPES, UNCHECKED, Node, target_of
 from proxy.core.schema.validation import violations
 
 UNMET = "x-unmet"
@@ -53,7 +53,7 @@ class Flattener:
     def _factors(self, keyword: str, value: Any, depth: int) -> list[list[Node]]:
         """The lists of alternatives that must each be met."""
         if keyword == "$ref":
-            value = [self._definitions[value.rpartition("/")[2]]]
+            value = [target_of(value, self._definitions)]
         if depth > _MAX_DEPTH or self._steps > _MAX_STEPS:
             return [[{UNMET: [keyword]}]]
         parts = [self.flatten(part, depth) for part in value]

@@ -8,7 +8,7 @@ import math
 import re
 from typing import Any
 
-from referencing import Registry, Specification
+from referencing import Registry, Resource, Specification
 from referencing.jsonschema import DRAFT4, DRAFT7, DRAFT202012
 
 from proxy.core.schema.patterns import compiled
@@ -40,6 +40,7 @@ _COUNTS = tuple(
 )
 _PLAIN = {"enum": list, "const": object, "uniqueItems": bool, "format": str, "description": str}
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+_DEFS = "#/$defs/"
 
 
 class PatternProperties(dict[str, Any]):
@@ -49,6 +50,21 @@ class PatternProperties(dict[str, Any]):
 def normalized(schema: Any) -> Any:
     """Every `$ref` of the result has the form `#/$defs/NAME`, and has a target."""
     return _Normalizer(schema).root() if isinstance(schema, dict) else schema is not False
+
+
+def target_of(reference: str, definitions: Node) -> Any:
+    """The node that a `$ref` leads to, in a normalised schema whose `$defs` are `definitions`."""
+    return _look_up(reference, Resource.opaque({"$defs": definitions}))
+
+
+def definition_name(reference: str) -> str:
+    """The name that normalising gave to the target of a `$ref`."""
+    return reference.removeprefix(_DEFS)
+
+
+def _look_up(reference: str, root: Resource[Any]) -> Any:
+    """The registry is empty and has no way to retrieve, so nothing is ever fetched."""
+    return Registry().resolver_with_root(root).lookup(reference).contents
 
 
 class _Normalizer:
@@ -83,7 +99,7 @@ class _Normalizer:
         unchecked = []
         if reference := next((node[key] for key in _REFERENCES if key in node), None):
             if name := self._name_of(reference):
-                result["$ref"] = f"#/$defs/{name}"
+                result["$ref"] = _DEFS + name
             else:
                 unchecked.append("$ref")
         if "pattern" in result and not compiled(result["pattern"]):
@@ -113,10 +129,9 @@ class _Normalizer:
         return found
 
     def _name_of(self, reference: Any) -> str | None:
-        """None for a reference that leads nowhere, or outside the schema. Nothing is fetched."""
+        """None for a reference that leads nowhere, or outside the schema."""
         try:
-            resolver = Registry().resolver_with_root(self._draft.create_resource(self._schema))
-            target = resolver.lookup(reference).contents
+            target = _look_up(reference, self._draft.create_resource(self._schema))
         except Exception:  # `referencing` raises whatever a malformed schema leads it into
             return None
         if id(target) not in self._names:

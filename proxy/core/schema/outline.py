@@ -18,7 +18,7 @@ from functools import reduce
 from typing import Any
 
 from proxy.core.schema.flatten import type_of
-from proxy.core.schema.normalize import TYPES, UNCHECKED, Node, annotated
+from proxy.core.schema.normalize import TYPES, UNCHECKED, Node, annotated, definition_name
 
 SUBSCHEMAS = (
     *("items", "additionalProperties", "propertyNames", "contains"),
@@ -103,7 +103,7 @@ class Outline:
         depth += 1
         parts = [self._own(node, depth)]
         if "$ref" in node:
-            parts.append(self._target(node["$ref"].rpartition("/")[2], depth, opened))
+            parts.append(self._target(definition_name(node["$ref"]), depth, opened))
         parts += [self._node(part, depth, opened) for part in node.get("allOf", ())]
         for keyword in ("anyOf", "oneOf"):
             if keyword in node:
