@@ -1,4 +1,4 @@
-"""Every error that is the user's to act on. Each message is one line that names the cause."""
+"""The errors that a user can act on. Each message is one line that names the cause."""
 
 
 class ProxyError(Exception):
@@ -18,7 +18,7 @@ class ModelError(ProxyError):
 
 
 class UpstreamError(ProxyError):
-    """The upstream server cannot be reached, is too slow, or failed."""
+    """The upstream cannot be reached, is too slow, or failed. Our client gets the HTTP `status`."""
 
     def __init__(self, message: str, status: int = 502) -> None:
         super().__init__(message)
@@ -30,7 +30,10 @@ class TemplateError(ProxyError):
 
 
 class RequestError(ProxyError):
-    """A request cannot be served as it stands. `param` names the field."""
+    """A request cannot be served as it stands.
+
+    `param` names the field at fault, and `code` is a label for programs, as in OpenAI's errors.
+    """
 
     status = 400
 
@@ -50,7 +53,10 @@ class SchemaNotMetError(RequestError):
 
 
 class ContextOverflowError(RequestError):
-    """The prompt leaves no room to answer. Clients match this wording to compact their history."""
+    """The prompt leaves no room to answer.
+
+    Do not reword the message: clients look for it to know that they must compact their history.
+    """
 
     def __init__(self, tokens: int, limit: int, *, exact: bool = True) -> None:
         count = tokens if exact else f"at least {tokens}"

@@ -24,7 +24,7 @@ class Reasoning:
 
 @dataclass(slots=True)
 class ToolCall:
-    """A whole call. `arguments_json` is a JSON object in which numbers keep their spelling."""
+    """A whole call. In `arguments_json`, a number stays as the model wrote it, such as `1.50`."""
 
     name: str
     arguments_json: str

@@ -15,6 +15,8 @@ ToolChoice = Literal["auto", "none", "required"]
 
 @dataclass(frozen=True)
 class PastCall:
+    """A tool call in an earlier assistant message."""
+
     id: str
     name: str
     arguments: dict[str, Any]
@@ -27,6 +29,7 @@ class Message:
     reasoning: str = ""
     calls: tuple[PastCall, ...] = ()
     call_id: str = ""
+    """In a tool message, the id of the call whose result this is."""
     name: str = ""
 
 
@@ -37,7 +40,10 @@ def leading_system(messages: Sequence[Message]) -> int:
 
 @dataclass(frozen=True)
 class Sampling:
-    """None means "not said here": a request overrides the flags, and those override the model."""
+    """Sampling parameters, where None means "not set".
+
+    A request's values override those of the flags, and those override the model's own.
+    """
 
     temperature: float | None = None
     top_p: float | None = None
@@ -51,13 +57,14 @@ class Sampling:
     seed: int | None = None
 
     def over(self, defaults: "Sampling") -> "Sampling":
-        said = {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None}
-        return replace(defaults, **said)
+        """These values, with those of `defaults` wherever none is set."""
+        values = {f.name: getattr(self, f.name) for f in fields(self)}
+        return replace(defaults, **{name: v for name, v in values.items() if v is not None})
 
 
 @dataclass(frozen=True)
 class AnswerSchema:
-    """The JSON that the answer must be."""
+    """The JSON Schema that the answer must fit, from a field such as `response_format`."""
 
     schema: dict[str, Any]
     strict: bool = False
@@ -72,7 +79,7 @@ class Request:
     messages: tuple[Message, ...] = ()
     tools: tuple[Tool, ...] = ()
     prefill: str = ""
-    """How the answer begins. It is not sent back."""
+    """The start of the answer, as the client wrote it. The model continues it; it is not sent back."""
     tool_choice: ToolChoice = "auto"
     allowed_tools: tuple[str, ...] | None = None
     """The tools that may be called, if not all. The prompt shows all either way."""

@@ -12,19 +12,25 @@ CACHE_DIR = user_cache_path("toolcall-proxy")
 
 @dataclass(frozen=True)
 class Access:
+    """Who may use the server."""
+
     key: str | None = field(default=None, repr=False)
     origins: tuple[str, ...] = ()
+    """The web origins whose pages may call the server (CORS)."""
     hosts: tuple[str, ...] = ()
-    """The names under which a server without a key may be asked, beside localhost."""
+    """The names that a `Host` header may have, beside localhost, when the server has no key."""
 
 
 @dataclass(frozen=True)
 class Upstream:
+    """Another server that runs the model. With None, the kind and the model are asked of it."""
+
     url: str
     kind: str | None = None
     key: str | None = field(default=None, repr=False)
     model: str | None = None
     timeout: float = 600
+    """How many seconds it may be silent."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A declared tool, and the shapes in which people write one."""
+"""A declared tool, and the JSON shapes in which clients declare one."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ class Tool:
     parameters: dict[str, Any] = field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = False
     grammar: tuple[str, str] | None = None
-    """For a tool of one string: "lark" or "regex", and the definition that the string must match."""
+    """For a custom tool, whose input is one string: "lark" or "regex", and that grammar's text."""
     deferred: bool = False
     """It can be called, but the prompt's list of tools leaves it out."""
 
@@ -46,6 +46,7 @@ def read_tools(declared: Iterable[Any] | None, param: str = "tools") -> tuple[To
 
 
 def read_tool(item: Any, where: str) -> Tool:
+    """`where` is the tool's place in the request, such as `tools[2]`, for error messages."""
     function = item.get("function", item) if isinstance(item, Mapping) else None
     if not isinstance(function, Mapping):
         raise RequestError(f"{where}: a tool must be an object with a name", where)

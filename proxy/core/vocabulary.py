@@ -1,4 +1,9 @@
-"""A model's tokens, and prompts that keep apart what may become a control token and what may not."""
+"""A model's tokens, and prompts that say where a control token may stand.
+
+A control token is one such as `<|im_end|>`, which gives a prompt its structure. If a user's message
+or a tool's result could spell one, it could end its own message and pose as another role. So a
+prompt is a list of segments, each of which says who wrote it, and not one string.
+"""
 
 import re
 from bisect import bisect
@@ -10,7 +15,7 @@ from itertools import accumulate
 
 @dataclass(frozen=True)
 class Markup:
-    """Text in which control tokens count."""
+    """Text from the chat template. A control token's spelling in it becomes that token."""
 
     text: str
 
@@ -24,7 +29,10 @@ class Plain:
 
 @dataclass(frozen=True)
 class Generated:
-    """Text that this model wrote earlier, with the very tokens that it wrote."""
+    """Text that this model generated earlier, with the tokens that it sampled.
+
+    Tokenizing the text again could give other tokens, which would miss the KV cache.
+    """
 
     text: str
     tokens: tuple[int, ...]
@@ -59,22 +67,31 @@ class Prompt:
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
+    """A model's tokenizer, and its special tokens.
+
+    It never changes, so all threads share it; `knowing` and `promote` return new ones. In front of
+    an upstream, `tokenize` and `discover` wait for an HTTP request, and so do the methods that use
+    them. The event loop must leave those to a worker thread.
+    """
+
     pieces: Sequence[bytes]
     """Each token's bytes. A control token is spelled out."""
     controls: dict[str, int]
     added: dict[str, int]
     """Tokens that are always matched whole, although the model does not call them control tokens."""
     stops: frozenset[int]
+    """The tokens that end a generation."""
     tokenize: Callable[[str, bool], list[int]]
-    """Tokenises, control tokens included. The flag says that the text continues other text."""
+    """It parses control tokens and adds no BOS. The flag says that the text continues other text,
+    so that it must not get the space that some tokenizers put before a text."""
     bos: int | None = None
     eos: int | None = None
     adds_bos: bool = False
     discover: Callable[[str], dict[str, int]] | None = None
-    """The control tokens that a text spells, where they cannot all be known beforehand."""
+    """Finds the control tokens in a text. Only an upstream needs it, since none lists its own."""
 
     def knowing(self, text: str) -> "Vocabulary":
-        """This vocabulary, with every control token that `text` spells."""
+        """This vocabulary, with every control token that occurs in `text` among its `controls`."""
         found = self.discover(text) if self.discover else {}
         known = found.keys() <= self.controls.keys()
         return self if known else replace(self, controls=self.controls | found)
@@ -83,7 +100,11 @@ class Vocabulary:
         return "" if token is None else self.pieces[token].decode(errors="replace")
 
     def promote(self, is_markup: Callable[[str], bool], stops: Iterable[str]) -> "Vocabulary":
-        """This vocabulary, with the added tokens that a template or format uses as control tokens."""
+        """This vocabulary, with more control tokens and more stops.
+
+        An added token becomes a control token if the template or format uses it as markup, as many
+        do with `<tool_call>`. Each of `stops` that is then a control token becomes a stop.
+        """
         controls = self.controls | {t: token for t, token in self.added.items() if is_markup(t)}
         more_stops = {controls[text] for text in stops if text in controls}
         return replace(self, controls=controls, stops=self.stops | more_stops)
@@ -93,7 +114,10 @@ class Vocabulary:
         return any_of(self.controls)
 
     def encode(self, prompt: Prompt, *, continues: bool = False) -> list[int]:
-        """The prompt's tokens. Unless it `continues` others, with one BOS if the model wants one."""
+        """The prompt's tokens. They begin with one BOS if the model wants it, unless `continues`.
+
+        Neighbouring segments are tokenized as one text, since a token may span their border.
+        """
         text, tokens = prompt.text, []
         start = offset = 0
 
@@ -107,7 +131,7 @@ class Vocabulary:
                 start = end
             elif isinstance(segment, Plain):
                 for at in range(offset, end):
-                    # A cut inside the spelling keeps the tokeniser from seeing the token.
+                    # Tokenized apart, `<` and `|im_end|>` cannot become the control token.
                     if self.control_pattern.match(text, at):
                         tokens += tokenize(at + 1)
                         start = at + 1
@@ -119,15 +143,18 @@ class Vocabulary:
 
 
 def tokens_after(newline: list[int], text: str, tokenize: Callable[[str], list[int]]) -> list[int]:
-    """The tokens of `text` as it stands after a `newline`, if that is given as its tokens.
+    """The tokens of `text` in the middle of other text.
 
-    SentencePiece puts a space before any text. A newline, which joins nothing, takes it.
+    SentencePiece puts a space before whatever it is given, which is wrong for a continuation. So
+    a newline is put first, to take that space, and its tokens are then dropped. `newline` holds
+    those tokens, and is empty where none of this is needed. If the newline merged with the start
+    of the text after all, the text is tokenized alone.
     """
     tokens = tokenize("\n" + text if newline else text)
     return tokens[len(newline) :] if tokens[: len(newline)] == newline else list(tokenize(text))
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """A pattern for the longest of `texts`."""
+    """A pattern that matches any of `texts`, and prefers the longest. With none, it never matches."""
     ordered = sorted(set(texts) - {""}, key=lambda text: (-len(text), text))
     return re.compile("|".join(map(re.escape, ordered)) or "(?!)")

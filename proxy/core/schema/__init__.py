@@ -1,4 +1,11 @@
-"""JSON Schema as the parser and the constraint need it: one meaning, as flat alternatives."""
+"""JSON Schema, as the parser, the constraint and the prompt need it.
+
+`normalize` rewrites a client's schema once, and every other module works on the result:
+
+- `flatten` turns it into a list of plain alternatives, which `Schema` answers questions about.
+- `validation` says which rules a value breaks, and `defects` which rules cannot be checked or met.
+- `outline` and `notation` turn it into short text for a model to read.
+"""
 
 from functools import cached_property
 from typing import Any
@@ -10,9 +17,19 @@ from proxy.core.schema.validation import Violation, violations
 
 __all__ = ["ANY", "MORE_PATTERNS", "TYPES", "UNMET", "Node", "Schema", "Violation", "type_of"]
 
+_LONG_TEXT = 256
+"""A string that may have this many characters counts as free text."""
+
 
 class Schema:
-    """One place in a schema. Malformed parts allow anything, so no tool fails a request."""
+    """One place in a schema: its root, or a property or item that `member` or `item` leads to.
+
+    `node` is the normalised schema at this place. `definitions` holds the targets of every `$ref`,
+    and all places of one schema share it. Neither changes. The other fields are caches that can
+    only ever be filled with the same answer, so any thread may use a `Schema` without a lock.
+
+    A malformed part of a schema allows anything, so that one bad tool does not fail a request.
+    """
 
     def __init__(self, node: Any = True, definitions: Node | None = None) -> None:
         """Without `definitions`, `node` is a whole schema as a client wrote it."""
@@ -25,7 +42,11 @@ class Schema:
 
     @cached_property
     def options(self) -> list[Node]:
-        """The alternatives, free of `$ref` and combinators. `type` is a list where it is known."""
+        """The alternatives, of which a value must fit one. None has `$ref`, `allOf` or the like.
+
+        `{"minimum": 0, "anyOf": [{"type": "integer"}, {"type": "null"}]}` has the options
+        `{"minimum": 0, "type": ["integer"]}` and `{"minimum": 0, "type": ["null"]}`.
+        """
         return Flattener(self.definitions).flatten(self.node, 0)
 
     @cached_property
@@ -37,11 +58,13 @@ class Schema:
 
     @cached_property
     def keys(self) -> tuple[str, ...]:
+        """The properties that some alternative declares, in their order."""
         found = (key for option in self.options for key in option.get("properties", ()))
         return tuple(dict.fromkeys(found))
 
     @property
     def requires_keys(self) -> bool:
+        """Whether every alternative requires a key, so that `{}` cannot be valid."""
         return all(option.get("required") for option in self.options)
 
     @cached_property
@@ -63,22 +86,27 @@ class Schema:
 
     @property
     def takes_any_text(self) -> bool:
-        """Whether a text as long as a file could stand here."""
+        """Whether long free text, such as a file's content, is allowed here."""
         strings = self.of_type("string")
-        return any("enum" not in o and o.get("maxLength", 256) >= 256 for o in strings)
+        return any(
+            "enum" not in o and o.get("maxLength", _LONG_TEXT) >= _LONG_TEXT for o in strings
+        )
 
     def allows(self, name: str) -> bool:
+        """Whether a value may have the type of this name."""
         return not self.types or name in self.types
 
     def at(self, node: Any) -> "Schema":
+        """The place of another normalised node of the same schema, such as one of `options`."""
         return ANY if node is True else Schema(node, self.definitions)
 
     def member(self, key: str) -> "Schema":
+        """The schema of an object's value under `key`, whether or not the key is declared."""
         if key not in self._members:
             objects = self.of_type("object")
             found = [o["properties"][key] for o in objects if key in o.get("properties", ())]
             if not found:
-                # Only declared keys are kept, since a schema outlives the calls that are read by it.
+                # Not cached: a schema outlives many calls, and a model can invent keys without end.
                 return self._any_of([_undeclared(option, key) for option in objects])
             self._members[key] = self._any_of(found)
         return self._members[key]
@@ -112,6 +140,7 @@ class Schema:
         return self._any_of([option.get("items", True) for option in self.of_type("array")])
 
     def of_type(self, name: str) -> list[Node]:
+        """The alternatives that allow the type of this name."""
         return [option for option in self.options if name in option.get("type", TYPES)]
 
     def _any_of(self, nodes: list[Any]) -> "Schema":

@@ -1,4 +1,4 @@
-"""The places in a schema for which no value can be promised to be valid."""
+"""What stops us from promising a valid value: rules that cannot be checked, or cannot be met."""
 
 import json
 import math
@@ -9,8 +9,11 @@ from proxy.core.schema import TYPES, Node, Schema
 from proxy.core.schema.normalize import UNCHECKED
 
 _MAX_PLACES = 2000
-_COUNTED = {"string": "Length", "array": "Items", "object": "Properties"}
+"""How many places of one schema are examined, which bounds the work on a huge one."""
+_SIZE_KEYWORDS = {"string": "Length", "array": "Items", "object": "Properties"}
+"""For each type that has a size, what follows `min` and `max` in the keywords that bound it."""
 _FORBIDDING: tuple[Any, ...] = (False, {"not": {}}, {"not": True})
+"""The ways to forbid a property on purpose. That is a defect only if it is also required."""
 
 
 def defects(schema: Schema) -> list[str]:
@@ -41,13 +44,14 @@ def is_satisfiable(schema: Schema) -> bool:
 
 def has_room(kind: str, option: Node) -> bool:
     """Whether the bounds of an alternative leave any value of the type `kind`."""
-    if counted := _COUNTED.get(kind):
-        return bool(option.get(f"min{counted}", 0) <= option.get(f"max{counted}", math.inf))
+    if suffix := _SIZE_KEYWORDS.get(kind):
+        return bool(option.get(f"min{suffix}", 0) <= option.get(f"max{suffix}", math.inf))
     if kind not in ("integer", "number"):
         return True
     low, above = (option.get(key, -math.inf) for key in ("minimum", "exclusiveMinimum"))
     high, below = (option.get(key, math.inf) for key in ("maximum", "exclusiveMaximum"))
     if kind == "integer" and max(low, above) > -math.inf:
+        # The least integer that both lower bounds allow.
         low = math.ceil(low) if low > above else math.floor(above) + 1
     return bool(low <= high and max(low, above) < below and above < high)
 
@@ -56,19 +60,26 @@ def _places(schema: Schema) -> list[tuple[str, Schema]]:
     """The root, and the properties and items under it, without those forbidden on purpose."""
     places, seen = [("$", schema)], set()
     for path, place in places:  # the list grows meanwhile
-        objects = place.of_type("object")
-        required = [k for o in objects[:1] for k in o.get("required", ())]
-        required = [k for k in required if all(k in o.get("required", ()) for o in objects)]
+        required = _always_required(place)
         inner = [(f"{path}.{k}", place.member(k), k in required) for k in (*required, *place.keys)]
-        for step, part, needed in (*inner, (f"{path}[]", place.later_item, False)):
+        inner.append((f"{path}[]", place.later_item, False))
+        for inner_path, part, is_required in inner:
             identity = json.dumps(part.node)
-            if (needed or part.node not in _FORBIDDING) and identity not in seen:
+            if (is_required or part.node not in _FORBIDDING) and identity not in seen:
                 seen.add(identity)
-                places += [(step, part)] if len(places) < _MAX_PLACES else []
+                if len(places) < _MAX_PLACES:
+                    places.append((inner_path, part))
     return places
 
 
+def _always_required(schema: Schema) -> list[str]:
+    """The keys that every object alternative requires."""
+    lists = [option.get("required", ()) for option in schema.of_type("object")]
+    return [key for key in lists[0] if all(key in keys for keys in lists)] if lists else []
+
+
 def _unchecked(node: Any) -> Iterator[str]:
+    """The keywords that normalising had to leave out, anywhere under `node`."""
     if isinstance(node, dict):
         yield from map(str, listed) if isinstance(listed := node.get(UNCHECKED), list) else ()
         node = list(node.values())

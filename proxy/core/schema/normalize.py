@@ -25,6 +25,7 @@ TYPE_ALIASES = {
     "tuple": "array",
     "dict": "object",
 }
+"""Python's names for the types, which some tools use in their schemas."""
 UNCHECKED = "x-unchecked"
 """The key under which a node lists the keywords that cannot be validated, and were left out."""
 
@@ -39,16 +40,24 @@ _COUNTS = tuple(
     end + what for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")
 )
 _PLAIN = {"enum": list, "const": object, "uniqueItems": bool, "format": str, "description": str}
+"""The keywords that are kept as they are, if their value has this type."""
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _DEFS = "#/$defs/"
 
 
 class PatternProperties(dict[str, Any]):
-    """The value of the keyword `patternProperties`, as opposed to data or a property of that name."""
+    """The value of the keyword `patternProperties`.
+
+    The class lets validation find these in a schema, and not mistake a property of that name, or
+    a part of a `const`, for one.
+    """
 
 
 def normalized(schema: Any) -> Any:
-    """Every `$ref` of the result has the form `#/$defs/NAME`, and has a target."""
+    """`schema` in draft 2020-12, with every `type` as a list.
+
+    Every `$ref` of the result has a target, and has the form `#/$defs/0`, `#/$defs/1` and so on.
+    """
     return _Normalizer(schema).root() if isinstance(schema, dict) else schema is not False
 
 
@@ -68,14 +77,18 @@ def _look_up(reference: str, root: Resource[Any]) -> Any:
 
 
 class _Normalizer:
-    """Owns the targets of one schema's references, which move to a fresh `$defs`.
+    """Rewrites one schema, on the thread that made it, and is then thrown away.
 
-    They have to move because rewriting a node changes the paths into it.
+    It owns the targets of the schema's references. They move to a fresh `$defs`, because rewriting
+    a node changes the paths into it: draft 7's `#/items/0` is now `#/prefixItems/0`. `_targets`
+    lists them as they are met, and `_names` maps the `id()` of each to its index there, which is
+    its new name.
     """
 
     def __init__(self, schema: Node) -> None:
         self._schema = schema
         draft = re.search(r"draft-0(\d)", str(schema.get("$schema")))
+        # Up to draft 7, the keywords beside a `$ref` do not count.
         self._ignores_ref_siblings = draft is not None
         self._draft: Specification[Any] = (
             DRAFT202012 if not draft else DRAFT4 if draft[1] <= "4" else DRAFT7
@@ -102,13 +115,7 @@ class _Normalizer:
                 result["$ref"] = _DEFS + name
             else:
                 unchecked.append("$ref")
-        if "pattern" in result and not compiled(result["pattern"]):
-            del result["pattern"]
-            unchecked.append("pattern")
-        if not all(map(compiled, result.get("patternProperties", ()))):
-            del result["patternProperties"]
-            result.pop("additionalProperties", None)
-            unchecked.append("patternProperties")
+        unchecked += _drop_bad_patterns(result)
         if unchecked:
             result[UNCHECKED] = unchecked
         if node.get("nullable") is True:
@@ -129,15 +136,29 @@ class _Normalizer:
         return found
 
     def _name_of(self, reference: Any) -> str | None:
-        """None for a reference that leads nowhere, or outside the schema."""
+        """The new name of a reference's target. None if it leads nowhere, or outside the schema."""
         try:
             target = _look_up(reference, self._draft.create_resource(self._schema))
-        except Exception:  # `referencing` raises whatever a malformed schema leads it into
+        except Exception:  # on a malformed schema, `referencing` can raise any kind of error
             return None
         if id(target) not in self._names:
             self._names[id(target)] = str(len(self._targets))
             self._targets.append(target)
         return self._names[id(target)]
+
+
+def _drop_bad_patterns(node: Node) -> list[str]:
+    """Removes the keywords whose patterns do not compile, and returns their names."""
+    dropped = []
+    if "pattern" in node and not compiled(node["pattern"]):
+        del node["pattern"]
+        dropped.append("pattern")
+    if not all(map(compiled, node.get("patternProperties", ()))):
+        del node["patternProperties"]
+        # This would now also apply to the keys that the patterns were meant for.
+        node.pop("additionalProperties", None)
+        dropped.append("patternProperties")
+    return dropped
 
 
 def _modernized(node: Node) -> Node:
@@ -180,7 +201,7 @@ def _assertions(node: Node) -> Node:
 
 
 def annotated(schema: Node) -> tuple[Node, dict[str, str]]:
-    """`normalized(schema)` with what only a reader needs, such as defaults.
+    """`normalized(schema)` that also keeps what only a model needs to see, such as defaults.
 
     The second result gives, for each key of its `$defs`, the reference that the client wrote.
     """
@@ -189,7 +210,7 @@ def annotated(schema: Node) -> tuple[Node, dict[str, str]]:
 
 
 class _AnnotatingNormalizer(_Normalizer):
-    """Also owns the references as they were written."""
+    """Also keeps annotations, and owns `references`: how the client first referred to each target."""
 
     def __init__(self, schema: Node) -> None:
         super().__init__(schema)
@@ -204,7 +225,7 @@ class _AnnotatingNormalizer(_Normalizer):
             notes["title"] = node["title"]
         kind = node.get("type")
         if isinstance(kind, str) and kind.lower() not in (*TYPES, *TYPE_ALIASES, "any", ""):
-            notes["format"] = kind
+            notes["format"] = kind  # an unknown type, such as "date", is still worth showing
         return result | {key: note for key, note in notes.items() if key not in result}
 
     def _name_of(self, reference: Any) -> str | None:

@@ -1,6 +1,9 @@
 """A node of an outline as text, in the manner of a TypeScript type.
 
-Models read this notation well, and it is much shorter than the same schema as JSON.
+Models read this notation well, and it is much shorter than the same schema as JSON. An object
+with a required string and an optional integer, for example, becomes:
+
+    {city: string, days?: integer /* How far to look. (maximum: 7) */}
 """
 
 import json
@@ -30,6 +33,7 @@ def described(node: Node) -> str:
 
 def shape(node: Node) -> str:
     """The node's type. The nodes inside it are described in full."""
+    # A value must fit every factor (`&`), and one of the alternatives within each (`|`).
     factors = [[node["$ref"]]] if "$ref" in node else []
     if "anyOf" in node:
         factors.append([described(option) for option in node["anyOf"]])
@@ -47,7 +51,7 @@ def shape(node: Node) -> str:
 def rules(node: Node) -> str:
     """The node's bounds, pattern, default and the like, in parentheses. Empty if it has none."""
     rest = without(node, "description", *SHAPE)
-    if "prefixItems" in node:
+    if "prefixItems" in node:  # a tuple's type already shows its length
         length = len(node["prefixItems"])
         rest = without(rest, *(key for key in ("minItems", "maxItems") if rest.get(key) == length))
     listed = [f"{keyword}: {_rule(keyword, value)}" for keyword, value in rest.items()]
@@ -78,6 +82,7 @@ def _object(node: Node) -> str:
     required = dict.fromkeys(node.get("required", ()), NAME_ONLY)
     properties = node.get("properties", {})
     fields = []
+    # The declared properties in their order, and then the required keys that are not declared.
     for name, part in (properties | required | properties).items():
         head = property_name(name) + ("" if name in required else "?")
         fields.append(head if part is NAME_ONLY else f"{head}: {described(part)}")

@@ -1,4 +1,4 @@
-"""A schema as a tree for a reader: references inlined, `allOf` merged, and unions made simple.
+"""A schema as a tree to show to a model: references inlined, `allOf` merged, unions simplified.
 
 A node of the tree is always a dict, with the keywords of a normalised schema. These differ:
 
@@ -29,20 +29,28 @@ SUBSCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas")
 _MAX_REPEATED = 1500
 """The most characters of JSON that the further copies of one inlined definition may add."""
 _MAX_DEPTH = 24
+"""Below this depth, a definition is named and not inlined."""
 _MAX_ROOT_REFERENCES = 32
+"""How many references are inlined, whatever their size, because they describe the root."""
 _LARGEST_SAFE_INTEGER = 2**53 - 1
 """Some generators bound every integer by it, which tells a reader nothing."""
 _REFERENCE = re.compile(r'"\$ref": "#/\$defs/(\d+)"')
+"""Finds the references in the JSON text of a normalised node, in order to count them."""
 _LEFT_OUT = ("$ref", "allOf", "anyOf", "oneOf", "const", "title", UNCHECKED)
-_EXTRAS = ("items", "additionalProperties", "unevaluatedItems", "unevaluatedProperties")
+_CATCH_ALLS = ("items", "additionalProperties", "unevaluatedItems", "unevaluatedProperties")
+"""The keywords that describe all remaining items or properties."""
 _ANNOTATIONS = ("description", "default", "examples")
 
 
 class Outline:
-    """Owns the tree of one schema, and the definitions that stay named.
+    """Owns the tree of one schema (`root`), and the definitions that it refers to by name (`named`).
 
-    A definition stays named if it is recursive, if its copies would be long, or if it stands too
-    deep. So the outline ends, and its size is linear in the schema's.
+    A definition is inlined, unless it is recursive, its copies would be long, or it stands too
+    deep. So the tree is finite, and its size is linear in the schema's.
+
+    The constructor builds both, and the private fields are its working state, which knows each
+    definition by its key in the normalised `$defs`. Afterwards only the cache behind `types`
+    changes. It holds unfinished answers while `types` runs, so an outline stays on one thread.
     """
 
     def __init__(self, schema: Node) -> None:
@@ -50,17 +58,17 @@ class Outline:
         self._definitions: Node = root.pop("$defs", {})
         texts = {key: json.dumps(node) for key, node in self._definitions.items()}
         self._sizes = {key: len(text) for key, text in texts.items()}
-        self._inner = {key: _REFERENCE.findall(text) for key, text in texts.items()}
+        self._refers_to = {key: _REFERENCE.findall(text) for key, text in texts.items()}
         self._uses = Counter(_REFERENCE.findall(json.dumps(root) + "".join(texts.values())))
         self._inlined = {key for key in texts if self._is_worth_inlining(key)}
         self._names: dict[str, str] = {}
-        self._waiting: list[str] = []
-        self._taken = {*TYPES, "any", "never", "Array"}
+        self._named_keys: list[str] = []
+        self._used_names = {*TYPES, "any", "never", "Array"}
         self._root_references = 0
         self._types: dict[str, list[str]] = {}
-        self.root = self._node(root, 0, opened=())
+        self.root = self._node(root, 0, root_path=())
         self.named: dict[str, Node] = {}
-        for key in self._waiting:  # the list grows meanwhile
+        for key in self._named_keys:  # the list grows meanwhile
             self.named[self._names[key]] = self._node(self._definitions[key], 0)
 
     def types(self, node: Node, depth: int = 0) -> list[str]:
@@ -89,27 +97,35 @@ class Outline:
             ]
 
     def _is_worth_inlining(self, key: str) -> bool:
+        """Whether all uses after the first add little text, with all that they refer to in turn.
+
+        For a recursive definition with several uses, the sum grows until it passes the limit.
+        """
         copies, size, pending = self._uses[key] - 1, 0, [key]
         while copies and pending and size * copies <= _MAX_REPEATED:
             part = pending.pop()
             size += self._sizes.get(part, 0)
-            pending += self._inner.get(part, ())[:_MAX_REPEATED]
+            pending += self._refers_to.get(part, ())[:_MAX_REPEATED]
         return size * copies <= _MAX_REPEATED
 
-    def _node(self, node: Any, depth: int, opened: tuple[str, ...] | None = None) -> Node:
-        """`opened` is given while `node` describes the root, and lists the references that led here."""
+    def _node(self, node: Any, depth: int, root_path: tuple[str, ...] | None = None) -> Node:
+        """The tree for a normalised node.
+
+        `root_path` is None inside a property or an item. While `node` still describes the root, it
+        lists the definitions that were inlined on the way here.
+        """
         if not isinstance(node, dict):
             return {} if node else {"enum": []}
         depth += 1
         parts = [self._own(node, depth)]
         if "$ref" in node:
-            parts.append(self._target(definition_name(node["$ref"]), depth, opened))
-        parts += [self._node(part, depth, opened) for part in node.get("allOf", ())]
+            parts.append(self._target(definition_name(node["$ref"]), depth, root_path))
+        parts += [self._node(part, depth, root_path) for part in node.get("allOf", ())]
         for keyword in ("anyOf", "oneOf"):
             if keyword in node:
-                options = map(_labelled, node[keyword])
-                parts.append(union([self._node(part, depth, opened) for part in options]))
-        return reduce(_both, parts)
+                options = map(_with_title_as_description, node[keyword])
+                parts.append(union([self._node(part, depth, root_path) for part in options]))
+        return reduce(_merge, parts)
 
     def _own(self, node: Node, depth: int) -> Node:
         """The node without its references and combinators."""
@@ -126,26 +142,31 @@ class Outline:
             own[key] = value
         if "const" in node:
             own["enum"] = [node["const"]]
-        return _typed(own)
+        return _with_types(own)
 
-    def _target(self, key: str, depth: int, opened: tuple[str, ...] | None) -> Node:
+    def _target(self, key: str, depth: int, root_path: tuple[str, ...] | None) -> Node:
+        """What stands for a reference: the definition itself, or its name."""
         if depth <= _MAX_DEPTH:
             # The root is inlined even if it is recursive, since its properties are the parameters.
-            at_root = opened is not None and key not in opened
+            at_root = root_path is not None and key not in root_path
             if at_root and self._root_references < _MAX_ROOT_REFERENCES:
                 self._root_references += 1
-                return self._node(self._definitions[key], depth, (*(opened or ()), key))
+                return self._node(self._definitions[key], depth, (*(root_path or ()), key))
             if key in self._inlined:
                 return self._node(self._definitions[key], depth)
+        return {"$ref": self._name(key)}
+
+    def _name(self, key: str) -> str:
+        """A unique name after the client's own: `#/$defs/Boat` gives `Boat`, and `#` `Arguments`."""
         if key not in self._names:
             last = self._references[key].rpartition("/")[2]
             name = re.sub(r"\W+", "_", last)[:60].strip("_") or "Arguments"
-            while name in self._taken or name[0].isdigit():
+            while name in self._used_names or name[0].isdigit():
                 name = f"Type{key}_{name}"
-            self._taken.add(name)
+            self._used_names.add(name)
             self._names[key] = name
-            self._waiting.append(key)
-        return {"$ref": self._names[key]}
+            self._named_keys.append(key)
+        return self._names[key]
 
 
 def union(options: list[Node]) -> Node:
@@ -163,6 +184,7 @@ def union(options: list[Node]) -> Node:
     if len(flat) == 1:
         result = flat[0]
     elif keywords in ({frozenset({"type"})}, {frozenset({"type", "enum"})}):
+        # Bare types join into one list of types, and bare enums into one enum.
         result = {key: _distinct(v for option in flat for v in option[key]) for key in flat[0]}
     else:
         result = {"anyOf": flat}
@@ -173,7 +195,7 @@ def without(node: Node, *keywords: str) -> Node:
     return {key: value for key, value in node.items() if key not in keywords}
 
 
-def _labelled(option: Any) -> Any:
+def _with_title_as_description(option: Any) -> Any:
     """A union of constants with titles is the usual way to explain the members of an enum."""
     if isinstance(option, dict) and "title" in option:
         return {"description": option["title"]} | option
@@ -181,7 +203,8 @@ def _labelled(option: Any) -> Any:
 
 
 def _says_nothing(keyword: str, value: Any) -> bool:
-    if keyword in _EXTRAS:
+    """Whether a keyword is not worth its tokens, such as an empty `required` or `items: true`."""
+    if keyword in _CATCH_ALLS:
         return isinstance(value, bool) or not value
     if keyword in ("minimum", "maximum"):
         return bool(abs(value) == _LARGEST_SAFE_INTEGER)
@@ -190,7 +213,7 @@ def _says_nothing(keyword: str, value: Any) -> bool:
     return keyword in ("description", "required", "properties") and not value
 
 
-def _typed(node: Node) -> Node:
+def _with_types(node: Node) -> Node:
     """`node` with the type that its other keywords imply, and with null set apart."""
     types, values = node.get("type", []), node.get("enum")
     if values and not types:
@@ -210,8 +233,11 @@ def _typed(node: Node) -> Node:
     return typed
 
 
-def _both(left: Node, right: Node) -> Node:
-    """The node that demands both. Of two annotations, the left one is nearer to the use."""
+def _merge(left: Node, right: Node) -> Node:
+    """One node that demands all that `left` and `right` do.
+
+    `left` is the place of use and `right` what it refers to, so of two defaults the left one wins.
+    """
     merged = without(left | right, "nullable")
     unmerged: Node = {}
     for key in (key for key in right if key in left and key != "nullable"):
@@ -226,9 +252,9 @@ def _both(left: Node, right: Node) -> Node:
         elif key in ("required", "allOf"):
             merged[key] = list(dict.fromkeys(a + b)) if key == "required" else a + b
         elif key in SUBSCHEMA_MAPS:
-            merged[key] = a | b | {name: _both(a[name], b[name]) for name in b if name in a}
-        elif key in _EXTRAS:
-            merged[key] = _both(a, b)
+            merged[key] = a | b | {name: _merge(a[name], b[name]) for name in b if name in a}
+        elif key in _CATCH_ALLS:
+            merged[key] = _merge(a, b)
         elif key == "description":
             merged[key] = a if b in a else f"{a} {b}"
         else:
@@ -237,6 +263,7 @@ def _both(left: Node, right: Node) -> Node:
                 unmerged[key] = b
     if unmerged:
         merged["allOf"] = [*merged.get("allOf", ()), unmerged]
+    # Null is allowed only if every side that says anything about the type allows it.
     sides = [side for side in (left, right) if side.keys() & {"type", "$ref", "anyOf", "nullable"}]
     if sides and all("nullable" in side for side in sides):
         merged["nullable"] = True
@@ -244,5 +271,5 @@ def _both(left: Node, right: Node) -> Node:
 
 
 def _distinct(values: Iterable[Any]) -> list[Any]:
-    """In their order. As JSON, since in Python 1 equals True."""
+    """Each value once, in order. They are compared as JSON, since in Python 1 equals True."""
     return list({json.dumps(value): value for value in values}.values())

@@ -9,7 +9,9 @@ MATCH_SECONDS = 0.1
 """The time that the patterns of one validation may take."""
 
 _MAX_UNROLLED = 20_000
+"""The most atoms that a pattern may have once its repetitions are written out."""
 _PART = re.compile(r"\{(\d+),?\d*\}|\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+"""A repetition such as `{3,5}`, an escape, a character class, or any other character."""
 
 
 @lru_cache(maxsize=256)
@@ -28,8 +30,13 @@ def finds(pattern: str, text: str, seconds: float = MATCH_SECONDS) -> bool:
 
 
 def _unrolled_size(pattern: str) -> int:
-    """`regex` writes out each least count, so that `(a{9999}){9999}` would take gigabytes."""
-    groups, last = [0], 0
+    """About how many atoms `pattern` has when compiled.
+
+    `regex` writes out the minimum count of each repetition, as in `aaa` for `a{3,5}`. So a pattern
+    as short as `(a{9999}){9999}` would take gigabytes.
+    """
+    groups = [0]  # the size so far of each group that is open
+    last = 0  # the size of the atom or group that a repetition would apply to
     for part in _PART.finditer(pattern):
         if part[1]:
             groups[-1] += last * max(int(part[1]) - 1, 0)

@@ -1,17 +1,18 @@
 """The `format`s that are checked. The validator and the constraint use these same expressions.
 
-Any other format is an annotation, as JSON Schema has it.
+Any other format is not checked, which JSON Schema allows.
 """
 
-_YEAR = "([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)"
+_YEAR = "([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)"  # any but 0000
 _BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
 _DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+# The 29th of February exists in a year divisible by 4, and of the centuries in every fourth.
 _DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 _CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?([zZ]|[+-]{_CLOCK})"
 
-_HOURS = "T([0-9]+H([0-9]+M)?([0-9]+S)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
-_DAYS = "([0-9]+Y([0-9]+M)?([0-9]+D)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
+_DURATION_TIME = "T([0-9]+H([0-9]+M)?([0-9]+S)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+_DURATION_DATE = "([0-9]+Y([0-9]+M)?([0-9]+D)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
 
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
@@ -31,6 +32,7 @@ def _ipv6() -> str:
 
 
 def _uri_text(also: str) -> str:
+    """One character of a URI: one that every part allows, one of `also`, or a percent escape."""
     return f"([a-zA-Z0-9._~!$&'()*+,;={also}-]|%[0-9a-fA-F]{{2}})"
 
 
@@ -42,7 +44,7 @@ STRING_FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}[tT]{_TIME}",
-    "duration": f"P({_DAYS}({_HOURS})?|{_HOURS}|[0-9]+W)",
+    "duration": f"P({_DURATION_DATE}({_DURATION_TIME})?|{_DURATION_TIME}|[0-9]+W)",
     "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
     "ipv4": _IPV4,
     "ipv6": _ipv6(),

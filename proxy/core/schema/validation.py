@@ -18,9 +18,11 @@ from proxy.core.schema.patterns import MATCH_SECONDS, finds
 from proxy.core.schema.string_formats import STRING_FORMATS
 
 _MAX_SECONDS = 1.0
-"""References let a short schema stand for an exponentially long one."""
+"""The CPU time for one validation. With references, a short schema can take exponential time."""
 _MAX_VIOLATIONS = 8
-_SHOWN = 100
+_MAX_QUOTED = 100
+"""How many characters of the value a message may quote."""
+_MAX_MESSAGE = 500
 _STANDARD = Draft202012Validator.VALIDATORS
 
 
@@ -41,19 +43,23 @@ def json_path(path: tuple[str | int, ...]) -> str:
 
 
 def violations(schema: Any, value: Any) -> list[Violation]:
-    """A value that cannot be checked in time does not count as valid."""
+    """The first few rules that `value` breaks. One that cannot be checked in time is invalid."""
     try:
         _budget.set(_Budget(time.thread_time() + _MAX_SECONDS))
         # An empty registry: a remote reference would be an error, never a fetch.
         validator = _Validator(_with_literal_keys(schema, set(_keys(value))), registry=Registry())
         errors = islice(validator.iter_errors(value), _MAX_VIOLATIONS)
-        return [_described(error) for error in errors]
+        return [_as_violation(_closest(error)) for error in errors]
     except (TimeoutError, RecursionError):
         return [Violation((), "", "checking it against the schema takes too long")]
 
 
-def _described(error: ValidationError) -> Violation:
-    """In a union, the error of the branch that the value comes closest to."""
+def _closest(error: ValidationError) -> ValidationError:
+    """For a union, the error of the branch that the value comes closest to.
+
+    "Fits none of the alternatives" would not tell a model what to change. The closest branch has
+    the value's type, then its discriminator, and then the fewest errors.
+    """
 
     def distance(errors: list[ValidationError]) -> tuple[bool, bool, int]:
         other_type = any(e.validator == "type" and not e.relative_path for e in errors)
@@ -65,17 +71,27 @@ def _described(error: ValidationError) -> Violation:
         for inner in error.context:
             branches.setdefault(tuple(islice(inner.relative_schema_path, 1)), []).append(inner)
         error = min(branches.values(), key=distance)[0]
+    return error
+
+
+def _as_violation(error: ValidationError) -> Violation:
     keyword, message, shown = str(error.validator), error.message, repr(error.instance)
-    if len(shown) > _SHOWN:
-        message = message.replace(shown, shown[:_SHOWN] + "...")
+    if len(shown) > _MAX_QUOTED:
+        message = message.replace(shown, shown[:_MAX_QUOTED] + "...")
+    # These messages of jsonschema do not say what the limit is.
     if message.endswith(("too long", "too short", "non-empty", "properties")):
         message += f" ({keyword} is {error.validator_value})"
-    return Violation(tuple(error.absolute_path), keyword, message[: 5 * _SHOWN])
+    return Violation(tuple(error.absolute_path), keyword, message[:_MAX_MESSAGE])
 
 
 @dataclass
 class _Budget:
-    """The CPU time that one validation has left: in all, and for its patterns."""
+    """The CPU time that one validation has left: in all, and for its patterns.
+
+    It belongs to the validating thread, and `deadline` is on that thread's CPU clock, so a busy
+    machine does not use it up. jsonschema passes nothing of ours to the keyword functions below,
+    so they find it in a context variable.
+    """
 
     deadline: float
     pattern_seconds: float = MATCH_SECONDS
@@ -93,7 +109,10 @@ _budget: ContextVar[_Budget] = ContextVar("budget")
 def _with_literal_keys(schema: Any, keys: set[str]) -> Any:
     """`schema` with each pattern for keys replaced by those of `keys` that it matches.
 
-    Three of jsonschema's keywords run those patterns, and with no limit on time.
+    jsonschema runs the patterns of `patternProperties` itself, for that keyword and for
+    `additionalProperties` and `unevaluatedProperties`, with no limit on time. So we run them first,
+    within our limit, and give it harmless ones: with the keys `n1`, `n2` and `x`, the pattern `^n`
+    becomes `^(?:n1|n2)`. A comment with its index keeps two such patterns from becoming equal.
     """
     if not keys:
         return schema
@@ -110,6 +129,7 @@ def _with_literal_keys(schema: Any, keys: set[str]) -> Any:
 
 
 def _keys(value: Any) -> Iterator[str]:
+    """The keys of every object in `value`, at any depth."""
     if isinstance(value, dict):
         yield from value
         value = list(value.values())
@@ -149,6 +169,7 @@ def _additional_properties(
 
 
 def _reference(validator: Any, target: str, value: Any, node: Any) -> Iterator[ValidationError]:
+    """Only references can make the work explode, so this is where the deadline is checked."""
     if time.thread_time() > _budget.get().deadline:
         raise TimeoutError
     yield from _STANDARD["$ref"](validator, target, value, node)
