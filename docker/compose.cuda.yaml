@@ -1,7 +1,7 @@
 # docker compose -f docker/compose.cuda.yaml up
 services:
   proxy:
-    build: {context: .., target: cuda}
+    build: {context: .., target: cuda, args: {TARGETSTAGE: cuda}}
     ports: ["8080:8080"]
     environment: # Each is passed on if it is set. Without a key, the log shows a new one.
       - TOOLCALL_PROXY_MODEL
