@@ -1,62 +1,14 @@
 """Chat Completions: from events to chunks, and to the whole answer."""
 
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from proxy.api.common.choices import CompletionWriter
+from proxy.api.common.logprobs import scored_token
 from proxy.api.common.toolset import Toolset, free_form_input
-from proxy.api.http.replies import Failure, Json, Writer, new_id, sse
+from proxy.api.http.replies import Json, new_id
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
 from proxy.turn.events import Finished, Scored, TurnEvent
-
-
-class CompletionWriter(Writer):
-    """The framing that chat and raw completions share."""
-
-    def __init__(
-        self, prefix: str, kind: str, model: str, choices: int, *, include_usage: bool
-    ) -> None:
-        super().__init__()
-        self.head: Json = {
-            "id": new_id(prefix),
-            "object": kind,
-            "created": int(time.time()),
-            "model": model,
-        }
-        self.count = choices
-        self._include_usage = include_usage
-
-    def chunk(self, choice: int, fields: Json, finished: Finished | None = None) -> str:
-        body = {
-            "index": choice,
-            "logprobs": None,
-            "finish_reason": finished and finished.reason,
-        } | fields
-        last = finished and len(self.finished) == self.count
-        return sse(self.head | {"choices": [body]} | (self.extension() if last else {}))
-
-    def usage(self, prompts: int = 1) -> Json:
-        """Choices of one prompt count it once, as cached as it was for the first to run."""
-        usages = [self.finished[choice].usage for choice in range(self.count)]
-        each = self.count // prompts
-        groups = [usages[start : start + each] for start in range(0, self.count, each)]
-        prompt = sum(group[0].prompt_tokens for group in groups)
-        completion = sum(usage.completion_tokens for usage in usages)
-        cached = sum(min(usage.cached_tokens for usage in group) for group in groups)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
-
-    def end(self) -> Iterator[str]:
-        if self._include_usage:
-            yield sse(self.head | {"choices": [], "usage": self.usage()})
-        yield "data: [DONE]\n\n"
-
-    def fail(self, failure: Failure) -> Iterable[str]:
-        return sse({"error": failure.body()["error"]}), "data: [DONE]\n\n"
 
 
 @dataclass
@@ -157,12 +109,3 @@ class ChatWriter(CompletionWriter):
         if scores := answer.scores[answer.scores_sent :]:
             fields["logprobs"], answer.scores_sent = {"content": scores}, len(answer.scores)
         return self.chunk(choice, fields, finished)
-
-
-def scored_token(scored: Scored) -> Json:
-    others = [_token(*alternative) for alternative in scored.alternatives]
-    return _token(scored.piece, scored.logprob) | {"top_logprobs": others}
-
-
-def _token(piece: bytes, logprob: float) -> Json:
-    return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}

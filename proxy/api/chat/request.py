@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
+from proxy.api.common.choices import Completing
 from proxy.api.common.fields import (
     Effort,
     Objects,
-    Sampled,
     Thinking,
     Verbosity,
     answer_schema,
@@ -18,10 +18,8 @@ from proxy.api.common.fields import (
     with_verbosity,
 )
 from proxy.api.common.toolset import ToolList, Toolset
-from proxy.api.http.bodies import LenientModel, Stop, Stops, refuse
+from proxy.api.http.bodies import LenientModel, refuse
 from proxy.core.request import Message, PastCall, Request
-
-MAX_CHOICES = 32
 
 
 class _Function(LenientModel):
@@ -76,36 +74,10 @@ class _Message(LenientModel):
         )
 
 
-class _StreamOptions(LenientModel):
-    include_usage: bool | None = None
-
-
 class _Reasoning(LenientModel):
     effort: Effort | None = None
     enabled: bool | None = None
     max_tokens: int | None = Field(None, ge=0)
-
-
-class Completing(Sampled):
-    """The fields that chat and raw completions share."""
-
-    max_tokens: int | None = Field(None, ge=-1)
-    stop: Stop | Stops | None = None
-    n: int | None = Field(None, ge=1, le=MAX_CHOICES)
-    stream_options: _StreamOptions | None = None
-
-    @property
-    def include_usage(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_usage)
-
-    def basics(self) -> Request:
-        if self.max_tokens == 0:
-            refuse("max_tokens", "must be at least 1")
-        return Request(
-            sampling=self.sampling(),
-            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
-            max_tokens=None if self.max_tokens == -1 else self.max_tokens,
-        )
 
 
 class ChatBody(Completing):

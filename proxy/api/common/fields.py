@@ -11,6 +11,8 @@ from proxy.core.request import AnswerSchema, Message, Request, Sampling, leading
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
 Objects = list[dict[str, Any]]
+Stop = Annotated[str, Field(max_length=1024)]
+Stops = Annotated[list[Stop], Field(max_length=64)]
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 _OTHER_SAMPLERS = (

@@ -7,10 +7,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from proxy.api.common.fields import Objects
-from proxy.api.http.bodies import MAX_TOOLS, LenientModel, refuse, validated
+from proxy.api.http.bodies import LenientModel, refuse, validated
 from proxy.core.events import Repair, RepairKind, ToolCall
 from proxy.core.request import Request
 from proxy.core.tools import Tool, read_tool, read_tools
+
+MAX_TOOLS = 1024
 
 ToolList = Annotated[Objects, Field(max_length=MAX_TOOLS)]
 

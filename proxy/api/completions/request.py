@@ -1,18 +1,13 @@
-"""Raw completions: text in, text out."""
+"""Completions: from the request body to a `Request` and its raw prompts."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Annotated, TypeVar
 
 from pydantic import Field, StrictInt
 
-from proxy.api.chat.reply import CompletionWriter
-from proxy.api.chat.request import MAX_CHOICES, Completing
+from proxy.api.common.choices import MAX_CHOICES, Completing
 from proxy.api.http.bodies import refuse
-from proxy.api.http.replies import Json
-from proxy.core.events import Text
 from proxy.core.request import Request
-from proxy.turn.events import Finished, Scored, TurnEvent
 
 _T = TypeVar("_T")
 _Many = Annotated[list[_T], Field(fail_fast=True)]
@@ -38,65 +33,3 @@ class CompletionBody(Completing):
         if self.echo and (self.logprobs is not None or not isinstance(prompts[0], str)):
             refuse("echo", "is supported only for text prompts, and without logprobs")
         return replace(self.basics(), logprobs=self.logprobs), prompts
-
-
-class TextWriter(CompletionWriter):
-    def __init__(self, model: str, body: CompletionBody, prompts: list[str | list[int]]) -> None:
-        each = body.n or 1
-        super().__init__(
-            "cmpl-", "text_completion", model, len(prompts) * each, include_usage=body.include_usage
-        )
-        self._prompts = len(prompts)
-        self._texts = [
-            [str(prompt) if body.echo else ""] for prompt in prompts for _ in range(each)
-        ]
-        self._scores: list[list[tuple[int, Scored]]] = [[] for _ in self._texts]
-        self._lengths = [0] * self.count
-        self._logprobs = body.logprobs is not None
-
-    def usage(self, prompts: int = 1) -> Json:
-        return super().usage(self._prompts)
-
-    def begin(self) -> Iterable[str]:
-        return (
-            self.chunk(choice, {"text": texts[0]})
-            for choice, texts in enumerate(self._texts)
-            if texts[0]
-        )
-
-    def keep_alive(self) -> Iterable[str]:
-        return (": keep-alive\n\n",)
-
-    def write(self, choice: int, event: TurnEvent) -> Iterator[str]:
-        if isinstance(event, Scored):
-            self._scores[choice].append((self._lengths[choice], event))
-            yield self.chunk(choice, {"text": "", "logprobs": _logprobs(self._scores[choice][-1:])})
-        elif isinstance(event, Text) and event.text:
-            self._texts[choice].append(event.text)
-            self._lengths[choice] += len(event.text)
-            yield self.chunk(choice, {"text": event.text})
-        elif isinstance(event, Finished):
-            yield self.chunk(choice, {"text": ""}, event)
-
-    def whole(self) -> Json:
-        choices = [
-            {
-                "index": index,
-                "text": "".join(texts),
-                "logprobs": _logprobs(self._scores[index]) if self._logprobs else None,
-                "finish_reason": self.finished[index].reason,
-            }
-            for index, texts in enumerate(self._texts)
-        ]
-        return self.head | {"choices": choices, "usage": self.usage()} | self.extension()
-
-
-def _logprobs(scores: list[tuple[int, Scored]]) -> Json:
-    return {
-        "tokens": [score.piece.decode(errors="replace") for _, score in scores],
-        "token_logprobs": [score.logprob for _, score in scores],
-        "top_logprobs": [
-            {p.decode(errors="replace"): v for p, v in s.alternatives} for _, s in scores
-        ],
-        "text_offset": [offset for offset, _ in scores],
-    }

@@ -4,10 +4,10 @@ import asyncio
 import json
 import math
 import re
-from typing import Annotated, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from fastapi import Request as HttpRequest
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import ClientDisconnect
 
 from proxy.core.errors import RequestError
@@ -15,14 +15,10 @@ from proxy.core.errors import RequestError
 MAX_BODY_BYTES = 32 << 20
 MAX_BODY_SECONDS = 120
 MAX_DEPTH = 100
-MAX_TOOLS = 1024
 
 _Body = TypeVar("_Body", bound=BaseModel)
 _NESTING = frozenset({dict, list})
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]|[\ud800-\udfff]")
-
-Stop = Annotated[str, Field(max_length=1024)]
-Stops = Annotated[list[Stop], Field(max_length=64)]
 
 
 class LenientModel(BaseModel):

@@ -10,13 +10,14 @@ from proxy.api.common.fields import (
     Effort,
     Objects,
     Sampled,
+    Stops,
     Thinking,
     answer_schema,
     past_arguments,
     text_of,
 )
 from proxy.api.common.toolset import ToolList, Toolset, definitions
-from proxy.api.http.bodies import LenientModel, Stops, refuse, validated
+from proxy.api.http.bodies import LenientModel, refuse, validated
 from proxy.core.errors import RequestError
 from proxy.core.events import Repair, RepairKind
 from proxy.core.request import Message, PastCall, Request

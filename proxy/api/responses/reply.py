@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
-from proxy.api.chat.reply import scored_token
 from proxy.api.common.fields import Objects
+from proxy.api.common.logprobs import scored_token
 from proxy.api.common.toolset import Toolset, free_form_input
 from proxy.api.http.replies import Failure, Json, Writer, new_id, sse
 from proxy.api.responses.request import ResponsesBody

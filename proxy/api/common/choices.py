@@ -1,0 +1,89 @@
+"""What Chat Completions and Completions share: both answer with a list of `choices`."""
+
+import time
+from collections.abc import Iterable, Iterator
+
+from pydantic import Field
+
+from proxy.api.common.fields import Sampled, Stop, Stops
+from proxy.api.http.bodies import LenientModel, refuse
+from proxy.api.http.replies import Failure, Json, Writer, new_id, sse
+from proxy.core.request import Request
+from proxy.turn.events import Finished
+
+MAX_CHOICES = 32
+
+
+class _StreamOptions(LenientModel):
+    include_usage: bool | None = None
+
+
+class Completing(Sampled):
+    """The fields that chat and raw completions share."""
+
+    max_tokens: int | None = Field(None, ge=-1)
+    stop: Stop | Stops | None = None
+    n: int | None = Field(None, ge=1, le=MAX_CHOICES)
+    stream_options: _StreamOptions | None = None
+
+    @property
+    def include_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    def basics(self) -> Request:
+        if self.max_tokens == 0:
+            refuse("max_tokens", "must be at least 1")
+        return Request(
+            sampling=self.sampling(),
+            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
+            max_tokens=None if self.max_tokens == -1 else self.max_tokens,
+        )
+
+
+class CompletionWriter(Writer):
+    """The framing that chat and raw completions share."""
+
+    def __init__(
+        self, prefix: str, kind: str, model: str, choices: int, *, include_usage: bool
+    ) -> None:
+        super().__init__()
+        self.head: Json = {
+            "id": new_id(prefix),
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self.count = choices
+        self._include_usage = include_usage
+
+    def chunk(self, choice: int, fields: Json, finished: Finished | None = None) -> str:
+        body = {
+            "index": choice,
+            "logprobs": None,
+            "finish_reason": finished and finished.reason,
+        } | fields
+        last = finished and len(self.finished) == self.count
+        return sse(self.head | {"choices": [body]} | (self.extension() if last else {}))
+
+    def usage(self, prompts: int = 1) -> Json:
+        """Choices of one prompt count it once, as cached as it was for the first to run."""
+        usages = [self.finished[choice].usage for choice in range(self.count)]
+        each = self.count // prompts
+        groups = [usages[start : start + each] for start in range(0, self.count, each)]
+        prompt = sum(group[0].prompt_tokens for group in groups)
+        completion = sum(usage.completion_tokens for usage in usages)
+        cached = sum(min(usage.cached_tokens for usage in group) for group in groups)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+    def end(self) -> Iterator[str]:
+        if self._include_usage:
+            yield sse(self.head | {"choices": [], "usage": self.usage()})
+        yield "data: [DONE]\n\n"
+
+    def fail(self, failure: Failure) -> Iterable[str]:
+        return sse({"error": failure.body()["error"]}), "data: [DONE]\n\n"
