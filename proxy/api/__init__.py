@@ -1,1 +1,8 @@
-"""HTTP. Each protocol only translates to the one request type, and from the one event stream."""
+"""The HTTP API. A protocol only translates: its body to a `Request`, and events to its reply.
+
+- `http/` knows no protocol. It reads bodies, guards the server, sends replies and counts them.
+- `common/` holds what two or more protocols share.
+- Each protocol has a folder with `request.py`, `reply.py` and `routes.py`, and imports from no
+  other protocol's folder.
+- `app.py` lists the protocols and builds the application.
+"""

@@ -9,7 +9,7 @@ from itertools import chain
 import httpx
 import pytest
 
-from proxy.api.http.app import create_app
+from proxy.api.app import create_app
 from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings, ServerSettings
 from proxy.drivers import ModelInfo

@@ -1,1 +1,1 @@
-"""The parts of a request that the protocols share, such as sampling fields and tools."""
+"""What two or more protocols share, such as sampling fields, tools and the `Responder`."""

@@ -1,1 +1,1 @@
-"""What every protocol needs of HTTP: the application, guards, bodies, replies and metrics."""
+"""The HTTP plumbing, which knows no protocol: routing, guards, bodies, replies and metrics."""

@@ -1,9 +1,8 @@
-"""The application: routes, errors and guards."""
+"""The parts of the application that are the same for every protocol. `api/app.py` joins them."""
 
 import asyncio
-import time
 from collections.abc import Callable
-from importlib.metadata import version
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import FastAPI, Response
@@ -14,94 +13,63 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from proxy.api.chat.request import ChatBody
-from proxy.api.completions.request import CompletionBody
 from proxy.api.http.bodies import parse_body, read_body
 from proxy.api.http.guards import AdmissionMiddleware
 from proxy.api.http.metrics import Metrics
 from proxy.api.http.replies import Failure, Json
 from proxy.api.http.shutdown import answering_when_cancelled
-from proxy.api.inspector import inspector_routes
-from proxy.api.messages.request import MessagesBody
-from proxy.api.responses.request import ResponsesBody
-from proxy.api.routes import Protocols
 from proxy.core.errors import ProxyError
-from proxy.core.settings import ServerSettings
-from proxy.inspector.traces import Traces
-from proxy.runtime.model import LoadedModel
+from proxy.core.settings import Access
 
-_SCHEMAS = "#/components/schemas/{model}"
+_SCHEMA_REF = "#/components/schemas/{model}"
 
 
-def create_app(model: LoadedModel, settings: ServerSettings) -> FastAPI:
-    app = FastAPI(
-        title="toolcall-proxy", version=version("toolcall-proxy"), docs_url=None, redoc_url=None
-    )
-    metrics, traces = Metrics(), Traces(settings.traces)
-    _add_posts(app, Protocols(model, metrics, traces))
-    app.include_router(inspector_routes(model, traces))
-    _add_gets(app, model, metrics)
-    for kind in (HTTPException, ProxyError, Exception):
-        app.add_exception_handler(kind, _on_error)
-    app.add_middleware(answering_when_cancelled)
-    app.add_middleware(
-        AdmissionMiddleware, settings.access, model.settings.parallel + settings.max_queue
-    )
-    if settings.access.origins:
-        app.add_middleware(CORSMiddleware, settings.access.origins, ["*"], ["*"])
-    app.add_middleware(metrics.counting)
-    return app
+@dataclass(frozen=True)
+class PostRoute:
+    """A route that takes a JSON body.
+
+    `handler` is given an instance of `body`. It runs on a worker thread, because rendering a prompt
+    and compiling a grammar would hold up the event loop. To refuse a request, it raises
+    `RequestError`.
+
+    `/openapi.json` shows the handler's name, and the names and docstrings of the body's classes.
+    That is why those classes are explained in comments.
+    """
+
+    path: str
+    body: type[BaseModel]
+    handler: Callable[[Any], Response]
 
 
-def _add_posts(app: FastAPI, protocols: Protocols) -> None:
-    def post(path: str, model: type[BaseModel], handle: Callable[[Any], Response]) -> None:
-        async def route(http: HttpRequest) -> Response:
-            body = await read_body(http)
-            return await asyncio.to_thread(lambda: handle(parse_body(body, model)))
-
-        content = {"application/json": {"schema": {"$ref": _SCHEMAS.format(model=model.__name__)}}}
-        described = {"requestBody": {"required": True, "content": content}}
-        app.post(path, name=handle.__name__, openapi_extra=described)(route)
-
-    post("/v1/chat/completions", ChatBody, protocols.chat_completions)
-    post("/v1/completions", CompletionBody, protocols.completions)
-    post("/v1/responses", ResponsesBody, protocols.responses)
-    post("/v1/messages", MessagesBody, protocols.messages)
-    post("/v1/messages/count_tokens", MessagesBody, protocols.count_tokens)
-    post("/apply-template", ChatBody, protocols.apply_template)
-    routes_only = app.openapi
+def add_post_routes(app: FastAPI, routes: list[PostRoute]) -> None:
+    """We parse the bodies ourselves, under our own limits, so FastAPI must be told their schemas."""
+    for route in routes:
+        _add_post_route(app, route)
+    without_bodies = app.openapi
 
     def openapi() -> Json:
-        bodies = (ChatBody, CompletionBody, ResponsesBody, MessagesBody)
-        _, schemas = models_json_schema([(b, "validation") for b in bodies], ref_template=_SCHEMAS)
-        document = routes_only()
+        bodies = dict.fromkeys(route.body for route in routes)
+        _, schemas = models_json_schema(
+            [(body, "validation") for body in bodies], ref_template=_SCHEMA_REF
+        )
+        document = without_bodies()
         document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]
 
 
-def _add_gets(app: FastAPI, model: LoadedModel, metrics: Metrics) -> None:
-    size = model.info.context_size
-    card = {
-        "id": model.info.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "toolcall-proxy",
-        # Clients look for the context size under OpenRouter's, vLLM's and llama-server's names.
-        "context_length": size,
-        "max_model_len": size,
-        "meta": {"n_ctx": size},
-    }
+def _add_post_route(app: FastAPI, route: PostRoute) -> None:
+    async def endpoint(http: HttpRequest) -> Response:
+        body = await read_body(http)
+        return await asyncio.to_thread(lambda: route.handler(parse_body(body, route.body)))
 
-    @app.get("/v1/models")
-    async def models() -> Json:
-        return {"object": "list", "data": [card]}
+    schema = {"$ref": _SCHEMA_REF.format(model=route.body.__name__)}
+    extra = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+    app.post(route.path, name=route.handler.__name__, openapi_extra=extra)(endpoint)
 
-    @app.get("/v1/models/{model:path}", name="model")
-    async def model_by_name(model: str) -> Json:
-        return card
 
+def add_monitoring_routes(app: FastAPI, metrics: Metrics) -> None:
     @app.get("/health")
     async def health() -> Json:
         return {"status": "ok"}
@@ -111,6 +79,11 @@ def _add_gets(app: FastAPI, model: LoadedModel, metrics: Metrics) -> None:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
+def add_error_handlers(app: FastAPI) -> None:
+    for kind in (HTTPException, ProxyError, Exception):
+        app.add_exception_handler(kind, _on_error)
+
+
 async def _on_error(http: HttpRequest, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         return Failure.of(error).response()
@@ -118,3 +91,16 @@ async def _on_error(http: HttpRequest, error: Exception) -> Response:
     response = Failure(error.status_code, message).response()
     response.headers.update(error.headers or {})
     return response
+
+
+def add_middleware(app: FastAPI, access: Access, capacity: int, metrics: Metrics) -> None:
+    """`capacity` is how many POST requests may be running or waiting at once.
+
+    The middleware that is added last sees a request first. So the metrics count refusals too, and
+    a CORS preflight request, which carries no key, is answered before the key is checked.
+    """
+    app.add_middleware(answering_when_cancelled)
+    app.add_middleware(AdmissionMiddleware, access, capacity)
+    if access.origins:
+        app.add_middleware(CORSMiddleware, access.origins, ["*"], ["*"])
+    app.add_middleware(metrics.counting)

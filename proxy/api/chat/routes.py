@@ -1,0 +1,35 @@
+"""Chat Completions: its routes and their handlers."""
+
+from starlette.responses import Response
+
+from proxy.api.chat.reply import ChatWriter
+from proxy.api.chat.request import ChatBody
+from proxy.api.common.responder import Responder
+from proxy.api.http.app import PostRoute
+from proxy.api.http.replies import json_response
+
+
+def chat_routes(responder: Responder) -> list[PostRoute]:
+    model = responder.model
+
+    def chat_completions(body: ChatBody) -> Response:
+        request, toolset = body.translated()
+        prepared, count = model.prepare(request), body.n or 1
+        writer = ChatWriter(
+            model.info.name,
+            count,
+            toolset,
+            include_usage=body.include_usage,
+            logprobs=bool(body.logprobs),
+        )
+        choices = [responder.chat(prepared, index) for index in range(count)]
+        return responder.reply(writer, choices, body.stream)
+
+    def apply_template(body: ChatBody) -> Response:
+        request, _ = body.translated()
+        return json_response({"prompt": model.prompt_encoder.render(request).text})
+
+    return [
+        PostRoute("/v1/chat/completions", ChatBody, chat_completions),
+        PostRoute("/apply-template", ChatBody, apply_template),
+    ]

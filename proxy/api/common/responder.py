@@ -1,0 +1,33 @@
+"""What every protocol's handlers use to run the model and send its answer."""
+
+from proxy.api.http.metrics import Metrics
+from proxy.api.http.replies import Choice, Reply, Writer
+from proxy.inspector.traces import Traces
+from proxy.runtime.model import LoadedModel
+from proxy.turn.context import Prepared
+
+
+class Responder:
+    """Holds the served model, and sees to it that every answer is counted and every chat traced.
+
+    No field changes after construction, so handlers call it from worker threads, several at once.
+    Its methods only set an answer up. Nothing is generated, traced or counted until the event loop
+    runs the `Reply`.
+    """
+
+    def __init__(self, model: LoadedModel, metrics: Metrics, traces: Traces) -> None:
+        self.model = model
+        self._metrics = metrics
+        self._traces = traces
+
+    def chat(self, prepared: Prepared, choice: int = 0) -> Choice:
+        """The events of one chat turn, which the inspector records as they pass."""
+        return self._traces.following(self.model.chat(prepared, choice))
+
+    def reply(self, writer: Writer, choices: list[Choice], stream: bool | None) -> Reply:
+        return Reply(
+            writer,
+            [self._metrics.observed(choice) for choice in choices],
+            stream=bool(stream),
+            may_refuse=self.model.info.capabilities.may_refuse,
+        )

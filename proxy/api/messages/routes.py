@@ -1,0 +1,31 @@
+"""The Messages API: its routes and their handlers."""
+
+from starlette.responses import Response
+
+from proxy.api.common.responder import Responder
+from proxy.api.http.app import PostRoute
+from proxy.api.http.replies import json_response
+from proxy.api.messages.reply import MessagesWriter
+from proxy.api.messages.request import MessagesBody
+
+
+def messages_routes(responder: Responder) -> list[PostRoute]:
+    model = responder.model
+    thinks_by_default = bool(model.settings.thinking)
+
+    def messages(body: MessagesBody) -> Response:
+        request = body.translated(thinks_by_default=thinks_by_default)
+        prepared = model.prepare(request)
+        writer = MessagesWriter(model.info.name, prepared.size, thinking=bool(request.thinking))
+        return responder.reply(writer, [responder.chat(prepared)], body.stream)
+
+    def count_tokens(body: MessagesBody) -> Response:
+        request = body.translated(thinks_by_default=thinks_by_default)
+        encoder = model.prompt_encoder
+        size = len(encoder.render(request).tokens) + encoder.count(request.prefill)
+        return json_response({"input_tokens": size})
+
+    return [
+        PostRoute("/v1/messages", MessagesBody, messages),
+        PostRoute("/v1/messages/count_tokens", MessagesBody, count_tokens),
+    ]

@@ -1,0 +1,27 @@
+"""The Responses API: its route and its handler."""
+
+from starlette.responses import Response
+
+from proxy.api.common.fields import Objects
+from proxy.api.common.responder import Responder
+from proxy.api.http.app import PostRoute
+from proxy.api.responses.reply import ResponsesWriter
+from proxy.api.responses.request import ResponsesBody
+from proxy.api.responses.store import ResponseStore
+
+
+def responses_routes(responder: Responder) -> list[PostRoute]:
+    model, store = responder.model, ResponseStore()
+
+    def responses(body: ResponsesBody) -> Response:
+        earlier, added = body.items(store)
+        request, toolset = body.translated(earlier, added)
+
+        def save(id: str, output: Objects) -> None:
+            store.keep(id, [*earlier, *added, *output])
+
+        choice = responder.chat(model.prepare(request))
+        writer = ResponsesWriter(model.info.name, body, toolset, save)
+        return responder.reply(writer, [choice], body.stream)
+
+    return [PostRoute("/v1/responses", ResponsesBody, responses)]
