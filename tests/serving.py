@@ -12,7 +12,7 @@ from unittest.mock import patch
 import uvicorn
 from fastapi.testclient import TestClient
 
-from proxy.api.http.app import create_app
+from proxy.api.app import create_app
 from proxy.constraint.decoding.guide import LlguidanceBackend
 from proxy.core.settings import ModelSettings, ServerSettings
 from proxy.prompt.probing import probe

@@ -10,7 +10,7 @@ from typing import Any
 
 import uvicorn
 
-from proxy.api.http.app import create_app
+from proxy.api.app import create_app
 from proxy.api.http.shutdown import GracefulServer
 from proxy.core.errors import InputError, ProxyError
 from proxy.core.settings import ModelSettings, ServerSettings

@@ -3,7 +3,7 @@ from contextlib import closing, contextmanager
 import httpx2
 import pytest
 
-from proxy.api.http.app import create_app
+from proxy.api.app import create_app
 from proxy.core.errors import UpstreamError
 from proxy.core.settings import ModelSettings, ServerSettings, Upstream
 from proxy.drivers.upstream.connecting import connect

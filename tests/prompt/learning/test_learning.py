@@ -6,7 +6,7 @@ import re
 import pytest
 from fastapi.testclient import TestClient
 
-from proxy.api.http.app import create_app
+from proxy.api.app import create_app
 from proxy.cases.case import Case
 from proxy.cases.runner import CaseRunner
 from proxy.core.settings import ModelSettings, ServerSettings
