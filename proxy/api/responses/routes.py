@@ -18,7 +18,7 @@ def responses_routes(responder: Responder) -> list[PostRoute]:
         request, toolset = body.translated(earlier, added)
 
         def save(id: str, output: Objects) -> None:
-            store.keep(id, [*earlier, *added, *output])
+            store.save(id, [*earlier, *added, *output])
 
         choice = responder.chat(model.prepare(request))
         writer = ResponsesWriter(model.info.name, body, toolset, save)
