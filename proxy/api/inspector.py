@@ -31,6 +31,8 @@ _HEADERS = {
 
 
 class _Pasted(LenientModel):
+    """A model's output that was pasted into the playground, and what is needed to parse it."""
+
     format: str
     tools: ToolList
     output: str = Field(max_length=1 << 20)
@@ -67,7 +69,7 @@ def inspector_routes(model: LoadedModel, traces: Traces) -> APIRouter:
         if id not in traces.kept:
             raise HTTPException(404, "this request is no longer kept")
         trace, earlier = traces.kept[id], [t for t in traces.kept.values() if t.id < id]
-        trace.refresh()
+        trace.refresh()  # a running turn may be read only here, on the event loop
         body = await asyncio.to_thread(views.detail, trace, earlier, model)
         return json_response(body, headers=_HEADERS)
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from proxy.api.common.choices import CompletionWriter
-from proxy.api.common.logprobs import scored_token
-from proxy.api.common.toolset import Toolset, free_form_input
+from proxy.api.common.choices import ChoicesWriter
+from proxy.api.common.logprobs import logprob_entry
+from proxy.api.common.toolset import Toolset, custom_tool_input
 from proxy.api.http.replies import Json, new_id
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
 from proxy.turn.events import Finished, Scored, TurnEvent
@@ -13,17 +13,26 @@ from proxy.turn.events import Finished, Scored, TurnEvent
 
 @dataclass
 class _Answer:
+    """What one choice has produced so far. It belongs to its `ChatWriter`.
+
+    `calls` holds the finished calls. `calls_begun` counts those that the stream has given an index,
+    so it also counts one that was begun and never finished. The first `logprobs_sent` entries of
+    `logprobs` have been streamed, and the rest go with the next chunk.
+    """
+
     content: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
-    scores: list[Json] = field(default_factory=list)
-    scores_sent: int = 0
+    logprobs: list[Json] = field(default_factory=list)
+    logprobs_sent: int = 0
     calls_begun: int = 0
-    streamed: list[str] | None = None
-    """The arguments sent so far of a call that is being streamed."""
+    streamed_arguments: list[str] | None = None
+    """The pieces sent so far, while a call's arguments are being streamed. Otherwise None."""
 
 
-class ChatWriter(CompletionWriter):
+class ChatWriter(ChoicesWriter):
+    """Owns an `_Answer` for each choice. Once it is made, only the event loop uses it."""
+
     def __init__(
         self, model: str, choices: int, toolset: Toolset, *, include_usage: bool, logprobs: bool
     ) -> None:
@@ -55,20 +64,23 @@ class ChatWriter(CompletionWriter):
                 answer.reasoning.append(text)
                 yield self._delta(choice, {"reasoning_content": text})
             case Scored():
-                answer.scores.append(scored_token(event))
+                answer.logprobs.append(logprob_entry(event))
             case CallStart(name):
-                answer.streamed = [] if self._toolset.origin(name).kind == "function" else None
-                if answer.streamed is not None:
+                # A custom tool's input is text inside the JSON, so its call is only sent whole.
+                is_function = self._toolset.origin(name).kind == "function"
+                answer.streamed_arguments = [] if is_function else None
+                if is_function:
                     yield self._begin_call(choice, self._call(ToolCall(name, "")))
-            case ArgumentsDelta(text) if answer.streamed is not None:
-                answer.streamed.append(text)
+            case ArgumentsDelta(text) if answer.streamed_arguments is not None:
+                answer.streamed_arguments.append(text)
                 delta = {"index": answer.calls_begun - 1, "function": {"arguments": text}}
                 yield self._delta(choice, {"tool_calls": [delta]})
             case ToolCall():
                 answer.calls.append(self._call(event))
-                if "".join(answer.streamed or ()) != event.arguments_json:
+                # Unless the stream has already carried exactly this call, send it in one piece.
+                if "".join(answer.streamed_arguments or ()) != event.arguments_json:
                     yield self._begin_call(choice, answer.calls[-1])
-                answer.streamed = None
+                answer.streamed_arguments = None
             case Finished():
                 yield self._delta(choice, {}, event)
 
@@ -84,7 +96,7 @@ class ChatWriter(CompletionWriter):
                 message["reasoning_content"] = "".join(answer.reasoning)
             if answer.calls:
                 message["tool_calls"] = answer.calls
-            logprobs = {"content": answer.scores} if self._logprobs else None
+            logprobs = {"content": answer.logprobs} if self._logprobs else None
             reason = self.finished[index].reason
             choices.append(
                 {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reason}
@@ -94,7 +106,7 @@ class ChatWriter(CompletionWriter):
 
     def _call(self, call: ToolCall) -> Json:
         if self._toolset.origin(call.name).kind == "custom":
-            kind, body = "custom", {"name": call.name, "input": free_form_input(call)}
+            kind, body = "custom", {"name": call.name, "input": custom_tool_input(call)}
         else:
             kind, body = "function", {"name": call.name, "arguments": call.arguments_json}
         return {"id": new_id("call_"), "type": kind, kind: body}
@@ -106,6 +118,6 @@ class ChatWriter(CompletionWriter):
 
     def _delta(self, choice: int, delta: Json, finished: Finished | None = None) -> str:
         answer, fields = self._answers[choice], {"delta": delta}
-        if scores := answer.scores[answer.scores_sent :]:
-            fields["logprobs"], answer.scores_sent = {"content": scores}, len(answer.scores)
+        if logprobs := answer.logprobs[answer.logprobs_sent :]:
+            fields["logprobs"], answer.logprobs_sent = {"content": logprobs}, len(answer.logprobs)
         return self.chunk(choice, fields, finished)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from proxy.api.common.choices import Completing
+from proxy.api.common.choices import ChoicesBody
 from proxy.api.common.fields import (
     Effort,
     Objects,
@@ -19,13 +19,17 @@ from proxy.api.common.fields import (
 )
 from proxy.api.common.toolset import ToolList, Toolset
 from proxy.api.http.bodies import LenientModel, refuse
-from proxy.core.request import Message, PastCall, Request
+from proxy.core.request import Message, PastCall, Request, Role
 
 
 class _Function(LenientModel):
     name: str
     arguments: Any = None
-    input: str | None = None
+    input: str | None = None  # a custom tool's call has this in place of `arguments`
+
+    def translated(self, id: str | None) -> PastCall:
+        arguments = past_arguments(self.arguments) if self.input is None else {"input": self.input}
+        return PastCall(id or "", self.name, arguments)
 
 
 class _Call(LenientModel):
@@ -48,30 +52,26 @@ class _Message(LenientModel):
         if self.role in ("tool", "function"):
             content = text_of(self.content, f"{where}.content", from_tool=True)
             return Message("tool", content, call_id=self.tool_call_id or "")
-        parts = self.content if isinstance(self.content, list) and self.role == "assistant" else []
-        thoughts = [part for part in parts if part.get("type") in ("thinking", "reasoning")]
-        spoken = [part for part in parts if part not in thoughts] if thoughts else self.content
-        content = text_of(spoken, f"{where}.content") or self.refusal or ""
-        if self.role != "assistant":
-            return Message(
-                "user" if self.role == "user" else "system", content, name=self.name or ""
-            )
-        called = [(call.id, call.function) for call in self.tool_calls or ()]
-        called += [(None, self.function_call)] if self.function_call else []
-        calls = tuple(
-            PastCall(
-                id or "",
-                f.name,
-                past_arguments(f.arguments) if f.input is None else {"input": f.input},
-            )
-            for id, f in called
-        )
-        thought = "\n".join(
-            str(part.get("thinking") or part.get("text") or "") for part in thoughts
-        )
-        return Message(
-            "assistant", content, self.reasoning_content or self.reasoning or thought, calls
-        )
+        if self.role == "assistant":
+            return self._assistant_message(where)
+        role: Role = "user" if self.role == "user" else "system"
+        return Message(role, self._text(self.content, where), name=self.name or "")
+
+    def _assistant_message(self, where: str) -> Message:
+        """Clients send reasoning back in one of two fields, or as parts of the content."""
+        parts = self.content if isinstance(self.content, list) else []
+        thinking = [part for part in parts if part.get("type") in ("thinking", "reasoning")]
+        answer = [part for part in parts if part not in thinking] if thinking else self.content
+        content = self._text(answer, where)
+        calls = [call.function.translated(call.id) for call in self.tool_calls or ()]
+        if self.function_call:
+            calls.append(self.function_call.translated(None))
+        in_parts = "\n".join(str(p.get("thinking") or p.get("text") or "") for p in thinking)
+        reasoning = self.reasoning_content or self.reasoning or in_parts
+        return Message("assistant", content, reasoning, tuple(calls))
+
+    def _text(self, content: str | Objects | None, where: str) -> str:
+        return text_of(content, f"{where}.content") or self.refusal or ""
 
 
 class _Reasoning(LenientModel):
@@ -80,7 +80,7 @@ class _Reasoning(LenientModel):
     max_tokens: int | None = Field(None, ge=0)
 
 
-class ChatBody(Completing):
+class ChatBody(ChoicesBody):
     messages: list[_Message] = Field(min_length=1)
     tools: ToolList | None = None
     tool_choice: str | dict[str, Any] | None = None
@@ -105,33 +105,42 @@ class ChatBody(Completing):
 
     def translated(self) -> tuple[Request, Toolset]:
         self._refuse_unsupported()
-        reasoning, thinking = self.reasoning or _Reasoning.model_validate({}), self.thinking
-        budgets = (self.reasoning_budget, reasoning.max_tokens, thinking and thinking.budget_tokens)
-        switches = (
-            self.enable_thinking,
-            reasoning.enabled,
-            thinking and thinking.type != "disabled",
-        )
-        basics = self.basics()
+        base = self.base_request()
         request = replace(
-            basics,
+            base,
             messages=tuple(m.translated(f"messages[{i}]") for i, m in enumerate(self.messages)),
             parallel_calls=self.parallel_tool_calls is not False,
             answer_schema=answer_schema(self.response_format, "response_format"),
-            thinking=next((switch for switch in switches if isinstance(switch, bool)), None),
-            reasoning_budget=next((budget for budget in budgets if isinstance(budget, int)), None),
+            thinking=self._thinking_switch(),
+            reasoning_budget=self._thinking_budget(),
             template_kwargs=self.chat_template_kwargs or {},
-            logprobs=self.top_logprobs or 0 if self.logprobs else None,
-            max_tokens=self.max_completion_tokens or basics.max_tokens,
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            max_tokens=self.max_completion_tokens or base.max_tokens,
         )
         toolset = Toolset()
         toolset.add(self.tools)
-        request = with_effort(request, self.reasoning_effort or reasoning.effort)
+        effort = self.reasoning_effort or (self.reasoning.effort if self.reasoning else None)
+        request = with_effort(request, effort)
         return toolset.applied(with_verbosity(request, self.verbosity), self.tool_choice), toolset
+
+    def _thinking_switch(self) -> bool | None:
+        """Each provider has its own field for this. The first that the request sets wins."""
+        if self.enable_thinking is not None:
+            return self.enable_thinking
+        if self.reasoning and self.reasoning.enabled is not None:
+            return self.reasoning.enabled
+        return self.thinking.type != "disabled" if self.thinking else None
+
+    def _thinking_budget(self) -> int | None:
+        if self.reasoning_budget is not None:
+            return self.reasoning_budget
+        if self.reasoning and self.reasoning.max_tokens is not None:
+            return self.reasoning.max_tokens
+        return self.thinking.budget_tokens if self.thinking else None
 
     def _refuse_unsupported(self) -> None:
         extra = self.model_extra or {}
-        self.refuse(
+        self.refuse_fields(
             {
                 "functions": "use tools",
                 "function_call": "use tool_choice",

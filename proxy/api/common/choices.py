@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from pydantic import Field
 
-from proxy.api.common.fields import Sampled, Stop, Stops
+from proxy.api.common.fields import SamplingBody, Stop, Stops
 from proxy.api.http.bodies import LenientModel, refuse
 from proxy.api.http.replies import Failure, Json, Writer, new_id, sse
 from proxy.core.request import Request
@@ -18,8 +18,8 @@ class _StreamOptions(LenientModel):
     include_usage: bool | None = None
 
 
-class Completing(Sampled):
-    """The fields that chat and raw completions share."""
+class ChoicesBody(SamplingBody):
+    """The fields that the bodies of Chat Completions and Completions share."""
 
     max_tokens: int | None = Field(None, ge=-1)
     stop: Stop | Stops | None = None
@@ -30,7 +30,8 @@ class Completing(Sampled):
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
-    def basics(self) -> Request:
+    def base_request(self) -> Request:
+        """A request with only these shared fields. A `max_tokens` of -1 is the same as none."""
         if self.max_tokens == 0:
             refuse("max_tokens", "must be at least 1")
         return Request(
@@ -40,11 +41,23 @@ class Completing(Sampled):
         )
 
 
-class CompletionWriter(Writer):
-    """The framing that chat and raw completions share."""
+class ChoicesWriter(Writer):
+    """Makes the chunks, the usage and the ending that both protocols' streams have.
+
+    It owns `head`, the fields that every chunk and the whole response repeat. The `count` choices
+    are numbered prompt by prompt, and each of the `prompts` has equally many. Like any writer, it
+    is used only by the event loop once it is made.
+    """
 
     def __init__(
-        self, prefix: str, kind: str, model: str, choices: int, *, include_usage: bool
+        self,
+        prefix: str,
+        kind: str,
+        model: str,
+        choices: int,
+        *,
+        include_usage: bool,
+        prompts: int = 1,
     ) -> None:
         super().__init__()
         self.head: Json = {
@@ -54,9 +67,11 @@ class CompletionWriter(Writer):
             "model": model,
         }
         self.count = choices
+        self._prompts = prompts
         self._include_usage = include_usage
 
     def chunk(self, choice: int, fields: Json, finished: Finished | None = None) -> str:
+        """The chunk that finishes the last choice also carries our extension field."""
         body = {
             "index": choice,
             "logprobs": None,
@@ -65,10 +80,14 @@ class CompletionWriter(Writer):
         last = finished and len(self.finished) == self.count
         return sse(self.head | {"choices": [body]} | (self.extension() if last else {}))
 
-    def usage(self, prompts: int = 1) -> Json:
-        """Choices of one prompt count it once, as cached as it was for the first to run."""
+    def usage(self) -> Json:
+        """A prompt counts once, however many choices it has.
+
+        Later choices find the prompt in the cache because the first one prefilled it. So we report
+        the smallest of their cached counts, which is what was cached before this request.
+        """
         usages = [self.finished[choice].usage for choice in range(self.count)]
-        each = self.count // prompts
+        each = self.count // self._prompts
         groups = [usages[start : start + each] for start in range(0, self.count, each)]
         prompt = sum(group[0].prompt_tokens for group in groups)
         completion = sum(usage.completion_tokens for usage in usages)

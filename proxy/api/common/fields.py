@@ -15,12 +15,13 @@ Stop = Annotated[str, Field(max_length=1024)]
 Stops = Annotated[list[Stop], Field(max_length=64)]
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
-_OTHER_SAMPLERS = (
+_UNSUPPORTED_SAMPLERS = (
     *("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a", "top_n_sigma"),
     *("min_tokens", "ignore_eos", "stop_token_ids", "use_beam_search"),
     *("bad_words", "allowed_token_ids"),
 )
-_OTHER_CONSTRAINTS = (
+"""Fields of other servers. To ignore one would change the answer, so they are refused."""
+_UNSUPPORTED_CONSTRAINTS = (
     *("grammar", "json_schema", "structured_outputs", "regex", "ebnf"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 )
@@ -31,7 +32,9 @@ class Thinking(LenientModel):
     budget_tokens: int | None = Field(None, ge=0)
 
 
-class Sampled(LenientModel):
+class SamplingBody(LenientModel):
+    """The fields that every protocol's body has."""
+
     model: str | None = None
     stream: bool | None = None
     temperature: float | None = Field(None, ge=0, le=100)
@@ -48,16 +51,21 @@ class Sampled(LenientModel):
     seed: int | None = None
 
     def sampling(self) -> Sampling:
-        self.refuse(dict.fromkeys(_OTHER_SAMPLERS, ""))
-        self.refuse(dict.fromkeys(_OTHER_CONSTRAINTS, "use a JSON schema as the response format"))
+        self.refuse_fields(dict.fromkeys(_UNSUPPORTED_SAMPLERS, ""))
+        self.refuse_fields(
+            dict.fromkeys(_UNSUPPORTED_CONSTRAINTS, "use a JSON schema as the response format")
+        )
+        # For these the neutral value is 1, not 0.
         for name in ("typical_p", "tfs_z", "length_penalty", "best_of"):
             if (self.model_extra or {}).get(name) not in (None, 1):
                 refuse(name, "is not supported")
-        said = self.model_dump(include=set(Sampling.__dataclass_fields__))
-        return replace(Sampling(**said), seed=None if self.seed == -1 else self.seed)
+        given = self.model_dump(include=set(Sampling.__dataclass_fields__))
+        # As in llama-server, a seed of -1 asks for a random one.
+        return replace(Sampling(**given), seed=None if self.seed == -1 else self.seed)
 
 
 def with_effort(request: Request, effort: Effort | None) -> Request:
+    """An effort also turns thinking on, and "none" turns it off, unless the request has a switch."""
     if effort is None:
         return request
     thinking = effort != "none" if request.thinking is None else request.thinking
@@ -65,19 +73,28 @@ def with_effort(request: Request, effort: Effort | None) -> Request:
 
 
 def with_verbosity(request: Request, verbosity: Verbosity | None) -> Request:
-    """No local model has such a control, so it is asked in words."""
-    wish = {"low": "Keep your answers short.", "high": "Answer in detail."}.get(verbosity or "")
-    if not wish:
+    """Local models have no such control, so we ask for it in an added system message."""
+    instruction = {"low": "Keep your answers short.", "high": "Answer in detail."}.get(
+        verbosity or ""
+    )
+    if not instruction:
         return request
     messages = request.messages
-    lead = leading_system(messages)
-    return replace(request, messages=(*messages[:lead], Message("system", wish), *messages[lead:]))
+    at = leading_system(messages)
+    return replace(
+        request, messages=(*messages[:at], Message("system", instruction), *messages[at:])
+    )
 
 
 def text_of(
     content: str | Objects | None, where: str, *, from_tool: bool = False, first: int = 0
 ) -> str:
-    """A list of parts as one text. What is not text is refused, or noted in a tool's result."""
+    """A message's content, which may be a list of parts, as one text.
+
+    A part that is not text is refused. In a tool's result it becomes a placeholder instead, since
+    the user did not choose to send it and the conversation should go on. `first` is the index of
+    the first part in the client's list, for error messages.
+    """
     if not isinstance(content, list):
         return content or ""
     texts = []
@@ -100,7 +117,12 @@ def text_of(
 
 
 def past_arguments(arguments: Any) -> dict[str, Any]:
-    """Whatever a client sends back as arguments, as an object: one bad turn ends no conversation."""
+    """The arguments of a call in the history, as an object.
+
+    They may be an object, its JSON text, or that text encoded once more. Anything else is wrapped
+    and not refused: the client sends its history with every request, so one bad call in it would
+    end the conversation for good.
+    """
     value = arguments
     for _ in range(2):
         if isinstance(value, str):
@@ -120,6 +142,7 @@ class _Format(LenientModel):
 
 
 def answer_schema(wanted: dict[str, Any] | None, where: str) -> AnswerSchema | None:
+    """A response format. Chat Completions nests its fields in `json_schema`; the others do not."""
     if not wanted:
         return None
     inner = wanted.get("json_schema")

@@ -4,7 +4,7 @@ from proxy.api.http.replies import Json
 from proxy.turn.events import Scored
 
 
-def scored_token(scored: Scored) -> Json:
+def logprob_entry(scored: Scored) -> Json:
     others = [_token(*alternative) for alternative in scored.alternatives]
     return _token(scored.piece, scored.logprob) | {"top_logprobs": others}
 

@@ -2,29 +2,37 @@
 
 from collections.abc import Iterable, Iterator
 
-from proxy.api.common.choices import CompletionWriter
+from proxy.api.common.choices import ChoicesWriter
 from proxy.api.completions.request import CompletionBody
 from proxy.api.http.replies import Json
 from proxy.core.events import Text
 from proxy.turn.events import Finished, Scored, TurnEvent
 
 
-class TextWriter(CompletionWriter):
+class CompletionsWriter(ChoicesWriter):
+    """Owns the text and the logprobs of each choice, in lists that are indexed by choice.
+
+    A choice's `_texts` begin with its prompt if the request set `echo`. `_lengths` counts only the
+    generated characters, and each of `_scores` is paired with that count as it stood when the token
+    came, which is its `text_offset`. Once the writer is made, only the event loop uses it.
+    """
+
     def __init__(self, model: str, body: CompletionBody, prompts: list[str | list[int]]) -> None:
         each = body.n or 1
         super().__init__(
-            "cmpl-", "text_completion", model, len(prompts) * each, include_usage=body.include_usage
+            "cmpl-",
+            "text_completion",
+            model,
+            len(prompts) * each,
+            include_usage=body.include_usage,
+            prompts=len(prompts),
         )
-        self._prompts = len(prompts)
         self._texts = [
             [str(prompt) if body.echo else ""] for prompt in prompts for _ in range(each)
         ]
         self._scores: list[list[tuple[int, Scored]]] = [[] for _ in self._texts]
         self._lengths = [0] * self.count
         self._logprobs = body.logprobs is not None
-
-    def usage(self, prompts: int = 1) -> Json:
-        return super().usage(self._prompts)
 
     def begin(self) -> Iterable[str]:
         return (

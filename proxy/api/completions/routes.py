@@ -3,7 +3,7 @@
 from starlette.responses import Response
 
 from proxy.api.common.responder import Responder
-from proxy.api.completions.reply import TextWriter
+from proxy.api.completions.reply import CompletionsWriter
 from proxy.api.completions.request import CompletionBody
 from proxy.api.http.app import PostRoute
 
@@ -15,6 +15,8 @@ def completions_routes(responder: Responder) -> list[PostRoute]:
         request, prompts = body.translated()
         prepared = [model.prepare_raw(prompt, request) for prompt in prompts]
         choices = [model.complete(each, index) for each in prepared for index in range(body.n or 1)]
-        return responder.reply(TextWriter(model.info.name, body, prompts), choices, body.stream)
+        return responder.reply(
+            CompletionsWriter(model.info.name, body, prompts), choices, body.stream
+        )
 
     return [PostRoute("/v1/completions", CompletionBody, completions)]

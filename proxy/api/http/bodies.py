@@ -15,10 +15,12 @@ from proxy.core.errors import RequestError
 MAX_BODY_BYTES = 32 << 20
 MAX_BODY_SECONDS = 120
 MAX_DEPTH = 100
+"""How deep a body may nest. Schemas and arguments are later walked by recursion."""
 
 _Body = TypeVar("_Body", bound=BaseModel)
-_NESTING = frozenset({dict, list})
+_CONTAINERS = frozenset({dict, list})
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]|[\ud800-\udfff]")
+"""A UTF-16 surrogate, as a JSON escape or as the character itself."""
 
 
 class LenientModel(BaseModel):
@@ -26,7 +28,12 @@ class LenientModel(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    def refuse(self, advice: dict[str, str]) -> None:
+    def refuse_fields(self, advice: dict[str, str]) -> None:
+        """Refuse the request if it sets a field that is a key of `advice`.
+
+        The key's value, unless it is empty, tells the client what to do instead. A field that is
+        null, false, zero or empty passes, since it asks for nothing.
+        """
         for name, value in (self.model_extra or {}).items():
             if name in advice and value:
                 refuse(name, f"is not supported{'; ' * bool(advice[name])}{advice[name]}")
@@ -70,31 +77,43 @@ def parse_body(body: bytes, model: type[_Body]) -> _Body:
 
 
 def validated(data: Any, model: type[_Body], where: str = "") -> _Body:
+    """`where` is the path of `data` in the body, such as `tools[2]`, for the error's `param`."""
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        # Of the ways in which a union fails, the one that got furthest says most.
+        # A union gives an error for each of its members. The deepest error is the most specific.
         problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
-        param = (where + _path(data, problem["loc"])).lstrip(".")
+        param = (where + _field_path(data, problem["loc"])).lstrip(".")
         raise RequestError(f"{param}: {problem['msg']}", param) from None
 
 
 def load_json(text: str) -> Any:
-    """JSON within the limits. Half a surrogate pair, as a cut string leaves one, becomes "?"."""
+    """Parse JSON, and raise `ValueError` if it nests too deeply or has a number that is not finite.
+
+    A client that truncates a string inside an emoji sends half a surrogate pair. That cannot be
+    encoded as UTF-8, so it is replaced by "?".
+    """
+    too_deep = f"it is nested more than {MAX_DEPTH} deep"
     try:
         data = json.loads(text, parse_constant=_finite, parse_float=_finite)
     except RecursionError:
-        raise ValueError(f"it is nested more than {MAX_DEPTH} deep") from None
-    level = [data] if type(data) in _NESTING else []
-    for _ in range(MAX_DEPTH - 1):
-        nested = (v.values() if type(v) is dict else v for v in level)
-        if not (level := [item for items in nested for item in items if type(item) in _NESTING]):
-            break
-    if any(level):
-        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+        raise ValueError(too_deep) from None
+    if _is_too_deep(data):
+        raise ValueError(too_deep)
     if _SURROGATE.search(text):
         data = json.loads(json.dumps(data, ensure_ascii=False).encode(errors="replace"))
     return data
+
+
+def _is_too_deep(data: Any) -> bool:
+    """Walks down one level at a time. `level` holds the objects and arrays at the present depth."""
+    level = [data] if type(data) in _CONTAINERS else []
+    for _ in range(MAX_DEPTH - 1):
+        nested = (v.values() if type(v) is dict else v for v in level)
+        level = [item for items in nested for item in items if type(item) in _CONTAINERS]
+        if not level:
+            break
+    return any(level)
 
 
 def _finite(text: str) -> float:
@@ -103,15 +122,22 @@ def _finite(text: str) -> float:
     return value
 
 
-def _path(data: Any, location: tuple[int | str, ...]) -> str:
-    """The place of a problem, without the names that pydantic gives to a union's members."""
+def _field_path(data: Any, location: tuple[int | str, ...]) -> str:
+    """Pydantic's location of an error, as a path such as `.messages[0].role`.
+
+    The location also names the member of each union that was tried, as in `("stop", "list[str]", 0)`.
+    A client never sent such a step, so we keep only the steps that can be followed in `data`. The
+    exception is a last step that looks like a field's name, for that is a missing field.
+    """
     path = ""
     for index, step in enumerate(location):
         if isinstance(data, list) and isinstance(step, int):
             path, data = f"{path}[{step}]", data[step]
-        elif isinstance(data, dict) and (step in data or index == len(location) - 1):
-            if step in data or (
-                str(step).islower() and str(step).isidentifier() and step not in ("str", "int")
-            ):
+        elif isinstance(data, dict):
+            if step in data or (index == len(location) - 1 and _looks_like_field(step)):
                 path, data = f"{path}.{step}", data.get(step)
     return path
+
+
+def _looks_like_field(step: int | str) -> bool:
+    return str(step).islower() and str(step).isidentifier() and step not in ("str", "int")

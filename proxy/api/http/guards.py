@@ -1,4 +1,4 @@
-"""Who may ask, and how many at once."""
+"""Admission: the checks of API key, `Host` and `Origin`, and the limit on the queue."""
 
 import base64
 import contextlib
@@ -14,19 +14,25 @@ from proxy.core.settings import Access
 
 
 class AdmissionMiddleware:
-    def __init__(self, app: ASGIApp, access: Access, places: int) -> None:
-        """`places` is for the requests that run and those that wait."""
+    """Refuses a request before its body is read, if it may not use the server or the queue is full.
+
+    `_free_slots` is `capacity` less the POST requests that are under way, whether they are being
+    uploaded, waiting or running. Other methods take no slot, so `/health` and `/metrics` answer
+    under any load. Only the event loop uses this, so the count needs no lock.
+    """
+
+    def __init__(self, app: ASGIApp, access: Access, capacity: int) -> None:
         self._app = app
         self._access = access
         self._hosts = {"localhost", *(name.lower() for name in access.hosts)}
-        self._free = places
+        self._free_slots = capacity
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        works = scope["method"] == "POST"
+        takes_slot = scope["method"] == "POST"
         failure = self._refusal(scope["path"], Headers(scope=scope))
-        if not failure and works and not self._free:
+        if not failure and takes_slot and not self._free_slots:
             failure = Failure(429, "the queue is full; try again, or raise --max-queue")
         if failure:
             response = failure.response()
@@ -35,29 +41,33 @@ class AdmissionMiddleware:
                 scheme = "Bearer" if scope["path"].startswith("/v1/") else "Basic"
                 response.headers["www-authenticate"] = f'{scheme} realm="toolcall-proxy"'
             return await response(scope, receive, send)
-        self._free -= works
+        self._free_slots -= takes_slot
         try:
             await self._app(scope, receive, send)
         finally:
-            self._free += works
+            self._free_slots += takes_slot
 
     def _refusal(self, path: str, headers: Headers) -> Failure | None:
         access, host, origin = self._access, headers.get("host", ""), headers.get("origin")
-        if not access.key and not self._is_own(host):
+        if not access.key and not self._is_own_host(host):
             advice = "name it with --allow-host, or set --api-key"
             return Failure(403, f"the Host header {host[:100]!r} is not this server's; {advice}")
-        # A page can send a simple POST without asking first, so closed CORS alone is not enough.
+        # A browser sends a simple POST with no preflight request. CORS alone would only hide the
+        # response from the page, after the model had done the work.
         if origin and origin.partition("://")[2] != host and not {origin, "*"} & {*access.origins}:
             return Failure(403, f"the origin {origin[:100]!r} is not allowed; see --allow-origin")
         if access.key and path != "/health":
             wanted = access.key.encode()
-            if not any(secrets.compare_digest(given, wanted) for given in _keys(headers)):
+            if not any(secrets.compare_digest(given, wanted) for given in _offered_keys(headers)):
                 message = "the API key is missing or wrong; send it in Authorization or x-api-key"
                 return Failure(401, message, code="invalid_api_key")
         return None
 
-    def _is_own(self, host: str) -> bool:
-        """An address is always taken: only a name can be pointed here by a foreign page."""
+    def _is_own_host(self, host: str) -> bool:
+        """This guards against DNS rebinding, in which a web page points its own domain at us.
+
+        That attack needs a name, so any IP address is accepted.
+        """
         try:
             name = urlsplit(f"//{host}").hostname or ""
             return name in self._hosts or "*" in self._hosts or bool(ipaddress.ip_address(name))
@@ -65,7 +75,8 @@ class AdmissionMiddleware:
             return False
 
 
-def _keys(headers: Headers) -> list[bytes]:
+def _offered_keys(headers: Headers) -> list[bytes]:
+    """All that may be the key: `x-api-key`, a bearer token or bare key, and a Basic password."""
     scheme, _, value = headers.get("authorization", "").partition(" ")
     keys = [
         text.strip().encode("latin-1") for text in (headers.get("x-api-key", ""), value or scheme)

@@ -10,10 +10,17 @@ from proxy.api.http.replies import Choice
 from proxy.core.events import Repair, ToolCall
 from proxy.turn.events import Finished, TurnEvent
 
-_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+_BUCKET_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
 
 class Metrics:
+    """Owns one application's Prometheus registry, and all the series in it.
+
+    An "answer" is one choice of a request. It counts as active from its start until it is counted
+    in `answers`, with the finish `unfinished` if it failed or its client hung up. Only the event
+    loop updates the series.
+    """
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -22,7 +29,9 @@ class Metrics:
             return Counter(f"toolcall_proxy_{name}", meaning, labels, registry=registry)
 
         def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"toolcall_proxy_{name}", meaning, buckets=_SECONDS, registry=registry)
+            return Histogram(
+                f"toolcall_proxy_{name}", meaning, buckets=_BUCKET_SECONDS, registry=registry
+            )
 
         self._requests = counter("requests", "HTTP requests.", "route", "status")
         self._answers = counter("answers", "Answers, by how they ended.", "finish")
@@ -31,13 +40,17 @@ class Metrics:
         self._generated = counter("generated_tokens", "Tokens generated.")
         self._calls = counter("tool_calls", "Calls returned.")
         self._repairs = counter("repairs", "Repairs.", "kind")
-        self._first = histogram("first_output_seconds", "Time to an answer's first text or call.")
-        self._whole = histogram("answer_seconds", "Time to an answer's end.")
+        self._first_output_seconds = histogram(
+            "first_output_seconds", "Time to an answer's first text or call."
+        )
+        self._answer_seconds = histogram("answer_seconds", "Time to an answer's end.")
         self._active = Gauge(
             "toolcall_proxy_active_answers", "Answers that run or wait.", registry=registry
         )
 
     def counting(self, app: ASGIApp) -> ASGIApp:
+        """Middleware that counts each response, by its route's pattern and its status."""
+
         async def counted(scope: Scope, receive: Receive, send: Send) -> None:
             async def sending(message: Message) -> None:
                 if message["type"] == "http.response.start":
@@ -50,19 +63,20 @@ class Metrics:
         return counted
 
     async def observed(self, choice: Choice) -> Choice:
-        began, silent, finish = time.perf_counter(), True, "unfinished"
+        """The same events, counted and timed as they pass."""
+        began, awaits_output, finish = time.perf_counter(), True, "unfinished"
         self._active.inc()
         try:
             async with aclosing(choice):
                 async for events in choice:
-                    if silent and any(not isinstance(event, Repair) for event in events):
-                        silent = False
-                        self._first.observe(time.perf_counter() - began)
+                    if awaits_output and any(not isinstance(event, Repair) for event in events):
+                        awaits_output = False
+                        self._first_output_seconds.observe(time.perf_counter() - began)
                     for event in events:
                         self._count(event)
                     if events and isinstance(last := events[-1], Finished):
                         finish = last.reason
-                        self._whole.observe(time.perf_counter() - began)
+                        self._answer_seconds.observe(time.perf_counter() - began)
                     yield events
         finally:
             self._active.dec()

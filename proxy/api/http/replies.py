@@ -1,4 +1,4 @@
-"""From a turn's events to an HTTP response, streamed or whole. A hang-up stops the work in both."""
+"""From a turn's events to an HTTP response, streamed or whole. A disconnect cancels either."""
 
 import asyncio
 import json
@@ -18,17 +18,19 @@ from proxy.core.events import Repair
 from proxy.turn.events import Finished, TurnEvent
 
 KEEP_ALIVE_SECONDS = 5.0
+"""The longest that a stream stays silent."""
 EXTENSION = "toolcall_proxy"
 """The one field that this server adds to a response."""
 
 Json = dict[str, Any]
 Choice = AsyncGenerator[list[TurnEvent]]
+"""The events of one answer, in batches. A request with `n` set to 3 has three of these."""
 
 _log = logging.getLogger(__name__)
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
 
 
@@ -37,12 +39,15 @@ def new_id(prefix: str) -> str:
 
 
 def sse(data: Json, *, named: bool = False) -> str:
+    """One server-sent event. A `named` one repeats its `type` in an `event:` line."""
     name = f"event: {data['type']}\n" if named else ""
     return f"{name}data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
 @dataclass(frozen=True)
 class Failure:
+    """An error as the client sees it."""
+
     status: int
     message: str
     param: str | None = None
@@ -50,6 +55,7 @@ class Failure:
 
     @staticmethod
     def of(error: BaseException) -> "Failure":
+        """Also logs what is not the client's fault. An unforeseen error's text goes only there."""
         if isinstance(error, RequestError):
             return Failure(error.status, str(error), error.param, error.code)
         if isinstance(error, ProxyError):
@@ -67,7 +73,7 @@ class Failure:
         )
 
     def body(self) -> Json:
-        """OpenAI's shape and Anthropic's at once: neither has a field that the other reads otherwise."""
+        """One shape for every route. It has the fields of OpenAI's errors and of Anthropic's."""
         error: Json = {
             "type": self.kind,
             "message": self.message,
@@ -95,7 +101,16 @@ def json_response(
 
 
 class Writer(ABC):
-    """One protocol's view of a turn. It sees every event, so `whole` is the stream, collected."""
+    """Turns the events of one request into a protocol's stream frames, and into its whole response.
+
+    A `Reply` calls `begin`, then `take` for each event, then `end` or `fail`. It does so whether or
+    not the client asked for a stream, and discards the frames if not. The whole response is thus
+    made from what streaming has collected, and the two cannot drift apart. Many of the methods are
+    generators, so they have no effect until their frames are consumed.
+
+    This base class owns the repairs so far, and the `Finished` event of each choice that has ended.
+    A writer is made on a worker thread, and from then on only the event loop uses it.
+    """
 
     def __init__(self) -> None:
         self.repairs: list[Json] = []
@@ -110,6 +125,7 @@ class Writer(ABC):
         return self.write(choice, event)
 
     def extension(self) -> Json:
+        """The `toolcall_proxy` field, to be merged into a response."""
         usages = [self.finished[choice].usage for choice in sorted(self.finished)]
         engine = (
             {"diverged_at": usages[0].diverged_at, "passes": sum(u.passes for u in usages)}
@@ -119,32 +135,49 @@ class Writer(ABC):
         return {EXTENSION: {"repairs": self.repairs} | engine}
 
     def body(self) -> str:
+        """The text of the response that is not streamed."""
         return json.dumps(self.whole())
 
     @abstractmethod
-    def begin(self) -> Iterable[str]: ...
+    def begin(self) -> Iterable[str]:
+        """The frames that open the stream."""
 
     @abstractmethod
-    def write(self, choice: int, event: TurnEvent) -> Iterable[str]: ...
+    def write(self, choice: int, event: TurnEvent) -> Iterable[str]:
+        """The frames for one event. It is never a `Repair`."""
 
     @abstractmethod
-    def keep_alive(self) -> Iterable[str]: ...
+    def keep_alive(self) -> Iterable[str]:
+        """Frames that add no content, but reset the idle timeout of this protocol's clients."""
 
     @abstractmethod
-    def end(self) -> Iterable[str]: ...
+    def end(self) -> Iterable[str]:
+        """The frames that close the stream, once every choice has finished."""
 
     @abstractmethod
-    def fail(self, failure: Failure) -> Iterable[str]: ...
+    def fail(self, failure: Failure) -> Iterable[str]:
+        """The frames that close the stream with an error."""
 
     @abstractmethod
-    def whole(self) -> Json: ...
+    def whole(self) -> Json:
+        """The response as one object, once every choice has finished."""
 
 
 class Reply(Response):
+    """Runs one request's choices, and sends what the writer makes of them.
+
+    It is made on a worker thread and then runs on the event loop, as three tasks. One generates,
+    one responds, and one waits for the client to disconnect, which cancels the other two.
+
+    `_frames` holds the frames that are generated and not yet sent, and stays empty unless we stream.
+    `_wake` tells the responding task that there are new frames, or that generation has ended.
+    `_accepted` is set once any choice has yielded, which shows that the driver took the job.
+    """
+
     def __init__(
         self, writer: Writer, choices: list[Choice], *, stream: bool, may_refuse: bool = False
     ) -> None:
-        """If the driver `may_refuse`, a stream's headers wait a little for its verdict."""
+        """`may_refuse` says that the driver can still reject the job, as an upstream server can."""
         super().__init__()
         self._writer = writer
         self._choices = choices
@@ -155,68 +188,78 @@ class Reply(Response):
         self._accepted = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def hang_up() -> None:
+        async def disconnected() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        work = asyncio.create_task(self._work())
-        answer = asyncio.create_task(self._answer(work, scope, receive, send))
-        gone = asyncio.create_task(hang_up())
+        generation = asyncio.create_task(self._generate())
+        response = asyncio.create_task(self._respond(generation, scope, receive, send))
+        disconnect = asyncio.create_task(disconnected())
         try:
-            await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
-        except asyncio.CancelledError:  # the server's time for shutting down is over
-            work.cancel()
-            await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([response, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            # The grace period of a shutdown is over. Stop generating, but let the error be sent.
+            generation.cancel()
+            await asyncio.wait([response, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            for task in (work, answer, gone):
+            for task in (generation, response, disconnect):
                 task.cancel()
-            await asyncio.gather(work, answer, gone, return_exceptions=True)
+            await asyncio.gather(generation, response, disconnect, return_exceptions=True)
 
-    async def _work(self) -> Failure | None:
-        """Never waits for the client, so a slow reader holds up nobody."""
+    async def _generate(self) -> Failure | None:
+        """Run all choices at once. This never waits for the client, so a slow one delays nobody."""
         failure = None
-        self._keep(self._writer.begin())
+        self._enqueue(self._writer.begin())
         try:
             async with asyncio.TaskGroup() as group:
                 for index, choice in enumerate(self._choices):
-                    group.create_task(self._follow(index, choice))
+                    group.create_task(self._consume(index, choice))
         except ExceptionGroup as errors:
             failure = Failure.of(errors.exceptions[0])
         except asyncio.CancelledError:
             failure = SHUTTING_DOWN
-        self._keep(self._writer.fail(failure) if failure else self._writer.end())
+        self._enqueue(self._writer.fail(failure) if failure else self._writer.end())
         return failure
 
-    async def _follow(self, index: int, choice: Choice) -> None:
+    async def _consume(self, index: int, choice: Choice) -> None:
         async with aclosing(choice):
             async for events in choice:
                 self._accepted.set()
                 for event in events:
-                    self._keep(self._writer.take(index, event))
+                    self._enqueue(self._writer.take(index, event))
 
-    def _keep(self, frames: Iterable[str]) -> None:
+    def _enqueue(self, frames: Iterable[str]) -> None:
         frames = list(frames)
         if self._stream and frames:
             self._frames += frames
             self._wake.set()
 
-    async def _answer(
-        self, work: "asyncio.Task[Failure | None]", scope: Scope, receive: Receive, send: Send
+    async def _respond(
+        self, generation: "asyncio.Task[Failure | None]", scope: Scope, receive: Receive, send: Send
     ) -> None:
-        work.add_done_callback(lambda _: self._wake.set())
-        if self._stream and self._may_refuse:
-            verdict = asyncio.create_task(self._accepted.wait())
-            await asyncio.wait(
-                [work, verdict], timeout=KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED
-            )
-            verdict.cancel()
-        if self._stream and (self._accepted.is_set() or not self._may_refuse or not work.done()):
-            return await self._send_stream(work, send)
-        failure = await work
+        generation.add_done_callback(lambda _: self._wake.set())
+        if self._stream and await self._may_begin_stream(generation):
+            return await self._send_stream(generation, send)
+        failure = await generation
         response = failure.response() if failure else json_response(self._writer.body())
         await response(scope, receive, send)
 
-    async def _send_stream(self, work: "asyncio.Task[Failure | None]", send: Send) -> None:
+    async def _may_begin_stream(self, generation: "asyncio.Task[Failure | None]") -> bool:
+        """False if the driver has refused the job, so that the client can get a real error status.
+
+        A stream's headers say 200, and cannot be taken back. So we wait for a driver that may
+        refuse, but no longer than a stream may be silent.
+        """
+        if not self._may_refuse:
+            return True
+        accepted = asyncio.create_task(self._accepted.wait())
+        await asyncio.wait(
+            [generation, accepted], timeout=KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED
+        )
+        accepted.cancel()
+        return self._accepted.is_set() or not generation.done()
+
+    async def _send_stream(self, generation: "asyncio.Task[Failure | None]", send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         more = True
         while more:
@@ -224,7 +267,7 @@ class Reply(Response):
                 async with asyncio.timeout(KEEP_ALIVE_SECONDS):
                     await self._wake.wait()
             except TimeoutError:
-                self._keep(self._writer.keep_alive())
+                self._enqueue(self._writer.keep_alive())
             self._wake.clear()
-            body, self._frames, more = "".join(self._frames).encode(), [], not work.done()
+            body, self._frames, more = "".join(self._frames).encode(), [], not generation.done()
             await send({"type": "http.response.body", "body": body, "more_body": more})

@@ -8,19 +8,23 @@ from proxy.api.http.replies import Failure, Json, Writer, new_id, sse
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
 from proxy.turn.events import Finished, TurnEvent
 
-_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
     "text": ("text_delta", "text"),
     "thinking": ("thinking_delta", "thinking"),
     "tool_use": ("input_json_delta", "partial_json"),
 }
+"""For each type of block, the type of its deltas and the field that holds their text."""
 _SIGNATURE = "bG9jYWw="
-"""Clients send a thinking block back only if it has one. It is never checked."""
-_PINGS_IN_TEXT = 24
+"""A placeholder: clients send a thinking block back only if it is signed. We never check it."""
+_MAX_PINGS_IN_TEXT = 24
+"""After this many pings in a row, which is two minutes, `keep_alive` interrupts a text block."""
 
 
 @dataclass
 class _Block:
+    """One of a writer's content blocks. `head` is the block as it began, and `texts` its deltas."""
+
     kind: str
     head: Json
     texts: list[str] = field(default_factory=list)
@@ -32,6 +36,13 @@ def _event(kind: str, **fields: object) -> str:
 
 
 class MessagesWriter(Writer):
+    """Owns the content blocks of one message. Once it is made, only the event loop uses it.
+
+    `_open` is the block that deltas go to, and is either the last of `_blocks` or None. A call that
+    was never completed stays in `_blocks`, so that indexes hold, but it is not `closed` and the whole
+    response leaves it out. `_pings` counts the keep-alives since the last event.
+    """
+
     def __init__(self, model: str, prompt_tokens: int, *, thinking: bool) -> None:
         super().__init__()
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
@@ -47,48 +58,57 @@ class MessagesWriter(Writer):
         return (_event("message_start", message=self._head | fields),)
 
     def keep_alive(self) -> Iterator[str]:
-        """Claude Code trusts pings for ten minutes, and an empty thinking delta for ever."""
+        """Send a ping, and an empty thinking delta too where that does no harm.
+
+        Claude Code gives up after ten minutes of nothing but pings, whereas an empty thinking delta
+        keeps it waiting. We open a thinking block for that only if thinking is on, never inside a
+        call, and inside a text block only after a long silence, because that splits the text.
+        """
         yield _event("ping")
         self._pings += 1
         kind = self._open.kind if self._open else None
-        long_silent = kind == "text" and self._pings > _PINGS_IN_TEXT
+        long_silent = kind == "text" and self._pings > _MAX_PINGS_IN_TEXT
         if kind == "thinking" or (self._thinking and (kind is None or long_silent)):
-            yield from self._grow("thinking", "")
+            yield from self._append("thinking", "")
 
     def write(self, choice: int, event: TurnEvent) -> Iterator[str]:
         self._pings = 0
-        calling = self._open if self._open and self._open.kind == "tool_use" else None
+        open_call = self._open if self._open and self._open.kind == "tool_use" else None
         match event:
             case Text(text):
-                yield from self._grow("text", text)
+                yield from self._append("text", text)
             case Reasoning(text):
-                yield from self._grow("thinking", text)
+                yield from self._append("thinking", text)
             case CallStart(name):
                 yield from self._begin_call(name)
-            case ArgumentsDelta(text) if calling:
-                yield from self._grow("tool_use", text)
+            case ArgumentsDelta(text) if open_call:
+                yield from self._append("tool_use", text)
             case ToolCall(name, arguments):
-                if not calling or "".join(calling.texts) != arguments:
+                if not open_call or "".join(open_call.texts) != arguments:
                     yield from self._begin_call(name)
-                    yield from self._grow("tool_use", arguments)
-                yield from self._close(call_is_whole=True)
+                    yield from self._append("tool_use", arguments)
+                yield from self._close(call_is_complete=True)
             case Finished():
-                if not self._blocks:
-                    yield from self._grow("text", "")
+                if not self._blocks:  # an empty answer still gets one block
+                    yield from self._append("text", "")
                 yield from self._close()
 
     def end(self) -> Iterable[str]:
-        fields = {"delta": self._ending(), "usage": self._usage()} | self.extension()
+        fields = {"delta": self._stop_fields(), "usage": self._usage()} | self.extension()
         return _event("message_delta", **fields), _event("message_stop")
 
     def fail(self, failure: Failure) -> Iterable[str]:
         return (sse(failure.body(), named=True),)
 
     def whole(self) -> Json:
-        return self._head | self._ending() | {"usage": self._usage()} | self.extension()
+        """All but `content`, which `body` adds."""
+        return self._head | self._stop_fields() | {"usage": self._usage()} | self.extension()
 
     def body(self) -> str:
-        """A call's input goes in as written, so that no number is rounded."""
+        """In this API a call's input is an object, and not a string of JSON.
+
+        To parse it and serialise it again would round its numbers, so its text is spliced in.
+        """
         blocks = []
         for block in (block for block in self._blocks if block.closed):
             text = "".join(block.texts)
@@ -100,10 +120,10 @@ class MessagesWriter(Writer):
                 blocks.append(json.dumps(block.head | {block.kind: text} | signed))
         return f'{json.dumps(self.whole())[:-1]}, "content": [{", ".join(blocks)}]}}'
 
-    def _ending(self) -> Json:
+    def _stop_fields(self) -> Json:
         finished = self.finished[0]
         stopped = finished.stop_string if finished.reason == "stop" else None
-        reason = "stop_sequence" if stopped else _REASONS[finished.reason]
+        reason = "stop_sequence" if stopped else _STOP_REASONS[finished.reason]
         return {"stop_reason": reason, "stop_sequence": stopped}
 
     def _usage(self) -> Json:
@@ -124,7 +144,7 @@ class MessagesWriter(Writer):
     def _begin_call(self, name: str) -> Iterator[str]:
         return self._begin("tool_use", {"id": new_id("toolu_"), "name": name, "input": {}})
 
-    def _grow(self, kind: str, text: str) -> Iterator[str]:
+    def _append(self, kind: str, text: str) -> Iterator[str]:
         if not self._open or self._open.kind != kind:
             yield from self._begin(
                 kind, {kind: ""} | ({"signature": ""} if kind == "thinking" else {})
@@ -133,10 +153,10 @@ class MessagesWriter(Writer):
         delta, key = _DELTAS[kind]
         yield self._block_event("delta", delta={"type": delta, key: text})
 
-    def _close(self, *, call_is_whole: bool = False) -> Iterator[str]:
-        """A call that was cut stays open, since clients run a closed one."""
+    def _close(self, *, call_is_complete: bool = False) -> Iterator[str]:
+        """A truncated call gets no `content_block_stop`, since that would make a client run it."""
         block, self._open = self._open, None
-        if block and (block.kind != "tool_use" or call_is_whole):
+        if block and (block.kind != "tool_use" or call_is_complete):
             if block.kind == "thinking":
                 signature = {"type": "signature_delta", "signature": _SIGNATURE}
                 yield self._block_event("delta", delta=signature)

@@ -9,22 +9,26 @@ from pydantic import Field
 from proxy.api.common.fields import (
     Effort,
     Objects,
-    Sampled,
+    SamplingBody,
     Stops,
     Thinking,
     answer_schema,
     past_arguments,
     text_of,
 )
-from proxy.api.common.toolset import ToolList, Toolset, definitions
+from proxy.api.common.toolset import ToolList, Toolset, search_result_text
 from proxy.api.http.bodies import LenientModel, refuse, validated
 from proxy.core.errors import RequestError
 from proxy.core.events import Repair, RepairKind
 from proxy.core.request import Message, PastCall, Request
 
-# It changes with each conversation, and would stand before everything that could be cached.
 _BILLING_LINE = re.compile(r"(?m)^x-anthropic-billing-header:.*\n*")
+"""Claude Code begins its system prompt with this line, which differs in each conversation.
+
+We remove it, or no two conversations would share a cached prefix.
+"""
 _HOSTED_BLOCK = re.compile(r"redacted_thinking|(server|mcp)_tool_use|\w+_tool_result")
+"""Blocks that only Anthropic's own servers make. They are left out of the history."""
 
 
 class _Message(LenientModel):
@@ -32,17 +36,17 @@ class _Message(LenientModel):
     content: str | Objects
 
 
-class _Thought(LenientModel):
+class _ThinkingBlock(LenientModel):
     thinking: str = ""
 
 
-class _Use(LenientModel):
+class _ToolUseBlock(LenientModel):
     id: str = ""
     name: str
     input: Any = None
 
 
-class _Result(LenientModel):
+class _ToolResultBlock(LenientModel):
     tool_use_id: str = ""
     content: str | Objects | None = None
     is_error: bool | None = None
@@ -52,6 +56,11 @@ class _Choice(LenientModel):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
+
+    def as_openai(self) -> str | dict[str, Any]:
+        if self.type == "tool":
+            return {"name": self.name}
+        return "required" if self.type == "any" else self.type
 
 
 class _OutputConfig(LenientModel):
@@ -63,7 +72,7 @@ class _ContextManagement(LenientModel):
     edits: Objects | None = None
 
 
-class MessagesBody(Sampled):
+class MessagesBody(SamplingBody):
     messages: list[_Message] = Field(min_length=1)
     system: str | Objects | None = None
     max_tokens: int | None = Field(None, ge=1)
@@ -79,21 +88,18 @@ class MessagesBody(Sampled):
 
     def translated(self, *, thinks_by_default: bool) -> Request:
         if self.thread is not None:
+            # This code makes the official client stop using threads, and send its whole history.
             why = "thread is not supported; send the whole conversation with each request"
             raise RequestError(why, "thread", "thread_unsupported_request")
-        self.refuse({"mcp_servers": "this server runs no tool", "container": "", "compaction": ""})
+        self.refuse_fields(
+            {"mcp_servers": "this server runs no tool", "container": "", "compaction": ""}
+        )
         toolset = Toolset()
         toolset.add(self.tools)
-        # With the hosted search, which is skipped, the model could find no deferred tool.
+        # We skip Anthropic's hosted tool search. If the request relies on that, the model has no
+        # way to find a deferred tool.
         toolset.searchable = not any("tool_search" in str(t.get("type")) for t in self.tools or ())
-        system = _BILLING_LINE.sub("", text_of(self.system, "system"))
-        messages = [Message("system", system)] if system else []
-        for index, message in enumerate(self.messages):
-            messages += _messages(message, f"messages[{index}].content", toolset)
-        last = messages[-1] if messages else None
-        prefill = (
-            messages.pop().content if last and last.role == "assistant" and not last.calls else ""
-        )
+        messages, prefill = self._history(toolset)
         config = self.output_config or _OutputConfig.model_validate({})
         choice = self.tool_choice or _Choice(type="auto")
         request = Request(
@@ -114,14 +120,20 @@ class MessagesBody(Sampled):
         )
         if request.prefill and (request.answer_schema or choice.type in ("any", "tool")):
             refuse("messages", "cannot end in a prefill when a tool or a format is demanded")
-        mode = (
-            {"name": choice.name}
-            if choice.type == "tool"
-            else choice.type.replace("any", "required")
-        )
-        return toolset.applied(request, mode)
+        return toolset.applied(request, choice.as_openai())
+
+    def _history(self, toolset: Toolset) -> tuple[list[Message], str]:
+        """The messages, and the prefill: a last assistant message, which the model is to continue."""
+        system = _BILLING_LINE.sub("", text_of(self.system, "system"))
+        messages = [Message("system", system)] if system else []
+        for index, message in enumerate(self.messages):
+            messages += _messages(message, f"messages[{index}].content", toolset)
+        if messages and messages[-1].role == "assistant" and not messages[-1].calls:
+            return messages[:-1], messages[-1].content
+        return messages, ""
 
     def _skipped_edits(self) -> tuple[Repair, ...]:
+        """We never edit the history, so each edit is reported, unless it would have kept all."""
         edits = (self.context_management.edits if self.context_management else None) or ()
         return tuple(
             Repair(
@@ -134,31 +146,33 @@ class MessagesBody(Sampled):
 
 
 def _messages(message: _Message, where: str, toolset: Toolset) -> list[Message]:
-    """The results that a message holds, and then the rest of it."""
+    """One message may become several: a tool message for each result, and then one for the rest."""
     if isinstance(message.content, str):
         return [Message(message.role, message.content)]
     results, rest, texts = [], Message(message.role), []
     for index, block in enumerate(message.content):
         kind, place = str(block.get("type")), f"{where}[{index}]"
         if kind == "tool_result":
-            results.append(_result(validated(block, _Result, place), place, toolset))
+            results.append(_tool_message(validated(block, _ToolResultBlock, place), place, toolset))
         elif kind == "tool_use" and message.role == "assistant":
-            use = validated(block, _Use, place)
+            use = validated(block, _ToolUseBlock, place)
             rest = replace(
                 rest, calls=(*rest.calls, PastCall(use.id, use.name, past_arguments(use.input)))
             )
         elif kind == "thinking":
             rest = replace(
-                rest, reasoning=rest.reasoning + validated(block, _Thought, place).thinking
+                rest, reasoning=rest.reasoning + validated(block, _ThinkingBlock, place).thinking
             )
         elif not _HOSTED_BLOCK.fullmatch(kind):
             texts.append(text_of([_as_text(block)], where, first=index))
-    # An answer's blocks are one text that calls came between.
+    # An assistant's text blocks are pieces of one text that calls interrupted, so they are joined
+    # with nothing between them.
     content = ("" if message.role == "assistant" else "\n").join(texts)
     return results + ([replace(rest, content=content)] if content or not results else [])
 
 
 def _as_text(block: dict[str, Any]) -> dict[str, Any]:
+    """A plain-text document becomes a text block. Any other block stays as it is."""
     source = block.get("source")
     if (
         block.get("type") == "document"
@@ -169,11 +183,16 @@ def _as_text(block: dict[str, Any]) -> dict[str, Any]:
     return block
 
 
-def _result(result: _Result, where: str, toolset: Toolset) -> Message:
+def _tool_message(result: _ToolResultBlock, where: str, toolset: Toolset) -> Message:
+    """A `tool_reference` is how a tool search names a hit. It becomes that tool's definition."""
     blocks = result.content
     if isinstance(blocks, list):
         blocks = [
-            {"text": definitions([t for t in toolset.tools if t.name == block.get("tool_name")])}
+            {
+                "text": search_result_text(
+                    [t for t in toolset.tools if t.name == block.get("tool_name")]
+                )
+            }
             if block.get("type") == "tool_reference"
             else _as_text(block)
             for block in blocks

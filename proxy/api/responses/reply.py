@@ -5,37 +5,49 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
 from proxy.api.common.fields import Objects
-from proxy.api.common.logprobs import scored_token
-from proxy.api.common.toolset import Toolset, free_form_input
+from proxy.api.common.logprobs import logprob_entry
+from proxy.api.common.toolset import Toolset, custom_tool_input
 from proxy.api.http.replies import Failure, Json, Writer, new_id, sse
 from proxy.api.responses.request import ResponsesBody
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
 from proxy.turn.events import Finished, Scored, TurnEvent
 
-_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
-_PREFIXES |= {"custom_tool_call": "ctc", "tool_search_call": "ts"}
-_PARTS = {"message": "output_text", "reasoning": "reasoning_text"}
+_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
+_ID_PREFIXES |= {"custom_tool_call": "ctc", "tool_search_call": "ts"}
+_PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
+"""The types of item that hold text, and the type of the one content part that each has."""
 
 
 class ResponsesWriter(Writer):
+    """Owns the output items of one response. Once it is made, only the event loop uses it.
+
+    `_open` is the item that deltas go to, and is either the last of `_output` or None. `_texts` and
+    `_logprobs` hold the last item's deltas so far, and `_unsent_logprobs` wait for the next text
+    delta. A call that was never completed stays `in_progress`, and the whole response leaves it out.
+    `_key` is part of the response's id and of every item's, which is how the store finds an item.
+    """
+
     def __init__(
         self,
         model: str,
         body: ResponsesBody,
         toolset: Toolset,
-        keep: Callable[[str, Objects], None],
+        save: Callable[[str, Objects], None],
     ) -> None:
-        """`keep` gets the response's id and output before the client can ask for them."""
+        """`save` gets the response's id and output before the last event is sent.
+
+        A client can therefore use the id as soon as it has seen the response end.
+        """
         super().__init__()
         self._key = new_id("")
         self._toolset = toolset
-        self._keep = keep
-        self._numbers = count()
+        self._save = save
+        self._sequence_numbers = count()
         self._output: Objects = []
         self._open: Json | None = None
         self._texts: list[str] = []
-        self._scores: Objects = []
-        self._unsent_scores: Objects = []
+        self._logprobs: Objects = []
+        self._unsent_logprobs: Objects = []
         echoed = {
             "instructions",
             "max_output_tokens",
@@ -64,30 +76,31 @@ class ResponsesWriter(Writer):
         return self._event("created", response=self._head), *self.keep_alive()
 
     def keep_alive(self) -> Iterable[str]:
+        """Codex ignores comment lines, so this is a real event. It omits the bulky tool list."""
         return (self._event("in_progress", response=self._head | {"tools": []}),)
 
     def write(self, choice: int, event: TurnEvent) -> Iterator[str]:
         match event:
             case Text(text):
-                yield from self._grow("message", text)
+                yield from self._append("message", text)
             case Reasoning(text):
-                yield from self._grow("reasoning", text)
+                yield from self._append("reasoning", text)
             case Scored():
-                self._unsent_scores.append(scored_token(event))
+                self._unsent_logprobs.append(logprob_entry(event))
             case CallStart(name) if self._toolset.origin(name).kind == "function":
                 yield from self._begin_call(name)
             case ArgumentsDelta(text) if self._open and self._open["type"] == "function_call":
                 self._texts.append(text)
                 yield self._item_event("function_call_arguments.delta", delta=text)
             case ToolCall():
-                yield from self._call(event)
+                yield from self._complete_call(event)
             case Finished():
                 yield from self._close("incomplete" if event.reason == "length" else "completed")
 
     def end(self) -> Iterable[str]:
         response = self.whole()
         if response["store"]:
-            self._keep(response["id"], response["output"])
+            self._save(response["id"], response["output"])
         return (self._event(response["status"], response=response),)
 
     def fail(self, failure: Failure) -> Iterable[str]:
@@ -95,13 +108,13 @@ class ResponsesWriter(Writer):
         return (self._event("failed", response=self._head | {"status": "failed", "error": error}),)
 
     def whole(self) -> Json:
-        usage, cut = self.finished[0].usage, self.finished[0].reason == "length"
+        usage, truncated = self.finished[0].usage, self.finished[0].reason == "length"
         return (
             self._head
             | self.extension()
             | {
-                "status": "incomplete" if cut else "completed",
-                "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+                "status": "incomplete" if truncated else "completed",
+                "incomplete_details": {"reason": "max_output_tokens"} if truncated else None,
                 "output": [item for item in self._output if item["status"] != "in_progress"],
                 "usage": {
                     "input_tokens": usage.prompt_tokens,
@@ -117,7 +130,7 @@ class ResponsesWriter(Writer):
         )
 
     def _event(self, kind: str, **fields: object) -> str:
-        head = {"type": f"response.{kind}", "sequence_number": next(self._numbers)}
+        head = {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers)}
         return sse(head | fields, named=True)
 
     def _item_event(self, kind: str, **fields: object) -> str:
@@ -126,31 +139,31 @@ class ResponsesWriter(Writer):
 
     def _begin(self, kind: str, fields: Json) -> Iterator[str]:
         yield from self._close("completed")
-        id = f"{_PREFIXES[kind]}_{self._key}_{len(self._output)}"
+        id = f"{_ID_PREFIXES[kind]}_{self._key}_{len(self._output)}"
         self._open = {"id": id, "type": kind, "status": "in_progress"} | fields
         self._output.append(self._open)
-        self._texts, self._scores = [], []
+        self._texts, self._logprobs = [], []
         yield self._event("output_item.added", output_index=len(self._output) - 1, item=self._open)
 
     def _part(self, kind: str) -> Json:
-        part = {"type": _PARTS[kind], "text": "".join(self._texts)}
-        return part | {"annotations": [], "logprobs": self._scores} if kind == "message" else part
+        part = {"type": _PART_TYPES[kind], "text": "".join(self._texts)}
+        return part | {"annotations": [], "logprobs": self._logprobs} if kind == "message" else part
 
-    def _grow(self, kind: str, text: str) -> Iterator[str]:
+    def _append(self, kind: str, text: str) -> Iterator[str]:
         if not self._open or self._open["type"] != kind:
             fields: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
             yield from self._begin(kind, fields | {"content": []})
             yield self._item_event("content_part.added", content_index=0, part=self._part(kind))
-        scores, self._unsent_scores = self._unsent_scores, []
+        logprobs, self._unsent_logprobs = self._unsent_logprobs, []
         self._texts.append(text)
-        self._scores += scores
-        more = {"logprobs": scores} if kind == "message" else {}
-        yield self._item_event(f"{_PARTS[kind]}.delta", content_index=0, delta=text, **more)
+        self._logprobs += logprobs
+        more = {"logprobs": logprobs} if kind == "message" else {}
+        yield self._item_event(f"{_PART_TYPES[kind]}.delta", content_index=0, delta=text, **more)
 
     def _close(self, status: str) -> Iterator[str]:
-        """A call that is still open was cut. It is never done, so no client runs it."""
+        """End the open item. An open call was truncated: it gets no `done`, so no client runs it."""
         item, self._open = self._open, None
-        if item and item["type"] in _PARTS:
+        if item and item["type"] in _PART_TYPES:
             part = self._part(item["type"])
             item["content"] = [part]
             done = {key: part[key] for key in ("text", "logprobs") if key in part}
@@ -177,18 +190,19 @@ class ResponsesWriter(Writer):
             return self._begin("custom_tool_call", fields | {"input": ""})
         return self._begin("function_call", fields | {"arguments": ""})
 
-    def _call(self, call: ToolCall) -> Iterator[str]:
+    def _complete_call(self, call: ToolCall) -> Iterator[str]:
+        """Finish the open item if its deltas spell exactly this call. If not, send a new item."""
         streaming = self._open and self._open["type"] == "function_call"
         streamed = streaming and "".join(self._texts) == call.arguments_json
         if not streamed:
             yield from self._begin_call(call.name)
-        item, self._open, self._unsent_scores = self._output[-1], None, []
+        item, self._open, self._unsent_logprobs = self._output[-1], None, []
         if item["type"] == "tool_search_call":
             item["arguments"] = call.arguments
         else:
             custom = item["type"] == "custom_tool_call"
             key = "input" if custom else "arguments"
-            item[key] = free_form_input(call) if custom else call.arguments_json
+            item[key] = custom_tool_input(call) if custom else call.arguments_json
             if not streamed:
                 yield self._item_event(f"{item['type']}_{key}.delta", delta=item[key])
             yield self._item_event(

@@ -9,7 +9,7 @@ from pydantic import Field
 from proxy.api.common.fields import (
     Effort,
     Objects,
-    Sampled,
+    SamplingBody,
     Verbosity,
     answer_schema,
     past_arguments,
@@ -17,12 +17,12 @@ from proxy.api.common.fields import (
     with_effort,
     with_verbosity,
 )
-from proxy.api.common.toolset import ToolList, Toolset, definitions, qualified
+from proxy.api.common.toolset import ToolList, Toolset, qualified, search_result_text
 from proxy.api.http.bodies import LenientModel, refuse, validated
 from proxy.api.responses.store import ResponseStore
 from proxy.core.request import Message, PastCall, Request
 
-_CALLS = ("function_call", "custom_tool_call", "tool_search_call")
+_CALL_TYPES = ("function_call", "custom_tool_call", "tool_search_call")
 
 
 class _Message(LenientModel):
@@ -30,7 +30,7 @@ class _Message(LenientModel):
     content: str | Objects | None = None
 
 
-class _Thought(LenientModel):
+class _ReasoningItem(LenientModel):
     content: Objects | None = None
     summary: Objects | None = None
 
@@ -58,7 +58,7 @@ class _Text(LenientModel):
     verbosity: Verbosity | None = None
 
 
-class ResponsesBody(Sampled):
+class ResponsesBody(SamplingBody):
     input: str | Objects = []  # noqa: RUF012 - pydantic copies it
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -87,7 +87,7 @@ class ResponsesBody(Sampled):
         ]
 
     def translated(self, earlier: Objects, added: Objects) -> tuple[Request, Toolset]:
-        self.refuse(
+        self.refuse_fields(
             {
                 "background": "use stream",
                 "conversation": "use previous_response_id",
@@ -100,12 +100,13 @@ class ResponsesBody(Sampled):
         toolset.add(self.tools)
         toolset.searchable = any(o.kind == "tool_search" for o in toolset.origins.values())
         messages = [Message("system", self.instructions)] if self.instructions else []
+        # Stored items count up to -1, so that errors give the client's own indexes for the rest.
         for index, item in enumerate([*earlier, *added], -len(earlier)):
             _append(messages, _message(item, f"input[{index}]", toolset))
         if not messages:
             refuse("input", "must hold at least one item")
         text = self.text or _Text.model_validate({})
-        scored = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
+        wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         request = Request(
             tuple(messages),
             parallel_calls=self.parallel_tool_calls is not False,
@@ -113,7 +114,7 @@ class ResponsesBody(Sampled):
             template_kwargs=self.chat_template_kwargs or {},
             sampling=self.sampling(),
             max_tokens=self.max_output_tokens,
-            logprobs=self.top_logprobs or 0 if scored else None,
+            logprobs=(self.top_logprobs or 0) if wants_logprobs else None,
         )
         request = with_effort(request, self.reasoning.effort if self.reasoning else None)
         return toolset.applied(with_verbosity(request, text.verbosity), self.tool_choice), toolset
@@ -122,13 +123,15 @@ class ResponsesBody(Sampled):
 def _message(item: dict[str, Any], where: str, toolset: Toolset) -> Message:
     kind = item.get("type") or "message"
     if kind == "message":
-        said = validated(item, _Message, where)
-        role = "system" if said.role == "developer" else said.role
-        return Message(role, text_of(said.content, f"{where}.content"))
+        message = validated(item, _Message, where)
+        role = "system" if message.role == "developer" else message.role
+        return Message(role, text_of(message.content, f"{where}.content"))
     if kind == "reasoning":
-        thought = validated(item, _Thought, where)
-        return Message("assistant", reasoning=text_of(thought.content or thought.summary, where))
-    if kind in _CALLS:
+        reasoning = validated(item, _ReasoningItem, where)
+        return Message(
+            "assistant", reasoning=text_of(reasoning.content or reasoning.summary, where)
+        )
+    if kind in _CALL_TYPES:
         named = item | {"name": "tool_search"} if kind == "tool_search_call" else item
         call = validated(named, _Call, where)
         arguments = past_arguments(call.arguments) if call.input is None else {"input": call.input}
@@ -138,7 +141,7 @@ def _message(item: dict[str, Any], where: str, toolset: Toolset) -> Message:
         result = validated(item, _Output, where)
         content = text_of(result.output, f"{where}.output", from_tool=True)
         if result.tools is not None:
-            content = definitions(toolset.found(result.tools, f"{where}.tools"))
+            content = search_result_text(toolset.add_found(result.tools, f"{where}.tools"))
         return Message("tool", content, call_id=result.call_id or "")
     if isinstance(kind, str) and kind.endswith("_call"):
         # A hosted tool's turn, from a conversation that began with another provider.
@@ -149,7 +152,11 @@ def _message(item: dict[str, Any], where: str, toolset: Toolset) -> Message:
 
 
 def _append(messages: list[Message], new: Message) -> None:
-    """The items of one assistant turn become one message."""
+    """Add a message, or merge it into the last one if both belong to the same assistant turn.
+
+    This API gives a turn's reasoning, text and calls as separate items, and templates want them as
+    one message. Reasoning that comes after text begins a new turn.
+    """
     last = messages[-1] if messages else None
     if not last or not last.role == new.role == "assistant" or (new.reasoning and last.content):
         messages.append(new)
