@@ -1,1 +1,1 @@
-"""What the model really wrote, and what became of it."""
+"""The data behind the inspector page: what the model really generated, and what became of it."""

@@ -1,4 +1,4 @@
-"""A model's text, cut into what the parser made of each part."""
+"""A model's output, parsed again and split into spans that show what the parser made of it."""
 
 from bisect import bisect, bisect_left
 from typing import Any
@@ -8,15 +8,21 @@ from proxy.core.events import Event, Reasoning, Repair, Text, ToolCall
 from proxy.parsing import Span, SpanScanner, is_attempt
 
 _MAX_REPAIRS = 100
-_MAX_SHOWN = 10_000
+"""The most repairs that are listed for one output."""
+_MAX_SHOWN_CHARACTERS = 10_000
 
 
 def describe(case: Case, *, running: bool = False) -> dict[str, Any]:
+    """The spans, content, reasoning, calls and repairs of an output, which may still be `running`.
+
+    The scanner locates only text and reasoning. A gap between those is a "call" if a call begins in
+    it, and otherwise a "marker", such as `</think>`.
+    """
     scanner, text = SpanScanner(case.format, case.tools, case.prompt_end), case.output
     events = scanner.feed(text)
-    open_at = [scanner.opening.start] if scanner.opening else []
+    unfinished = [scanner.opening.start] if scanner.opening else []
     events += [] if running else scanner.finish(case.finish)
-    starts = [*(attempt.block_start for attempt in scanner.attempts), *open_at]
+    starts = [*(attempt.block_start for attempt in scanner.attempts), *unfinished]
     ordered, spans, at = sorted(starts), [], 0
     for start, end, kind in [*scanner.spans, (len(text), len(text), "text")]:
         if start > at:
@@ -41,14 +47,18 @@ def shown_call(call: ToolCall) -> str:
 def _repairs(
     events: list[Event], starts: list[int], spans: list[Span], text: str
 ) -> list[dict[str, str]]:
-    """A repair belongs to the call that follows it, or else to the last one."""
+    """Each repair, with the call as the model wrote it (`before`) and as it was parsed (`after`).
+
+    A repair's event has no position. It belongs to the next attempted call among the events, or to
+    the last one if none follows.
+    """
     outcomes = [event for event in events if is_attempt(event)]
     ends = [end for _, end, _ in spans]
     repairs: list[dict[str, str]] = []
-    earlier = 0
+    attempts_before = 0
     for event in events:
         if isinstance(event, Repair) and len(repairs) < _MAX_REPAIRS:
-            number = max(0, min(earlier, len(starts) - 1))
+            number = max(0, min(attempts_before, len(starts) - 1))
             start = starts[number] if starts else 0
             end = ends[at] if (at := bisect(ends, start)) < len(ends) else len(text)
             outcome = outcomes[number] if number < len(outcomes) else None
@@ -61,10 +71,10 @@ def _repairs(
                     "after": _shortened(after),
                 }
             )
-        earlier += is_attempt(event)
+        attempts_before += is_attempt(event)
     return repairs
 
 
 def _shortened(text: str) -> str:
-    """A run of calls is one span, which each of its repairs would otherwise repeat whole."""
-    return text if len(text) <= _MAX_SHOWN else text[:_MAX_SHOWN] + "..."
+    """Consecutive calls form one span. Without a limit, each of their repairs would repeat it all."""
+    return text if len(text) <= _MAX_SHOWN_CHARACTERS else text[:_MAX_SHOWN_CHARACTERS] + "..."

@@ -12,10 +12,23 @@ from proxy.turn.chat import Chat
 from proxy.turn.events import Finished, TurnEvent
 
 MAX_CHARACTERS = 8_000_000
+"""The most text that all traces may hold together."""
 
 
 class Trace:
-    """It follows its turn while that runs, and then keeps only text."""
+    """The record of one chat turn: its prompt, output, calls, repairs and timing.
+
+    While the turn runs, `_chat` refers to it, and the prompt and output here are a snapshot that
+    `refresh` renews. `close` takes the last snapshot and drops `_chat`, which frees the turn's tokens
+    and parser. `status` is "running" until then, or until the turn finishes or fails.
+
+    `output` is the text that the parser saw. `output_in_context` also has the notes that were injected
+    for the model alone. `unlisted` names the tools whose definitions are not in the prompt's list.
+    `overruled` has the start, end and description of each place in `output` where the constraint
+    replaced the model's token, up to the first 200.
+
+    Only the event loop changes a trace. `views.detail` reads it on a worker thread, without a lock.
+    """
 
     def __init__(self, id: int, chat: Chat) -> None:
         request = chat.request
@@ -36,15 +49,15 @@ class Trace:
 
     @property
     def size(self) -> int:
-        # The calls and the repairs hold about as much as the output.
-        outputs = (self.output, self.output, self.output_as_read, *self.taken_back)
+        """In characters. The output counts a second time, as an estimate of calls and repairs."""
+        outputs = (self.output, self.output, self.output_in_context, *self.taken_back)
         return sum(map(len, (self.prompt, self.system, self.tools, *outputs)))
 
     def refresh(self) -> None:
         if chat := self._chat:
             pieces, self.output = chat.transcript.pieces, chat.transcript.text
             self.prompt, self.taken_back = chat.prompt.text, chat.taken_back
-            self.output_as_read = chat.transcript.text_as_read
+            self.output_in_context = chat.transcript.text_as_read
             self.seconds = time.perf_counter() - self._began
             starts = accumulate((len(piece.text) for piece in pieces), initial=0)
             self.overruled = [
@@ -53,7 +66,7 @@ class Trace:
                 if piece.overruled
             ][:200]
 
-    def take(self, event: TurnEvent) -> None:
+    def record(self, event: TurnEvent) -> None:
         if isinstance(event, ToolCall):
             self.calls.append(event)
         elif isinstance(event, Repair):
@@ -61,7 +74,7 @@ class Trace:
         elif isinstance(event, Finished):
             self.status = event.reason
 
-    def see_progress(self) -> None:
+    def time_first_token(self) -> None:
         if self.first_seconds is None and self.usage.completion_tokens:
             self.first_seconds = time.perf_counter() - self._began
 
@@ -72,36 +85,42 @@ class Trace:
 
 
 class Traces:
-    """Only the event loop changes it."""
+    """Owns the traces of the latest chat turns. `kept` holds them by id, oldest first.
+
+    Whenever a turn begins or ends, the oldest are evicted until at most `limit` are left and they fit
+    in `MAX_CHARACTERS`. A `limit` of 0 turns tracing off. Worker threads call `traced`, which changes
+    nothing; only the event loop changes `kept`.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.kept: dict[int, Trace] = {}
         self._ids = count(1)
 
-    def following(self, chat: Chat) -> AsyncGenerator[list[TurnEvent]]:
-        return self._follow(chat) if self.limit else chat.run()
+    def traced(self, chat: Chat) -> AsyncGenerator[list[TurnEvent]]:
+        """The turn's events. Its trace begins when they are first iterated, and not before."""
+        return self._recorded(chat) if self.limit else chat.run()
 
-    async def _follow(self, chat: Chat) -> AsyncGenerator[list[TurnEvent]]:
+    async def _recorded(self, chat: Chat) -> AsyncGenerator[list[TurnEvent]]:
         trace = Trace(next(self._ids), chat)
         self.kept[trace.id] = trace
-        self._trim()
+        self._evict()
         try:
             async with aclosing(chat.run()) as turn:
                 async for events in turn:
-                    trace.see_progress()
+                    trace.time_first_token()
                     for event in events:
                         if not isinstance(event, Text | Reasoning):
-                            trace.take(event)
+                            trace.record(event)
                     yield events
         except Exception as error:
             trace.status = f"failed: {error}" if isinstance(error, ProxyError) else "failed"
             raise
         finally:
             trace.close()
-            self._trim()
+            self._evict()
 
-    def _trim(self) -> None:
+    def _evict(self) -> None:
         size = sum(trace.size for trace in self.kept.values())
         while len(self.kept) > self.limit or size > MAX_CHARACTERS:
             size -= self.kept.pop(next(iter(self.kept))).size

@@ -1,4 +1,4 @@
-"""A trace, as the page shows it. All this is worked out only when someone looks."""
+"""A trace, as the page shows it. It is computed on request, so that tracing stays cheap."""
 
 import json
 import os
@@ -15,7 +15,8 @@ from proxy.runtime.model import LoadedModel
 
 Json = dict[str, Any]
 
-_AROUND = 120
+_EXCERPT_CHARACTERS = 120
+"""How much is shown on each side of the place where two prompts diverge."""
 
 
 def summary(trace: Trace) -> Json:
@@ -30,39 +31,42 @@ def summary(trace: Trace) -> Json:
 
 
 def detail(trace: Trace, earlier: list[Trace], model: LoadedModel) -> Json:
+    """All that the page shows of one trace. `earlier` are the older traces, to compare it with."""
     finish: Any = "length" if trace.status not in ("stop", "tool_calls") else "stop"
     tools = read_tools(json.loads(trace.tools))
     case = Case(trace.id, model.format, tools, trace.output, trace.prompt[-PROMPT_END:], finish)
     parsed = describe(case, running=trace.status == "running")
+    # Parsing again finds only the parser's repairs. Add the turn's own, apart from the overruled
+    # tokens, which the page marks in the output itself.
     seen, taken_back = {repair["kind"] for repair in parsed["repairs"]}, iter(trace.taken_back)
     located = {detail for _, _, detail in trace.overruled}
     for repair in trace.repairs:
         if repair.kind not in (*seen, RepairKind.FORCED_STRUCTURE) and repair.detail not in located:
-            again = (
+            before_and_after = (
                 {"before": next(taken_back, ""), "after": trace.output}
                 if repair.kind == RepairKind.REGENERATED
                 else {}
             )
-            parsed["repairs"].append(asdict(repair) | again)
+            parsed["repairs"].append(asdict(repair) | before_and_after)
     return (
         summary(trace)
         | parsed
         | {
             "calls": [shown_call(call) for call in trace.calls],
-            RepairKind.OVERRULED: trace.overruled,
+            "overruled": trace.overruled,
             "prompt": trace.prompt,
             "first_seconds": trace.first_seconds,
             "seconds": trace.seconds,
             "context_size": model.info.context_size,
-            "context": _context(trace, model),
+            "context": _context_shares(trace, model),
             "divergence": _divergence(trace, earlier),
-            "case": _as_line(case, trace),
+            "case": _case_line(case, trace),
         }
     )
 
 
-def _context(trace: Trace, model: LoadedModel) -> list[tuple[str, int]]:
-    """Estimates, since each template spells tools its own way. The rest is history and markup."""
+def _context_shares(trace: Trace, model: LoadedModel) -> list[tuple[str, int]]:
+    """The tokens of each part of the prompt. These are estimates: templates render tools variously."""
     count = model.prompt_encoder.count
     parts = [("system prompt", count(trace.system) if trace.system else 0)]
     for tool in json.loads(trace.tools):
@@ -73,25 +77,28 @@ def _context(trace: Trace, model: LoadedModel) -> list[tuple[str, int]]:
 
 
 def _divergence(trace: Trace, earlier: list[Trace]) -> Json | None:
-    """Where the prompt leaves the closest earlier one, unless it simply continues it."""
-    prompt, best, then, at = trace.prompt, None, "", 0
+    """Where the prompt first differs from the earlier turn that shares the longest prefix with it.
+
+    This shows why a prompt missed the cache. It is None if one text merely continues the other.
+    """
+    prompt, closest, closest_text, at = trace.prompt, None, "", 0
     for other in earlier:
-        text = other.prompt + other.output_as_read
+        text = other.prompt + other.output_in_context
         shared = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071
         if shared >= at:
-            best, then, at = other, text, shared
-    if best is None or at in (len(prompt), len(then)):
+            closest, closest_text, at = other, text, shared
+    if closest is None or at in (len(prompt), len(closest_text)):
         return None
     return {
-        "from": best.id,
-        "shared": prompt[max(0, at - _AROUND) : at],
-        "then": then[at : at + _AROUND],
-        "now": prompt[at : at + _AROUND],
+        "from": closest.id,
+        "shared": prompt[max(0, at - _EXCERPT_CHARACTERS) : at],
+        "then": closest_text[at : at + _EXCERPT_CHARACTERS],
+        "now": prompt[at : at + _EXCERPT_CHARACTERS],
     }
 
 
-def _as_line(case: Case, trace: Trace) -> str:
-    """It expects what the parser gives today. Whoever saves it corrects that."""
+def _case_line(case: Case, trace: Trace) -> str:
+    """A line for a case file. It expects the parser's present result, for the user to correct."""
     parsed = case.parse()
     calls = [{"name": call.name, "arguments": call.arguments} for call in parsed.calls]
     line = {

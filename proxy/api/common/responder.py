@@ -22,7 +22,7 @@ class Responder:
 
     def chat(self, prepared: Prepared, choice: int = 0) -> Choice:
         """The events of one chat turn, which the inspector records as they pass."""
-        return self._traces.following(self.model.chat(prepared, choice))
+        return self._traces.traced(self.model.chat(prepared, choice))
 
     def reply(self, writer: Writer, choices: list[Choice], stream: bool | None) -> Reply:
         return Reply(

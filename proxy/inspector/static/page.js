@@ -57,7 +57,7 @@ function parsedView({ spans, overruled, calls, repairs }) {
 }
 
 function facts(trace) {
-  const writing = trace.seconds - trace.first_seconds;
+  const decodeSeconds = trace.seconds - trace.first_seconds;
   const listed = {
     [`request ${trace.id}`]: trace.status,
     "prompt tokens": `${trace.prompt_tokens} of ${trace.context_size}`,
@@ -66,7 +66,7 @@ function facts(trace) {
     "model passes": trace.passes || "–",
     "first token": seconds(trace.first_seconds),
     total: seconds(trace.seconds),
-    "tokens/s": trace.completion_tokens > 1 && writing > 0.01 ? ((trace.completion_tokens - 1) / writing).toFixed(1) : "–",
+    "tokens/s": trace.completion_tokens > 1 && decodeSeconds > 0.01 ? ((trace.completion_tokens - 1) / decodeSeconds).toFixed(1) : "–",
   };
   return element("dl", {}, Object.entries(listed).map(([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value))));
 }
@@ -77,7 +77,7 @@ function contextView({ context, prompt_tokens: max, cached_tokens: cached, diver
     section("Where the context went, in estimated tokens", element("div", { className: "shares" }, rows)),
     section(
       "Cache",
-      note(`${cached} of ${max} tokens came from the cache, and ${max - cached} were evaluated.`),
+      note(`${cached} of ${max} tokens came from the cache, and ${max - cached} were prefilled.`),
       divergence && [
         note(`The prompt diverged from request ${divergence.from} after:`),
         pre(divergence.shared),
@@ -100,6 +100,8 @@ function caseView(line) {
   ];
 }
 
+// What the detail pane and the list were last drawn from. A poll that changes nothing redraws nothing,
+// so that the selection and the focus stay where they are.
 let shown = "";
 let listed = "";
 
@@ -128,10 +130,10 @@ function listItem(request, current) {
 }
 
 async function refresh() {
-  const playing = location.hash === "#playground";
-  byId("requests-view").hidden = playing;
-  byId("playground-view").hidden = !playing;
-  document.querySelectorAll("nav a").forEach((link, index) => (link.ariaCurrent = playing === Boolean(index) ? "page" : null));
+  const inPlayground = location.hash === "#playground";
+  byId("requests-view").hidden = inPlayground;
+  byId("playground-view").hidden = !inPlayground;
+  document.querySelectorAll("nav a").forEach((link, index) => (link.ariaCurrent = inPlayground === Boolean(index) ? "page" : null));
   try {
     const server = await fetched("inspector/requests");
     byId("server").textContent = `${server.model} · ${server.device} · ${server.format}`;
@@ -143,7 +145,7 @@ async function refresh() {
     const state = items.map((item) => item.outerHTML).join();
     if (state !== listed) byId("list").replaceChildren(...items);
     listed = state;
-    if (current && !playing) await showDetail(current);
+    if (current && !inPlayground) await showDetail(current);
     if (!current) {
       shown = "";
       byId("detail").replaceChildren(note(server.tracing ? "No request yet. Send one from a client or the playground." : "Traces are off (--traces 0)."));
