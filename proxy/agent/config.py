@@ -1,4 +1,4 @@
-"""The usual `mcpServers` file."""
+"""Reads the `mcpServers` JSON file that MCP clients commonly use to list their servers."""
 
 import os
 import re
@@ -12,9 +12,12 @@ from proxy.core.errors import InputError
 from proxy.support.files import read_json_values
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
+"""`${NAME}`, `${env:NAME}` or `${NAME:-default}`."""
 
 
 class ServerEntry(BaseModel):
+    """A `command` to start, or a `url` to connect to. The aliases are other clients' spellings."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     type: (
@@ -57,6 +60,8 @@ def read_config(path: Path) -> dict[str, ServerEntry]:
 
 
 def _expanded(value: Any, where: str) -> Any:
+    """`value` with environment variables filled in. `${PYTHON}` defaults to this interpreter."""
+
     def variable(found: re.Match[str]) -> str:
         fallback = sys.executable if found[1] == "PYTHON" and found[2] is None else found[2]
         text = os.environ.get(found[1], fallback)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from proxy.agent.terminal import Terminal
 from proxy.agent.tools import McpTool
-from proxy.agent.window import Window
+from proxy.agent.window import ContextWindow
 from proxy.core.errors import ProxyError
 from proxy.support.client import Answer, Client, Json, ServerError
 
@@ -20,16 +20,21 @@ class Agent:
 
     def run(self, task: str, max_steps: int) -> str:
         """The model's final answer."""
-        window = Window(task, self.client, self.terminal)
+        window = ContextWindow(task, self.client, self.terminal)
         for step in range(1, max_steps + 1):
             answer = self._ask(window)
             self.terminal.step(step, answer)
             if not answer.calls:
                 return answer.text
-            window.add(answer, [self._result(call) for call in answer.calls])
+            window.add(answer, [self._run_call(call) for call in answer.calls])
         raise ProxyError(f"no answer within the step limit of {max_steps}; see --max-steps")
 
-    def _ask(self, window: Window) -> Answer:
+    def _ask(self, window: ContextWindow) -> Answer:
+        """The model's next answer.
+
+        The window's size is only an estimate. So if the server refuses the prompt as too long, or the
+        answer is truncated before it makes a call, we shrink the window and retry.
+        """
         tools = [{"type": "function", "function": tool.definition} for tool in self.tools.values()]
         body = {"model": self.client.model_name, "tools": tools, "temperature": self.temperature}
         while window.is_full and window.shrink():
@@ -44,15 +49,16 @@ class Agent:
                 if answer.finish != "length" or answer.calls:
                     return answer
                 if not window.shrink():
-                    self.terminal.notice("The answer was cut at the token limit.")
+                    self.terminal.notice("The answer was truncated at the token limit.")
                     return answer
 
-    def _result(self, call: Json) -> Json:
-        name, written = call["function"]["name"], call["function"]["arguments"]
-        self.terminal.call(name, written)
+    def _run_call(self, call: Json) -> Json:
+        """The tool message for a call. Every failure becomes its text, so the model can react."""
+        name, arguments_json = call["function"]["name"], call["function"]["arguments"]
+        self.terminal.call(name, arguments_json)
         tool, began = self.tools.get(name), time.perf_counter()
         try:
-            arguments = json.loads(written or "{}")
+            arguments = json.loads(arguments_json or "{}")
         except ValueError:
             arguments = None
         if tool is None:
@@ -60,7 +66,7 @@ class Agent:
         elif not isinstance(arguments, dict):
             text = "Error: the arguments are not a JSON object."
         elif tool.read_only or self.terminal.approves(name):
-            began = time.perf_counter()
+            began = time.perf_counter()  # the wait for approval does not count
             text = tool.call(arguments)
         else:
             text = "Error: the user declined this call, so it was not run."

@@ -9,10 +9,17 @@ from rich.text import Text
 from proxy.support.client import Answer
 from proxy.support.files import printable
 
-_SHOWN = 2000
+_MAX_RESULT_CHARACTERS = 2000
+"""How much of a tool's result is shown. The model still gets all of it."""
 
 
 class Terminal:
+    """Owns the console, for the thread that runs the agent. With `yes`, it approves every call.
+
+    All text passes through `printable`, so that neither a model nor a tool can send escape sequences
+    to the user's terminal.
+    """
+
     def __init__(self, *, yes: bool) -> None:
         self._yes = yes
         self._console = Console(highlight=False, soft_wrap=True)
@@ -30,13 +37,17 @@ class Terminal:
                 self._show(textwrap.indent(text.strip(), "  | "), style)
 
     def call(self, name: str, arguments: str) -> None:
-        """In full, since this is what the user approves."""
+        """A call is never shortened, since the user must see all that they approve."""
         self._show(f"  call {name} {arguments}".replace("\n", "\\n"), "cyan")
 
     def result(self, text: str, seconds: float) -> None:
-        more = f"\n({len(text) - _SHOWN} more characters)" if len(text) > _SHOWN else ""
+        more = (
+            f"\n({len(text) - _MAX_RESULT_CHARACTERS} more characters)"
+            if len(text) > _MAX_RESULT_CHARACTERS
+            else ""
+        )
         self._show(
-            f"  result, after {seconds:.1f} s:\n{textwrap.indent(text[:_SHOWN] + more, '  | ')}"
+            f"  result, after {seconds:.1f} s:\n{textwrap.indent(text[:_MAX_RESULT_CHARACTERS] + more, '  | ')}"
         )
 
     def notice(self, text: str) -> None:

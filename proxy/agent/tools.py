@@ -20,6 +20,7 @@ from proxy.agent.config import ServerEntry
 from proxy.core.errors import InputError
 
 _START_SECONDS = 60
+"""How long a server has for each reply while we connect and list its tools."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,11 @@ class McpTool:
 
 @contextmanager
 def connected(servers: dict[str, ServerEntry], timeout: float) -> Iterator[dict[str, McpTool]]:
-    """Tools by name. One that two servers have gets its server's name in front."""
+    """Connect to the servers, and yield their tools by name. A shared name becomes `server__tool`.
+
+    The MCP client is asynchronous and the agent is not. So the sessions live on the event loop of a
+    portal thread that this starts, and a tool's `call` blocks until that thread has the result.
+    """
     with ExitStack() as stack:
         portal, found = stack.enter_context(start_blocking_portal()), []
         for server, entry in servers.items():
@@ -41,10 +46,12 @@ def connected(servers: dict[str, ServerEntry], timeout: float) -> Iterator[dict[
             try:
                 client, listed = session.__enter__()
             except Exception as error:  # each transport raises its own
+                # The last line of a failed server's stderr usually says more than the exception.
                 log.seek(0)
-                cause = log.read().strip().rpartition("\n")[2] or _cause(error)
+                cause = log.read().strip().rpartition("\n")[2] or _error_text(error)
                 raise InputError(f"cannot connect to the MCP server {server!r}: {cause}") from None
-            # Closed as if all went well, or the session would wrap our own errors in its groups.
+            # Not `enter_context`: that would pass an error of ours into the session, whose task
+            # groups would raise it again wrapped in an `ExceptionGroup`.
             stack.callback(_close, session)
             found += [(server, client, tool) for tool in listed]
         counts, tools = Counter(tool.name for _, _, tool in found), {}
@@ -102,7 +109,7 @@ async def _call(client: mcp.Client, name: str, timeout: float, arguments: dict[s
     except TimeoutError:
         return f"Error: the tool timed out after {timeout:g} seconds."
     except Exception as error:
-        return f"Error: {_cause(error)}"
+        return f"Error: {_error_text(error)}"
     texts = [
         getattr(getattr(part, "resource", part), "text", f"[{part.type} left out]")
         for part in result.content
@@ -113,7 +120,7 @@ async def _call(client: mcp.Client, name: str, timeout: float, arguments: dict[s
     return f"Error: {text}" if result.is_error and not text.startswith("Error") else text
 
 
-def _cause(error: BaseException) -> str:
+def _error_text(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return str(error) or type(error).__name__
