@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import chain
 
-import httpx
+import httpx2
 import pytest
 
 from proxy.api.app import create_app
@@ -75,7 +75,7 @@ def served(backend, requests, clients, system="", **options):
     info = ModelInfo("model", "none", backend.size, WORDS, FALLBACK, Sampling(temperature=0))
 
     def client_of(first):
-        with httpx.Client(base_url=f"{url}/v1", timeout=120, verify=False) as client:
+        with httpx2.Client(base_url=f"{url}/v1", timeout=120, verify=False) as client:
             return [one_request(client, n, system) for n in range(first, requests, clients)]
 
     engine = Engine(backend, info, Costs(), EngineOptions(**options))
@@ -83,7 +83,7 @@ def served(backend, requests, clients, system="", **options):
     with closing(engine), listening(app) as url, ThreadPoolExecutor(clients) as pool:
         answers = list(filter(None, chain(*pool.map(client_of, range(clients)))))
         eventually(lambda: not engine.scheduler.running and not engine.scheduler.waiting)
-        assert "toolcall_proxy_active_answers 0.0" in httpx.get(f"{url}/metrics").text
+        assert "toolcall_proxy_active_answers 0.0" in httpx2.get(f"{url}/metrics").text
     for slot in engine.cache.slots:
         assert (slot.busy, len(slot.tokens)) == (False, backend.length(slot.sequence))
     assert len(answers) == requests * 8 // 10

@@ -3,7 +3,7 @@
 import json
 import signal
 
-import httpx
+import httpx2
 import openai
 import pytest
 
@@ -90,8 +90,8 @@ def test_another_address_gets_a_key_and_sigterm_lets_an_answer_finish(tiny, tmp_
         key = server.log.read_text().partition("API key")[2].split()[0]
         never_ends = {"257": -100, "258": -100}  # <|im_start|> ends a turn, as <|im_end|> does
         body = {"messages": HELLO, "stream": True, "max_tokens": 1500, "logit_bias": never_ends}
-        assert httpx.post(f"{url}/v1/chat/completions", json=body).status_code == 401
-        with httpx.stream(
+        assert httpx2.post(f"{url}/v1/chat/completions", json=body).status_code == 401
+        with httpx2.stream(
             "POST", f"{url}/v1/chat/completions", json=body, headers={"x-api-key": key}, timeout=60
         ) as response:
             server.process.send_signal(signal.SIGTERM)

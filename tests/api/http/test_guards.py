@@ -1,7 +1,7 @@
 import json
 import socket
 
-import httpx
+import httpx2
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -75,7 +75,7 @@ def test_only_named_origins_may_call():
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_full_queue_is_a_429_and_a_hang_up_frees_the_place(stream):
     served = Served("x" * 100_000, "Hi", parallel=1, max_queue=0, driver={"pause": 0.01})
-    with listening(served.app) as url, httpx.Client(base_url=url) as client:
+    with listening(served.app) as url, httpx2.Client(base_url=url) as client:
         body = json.dumps({"messages": HELLO, "stream": stream})
         with socket.create_connection(("127.0.0.1", client.base_url.port)) as slow:
             slow.sendall(

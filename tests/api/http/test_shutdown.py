@@ -9,7 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
-import httpx
+import httpx2
 import pytest
 
 from proxy.support.child import Child
@@ -71,7 +71,7 @@ def assert_ends_in_an_error(path, response):
 
 
 def active(server):
-    text = httpx.get(f"{server.url}/metrics").text
+    text = httpx2.get(f"{server.url}/metrics").text
     return float(re.search(r"(?m)^toolcall_proxy_active_answers (\S+)", text)[1])
 
 
@@ -79,7 +79,7 @@ def active(server):
 def asked_in_every_way(server):
     """Requests are under way inside the block, which must stop the server. Then they are judged."""
     before = active(server)
-    with httpx.Client(base_url=server.url, timeout=60) as http, ThreadPoolExecutor(8) as pool:
+    with httpx2.Client(base_url=server.url, timeout=60) as http, ThreadPoolExecutor(8) as pool:
         answers = {
             (path, stream): pool.submit(http.post, path, json=body | {"stream": stream})
             for path, body in BODIES.items()
@@ -102,7 +102,7 @@ def sent(server, body, missing=0):
     head = "POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: "
     with socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        connection.connect(("127.0.0.1", httpx.URL(server.url).port))
+        connection.connect(("127.0.0.1", httpx2.URL(server.url).port))
         connection.sendall(f"{head}{len(data) + missing}\r\n\r\n".encode() + data)
         yield connection
 
@@ -133,7 +133,7 @@ def test_running_and_queued_requests_end_in_errors_and_the_cache_is_saved(
     }
     with (
         started(tmp_path, grace, tiny, *flags) as server,
-        httpx.stream("POST", server.url + CHAT, json=endless, timeout=60) as running,
+        httpx2.stream("POST", server.url + CHAT, json=endless, timeout=60) as running,
     ):
         texts, read = running.iter_text(), ""
         while '"content":"a' not in read:
@@ -144,7 +144,7 @@ def test_running_and_queued_requests_end_in_errors_and_the_cache_is_saved(
             ]
             stop(server, how)
             read += "".join(texts)
-        assert_ends_in_an_error(CHAT, httpx.Response(200, text=read))
+        assert_ends_in_an_error(CHAT, httpx2.Response(200, text=read))
         assert_clean_exit(server)
     assert [path for path in (tmp_path / "cache").rglob("*") if path.stat().st_size > 1e5]
 
@@ -174,7 +174,7 @@ def test_no_stuck_client_and_no_stuck_upstream_holds_up_the_exit(tmp_path):
         mock.tokenizes = False
         post = stack.enter_context(ThreadPoolExecutor(1)).submit
         body = {"messages": [{"role": "user", "content": "Something new"}]}
-        tokenizing = post(httpx.post, server.url + CHAT, json=body, timeout=60)
+        tokenizing = post(httpx2.post, server.url + CHAT, json=body, timeout=60)
         eventually(lambda: mock.stalled == 33)
         stop(server, signal.SIGTERM)
         assert_refused(tokenizing.result())
