@@ -61,8 +61,8 @@ def test_a_time_out_is_a_result_and_the_steps_are_limited(agent, tmp_path):
     (tmp_path / "files").mkdir()
     os.mkfifo(tmp_path / "files" / "a.txt")  # nobody reads it, so a write never returns
     served = Served(WRITE)
-    status, said = agent(served, "--yes", "--tool-timeout", 0.2, "--max-steps", 2)
-    assert (status, "step limit of 2" in said) == (1, True)
+    status, output = agent(served, "--yes", "--tool-timeout", 0.2, "--max-steps", 2)
+    assert (status, "step limit of 2" in output) == (1, True)
     assert "timed out after 0.2 seconds" in served.driver.prompt()
 
 
@@ -115,5 +115,5 @@ def test_an_http_server_beside_one_with_the_same_tools(agent, tmp_path, transpor
     ],
 )
 def test_a_bad_server_is_named(agent, entry, cause):
-    status, said = agent(Served("Hi"), servers={"mine": entry})
-    assert (status, "'mine'" in said, cause in said) == (1, True, True), said
+    status, output = agent(Served("Hi"), servers={"mine": entry})
+    assert (status, "'mine'" in output, cause in output) == (1, True, True), output

@@ -41,7 +41,10 @@ READERS = {
 
 
 def one_request(client, number, system):
-    """The prompt, the answer and its wanted length, for a request that is read to its end."""
+    """Returns the prompt, the answer and its `max_tokens`.
+
+    One request in ten is malformed and one disconnects early. Those two return None.
+    """
     rng = random.Random(number)
     path, stream, size = rng.choice(list(READERS)), rng.random() < 0.5, rng.randint(1, 24)
     text = f"{system}{'shared start ' * rng.randrange(4)}{number}"
@@ -71,7 +74,7 @@ def one_request(client, number, system):
 
 
 def served(backend, requests, clients, system="", **options):
-    """What the clients were answered, once the engine is seen to be idle and to have leaked nothing."""
+    """Runs the clients and returns their answers. Checks that the engine ends idle, with no leak."""
     info = ModelInfo("model", "none", backend.size, WORDS, FALLBACK, Sampling(temperature=0))
 
     def client_of(first):

@@ -12,9 +12,9 @@ from tests.serving import HELLO, Served, frames, hermes
 TURN = f"<think>Hm.</think>Both. {hermes(q='a')}\n{hermes('now')}"
 
 
-@pytest.mark.parametrize("growing", [False, True])
-def test_the_stream_keeps_the_protocols_rules(growing):
-    served = Served(TURN, stream_arguments=growing)
+@pytest.mark.parametrize("stream_arguments", [False, True])
+def test_the_stream_keeps_the_protocols_rules(stream_arguments):
+    served = Served(TURN, stream_arguments=stream_arguments)
     *chunks, usage = frames(served.ask(stream=True, stream_options={"include_usage": True}))
     deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
     parts = [part for delta in deltas for part in delta.get("tool_calls", ())]
@@ -25,7 +25,7 @@ def test_the_stream_keeps_the_protocols_rules(growing):
     ]
     assert len({head["id"] for head in heads}) == 2
     assert "".join(p["function"]["arguments"] for p in parts if p["index"] == 0) == '{"q": "a"}'
-    assert (len(parts) > 2) == growing
+    assert (len(parts) > 2) == stream_arguments
     assert all(delta.get("tool_calls") != [] for delta in deltas)
     assert [c["choices"][0]["finish_reason"] for c in chunks] == [None] * (len(chunks) - 1) + [
         "tool_calls"
@@ -104,7 +104,7 @@ def test_a_body_past_the_limits_is_refused(body, status):
 
 
 @pytest.mark.parametrize("path", ["chat/completions", "responses", "messages"])
-def test_a_long_prompt_is_refused_before_the_stream_in_the_words_that_compact(path):
+def test_a_long_prompt_is_refused_before_the_stream_in_words_that_make_clients_compact(path):
     long = [{"role": "user", "content": "x" * 200}]
     served = Served("Hi", driver={"context": 100})
     response = served.post(f"/v1/{path}", json={"messages": long, "input": long, "stream": True})
@@ -159,6 +159,7 @@ def test_request_cases(case):
 
 
 def places(value):
+    """Every value inside a JSON value, as its container and its key there."""
     children = (
         value.items()
         if isinstance(value, dict)

@@ -73,7 +73,7 @@ def test_only_named_origins_may_call():
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_full_queue_is_a_429_and_a_hang_up_frees_the_place(stream):
+def test_a_full_queue_is_a_429_and_a_disconnect_frees_the_slot(stream):
     served = Served("x" * 100_000, "Hi", parallel=1, max_queue=0, driver={"pause": 0.01})
     with listening(served.app) as url, httpx2.Client(base_url=url) as client:
         body = json.dumps({"messages": HELLO, "stream": stream})

@@ -22,16 +22,16 @@ KEEPS_LAST_REASONING = (
 
 
 class Counting(Served):
-    """One token a byte, and a count of the characters that were tokenised."""
+    """A model with about one token for each byte. `tokenized` counts the characters it tokenized."""
 
     def __init__(self, *scripts, format="hermes", context=4096, driver=None, **settings):
         words = vocabulary_for(format, True)
 
         def tokenize(text, continues):
-            self.read += len(text)
+            self.tokenized += len(text)
             return words.tokenize(text, continues) if len(text) < 2000 else list(text.encode())
 
-        self.read = 0
+        self.tokenized = 0
         options = {"words": replace(words, tokenize=tokenize), "context": context} | (driver or {})
         super().__init__(*scripts, format=format, driver=options, **settings)
 
@@ -74,7 +74,7 @@ def test_a_huge_prompt_is_refused_once_a_part_is_too_long(kind):
     assert (response.status_code, error["code"]) == (400, "context_length_exceeded")
     at_least, count, limit = OVERFLOW.fullmatch(error["message"]).groups()
     assert at_least
-    assert int(limit) == 4096 < int(count) <= served.read < 300_000
+    assert int(limit) == 4096 < int(count) <= served.tokenized < 300_000
 
 
 def test_the_count_is_exact_for_a_modest_excess_and_when_it_is_asked_for():
@@ -103,7 +103,7 @@ def test_the_count_is_exact_for_a_modest_excess_and_when_it_is_asked_for():
 def test_a_huge_request_whose_prompt_fits_is_answered(fields):
     served = Counting("Hi", driver={"template": KEEPS_LAST_REASONING}, tool_budget=1000)
     assert served.chat(**fields)["content"] == "Hi"
-    assert served.read < 300_000
+    assert served.tokenized < 300_000
 
 
 def test_a_long_prompt_of_few_tokens_fits_to_the_last_one():
@@ -155,7 +155,7 @@ def test_a_schema_too_large_for_a_grammar_is_validated(monkeypatch):
 
 
 @pytest.mark.parametrize(("step", "valid"), [(86_400_000, 172_800_000), (1000.003, 3000.009)])
-def test_a_large_step_is_validated(step, valid):
+def test_a_large_multiple_of_is_validated(step, valid):
     wait = tool("wait", ["ms"], ms={"type": "number", "multipleOf": step})
     served = Served(hermes("wait", ms=5), hermes("wait", ms=valid), strict_tools=True)
     result = served.chat(tools=[wait])

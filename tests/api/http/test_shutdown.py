@@ -29,7 +29,7 @@ WHY = "the server is shutting down"
 
 @contextmanager
 def started(folder, grace, *arguments):
-    """`serve`, with another grace time."""
+    """Runs `serve` with a grace period of `grace` seconds."""
     program = (
         "import proxy.cli, proxy.cli.server\n"
         f"proxy.cli.server._GRACE_SECONDS = {grace}\n"
@@ -70,22 +70,25 @@ def assert_ends_in_an_error(path, response):
     assert last.get("response", last)["error"]["message"] == WHY
 
 
-def active(server):
+def active_answers(server):
     text = httpx2.get(f"{server.url}/metrics").text
     return float(re.search(r"(?m)^toolcall_proxy_active_answers (\S+)", text)[1])
 
 
 @contextmanager
 def asked_in_every_way(server):
-    """Requests are under way inside the block, which must stop the server. Then they are judged."""
-    before = active(server)
+    """Starts a request of each protocol, streamed and not.
+
+    The block must stop the server. After it, each request must have ended in the right error.
+    """
+    before = active_answers(server)
     with httpx2.Client(base_url=server.url, timeout=60) as http, ThreadPoolExecutor(8) as pool:
         answers = {
             (path, stream): pool.submit(http.post, path, json=body | {"stream": stream})
             for path, body in BODIES.items()
             for stream in (True, False)
         }
-        eventually(lambda: active(server) == before + len(answers))
+        eventually(lambda: active_answers(server) == before + len(answers))
         yield
         for (path, stream), answer in answers.items():
             if stream:
@@ -96,7 +99,7 @@ def asked_in_every_way(server):
 
 
 @contextmanager
-def sent(server, body, missing=0):
+def raw_request(server, body, missing=0):
     """A connection that has sent a request but for `missing` bytes, and reads only when told to."""
     data = json.dumps(body).encode()
     head = "POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: "
@@ -108,7 +111,7 @@ def sent(server, body, missing=0):
 
 
 def stop(server, how):
-    """Ctrl-C is pressed again once the first has been heard."""
+    """Sends the signal. A SIGINT is sent again once the server has logged the first."""
     server.process.send_signal(how)
     if how == signal.SIGINT:
         eventually(lambda: "Ctrl-C" in server.log.read_text())
@@ -153,8 +156,8 @@ def test_running_and_queued_requests_end_in_errors_and_the_cache_is_saved(
 def test_streams_from_an_upstream_end_in_errors_and_never_in_half_a_call(tmp_path, how, grace):
     mock = MockUpstream("vllm", ["Well. ", hermes(q="tern")[:-13], STALL])
     with (
-        listening(mock.app) as far,
-        started(tmp_path, grace, "--upstream", far, "--format", "hermes") as server,
+        listening(mock.app) as upstream,
+        started(tmp_path, grace, "--upstream", upstream, "--format", "hermes") as server,
     ):
         with asked_in_every_way(server):
             eventually(lambda: mock.stalled == 8)
@@ -166,10 +169,12 @@ def test_streams_from_an_upstream_end_in_errors_and_never_in_half_a_call(tmp_pat
 def test_no_stuck_client_and_no_stuck_upstream_holds_up_the_exit(tmp_path):
     mock = MockUpstream("vllm", ["more than a socket holds " * 20_000, STALL])
     with ExitStack() as stack:
-        far = stack.enter_context(listening(mock.app))
-        server = stack.enter_context(started(tmp_path, 0, "--upstream", far, "--format", "hermes"))
-        uploading = stack.enter_context(sent(server, {}, missing=10))
-        stack.enter_context(sent(server, {"prompt": "Hello", "stream": True, "n": 32}))
+        upstream = stack.enter_context(listening(mock.app))
+        server = stack.enter_context(
+            started(tmp_path, 0, "--upstream", upstream, "--format", "hermes")
+        )
+        uploading = stack.enter_context(raw_request(server, {}, missing=10))
+        stack.enter_context(raw_request(server, {"prompt": "Hello", "stream": True, "n": 32}))
         eventually(lambda: mock.stalled == 32)
         mock.tokenizes = False
         post = stack.enter_context(ThreadPoolExecutor(1)).submit

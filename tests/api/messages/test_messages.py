@@ -17,9 +17,9 @@ def send(served, **fields):
     return response.json()
 
 
-@pytest.mark.parametrize("growing", [False, True])
-def test_the_official_client_makes_a_round_trip(growing):
-    served = Served(TURN, TURN, "A tern.", stream_arguments=growing)
+@pytest.mark.parametrize("stream_arguments", [False, True])
+def test_the_official_client_makes_a_round_trip(stream_arguments):
+    served = Served(TURN, TURN, "A tern.", stream_arguments=stream_arguments)
     with listening(served.app) as url:
         client = anthropic.Anthropic(base_url=url, api_key="any", _strict_response_validation=True)
         asked = {"model": "any", "max_tokens": 600, "tools": [TOOL]}
@@ -129,7 +129,7 @@ def test_a_deferred_tool_is_shown_where_it_was_found():
     assert "Placeholder" not in second
 
 
-def test_a_cut_call_stays_open_and_numbers_keep_their_digits():
+def test_a_truncated_call_stays_open_and_numbers_keep_their_digits():
     served = Served(hermes(q="x" * 200), stream_arguments=True)
     events = frames(
         served.post(

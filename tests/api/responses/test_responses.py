@@ -35,9 +35,9 @@ def custom(syntax, definition):
     }
 
 
-@pytest.mark.parametrize("growing", [False, True])
-def test_the_official_client_makes_a_round_trip(growing):
-    served = Served(TURN, "A tern.", stream_arguments=growing)
+@pytest.mark.parametrize("stream_arguments", [False, True])
+def test_the_official_client_makes_a_round_trip(stream_arguments):
+    served = Served(TURN, "A tern.", stream_arguments=stream_arguments)
     with listening(served.app) as url:
         client = openai.OpenAI(
             base_url=f"{url}/v1", api_key="any", _strict_response_validation=True
@@ -99,7 +99,7 @@ def test_a_call_into_a_namespace_has_both_names_and_a_hosted_tool_is_reported():
     assert [repair["kind"] for repair in body["toolcall_proxy"]["repairs"]] == ["skipped-tool"]
 
 
-def test_a_tool_that_a_search_found_can_be_called_and_the_prefix_holds():
+def test_a_tool_that_a_search_found_can_be_called_and_the_prompts_prefix_is_unchanged():
     served = Served(hermes("tool_search", query="birds"), hermes(q="a"))
     tools = [{"type": "tool_search", "execution": "client"}, TOOL | {"defer_loading": True}]
     (search,) = respond(served, tools=tools)["output"]
@@ -160,7 +160,7 @@ def test_a_grammar_that_cannot_be_enforced_is_refused(definition):
     assert "'edit'" in response.json()["error"]["message"]
 
 
-def test_a_cut_call_is_never_done():
+def test_a_truncated_call_is_never_done():
     served = Served(hermes(q="x" * 200), stream_arguments=True)
     events = frames(
         served.post(
