@@ -41,14 +41,9 @@ class Terminal:
         self._show(f"  call {name} {arguments}".replace("\n", "\\n"), "cyan")
 
     def result(self, text: str, seconds: float) -> None:
-        more = (
-            f"\n({len(text) - _MAX_RESULT_CHARACTERS} more characters)"
-            if len(text) > _MAX_RESULT_CHARACTERS
-            else ""
-        )
-        self._show(
-            f"  result, after {seconds:.1f} s:\n{textwrap.indent(text[:_MAX_RESULT_CHARACTERS] + more, '  | ')}"
-        )
+        shown, hidden = text[:_MAX_RESULT_CHARACTERS], len(text) - _MAX_RESULT_CHARACTERS
+        more = f"\n({hidden} more characters)" if hidden > 0 else ""
+        self._show(f"  result, after {seconds:.1f} s:\n{textwrap.indent(shown + more, '  | ')}")
 
     def notice(self, text: str) -> None:
         self._show(text, "yellow")

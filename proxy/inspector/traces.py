@@ -22,10 +22,10 @@ class Trace:
     `refresh` renews. `close` takes the last snapshot and drops `_chat`, which frees the turn's tokens
     and parser. `status` is "running" until then, or until the turn finishes or fails.
 
-    `output` is the text that the parser saw. `output_in_context` also has the notes that were injected
-    for the model alone. `unlisted` names the tools whose definitions are not in the prompt's list.
-    `overruled` has the start, end and description of each place in `output` where the constraint
-    replaced the model's token, up to the first 200.
+    `output` is the text that the parser saw, and `output_in_context` also has the notes that were
+    injected for the model alone. `unlisted` names the tools whose definitions are not in the
+    prompt's list. `overruled` has the start, end and description of each place in `output` where
+    the constraint replaced the model's token, up to the first 200.
 
     Only the event loop changes a trace. `views.detail` reads it on a worker thread, without a lock.
     """

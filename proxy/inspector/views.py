@@ -66,7 +66,7 @@ def detail(trace: Trace, earlier: list[Trace], model: LoadedModel) -> Json:
 
 
 def _context_shares(trace: Trace, model: LoadedModel) -> list[tuple[str, int]]:
-    """The tokens of each part of the prompt. These are estimates: templates render tools variously."""
+    """The tokens of each part of the prompt. These are estimates, as templates differ in markup."""
     count = model.prompt_encoder.count
     parts = [("system prompt", count(trace.system) if trace.system else 0)]
     for tool in json.loads(trace.tools):
