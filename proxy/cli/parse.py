@@ -54,9 +54,6 @@ def parse(
     else:
         grammar, declared = load_format(format), read_tools_file(tools)
         text = decode(sys.stdin.buffer.read(), "standard input")
-        # Models end lines with LF, so text with only CRLF was saved by a Windows editor.
-        if "\n" not in text.replace("\r\n", ""):
-            text = text.replace("\r\n", "\n")
         loaded = [Case(None, grammar, declared, text, prompt_end, "length" if cut else "stop")]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")

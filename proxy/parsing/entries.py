@@ -7,6 +7,7 @@ from proxy.formats import Format, builtin_formats, drift_format
 from proxy.formats.automaton import LABELS, State
 from proxy.formats.rules import CallObject, Kind, Marker, is_control, is_tag
 from proxy.parsing.near_misses import stem
+from proxy.parsing.newlines import accepting_crlf
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Entries:
         others = [format for format in builtin_formats().values() if format is not own]
         formats = [own, *others, drift_format()]
         for format in formats:
-            self._add(format, own=format is own)
+            self._add(accepting_crlf(format), own=format is own)
         for entries in self.by_trigger.values():
             # Of two families that share a tag, the one that needs less text supplied goes first.
             lost = {entry.format: len(entry.lost) for entry in reversed(entries)}

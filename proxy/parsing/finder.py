@@ -14,6 +14,7 @@ from proxy.parsing.entries import Entry, entries_of
 from proxy.parsing.named_tags import read_named_tags
 from proxy.parsing.names import Toolbox
 from proxy.parsing.near_misses import read_misspelt
+from proxy.parsing.newlines import accepting_crlf
 from proxy.parsing.prose import RUNS
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
 
@@ -43,7 +44,7 @@ class CallFinder:
         stream: bool,
     ) -> None:
         self._source = source
-        self._format = format
+        self._format = accepting_crlf(format)
         self._entries = entries_of(format)
         self._delivery = Delivery(source, emit)
         self._setting = BlockContext(source, toolbox, self._entries.closers, stream)

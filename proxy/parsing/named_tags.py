@@ -2,6 +2,7 @@
 
 from proxy.parsing.calls import OpenCall
 from proxy.parsing.names import NAME, Toolbox
+from proxy.parsing.newlines import spellings, without_ending
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
 
 
@@ -43,5 +44,12 @@ def _read_call(source: Source, toolbox: Toolbox) -> Reading[OpenCall]:
         text = source.slice(start, source.position)
         source.skip(end_tag)
         call.open_value(tag[1:-1])
-        call.write_untyped(text[1:-1] if text[:1] == text[-1:] == "\n" else text)
+        call.write_untyped(_unframed(text))
         call.close_value()
+
+
+def _unframed(text: str) -> str:
+    """A value on lines of its own, without the newline before it and the one after it."""
+    if text.startswith("\r\n") and text.endswith("\n"):
+        return without_ending(text[2:], spellings("\n"))
+    return text[1:-1] if text[:1] == text[-1:] == "\n" else text

@@ -39,7 +39,7 @@ def _read_like(source: Source, tag: str) -> Reading[str]:
     text = ""
     while text.count(tag[-1]) < tag.count(tag[-1]):
         character = yield from source.take(_LINE, 1)
-        if not character:
+        if not character or (character == "\r" and (yield from source.back_out_of_crlf())):
             break  # it lost its bracket
         if len(text) > len(tag) + _SLACK:
             return ""

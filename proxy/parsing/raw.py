@@ -8,6 +8,7 @@ from proxy.formats.automaton import END_OF_CALL, Automaton, Edge, State
 from proxy.formats.rules import Kind, Slot, is_tag
 from proxy.parsing.calls import OpenCall
 from proxy.parsing.near_misses import as_element
+from proxy.parsing.newlines import spellings, without_ending
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
 from proxy.parsing.strings import escape
 from proxy.parsing.values import as_declared, as_json
@@ -61,6 +62,10 @@ class RawReader:
         self._quotes_arguments = False
         self._quotes_call = False
         self._fallback: _Fallback | None = None
+        self._endings = spellings(self._slot.after or "\n")
+        """The ways to spell the framing after the value."""
+        self._hold_back = 1
+        """How many of the last characters may still turn out to be that framing."""
         self._held = ""
         self._sent = 0
 
@@ -68,7 +73,13 @@ class RawReader:
         source, slot, call = self._source, self._slot, self._call
         schema = call.value_schema
         if slot.before:
-            source.skip((yield from source.match(markers([slot.before]))))
+            framing = yield from source.match(markers(spellings(slot.before)))
+            source.skip(framing)
+            if framing == slot.before and "\n" in framing:
+                # This text frames with LF, so a CR before the last LF is the value's own.
+                self._endings = self._endings[:1]
+        if self._endings[0] != "\n":
+            self._hold_back = len(self._endings[-1])
         start = source.position
         if slot.kind is Kind.STRING_VALUE:
             stream &= schema.allows("string")
@@ -78,7 +89,9 @@ class RawReader:
         source.seek(end)
         # Where the closer is lost, a line break before the next tag only separates the two.
         closed = (yield from source.match(watched(self._after))) in self._after.markers
-        text = source.slice(start, end).removesuffix(slot.after or ("" if closed else "\n"))
+        text = source.slice(start, end)
+        if slot.after or not closed:
+            text = without_ending(text, self._endings)
         if self._sent:
             call.write(escape(text[self._sent :]) + '"')
         elif slot.kind is Kind.STRING_VALUE:
@@ -133,8 +146,8 @@ class RawReader:
     def _ends_here(self, marker: str) -> Reading[bool]:
         source, after = self._source, self._after
         position = source.position
-        framing = self._slot.after
-        framed = source.slice(max(0, position - len(framing)), position) == framing
+        before = source.slice(max(0, position - len(self._endings[-1])), position)
+        framed = not self._slot.after or before.endswith(self._endings)
         if marker in after.markers:
             then = yield from self._follow(strays=framed and is_tag(marker))
             own = not self._quoted_arguments
@@ -153,7 +166,7 @@ class RawReader:
             if Kind.KEY in after.repairs[marker][-1].target.slots:
                 if then is _Then.MISSING_KEY and not self._quotes_call and not self._fallback:
                     yield from source.take(_REST_OF_TAG)
-                    if framed or (yield from source.match(markers([self._slot.before]))):
+                    if framed or (yield from source.match(markers(spellings(self._slot.before)))):
                         return True
                 self._quoted_arguments += 1
                 self._quotes_arguments = True
@@ -217,8 +230,10 @@ class RawReader:
         if self._fallback:
             return
         self._held += text
-        ready = len(self._held) - (len(self._slot.after) or 1)
+        ready = len(self._held) - self._hold_back
         if ready > (0 if self._sent else _LONGER_THAN_NULL):
+            if self._held[ready - 1] == "\r":
+                ready -= 1  # it may begin a framing CRLF
             self._call.write(("" if self._sent else '"') + escape(self._held[:ready]))
             self._held = self._held[ready:]
             self._sent += ready

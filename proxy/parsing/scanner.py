@@ -11,6 +11,7 @@ from proxy.parsing.attempts import Attempt, Opening, Stage
 from proxy.parsing.finder import CallFinder
 from proxy.parsing.headers import Header, headers_of
 from proxy.parsing.names import Toolbox
+from proxy.parsing.newlines import accepting_crlf, spellings
 from proxy.parsing.prose import CODE_MARKS, Prose
 from proxy.parsing.source import SPACE, Reading, Source, markers
 from proxy.parsing.strays import Strays
@@ -48,19 +49,19 @@ class Scanner:
         self._reasoning_end = 0
         self._reasoning_start = 0
         self._prompt_ends_line = self._thinking and prompt_end.endswith("\n")
-        self._format = format
         self._stream = stream_arguments
         self._events: list[Event] = []
         self._answer = self._prose(Text)
         self._thoughts = self._prose(Reasoning)
         toolbox = self._toolbox = Toolbox(tools, as_namespaces=format.addresses_tools)
-        self._headers = headers_of(format)
-        self._strays = Strays(self._source, format, toolbox)
         self._to_user = False
         """Whether the model has addressed the present message to the user."""
         self._finder = CallFinder(
             self._source, format, toolbox, self._events.append, stream=stream_arguments
         )
+        self._format = format = accepting_crlf(format)
+        self._headers = headers_of(format)
+        self._strays = Strays(self._source, format, toolbox)
         self._has_tools = bool(toolbox.by_name)
         self._triggers = self._finder.triggers.texts if self._has_tools else frozenset()
         self._answer_is_data = answer_is_data
@@ -108,7 +109,8 @@ class Scanner:
         Without that line break, a model that was trained with it starts its turn over.
         """
         source, start = self._source, self._reasoning_start
-        on_own_line = self._prompt_ends_line or source.slice(start, start + 1) == "\n"
+        starts_with_break = source.slice(start, start + 2).startswith(spellings("\n"))
+        on_own_line = self._prompt_ends_line or starts_with_break
         lacks_break = on_own_line and source.slice(max(source.size - 1, 0), source.size) != "\n"
         return "\n" * lacks_break + self._format.reasoning_closer
 
@@ -240,12 +242,12 @@ class Scanner:
         source, headers, start = self._source, self._headers, self._source.position
         if self._answer.spoken or self._answer_is_data or self._in_text:
             return ()
-        line = headers.lone_word and f"{headers.lone_word}\n"
-        opener = yield from source.match(markers(headers.borrowed, [line]))
+        lone_words = spellings(f"{headers.lone_word}\n") if headers.lone_word else ()
+        opener = yield from source.match(markers(headers.borrowed, lone_words))
         closers = headers.borrowed.get(opener, self._format.reasoning.closers)
         # A word alone may as well be the answer. Only a closer or a call shows that it is not.
         proofs = markers(_bare(closers), self._format.automaton.outer_openers)
-        if not opener or (opener == line and not (yield from source.find(proofs))):
+        if not opener or (opener in lone_words and not (yield from source.find(proofs))):
             source.seek(start)
             return ()
         source.seek(start + len(opener.rstrip()))

@@ -160,6 +160,13 @@ class Source:
                 return taken
             yield
 
+    def back_out_of_crlf(self) -> Reading[bool]:
+        """Just behind a CR: if it begins a CRLF, move back before it, and say so."""
+        is_crlf = (yield from self.peek()) == "\n"
+        if is_crlf:
+            self.seek(self.position - 1)
+        return is_crlf
+
     def match(self, wanted: Markers) -> Reading[str]:
         """The longest of `wanted` at the cursor, which stays where it is."""
         begun = longest = ""

@@ -81,6 +81,9 @@ def read_raw(source: Source) -> Reading[str]:
 def _read_escape(source: Source, mended: Callable[[], None], *, python: bool) -> Reading[str]:
     letter = yield from source.peek()
     source.skip(letter)
+    if python and letter == "\r" and (yield from source.peek()) == "\n":
+        letter = "\n"  # a continued line, which ends with CRLF
+        source.skip(letter)
     if python and letter in _PYTHON_ESCAPES:
         return escape(_PYTHON_ESCAPES[letter])
     if letter and letter in '"\\/bfnrt':

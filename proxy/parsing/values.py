@@ -337,6 +337,8 @@ class ValueReader:
                 return text
         source.seek(start)
         text = yield from source.take(_BARE_KEY)
+        if text.endswith("\r") and (yield from source.back_out_of_crlf()):
+            text = text[:-1]
         if not text.strip() or not (yield from source.peek()):
             raise Unreadable
         self._mended()

@@ -63,7 +63,7 @@ def read_word(source: Source, kind: Kind, after: State, keys: tuple[str, ...] = 
                 if not any(key.startswith(f"{word}=") for key in keys):
                     return word.rstrip('"')
             character = yield from source.take(_LINE, 1)
-            if not character:
+            if not character or (character == "\r" and (yield from source.back_out_of_crlf())):
                 break
             word += character
     if not word.strip() or len(word) == _MAX_WORD:

@@ -38,6 +38,29 @@ def test_parse_reads_files_as_people_save_them(command, tmp_path, monkeypatch, t
     assert result["repairs"][0]["kind"] == "wrong-case-name"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_parse_takes_crlf_as_framing_and_keeps_it_in_a_value(
+    command, tmp_path, monkeypatch, encoding
+):
+    (tmp_path / "tools.json").write_text(json.dumps([FIND]))
+    (tmp_path / "raw.txt").write_text(
+        "<think>\nHm.\n</think>\n\n<tool_call>\n<function=find_bird>\n"
+        "<parameter=q>\né\ntern\n</parameter>\n</function>\n</tool_call>\n",
+        encoding,
+        newline="\r\n",
+    )
+    with (tmp_path / "raw.txt").open() as file:
+        monkeypatch.setattr(sys, "stdin", file)
+        printed = command("parse", "--format", "qwen3-coder", "--tools", "tools.json")[1]
+    assert json.loads(printed) == {
+        "format": "qwen3-coder",
+        "content": "",
+        "reasoning": "Hm.",
+        "tool_calls": [{"name": "find_bird", "arguments": {"q": "é\r\ntern"}}],
+        "repairs": [],
+    }
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
