@@ -9,9 +9,9 @@ from proxy.formats.automaton import END_OF_CALL, Edge, Path, State
 from proxy.formats.rules import ARGUMENT_LISTS, VALUES, CallObject, Kind, Marker, Slot, is_tag
 from proxy.formats.writing import write_argument_head
 from proxy.parsing.attempts import Attempt
+from proxy.parsing.call_object import ObjectReader, holds_object, read_arguments
 from proxy.parsing.calls import Boundary, OpenCall
 from proxy.parsing.entries import Entry, is_prose
-from proxy.parsing.envelope import ObjectReader, holds_object, read_arguments
 from proxy.parsing.keys import padded_key_follows, read_equals_sign, read_key
 from proxy.parsing.names import NAME, Toolbox
 from proxy.parsing.near_misses import as_element, read_false_key_opener, read_self_closing
