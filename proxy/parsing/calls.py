@@ -9,7 +9,7 @@ from proxy.core.schema import ANY, Schema
 from proxy.parsing.members import MemberWriter
 from proxy.parsing.names import Toolbox
 from proxy.parsing.source import Reading, Sink, Source, Unreadable, complete
-from proxy.parsing.values import MAX_DEPTH, Dialect, ValueReader, as_untyped
+from proxy.parsing.values import MAX_DEPTH, Dialect, ValueReader, coercer
 
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input", "tool_input")
 """The names under which models put all of a call's arguments."""
@@ -149,8 +149,8 @@ class OpenCall:
     def write_untyped(self, text: str) -> None:
         """Write text from between tags, which takes its type from the schema."""
         if (members := self._levels[-2].members) and self._levels[-1].envelope is None:
-            members.untyped(lambda schema: as_untyped(text, schema, lambda _: None))
-        self.write(as_untyped(text, self.value_schema, self.note))
+            members.untyped(lambda schema: coercer(lambda _: None).from_untyped(text, schema))
+        self.write(coercer(self.note).from_untyped(text, self.value_schema))
 
     def close_value(self) -> None:
         if not self.in_value:

@@ -11,7 +11,7 @@ from proxy.parsing.near_misses import as_element
 from proxy.parsing.newlines import spellings, without_ending
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
 from proxy.parsing.strings import escape
-from proxy.parsing.values import as_declared, as_json
+from proxy.parsing.values import coercer
 from proxy.parsing.words import read_word, watched
 
 _REST_OF_TAG = re.compile(r'[">]*')
@@ -95,9 +95,9 @@ class RawReader:
         if self._sent:
             call.write(escape(text[self._sent :]) + '"')
         elif slot.kind is Kind.STRING_VALUE:
-            call.write(as_declared(text, schema, call.note))
+            call.write(coercer(call.note).from_string(text, schema))
         elif slot.kind is Kind.JSON_VALUE:
-            call.write(as_json(text, schema, call.note))
+            call.write(coercer(call.note).from_json(text, schema))
         elif nested and not text.strip() and not schema.allows("string"):
             call.write(
                 "[]" if schema.allows("array") else "{}" if schema.allows("object") else '""'

@@ -7,11 +7,12 @@ from proxy.core.schema import Schema
 NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 CONSTANTS = {"true": "true", "false": "false", "null": "null"}
 CONSTANTS |= {"True": "true", "False": "false", "None": "null"}
+LONGEST_NUMBER = 400
+"""Longer text is not converted to a number, since Python refuses to convert very long integers."""
 
 _LOOSE_NUMBER = re.compile(r"(?:\+|(-))?(0|[1-9][0-9_]*|(?=\.[0-9]))(?:\.([0-9]*))?")
 _LEADING_ZEROS = re.compile(r"^([+-]?)0+(?=[0-9])")
 _OTHER_BASE = re.compile(r"(?i)[+-]?0(?:x[0-9a-f]+|o[0-7]+|b[01]+)")
-_LONGEST = 400
 
 
 def loose_number(word: str) -> str:
@@ -30,7 +31,7 @@ def as_json_scalar(word: str, schema: Schema) -> str:
 
     Where a string is allowed, `007` may be meant as it stands.
     """
-    if schema.allows("string") or len(word) > _LONGEST or word in CONSTANTS:
+    if schema.allows("string") or len(word) > LONGEST_NUMBER or word in CONSTANTS:
         return ""
     if "boolean" in schema.types and word.lower() in ("true", "false"):
         return word.lower()

@@ -1,16 +1,18 @@
 """JSON, Python literals and custom-quoted literals, rewritten as valid JSON while they arrive.
 
 Writing JSON text rather than Python values keeps each number's spelling, and lets the same code
-serve whole calls and streamed ones.
+serve whole calls and streamed ones. coercion.py decides when a string gets another type.
 """
 
 import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from proxy.core.events import RepairKind
-from proxy.core.schema import ANY, Schema, type_of
+from proxy.core.schema import ANY, Schema
+from proxy.parsing.coercion import Coercer, Note
 from proxy.parsing.members import MemberWriter
 from proxy.parsing.scalars import CONSTANTS, NUMBER, as_json_scalar, loose_number
 from proxy.parsing.source import (
@@ -26,8 +28,7 @@ from proxy.parsing.source import (
 from proxy.parsing.strings import escape, read_delimited, read_escaped, read_raw
 
 MAX_DEPTH = 64
-Note = Callable[[str], None]
-
+"""How deeply values may nest. Each level adds generators, which count against Python's stack."""
 
 _WORD = re.compile(r"[\w.+-]*")
 _BARE_KEY = re.compile(r"""[^\n:=,{}()\[\]"'<`]*""")
@@ -42,11 +43,13 @@ _END_OF_KEY = markers(['":', "':"])
 
 @dataclass(frozen=True)
 class Dialect:
-    """How values are spelled. `closers` are the markers before which a lost bracket is supplied."""
+    """How a format spells values. The default is JSON."""
 
     python: bool = False
     quote: str = ""
+    """The format's own string delimiter, as in `{city:<escape>Leith<escape>}`, if it has one."""
     closers: Markers = _NO_MARKERS
+    """The markers before which a lost bracket is supplied."""
 
     def member_head(self, key: str, *, first: bool) -> str:
         """The text up to the value of a parameter, as this dialect usually spells it."""
@@ -60,8 +63,15 @@ def _ignore(_text: str) -> None:
 
 
 class ValueReader:
+    """Reads literals at the cursor, and reports the repairs that they need to `note`.
+
+    It keeps only what it needs to judge a missing bracket or comma: `_depth` counts the open
+    brackets, and `_last_was_string` describes the value that was just read. After `Unreadable`
+    both are stale. It runs on the thread that feeds its source.
+    """
+
     def __init__(
-        self, source: Source, dialect: Dialect, note: Note, *, whole: bool = False
+        self, source: Source, dialect: Dialect, note: Note, *, whole: bool = False, depth: int = 0
     ) -> None:
         """With `whole`, the source is one value, and no lost bracket is supplied at its end."""
         self._source = source
@@ -69,24 +79,30 @@ class ValueReader:
         self._note = note
         self._whole = whole
         self._quote = markers([dialect.quote])
-        self._depth = 0
+        self._depth = depth
         self._last_was_string = False
 
     def value(self, schema: Schema, sink: Sink, siblings: tuple[str, ...] = ()) -> Reading[None]:
+        """Write the value at the cursor to `sink` as JSON.
+
+        `siblings` are the declared keys of the object around it. A custom-quoted string that has
+        lost its closing quote ends before one of them.
+        """
         first = yield from self._source.run(SPACE)
         delimited = bool(self._dialect.quote and (yield from self._source.match(self._quote)))
         if self._dialect.quote and first in _QUOTES and (yield from self._ends_in_delimiter(first)):
             self._source.at += 1
-            sink(self._retyped((yield from self._unopened_string()), schema))
+            sink(self._coerced((yield from self._unopened_string()), schema))
         elif delimited or first in _QUOTES:
             if schema.allows("string") and not schema.enum_strings:
                 sink('"')
                 yield from self._string(sink, siblings, delimited=delimited)
                 sink('"')
             else:
+                # Its type or its letter case may change, so it is not streamed.
                 parts: list[str] = []
                 yield from self._string(parts.append, siblings, delimited=delimited)
-                sink(self._retyped(json.loads(f'"{"".join(parts)}"'), schema))
+                sink(self._coerced(json.loads(f'"{"".join(parts)}"'), schema))
         elif first == "{" and not (yield from self._is_set(schema)):
             yield from self._object(schema, sink)
         elif first in _BRACKETS:
@@ -99,6 +115,7 @@ class ValueReader:
         yield from self.value(ANY, _ignore)
 
     def string(self) -> Reading[str]:
+        """The decoded text of the value at the cursor, which must be a string."""
         parts: list[str] = []
         yield from self.value(ANY, parts.append)
         if parts[0] != '"':
@@ -109,18 +126,18 @@ class ValueReader:
     def members(
         self, each: Callable[[str], Reading[None]], declared: tuple[str, ...] = ()
     ) -> Reading[None]:
-        """The brackets at the cursor. `each` gets every key and reads its value."""
-        closer = self._open()
+        """Read the object at the cursor. `each` gets every key and reads its value."""
+        closer = self._open_bracket()
         first = True
-        while (yield from self._more(closer, first=first)):
+        while (yield from self._has_more(closer, first=first)):
             yield from each((yield from self._key(declared)))
             first = False
 
     def items(self, each: Callable[[int], Reading[None]]) -> Reading[None]:
-        """The brackets at the cursor. `each` gets every index and reads that item."""
-        closer = self._open()
+        """Read the array at the cursor. `each` gets every index and reads that item."""
+        closer = self._open_bracket()
         count = 0
-        while (yield from self._more(closer, first=not count)):
+        while (yield from self._has_more(closer, first=not count)):
             yield from each(count)
             count += 1
 
@@ -140,7 +157,7 @@ class ValueReader:
                 pass
         source.seek(start)
         if is_set:
-            self._foreign()
+            self._note_python_spelling()
         return is_set
 
     def _object(self, schema: Schema, sink: Sink) -> Reading[None]:
@@ -165,14 +182,14 @@ class ValueReader:
         yield from self.items(item)
         sink("]")
 
-    def _open(self) -> str:
+    def _open_bracket(self) -> str:
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise Unreadable
         self._source.at += 1
         return _BRACKETS[self._source.text[self._source.at - 1]]
 
-    def _more(self, closer: str, *, first: bool) -> Reading[bool]:
+    def _has_more(self, closer: str, *, first: bool) -> Reading[bool]:
         """Whether another member follows. If not, the bracket is passed or supplied."""
         source = self._source
         start = source.position
@@ -184,10 +201,10 @@ class ValueReader:
         if character == closer:
             source.at += 1
             if comma:
-                self._foreign()
+                self._note_python_spelling()
         elif comma and character == "{" and closer == "}" and not self._whole:
             source.seek(start)  # the next object of a list: this one lost its brace
-            self._mended()
+            self._note_malformed()
         elif first or comma:
             return True
         elif character and character in "}])":
@@ -196,13 +213,13 @@ class ValueReader:
                 raise Unreadable
             if self._last_was_string and (yield from self._text_follows_brackets()):
                 raise Unreadable  # the quote and the bracket stood inside the string
-            self._mended()
+            self._note_malformed()
         elif (not character and source.ended == "stop" and not self._whole) or (
             yield from source.match(self._dialect.closers)
         ):
-            self._mended()
-        elif character == '"' and closer == "}" and self._visibly_apart(start):
-            self._mended()
+            self._note_malformed()
+        elif character == '"' and closer == "}" and self._comma_was_lost(start):
+            self._note_malformed()
             return True
         else:
             raise Unreadable
@@ -211,13 +228,18 @@ class ValueReader:
         return False
 
     def _text_follows_brackets(self) -> Reading[bool]:
+        """Whether the closing brackets at the cursor are followed by what cannot follow a value."""
         source, start = self._source, self._source.position
         following = yield from source.run(_CLOSING)
         source.seek(start)
         return following.strip() not in ("", ",", "<", "[", "`", ";")
 
-    def _visibly_apart(self, start: int) -> bool:
-        """Whether a lost comma is the only reading. After a string it may be an inner quote."""
+    def _comma_was_lost(self, start: int) -> bool:
+        """Whether the quote at the cursor can only begin the next key.
+
+        In `"say "hi""` it is an unescaped quote inside the string, so after a string only a line
+        break shows that a comma was lost.
+        """
         return not self._last_was_string or "\n" in self._source.slice(start, self._source.position)
 
     def _key(self, declared: tuple[str, ...]) -> Reading[str]:
@@ -229,19 +251,19 @@ class ValueReader:
             if not key:
                 raise Unreadable
             if key in declared and (yield from source.match(_END_OF_KEY)):
-                source.at += 1  # it lost its first quote
+                source.at += 1  # the key lost only its opening quote
             if not self._dialect.quote:
-                self._foreign()
+                self._note_python_spelling()
         separator = yield from source.run(SPACE)
         if separator not in (":", "="):
             raise Unreadable
         if separator == "=":
-            self._foreign()
+            self._note_python_spelling()
         source.at += 1
         return key
 
     def _quoted_key(self, declared: tuple[str, ...]) -> Reading[str]:
-        """A declared key that lost its second quote ends at its colon, if nothing else can be read."""
+        """A key in quotes. If that fails, as in `{"city: "Leith"}`, a declared key ends at its colon."""
         source, start = self._source, self._source.position
         try:
             key = yield from self.string()
@@ -255,7 +277,7 @@ class ValueReader:
         if not colon or key not in declared:
             raise Unreadable
         source.seek(start + 1 + len(key))
-        self._mended()
+        self._note_malformed()
         return key
 
     def _bare_key(self, declared: tuple[str, ...]) -> Reading[str]:
@@ -281,39 +303,50 @@ class ValueReader:
         source, dialect = self._source, self._dialect
         if delimited:
             closers = dialect.closers.texts
-            return read_delimited(source, sink, self._mended, dialect.quote, siblings, closers)
+            return read_delimited(
+                source, sink, self._note_malformed, dialect.quote, siblings, closers
+            )
         if dialect.quote or source.text[source.at] == "'":
-            self._foreign()
-        return read_escaped(source, sink, self._foreign, python=dialect.python)
+            self._note_python_spelling()
+        return read_escaped(source, sink, self._note_python_spelling, python=dialect.python)
 
     def _scalar(self, schema: Schema) -> Reading[str]:
+        """JSON for a value that begins with neither a quote nor a bracket."""
         source = self._source
         start = source.position
         word = yield from source.take(_WORD)
         if not (yield from source.peek()) and not self._whole and word not in CONSTANTS:
             raise Unreadable  # a number that ends with the text may have been cut
         if self._dialect.python and word in ("r", "R") and (yield from source.peek()) in _QUOTES:
-            return self._retyped((yield from read_raw(source)), schema)
+            return self._coerced((yield from read_raw(source)), schema)
         if self._dialect.python and word == "set" and (yield from source.match(_NO_ITEMS)):
             source.skip("()")
             return "[]"
         text = CONSTANTS.get(word) or loose_number(word)
         if not text and (text := as_json_scalar(word, schema)):
             self._note(RepairKind.WRONG_TYPE)
+        # With custom quotes, `12 High Street` is a string that lost its quotes, and not 12.
         if self._dialect.quote and (not text or (yield from source.run(SPACE)) not in ",}]"):
             if not text or not (yield from source.match(self._dialect.closers)):
                 source.seek(start)
                 return self._unquoted((yield from self._unopened_string()), schema)
-        only_text = "string" in schema.types and not {"number", "integer"} & schema.types
-        if only_text and (word.isdecimal() or (text and text != "null")):
+        return self._typed_scalar(word, text, schema)
+
+    def _typed_scalar(self, word: str, literal: str, schema: Schema) -> str:
+        """JSON for an unquoted `word`. `literal` is its JSON as a number or constant, if it is one.
+
+        Where the schema wants a string, a postcode such as `01234` becomes one as it was written.
+        """
+        wants_string = "string" in schema.types and not {"number", "integer"} & schema.types
+        if wants_string and (word.isdecimal() or (literal and literal != "null")):
             if not (word in CONSTANTS and "boolean" in schema.types):
                 self._note(RepairKind.WRONG_TYPE)
                 return f'"{word}"'
-        if not text:
+        if not literal:
             raise Unreadable
-        if text != word and not self._dialect.quote:
-            self._foreign()
-        return text
+        if literal != word and not self._dialect.quote:
+            self._note_python_spelling()
+        return literal
 
     def _ends_in_delimiter(self, opener: str) -> Reading[bool]:
         """Whether a string that a plain quote opens is closed by the format's own."""
@@ -324,7 +357,7 @@ class ValueReader:
         return closer == self._dialect.quote
 
     def _unopened_string(self) -> Reading[str]:
-        """A custom-quoted string that lost its first quote, or both."""
+        """A custom-quoted string that lost its opening quote, or both quotes."""
         source, quote = self._source, self._dialect.quote
         start = source.position
         if source.can_replay and (
@@ -333,7 +366,7 @@ class ValueReader:
             text = source.slice(start, source.position)
             if (yield from source.match(self._quote)) and not text.endswith((":", "[", ",")):
                 source.skip(quote)
-                self._mended()
+                self._note_malformed()
                 return text
         source.seek(start)
         text = yield from source.take(_BARE_KEY)
@@ -341,103 +374,43 @@ class ValueReader:
             text = text[:-1]
         if not text.strip() or not (yield from source.peek()):
             raise Unreadable
-        self._mended()
+        self._note_malformed()
         return text
 
-    def _retyped(self, text: str, schema: Schema) -> str:
-        return as_declared(text, schema, self._note, self._depth)
+    def _coerced(self, text: str, schema: Schema) -> str:
+        return coercer(self._note, self._depth).from_string(text, schema)
 
     def _unquoted(self, text: str, schema: Schema) -> str:
-        value = self._retyped(text, schema)
+        value = self._coerced(text, schema)
         if value.startswith('"') and not schema.allows("string") and text not in CONSTANTS:
             self._note(RepairKind.NOT_A_LITERAL)
         return value
 
-    def _foreign(self) -> None:
-        """A spelling that is Python's own, and a slip anywhere else."""
+    def _note_python_spelling(self) -> None:
+        """Report a spelling such as `True` or a trailing comma, unless the dialect is Python."""
         if not self._dialect.python:
-            self._mended()
+            self._note_malformed()
 
-    def _mended(self) -> None:
+    def _note_malformed(self) -> None:
         self._note(RepairKind.CUSTOM_QUOTING if self._dialect.quote else RepairKind.MALFORMED_JSON)
 
 
-def _literal(text: str, schema: Schema, note: Note, depth: int) -> str | None:
-    """`text` as JSON, if all of it is one literal of a type that the schema allows."""
-    stripped = text.strip()
-    if not stripped or stripped[0] in _QUOTES:
-        return None
-    notes: list[str] = []
+def coercer(note: Note, depth: int = 0) -> Coercer:
+    """A coercer for text that stands `depth` brackets deep in a call's arguments."""
+    return Coercer(note, partial(_read_container, depth=depth))
+
+
+def _read_container(text: str, schema: Schema, note: Note, depth: int) -> str | None:
+    """JSON for `text`, which begins with a bracket, if all of it is one object or array."""
+    source = Source(text)
     parts: list[str] = []
-    if respelled := as_json_scalar(stripped, schema):
-        stripped = respelled
-        notes.append(RepairKind.WRONG_TYPE)
-    if stripped[0] in _BRACKETS:
-        source = Source(stripped)
-        python = '"' not in stripped.partition("'")[0]
-        reader = ValueReader(source, Dialect(python), notes.append, whole=True)
-        reader._depth = depth
-        try:
-            complete(reader.value(schema, parts.append))
-        except Unreadable:
-            return None
-        if source.position < source.size or (stripped[0] == "(" and "," not in stripped):
-            return None
-        kind = "object" if parts[0] == "{" else "array"
-    elif stripped in CONSTANTS or (len(stripped) < 400 and NUMBER.fullmatch(stripped)):
-        parts.append(CONSTANTS.get(stripped, stripped))
-        value = json.loads(parts[0])
-        kind = "integer" if isinstance(value, float) and value.is_integer() else type_of(value)
-    else:
+    python = '"' not in text.partition("'")[0]  # no double quote comes before a single one
+    reader = ValueReader(source, Dialect(python), note, whole=True, depth=depth)
+    try:
+        complete(reader.value(schema, parts.append))
+    except Unreadable:
         return None
-    if not schema.allows(kind) and not (kind == "integer" and schema.allows("number")):
+    # As in Python, `(1)` without a comma is no tuple.
+    if source.position < source.size or (text[0] == "(" and "," not in text):
         return None
-    for repair in notes:
-        note(repair)
     return "".join(parts)
-
-
-def as_declared(text: str, schema: Schema, note: Note, depth: int = 0) -> str:
-    """JSON for a string. It stays a string unless the schema forbids that and allows one reading."""
-    if not schema.allows("string") and (typed := _literal(text, schema, note, depth)):
-        note(RepairKind.WRONG_TYPE)
-        return typed
-    return _as_string(text, schema, note)
-
-
-def _as_string(text: str, schema: Schema, note: Note) -> str:
-    """An enum's member that differs only in letter case gets its declared spelling."""
-    if (listed := schema.enum_strings) and text not in listed:
-        alike = [member for member in listed if member.casefold() == text.casefold()]
-        if len(alike) == 1:
-            note(RepairKind.WRONG_CASE_VALUE)
-            text = alike[0]
-    return f'"{escape(text)}"'
-
-
-def as_untyped(text: str, schema: Schema, note: Note) -> str:
-    """JSON for raw text between tags, which takes its type from the schema."""
-    if not schema.allows("string"):
-        return as_json(text, schema, note)
-    if schema.types != {"string"} and text == text.strip():
-        slips: list[str] = []
-        typed = _literal(text, schema, slips.append, 0)
-        # A key that the schema forbids has no type to go by.
-        if typed and not slips and not (schema.options and schema.violations(json.loads(typed))):
-            return typed
-    return _as_string(text, schema, note)
-
-
-def as_json(text: str, schema: Schema, note: Note) -> str:
-    """JSON for raw text that should be a literal. What is not one stays a string."""
-    typed = _literal(text, schema, note, 0)
-    if typed is None and text.lstrip().startswith('"'):
-        try:
-            return as_declared(json.loads(text, strict=False), schema, note)
-        except ValueError:
-            pass
-    if typed is None and "string" not in schema.types:
-        typed = _literal(text, ANY, note, 0)
-    if typed is None and text.strip() and not schema.allows("string"):
-        note(RepairKind.NOT_A_LITERAL)
-    return typed or _as_string(text, schema, note)
