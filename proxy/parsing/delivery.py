@@ -1,4 +1,7 @@
-"""From blocks that count to events: whole calls, streamed ones, and no echoes."""
+"""Turning the blocks that count into events, whole or streamed.
+
+Some models repeat a call right behind its closer, without the opener. That echo is sent only once.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,23 +12,29 @@ from proxy.parsing.block import Block
 from proxy.parsing.calls import OpenCall
 from proxy.parsing.source import Source
 
-_LONGEST_GAP = 200
+_LONGEST_ECHO_GAP = 200
+"""How much whitespace may stand between a call and its echo."""
 _ECHO = Repair(RepairKind.ECHOED_CALL, "a call came again without its opener, and is sent once")
 
 
 class Delivery:
-    """Owns the record of what has been emitted for the calls of one turn."""
+    """Owns the record of what has been emitted for the calls of one turn.
+
+    The finder sets `start` and `in_reasoning` before it tries a place, and each attempt that is sent
+    gets their values. It runs on the thread that feeds the scanner.
+    """
 
     def __init__(self, source: Source, emit: Callable[[Event], None]) -> None:
         self._source = source
         self._emit = emit
         self.start = 0
-        """Where the possible call begins that is being read."""
+        """Where the possible call that is being read begins."""
         self.in_reasoning = False
         """Whether that stands inside reasoning."""
         self.attempts: list[Attempt] = []
         """One for each event that `is_attempt`, in order."""
         self._streamed: tuple[OpenCall, int] | None = None
+        """The call that was streamed last, and how many of its pieces have gone out."""
         self._last_block: tuple[int, list[ToolCall]] = (0, [])
         """Where the last block in the model's own markup ended, and its calls."""
 
@@ -33,11 +42,11 @@ class Delivery:
         """Emit what the block's open call has gained."""
         call = block.call
         if not call or len(call.pieces) == 1:
-            return  # a name alone may still turn out to belong to another reading
+            return  # with only a name, the block may still fail and be read by another grammar
         if call.tool and call.tool.must_be_valid:
-            return  # it may have to be taken back
+            return  # the turn takes it back if it is invalid
         if any(call.name == earlier.name for earlier in self.echoable(block)):
-            return
+            return  # it may turn out to be an echo
         if self._streamed is None or self._streamed[0] is not call:
             self._emit(CallStart(call.name))
             self._streamed = (call, 0)
@@ -55,7 +64,8 @@ class Delivery:
     def send(self, item: Repair | Attempt) -> None:
         if isinstance(item, Repair):
             return self._emit(item)
-        # Blocks that count only together, such as those in a fence, have one start.
+        # Blocks that count only together, such as those in a fence, share one start, so
+        # each after the first is reported as a later call of the same block.
         follows = bool(self.attempts) and self.attempts[-1].block_start == self.start
         if follows and item.block_start > self.start:
             item = replace(item, within_block=item.within_block or (item.block_start,) * 2)
@@ -64,12 +74,20 @@ class Delivery:
 
     def end_block(self, block: Block) -> None:
         """Note that the block and its stray closers end at the cursor."""
-        calls = block.calls if block.entry.native and block.marked else self.echoable(block)
+        calls = (
+            block.calls
+            if block.entry.native and block.evidence.has_markup
+            else self.echoable(block)
+        )
         self._last_block = (self._source.position, calls)
 
     def echoable(self, block: Block) -> list[ToolCall]:
         """The calls that `block` would only echo: it follows them at once, and has no opener."""
         end, calls = self._last_block
-        if not calls or (block.marked and not block.entry.lost) or block.start - end > _LONGEST_GAP:
+        if (
+            not calls
+            or (block.evidence.has_markup and not block.entry.lost)
+            or block.start - end > _LONGEST_ECHO_GAP
+        ):
             return []
         return [] if self._source.slice(end, block.start).strip() else calls

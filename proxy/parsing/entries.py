@@ -1,4 +1,8 @@
-"""The ways into a call: the model's own, its own with the opener lost, and every other family's."""
+"""The places in the grammars at which a block may begin.
+
+A model may write its own format, its own without the opener, or another family's. A trigger is a
+marker at which the scanner stops to try the entries that begin with it.
+"""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,26 +16,34 @@ from proxy.parsing.newlines import accepting_crlf
 
 @dataclass(frozen=True)
 class Entry:
-    """A state in which to begin. `lost` is the markers that should have come before it."""
+    """A state of one grammar in which to begin reading a block."""
 
     format: Format
     state: State
     own: bool
+    """Whether the grammar is the model's own."""
     lost: str = ""
+    """The markers that should have come before this state."""
 
     @property
     def native(self) -> bool:
+        """Whether the block begins exactly as the model's own format says."""
         return self.own and not self.lost
 
 
-def is_prose(marker: str) -> bool:
-    """Whether a marker that is no tag still says "call", which JSON's punctuation does not."""
+def is_keyword(marker: str) -> bool:
+    """Whether a marker is a word such as `call:` or `functools`: no tag, and not mere punctuation."""
     is_usual_fence = marker.startswith("`") and marker.strip("`") in ("", "json", "python")
     return not is_tag(marker) and len(marker) > 2 and not is_usual_fence
 
 
 class Entries:
-    """`by_trigger` holds those that begin with a marker. `bare` can only begin an answer."""
+    """Owns all entries for a model with one format, each list in the order in which to try it.
+
+    `by_trigger` holds those that begin with a marker, and may be tried anywhere in the text. `bare`
+    holds those that begin with a name or punctuation, and are tried only where a message or a line
+    begins. It never changes once it is built, so `entries_of` shares it between threads.
+    """
 
     def __init__(self, own: Format) -> None:
         self.by_trigger: dict[str, list[Entry]] = {}
@@ -64,19 +76,16 @@ class Entries:
         self.closers = frozenset().union(*(format.automaton.closers for format in formats))
 
     def _add(self, format: Format, *, own: bool) -> None:
+        """Add an entry for the start of a grammar, and for each state between that and a name."""
         for path, state in format.automaton.start.reachable((Kind.RECIPIENT, *LABELS)):
             if any(edge.target.accepting for edge in path):
                 continue
             lost = "".join(edge.leaf.text for edge in path if isinstance(edge.leaf, Marker))
             entry = Entry(format, state, own, lost)
-            onward = [text for text, edge in state.markers.items() if _leads_on(edge.target)]
-            triggers = [t for t in onward if is_tag(t) or (entry.native and is_prose(t))]
-            if own and lost and state.object:
-                triggers.append(_first_key(state))
-            if own and lost and "[" in onward and (listed := state.markers["["].target).object:
-                triggers.append("[" + _first_key(listed))
+            onward = [text for text, edge in state.markers.items() if _leads_to_call(edge.target)]
+            triggers = _triggers(entry, onward)
             # Before custom quotes, a word such as `call:` is enough: the quotes confirm it.
-            words = filter(is_prose, onward) if own and lost and format.quote else ()
+            words = filter(is_keyword, onward) if own and lost and format.quote else ()
             for trigger in filter(None, (*triggers, *words)):
                 self.by_trigger.setdefault(trigger, []).append(entry)
             unmarked = state.names_next or any(
@@ -86,12 +95,26 @@ class Entries:
                 self.bare.append(entry)
 
 
-def _leads_on(state: State) -> bool:
+def _triggers(entry: Entry, onward: list[str]) -> list[str]:
+    """The texts that announce an entry, given the markers that lead from it towards a call."""
+    state = entry.state
+    triggers = [text for text in onward if is_tag(text) or (entry.native and is_keyword(text))]
+    if entry.own and entry.lost:
+        # Where the model's own opener is lost, `{"name"` or `[{"name"` has to stand for it.
+        if state.object:
+            triggers.append(_first_key(state))
+        if "[" in onward and (listed := state.markers["["].target).object:
+            triggers.append("[" + _first_key(listed))
+    return triggers
+
+
+def _leads_to_call(state: State) -> bool:
     calls = state.leads_to_name or Kind.CODE in state.slots
     return calls and not state.accepting
 
 
 def _first_key(state: State) -> str:
+    """How the state's call object begins. Nothing, if its first key is the tool's name."""
     assert state.object
     assert isinstance(state.object.leaf, CallObject)
     key = next(member.key for member in state.object.leaf.members if not member.optional)

@@ -1,6 +1,9 @@
-"""Which reading of a possible call counts: the repair policy, one candidate after another."""
+"""Deciding whether the text at one place is a call, by trying one grammar after another.
 
-import re
+`Block` repairs a call within one grammar. This module holds the policy around that: the order of
+the tries, when a call without markup counts, and what is reported when none of them works.
+"""
+
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -11,18 +14,17 @@ from proxy.parsing.attempts import Attempt, Opening, Stage
 from proxy.parsing.block import Block, BlockContext
 from proxy.parsing.delivery import Delivery
 from proxy.parsing.entries import Entry, entries_of
+from proxy.parsing.fences import FENCES, close_fence, open_fence
 from proxy.parsing.named_tags import read_named_tags
 from proxy.parsing.names import Toolbox
-from proxy.parsing.near_misses import read_misspelt
+from proxy.parsing.near_misses import LIKENESS, read_misspelt
 from proxy.parsing.newlines import accepting_crlf
-from proxy.parsing.prose import RUNS
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
 
-_FENCES = markers(["```", "~~~"])
-_LABEL = re.compile(r"[^\n`{\[<]*")
-_SHOWN = 200
-_ALIKE = 0.8
-"""How like a tag a misspelling must be. Half is enough where the model's own next tag follows it."""
+_CUT_TEXT_SHOWN = 200
+"""How many characters of a cut call its repair quotes."""
+_RECENT_REPAIRS = 8
+"""How many repairs are searched for a duplicate, so that a long run of strays stays cheap."""
 
 
 @dataclass
@@ -34,6 +36,15 @@ class Found:
 
 
 class CallFinder:
+    """Tries the entries at a place where the scanner suspects a call, and delivers what counts.
+
+    It owns the turn's `Delivery`, and `_block`, the one block that is being read. That is None
+    between tries. `_sends_early` says whether that block's calls may go out before it ends, which
+    is so only for the model's own format, in the answer. Any other block waits in a `Found`, since
+    what follows may still show it to be text. While a block inside reasoning is read, `_context`
+    is a copy that has the reasoning's closers. It runs on the thread that feeds the scanner.
+    """
+
     def __init__(
         self,
         source: Source,
@@ -47,29 +58,30 @@ class CallFinder:
         self._format = accepting_crlf(format)
         self._entries = entries_of(format)
         self._delivery = Delivery(source, emit)
-        self._setting = BlockContext(source, toolbox, self._entries.closers, stream)
+        self._context = BlockContext(source, toolbox, self._entries.closers, stream)
         self._strays = markers(self._entries.closers, "}];")
-        self._idle = markers(format.frames, format.stops)
-        self._live: Block | None = None
-        self._direct = False
+        self._ignorable = markers(format.frames, format.stops)
+        self._block: Block | None = None
+        self._sends_early = False
         self.triggers = markers(self._entries.by_trigger)
         self.new_message = self._entries.new_message
         self.line_openers = markers(
             lead + name for lead in self._entries.line_openers for name in toolbox.by_name
         )
-        self.closed_at = 0
-        """Where the reasoning closed after such a call, while the end of the turn is awaited."""
+        """The texts with which a line may begin a call that lacks its opener."""
+        self.reasoning_closed_at = 0
+        """Where the reasoning closed behind a drafted call that may still count. Otherwise 0."""
         self.attempts = self._delivery.attempts
 
     @property
-    def drafting(self) -> bool:
+    def in_draft(self) -> bool:
         """Whether a possible call inside reasoning is being read."""
         return self._delivery.in_reasoning
 
     @property
     def stage(self) -> Stage:
-        """Of the reading that is being tried, even if it may still turn out to be no call."""
-        block, source = self._live, self._source
+        """How far the present block has come, even if it may still turn out to be no call."""
+        block, source = self._block, self._source
         if not block:
             return Stage.OUTSIDE
         if block.call:
@@ -83,50 +95,49 @@ class CallFinder:
     @property
     def draft_start(self) -> int | None:
         """Where the possible call inside reasoning begins, while one is being read."""
-        return self._delivery.start if self.drafting else None
+        return self._delivery.start if self.in_draft else None
 
     def open_attempt(self, outcome: Repair) -> Attempt | None:
         """The call that is being read, for a turn that gives up on it before its end."""
-        block = self._live
+        block = self._block
         return replace(block.attempt(outcome), block_start=self._delivery.start) if block else None
 
     @property
     def in_value(self) -> bool:
-        block = self._live
+        block = self._block
         return bool(block and (block.call.in_value if block.call else block.has_unnamed_values))
 
     @property
     def opening(self) -> Opening | None:
-        block = self._live
-        if not block or not block.sure or self._setting.walls:
+        """The present block, once it is certain to be a call. A draft in reasoning never is."""
+        block = self._block
+        if not block or not block.evidence.is_certain or self._context.reasoning_closers:
             return None
-        if not block.marked and block.call and not block.call.in_arguments:
+        if not block.evidence.has_markup and block.call and not block.call.in_arguments:
             return None  # JSON with a tool's name may still be data
         native = block.entry.native and block.start == self._delivery.start
         return Opening(self._delivery.start, native, block.call, block.first_call_start)
 
-    def marked(self, trigger: str) -> Reading[bool]:
+    def read_marked(self, trigger: str) -> Reading[bool]:
         """At a trigger in the answer. If it is no call, the cursor ends where text resumes."""
         self._delivery.start = self._source.position
-        found = yield from self._at_trigger(trigger, direct=True)
+        found = yield from self._at_trigger(trigger, send_early=True)
         return (yield from self._deliver(found))
 
-    def unmarked(self, *, first: bool, opened: bool) -> Reading[bool]:
-        """Where an answer or a message begins. Only the `first` may be bare or fenced JSON."""
+    def read_unmarked(self, *, first: bool, opened: bool) -> Reading[bool]:
+        """Where a message or a line begins with no trigger. If it is no call, the cursor stays.
+
+        Bare or fenced JSON counts only if it comes `first` in the answer and nothing follows it.
+        With `opened`, the prompt ends with the model's own opener.
+        """
         source = self._source
         start = self._delivery.start = source.position
-        if (yield from source.match(_FENCES)):
+        if (yield from source.match(FENCES)):
             found = (yield from self._fenced()) if first else Found()
         else:
-            found = yield from self._bare(direct=True, opened=opened, whole=first)
-            if found.blocks and not found.blocks[0].marked:
-                if not found.blocks[0].entry.native:
-                    found.repairs.append(
-                        Repair(RepairKind.BARE_JSON_CALL, "the whole answer was a call")
-                    )
-                yield from self._more_blocks(found, bare=True)
-                if not (yield from self._turn_ends(found)):
-                    found = Found()
+            found = yield from self._bare(send_early=True, opened=opened, whole=first)
+            if found.blocks and not found.blocks[0].evidence.has_markup:
+                found = yield from self._if_whole_answer(found)
         if not found.blocks:
             source.seek(start)
             if first and not found.repairs and (yield from self._named_tags()):
@@ -134,116 +145,120 @@ class CallFinder:
             found = Found([], [each for each in found.repairs if isinstance(each, Attempt)])
         return (yield from self._deliver(found))
 
-    def in_reasoning(self, trigger: str, closers: frozenset[str]) -> Reading[bool]:
-        """At a trigger in reasoning. It counts only if the turn ends on it."""
-        source, plain = self._source, self._setting
+    def read_in_reasoning(self, trigger: str, closers: frozenset[str]) -> Reading[bool]:
+        """At a trigger in reasoning. Models draft calls there, so most of them stay reasoning."""
+        source, outside = self._source, self._context
         start = self._delivery.start = source.position
-        self._setting, self._delivery.in_reasoning = (
-            replace(plain, walls=closers, stream=False),
-            True,
-        )
-        found = yield from self._at_trigger(trigger, direct=False)
+        self._context = replace(outside, reasoning_closers=closers, stream=False)
+        self._delivery.in_reasoning = True
+        found = yield from self._at_trigger(trigger, send_early=False)
         if found.blocks:
             yield from self._more_blocks(found, bare=False)
-        self._setting = plain
+        self._context = outside
         end = source.position
         if any(block.count for block in found.blocks):
-            yield from source.run(SPACE)
-            if closer := (yield from source.match(markers(closers))):
-                source.skip(closer)
-                self.closed_at = source.position
-            yield from source.run(SPACE)
-            # A call with a header of its own was a message, if the next one begins as usual.
-            is_message = found.blocks[0].entry.native and not closers.isdisjoint(
-                self._format.frames
-            )
-            headers = markers(self._format.frames, map(str.lstrip, self._format.text.openers))
-            if is_message and (yield from source.match(headers)):
-                found.repairs.append(
-                    Repair(RepairKind.CALL_IN_REASONING, "the reasoning lacked its closer")
-                )
+            if reason := (yield from self._why_draft_counts(found, closers)):
+                found.repairs.append(Repair(RepairKind.CALL_IN_REASONING, reason))
                 return (yield from self._deliver(found))
-            if (yield from self._nothing_follows(found)) and source.ended == "stop":
-                found.repairs.append(
-                    Repair(RepairKind.CALL_IN_REASONING, "the turn ended on this call")
-                )
-                return (yield from self._deliver(found))
-        self._delivery.in_reasoning, self.closed_at = False, 0
+        self._delivery.in_reasoning, self.reasoning_closed_at = False, 0
         source.seek(end if found.blocks or not source.can_replay else start)
         return False
 
     def stream(self) -> None:
         """Emit what the open call has gained."""
-        block = self._live
-        if block and self._direct and block.sure and block.marked:
+        block = self._block
+        if block and self._sends_early and block.evidence.is_certain and block.evidence.has_markup:
             self._delivery.stream(block)
 
-    def _at_trigger(self, trigger: str, *, direct: bool) -> Reading[Found]:
-        source = self._source
-        start = resume = source.position
+    def _why_draft_counts(self, found: Found, closers: frozenset[str]) -> Reading[str]:
+        """Read on behind calls in reasoning. Returns why they count, or nothing if they do not."""
+        source, format = self._source, self._format
+        yield from source.run(SPACE)
+        if closer := (yield from source.match(markers(closers))):
+            source.skip(closer)
+            self.reasoning_closed_at = source.position
+        yield from source.run(SPACE)
+        # In a format of messages, a call that has its own header and is followed by the next
+        # header was a message of its own. The model only forgot to close the reasoning before it.
+        is_message = found.blocks[0].entry.native and not closers.isdisjoint(format.frames)
+        headers = markers(format.frames, map(str.lstrip, format.text.openers))
+        if is_message and (yield from source.match(headers)):
+            return "the reasoning lacked its closer"
+        if (yield from self._nothing_follows(found)) and source.ended == "stop":
+            return "the turn ended on this call"
+        return ""
+
+    def _at_trigger(self, trigger: str, *, send_early: bool) -> Reading[Found]:
+        """Try the trigger's entries in order, and then a foreign body or a misspelt opener."""
+        source, start = self._source, self._source.position
         failed: list[Block] = []
         for entry in self._entries.by_trigger[trigger]:
-            block = yield from self._attempt(entry, direct=direct, failed=failed)
-            if block and block.marked:
+            block = yield from self._try_entry(entry, send_early=send_early, failed=failed)
+            if block and block.evidence.has_markup:
                 return Found([block])
             if not source.can_replay:
-                break
+                return self._no_call_at(start, failed)
             source.seek(start)
-        else:
-            found = Found()
-            if is_tag(trigger) and trigger in self._format.automaton.start.markers:
-                found = yield from self._wrapped(trigger)
-            elif trigger not in self._format.tags:
-                found = yield from self._misspelt(direct=direct)
-            if found.blocks:
-                return found
-            # What a broken call had read is its own: a call quoted in its values must not come out.
-            resume = max(
-                (b.checkpoint for b in failed if b.call and b.sure and b.marked), default=start
-            )
-            source.seek(resume)
+        found = Found()
+        if is_tag(trigger) and trigger in self._format.automaton.start.markers:
+            found = yield from self._wrapped(trigger)
+        elif trigger not in self._format.tags:
+            found = yield from self._misspelt(send_early=send_early)
+        if found.blocks:
+            return found
+        # Text resumes where a broken call broke, so that a call quoted in its values is not sent.
+        broken = (b for b in failed if b.call and b.evidence.is_certain and b.evidence.has_markup)
+        source.seek(max((block.consumed_end for block in broken), default=start))
+        return self._no_call_at(start, failed)
+
+    def _no_call_at(self, start: int, failed: list[Block]) -> Found:
+        """Choose which of the blocks that failed at a trigger is reported as a broken call."""
+        marked = [block for block in failed if block.evidence.has_markup]
+        began = [block for block in marked if block.call or block.has_unnamed_values]
         # With no call read, an opener in the middle of a sentence is more likely a mention of it.
-        alone = source.slice(max(start - 1, 0), start) in ("", "\n", ">")
-        began = [b for b in failed if b.marked and (b.call or b.has_unnamed_values)]
-        return _broken(began or [b for b in failed if b.marked and b.entry.native and alone])
+        alone = self._source.slice(max(start - 1, 0), start) in ("", "\n", ">")
+        return _broken(began or [block for block in marked if block.entry.native and alone])
 
     def _wrapped(self, opener: str) -> Reading[Found]:
-        """The model's own opener around another family's body, a fence, or itself again."""
+        """The model's own opener, followed by another family's call, a fenced one, or itself again."""
         source = self._source
         source.skip(opener)
         yield from source.run(SPACE)
-        fence = yield from self._open_fence()
+        fence = yield from open_fence(self._source)
         start = source.position
         trigger = yield from source.match(self.triggers)
+        # The last bare entry is that of the drift grammar, for calls that belong to no family.
         candidates = self._entries.by_trigger.get(trigger, []) + self._entries.bare[-1:]
         for entry in candidates:
-            if block := (yield from self._attempt(entry, opened=entry is candidates[-1])):
+            if block := (yield from self._try_entry(entry, opened=entry is candidates[-1])):
                 if fence:
-                    yield from self._close_fence(fence)
+                    yield from close_fence(self._source, fence)
                 return Found(
                     [block], [Repair(RepairKind.FORMAT_DRIFT, f"another body stood in {opener!r}")]
                 )
             source.seek(start)
         return Found()
 
-    def _misspelt(self, *, direct: bool) -> Reading[Found]:
+    def _misspelt(self, *, send_early: bool) -> Reading[Found]:
         """A tag that is nearly the model's own opener, and then the rest of its block."""
         source, automaton = self._source, self._format.automaton
         start = source.position
         opener, likeness = yield from read_misspelt(source, automaton.outer_openers)
-        if likeness < _ALIKE / 2 or source.slice(start, source.position) in self._format.tags:
+        if likeness < LIKENESS / 2 or source.slice(start, source.position) in self._format.tags:
             return Found()
         entry = Entry(self._format, automaton.start.markers[opener].target, own=True, lost=opener)
         yield from source.run(SPACE)
         tag_follows = is_tag((yield from source.match(markers(entry.state.markers))))
-        if likeness < _ALIKE and not tag_follows:
+        # Half of the likeness is enough where the model's own next tag follows.
+        if likeness < LIKENESS and not tag_follows:
             return Found()
-        block = yield from self._attempt(entry, direct=direct, opened=tag_follows)
+        block = yield from self._try_entry(entry, send_early=send_early, opened=tag_follows)
         return Found([block] if block else [])
 
     def _named_tags(self) -> Reading[bool]:
+        """Send the rest of the turn as calls, if all of it is `<tool><key>value</key></tool>`."""
         source, start = self._source, self._source.position
-        calls = yield from read_named_tags(source, self._setting.toolbox)
+        calls = yield from read_named_tags(source, self._context.toolbox)
         if not calls:
             source.seek(start)
             return False
@@ -260,16 +275,20 @@ class CallFinder:
             self._delivery.send(Attempt(outcome, call, start, later))
         return True
 
-    def _bare(self, *, direct: bool, opened: bool, whole: bool) -> Reading[Found]:
+    def _bare(self, *, send_early: bool, opened: bool, whole: bool) -> Reading[Found]:
+        """Try the entries that have no trigger. With `whole`, the block may be the whole answer."""
         start = self._source.position
         failed: list[Block] = []
         for entry in self._entries.bare:
-            block = yield from self._attempt(
-                entry, direct=direct, opened=opened and entry.native, failed=failed
+            block = yield from self._try_entry(
+                entry, send_early=send_early, opened=opened and entry.native, failed=failed
             )
             echoes = block and block.calls and block.calls == self._delivery.echoable(block)
             if block and (
-                block.marked or block.has_keyword or echoes or (whole and _may_go_unmarked(block))
+                block.evidence.has_markup
+                or block.evidence.has_keyword
+                or echoes
+                or (whole and _may_go_unmarked(block))
             ):
                 return Found([block])
             self._source.seek(start)
@@ -277,36 +296,33 @@ class CallFinder:
                 break
         return _broken([b for b in failed if b.entry.native and b.call and b.call.in_arguments])
 
+    def _if_whole_answer(self, found: Found) -> Reading[Found]:
+        """Keep a block without markup, and those that follow it, only if the turn ends on them."""
+        entry = found.blocks[0].entry
+        if not entry.native:
+            found.repairs.append(Repair(RepairKind.BARE_JSON_CALL, "the whole answer was a call"))
+        yield from self._more_blocks(found, bare=True)
+        # After a cut, text might have followed, so only the model's own format counts then.
+        ends = yield from self._nothing_follows(found)
+        return found if ends and (self._source.ended == "stop" or entry.own) else Found()
+
     def _fenced(self) -> Reading[Found]:
+        """The calls in the fences at the cursor, if the turn holds nothing else."""
         found = Found(
             [], [Repair(RepairKind.FENCED_JSON_CALL, "the whole answer was a fenced call")]
         )
-        while fence := (yield from self._open_fence()):
+        while fence := (yield from open_fence(self._source)):
             before = len(found.blocks)
             yield from self._more_blocks(found, bare=True)
             if len(found.blocks) == before or any(block.cut for block in found.blocks):
                 return Found()
-            yield from self._close_fence(fence)
+            yield from close_fence(self._source, fence)
             yield from self._source.run(SPACE)
         ends = not (yield from self._source.peek()) and self._source.ended == "stop"
         return found if ends else Found()
 
-    def _open_fence(self) -> Reading[str]:
-        source = self._source
-        if not (fence := (yield from source.match(_FENCES))):
-            return ""
-        yield from source.run(RUNS[fence[0]])
-        yield from source.take(_LABEL)
-        yield from source.run(SPACE)
-        return fence
-
-    def _close_fence(self, fence: str) -> Reading[None]:
-        yield from self._source.run(SPACE)
-        if (yield from self._source.match(_FENCES)) == fence:
-            yield from self._source.run(RUNS[fence[0]])
-
     def _more_blocks(self, found: Found, *, bare: bool) -> Reading[None]:
-        """Add the blocks that follow at once. The cursor ends after the last."""
+        """Add the blocks that follow with only whitespace between. The cursor ends after the last."""
         source = self._source
         while True:
             if found.blocks:
@@ -316,78 +332,83 @@ class CallFinder:
             if (yield from source.run(SPACE)):
                 start = source.position
                 if trigger := (yield from source.match(self.triggers)):
-                    more = yield from self._at_trigger(trigger, direct=False)
+                    more = yield from self._at_trigger(trigger, send_early=False)
                 if bare and not more.blocks:
                     source.seek(start)
-                    more = yield from self._bare(direct=False, opened=False, whole=True)
+                    more = yield from self._bare(send_early=False, opened=False, whole=True)
             if not more.blocks:
                 return source.seek(end)
             found.blocks += more.blocks
             found.repairs += more.repairs
 
-    def _turn_ends(self, found: Found) -> Reading[bool]:
-        if not (yield from self._nothing_follows(found)):
-            return False
-        return self._source.ended == "stop" or found.blocks[0].entry.own
-
     def _nothing_follows(self, found: Found) -> Reading[bool]:
         """Pass whitespace, frames and stop markers, and say whether the turn ends there."""
         source = self._source
         while (yield from source.run(SPACE)):
-            if not (marker := (yield from source.match(self._idle))):
+            if not (marker := (yield from source.match(self._ignorable))):
                 return False
             source.skip(marker)
             if marker in self._format.stops:
                 found.repairs.append(Repair(RepairKind.STRAY_TAG, f"dropped {marker!r}"))
         return True
 
-    def _attempt(
+    def _try_entry(
         self,
         entry: Entry,
         *,
-        direct: bool = False,
+        send_early: bool = False,
         opened: bool = False,
         failed: list[Block] | None = None,
     ) -> Reading[Block | None]:
-        """With `direct`, calls in the model's own markup go out as soon as each is whole."""
-        source = self._source
-        block = self._live = Block(self._setting, entry, self._on_call, opened=opened)
-        self._direct = direct and entry.own
+        """Read a block from the cursor. One that breaks and leaves nothing is added to `failed`.
+
+        With `send_early`, calls in the model's own markup go out as soon as each is whole.
+        """
+        block = self._block = Block(self._context, entry, self._on_call, opened=opened)
+        self._sends_early = send_early and entry.own
         try:
             yield from block.read()
         except Unreadable:
-            if block.cut and (block.sure or block.count):
-                source.skip_rest()
-                if block.call or not block.count:
-                    cut = source.slice(block.checkpoint, block.checkpoint + _SHOWN).strip()
-                    why = Repair(RepairKind.TRUNCATED_CALL, f"the limit cut {cut!r}")
-                    block.finished.append(block.attempt(why))
-            elif block.count and block.marked:
-                if block.call or block.has_unnamed_values:
-                    why = Repair(RepairKind.UNPARSEABLE_CALL, "a later call was broken")
-                    block.finished.append(block.attempt(why))
-                source.seek(block.checkpoint)
-            else:
-                block.checkpoint = source.position
+            if not self._salvage(block):
+                block.consumed_end = self._source.position
                 if failed is not None:
                     failed.append(block)
                 return None
         finally:
-            self._live = None
+            self._block = None
         if not block.count and not block.cut:
-            if not (entry.native and block.marked) and not opened:
+            if not (entry.native and block.evidence.has_markup) and not opened:
                 return None
             why = Repair(RepairKind.EMPTY_CALL_LIST, "an empty list is no call")
             block.finished.append(block.attempt(why))
         return block
 
+    def _salvage(self, block: Block) -> bool:
+        """Whether a block that broke off still counts, as a cut call or for its finished calls."""
+        source, end = self._source, block.consumed_end
+        if block.cut and (block.evidence.is_certain or block.count):
+            source.skip_rest()
+            if block.call or not block.count:
+                cut = source.slice(end, end + _CUT_TEXT_SHOWN).strip()
+                why = Repair(RepairKind.TRUNCATED_CALL, f"the limit cut {cut!r}")
+                block.finished.append(block.attempt(why))
+            return True
+        if block.count and block.evidence.has_markup:
+            if block.call or block.has_unnamed_values:
+                why = Repair(RepairKind.UNPARSEABLE_CALL, "a later call was broken")
+                block.finished.append(block.attempt(why))
+            source.seek(end)
+            return True
+        return False
+
     def _on_call(self, block: Block) -> None:
-        if self._direct and block.marked:
-            if self._setting.stream and block.count:
+        if self._sends_early and block.evidence.has_markup:
+            if self._context.stream and block.count:
                 self.stream()
             self._delivery.flush(block)
 
     def _deliver(self, found: Found) -> Reading[bool]:
+        """Emit what was found. Returns whether any text was taken as a block."""
         for repair in found.repairs:
             self._delivery.send(repair)
         for block in found.blocks:
@@ -401,6 +422,7 @@ class CallFinder:
         return bool(found.blocks)
 
     def _drop_strays(self, found: Found) -> Reading[None]:
+        """Pass spare closers and brackets behind a block, unless one begins or ends something else."""
         source = self._source
         while True:
             end = source.position
@@ -408,26 +430,26 @@ class CallFinder:
             stray = yield from source.match(self._strays)
             if not stray and (yield from source.match(self.triggers)) not in self._format.tags:
                 start, closers = source.position, self._format.automaton.outer_closers
-                if (yield from read_misspelt(source, closers))[1] >= _ALIKE:
+                if (yield from read_misspelt(source, closers))[1] >= LIKENESS:
                     stray = source.slice(start, source.position)
                 source.seek(start)
-            frames = (*self._format.frames, *self._setting.walls)
+            frames = (*self._format.frames, *self._context.reasoning_closers)
             opens = stray and self._entries.by_trigger.get((yield from source.match(self.triggers)))
             if not stray or stray in frames or opens:
                 return source.seek(end)
             source.skip(stray)
             repair = Repair(RepairKind.STRAY_TAG, f"dropped {stray!r}")
-            if repair not in found.repairs[-8:]:
+            if repair not in found.repairs[-_RECENT_REPAIRS:]:
                 found.repairs.append(repair)
 
 
 def _broken(failed: list[Block]) -> Found:
-    """No call. If one of the readings that failed was sure of one, that is reported."""
+    """No call was found. The first failed block that was certain to be one is reported."""
     why = Repair(RepairKind.UNPARSEABLE_CALL, "a broken call was returned as text")
-    sure = [block for block in failed if block.sure]
-    return Found([], [block.attempt(why) for block in sure[:1]])
+    certain = [block for block in failed if block.evidence.is_certain]
+    return Found([], [block.attempt(why) for block in certain[:1]])
 
 
 def _may_go_unmarked(block: Block) -> bool:
-    """JSON may, and so may the model's own list of calls."""
+    """Whether a block counts without markup: a JSON call, or the model's own `[call(), ...]`."""
     return block.has_object or (block.entry.own and "[" in block.entry.state.markers)

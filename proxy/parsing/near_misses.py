@@ -11,8 +11,13 @@ from proxy.parsing.calls import OpenCall
 from proxy.parsing.names import NAME
 from proxy.parsing.source import Reading, Source, markers
 
+LIKENESS = 0.8
+"""How like a tag its misspelling must be, as difflib's ratio."""
+
 _STEM = 5
+"""How many of a tag's first characters a misspelling must have right."""
 _SLACK = 12
+"""How many characters longer than the tag a misspelling may be."""
 _LINE = re.compile(r"[^\n]*")
 
 
@@ -78,7 +83,11 @@ def read_false_key_opener(
 
 
 def as_element(marker: str, state: State, call: OpenCall | None) -> str:
-    """The marker of `state` that is meant, where an element has the name of a tag of the format."""
+    """The marker of `state` that is meant, where an element has the name of a tag of the format.
+
+    In nested tags, the closing tag of a parameter named `invoke` is spelled like the call's closer.
+    If that parameter is open, only `</` is the marker, and the rest is the parameter's key.
+    """
     if call is None or marker in state.markers:
         return marker
     for text, edge in state.markers.items():

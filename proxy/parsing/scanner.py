@@ -96,11 +96,11 @@ class Scanner:
 
     @property
     def thinking(self) -> bool:
-        return self._thinking and not self._finder.closed_at
+        return self._thinking and not self._finder.reasoning_closed_at
 
     @property
     def reasoning_end(self) -> int:
-        return self._finder.closed_at or self._reasoning_end
+        return self._finder.reasoning_closed_at or self._reasoning_end
 
     @property
     def closer_at_budget(self) -> str:
@@ -116,7 +116,7 @@ class Scanner:
 
     @property
     def in_draft(self) -> bool:
-        return self._finder.drafting
+        return self._finder.in_draft
 
     @property
     def place_for_closer(self) -> int:
@@ -206,7 +206,9 @@ class Scanner:
                 not self._has_tools
                 or self._to_user
                 or marker in self._format.automaton.start.markers
-                or not (yield from self._finder.unmarked(first=not answer.spoken, opened=opened))
+                or not (
+                    yield from self._finder.read_unmarked(first=not answer.spoken, opened=opened)
+                )
             ):
                 return True
             answer.marker()
@@ -284,7 +286,7 @@ class Scanner:
                 source.skip(marker)
                 answer.write(marker)
                 if not answer.fence and (yield from source.match(finder.line_openers)):
-                    if (yield from finder.unmarked(first=False, opened=False)):
+                    if (yield from finder.read_unmarked(first=False, opened=False)):
                         return True
             elif not (yield from answer.read_quoted(source, marker)):
                 if marker in heads and (yield from self._next_message(marker)):
@@ -311,7 +313,7 @@ class Scanner:
         return header is not None
 
     def _calls(self, trigger: str) -> Reading[bool]:
-        if found := (yield from self._finder.marked(trigger)):
+        if found := (yield from self._finder.read_marked(trigger)):
             self._strays.in_wrapper = isinstance(self.attempts[-1].outcome, ToolCall)
             self._to_user = False
         return found
@@ -348,7 +350,7 @@ class Scanner:
             elif marker in heads and (yield from self._header_follows(marker)):
                 break
             elif marker in self._triggers:
-                if (yield from self._finder.in_reasoning(marker, closers)):
+                if (yield from self._finder.read_in_reasoning(marker, closers)):
                     break
             elif marker in format.stops and (yield from self._strays.is_stray(marker)):
                 continue
