@@ -37,28 +37,39 @@ class Boundary:
 
 @dataclass
 class _Level:
-    """An open value. One between tags is neither object nor array until its first child arrives."""
+    """An open value, which belongs to one `OpenCall`.
+
+    In nested tags it is neither object nor array until its first child arrives. From then on,
+    either `members` is set or `items` is above zero. Both stay unset for any other value.
+    """
 
     schema: Schema
     sink: Sink
     key: str = ""
     members: MemberWriter | None = None
-    """Set once it is an object."""
     items: int = 0
-    """Above zero once it is an array."""
     item_key: str = ""
+    """The name of an array's first element."""
     envelope: list[str] | None = None
-    """Its JSON, if it may turn out to hold all the arguments."""
+    """Its JSON, held back while it may be a wrapper such as `arguments` around the real ones."""
 
 
 class OpenCall:
-    """Owns the JSON of one call's arguments. `pieces` only grows, so it can be streamed."""
+    """Owns the JSON of one call's arguments. `pieces` only grows, so it can be streamed.
 
-    def __init__(self, written: str, toolbox: Toolbox) -> None:
-        self.tool, repair = toolbox.resolve(written)
-        self.name = self.tool.name if self.tool else written
+    `_levels` is the stack of open values, with the arguments object at its bottom. Readers call
+    `open_value`, `write` and `close_value` for each key. `tool` is None if the name is no declared
+    tool, and any arguments then fit `schema`. Only the thread that feeds the scanner uses it, and
+    other packages only read it.
+    """
+
+    def __init__(self, written_name: str, toolbox: Toolbox) -> None:
+        self.tool, repair = toolbox.resolve(written_name)
+        self.name = self.tool.name if self.tool else written_name
         self.schema = self.tool.schema if self.tool else ANY
-        self.repairs = [Repair(repair, f"{written!r} was read as {self.name!r}")] if repair else []
+        self.repairs = (
+            [Repair(repair, f"{written_name!r} was read as {self.name!r}")] if repair else []
+        )
         self.pieces = ["{"]
         self.write: Sink = self.pieces.append
         """Takes the JSON of the innermost open value."""
@@ -66,7 +77,10 @@ class OpenCall:
         """The keys so far, in order, each with the place before it."""
         self.boundary: Boundary | None = None
         """The place after the last whole parameter, where that is known."""
-        self.in_arguments = self.has_arguments = False
+        self.in_arguments = False
+        """Whether an argument list has begun. Arguments that are written as tags do not set it."""
+        self.has_arguments = False
+        """Whether a whole value, or a whole list even if it is empty, has been read."""
         self._last_key = ""
         self._members = MemberWriter(self.schema, self.write, self.note)
         self._levels = [_Level(self.schema, self.write, members=self._members)]
@@ -95,6 +109,7 @@ class OpenCall:
         return self._levels[-1].key, self._last_key
 
     def note(self, kind: str, detail: str = "") -> None:
+        """Record a repair, once. It is emitted only if the call is."""
         repair = Repair(kind, detail or _DETAILS.get(kind, "the grammar tolerates this spelling"))
         if repair not in self.repairs:
             self.repairs.append(repair)
@@ -144,12 +159,14 @@ class OpenCall:
                 level.item_key = key
                 return
         level.sink("{")
-        level.members = MemberWriter(level.schema, level.sink, self.note, gathers=True)
+        level.members = MemberWriter(level.schema, level.sink, self.note, repeats_make_list=True)
 
     def write_untyped(self, text: str) -> None:
         """Write text from between tags, which takes its type from the schema."""
         if (members := self._levels[-2].members) and self._levels[-1].envelope is None:
-            members.untyped(lambda schema: coercer(lambda _: None).from_untyped(text, schema))
+            members.allow_retyping(
+                lambda schema: coercer(lambda _: None).from_untyped(text, schema)
+            )
         self.write(coercer(self.note).from_untyped(text, self.value_schema))
 
     def close_value(self) -> None:
@@ -186,6 +203,7 @@ class OpenCall:
         complete(reader.members(member))
 
     def close(self) -> str:
+        """End the call, and return the JSON of its arguments."""
         if self.in_value:
             raise Unreadable
         self._members.finish()

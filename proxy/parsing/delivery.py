@@ -84,10 +84,7 @@ class Delivery:
     def echoable(self, block: Block) -> list[ToolCall]:
         """The calls that `block` would only echo: it follows them at once, and has no opener."""
         end, calls = self._last_block
-        if (
-            not calls
-            or (block.evidence.has_markup and not block.entry.lost)
-            or block.start - end > _LONGEST_ECHO_GAP
-        ):
+        has_opener = block.evidence.has_markup and not block.entry.lost
+        if not calls or has_opener or block.start - end > _LONGEST_ECHO_GAP:
             return []
         return [] if self._source.slice(end, block.start).strip() else calls

@@ -284,12 +284,8 @@ class CallFinder:
                 entry, send_early=send_early, opened=opened and entry.native, failed=failed
             )
             echoes = block and block.calls and block.calls == self._delivery.echoable(block)
-            if block and (
-                block.evidence.has_markup
-                or block.evidence.has_keyword
-                or echoes
-                or (whole and _may_go_unmarked(block))
-            ):
+            marked = block and (block.evidence.has_markup or block.evidence.has_keyword)
+            if block and (marked or echoes or (whole and _may_go_unmarked(block))):
                 return Found([block])
             self._source.seek(start)
             if not self._source.can_replay:

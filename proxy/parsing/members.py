@@ -17,10 +17,12 @@ _LONGEST_UNSET = 16
 
 @dataclass
 class _Member:
+    """One key and its JSON so far. Its `MemberWriter` sets `written` once the sink has it."""
+
     key: str
     parts: list[str] = field(default_factory=list)
     size: int = 0
-    passed_on: bool = False
+    written: bool = False
     retype: Callable[[Schema], str] | None = None
     """For text between tags: its JSON under a given schema."""
     repeats: "list[_Member]" = field(default_factory=list)
@@ -34,46 +36,57 @@ class _Member:
 class MemberWriter:
     """Owns what stands between one object's braces.
 
-    Text that reached the sink is final, since a client may have it already. So a member waits until
-    it is too long to be unset. A repeated one waits until it is whole. From the first member whose
-    type depends on the branch of a union, or that may become a list, all wait for the end of the object.
+    Text that reached the sink is final, since a client may have it already. So members wait:
+
+    - Any member waits until it is too long to be an unset value such as `null`, which is left out.
+    - A repeated key waits until it is whole, and is then compared with its first value.
+    - From the first member whose type depends on the branch of a union, or that may become a list,
+      `_waits_for_end` is set and all wait for `finish`.
+
+    `_members` holds the closed members that count, and `_current` the open one. It runs on the
+    thread that feeds the scanner.
     """
 
     def __init__(
-        self, schema: Schema, sink: Sink, note: Callable[[str], None], *, gathers: bool = False
+        self,
+        schema: Schema,
+        sink: Sink,
+        note: Callable[[str], None],
+        *,
+        repeats_make_list: bool = False,
     ) -> None:
-        """With `gathers`, the values of a repeated key make a list, as elements do in XML."""
-        self._gathers = gathers
+        """With `repeats_make_list`, a repeated key is treated as a repeated element is in XML."""
+        self._repeats_make_list = repeats_make_list
         self._schema = schema
         self._sink = sink
         self._note = note
         self._members: dict[str, _Member] = {}
         self._current = _Member("")
-        self._waits = False
+        self._waits_for_end = False
         self._separator = ""
 
     def open(self, key: str) -> None:
         self._current = _Member(key)
-        self._waits |= self._may_be_list(key)
+        self._waits_for_end |= self._may_be_list(key)
 
-    def untyped(self, retype: Callable[[Schema], str]) -> None:
+    def allow_retyping(self, retype: Callable[[Schema], str]) -> None:
         """Say that the open value is untyped text, before it is written."""
         key = self._current.key
         by_branch = (
             len(self._schema.of_type("object")) > 1 and len(self._schema.member(key).types) != 1
         )
         if by_branch or self._may_be_list(key):
-            self._current.retype, self._waits = retype, True
+            self._current.retype, self._waits_for_end = retype, True
 
     def write(self, text: str) -> None:
         member = self._current
         member.parts.append(text)
-        if member.passed_on:
+        if member.written:
             return self._sink(text)
         member.size += len(text)
         if member.size > _LONGEST_UNSET and member.key not in self._members:
-            if not self._waits:
-                self._pass_on(member)
+            if not self._waits_for_end:
+                self._write_out(member)
 
     def close(self) -> None:
         """Raises `Unreadable` if the key came before with another value."""
@@ -87,21 +100,21 @@ class MemberWriter:
                 raise Unreadable(f"the key {member.key!r} has two values")
             return self._note(RepairKind.REPEATED_KEY)
         self._members[member.key] = member
-        if not member.passed_on and not self._waits:
-            self._pass_on(member)
+        if not member.written and not self._waits_for_end:
+            self._write_out(member)
 
     def finish(self) -> None:
-        if self._waits:
+        if self._waits_for_end:
             for member in self._members.values():
-                self._gather(member)
-            for key, text in self._by_branch().items():
-                if not self._members[key].passed_on:
-                    self._pass_on(_Member(key, [text]))
+                self._merge_repeats(member)
+            for key, text in self._typed_by_branch().items():
+                if not self._members[key].written:
+                    self._write_out(_Member(key, [text]))
 
     def _may_be_list(self, key: str) -> bool:
-        return self._gathers and self._schema.member(key).allows("array")
+        return self._repeats_make_list and self._schema.member(key).allows("array")
 
-    def _gather(self, member: _Member) -> None:
+    def _merge_repeats(self, member: _Member) -> None:
         """Make one list of a member and its repeats. Where no list is declared, copies count once."""
         if not member.repeats:
             return
@@ -111,9 +124,9 @@ class MemberWriter:
             items = (e.retype(schema.later_item) if e.retype else e.text for e in elements)
             member.parts, member.retype = [f"[{', '.join(items)}]"], None
 
-    def _pass_on(self, member: _Member) -> None:
+    def _write_out(self, member: _Member) -> None:
         self._sink(f'{self._separator}"{escape(member.key)}": {member.text}')
-        self._separator, member.passed_on = ", ", True
+        self._separator, member.written = ", ", True
 
     def _is_unset(self, member: _Member) -> bool:
         """Whether an optional parameter is empty or null, where its schema allows no such value."""
@@ -124,8 +137,13 @@ class MemberWriter:
             return False
         return bool(schema.member(member.key).violations(json.loads(text)))
 
-    def _by_branch(self) -> dict[str, str]:
-        """The first valid reading of the members. Failing that, the one that their tags select."""
+    def _typed_by_branch(self) -> dict[str, str]:
+        """Each member's JSON, with raw text typed by the branch of a union that the object fits.
+
+        With `{kind: "zip", value: string} | {kind: "age", value: integer}`, the text `42` is a string
+        or a number depending on `kind`. The first valid reading wins. If none is valid, the one
+        branch whose enum members match does.
+        """
         as_read = {key: member.text for key, member in self._members.items()}
         if len(self._schema.of_type("object")) < 2:
             return as_read

@@ -13,33 +13,47 @@ _BLANK = re.compile(r"[ \t]*")
 _SPAN_STOPS = markers(["`", "\n"])
 _LABEL = re.compile(r"[\w+#.-]*\s*")
 _MAX_LABEL = 40
+"""Longer text behind backticks is no fence's label, so no more of it is kept."""
 
 
 class Prose:
-    """The answer or the reasoning. Whitespace waits until text follows it."""
+    """Emits the answer or the reasoning, and follows its Markdown code, in which markup is quoted.
+
+    Whitespace waits in `_held_space` until text follows, because it is dropped if it only frames a
+    marker. At most one of `fence` and `code_span` is set. A run of three or more backticks starts as
+    a span, and becomes a fence at the end of its line if it began that line or only a label such as
+    `json` follows it. It runs on the thread that feeds the scanner.
+    """
 
     def __init__(self, event: Callable[[str], Event], emit: Callable[[Event], None]) -> None:
         self._event = event
         self._emit = emit
-        self._space: list[str] = []
-        self._kept = 0
+        self._held_space: list[str] = []
+        self._space_before_marker = 0
+        """How many of the held pieces came before the last marker. They are part of the text."""
         self._after_marker = False
+        """Whether only whitespace has come since the last marker."""
         self.spoken = False
+        """Whether any text but whitespace has been emitted."""
         self.fence = ""
-        self.span = ""
+        """The run of backticks or tildes that opened the present fenced block."""
+        self.code_span = ""
+        """The run that opened the present inline code."""
         self.line_start = True
-        self._span_starts_line = False
+        self._code_span_starts_line = False
         self._label = ""
-        self._unclosed_until = 0
+        self._no_span_until = 0
+        """A search for a span's end has failed up to here, so it is not repeated for each marker."""
 
     def write(self, text: str) -> None:
         body = text.rstrip()
         if body:
-            self._emit(self._event(self._release(body) if self._space or not self.spoken else body))
+            is_held = self._held_space or not self.spoken
+            self._emit(self._event(self._with_held_space(body) if is_held else body))
             self._after_marker = False
         if len(body) < len(text):
-            self._space.append(text[len(body) :])
-        if self.span and len(self._label) < _MAX_LABEL:
+            self._held_space.append(text[len(body) :])
+        if self.code_span and len(self._label) < _MAX_LABEL:
             self._label += text.partition("\n")[0][:_MAX_LABEL]
         if "\n" in text:
             self._end_line()
@@ -47,24 +61,25 @@ class Prose:
         if self.line_start and text.strip(" \t>"):
             self.line_start = False
 
-    def marker(self) -> None:
-        """A marker was taken out here. Whitespace that only separates two of them goes too."""
+    def drop_marker(self) -> None:
+        """A marker was taken out here. Whitespace before any text, or between markers, goes too."""
         if self._after_marker or not self.spoken:
-            del self._space[self._kept if self.spoken else 0 :]
-        self._kept = len(self._space)
+            del self._held_space[self._space_before_marker if self.spoken else 0 :]
+        self._space_before_marker = len(self._held_space)
         self._after_marker = self.line_start = True
-        self.fence = self.span = ""
+        self.fence = self.code_span = ""
 
     def finish(self) -> None:
-        if self._space and not self._after_marker:
-            self._emit(self._event("".join(self._space)))
-        self._space.clear()
+        """Emit the last whitespace, unless it follows a marker."""
+        if self._held_space and not self._after_marker:
+            self._emit(self._event("".join(self._held_space)))
+        self._held_space.clear()
 
-    def _release(self, body: str) -> str:
-        text = "".join(self._space) + body
-        self._space.clear()
+    def _with_held_space(self, body: str) -> str:
+        text = "".join(self._held_space) + body
+        self._held_space.clear()
         if self._after_marker and not self.spoken:
-            # The first line keeps its indentation.
+            # Blank lines behind a marker are framing, but the first line keeps its indentation.
             lead = text[: len(text) - len(text.lstrip())]
             text = text[lead.rfind("\n") + 1 or len(lead) :]
         self.spoken = True
@@ -72,12 +87,12 @@ class Prose:
 
     def _end_line(self) -> None:
         labelled = len(self._label) < _MAX_LABEL and _LABEL.fullmatch(self._label)
-        if len(self.span) >= 3 and (self._span_starts_line or labelled):
-            self.fence = self.span
-        self.span, self.line_start = "", True
+        if len(self.code_span) >= 3 and (self._code_span_starts_line or labelled):
+            self.fence = self.code_span
+        self.code_span, self.line_start = "", True
 
     def read_code_mark(self, source: Source, character: str) -> Reading[None]:
-        """A run of backticks or tildes, which may open or close a span or a fence."""
+        """A run of backticks or tildes, which may open or close a code span or a fence."""
         starts_line, start = self.line_start, source.position
         yield from source.run(RUNS[character], self.write)
         run = character * (source.position - start)
@@ -86,22 +101,22 @@ class Prose:
                 following = yield from source.run(_BLANK, self.write)
                 if not following.isalnum():
                     self.fence = ""
-        elif run == self.span and character == "`":
-            self.span = ""
-        elif not self.span and (character == "`" or starts_line):
-            self.span, self._span_starts_line, self._label = run, starts_line, ""
+        elif run == self.code_span and character == "`":
+            self.code_span = ""
+        elif not self.code_span and (character == "`" or starts_line):
+            self.code_span, self._code_span_starts_line, self._label = run, starts_line, ""
 
     def read_quoted(self, source: Source, marker: str) -> Reading[bool]:
         """If the marker at the cursor is inside code, write it as text."""
         start = source.position
         if self.fence:
             source.skip(marker)
-        elif self.span.startswith("`") and start >= self._unclosed_until:
+        elif self.code_span.startswith("`") and start >= self._no_span_until:
             if not (yield from self._span_closes(source)):
-                self._unclosed_until = source.position
+                self._no_span_until = source.position
                 source.seek(start)
                 return False
-            self.span = ""
+            self.code_span = ""
         else:
             return False
         self.write(source.slice(start, source.position))
@@ -113,8 +128,8 @@ class Prose:
             start = source.position
             yield from source.run(RUNS["`"] if stop == "`" else SPACE)
             passed = source.slice(start, source.position)
-            if passed == self.span:
+            if passed == self.code_span:
                 return True
             if passed.count("\n") > 1:
-                return False
-        return source.ended == "length"
+                return False  # a blank line ends the paragraph
+        return source.ended == "length"  # after a cut, it might still have closed

@@ -1,4 +1,9 @@
-"""Raw text between tags. Nothing in it is escaped, so what follows a closer decides if it is one."""
+"""Raw text between tags, such as the value in `<parameter=text>a tern</parameter>`.
+
+Nothing in it is escaped, and a file about tool calls may well hold `</parameter>`. So the text that
+follows a closer decides whether it is one. If the next parameter or the end of the turn follows,
+the value has ended. If prose follows, the tag was part of the value.
+"""
 
 import re
 from dataclasses import dataclass
@@ -15,52 +20,71 @@ from proxy.parsing.values import coercer
 from proxy.parsing.words import read_word, watched
 
 _REST_OF_TAG = re.compile(r'[">]*')
-_LOOKAHEAD = 12
+_MAX_MARKERS_AHEAD = 12
 _LONGER_THAN_NULL = 8
+"""Streaming starts beyond this length, since a shorter value may be `null` and so no string."""
 
 
-class _Then(IntEnum):
-    """What follows a tag, from the weakest sign of structure to the strongest."""
+class _Sequel(IntEnum):
+    """What follows a tag, from the weakest sign that it ends the value to the strongest."""
 
     TEXT = 0
     CLOSERS_AND_TEXT = 1
+    """More tags that fit the grammar, but text before the call has ended."""
     END_AND_TEXT = 2
+    """The end of the call, and then text."""
     OTHER_KEY = 3
+    """A parameter that is undeclared, or has its value already."""
     END = 4
+    """The end of the turn, another call, or the key of a closing tag."""
     MISSING_KEY = 5
+    """A declared parameter that has no value yet."""
 
 
 @dataclass(frozen=True)
 class _Fallback:
     """Where the value ends if no better place comes. The first of the highest rank is kept."""
 
-    rank: tuple[bool, _Then]
+    rank: tuple[bool, _Sequel]
     position: int
+
+    @property
+    def ends_call(self) -> bool:
+        """Whether the value's own closer stands there, and the call ends behind it."""
+        return self.rank[0]
 
 
 class RawReader:
+    """Finds the end of one raw value, and writes the value to its call.
+
+    It remembers what markup the value has quoted so far, since a quoted opener explains a later
+    closer, and `_fallback`, the best doubtful end. When streaming, the value's text so far is the
+    `_sent` characters and then `_held`. Streaming stops at the first fallback, because the text
+    behind it may not be the value's. It runs on the thread that feeds the scanner.
+    """
+
     def __init__(
         self,
         source: Source,
         automaton: Automaton,
         edge: Edge,
         call: OpenCall,
-        walls: frozenset[str],
+        reasoning_closers: frozenset[str],
         opener: str,
     ) -> None:
-        """A value never runs past one of `walls`. `opener` is the marker before it."""
+        """A value never runs past one of `reasoning_closers`. `opener` is the marker before it."""
         assert isinstance(edge.leaf, Slot)
         self._source = source
         self._automaton = automaton
         self._slot = edge.leaf
         self._after = edge.target
         self._call = call
-        self._walls = walls
-        self._quote = "" if any(map(is_tag, self._after.markers)) else opener
-        """The marker that opened it, if it is quoted as CDATA is, and does not end with a tag."""
-        self._quoted_arguments = 0
-        self._quotes_arguments = False
-        self._quotes_call = False
+        self._reasoning_closers = reasoning_closers
+        self._opening_quote = "" if any(map(is_tag, self._after.markers)) else opener
+        """For a value that is quoted as CDATA is, the marker that opened it. Cleared once checked."""
+        self._open_quoted_arguments = 0
+        self._has_quoted_argument = False
+        self._has_quoted_call = False
         self._fallback: _Fallback | None = None
         self._endings = spellings(self._slot.after or "\n")
         """The ways to spell the framing after the value."""
@@ -70,8 +94,8 @@ class RawReader:
         self._sent = 0
 
     def read(self, *, stream: bool, nested: bool) -> Reading[None]:
-        source, slot, call = self._source, self._slot, self._call
-        schema = call.value_schema
+        """Write the value to the call. With `nested`, this format's values may also be elements."""
+        source, slot = self._source, self._slot
         if slot.before:
             framing = yield from source.match(markers(spellings(slot.before)))
             source.skip(framing)
@@ -81,24 +105,35 @@ class RawReader:
         if self._endings[0] != "\n":
             self._hold_back = len(self._endings[-1])
         start = source.position
-        if slot.kind is Kind.STRING_VALUE:
-            stream &= schema.allows("string")
-        else:
-            stream &= slot.kind is Kind.RAW_VALUE and schema.types - {"null"} == {"string"}
-        end = yield from self._find_end(stream=stream and not schema.enum_strings)
+        end = yield from self._find_end(stream=stream and self._stays_as_written)
         source.seek(end)
-        # Where the closer is lost, a line break before the next tag only separates the two.
         closed = (yield from source.match(watched(self._after))) in self._after.markers
         text = source.slice(start, end)
+        # Where the closer is lost, a line break before the next tag only separates the two.
         if slot.after or not closed:
             text = without_ending(text, self._endings)
+        self._write(text, nested=nested)
+
+    @property
+    def _stays_as_written(self) -> bool:
+        """Whether a long value is sure to be a string with this very text, and so can be streamed."""
+        kind, schema = self._slot.kind, self._call.value_schema
+        if kind is Kind.STRING_VALUE:
+            is_string = schema.allows("string")
+        else:
+            is_string = kind is Kind.RAW_VALUE and schema.types - {"null"} == {"string"}
+        return is_string and not schema.enum_strings
+
+    def _write(self, text: str, *, nested: bool) -> None:
+        call, kind, schema = self._call, self._slot.kind, self._call.value_schema
         if self._sent:
             call.write(escape(text[self._sent :]) + '"')
-        elif slot.kind is Kind.STRING_VALUE:
+        elif kind is Kind.STRING_VALUE:
             call.write(coercer(call.note).from_string(text, schema))
-        elif slot.kind is Kind.JSON_VALUE:
+        elif kind is Kind.JSON_VALUE:
             call.write(coercer(call.note).from_json(text, schema))
         elif nested and not text.strip() and not schema.allows("string"):
+            # An element without children is an empty list or object.
             call.write(
                 "[]" if schema.allows("array") else "{}" if schema.allows("object") else '""'
             )
@@ -106,23 +141,24 @@ class RawReader:
             call.write_untyped(text)
 
     def _find_end(self, *, stream: bool) -> Reading[int]:
+        """The position at which the value ends, found by judging each marker in it."""
         source = self._source
-        wanted = watched(self._after, self._walls | self._automaton.openers)
-        sink = self._grow if stream else None
-        while (marker := (yield from source.find(wanted, sink))) and marker not in self._walls:
+        wanted = watched(self._after, self._reasoning_closers | self._automaton.openers)
+        sink = self._stream if stream else None
+        while (
+            marker := (yield from source.find(wanted, sink))
+        ) and marker not in self._reasoning_closers:
             position = source.position
             marker = as_element(marker, self._after, self._call)
-            if self._quote and marker not in self._after.markers:
+            if self._opening_quote and marker not in self._after.markers:
                 if (yield from self._quote_closes()):
-                    wanted = markers(self._after.markers, self._walls)
-                self._quote = ""
+                    wanted = markers(self._after.markers, self._reasoning_closers)
+                self._opening_quote = ""
                 continue
             if (yield from self._ends_here(marker)):
                 return position
             fallback = self._fallback
-            settled = (
-                self._quoted_arguments and fallback and fallback.rank >= (True, _Then.END_AND_TEXT)
-            )
+            settled = self._open_quoted_arguments and fallback and fallback.ends_call
             if fallback and (settled or not source.can_replay):
                 return fallback.position
             source.seek(position + len(marker))
@@ -130,64 +166,84 @@ class RawReader:
                 sink(marker)
         fallback = self._fallback
         cut = not marker and source.ended == "length"
-        if fallback is None or (cut and fallback.rank < (True, _Then.END_AND_TEXT)):
+        if fallback is None or (cut and not fallback.ends_call):
             raise Unreadable
         return fallback.position
 
     def _quote_closes(self) -> Reading[bool]:
-        """Whether the value's own closer is still to come. Then no tag before that is structure."""
+        """Whether the value's own closer is still to come, so that tags before it are text."""
         source, start = self._source, self._source.position
-        found = yield from source.find(markers(self._after.markers, [self._quote], self._walls))
+        found = yield from source.find(
+            markers(self._after.markers, [self._opening_quote], self._reasoning_closers)
+        )
         if not found and source.ended == "length":
             raise Unreadable
         source.seek(start)
         return found in self._after.markers
 
     def _ends_here(self, marker: str) -> Reading[bool]:
-        source, after = self._source, self._after
-        position = source.position
-        before = source.slice(max(0, position - len(self._endings[-1])), position)
-        framed = not self._slot.after or before.endswith(self._endings)
-        if marker in after.markers:
-            then = yield from self._follow(strays=framed and is_tag(marker))
-            own = not self._quoted_arguments
-            self._quoted_arguments = max(0, self._quoted_arguments - 1)
-            if then > _Then.END_AND_TEXT and own:
-                return True
-            if then is _Then.END_AND_TEXT and not self._call.value_schema.takes_any_text:
-                return True
-            if then is _Then.MISSING_KEY and not self._quotes_call:
-                return True
-        elif marker in self._automaton.openers:
-            self._quotes_call = True
+        """Whether the value certainly ends before `marker`. If it only may, that is a fallback."""
+        if marker in self._after.markers:
+            return (yield from self._ends_at_closer(marker))
+        if marker in self._automaton.openers:
+            self._has_quoted_call = True
             return False
-        else:
-            then, own = (yield from self._follow(strays=False)), False
-            if Kind.KEY in after.repairs[marker][-1].target.slots:
-                if then is _Then.MISSING_KEY and not self._quotes_call and not self._fallback:
-                    yield from source.take(_REST_OF_TAG)
-                    if framed or (yield from source.match(markers(spellings(self._slot.before)))):
-                        return True
-                self._quoted_arguments += 1
-                self._quotes_arguments = True
-                return False
-            if then is _Then.END and not (self._quotes_arguments or self._quotes_call):
-                cut = source.position == source.size and source.ended == "length"
-                if not self._fallback and not cut:
-                    return True
-            then = min(then, _Then.CLOSERS_AND_TEXT)
-        rank = (own and then >= _Then.END_AND_TEXT, then)
-        if then > _Then.TEXT and (self._fallback is None or rank > self._fallback.rank):
-            self._fallback = _Fallback(rank, position)
+        return (yield from self._ends_without_closer(marker))
+
+    def _ends_at_closer(self, marker: str) -> Reading[bool]:
+        """At the value's own kind of closer, which may instead close an argument that it quotes."""
+        position = self._source.position
+        sequel = yield from self._look_ahead(skip_strays=self._is_framed and is_tag(marker))
+        own = not self._open_quoted_arguments
+        self._open_quoted_arguments = max(0, self._open_quoted_arguments - 1)
+        if sequel > _Sequel.END_AND_TEXT and own:
+            return True
+        if sequel is _Sequel.END_AND_TEXT and not self._call.value_schema.takes_any_text:
+            return True  # a number, say, cannot go on through tags and text
+        if sequel is _Sequel.MISSING_KEY and not self._has_quoted_call:
+            return True
+        self._offer_fallback(position, sequel, own=own)
         return False
 
-    def _follow(self, *, strays: bool) -> Reading[_Then]:
+    def _ends_without_closer(self, marker: str) -> Reading[bool]:
+        """At a tag that fits only if the closer was lost: the next argument's, or the call's closer."""
+        source, position, framed = self._source, self._source.position, self._is_framed
+        sequel = yield from self._look_ahead(skip_strays=False)
+        if Kind.KEY in self._after.repairs[marker][-1].target.slots:
+            if sequel is _Sequel.MISSING_KEY and not self._has_quoted_call and not self._fallback:
+                # It must be laid out as a real argument is, with framing on one side at least.
+                yield from source.take(_REST_OF_TAG)
+                if framed or (yield from source.match(markers(spellings(self._slot.before)))):
+                    return True
+            self._open_quoted_arguments += 1
+            self._has_quoted_argument = True
+            return False
+        if sequel is _Sequel.END and not (self._has_quoted_argument or self._has_quoted_call):
+            cut = source.position == source.size and source.ended == "length"
+            if not self._fallback and not cut:
+                return True
+        self._offer_fallback(position, min(sequel, _Sequel.CLOSERS_AND_TEXT), own=False)
+        return False
+
+    @property
+    def _is_framed(self) -> bool:
+        """Whether the framing that follows a value stands before the cursor, if the format has any."""
+        position = self._source.position
+        before = self._source.slice(max(0, position - len(self._endings[-1])), position)
+        return not self._slot.after or before.endswith(self._endings)
+
+    def _offer_fallback(self, position: int, sequel: _Sequel, *, own: bool) -> None:
+        rank = (own and sequel >= _Sequel.END_AND_TEXT, sequel)
+        if sequel > _Sequel.TEXT and (self._fallback is None or rank > self._fallback.rank):
+            self._fallback = _Fallback(rank, position)
+
+    def _look_ahead(self, *, skip_strays: bool) -> Reading[_Sequel]:
         """Read on as if the value ended at the cursor, and say how well that goes."""
         source, automaton = self._source, self._automaton
         state: State = self._after
         tags, ended, declared = 0, False, self._call.schema.keys
         wanted = automaton.openers | automaton.closers
-        for _ in range(_LOOKAHEAD):
+        for _ in range(_MAX_MARKERS_AHEAD):
             character = yield from source.run(SPACE)
             marker = as_element(
                 (yield from source.match(watched(state, wanted))), state, self._call
@@ -196,16 +252,16 @@ class RawReader:
                 (state.markers[marker],) if marker in state.markers else state.repairs.get(marker)
             )
             if tags and marker in automaton.openers:
-                return _Then.END
+                return _Sequel.END
             if path:
                 state = path[-1].target
                 tags += is_tag(marker) or not tags
                 ended |= state.ends_call or any(END_OF_CALL in edge.notes for edge in path)
-            elif marker and strays:
-                pass
+            elif marker and skip_strays:
+                pass  # the block will drop it
             elif not character:
                 if source.ended == "stop" or ended:
-                    return _Then.END
+                    return _Sequel.END
                 break
             elif edge := state.slots.get(Kind.KEY) or state.slots.get(Kind.END_KEY):
                 assert isinstance(edge.leaf, Slot)
@@ -214,19 +270,19 @@ class RawReader:
                 except Unreadable:
                     break
                 if edge.leaf.kind is Kind.END_KEY:
-                    return _Then.END
+                    return _Sequel.END
                 if not (yield from source.match(watched(edge.target))) and not key.isidentifier():
                     break
-                return _Then.MISSING_KEY if key in self._call.missing else _Then.OTHER_KEY
+                return _Sequel.MISSING_KEY if key in self._call.missing else _Sequel.OTHER_KEY
             else:
                 break
             source.skip(marker)
         if ended:
-            return _Then.END_AND_TEXT
-        return _Then.CLOSERS_AND_TEXT if tags > 1 else _Then.TEXT
+            return _Sequel.END_AND_TEXT
+        return _Sequel.CLOSERS_AND_TEXT if tags > 1 else _Sequel.TEXT
 
-    def _grow(self, text: str) -> None:
-        """Send what is certainly part of a string."""
+    def _stream(self, text: str) -> None:
+        """Write as much of the growing value as is certain to be part of it."""
         if self._fallback:
             return
         self._held += text

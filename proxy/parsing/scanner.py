@@ -1,7 +1,12 @@
-"""The turn as a whole: reasoning, frames and text, with calls handed to the finder."""
+"""The turn as a whole: reasoning, frames and text, with calls handed to the finder.
+
+A turn is a series of messages, each of which is reasoning, text or calls. A header opens a message,
+as `<think>` does. A frame only stands between messages, and is dropped.
+"""
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from proxy.core.events import Event, FinishReason, Reasoning, Repair, RepairKind, Text, ToolCall
 from proxy.core.tools import Tool
@@ -13,20 +18,48 @@ from proxy.parsing.headers import Header, headers_of
 from proxy.parsing.names import Toolbox
 from proxy.parsing.newlines import accepting_crlf, spellings
 from proxy.parsing.prose import CODE_MARKS, Prose
-from proxy.parsing.source import SPACE, Reading, Source, markers
+from proxy.parsing.source import SPACE, Markers, Reading, Source, markers
 from proxy.parsing.strays import Strays
 
 PROMPT_END = 200
 """How many of a prompt's last characters a scanner needs."""
+_LONGEST_LEAD = 80
+"""How much of the output is checked for text before a call that the prompt has opened."""
 _QUOTE_OR_ESCAPE = re.compile(r'\\.|"')
 
 
-def _bare(texts: Iterable[str]) -> frozenset[str]:
+def _lstripped(texts: Iterable[str]) -> frozenset[str]:
     return frozenset(text.lstrip() for text in texts)
 
 
+@dataclass
+class _TextStops:
+    """The markers at which one stretch of the answer's text stops, by what each may mean."""
+
+    ends: frozenset[str]
+    triggers: frozenset[str]
+    headers: frozenset[str]
+    strays: frozenset[str]
+    newline: str
+    """Empty, unless a line may begin a call that lacks its opener."""
+
+    def all(self) -> Markers:
+        return markers(
+            self.ends, self.triggers, self.headers, self.strays, self.newline, CODE_MARKS
+        )
+
+
 class Scanner:
-    """The parser, with the state that the constraint and the turn look at."""
+    """The parser of one turn, with the state that the constraint and the turn look at.
+
+    It owns the source, and one generator that reads it and is resumed by each `feed`. That
+    generator is in one of three places: in reasoning (`_thinking`), between messages
+    (`at_boundary`), or in the answer's text (neither). The finder may be reading a call in any of
+    them. Positions count characters from the start of the model's output.
+
+    It has no locks, so one thread uses it at a time. The turn feeds its scanner on the event loop.
+    The guide has a second one, which is made on a worker thread and then fed on the engine thread.
+    """
 
     def __init__(
         self,
@@ -51,8 +84,8 @@ class Scanner:
         self._prompt_ends_line = self._thinking and prompt_end.endswith("\n")
         self._stream = stream_arguments
         self._events: list[Event] = []
-        self._answer = self._prose(Text)
-        self._thoughts = self._prose(Reasoning)
+        self._answer = self._new_prose(Text)
+        self._reasoning = self._new_prose(Reasoning)
         toolbox = self._toolbox = Toolbox(tools, as_namespaces=format.addresses_tools)
         self._to_user = False
         """Whether the model has addressed the present message to the user."""
@@ -65,12 +98,13 @@ class Scanner:
         self._has_tools = bool(toolbox.by_name)
         self._triggers = self._finder.triggers.texts if self._has_tools else frozenset()
         self._answer_is_data = answer_is_data
-        self._frames = _bare(format.frames)
+        self._frames = _lstripped(format.frames)
         prompt_end = prompt_end.rstrip()
-        self._in_text = prompt_end.endswith(tuple(o.strip() for o in format.text.openers))
-        self._opened = prompt_end.endswith(tuple(format.automaton.start.markers))
+        self._in_text_message = prompt_end.endswith(tuple(o.strip() for o in format.text.openers))
+        """Whether a header has opened the present text, so that the format's text closer ends it."""
+        self._prompt_opens_call = prompt_end.endswith(tuple(format.automaton.start.markers))
         if prompt_end.endswith(tuple(closer.strip() for closer in format.reasoning.closers)):
-            self._answer.marker()
+            self._answer.drop_marker()
         self._reading = self._read()
         next(self._reading)
 
@@ -96,17 +130,20 @@ class Scanner:
 
     @property
     def thinking(self) -> bool:
+        """Whether the reasoning is open."""
         return self._thinking and not self._finder.reasoning_closed_at
 
     @property
     def reasoning_end(self) -> int:
+        """The position behind the last reasoning that has closed, or 0."""
         return self._finder.reasoning_closed_at or self._reasoning_end
 
     @property
     def closer_at_budget(self) -> str:
-        """What ends the open reasoning in mid-sentence. If it began on a new line, it ends on one.
+        """The text to force when the reasoning's budget runs out in mid-sentence.
 
-        Without that line break, a model that was trained with it starts its turn over.
+        Reasoning that began on a new line is closed on one. Without that line break, a model that
+        was trained with it starts its turn over.
         """
         source, start = self._source, self._reasoning_start
         starts_with_break = source.slice(start, start + 2).startswith(spellings("\n"))
@@ -116,6 +153,7 @@ class Scanner:
 
     @property
     def in_draft(self) -> bool:
+        """Whether a possible call inside reasoning is being read."""
         return self._finder.in_draft
 
     @property
@@ -129,10 +167,12 @@ class Scanner:
 
     @property
     def spoken(self) -> bool:
+        """Whether the answer has any text but whitespace."""
         return self._answer.spoken
 
     @property
     def opening(self) -> Opening | None:
+        """The block that is being read, once it is certain to be a call."""
         return self._finder.opening
 
     @property
@@ -145,12 +185,15 @@ class Scanner:
 
     @property
     def attempts(self) -> list[Attempt]:
+        """One for each event so far that `is_attempt`, in order."""
         return self._finder.attempts
 
     def open_attempt(self, outcome: Repair) -> Attempt | None:
+        """The call that is being read, for a turn that gives up on it before its end."""
         return self._finder.open_attempt(outcome)
 
     def feed(self, text: str) -> list[Event]:
+        """The events that `text` completes."""
         if self._source.ended:
             raise ValueError("this parser has finished; make a new one for each answer")
         self._source.push(text)
@@ -160,21 +203,21 @@ class Scanner:
         return self._drain()
 
     def finish(self, reason: FinishReason) -> list[Event]:
+        """The remaining events. After `"length"`, an open call is dropped."""
         if reason not in ("stop", "length"):
             raise ValueError(f'the finish reason must be "stop" or "length", not {reason!r}')
         self._source.ended = reason
         next(self._reading, None)
         return self._drain()
 
-    @property
-    def _in_data_string(self) -> bool:
-        """Whether the cursor is inside a string of an answer that is JSON."""
+    def _in_data_string(self, position: int) -> bool:
+        """Whether `position` is inside a string of an answer that is JSON."""
         if not self._answer_is_data:
             return False
-        text = self._source.slice(self.answer_start, self._source.position)
+        text = self._source.slice(self.answer_start, position)
         return _QUOTE_OR_ESCAPE.findall(text).count('"') % 2 == 1
 
-    def _prose(self, event: Callable[[str], Event]) -> Prose:
+    def _new_prose(self, event: Callable[[str], Event]) -> Prose:
         return Prose(event, self._events.append)
 
     def _drain(self) -> list[Event]:
@@ -186,17 +229,23 @@ class Scanner:
         if self._thinking:
             yield from self._read_reasoning()
         while (yield from self._read_boundary()) and (yield from self._read_text()):
-            self._answer.marker()
+            self._answer.drop_marker()
         self._answer.finish()
 
     def _read_boundary(self) -> Reading[bool]:
-        """Where a message may begin: take out headers, reasoning and calls without an opener."""
+        """Where a message may begin: read headers, reasoning and calls that have no opener.
+
+        Returns True where text or a marked call begins, and False at the end of the turn.
+        """
         source, answer = self._source, self._answer
         wanted = markers(self._headers.exact, self._triggers)
         self.at_boundary = True
         while (yield from source.run(SPACE, answer.write)):
             self._mark_answer_start()
-            opened = self._opened and not source.slice(0, min(source.position, 80)).strip()
+            opened = (
+                self._prompt_opens_call
+                and not source.slice(0, min(source.position, _LONGEST_LEAD)).strip()
+            )
             marker = yield from source.match(wanted)
             if header := (yield from self._read_header(marker, whole=False)):
                 yield from self._begin_message(header)
@@ -211,7 +260,7 @@ class Scanner:
                 )
             ):
                 return True
-            answer.marker()
+            answer.drop_marker()
             self._mark_answer_start()
         return False
 
@@ -231,7 +280,7 @@ class Scanner:
         return header
 
     def _begin_message(self, header: Header) -> Reading[None]:
-        self._in_text |= header in (Header.TEXT, Header.TEXT_TO_USER)
+        self._in_text_message |= header in (Header.TEXT, Header.TEXT_TO_USER)
         self._to_user = header is Header.TEXT_TO_USER or (self._to_user and header is Header.TEXT)
         if header is Header.REASONING:
             yield from self._read_reasoning()
@@ -242,13 +291,13 @@ class Scanner:
         Returns the closers that belong to it.
         """
         source, headers, start = self._source, self._headers, self._source.position
-        if self._answer.spoken or self._answer_is_data or self._in_text:
+        if self._answer.spoken or self._answer_is_data or self._in_text_message:
             return ()
         lone_words = spellings(f"{headers.lone_word}\n") if headers.lone_word else ()
         opener = yield from source.match(markers(headers.borrowed, lone_words))
         closers = headers.borrowed.get(opener, self._format.reasoning.closers)
         # A word alone may as well be the answer. Only a closer or a call shows that it is not.
-        proofs = markers(_bare(closers), self._format.automaton.outer_openers)
+        proofs = markers(_lstripped(closers), self._format.automaton.outer_openers)
         if not opener or (opener in lone_words and not (yield from source.find(proofs))):
             source.seek(start)
             return ()
@@ -262,24 +311,17 @@ class Scanner:
 
     def _read_text(self) -> Reading[bool]:
         """Text, up to and including a frame or a block of calls. False at the end of the turn."""
-        source, answer, headers = self._source, self._answer, self._headers
+        source, answer, finder = self._source, self._answer, self._finder
         self.at_boundary = False
-        is_data, finder = self._answer_is_data, self._finder
-        ends = self._frames | _bare(self._format.text.closers if self._in_text or is_data else ())
-        triggers = self._triggers & finder.new_message if self._to_user else self._triggers
-        lines = "\n" if finder.line_openers.texts and not (is_data or self._to_user) else ""
-        heads = frozenset() if is_data else headers.breaks | headers.starts
-        strays = frozenset() if is_data else self._strays.texts
-        wanted = markers(ends, triggers, CODE_MARKS, lines, heads, strays)
+        stops = self._text_stops()
+        wanted = stops.all()
         while marker := (yield from source.find(wanted, answer.write)):
-            start = source.position
-            if marker in ends and self._in_data_string:
+            if marker in stops.ends:
                 source.skip(marker)
+                if not self._in_data_string(source.position - len(marker)):
+                    self._in_text_message = self._to_user = False
+                    return True
                 answer.write(marker)
-            elif marker in ends:
-                source.skip(marker)
-                self._in_text = self._to_user = False
-                return True
             elif marker in CODE_MARKS:
                 yield from answer.read_code_mark(source, marker[0])
             elif marker == "\n":
@@ -289,34 +331,48 @@ class Scanner:
                     if (yield from finder.read_unmarked(first=False, opened=False)):
                         return True
             elif not (yield from answer.read_quoted(source, marker)):
-                if marker in heads and (yield from self._next_message(marker)):
+                if (yield from self._read_markup(marker, stops)):
                     return True
-                if marker in triggers and not (is_data and answer.spoken):
-                    if (yield from self._calls(marker)):
-                        return True
-                # A marker that a broken call has read stays with it.
-                if marker in strays and source.position <= start + len(marker):
-                    if (yield from self._drop_stray(marker, start)):
-                        return True
-                if marker in headers.starts and (answer.line_start or is_tag(marker)):
-                    heads = frozenset()  # a call that comes back as text keeps its whole header
-                self._strays.in_wrapper &= not is_tag(marker)
-                source.seek(max(source.position, start + len(marker)))
-                answer.write(source.slice(start, source.position))
+        return False
+
+    def _text_stops(self) -> _TextStops:
+        is_data, finder, headers = self._answer_is_data, self._finder, self._headers
+        closers = self._format.text.closers if self._in_text_message or is_data else ()
+        return _TextStops(
+            ends=self._frames | _lstripped(closers),
+            triggers=self._triggers & finder.new_message if self._to_user else self._triggers,
+            headers=frozenset() if is_data else headers.breaks | headers.starts,
+            strays=frozenset() if is_data else self._strays.texts,
+            newline="\n" if finder.line_openers.texts and not (is_data or self._to_user) else "",
+        )
+
+    def _read_markup(self, marker: str, stops: _TextStops) -> Reading[bool]:
+        """Take an unquoted marker as a header, a call or a stray. If it is none, write it as text."""
+        source, answer, start = self._source, self._answer, self._source.position
+        if marker in stops.headers and (yield from self._next_message(marker)):
+            return True
+        if marker in stops.triggers and not (self._answer_is_data and answer.spoken):
+            if (yield from self._finder.read_marked(marker)):
+                self._strays.in_wrapper = isinstance(self.attempts[-1].outcome, ToolCall)
+                self._to_user = False
+                return True
+        # If a broken call has read past the marker, the marker comes back as text with that call.
+        if marker in stops.strays and source.position <= start + len(marker):
+            if (yield from self._drop_stray(marker, start)):
+                return True
+        if marker in self._headers.starts and (answer.line_start or is_tag(marker)):
+            stops.headers = frozenset()  # a call that comes back as text keeps its whole header
+        self._strays.in_wrapper &= not is_tag(marker)
+        source.seek(max(source.position, start + len(marker)))
+        answer.write(source.slice(start, source.position))
         return False
 
     def _next_message(self, marker: str) -> Reading[bool]:
         """Begin the next message if its header is at the cursor, though this one was not closed."""
         if header := (yield from self._read_header(marker, whole=True)):
-            self._answer.marker()
+            self._answer.drop_marker()
             yield from self._begin_message(header)
         return header is not None
-
-    def _calls(self, trigger: str) -> Reading[bool]:
-        if found := (yield from self._finder.read_marked(trigger)):
-            self._strays.in_wrapper = isinstance(self.attempts[-1].outcome, ToolCall)
-            self._to_user = False
-        return found
 
     def _drop_stray(self, marker: str, start: int) -> Reading[bool]:
         self._source.seek(start)
@@ -325,29 +381,31 @@ class Scanner:
         return is_stray
 
     def _read_reasoning(self, also_closers: tuple[str, ...] = ()) -> Reading[None]:
-        source, thoughts, format = self._source, self._thoughts, self._format
+        """Read until the reasoning closes, the next message begins, or a call in it counts."""
+        source, reasoning, format = self._source, self._reasoning, self._format
         self._thinking, self.at_boundary = True, False
         self._reasoning_start = source.position
-        thoughts.marker()
-        yield from source.run(SPACE, thoughts.write)
-        yield from self._pass_second_opener()
-        closers = _bare((*format.reasoning.closers, format.reasoning_closer, *also_closers))
-        heads = self._headers.breaks | self._headers.starts
-        wanted = markers(closers, self._triggers, CODE_MARKS, heads, format.stops)
-        while marker := (yield from source.find(wanted, thoughts.write)):
+        reasoning.drop_marker()
+        yield from source.run(SPACE, reasoning.write)
+        yield from self._skip_repeated_opener()
+        closers = _lstripped((*format.reasoning.closers, format.reasoning_closer, *also_closers))
+        header_marks = self._headers.breaks | self._headers.starts
+        wanted = markers(closers, self._triggers, CODE_MARKS, header_marks, format.stops)
+        while marker := (yield from source.find(wanted, reasoning.write)):
             start = source.position
             if marker in CODE_MARKS:
-                yield from thoughts.read_code_mark(source, marker[0])
+                yield from reasoning.read_code_mark(source, marker[0])
                 continue
             if marker in closers:
                 source.skip(marker)
-                quoted = thoughts.span and source.slice(start - 1, start) == "`"
+                # Only backticks directly on both sides make a closer a quotation.
+                quoted = reasoning.code_span and source.slice(start - 1, start) == "`"
                 if not quoted or (yield from source.peek()) != "`":
-                    self.reasoning_closer = start if thoughts.spoken else 0
+                    self.reasoning_closer = start if reasoning.spoken else 0
                     break
-            elif thoughts.fence or thoughts.span:
+            elif reasoning.fence or reasoning.code_span:
                 source.skip(marker)
-            elif marker in heads and (yield from self._header_follows(marker)):
+            elif marker in header_marks and (yield from self._header_follows(marker)):
                 break
             elif marker in self._triggers:
                 if (yield from self._finder.read_in_reasoning(marker, closers)):
@@ -355,16 +413,17 @@ class Scanner:
             elif marker in format.stops and (yield from self._strays.is_stray(marker)):
                 continue
             source.seek(max(source.position, start + len(marker)))
-            thoughts.write(source.slice(start, source.position))
-        thoughts.marker()
-        self._answer.marker()
+            reasoning.write(source.slice(start, source.position))
+        reasoning.drop_marker()
+        self._answer.drop_marker()
         self._thinking, self.at_boundary = False, True
         self._reasoning_end = source.position
         self._mark_answer_start()
 
-    def _pass_second_opener(self) -> Reading[None]:
+    def _skip_repeated_opener(self) -> Reading[None]:
+        """A model may write the opener although the prompt, or the model itself, already has."""
         source, start = self._source, self._source.position
-        opener = yield from source.match(markers(_bare(self._format.reasoning.openers)))
+        opener = yield from source.match(markers(_lstripped(self._format.reasoning.openers)))
         source.skip(opener)
         if not opener and (yield from source.match(markers(self._headers.starts))):
             header = yield from self._headers.read(source, self._toolbox, whole=False)

@@ -23,10 +23,10 @@ class SpanScanner(Scanner):
         self.spans: list[Span] = []
         super().__init__(format, tools, prompt_end)
 
-    def _prose(self, event: Callable[[str], Event]) -> Prose:
+    def _new_prose(self, event: Callable[[str], Event]) -> Prose:
         spans, source, kind = self.spans, self._source, "text" if event is Text else "reasoning"
 
-        class Located(Prose):
+        class LocatedProse(Prose):
             def write(self, text: str) -> None:
                 start = source.position - len(text)
                 if spans and spans[-1][1:] == (start, kind):
@@ -34,4 +34,4 @@ class SpanScanner(Scanner):
                 spans.append((start, source.position, kind))
                 super().write(text)
 
-        return Located(event, self._events.append)
+        return LocatedProse(event, self._events.append)

@@ -8,48 +8,60 @@ from proxy.parsing.names import Toolbox
 from proxy.parsing.source import SPACE, Reading, Source, markers
 
 _BEFORE_MENTION = frozenset(" \"'(*")
+"""After one of these, a tag is part of a sentence, as in `end it with </think>`."""
 _END_OF_BROKEN_CALL = ("}", "]", ")")
+_LOOK_BEHIND = 8
+"""How many characters before a closer are searched for such a bracket."""
 _UNTIL_TAG = re.compile(r"[^<{]*")
 _WORD = re.compile(r"[^\W_]*")
 _OPENS_CALL = frozenset('<[]{("`')
 _AFTER_WORD_OF_CALL = frozenset("_:=({[")
 
 
+def _tags(texts: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(filter(is_tag, map(str.strip, texts)))
+
+
 class Strays:
-    """Owns what one answer's text has shown so far of its wrappers and quoted tags."""
+    """Judges the tags in one turn's prose, and keeps pairs of them together.
+
+    A closer of calls is dropped only if its opener was, which `in_wrapper` records. The scanner
+    sets that too, after a block. A closer of reasoning stays if an opener stayed in the text before
+    it, and `_unclosed_openers` counts those. It runs on the thread that feeds the scanner.
+    """
 
     def __init__(self, source: Source, format: Format, toolbox: Toolbox) -> None:
         self._source = source
         self._toolbox = toolbox
         self._automaton = automaton = format.automaton
-        self._think = frozenset(filter(is_tag, map(str.strip, format.reasoning.openers)))
-        self._end_think = frozenset(filter(is_tag, map(str.strip, format.reasoning.closers)))
+        self._reasoning_openers = _tags(format.reasoning.openers)
+        self._reasoning_closers = _tags(format.reasoning.closers)
         self._stops = frozenset(filter(is_tag, format.stops))
         self._structure = markers(automaton.openers, automaton.outer_closers, format.frames)
-        self.texts = self._think | self._end_think | self._stops
+        self.texts = self._reasoning_openers | self._reasoning_closers | self._stops
         self.texts |= automaton.outer_openers | automaton.outer_closers
         """The markers to look at."""
         self.in_wrapper = False
         """Whether the last opener of calls was taken out of the text. Its closer then goes too."""
-        self._quoted_thoughts = 0
+        self._unclosed_openers = 0
 
     def is_stray(self, marker: str) -> Reading[bool]:
-        """At one of `texts`, outside code. The cursor ends behind it."""
+        """Whether the one of `texts` at the cursor is to be dropped. The cursor ends behind it."""
         source, start = self._source, self._source.position
         before = source.slice(max(start - 1, 0), start)
         mentioned = before in _BEFORE_MENTION and not is_control(marker)
         source.skip(marker)
-        stray = yield from self._judge(marker, mentioned=mentioned)
+        stray = yield from self._frames_nothing(marker, mentioned=mentioned)
         source.seek(start + len(marker))
         return stray
 
-    def _judge(self, marker: str, *, mentioned: bool) -> Reading[bool]:
-        if marker in self._think:
-            self._quoted_thoughts += 1
+    def _frames_nothing(self, marker: str, *, mentioned: bool) -> Reading[bool]:
+        if marker in self._reasoning_openers:
+            self._unclosed_openers += 1
             return False
-        if marker in self._end_think:
-            if self._quoted_thoughts:
-                self._quoted_thoughts -= 1
+        if marker in self._reasoning_closers:
+            if self._unclosed_openers:
+                self._unclosed_openers -= 1
                 return False
             yield from self._source.run(SPACE)
             return not mentioned or bool((yield from self._source.match(self._structure)))
@@ -60,9 +72,9 @@ class Strays:
             return self.in_wrapper
         if marker in self._automaton.outer_closers and self.in_wrapper:
             end = self._source.position - len(marker)
-            return (
-                not self._source.slice(max(end - 8, 0), end).rstrip().endswith(_END_OF_BROKEN_CALL)
-            )
+            before = self._source.slice(max(end - _LOOK_BEHIND, 0), end)
+            return not before.rstrip().endswith(_END_OF_BROKEN_CALL)
+        # A stop marker goes if the turn ends there, or more markup follows.
         following = yield from self._source.run(SPACE)
         is_last = not following or bool((yield from self._source.match(self._structure)))
         return marker in self._stops and is_last
