@@ -17,6 +17,7 @@ SEEDS = [*cases("damaged"), *cases("extra"), *cases("clean")[::8]][:512]
 
 
 def check(data):
+    """Two bytes choose the seed case, the third the finish and the chunk size, the rest is text."""
     if len(data) < 3:
         return
     seed, text = SEEDS[(data[0] | data[1] << 8) % len(SEEDS)], data[3:].decode(errors="ignore")

@@ -1,4 +1,4 @@
-"""`parse`."""
+"""The `parse` command: run the parser, or a whole turn, on text that a model wrote earlier."""
 
 import io
 import logging

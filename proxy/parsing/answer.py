@@ -17,7 +17,7 @@ _STRUCTURE = {
     "array": {"type", "items"},
     "string": {"type"},
 }
-"""For each type, the keywords that a grammar holds without deciding on any value."""
+"""For each type, the keywords that give only structure. Any other is a rule on the value."""
 
 
 class AnswerReader:
@@ -25,7 +25,11 @@ class AnswerReader:
 
     It reads the scanner's text. An object, array or string that has no rule beyond its structure
     goes to the client as it grows. Any other value waits until it is whole and valid. Positions are
-    the scanner's.
+    the scanner's, except that `_settled` and `_between_members` count from `_start`.
+
+    `_settled` only grows within one answer, and is `sys.maxsize` once nothing can be taken back.
+    `filter` sends text up to it, and keeps the rest in `_waiting`. It runs on the thread that feeds
+    its scanner: the event loop for the turn's reader, and the engine thread for the guide's.
     """
 
     def __init__(self, scanner: Scanner, schema: Schema, *, streams: bool = True) -> None:
@@ -50,10 +54,11 @@ class AnswerReader:
     @property
     def place(self) -> tuple[Path, Schema]:
         """The value that would be written again from `safe_position`."""
-        return self._doubtful or self._place
+        return self._held_object or self._present_value
 
     @property
     def can_go_back(self) -> bool:
+        """False once the answer is whole and valid, or has been given up on."""
         return self._settled < sys.maxsize
 
     @property
@@ -98,7 +103,7 @@ class AnswerReader:
         return [*passed, Text(text)] if text else passed
 
     def settle_all(self) -> None:
-        """What has been read so far cannot be taken back again."""
+        """Make all that has been read so far final, so that it is not taken back again."""
         if self.has_begun:
             self._settled = max(self._settled, self._source.size)
 
@@ -108,17 +113,20 @@ class AnswerReader:
         self._reading.close()
 
     def _begin(self) -> None:
+        """Start over at the scanner's `answer_start`, which moves on behind reasoning or a header."""
         self.broken = None
-        self._place: tuple[Path, Schema] = ((), self._schema)
-        self._doubtful: tuple[Path, Schema] | None = None
-        """The object in which nothing is settled any more until it ends."""
+        self._present_value: tuple[Path, Schema] = ((), self._schema)
+        self._held_object: tuple[Path, Schema] | None = None
+        """An object with a key that may be misspelt. Nothing more is settled until it ends."""
         self._start = self._scanner.answer_start
         self._source = Source()
         self._reader = ValueReader(self._source, Dialect(), lambda _: None, whole=True)
         self._settled = 0
         self._between_members: int | None = None
         """Between two members of an object: where the first of them ended."""
-        self._has_members = self._done = False
+        self._has_members = False
+        """Whether that object has a member yet, as opposed to only its opening brace."""
+        self._done = False
         self._reading = self._read()
 
     def _read(self) -> Reading[None]:
@@ -135,7 +143,7 @@ class AnswerReader:
     def _value(self, schema: Schema, path: Path, *, streams: bool = True) -> Reading[None]:
         source, reader = self._source, self._reader
         self._between_members = None
-        self._place = (path, schema)
+        self._present_value = (path, schema)
         first = yield from source.run(SPACE)
         start = source.position
         self._settle(start)
@@ -154,27 +162,28 @@ class AnswerReader:
 
     def _object(self, schema: Schema, path: Path) -> Reading[None]:
         """An undeclared key before a required one may be its misspelling, so the rest waits."""
-        source, outer = self._source, self._doubtful
+        source, outer = self._source, self._held_object
         missing = set(schema.ever_required)
 
         def member(key: str) -> Reading[None]:
             missing.discard(key)
-            if missing and schema.keys and key not in schema.keys and not self._doubtful:
+            if missing and schema.keys and key not in schema.keys and not self._held_object:
                 assert self._between_members is not None
                 self._settle(self._between_members + (not self._has_members))
-                self._doubtful = (path, schema)
+                self._held_object = (path, schema)
             yield from self._value(schema.member(key), (*path, key))
             self._between_members, self._has_members = source.position, True
 
         self._between_members, self._has_members = source.position, False
         yield from self._reader.members(member)
-        self._between_members, self._doubtful = None, outer
+        self._between_members, self._held_object = None, outer
 
     def _settle(self, position: int) -> None:
-        if not self._doubtful:
+        if not self._held_object:
             self._settled = max(self._settled, position)
 
     def _check(self, schema: Schema, path: Path, start: int) -> None:
+        """Validate the value from `start` to the cursor. A broken rule ends the reading."""
         try:
             value = json.loads(self._source.slice(start, self._source.position), strict=False)
         except ValueError:

@@ -25,10 +25,11 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Opening:
-    """The block that the parser is sure of. `native`: it began as the model's format says."""
+    """The block that is being read, once it is certain to be a call."""
 
     start: int
     native: bool
+    """Whether it began as the model's own format says."""
     call: OpenCall | None
     first_call_start: int | None
     """None until the block has a finished call."""

@@ -18,6 +18,7 @@ def padded_key_follows(source: Source, declared: tuple[str, ...]) -> Reading[boo
 
 
 def read_key(source: Source, after: State, declared: tuple[str, ...]) -> Reading[str]:
+    """A key, with XML escapes such as `&amp;` undone only where that gives a declared one."""
     word = yield from read_word(source, Kind.KEY, after, declared)
     return html.unescape(word) if word not in declared and html.unescape(word) in declared else word
 
@@ -37,5 +38,6 @@ def read_equals_sign(source: Source, after_key: State) -> Reading[Path]:
         (path for path, state in after_key.reachable() if Kind.RAW_VALUE in state.slots), ()
     )
     if not path or line.endswith(">") or line.startswith(('"', "'")):
-        raise Unreadable  # as an attribute's value, it would not include its quotes or the bracket
+        # In `city="Leith">`, the model meant an attribute. A raw value would take in its quotes.
+        raise Unreadable
     return path

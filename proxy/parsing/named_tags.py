@@ -9,7 +9,7 @@ from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
 def read_named_tags(source: Source, toolbox: Toolbox) -> Reading[list[OpenCall]]:
     """The calls that make up the rest of the turn, with only declared tools and keys; or none.
 
-    Nothing but the names says that this is a call, so nothing is mended.
+    Nothing but the names says that this is a call, so nothing is repaired.
     """
     calls = []
     try:

@@ -1,4 +1,8 @@
-"""From the name that a model wrote to the name that was declared. Never a fuzzy guess."""
+"""From the name that a model wrote to the name that was declared.
+
+Only letter case, separators and known decorations are undone, so `functions.Find-Bird:0` becomes
+`find_bird`. A misspelt letter is never corrected, since that could run the wrong tool.
+"""
 
 import re
 from collections.abc import Iterable
@@ -15,6 +19,9 @@ _METHODS = ("", "*", "call", "run", "invoke", "execute", "exec")
 """After a tool's name and a dot, these say nothing. Another word may name another action."""
 _COUNTER = re.compile(r"[:_.#-]\d+$")
 _MAX_DOTS = 3
+"""How many words such as `.call` are taken off the end of a name."""
+_LONGEST_NAME = 400
+"""A longer name is not repaired, which bounds the work on it."""
 
 
 def _folded(name: str) -> str:
@@ -22,6 +29,12 @@ def _folded(name: str) -> str:
 
 
 class Toolbox:
+    """Owns one turn's declared tools, by exact name and by name without case and separators.
+
+    `odd_names` are those with a character that `NAME` does not match, such as a space. Nothing
+    changes once it is built, so any thread may use it.
+    """
+
     def __init__(self, tools: Iterable[Tool], *, as_namespaces: bool = False) -> None:
         """With `as_namespaces`, the model knows a tool as `name.*`, and may fill in any word."""
         self._as_namespaces = as_namespaces
@@ -35,7 +48,7 @@ class Toolbox:
         """The one tool that `written` can mean, and the repair that this takes."""
         if written in self.by_name:
             return self.by_name[written], ""
-        if len(written) > 400:
+        if len(written) > _LONGEST_NAME:
             return None, ""
         if found := self._by_fold.get(_folded(written)):
             return (found[0], RepairKind.WRONG_CASE_NAME) if len(found) == 1 else (None, "")
@@ -43,7 +56,7 @@ class Toolbox:
         if unprefixed := {_PREFIX.sub("", written)} - {written}:
             bare |= unprefixed | {name.rstrip("0123456789") for name in unprefixed}
         uncounted = {_COUNTER.sub("", name) for name in bare}
-        # The least cutting that leaves a declared tool decides.
+        # The longest candidate that is a declared tool wins, so as little as possible is cut off.
         for name in sorted(bare | uncounted, key=lambda name: (-len(name), name)):
             found = (
                 [self.by_name[name]] if name in self.by_name else self._by_fold.get(_folded(name))
@@ -53,6 +66,7 @@ class Toolbox:
         return self._before_dot(written)
 
     def _before_dot(self, written: str) -> tuple[Tool | None, str]:
+        """The tool in a name such as `search.run`, unless other tools are named `search.…`."""
         head, dot, member = written.rpartition(".")
         tool = self.resolve(head)[0] if dot and head.count(".") < _MAX_DOTS else None
         if tool is None or any(name.startswith(f"{tool.name}.") for name in self.by_name):

@@ -16,6 +16,8 @@ class Parser:
     `format` is a format's name or the path of a grammar file. `tools` are the declared tools, in
     OpenAI's shape or as bare functions. `prompt_end` is how the prompt ends, which tells whether
     the answer begins inside a reasoning block.
+
+    A parser holds the state of one answer. It has no locks, so feed it from one thread at a time.
     """
 
     def __init__(

@@ -10,7 +10,9 @@ import re
 from proxy.parsing.source import SPACE, Reading, Source
 
 _LONGEST_FIRST_FOLDER = 260
+"""A path without a drive must have its first backslash within this many characters."""
 _LONGEST = 2000
+"""A run of this length is taken for other text, which bounds how far the reader looks ahead."""
 _IN_PATH = re.compile(r'[^"<>|\x00-\x1f]*')
 _IN_APOSTROPHES = re.compile(r"""[^"'<>|\x00-\x1f]*""")
 _DRIVE = re.compile(r"(?:^|[^\w\\]|\\[nt])[A-Za-z]:$")
@@ -71,7 +73,10 @@ def _read_run(source: Source, quote: str, opened_by: str) -> Reading[tuple[str, 
 
 
 def _looks_like_path(before: str, text: str, invalid: list[int]) -> bool:
-    """Code and prose have invalid escapes too, in patterns and in Markdown."""
+    r"""Whether text with `invalid` escapes is a path, and not a pattern's `\d` or Markdown's `\_`.
+
+    It must not look like code, and if it has spaces, a backslash must stand between two names.
+    """
     whole = before + text
     if not invalid or _CODE.search(whole.lstrip("\\")):
         return False

@@ -1,7 +1,9 @@
 """The model's text as it arrives.
 
 Readers are generators that yield when they need more text. They see characters, never chunks, so
-every split of the same text gives the same result.
+every split of the same text gives the same result. A reader calls another with `yield from`, as in
+`character = yield from source.peek()`. To try something, it remembers `source.position`, reads on,
+and seeks back. To "pass" text is to move the cursor over it.
 """
 
 import io
@@ -14,11 +16,15 @@ from proxy.core.events import FinishReason
 
 _T = TypeVar("_T")
 Reading = Generator[None, None, _T]
+"""A reader that returns a `_T` once it has had enough text."""
 Sink = Callable[[str], None]
 
 SPACE = re.compile(r"\s*")
-_REPLAYS = 8
+_MAX_REPLAYS = 8
 _FREE_REPLAY = 1 << 16
+"""Readers may go back over the text `_MAX_REPLAYS` times, plus this many characters."""
+_LONGEST_DANGLING = 200
+"""No marker is expected to be this long, so `dangling` looks no further."""
 
 
 class Unreadable(Exception):  # noqa: N818 - an outcome, not an error
@@ -26,7 +32,11 @@ class Unreadable(Exception):  # noqa: N818 - an outcome, not an error
 
 
 class Markers:
-    """A set of strings to look for. The leftmost wins, then the longest."""
+    """A set of strings to look for. The leftmost wins, then the longest.
+
+    `prefixes` holds their proper prefixes: text that needs more characters to be decided. The set
+    never changes, so `markers` caches it and all threads share it.
+    """
 
     def __init__(self, texts: frozenset[str]) -> None:
         self.texts = texts
@@ -39,12 +49,13 @@ class Markers:
         return re.compile(_pattern(_trie(self.texts), "") or "(?!)")
 
     @cached_property
-    def begun(self) -> re.Pattern[str]:
+    def whole_or_cut(self) -> re.Pattern[str]:
+        """Also matches the beginning of a marker at the end of the text."""
         return re.compile(_pattern(_trie(self.texts), r"\Z", root=True) or "(?!)")
 
 
 def _trie(texts: frozenset[str]) -> dict[str, Any]:
-    """It is not kept, since its many small nodes would slow every garbage collection."""
+    """Built anew each time, since keeping its many small nodes would slow garbage collection."""
     trie: dict[str, Any] = {}
     for text in sorted(texts):
         node = trie
@@ -66,6 +77,7 @@ _cached = lru_cache(maxsize=4096)(Markers)
 
 
 def markers(*groups: Iterable[str]) -> Markers:
+    """The strings of all the groups, without the empty one."""
     return _union(*map(frozenset, groups))
 
 
@@ -75,9 +87,16 @@ def _union(*groups: frozenset[str]) -> Markers:
 
 
 class Source:
-    """A cursor in growing text. Only the window `text[at:]` is searched, so work stays linear."""
+    """A cursor in growing text. Only the window `text[at:]` is searched, so work stays linear.
+
+    `_store` has all the text, for readers that seek back. `text` is its tail from `_base` on, and
+    each `push` drops what the cursor has passed. So `at` is an index into `text` that a `push`
+    changes, while `position` counts from the start and may be kept across a `yield`. `replayed`
+    adds up how far the cursor has gone back. It belongs to the thread that feeds its owner.
+    """
 
     def __init__(self, whole: str | None = None) -> None:
+        """With `whole`, that is all the text, and the source has ended."""
         self.text = ""
         self.at = 0
         self.ended: FinishReason | None = None
@@ -105,8 +124,11 @@ class Source:
 
     @property
     def can_replay(self) -> bool:
-        """False once the text has been read several times over. Readers then take no chances."""
-        return self.replayed <= _REPLAYS * self._furthest + _FREE_REPLAY
+        """False once the text has been read several times over. Readers then stop trying alternatives.
+
+        Without this bound, text such as a thousand unclosed openers would take quadratic time.
+        """
+        return self.replayed <= _MAX_REPLAYS * self._furthest + _FREE_REPLAY
 
     def slice(self, start: int, end: int) -> str:
         if start >= self._base:
@@ -169,13 +191,13 @@ class Source:
 
     def match(self, wanted: Markers) -> Reading[str]:
         """The longest of `wanted` at the cursor, which stays where it is."""
-        begun = longest = ""
+        seen = longest = ""
         while True:
-            for character in self.text[self.at + len(begun) : self.at + wanted.longest]:
-                begun += character
-                if begun in wanted.texts:
-                    longest = begun
-                if begun not in wanted.prefixes:
+            for character in self.text[self.at + len(seen) : self.at + wanted.longest]:
+                seen += character
+                if seen in wanted.texts:
+                    longest = seen
+                if seen not in wanted.prefixes:
                     return longest
             if self.ended:
                 return longest
@@ -185,7 +207,7 @@ class Source:
         """Move to the next of `wanted`, or to the end. Only a possible marker is held back."""
         while True:
             text, at = self.text, self.at
-            found = (wanted.whole if self.ended else wanted.begun).search(text, at)
+            found = (wanted.whole if self.ended else wanted.whole_or_cut).search(text, at)
             self.at = found.start() if found else len(text)
             if sink and self.at > at:
                 sink(text[at : self.at])
@@ -198,7 +220,7 @@ class Source:
     def dangling(self, wanted: Markers) -> Reading[bool]:
         """Whether all that is left is nothing, or the beginning of one of `wanted`."""
         while True:
-            rest = self.text[self.at : self.at + 200]
+            rest = self.text[self.at : self.at + _LONGEST_DANGLING]
             if rest and rest not in wanted.prefixes:
                 return False
             if self.ended:

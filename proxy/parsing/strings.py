@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable
 from proxy.parsing.paths import read_path
 from proxy.parsing.source import SPACE, Reading, Sink, Source, Unreadable, markers
 
-# An escape after a colon is not ready, since a path may begin there.
+# An escape after a colon is left to the slow path, since a Windows path may begin there.
 _ESCAPE = r'(?<!:)\\(?:["\\bfnrt]|u[0-9a-fA-F]{4})'
 _PLAIN = {'"': r'[^"\\\x00-\x1f]', "'": r"""[^'"\\\x00-\x1f]"""}
 _UNTIL_ESCAPE = {quote: re.compile(f"{plain}*+") for quote, plain in _PLAIN.items()}
-_READY = {quote: re.compile(f"(?:{plain}++|{_ESCAPE})*+") for quote, plain in _PLAIN.items()}
+_VALID_JSON = {quote: re.compile(f"(?:{plain}++|{_ESCAPE})*+") for quote, plain in _PLAIN.items()}
+"""A run that can be copied to the sink as it is."""
 _HEX = re.compile(r"[0-9a-fA-F]*")
 _DIGITS = {"u": 4, "x": 2, "U": 8}
 _PYTHON_ESCAPES = {"\n": "", "/": "\\/"}
@@ -19,21 +20,25 @@ _TRIPLES = markers(['"""', "'''"])
 
 
 def escape(text: str) -> str:
+    """`text` as it stands between the quotes of a JSON string."""
     return json.encoder.encode_basestring(text)[1:-1]
 
 
 def read_escaped(
-    source: Source, sink: Sink, mended: Callable[[], None], *, python: bool
+    source: Source, sink: Sink, note_repair: Callable[[], None], *, python: bool
 ) -> Reading[None]:
     """A string in either quote. An escape that means nothing keeps its backslash, as a path does."""
     quote = source.text[source.at]
     closer = (python and (yield from source.match(_TRIPLES))) or quote
     source.skip(closer)
     start = source.position
-    until_escape, ready = _UNTIL_ESCAPE[quote].match, _READY[quote].match
+    until_escape, valid_json = _UNTIL_ESCAPE[quote].match, _VALID_JSON[quote].match
+    # The first backslash, and any after a colon, is checked for being part of a path. Between
+    # those, one match copies all the valid text there is.
     has_escapes = after_colon = False
     while True:
-        found = (ready if has_escapes and not after_colon else until_escape)(source.text, source.at)
+        match = valid_json if has_escapes and not after_colon else until_escape
+        found = match(source.text, source.at)
         if found and (text := found.group()):
             source.at, after_colon = found.end(), text[-1] == ":"
             sink(text)
@@ -52,15 +57,15 @@ def read_escaped(
             has_escapes = True
         after_colon = False
         if path:
-            mended()
+            note_repair()
             sink(escape(path))
             continue
         source.at += 1
         if character == "\\":
-            sink((yield from _read_escape(source, mended, python=python)))
+            sink((yield from _read_escape(source, note_repair, python=python)))
         else:
             if character < " ":
-                mended()
+                note_repair()
             sink(escape(character))
 
 
@@ -78,7 +83,8 @@ def read_raw(source: Source) -> Reading[str]:
     return text
 
 
-def _read_escape(source: Source, mended: Callable[[], None], *, python: bool) -> Reading[str]:
+def _read_escape(source: Source, note_repair: Callable[[], None], *, python: bool) -> Reading[str]:
+    """Just behind a backslash: pass the escape, and return it as JSON spells it."""
     letter = yield from source.peek()
     source.skip(letter)
     if python and letter == "\r" and (yield from source.peek()) == "\n":
@@ -93,22 +99,22 @@ def _read_escape(source: Source, mended: Callable[[], None], *, python: bool) ->
         digits = yield from source.take(_HEX, _DIGITS[letter])
         if len(digits) == _DIGITS[letter] and int(digits, 16) <= 0x10FFFF:
             return "\\u" + digits if letter == "u" else escape(chr(int(digits, 16)))
-    mended()
+    note_repair()
     return letter if letter == "'" else escape("\\" + letter + digits)
 
 
 def read_delimited(
     source: Source,
     sink: Sink,
-    mended: Callable[[], None],
+    note_repair: Callable[[], None],
     quote: str,
     keys: Iterable[str],
     closers: Iterable[str],
 ) -> Reading[None]:
     """A string between two `quote` tokens, with no escapes.
 
-    If the second is lost, the string ends before one of `keys`, or where the call's closer ends
-    the turn.
+    If the second is lost, the string ends before one of `keys`, as at `,days:`, or where a brace
+    and one of `closers` end the turn.
     """
     source.skip(quote)
     next_keys = {f",{key}:" for key in keys}
@@ -122,10 +128,11 @@ def read_delimited(
         if marker not in next_keys:
             lost = not (yield from source.run(SPACE)) and source.ended == "stop"
         elif not (lost := (yield from _is_unclosed(source, quote))):
-            wanted = markers([quote])
+            wanted = markers([quote])  # the quote is coming, so no later key can end the string
+        # A plain quote stood for the lost one, and is passed. If none was lost, one character is.
         source.seek(start + (marker[0] in "\"'" or not lost))
         if lost:
-            return mended()
+            return note_repair()
         sink(escape(marker[0]))
     raise Unreadable
 

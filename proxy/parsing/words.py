@@ -11,16 +11,19 @@ from proxy.parsing.source import Markers, Reading, Source, Unreadable, markers
 _LINE = re.compile(r"[^\n]*")
 _DIGITS = re.compile(r"[0-9]*")
 _RAN_PAST_TAG = re.compile(r'</|/$|"\s*/?>')
+"""Signs that a key lost the marker that ends it, and has run into the next tag."""
 _MAX_WORD = 200
+"""A name or key of this length is taken for prose, and is unreadable."""
 
 
 @lru_cache(maxsize=4096)
 def watched(state: State, also: frozenset[str] = frozenset()) -> Markers:
-    """The markers that mean something in `state`."""
+    """The markers that fit in `state`, as they are or once something is supplied, and `also`."""
     return markers(state.markers, state.repairs, also)
 
 
 def read_name(source: Source, after: State, toolbox: Toolbox) -> Reading[str]:
+    """A tool's name as it was written. An undeclared one is cut where the next part seems to begin."""
     if toolbox.odd_names.texts and (odd := (yield from source.match(toolbox.odd_names))):
         source.skip(odd)
         return odd
@@ -32,7 +35,7 @@ def read_name(source: Source, after: State, toolbox: Toolbox) -> Reading[str]:
         if name.endswith("/") and (yield from source.peek()) == ">":
             name = name[:-1]  # the tag closes itself
         elif (tool := toolbox.before_key(name)) and (yield from _key_ends(source, after)):
-            name = tool
+            name = tool  # the marker between the name and its first key was lost
         source.seek(start + len(name))
         # A marker such as ":" or ".call" is made of the same characters as a name.
         for marker in after.markers:
