@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from proxy import Parser, Reasoning, Repair, Text, ToolCall
-from proxy.cases.case import read_cases
+from proxy.cases.files import read_cases
 from proxy.formats import builtin_formats
 from proxy.prompt.template import Template
 

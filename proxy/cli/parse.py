@@ -25,20 +25,31 @@ def parse(
         Path | None, typer.Option(help="The folder of the templates that cases name.")
     ] = None,
     chunk: Annotated[
-        int | None, typer.Option(min=0, help="Feed this many characters at a time.")
+        int | None,
+        typer.Option(
+            min=0, help="Feed the parser this many characters at a time, as a stream would."
+        ),
     ] = None,
     prompt_end: Annotated[str, typer.Option(help="How the prompt ends, such as '<think>'.")] = "",
-    cut: Annotated[bool, typer.Option("--cut", help="The token limit ended the text.")] = False,
+    cut: Annotated[
+        bool,
+        typer.Option(
+            "--cut",
+            help="The text was truncated by the token limit, so do not complete an open call.",
+        ),
+    ] = False,
     constrain: Annotated[
         bool,
         typer.Option(
             "--constrain",
-            help="Run the whole turn, on a scripted model that wants to write the text.",
+            help="Run a whole turn with constrained decoding, on a scripted model that tries to "
+            "write the text.",
         ),
     ] = False,
 ) -> None:
     """Parse a model's raw text from standard input, and print the result as JSON."""
-    from proxy.cases.case import Case, read_cases, read_tools_file
+    from proxy.cases.case import Case
+    from proxy.cases.files import read_cases, read_tools_file
     from proxy.formats import load_format
 
     if cases and (tools or prompt_end or cut):
