@@ -29,11 +29,10 @@ class ResponseStore:
         self._lock = threading.Lock()
 
     def save(self, id: str, conversation: Objects) -> None:
-        """A conversation that alone is over `MAX_BYTES` evicts all others, and is not kept either."""
+        """A conversation that alone is over `MAX_BYTES` is not kept."""
         data = json.dumps(conversation).encode()
         with self._lock:
             if len(data) > self._cache.maxsize:
-                self._cache.clear()
                 return
             self._cache[id] = data
             if len(self._cache) > MAX_RESPONSES:

@@ -4,6 +4,7 @@ import openai
 import pytest
 
 from proxy.api.responses import store
+from proxy.core.errors import RequestError
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
 from tests.common import FIND, FORMATS
@@ -68,6 +69,16 @@ def test_the_official_client_makes_a_round_trip(stream_arguments):
     assert second.output_text == "A tern."
     assert all(text in served.driver.prompt() for text in ("Hello", '{"q": "tern"}', "Seen."))
     assert "Be kind." not in served.driver.prompt()
+
+
+def test_a_conversation_too_large_to_keep_evicts_no_other(monkeypatch):
+    monkeypatch.setattr(store, "MAX_BYTES", 200)
+    responses = store.ResponseStore()
+    responses.save("small", [{"id": "a"}])
+    responses.save("large", [{"id": "a" * 200}])
+    assert responses.conversation("small") == [{"id": "a"}]
+    with pytest.raises(RequestError, match="was not found"):
+        responses.conversation("large")
 
 
 def test_the_store_is_bounded_and_an_unknown_id_is_named(monkeypatch):
