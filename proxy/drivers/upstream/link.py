@@ -61,7 +61,7 @@ class Link:
         try:
             _ = urlsplit(self.url).port  # httpx2 itself would accept a port above 65535
         except ValueError as error:
-            raise self._broke_off(error) from None
+            raise InputError(f"--upstream has a bad port: {error}") from None
         self._upstream = upstream
         self._headers = {"content-type": "application/json"}
         if upstream.key:  # httpx2 refuses a header that ends in a space, as a pasted key may
@@ -167,12 +167,9 @@ class Link:
             message = f"the upstream {self.url} did not answer in time; see --upstream-timeout"
             raise UpstreamError(message, 504) from None
         except (httpx2.HTTPError, httpx2.InvalidURL, aiohttp.ClientError) as error:
-            raise self._broke_off(error) from None
+            raise UpstreamError(f"the upstream {self.url} broke off: {error}") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise UpstreamError(f"the upstream {self.url} sent a bad answer: {error}") from None
-
-    def _broke_off(self, cause: Exception) -> UpstreamError:
-        return UpstreamError(f"the upstream {self.url} broke off: {cause}")
 
     def error_for(self, status: int, text: str, path: str = "") -> ProxyError:
         """Our error for an error response of the upstream.

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from proxy.core.errors import UpstreamError
+from proxy.core.errors import InputError, UpstreamError
 from proxy.core.settings import Upstream
 from proxy.drivers.upstream.link import Link
 
@@ -77,5 +77,5 @@ def test_no_proxy_is_taken_from_the_environment_and_no_redirect_is_followed(monk
 
 @pytest.mark.parametrize("port", ["http", "65536"])
 def test_a_bad_port_is_refused_before_anything_is_sent(port):
-    with pytest.raises(UpstreamError, match="broke off"):
+    with pytest.raises(InputError, match="--upstream has a bad port"):
         Link(Upstream(f"http://127.0.0.1:{port}"))
