@@ -7,7 +7,7 @@ from proxy.drivers.llama.backend import Backend, Feed
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.drafts import MAX_DRAFT
 from proxy.drivers.llama.generation import Generation
-from proxy.drivers.llama.prefill import SMALLEST_PIECE
+from proxy.drivers.llama.prefill_cost import SMALLEST_PIECE
 
 
 @dataclass

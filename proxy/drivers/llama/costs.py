@@ -4,7 +4,7 @@ import bisect
 from time import perf_counter
 
 from proxy.drivers.llama.backend import Backend, Feed
-from proxy.drivers.llama.prefill import PrefillCost
+from proxy.drivers.llama.prefill_cost import PrefillCost
 
 _CALIBRATED_SIZES = (1, 2, 3, 4, 8, 16)
 _CALIBRATION_SECONDS = 1.0

@@ -9,7 +9,7 @@ from proxy.core.errors import ModelError
 from proxy.core.request import Sampling
 from proxy.drivers import Mask
 from proxy.drivers.llama.backend import Logits
-from proxy.drivers.llama.drawing import draw, masked
+from proxy.drivers.llama.rejection_sampling import draw, masked
 
 DEFAULTS = Sampling(temperature=0.8, top_p=0.95, top_k=40, min_p=0.05, repeat_last_n=64)
 """llama.cpp's own, for what neither the request, the flags nor the model says."""

@@ -6,7 +6,7 @@ import pytest
 from proxy.core.errors import ModelError
 from proxy.core.request import Sampling
 from proxy.drivers import Job, Piece
-from proxy.drivers.llama.drawing import ENVELOPE_SLACK, TokenWeights
+from proxy.drivers.llama.rejection_sampling import ENVELOPE_SLACK, TokenWeights
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.sampling import Sampler, logprobs
 from tests.scripted import vocabulary
