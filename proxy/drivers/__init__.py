@@ -12,6 +12,7 @@ from proxy.core.request import Sampling
 from proxy.core.vocabulary import Vocabulary
 
 Mask = NDArray[np.bool_]
+"""For each token of the vocabulary, whether it is allowed."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Capabilities:
     guides_tokens: bool = True
     """It asks `Job.guide` about each token that it samples."""
     takes_grammar: bool = False
-    """It holds a generation to `Job.grammar`, which is in GBNF."""
+    """It constrains a generation to `Job.grammar`, which is in GBNF."""
     defers_grammar: bool = False
     """It applies that grammar only to what follows the end of the reasoning."""
     returns_tokens: bool = True
@@ -44,29 +45,44 @@ class ModelInfo:
 
 
 class Guide(Protocol):
-    """Limits what one generation may write. It is called on the driver's own thread."""
+    """Constrains one generation, token by token.
+
+    For each token the driver samples freely, passes the result to `choose`, and calls `accept` with
+    the token that it keeps. So a mask is needed only when the model's own choice is not allowed.
+    The llama.cpp driver makes these calls on its engine thread.
+    """
 
     def choose(self, token: int, resample: Callable[[Mask], int]) -> tuple[int, Repair | None]:
-        """The sampled token if it is allowed, else one that is, and what that overruled."""
+        """The token to keep, and the repair to report if the model was overruled.
 
-    def accept(self, token: int) -> None: ...
+        That is `token` if it is allowed. `resample` samples from the same logits under a mask.
+        """
+
+    def accept(self, token: int) -> None:
+        """Move past a token, whether it was sampled or forced."""
 
     def forced(self) -> Sequence[int]:
         """The tokens that must come next, whatever the model would say."""
 
     def expected(self) -> tuple[str, bytes] | None:
-        """Inside a call: the kind of guess, and the text that usually comes next."""
+        """A guess for speculative decoding: its kind, and the text that usually comes next.
+
+        It is None unless a call is open or seems to be starting. The text may be empty.
+        """
 
     def allowed(self, tokens: list[int]) -> int:
-        """How many of these tokens could come next."""
+        """How many of these draft tokens, from the first on, the constraint would allow."""
 
 
 @dataclass(frozen=True)
 class Job:
+    """One generation from the prompt `tokens`. A turn that rewinds or adds a note has several."""
+
     tokens: Sequence[int]
     sampling: Sampling
     max_tokens: int
     logprobs: int | None = None
+    """How many alternatives to give with each token's log probability. None asks for neither."""
     guide: Guide | None = None
     grammar: str | None = None
     stops: frozenset[int] = frozenset()
@@ -74,7 +90,7 @@ class Job:
     markers: frozenset[str] = frozenset()
     """The format's tags, whose control tokens must stay in the text."""
     checkpoint_tokens: frozenset[int] = frozenset()
-    """Tokens before which the next job is likely to part from this one."""
+    """Tokens before which the next job is likely to diverge, so that a checkpoint there pays."""
     generated: Sequence[int] = ()
     """What earlier jobs of the same turn generated, which the penalties go on counting."""
     message_ends: frozenset[int] = frozenset()
@@ -83,10 +99,12 @@ class Job:
 
 @dataclass(frozen=True)
 class Started:
+    """Comes before the first piece. A driver that cannot know these numbers yet gives zeros."""
+
     cached: int
-    """The prompt's tokens that needed no evaluation."""
+    """How many of the prompt's tokens needed no prefill."""
     known: int
-    """How far the closest earlier prompt agrees with this one."""
+    """Where the prompt diverges from the closest cached one. It can be more than `cached`."""
 
 
 @dataclass(slots=True)
@@ -97,16 +115,18 @@ class Piece:
     text: str
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
+    """The likeliest tokens at this position, with their log probabilities."""
     overruled: Repair | None = None
+    """The repair to report, if the guide put this token in place of the model's choice."""
     passes: int = 0
-    """The model passes that generating has taken so far, the one that ended the prompt included."""
+    """The forward passes that the job has taken so far, counted from the last one of prefill."""
 
 
 @dataclass(frozen=True)
 class Ended:
     reason: FinishReason
     counted: tuple[int, int] | None = None
-    """The cached and the generated tokens, from a driver that learns them only now."""
+    """The numbers of cached and of generated tokens, from a driver that learns them only now."""
 
 
 Output = Started | Piece | Ended
@@ -124,7 +144,7 @@ class Driver(Protocol):
 
 @runtime_checkable
 class Interruptible(Protocol):
-    """A driver whose vocabulary waits for another server, on the thread that uses it."""
+    """A driver that tokenizes by asking another server, which blocks the calling thread."""
 
     def hang_up(self) -> None:
-        """Ends all such waiting with an error, and for good."""
+        """Make those calls fail, now and from now on, so that a silent server cannot delay exit."""

@@ -1,7 +1,8 @@
 """A model that follows a script, so that a schema can be tried against the constraint with no weights.
 
-It has one token for each byte, and behaves as real models were seen to. A refused token does not make
-it think again: it goes on as if it had written that token, which is how a mask turns 2500 into 250.
+It has one token for each byte, and behaves as real models were seen to. When the mask refuses a token,
+it does not choose another value: it goes on as if it had written that token. That is how a mask can
+turn 2500 into 250.
 """
 
 import codecs
@@ -14,6 +15,7 @@ from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Ended, Job, Mask, ModelInfo, Output, Piece
 
 _STOP = 256
+"""The only token that is not a byte."""
 _TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
     "assistant: {{ prompt_end }}"
@@ -31,57 +33,67 @@ _VOCABULARY = Vocabulary(
 class Script:
     """Owns the model's place in what it wants to write, for one turn.
 
-    It writes `output` and then stops. Once a token of its own has been refused, or the turn has gone
-    back, it follows `second_choice` for as long as the turn's text is a start of that.
+    It writes `output` and then stops. After a token is refused or the turn is rewound, it switches
+    to `second_choice` if the turn's text so far is a prefix of that. The position always lies within
+    the script being followed, since it never moves past the stop token. It is used on the event loop
+    that runs the turn.
     """
 
     def __init__(self, output: str, second_choice: str | None, finish: FinishReason) -> None:
         self._output = [*output.encode(errors="replace"), _STOP]
-        self._second = second_choice and [*second_choice.encode(errors="replace"), _STOP]
+        self._second_choice = second_choice and [*second_choice.encode(errors="replace"), _STOP]
         self._finish = finish
-        self._script, self._at = self._output, 0
+        self._script, self._position = self._output, 0
         self._written: list[int] = []
         self._begun = False
 
     @property
-    def wanted(self) -> int:
-        return self._script[self._at]
+    def next_token(self) -> int:
+        return self._script[self._position]
 
     @property
-    def is_cut(self) -> bool:
+    def at_token_limit(self) -> bool:
         """Whether the token limit ends the text here."""
-        return self._finish == "length" and self._script is self._output and self.wanted == _STOP
+        return (
+            self._finish == "length" and self._script is self._output and self.next_token == _STOP
+        )
 
     def begin(self, written: list[int]) -> None:
-        """A generation begins, after the turn's text so far."""
+        """Start a job after `written`, the turn's text so far. A later job counts as a rewind."""
         same = len(os.path.commonprefix([written, self._output]))  # noqa: RUF071 - not paths
-        self._script, self._at, self._written = self._output, same, written[:same]
+        self._script, self._position, self._written = self._output, same, written[:same]
         for token in written[same:]:
             self.accept(token)
         if self._begun:
-            self._reconsider()
+            self._try_second_choice()
         self._begun = True
 
     def resample(self, mask: Mask) -> int:
         """The first allowed byte that lies ahead in the script, or else the lowest allowed one."""
-        self._reconsider()
-        for at in range(self._at, len(self._script)):
+        self._try_second_choice()
+        for at in range(self._position, len(self._script)):
             if mask[self._script[at]]:
-                self._at = at
-                return self.wanted
+                self._position = at
+                return self.next_token
         return int(mask.argmax())
 
     def accept(self, token: int) -> None:
         self._written.append(token)
-        self._at += token == self.wanted != _STOP
+        # A token that the constraint put in leaves the script where it was.
+        if token == self.next_token and token != _STOP:
+            self._position += 1
 
-    def _reconsider(self) -> None:
-        if self._second and self._second[: len(self._written)] == self._written:
-            self._script, self._at = self._second, len(self._written)
+    def _try_second_choice(self) -> None:
+        if self._second_choice and self._second_choice[: len(self._written)] == self._written:
+            self._script, self._position = self._second_choice, len(self._written)
 
 
 class ScriptedDriver:
-    """Its template ends the prompt with the variable `prompt_end`. Set `script` before each turn."""
+    """A driver that plays `script`, which the caller replaces before each turn.
+
+    So it serves one turn at a time, wholly on the event loop. Its template ends the prompt with the
+    variable `prompt_end`.
+    """
 
     def __init__(self) -> None:
         self.info = ModelInfo("scripted", "none", 1 << 24, _VOCABULARY, _TEMPLATE, Sampling())
@@ -99,9 +111,9 @@ class ScriptedDriver:
         script, guide = self.script, job.guide
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         for _ in range(job.max_tokens):
-            if script.is_cut:
+            if script.at_token_limit:
                 break
-            token, overruled = script.wanted, None
+            token, overruled = script.next_token, None
             if guide and (forced := guide.forced()):
                 token = forced[0]
             elif guide:
