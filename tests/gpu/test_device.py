@@ -1,4 +1,4 @@
-"""The engine on a device, held to what it gives on the CPU. `make test-gpu` runs these."""
+"""The engine on a device, compared with what it gives on the CPU. `make test-gpu` runs these."""
 
 import asyncio
 import re
@@ -92,7 +92,7 @@ def distance(ours, theirs):
 
 
 def assert_greedy_as_on_cpu(gpu, path, prompt, tolerance=TOLERANCE):
-    """The CPU reads the device's tokens, so that one close call does not spoil the later steps."""
+    """The CPU is given the device's tokens, so that one close call does not spoil later steps."""
     _, tokens, rows = gpu.answer(prompt, 16)
     with on_cpu(path) as cpu:
         expected = [cpu.answer(prompt + tokens[:step], 1) for step in range(len(tokens))]
@@ -136,7 +136,7 @@ def test_greedy_output_is_the_cpus(model, offload):
 
 
 @pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
-def test_and_so_is_that_of_trained_quantised_weights(small, cache_type):
+def test_greedy_output_of_trained_quantised_weights_is_the_cpus(small, cache_type):
     with on_gpu(small, cache_type=cache_type) as gpu:
         text = "The river rose all night, and by morning the bridge was gone. " * 3 + "So we"
         prompt = gpu.engine.info.vocabulary.tokenize(text, False)

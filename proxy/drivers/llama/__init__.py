@@ -1,1 +1,13 @@
-"""llama.cpp in this process. Only `binding`, `fitting` and `loading` need llama.cpp itself."""
+"""llama.cpp in this process: an engine with continuous batching and a prompt cache.
+
+Start at `engine`, which owns the thread, and go on to `scheduler`, which runs each step:
+
+    admission   whether a waiting request can start
+    batching    which tokens go into the next forward pass ("pass" for short)
+    generation  one request's tokens, with its `sampling` and its `drafts`
+    cache       which sequence of the context a request gets, and what moves to RAM or `disk`
+    costs       the measured time of a pass, which sizes prefill chunks and drafts
+
+These see the model only through `backend.Backend`, so they are tested without one. Only `binding`,
+`fitting` and `loading` need llama.cpp itself.
+"""

@@ -5,52 +5,70 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from proxy.drivers.llama.backend import Backend
-from proxy.drivers.llama.cache import Cache
+from proxy.drivers.llama.cache import PromptCache
 from proxy.drivers.llama.generation import Generation
-from proxy.drivers.llama.prefixes import WORTH_SHARING, shared_length
+from proxy.drivers.llama.prefixes import MIN_SHARED_PREFIX, shared_length
 
-_ANSWER_ROOM = 256
+_OUTPUT_RESERVE = 256
+"""The cells set aside for each request's output. Preemption deals with answers that need more."""
 
 
 class Admission:
-    def __init__(self, backend: Backend, cache: Cache, parallel: int) -> None:
+    """Answers the scheduler's two questions about a waiting request, on the engine thread.
+
+    It keeps no state that changes. What a request waits for is noted in its `Generation`.
+    """
+
+    def __init__(self, backend: Backend, cache: PromptCache, parallel: int) -> None:
         self._backend = backend
         self._cache = cache
-        self._answer_room = max(min(_ANSWER_ROOM, backend.size // (2 * parallel)), 1)
+        # In a small context, the reserves of all requests together take at most half.
+        self._output_reserve = max(min(_OUTPUT_RESERVE, backend.size // (2 * parallel)), 1)
 
     def awaits_prefix(self, generation: Generation, running: Sequence[Generation]) -> bool:
-        """Whether a running request is about to evaluate a prefix that this one can then share."""
-        if generation.awaited:
-            other, length = generation.awaited
+        """Whether a running request is about to prefill a prefix that this one can then share.
+
+        If so, that request is told to end a pass and take a checkpoint where the two diverge.
+        """
+        if generation.awaited_prefix:
+            other, length = generation.awaited_prefix
             if other.slot and other.evaluated < length:
                 return True
-            generation.awaited = None
+            generation.awaited_prefix = None
         for other in running:
-            if other.passes:
-                continue
-            shared = shared_length(other.tokens, generation.tokens)
-            whole = shared == len(generation.tokens)
-            if whole and shared < len(other.tokens):
-                shared -= 1  # the other keeps no logits there, so this one evaluates its last token
-            if shared <= other.evaluated:
-                continue
-            if shared - self._cache.usable(generation.tokens) >= (1 if whole else WORTH_SHARING):
-                other.checkpoint_positions.add(shared)
-                generation.awaited = (other, shared)
+            if length := self._prefix_worth_awaiting(generation, other):
+                other.checkpoint_positions.add(length)
+                generation.awaited_prefix = (other, length)
                 return True
         return False
 
     def fits(self, generation: Generation, running: Sequence[Generation]) -> bool:
-        """Whether the context has room for this request and the running ones, and for some answer."""
+        """Whether the KV cache has room for this request and the running ones, with some output."""
         group = [*running, generation]
-        needed = sum(len(each.tokens) + min(each.room, self._answer_room) for each in group)
+        needed = sum(
+            len(each.tokens) + min(each.tokens_left, self._output_reserve) for each in group
+        )
         if not running or needed <= self._backend.size:
             return True
-        if generation.preempted:  # its saved state comes back in cells of its own
+        if generation.preempted:  # a state that is loaded again shares no cells with others
             return False
         return needed - self._shared_cells([each.tokens for each in group]) <= self._backend.size
 
+    def _prefix_worth_awaiting(self, generation: Generation, other: Generation) -> int:
+        """The length of the common prefix, if waiting for `other` to prefill it pays; else 0."""
+        if other.passes:
+            return 0  # its prefill is over
+        shared = shared_length(other.tokens, generation.tokens)
+        whole_prompt = shared == len(generation.tokens)
+        if whole_prompt and shared < len(other.tokens):
+            shared -= 1  # the other keeps no logits there, so this one evaluates its last token
+        if shared <= other.evaluated:
+            return 0
+        gain = shared - self._cache.reusable_length(generation.tokens)
+        return shared if gain >= (1 if whole_prompt else MIN_SHARED_PREFIX) else 0
+
     def _shared_cells(self, sequences: "list[array[int]]") -> int:
         """The cells that sharing prefixes saves. A sliding window is never shared."""
+        # In sorted order, no earlier sequence shares more with a sequence than the one before it.
         lengths = (shared_length(left, right) for left, right in pairwise(sorted(sequences)))
         return sum(max(length - self._backend.window, 0) for length in lengths)

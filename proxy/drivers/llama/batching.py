@@ -1,4 +1,4 @@
-"""What goes into one pass: a token of every decoding request, then prefill or else drafts."""
+"""What goes into one pass: a token of each decoding request, then prefill chunks or else drafts."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,12 +7,12 @@ from proxy.drivers.llama.backend import Backend, Feed
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.drafts import MAX_DRAFT
 from proxy.drivers.llama.generation import Generation
-from proxy.drivers.llama.prefill_cost import SMALLEST_PIECE
+from proxy.drivers.llama.prefill_cost import MIN_CHUNK
 
 
 @dataclass
-class Work:
-    """A request's part of a pass: `count` of its unread tokens, and a draft after the last."""
+class BatchItem:
+    """A request's part of one pass: its next `count` unevaluated tokens, and then a draft."""
 
     generation: Generation
     count: int
@@ -20,15 +20,21 @@ class Work:
     draft: list[int] = field(default_factory=list)
 
     def feed(self) -> Feed:
+        """Logits are wanted only for the request's last token, and for each draft token."""
         generation, start = self.generation, self.generation.evaluated
         assert generation.slot
         tokens = generation.tokens[start : start + self.count].tolist() + self.draft
-        outputs = 1 + len(self.draft) if self.count == generation.unread else 0
+        outputs = 1 + len(self.draft) if self.count == generation.unevaluated else 0
         return Feed(generation.slot.sequence, start, tokens, outputs)
 
 
 class Batcher:
-    """Needs no more running requests than `Backend.max_outputs`, so that each can have its row."""
+    """Shares out the tokens and the rows of logits that one pass can have, on the engine thread.
+
+    Prefill and drafts go round robin: the batcher owns a clock, stamps each request that gets
+    either, and starts with the oldest stamp. The scheduler must run no more requests than
+    `Backend.max_outputs`, so that each can have a row of logits.
+    """
 
     def __init__(
         self, backend: Backend, costs: Costs, fail: Callable[[Generation, Exception], None]
@@ -36,77 +42,114 @@ class Batcher:
         self._backend = backend
         self._costs = costs
         self._fail = fail
-        self._turn = 0
+        self._clock = 0
 
-    def build(self, running: Sequence[Generation], *, full_drafts: bool) -> list[Work]:
-        """The next pass. What there is not enough of goes to whoever has waited longest for it."""
-        suspects = [generation for generation in running if generation.alone]
-        queue = suspects[:1] or sorted(running, key=lambda generation: generation.turn)
-        decoding = [generation for generation in queue if _decodes(generation)]
-        prefilling = [generation for generation in queue if not _decodes(generation)]
-        spare = self._backend.batch_size - len(decoding) - bool(prefilling)
-        batch = []
-        for generation in decoding:
-            forced = min(generation.unread - 1, spare)
-            spare -= forced
-            batch.append(Work(generation, 1 + forced))
+    def build(self, running: Sequence[Generation], *, full_drafts: bool) -> list[BatchItem]:
+        queue = _in_serving_order(running)
+        decoding = [generation for generation in queue if _is_decoding(generation)]
+        prefilling = [generation for generation in queue if not _is_decoding(generation)]
+        batch_size = self._backend.batch_size
         if prefilling:
-            return batch + self._prefill(prefilling, spare + 1, alone=not decoding)
+            batch = _schedule_decode(decoding, batch_size - 1)  # prefill gets at least one token
+            room = batch_size - _token_count(batch)
+            return batch + self._schedule_prefill(prefilling, room, alone=not decoding)
+        batch = _schedule_decode(decoding, batch_size)
         self._add_drafts(batch, None if full_drafts else self._costs)
-        return [work for work in batch if work.generation.slot]
+        return [item for item in batch if item.generation.slot]  # without any that failed just now
 
-    def _prefill(self, queue: list[Generation], room: int, *, alone: bool) -> list[Work]:
-        budget = min(self._costs.piece(sum(each.unread for each in queue), alone=alone), room)
-        chosen: list[Generation] = []
-        least = 0
-        for generation in queue:
-            least += min(generation.unread, SMALLEST_PIECE)
-            if chosen and least > budget:
-                break
-            chosen.append(generation)
+    def _schedule_prefill(
+        self, queue: list[Generation], room: int, *, alone: bool
+    ) -> list[BatchItem]:
+        """Split one pass's prefill evenly. `alone` says that no decoding request waits for it."""
+        remaining = sum(generation.unevaluated for generation in queue)
+        budget = min(self._costs.chunk_size(remaining, alone=alone), room)
+        chosen = _first_that_fit(queue, budget)
         batch = []
-        for index, generation in enumerate(sorted(chosen, key=_until_mark)):
-            if count := min(_until_mark(generation), budget // (len(chosen) - index)):
+        # Those that can use the least go first, so that the others get what they leave.
+        for index, generation in enumerate(sorted(chosen, key=_max_chunk)):
+            fair_share = budget // (len(chosen) - index)
+            if count := min(_max_chunk(generation), fair_share):
                 budget -= count
-                batch.append(Work(generation, count, prefill=True))
-                self._served(generation)
+                batch.append(BatchItem(generation, count, prefill=True))
+                self._mark_served(generation)
         return batch
 
-    def _add_drafts(self, batch: list[Work], costs: Costs | None) -> None:
+    def _add_drafts(self, batch: list[BatchItem], costs: Costs | None) -> None:
+        """Fill the rest of a decode batch with drafts. Each draft token takes a row of logits."""
         backend = self._backend
-        size, gained = sum(work.count for work in batch), float(len(batch))
-        spare = min(backend.max_outputs - len(batch), backend.batch_size - size)
-        for work in batch:
-            generation = work.generation
-            if not (generation.drafter and spare):
+        size, expected_tokens = _token_count(batch), float(len(batch))
+        room = min(backend.max_outputs - len(batch), backend.batch_size - size)
+        for item in batch:
+            generation = item.generation
+            if not (generation.drafter and room):
                 continue
             try:
-                most = min(spare, generation.room - 1)
-                draft, gain = generation.drafter.draft(costs, size, gained, most)
+                # A pass yields one token more than it accepts of the draft.
+                limit = min(room, generation.tokens_left - 1)
+                draft, gain = generation.drafter.draft(costs, size, expected_tokens, limit)
             except Exception as error:
                 self._fail(generation, error)
                 continue
-            # A landmark ends the draft, so that a checkpoint can be taken before it.
-            cuts = (
-                at for at, token in enumerate(draft) if token in generation.job.checkpoint_tokens
-            )
-            work.draft = draft[: next(cuts, None)]
-            if work.draft:
-                size, spare = size + len(work.draft), spare - len(work.draft)
-                gained += gain
-                self._served(generation)
+            item.draft = _before_checkpoint_token(draft, generation.job.checkpoint_tokens)
+            if item.draft:
+                size, room = size + len(item.draft), room - len(item.draft)
+                expected_tokens += gain
+                self._mark_served(generation)
 
-    def _served(self, generation: Generation) -> None:
-        self._turn += 1
-        generation.turn = self._turn
+    def _mark_served(self, generation: Generation) -> None:
+        self._clock += 1
+        generation.last_served = self._clock
 
 
-def _decodes(generation: Generation) -> bool:
-    """False also for a request that lost its state and has to be prefilled again."""
-    return generation.passes > 0 and generation.unread <= MAX_DRAFT
+def _in_serving_order(running: Sequence[Generation]) -> list[Generation]:
+    """The least recently served first. After a failed pass, just one of the requests in it."""
+    isolated = [generation for generation in running if generation.isolated]
+    return isolated[:1] or sorted(running, key=lambda generation: generation.last_served)
 
 
-def _until_mark(generation: Generation) -> int:
-    """How many tokens can be prefilled before a pass has to end for a checkpoint."""
-    ahead = (mark - generation.evaluated for mark in generation.checkpoint_positions)
-    return min([generation.unread, *(distance for distance in ahead if distance > 0)])
+def _is_decoding(generation: Generation) -> bool:
+    """Whether it has sampled, and has only that token and a few forced ones to evaluate.
+
+    A long run of forced tokens is prefilled, and so is a request that has lost its state.
+    """
+    return generation.passes > 0 and generation.unevaluated <= MAX_DRAFT
+
+
+def _schedule_decode(decoding: list[Generation], budget: int) -> list[BatchItem]:
+    """One token for every request, and its forced tokens too while `budget` lasts."""
+    room = budget - len(decoding)
+    batch = []
+    for generation in decoding:
+        forced = min(generation.unevaluated - 1, room)
+        room -= forced
+        batch.append(BatchItem(generation, 1 + forced))
+    return batch
+
+
+def _token_count(batch: list[BatchItem]) -> int:
+    """Without drafts."""
+    return sum(item.count for item in batch)
+
+
+def _first_that_fit(queue: list[Generation], budget: int) -> list[Generation]:
+    """As many requests as can each have a chunk of a useful size, and always at least one."""
+    chosen: list[Generation] = []
+    needed = 0
+    for generation in queue:
+        needed += min(generation.unevaluated, MIN_CHUNK)
+        if chosen and needed > budget:
+            break
+        chosen.append(generation)
+    return chosen
+
+
+def _max_chunk(generation: Generation) -> int:
+    """The tokens up to the next checkpoint position, since a checkpoint is taken between passes."""
+    ahead = (position - generation.evaluated for position in generation.checkpoint_positions)
+    return min([generation.unevaluated, *(distance for distance in ahead if distance > 0)])
+
+
+def _before_checkpoint_token(draft: list[int], checkpoint_tokens: frozenset[int]) -> list[int]:
+    """A draft stops short of such a token, so that a checkpoint can be taken just before it."""
+    ends = (at for at, token in enumerate(draft) if token in checkpoint_tokens)
+    return draft[: next(ends, None)]

@@ -8,16 +8,25 @@ from proxy.drivers.llama.prefill_cost import PrefillCost
 
 _CALIBRATED_SIZES = (1, 2, 3, 4, 8, 16)
 _CALIBRATION_SECONDS = 1.0
-_FRESH_PASSES = 32
+"""No further round of calibration starts after this long."""
+_BASELINE_LIFETIME = 32
+"""For this many passes, a one-token pass is a fair baseline. Passes slow down as a context grows."""
 
 
 class Costs:
+    """Owns two running estimates: of prefill, to size its chunks, and of decode, to size drafts.
+
+    Decode costs are ratios to a pass of one token, by batch size. `_sizes` is the sorted keys of
+    `_ratios`. The loading thread calibrates them, and after that only the engine thread uses them.
+    """
+
     def __init__(self) -> None:
         self._prefill = PrefillCost()
         self._ratios = {1: 1.0, 2: 2.0}
         self._sizes = [1, 2]
-        self._single = 0.0
-        self._since_single = _FRESH_PASSES
+        self._baseline = 0.0
+        """The time of a recent decode pass of one token."""
+        self._baseline_age = _BASELINE_LIFETIME
 
     @property
     def per_token(self) -> float:
@@ -43,7 +52,7 @@ class Costs:
                 break
         backend.trim(0, 0)
         self.per_token = best[size] / size
-        self._prefill.expect(backend.batch_size)
+        self._prefill.set_batch_size(backend.batch_size)
         self.set_ratios({size: max(1.0, seconds / best[1]) for size, seconds in best.items()})
 
     def set_ratios(self, ratios: dict[int, float]) -> None:
@@ -51,9 +60,10 @@ class Costs:
         self._sizes = sorted(ratios)
 
     def ratio(self, size: int) -> float:
-        """The time of a generating pass over `size` tokens, in passes over one."""
+        """The time of a decode pass of `size` tokens, as a multiple of that of one token."""
         if size in self._ratios:
             return self._ratios[size]
+        # Interpolate between the measured sizes, and assume proportional cost beyond them.
         above = min(bisect.bisect(self._sizes, size), len(self._sizes) - 1)
         low, high = self._sizes[above - 1], self._sizes[above]
         if size > high:
@@ -61,21 +71,24 @@ class Costs:
         share = (size - low) / (high - low)
         return self._ratios[low] * (1 - share) + self._ratios[high] * share
 
-    def piece(self, unread: int, *, alone: bool) -> int:
-        """How many tokens to prefill in one pass: few enough that nobody waits long for the next,
-        but enough to be worth the pass's fixed cost."""
-        return self._prefill.piece(unread, alone=alone)
+    def chunk_size(self, remaining: int, *, alone: bool) -> int:
+        """How many of the `remaining` prompt tokens to prefill in one pass.
 
-    def record(self, size: int, seconds: float, *, generating: bool) -> None:
-        self._since_single += 1
-        if not generating:
+        They are few enough that nobody waits long for the next pass, but enough to be worth its
+        fixed cost. A chunk is larger if it is `alone`, with no decoding request in the same pass.
+        """
+        return self._prefill.chunk_size(remaining, alone=alone)
+
+    def record(self, size: int, seconds: float, *, has_prefill: bool) -> None:
+        self._baseline_age += 1
+        if has_prefill:
             self._prefill.record(size, seconds)
         elif size == 1:
-            fresh = self._since_single <= _FRESH_PASSES
-            self._single = _blend(self._single, seconds, 0.25) if fresh else seconds
-            self._since_single = 0
-        elif self._since_single <= _FRESH_PASSES:
-            ratio = _blend(self.ratio(size), max(1.0, seconds / self._single), 0.15)
+            fresh = self._baseline_age <= _BASELINE_LIFETIME
+            self._baseline = _blend(self._baseline, seconds, 0.25) if fresh else seconds
+            self._baseline_age = 0
+        elif self._baseline_age <= _BASELINE_LIFETIME:
+            ratio = _blend(self.ratio(size), max(1.0, seconds / self._baseline), 0.15)
             self.set_ratios(self._ratios | {size: ratio})
 
 

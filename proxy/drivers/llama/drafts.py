@@ -1,8 +1,9 @@
-"""Guessing the next tokens, so that one pass can confirm several.
+"""Speculative decoding without a draft model, so that one pass can yield several tokens.
 
-Each position is still sampled from the model's own distribution; a draft only decides which
-positions get logits. Guesses are scored against what is generated even when they are not fed, so
-acceptance rates are learned for free.
+Draft tokens come from two sources: the guide's prediction of a call's framing, and prompt lookup,
+which copies what followed the same text earlier. Each position is still sampled from the model's
+own distribution; a draft only decides which positions get logits. Guesses are scored against what
+is generated even when they are not put in a batch, so acceptance rates are learned for free.
 """
 
 import json
@@ -15,136 +16,174 @@ from proxy.drivers import Guide
 from proxy.drivers.llama.costs import Costs
 
 MAX_DRAFT = 15
+"""The most draft tokens of one request in one pass."""
 
-_SUFFIXES = (3, 6, 12, 32)
-_CONTINUATION = 96
-_DEPTHS = 4
-_MARGIN = 1.06
-_MEMORY = 200
+_LOOKUP_SIZES = (3, 6, 12, 32)
+"""Prompt lookup searches for the text's last bytes, at each of these lengths."""
+_LOOKUP_BYTES = 96
+"""How much of what follows a match is copied."""
+_MAX_DEPTH = 4
+"""Tokens this far into a guess, or further, share one acceptance rate."""
+_MIN_SPEEDUP = 1.06
+"""A draft is used only if it is expected to beat plain decoding by this factor."""
+_HISTORY = 200
+"""An acceptance rate is a moving average over about this many tokens."""
+_PRIOR_TRIES = 4
+"""The initial acceptance rate weighs as much as this many observed tokens."""
+_MIN_CHANCE = 0.1
+"""A draft is not extended once its chance of being accepted whole falls below this."""
 
 
 @dataclass
 class Guess:
+    """Text that may come next. Guesses of one `kind` share their acceptance rates."""
+
     kind: str
     text: bytes
     depth: int = 0
-    """How many tokens of it have come true."""
+    """How many tokens of it have been generated already, and are no longer in `text`."""
 
 
 class AcceptanceRates:
-    """How often each kind of guess comes true, over all requests."""
+    """How often a guess's next token is the one that is sampled, by the guess's kind and depth.
+
+    It owns a decaying count of hits and tries for each. The scheduler has one for all requests, and
+    only the engine thread uses it.
+    """
 
     def __init__(self) -> None:
         self._counts: dict[tuple[str, int], tuple[float, float]] = {}
 
-    def chance(self, kind: str, depth: int) -> float:
+    def rate(self, kind: str, depth: int) -> float:
         hits, tries = self._tally(kind, depth)
         return hits / tries
 
     def record(self, guess: Guess, *, hit: bool) -> None:
         hits, tries = self._tally(guess.kind, guess.depth)
-        keep = 1 - 1 / _MEMORY
-        self._counts[guess.kind, min(guess.depth, _DEPTHS)] = (hits * keep + hit, tries * keep + 1)
+        decay = 1 - 1 / _HISTORY
+        key = guess.kind, min(guess.depth, _MAX_DEPTH)
+        self._counts[key] = (hits * decay + hit, tries * decay + 1)
 
     def _tally(self, kind: str, depth: int) -> tuple[float, float]:
-        prior = 0.85 if kind == "grammar" else 0.3 + 0.1 * min(depth, _DEPTHS)
-        return self._counts.get((kind, min(depth, _DEPTHS)), (prior * 4, 4))
+        # Framing is nearly always right. Other guesses earn trust with each token that matches.
+        prior = 0.85 if kind == "grammar" else 0.3 + 0.1 * min(depth, _MAX_DEPTH)
+        return self._counts.get(
+            (kind, min(depth, _MAX_DEPTH)), (prior * _PRIOR_TRIES, _PRIOR_TRIES)
+        )
 
 
 class Drafter:
-    """The guesses of one generation: from the grammar, or copied from the context."""
+    """Proposes the draft tokens of one generation, on the engine thread.
+
+    It owns the text so far, as bytes, and at most one guess from each source. Both guesses start
+    where the text ends: `accept` shortens one that matches the new token, and drops one that does
+    not.
+    """
 
     def __init__(
         self,
         vocabulary: Vocabulary,
-        odds: AcceptanceRates,
+        rates: AcceptanceRates,
         prompt: Sequence[int],
         guide: Guide | None,
     ) -> None:
         self._vocabulary = vocabulary
-        self._odds = odds
+        self._rates = rates
         self._guide = guide
         self._text = bytearray().join(vocabulary.pieces[token] for token in prompt)
         self._prompt_size = len(self._text)
-        self._copied: Guess | None = None
-        self._usual: Guess | None = None
+        self._looked_up: Guess | None = None
+        self._predicted: Guess | None = None
 
     def accept(self, token: int, *, sampled: bool) -> None:
         piece = self._vocabulary.pieces[token]
         self._text += piece
-        self._copied = self._advanced(self._copied, piece, sampled=sampled)
-        self._usual = self._advanced(self._usual, piece, sampled=sampled)
+        self._looked_up = self._advanced(self._looked_up, piece, sampled=sampled)
+        self._predicted = self._advanced(self._predicted, piece, sampled=sampled)
 
     def draft(
-        self, costs: Costs | None, batch: int, gained: float, longest: int
+        self, costs: Costs | None, batch_size: int, expected_tokens: float, limit: int
     ) -> tuple[list[int], float]:
-        """The draft that makes the batch fastest, and the tokens that it is expected to add.
+        """The draft that makes the batch fastest, and how many of its tokens should be accepted.
 
-        The batch has `batch` tokens so far and is expected to give `gained`. Without `costs`, the
-        draft is as long as it can be, up to `longest`.
+        The batch has `batch_size` tokens so far and is expected to yield `expected_tokens`. Without
+        `costs`, the draft is as long as it can be, up to `limit`.
         """
         guess = self._best_guess()
         if guess is None:
             return [], 0.0
-        gains, chance = [0.0], 1.0
-        for ahead in range(min(MAX_DRAFT, longest)):
-            chance *= self._odds.chance(guess.kind, guess.depth + ahead)
-            gains.append(gains[-1] + chance)
-            if costs and chance < 0.1:
-                break
+        gains = self._expected_gains(guess, min(MAX_DRAFT, limit), stop_early=costs is not None)
 
         def best_length(most: int) -> int:
             if costs is None:
                 return most
-            rates = [(gained + gains[n]) / costs.ratio(batch + n) for n in range(most + 1)]
-            rates[0] *= _MARGIN
-            return rates.index(max(rates))
+            speeds = [
+                (expected_tokens + gains[n]) / costs.ratio(batch_size + n) for n in range(most + 1)
+            ]
+            speeds[0] *= _MIN_SPEEDUP
+            return speeds.index(max(speeds))
 
-        if not best_length(len(gains) - 1):
-            return [], 0.0
-        tokens = self._vocabulary.tokenize(guess.text.decode(errors="ignore"), True)[
-            : len(gains) - 1
-        ]
+        longest = len(gains) - 1
+        if not best_length(longest):
+            return [], 0.0  # no length pays, so spare the work of tokenizing
+        tokens = self._vocabulary.tokenize(guess.text.decode(errors="ignore"), True)[:longest]
         if self._guide:
             tokens = tokens[: self._guide.allowed(tokens)]
         length = best_length(len(tokens))
         return tokens[:length], gains[length]
 
+    def _expected_gains(self, guess: Guess, limit: int, *, stop_early: bool) -> list[float]:
+        """At index n, the expected number of accepted tokens in a draft of length n."""
+        gains, chance = [0.0], 1.0
+        for ahead in range(limit):
+            chance *= self._rates.rate(guess.kind, guess.depth + ahead)
+            gains.append(gains[-1] + chance)
+            if stop_early and chance < _MIN_CHANCE:
+                break
+        return gains
+
     def _advanced(self, guess: Guess | None, piece: bytes, *, sampled: bool) -> Guess | None:
+        """What is left of a guess after the token `piece`."""
         if guess is None:
             return None
         hit = bool(piece) and guess.text.startswith(piece)
-        if sampled:
-            self._odds.record(guess, hit=hit)
+        if sampled:  # a forced token says nothing about what the model would choose
+            self._rates.record(guess, hit=hit)
         rest = guess.text[len(piece) :]
         return Guess(guess.kind, rest, guess.depth + 1) if hit and rest else None
 
     def _best_guess(self) -> Guess | None:
         expected = self._guide.expected() if self._guide else None
-        if expected and expected[1] and (not self._usual or expected[0] == "grammar"):
-            self._usual = Guess(*expected)
-        if self._copied is None:
-            self._copied = self._copy(in_call=expected is not None)
-        guesses = [guess for guess in (self._usual, self._copied) if guess]
-        return max(guesses, key=lambda g: self._odds.chance(g.kind, g.depth), default=None)
+        if expected:
+            kind, text = expected
+            # A guess that still matches keeps its depth, unless the grammar now knows better.
+            if text and (not self._predicted or kind == "grammar"):
+                self._predicted = Guess(kind, text)
+        if self._looked_up is None:
+            self._looked_up = self._look_up(in_call=expected is not None)
+        guesses = [guess for guess in (self._predicted, self._looked_up) if guess]
+        return max(guesses, key=lambda g: self._rates.rate(g.kind, g.depth), default=None)
 
     @cached_property
-    def _escaped(self) -> bytearray:
+    def _escaped_prompt(self) -> bytearray:
         """The prompt as it would stand inside a JSON string."""
         text = self._text[: self._prompt_size].decode(errors="ignore")
         return bytearray(json.dumps(text, ensure_ascii=False).encode())
 
-    def _copy(self, *, in_call: bool) -> Guess | None:
-        """What followed the longest earlier occurrence of the text's end."""
+    def _look_up(self, *, in_call: bool) -> Guess | None:
+        """Prompt lookup: what followed the latest earlier occurrence of the text's longest suffix.
+
+        In a call the escaped prompt is searched too, since an argument often quotes from a file.
+        """
         best, matched = None, 0
-        for corpus in (self._escaped, self._text) if in_call else (self._text,):
-            end = len(corpus) - 1
-            for size in _SUFFIXES:
+        for corpus in (self._escaped_prompt, self._text) if in_call else (self._text,):
+            end = len(corpus) - 1  # so that the suffix does not match itself
+            for size in _LOOKUP_SIZES:
                 at = corpus.rfind(self._text[-size:], 0, end)
                 if at < 0:
                     break
-                end = at + size
+                end = at + size  # a longer suffix cannot end later than this one does
                 if size > matched:
-                    following = bytes(corpus[end : end + _CONTINUATION])
+                    following = bytes(corpus[end : end + _LOOKUP_BYTES])
                     best, matched = Guess(f"copy {size} {in_call}", following), size
         return best

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from proxy.core.errors import ModelError
 from proxy.drivers import Ended, Job, ModelInfo, Output
 from proxy.drivers.llama.backend import Backend
-from proxy.drivers.llama.cache import Cache
+from proxy.drivers.llama.cache import PromptCache
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.disk import DiskStore
 from proxy.drivers.llama.generation import Generation
@@ -27,11 +27,20 @@ class EngineOptions:
     parallel: int = 4
     drafting: Drafting = "measured"
     cache_bytes: int = 1 << 30
+    """The prompt cache's limit in RAM."""
     disk: DiskStore | None = None
     banned: Sequence[int] = ()
+    """Tokens that are never sampled."""
 
 
 class Engine:
+    """Owns the engine thread, which alone calls the backend, the scheduler and the cache.
+
+    `generate` runs on the event loop. It puts a `Generation` in the inbox, gets its outputs back
+    through an asyncio queue, and sets its `cancelled` flag when the caller stops listening. Nothing
+    else passes between the two threads, so there are no locks. None in the inbox ends the thread.
+    """
+
     def __init__(
         self,
         backend: Backend,
@@ -41,7 +50,9 @@ class Engine:
         on_close: Callable[[], None] = lambda: None,
     ) -> None:
         self.info = info
-        self.cache = Cache(backend, options.cache_bytes, options.disk, lambda: costs.per_token)
+        self.cache = PromptCache(
+            backend, options.cache_bytes, options.disk, lambda: costs.per_token
+        )
         self.scheduler = Scheduler(
             backend, info.vocabulary, self.cache, costs, options.parallel, options.drafting
         )
@@ -78,12 +89,14 @@ class Engine:
             generation.cancelled = True
 
     def close(self) -> None:
+        """Block until the cache is saved and the thread has ended. Unfinished requests fail."""
         if self._thread.is_alive():
             self._inbox.put(None)
             self._thread.join()
             self._on_close()
 
     def _serve(self) -> None:
+        """Take in all new requests before each step. When idle, save the cache, and then sleep."""
         scheduler, unsaved = self.scheduler, False
         while True:
             busy = bool(scheduler.running or scheduler.waiting)
@@ -97,7 +110,7 @@ class Engine:
                     break
             except queue.Empty:
                 unsaved = self._persist()
-            except Exception as error:  # a fault of the engine itself: start afresh, and go on
+            except Exception as error:  # no one request is to blame, so all fail, and we serve on
                 self._fail_all(error)
         self._persist(closing=True)
         self._fail_all(ModelError("the server is shutting down"))

@@ -13,9 +13,20 @@ from proxy.drivers.llama.drafts import Drafter
 from proxy.drivers.llama.sampling import Sampler, logprobs
 
 Deliver = Callable[[list[Output] | Exception], None]
+"""Passes outputs, or the error that ends them, from the engine thread to the event loop."""
 
 
 class Generation:
+    """Owns one job's tokens, its sampler, and the outputs that have not been delivered yet.
+
+    `tokens` is the prompt and all that was generated, except a final stop token. While the request
+    runs, its slot holds the first `evaluated` of them. The rest is what remains of the prompt or,
+    when decoding, the last sampled token and any forced tokens after it.
+
+    The event loop makes a generation and hands it to the engine thread. After that it only sets
+    `cancelled`, which the scheduler checks at each step.
+    """
+
     def __init__(
         self, job: Job, vocabulary: Vocabulary, deliver: Deliver, banned: Sequence[int] = ()
     ) -> None:
@@ -31,13 +42,14 @@ class Generation:
         self.checkpoint_positions: set[int] = set()
         """The lengths at which a checkpoint is wanted."""
         self.passes = 0
+        """How often logits have been sampled from. It is 0 until the prompt's prefill is over."""
         self.started = self.ended = self.cancelled = self.preempted = False
-        self.suspect_until = 0
+        self.isolated_until = 0
         """The end of this request's part in a failed pass, which may have been its fault."""
-        self.awaited: tuple[Generation, int] | None = None
-        """Who is evaluating a prefix that this request waits to share, and that prefix's length."""
-        self.turn = 0
-        """Orders requests by when they last got a piece of prefill or a draft."""
+        self.awaited_prefix: tuple[Generation, int] | None = None
+        """Who is prefilling a prefix that this request waits to share, and that prefix's length."""
+        self.last_served = 0
+        """The batcher's clock when this request last got a prefill chunk or a draft."""
         self._vocabulary = vocabulary
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
@@ -46,32 +58,48 @@ class Generation:
         return len(self.slot.tokens) if self.slot else 0
 
     @property
-    def unread(self) -> int:
+    def unevaluated(self) -> int:
         return len(self.tokens) - self.evaluated
 
     @property
-    def alone(self) -> bool:
+    def isolated(self) -> bool:
         """Whether this request gets passes of its own, until it is past where one failed."""
-        return self.evaluated < self.suspect_until
+        return self.evaluated < self.isolated_until
 
     @property
-    def room(self) -> int:
+    def tokens_left(self) -> int:
+        """How many more may be generated."""
         return len(self.job.tokens) + self.job.max_tokens - len(self.tokens)
 
+    @property
+    def checkpoint_token_is_next(self) -> bool:
+        return self.unevaluated > 0 and self.tokens[self.evaluated] in self.job.checkpoint_tokens
+
     def advance(self, rows: list[Logits], draft: list[int]) -> int:
-        """Sample from each row for as long as the draft comes true. Returns how much of it did."""
-        guide, confirmed = self.job.guide, 0
+        """Sample from one pass's logits, and return how many draft tokens were accepted.
+
+        The first row follows the last real token, and each further row follows a draft token, so it
+        is valid only if that token was in fact sampled. With the draft `a b c`, sampling `a b x`
+        adds three tokens and accepts two.
+        """
+        accepted = 0
         self.passes += 1
         for logits in rows:
             token = self._sample(logits)
-            if self.ended or confirmed == len(draft) or token != draft[confirmed]:
+            if self.ended or accepted == len(draft) or token != draft[accepted]:
                 break
-            confirmed += 1
-        while guide and self.job.logprobs is None and not self.ended and (forced := guide.forced()):
+            accepted += 1
+        if self.job.logprobs is None:  # a forced token has no logits to give a log probability
+            self._fast_forward()
+        return accepted
+
+    def _fast_forward(self) -> None:
+        """Append the tokens that the guide forces, without asking the model."""
+        guide = self.job.guide
+        while guide and not self.ended and (forced := guide.forced()):
             for token in forced:
                 if not self.ended:
                     self._append(Piece(token, ""), sampled=False)
-        return confirmed
 
     def _sample(self, logits: Logits) -> int:
         piece = Piece(self.sampler.sample(logits), "")
@@ -96,7 +124,7 @@ class Generation:
             self.job.guide.accept(token)
         if self.drafter:
             self.drafter.accept(token, sampled=sampled)
-        if not self.room:
+        if not self.tokens_left:
             self._end("length")
 
     def _end(self, reason: FinishReason) -> None:

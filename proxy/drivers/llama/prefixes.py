@@ -1,4 +1,4 @@
-"""A run of tokens whose state is kept somewhere, and how much of it a prompt can use."""
+"""A run of tokens whose state is kept somewhere, and how much of it a prompt can reuse."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -7,11 +7,12 @@ import numpy as np
 
 from proxy.drivers.llama.backend import Logits
 
-WORTH_SHARING = 16
-"""A shorter prefix is worth neither a wait nor a checkpoint."""
+MIN_SHARED_PREFIX = 16
+"""A shorter common prefix is not worth waiting for another request, or taking a checkpoint."""
 
 
 def shared_length(left: "array[int]", right: "array[int]") -> int:
+    """The length of the common prefix."""
     size = min(len(left), len(right))
     if not size:
         return 0
@@ -22,26 +23,41 @@ def shared_length(left: "array[int]", right: "array[int]") -> int:
 
 @dataclass(eq=False)
 class Prefix:
+    """Tokens that have been evaluated. A subclass says where their state is.
+
+    Neither a checkpoint nor the logits lie beyond the end of `tokens`. A checkpoint's bytes never
+    change, so prefixes share them. Only the engine thread uses a prefix.
+    """
+
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
     checkpoints: dict[int, bytearray] = field(default_factory=dict)
-    """By length, for models whose state cannot be cut back."""
+    """By the length at which each was taken. Only a model that cannot truncate has any."""
     logits: tuple[int, Logits] | None = None
-    """Those at the end of the last prompt, so that the same prompt again needs no pass."""
+    """The last prompt's length and final logits, so that the same prompt again needs no pass."""
     priority: int = 0
+    """The prefix with the lowest is evicted first."""
 
-    def reach(self, length: int, *, can_truncate: bool) -> int:
-        """The longest start of at most `length` tokens that this can go back to."""
-        if can_truncate or length == len(self.tokens):
-            return length
-        return max((at for at in self.checkpoints if at <= length), default=0)
+    def restorable_length(self, limit: int, *, can_truncate: bool) -> int:
+        """The greatest length, up to `limit`, at which this prefix's state can be had.
 
-    def usable(self, prompt: "array[int]", *, can_truncate: bool) -> int:
+        With 900 tokens, checkpoints at 400 and 700, and no truncation, a limit of 650 gives 400.
+        """
+        if can_truncate or limit == len(self.tokens):
+            return limit
+        return max((at for at in self.checkpoints if at <= limit), default=0)
+
+    def reusable_length(self, prompt: "array[int]", *, can_truncate: bool) -> int:
+        """How many of the prompt's tokens need no prefill if it starts from this prefix."""
         shared = shared_length(self.tokens, prompt)
         if shared == len(prompt) and not (self.logits and self.logits[0] == shared):
-            shared -= 1  # the last token is evaluated for its logits
-        return self.reach(shared, can_truncate=can_truncate)
+            shared -= 1  # the last token must be evaluated again, to get logits to sample from
+        return self.restorable_length(shared, can_truncate=can_truncate)
 
-    def inherit(self, other: "Prefix", length: int) -> None:
+    def copy_from(self, other: "Prefix", length: int) -> None:
+        """Describe the first `length` tokens of `other`. The caller moves the state itself."""
         self.tokens = other.tokens[:length]
         self.checkpoints = {at: state for at, state in other.checkpoints.items() if at <= length}
         self.logits = other.logits if other.logits and other.logits[0] <= length else None
+
+    def is_prefix_of(self, other: "Prefix") -> bool:
+        return shared_length(self.tokens, other.tokens) == len(self.tokens)

@@ -1,4 +1,4 @@
-"""Continuous batching. Each step is: admit, build one batch, decode, sample."""
+"""Continuous batching. Each step admits requests, builds one batch, runs it, and samples."""
 
 import logging
 import time
@@ -9,14 +9,15 @@ from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Started
 from proxy.drivers.llama.admission import Admission
 from proxy.drivers.llama.backend import Backend, Feed, Logits
-from proxy.drivers.llama.batching import Batcher, Work
-from proxy.drivers.llama.cache import Cache
-from proxy.drivers.llama.checkpoints import checkpoint_marks
+from proxy.drivers.llama.batching import Batcher, BatchItem
+from proxy.drivers.llama.cache import PromptCache
+from proxy.drivers.llama.checkpoints import checkpoint_positions
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.drafts import AcceptanceRates, Drafter
 from proxy.drivers.llama.generation import Generation
 
 Drafting = Literal["off", "measured", "full"]
+"""How long drafts are: none, as long as measured costs say pays, or as long as possible."""
 
 _log = logging.getLogger(__name__)
 _DELIVERY_SECONDS = 0.04
@@ -26,11 +27,18 @@ _MAX_STALLS = 8
 
 
 class Scheduler:
+    """Owns the requests in the engine, and moves them between `waiting` and `running`.
+
+    A running request holds a slot of the cache, and a waiting one holds none. `waiting` is in order
+    of arrival, except that a request that loses its slot goes back to the front. `running` is in
+    order of admission, so its last is the one to preempt. Only the engine thread calls a scheduler.
+    """
+
     def __init__(
         self,
         backend: Backend,
         vocabulary: Vocabulary,
-        cache: Cache,
+        cache: PromptCache,
         costs: Costs,
         parallel: int,
         drafting: Drafting,
@@ -45,34 +53,38 @@ class Scheduler:
         self._parallel = min(parallel, backend.sequences, backend.max_outputs)
         self._admission = Admission(backend, cache, self._parallel)
         self._batcher = Batcher(backend, costs, self.fail)
-        self._odds = AcceptanceRates()
-        self._last_pass = 0.0
+        self._acceptance_rates = AcceptanceRates()
+        self._last_pass_seconds = 0.0
         self._stalls = 0
 
     def step(self) -> None:
         self._stalls += 1
         self.waiting = [generation for generation in self.waiting if not generation.cancelled]
-        self._retire()
+        self._retire_and_deliver()  # frees the slots of cancelled requests for those that wait
         self._admit()
-        self._retire()
+        self._retire_and_deliver()  # a prompt that was cached whole may have ended without a pass
         self._run(self._batcher.build(self.running, full_drafts=self.drafting == "full"))
-        self._retire()
+        self._retire_and_deliver()
         self._check_progress()
 
     def fail(self, generation: Generation, error: Exception) -> None:
+        """End one request with an error. Its state is dropped, since it may be damaged."""
         if not isinstance(error, ProxyError):
             _log.error("a generation failed", exc_info=error)
         self._stalls = 0
         if generation in self.waiting:
             self.waiting.remove(generation)
         try:
-            self._leave(generation, keep=False)
+            self._release_slot(generation, keep_state=False)
         finally:
             generation.deliver(generation.outputs)
             generation.deliver(error)
 
     def _check_progress(self) -> None:
-        """Fail the newest request when nothing moves, so that no client waits for ever."""
+        """When nothing moves, fail one request, so that no client waits for ever.
+
+        That is the newest running request, or else the one that holds up the queue.
+        """
         stuck = self.running[-1:] or self.waiting[:1]
         if not stuck:
             self._stalls = 0
@@ -85,24 +97,29 @@ class Scheduler:
             _log.error("%s", error)
             self.fail(stuck[0], error)
 
-    def _retire(self) -> None:
+    def _retire_and_deliver(self) -> None:
+        """Remove finished requests, and send the outputs that cannot wait for another pass."""
         now = time.perf_counter()
         for generation in self.running.copy():
-            due = now + self._last_pass - generation.delivered_at > _DELIVERY_SECONDS
+            due = now + self._last_pass_seconds - generation.delivered_at > _DELIVERY_SECONDS
             if generation.ended or generation.cancelled:
-                self._leave(generation, keep=True)
+                self._release_slot(generation, keep_state=True)
                 self._stalls = 0
             if generation.outputs and (due or generation.ended):
                 outputs, generation.outputs = generation.outputs, []
+                # Sending `Started` does not start the clock, so the first token is never held back.
                 generation.delivered_at = now if generation.passes else 0.0
                 generation.deliver(outputs)
 
-    def _leave(self, generation: Generation, *, keep: bool) -> None:
+    def _release_slot(self, generation: Generation, *, keep_state: bool) -> None:
         if generation in self.running:
             self.running.remove(generation)
         if slot := generation.slot:
             generation.slot = None
-            self._cache.release(slot) if keep else self._cache.discard(slot)
+            if keep_state:
+                self._cache.release(slot)
+            else:
+                self._cache.discard(slot)
 
     def _admit(self) -> None:
         for generation in self.waiting.copy():
@@ -111,99 +128,109 @@ class Scheduler:
             if self._admission.awaits_prefix(generation, self.running):
                 continue
             if not self._admission.fits(generation, self.running):
-                return  # nobody passes it, so a long prompt is never starved
+                return  # later requests may not overtake it, or short ones could starve a long one
             try:
                 self._start(generation)
             except Exception as error:
                 self.fail(generation, error)
 
     def _start(self, generation: Generation) -> None:
-        tokens, job, backend = generation.tokens, generation.job, self._backend
-        known = self._cache.known(tokens)
-        slot = generation.slot = self._cache.acquire(tokens)
+        """Give a slot to a request that is new, or that resumes after losing its slot."""
+        diverged_at = self._cache.longest_match(generation.tokens)
+        slot = generation.slot = self._cache.acquire(generation.tokens)
         self.waiting.remove(generation)
         self.running.append(generation)
         if not generation.started:
             generation.started = True
-            generation.outputs.append(Started(len(slot.tokens), known))
-            if not backend.can_truncate:
-                generation.checkpoint_positions |= checkpoint_marks(
-                    generation, known, backend.batch_size
-                )
-            # A batch's shape changes logits in their last digits, which would break a seed's promise.
-            if (
-                self.drafting != "off"
-                and backend.can_roll_back
-                and not generation.sampler.reproducible
-            ):
-                generation.drafter = Drafter(self._vocabulary, self._odds, tokens, job.guide)
-        if slot.logits and not generation.unread:
-            generation.advance([slot.logits[1]], [])
+            generation.outputs.append(Started(len(slot.tokens), diverged_at))
+            self._set_up(generation, diverged_at)
+        if slot.logits and not generation.unevaluated:
+            generation.advance([slot.logits[1]], [])  # the whole prompt is cached, logits and all
 
-    def _run(self, batch: list[Work]) -> None:
-        """One pass. While it has no room, idle sequences leave the context, and then running ones."""
-        while batch := [work for work in batch if work.generation.slot]:
-            feeds = [work.feed() for work in batch]
+    def _set_up(self, generation: Generation, diverged_at: int) -> None:
+        """Plan a new request's checkpoints, and give it a drafter if it may have one."""
+        backend = self._backend
+        if not backend.can_truncate:
+            generation.checkpoint_positions |= checkpoint_positions(
+                generation, diverged_at, backend.batch_size
+            )
+        # Drafts vary the shape of a batch, which changes logits in their last digits. A seeded
+        # request might then not give the same answer twice.
+        if self.drafting != "off" and backend.can_roll_back and not generation.sampler.reproducible:
+            generation.drafter = Drafter(
+                self._vocabulary, self._acceptance_rates, generation.tokens, generation.job.guide
+            )
+
+    def _run(self, batch: list[BatchItem]) -> None:
+        """Run one pass. While the KV cache has no room, evict idle sequences, and then preempt."""
+        while batch := [item for item in batch if item.generation.slot]:
+            feeds = [item.feed() for item in batch]
             start = time.perf_counter()
             try:
                 results = self._backend.decode(feeds)
             except Exception as error:
                 return self._isolate(batch, feeds, error)
             if results is not None:
-                self._last_pass = time.perf_counter() - start
-                return self._complete(batch, feeds, results)
+                self._last_pass_seconds = time.perf_counter() - start
+                return self._record_pass(batch, feeds, results)
             if not self._cache.evict():
                 self._preempt()
 
-    def _complete(self, batch: list[Work], feeds: list[Feed], results: list[list[Logits]]) -> None:
+    def _record_pass(
+        self, batch: list[BatchItem], feeds: list[Feed], results: list[list[Logits]]
+    ) -> None:
         self._stalls = 0
         size = sum(len(feed.tokens) for feed in feeds)
-        self._costs.record(size, self._last_pass, generating=not any(w.prefill for w in batch))
-        for work, feed, rows in zip(batch, feeds, results, strict=True):
+        has_prefill = any(item.prefill for item in batch)
+        self._costs.record(size, self._last_pass_seconds, has_prefill=has_prefill)
+        for item, feed, rows in zip(batch, feeds, results, strict=True):
             try:
-                self._record(work, feed, rows)
+                self._record_item(item, feed, rows)
             except Exception as error:
-                self.fail(work.generation, error)
+                self.fail(item.generation, error)
 
-    def _record(self, work: Work, feed: Feed, rows: list[Logits]) -> None:
-        generation, slot = work.generation, work.generation.slot
+    def _record_item(self, item: BatchItem, feed: Feed, rows: list[Logits]) -> None:
+        """Bring a request's slot up to date with the pass, and sample from its logits."""
+        generation, slot = item.generation, item.generation.slot
         assert slot
-        slot.tokens.extend(feed.tokens[: work.count])
-        if len(slot.tokens) in generation.checkpoint_positions and not work.draft:
+        slot.tokens.extend(feed.tokens[: item.count])
+        # After a draft the sequence is ahead of `slot.tokens`, so a checkpoint would be wrong.
+        if len(slot.tokens) in generation.checkpoint_positions and not item.draft:
             self._cache.checkpoint(slot)
         if not rows:
-            return
+            return  # a prefill chunk that was not the last
         if not generation.passes:
-            slot.logits = (len(slot.tokens), rows[0].copy())
-        confirmed = generation.advance(rows, work.draft)
-        slot.tokens.extend(work.draft[:confirmed])
-        if confirmed < len(work.draft):
-            self._backend.trim(slot.sequence, len(slot.tokens))
-        if (
-            generation.unread
-            and generation.tokens[len(slot.tokens)] in generation.job.checkpoint_tokens
-        ):
+            slot.logits = (len(slot.tokens), rows[0].copy())  # the next pass overwrites the row
+        accepted = generation.advance(rows, item.draft)
+        slot.tokens.extend(item.draft[:accepted])
+        if accepted < len(item.draft):
+            self._backend.trim(slot.sequence, len(slot.tokens))  # roll back the rejected tokens
+        if generation.checkpoint_token_is_next:
             self._cache.checkpoint(slot)
 
-    def _isolate(self, batch: list[Work], feeds: list[Feed], error: Exception) -> None:
-        """After a failed pass, each request repeats its part alone, so only the one at fault fails."""
+    def _isolate(self, batch: list[BatchItem], feeds: list[Feed], error: Exception) -> None:
+        """After a failed pass, each request retries its part alone, so only the one at fault fails."""
         if len(batch) == 1:
             return self.fail(batch[0].generation, error)
-        for work, feed in zip(batch, feeds, strict=True):
-            work.generation.suspect_until = feed.position + work.count
+        for item, feed in zip(batch, feeds, strict=True):
+            item.generation.isolated_until = feed.position + item.count
+            # The failed pass may have left some of its tokens in the sequence.
             if self._backend.can_roll_back:
                 self._backend.trim(feed.sequence, feed.position)
             else:
-                self._requeue(work.generation, keep=False)
+                self._requeue(item.generation, keep_state=False)
 
     def _preempt(self) -> None:
-        """The context is full of running requests: the newest waits, and its state is kept."""
+        """Running requests fill the context, so send the newest back to wait.
+
+        Its slot becomes idle, and the eviction that follows swaps its state out.
+        """
         newest = self.running[-1]
         if len(self.running) == 1:
             return self.fail(newest, ModelError("the context has no room for this request"))
         newest.preempted = True
-        self._requeue(newest, keep=True)
+        self._requeue(newest, keep_state=True)
 
-    def _requeue(self, generation: Generation, *, keep: bool) -> None:
+    def _requeue(self, generation: Generation, *, keep_state: bool) -> None:
         self.waiting.insert(0, generation)
-        self._leave(generation, keep=keep)
+        self._release_slot(generation, keep_state=keep_state)

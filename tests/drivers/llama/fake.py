@@ -14,7 +14,7 @@ from proxy.core.vocabulary import Vocabulary
 _CONTROLS = {"<|im_start|>": 257, "<|im_end|>": 258}
 
 
-def _split(text, continues):
+def _tokenize(text, continues):
     parts = re.split(r"(<\|im_\w+\|>)", text)
     return [
         t for part in parts for t in ([_CONTROLS[part]] if part in _CONTROLS else part.encode())
@@ -22,19 +22,21 @@ def _split(text, continues):
 
 
 _PIECES = [*(bytes([byte]) for byte in range(256)), b"ab", *map(str.encode, _CONTROLS)]
-WORDS = Vocabulary(_PIECES, _CONTROLS, {}, frozenset({258}), _split, eos=258)
+WORDS = Vocabulary(_PIECES, _CONTROLS, {}, frozenset({258}), _tokenize, eos=258)
 """The tokens of the tiny models, so that one prompt serves them and the fake."""
 POISON = 7
+"""A pass that holds this token fails."""
 
 
 def next_token(tokens):
-    """Mostly what came 20 tokens ago, so that drafts can come true."""
+    """Mostly what came 20 tokens ago, so that drafts are often accepted."""
     checksum = zlib.crc32(array("i", tokens).tobytes())
     copied = tokens[-20] if len(tokens) >= 20 else 0
     return copied if checksum % 8 and 97 <= copied <= 122 else 97 + checksum // 8 % 26
 
 
 def cold(prompt, count):
+    """The greedy answer, worked out with no engine and no cache."""
     tokens = list(prompt)
     for _ in range(count):
         tokens.append(next_token(tokens))
@@ -42,6 +44,8 @@ def cold(prompt, count):
 
 
 class FakeBackend:
+    """Each sequence is a list of cells, and a cell is an id and a token. A copy shares the ids."""
+
     def __init__(self, size=4096, sequences=6, can_truncate=True, batch_size=128, max_outputs=32):
         self.size, self.sequences, self.batch_size = size, sequences, batch_size
         self.max_outputs, self.window = max_outputs, 0

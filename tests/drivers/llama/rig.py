@@ -9,7 +9,7 @@ from proxy.core.request import Sampling
 from proxy.drivers import Job, Piece, Started
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.binding.library import api
-from proxy.drivers.llama.cache import Cache
+from proxy.drivers.llama.cache import PromptCache
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.disk import DiskStore
 from proxy.drivers.llama.generation import Generation
@@ -35,6 +35,8 @@ class TinyContext(binding.Context):
 
 
 class Running:
+    """A submitted request, and what has been delivered for it."""
+
     def __init__(self, job, banned):
         self.outputs, self.error = [], None
         self.generation = Generation(job, WORDS, self._deliver, banned)
@@ -63,7 +65,11 @@ class Running:
 
 
 class Rig:
-    """`model` is a loaded tiny model, or the name of a fake."""
+    """Owns a backend, a cache and a scheduler, all on the test's thread, and records each batch.
+
+    `model` is a loaded tiny model, or the name of a fake. No timing affects a batch: the costs
+    never change, and a state is always worth saving.
+    """
 
     def __init__(
         self,
@@ -90,7 +96,7 @@ class Rig:
         self.costs = Costs()
         self.costs.record = lambda *_, **__: None
         store = disk and DiskStore(disk, key, disk_limit, self.backend)
-        self.cache = Cache(self.backend, memory, store, lambda: 1.0)
+        self.cache = PromptCache(self.backend, memory, store, lambda: 1.0)
         self.scheduler = Scheduler(self.backend, WORDS, self.cache, self.costs, parallel, drafting)
 
     def _watched(self, feeds):
@@ -107,8 +113,8 @@ class Rig:
 
     def start(self, prompt, count=4, checkpoint_tokens=(), **sampling):
         # Without a penalty, random weights write one letter over and over.
-        usual = {"temperature": 0, "frequency_penalty": 1.0 if self.real else 0.0}
-        sampling = Sampling(**usual | sampling)
+        defaults = {"temperature": 0, "frequency_penalty": 1.0 if self.real else 0.0}
+        sampling = Sampling(**defaults | sampling)
         job = Job(
             prompt,
             sampling,

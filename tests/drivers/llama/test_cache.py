@@ -32,7 +32,7 @@ def test_a_new_conversation_shares_the_system_prompt_and_spares_the_old(new_rig)
 
 
 @on(*FAKES, *STATES)
-def test_so_it_does_with_a_single_sequence(new_rig):
+def test_a_single_sequence_also_shares_the_system_prompt_and_spares_the_old(new_rig):
     rig, first = new_rig(sequences=1), SYSTEM + [200] * 50
     answer = rig.ask(first).tokens
     assert rig.ask(SYSTEM + [201] * 50).cached == 400
@@ -40,7 +40,7 @@ def test_so_it_does_with_a_single_sequence(new_rig):
 
 
 @on(*FAKES, *STATES)
-def test_text_can_go_in_before_a_landmark(new_rig):
+def test_text_can_go_in_before_a_checkpoint_token(new_rig):
     rig, prompt = new_rig(drafting="full"), SYSTEM + text(1, 300) + [200] * 3
     answer = rig.alone(prompt, 40).tokens
     at = max(answer.index(token) for token in answer)
@@ -59,7 +59,7 @@ def test_the_store_is_bounded_and_keeps_the_conversation_that_came_back(new_rig)
     rig.ask(prompt)
     for side in range(20):
         rig.ask(text(side + 1, 500))
-        assert rig.cache.memory <= 2500
+        assert rig.cache.ram_bytes <= 2500
     assert rig.ask([*prompt, 200]).cached == len(prompt)
 
 

@@ -1,4 +1,4 @@
-"""The size of prefill pieces, on simulated machines. Nothing here is timed."""
+"""The size of prefill chunks, on simulated machines. Nothing here is timed."""
 
 import random
 
@@ -30,13 +30,13 @@ def many_experts_in_ram(size):
     return experts_in_ram(size, 10 / 512)
 
 
-def pieces(costs, machine, alone, count=80, noise=0.05, batch_size=4096):
-    """The pieces in which an endless prompt is prefilled."""
+def chunks(costs, machine, alone, count=80, noise=0.05, batch_size=4096):
+    """The chunks in which an endless prompt is prefilled."""
     rng, sizes = random.Random(0), []
     for _ in range(count):
-        sizes.append(min(costs.piece(10**6, alone=alone), batch_size - (not alone)))
+        sizes.append(min(costs.chunk_size(10**6, alone=alone), batch_size - (not alone)))
         size = sizes[-1] + (not alone)
-        costs.record(size, machine(size) * (1 + rng.random() * noise), generating=False)
+        costs.record(size, machine(size) * (1 + rng.random() * noise), has_prefill=True)
     return sizes
 
 
@@ -55,8 +55,8 @@ def calibrated(machine, monkeypatch, **shape):
 
 @both
 @pytest.mark.parametrize("machine", [fixed_cost, experts_in_ram])
-def test_a_large_fixed_cost_is_found_and_makes_pieces_large(machine, alone):
-    sizes = pieces(Costs(), machine, alone)
+def test_a_large_fixed_cost_is_found_and_makes_chunks_large(machine, alone):
+    sizes = chunks(Costs(), machine, alone)
     assert min(sizes[9:30]) >= 1024
     assert sum(sizes) / sum(map(machine, sizes)) > 550  # of 1,000 a second with no fixed cost
 
@@ -65,29 +65,29 @@ def test_a_large_fixed_cost_is_found_and_makes_pieces_large(machine, alone):
 @pytest.mark.parametrize("machine", [fixed_cost, experts_in_ram, many_experts_in_ram])
 def test_with_a_large_batch_the_first_prompt_is_already_fast(machine, alone, monkeypatch):
     costs = calibrated(machine, monkeypatch, batch_size=4096, max_outputs=5)
-    sizes = pieces(costs, machine, alone, count=8)
+    sizes = chunks(costs, machine, alone, count=8)
     assert sizes[0] == 512
     assert sum(sizes) > 6000
 
 
-def test_streams_wait_less_for_a_piece_than_a_lone_prompt_does():
-    alone, beside = (pieces(Costs(), fixed_cost, alone)[20] for alone in (True, False))
+def test_streams_wait_less_for_a_chunk_than_a_lone_prompt_does():
+    alone, beside = (chunks(Costs(), fixed_cost, alone)[20] for alone in (True, False))
     assert fixed_cost(beside) < 3.5 < fixed_cost(alone) < 6
 
 
 @pytest.mark.parametrize(("alone", "usual"), [(True, 64), (False, 16)])
-def test_on_a_slow_cpu_pieces_stay_small(alone, usual, monkeypatch):
-    sizes = pieces(calibrated(cpu, monkeypatch), cpu, alone, noise=0.3)
+def test_on_a_slow_cpu_chunks_stay_small(alone, usual, monkeypatch):
+    sizes = chunks(calibrated(cpu, monkeypatch), cpu, alone, noise=0.3)
     assert max(sizes) == 64
     assert sizes.count(usual) >= len(sizes) - 4
 
 
 @pytest.mark.parametrize(("alone", "seconds"), [(True, 1.0), (False, 0.25)])
-def test_on_a_fast_machine_a_piece_takes_a_set_time(alone, seconds):
+def test_on_a_fast_machine_a_chunk_takes_a_set_time(alone, seconds):
     def machine(size):
         return 0.01 + size / 2000
 
-    sizes = pieces(Costs(), machine, alone)
+    sizes = chunks(Costs(), machine, alone)
     assert 0.8 * seconds < machine(sorted(sizes)[40]) <= machine(max(sizes)) < 1.1 * seconds
 
 
@@ -95,20 +95,20 @@ def test_on_a_fast_machine_a_piece_takes_a_set_time(alone, seconds):
 def test_one_disturbed_pass_on_a_cpu_is_not_taken_for_a_fixed_cost(disturbed, monkeypatch):
     slowness = iter([1] * disturbed + [4] + [1] * 99)
     costs = calibrated(cpu, monkeypatch)
-    sizes = pieces(costs, lambda size: cpu(size) * next(slowness), alone=True)
+    sizes = chunks(costs, lambda size: cpu(size) * next(slowness), alone=True)
     assert max(sizes) <= 128
     assert max(sizes[6:]) == 64
 
 
 def test_a_fixed_cost_that_has_gone_is_forgotten():
     costs = Costs()
-    pieces(costs, fixed_cost, alone=True)
-    assert max(pieces(costs, lambda size: size / 100, alone=True)[-30:]) == 64
+    chunks(costs, fixed_cost, alone=True)
+    assert max(chunks(costs, lambda size: size / 100, alone=True)[-30:]) == 64
 
 
-def test_a_pass_that_many_streams_fill_does_not_keep_pieces_small():
+def test_a_pass_that_many_streams_fill_does_not_keep_chunks_small():
     costs = Costs()
     for _ in range(12):
-        size = 120 + costs.piece(10**6, alone=False)
-        costs.record(size, fixed_cost(size), generating=False)
+        size = 120 + costs.chunk_size(10**6, alone=False)
+        costs.record(size, fixed_cost(size), has_prefill=True)
     assert size > 1024

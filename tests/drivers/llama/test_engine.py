@@ -102,7 +102,7 @@ def test_streams_at_once_do_not_mix(model):
             assert np.abs(scores[-1] - expected).max() < 0.01
 
 
-def test_a_turn_that_goes_back_ends_in_a_valid_call_and_keeps_its_prefix(model):
+def test_a_turn_that_rewinds_ends_in_a_valid_call_and_keeps_its_prefix(model):
     declared = tool("pick", ["n"], n={"enum": [1, 2]}, on="boolean")
     messages = [{"role": "user", "content": "Choose one. " * 40}]
     body = {"messages": messages, "tools": [declared], "tool_choice": "required", "max_tokens": 300}
@@ -144,7 +144,7 @@ def test_a_fault_in_saving_prefixes_does_not_stop_the_engine(caplog):
         assert answered(engine, [98, 99])
 
 
-def test_nor_does_a_fault_in_clearing_up_after_another():
+def test_a_fault_in_clearing_up_after_another_does_not_stop_the_engine():
     backend = FakeBackend()
 
     def broken(*_):

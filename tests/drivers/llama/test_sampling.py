@@ -6,8 +6,8 @@ import pytest
 from proxy.core.errors import ModelError
 from proxy.core.request import Sampling
 from proxy.drivers import Job, Piece
-from proxy.drivers.llama.rejection_sampling import ENVELOPE_SLACK, TokenWeights
 from proxy.drivers.llama.generation import Generation
+from proxy.drivers.llama.rejection_sampling import ENVELOPE_SLACK, TokenWeights
 from proxy.drivers.llama.sampling import Sampler, logprobs
 from tests.scripted import vocabulary
 
@@ -74,12 +74,12 @@ def plain_distribution(logits, mask, temperature, top_k, top_p, min_p):
     ranked = np.sort(scores)[::-1]
     if top_k:
         scores[scores < ranked[top_k - 1]] = -np.inf
-    odds = np.exp((scores - ranked[0]) / temperature)
+    weights = np.exp((scores - ranked[0]) / temperature)
     if top_p < 1:
-        reached = np.sort(odds)[::-1].cumsum()
-        odds[scores < ranked[reached.searchsorted(top_p * reached[-1])]] = 0
-    odds[odds < min_p] = 0
-    return odds / odds.sum()
+        reached = np.sort(weights)[::-1].cumsum()
+        weights[scores < ranked[reached.searchsorted(top_p * reached[-1])]] = 0
+    weights[weights < min_p] = 0
+    return weights / weights.sum()
 
 
 def shaped(shape, size):
@@ -104,7 +104,7 @@ SHAPES = ["peaked", "flat", "tied", "equal", "rising", "mostly banned"]
 
 
 @pytest.mark.parametrize("temperature", [0.01, 0.8, 100])
-def test_the_envelope_lies_just_above_the_odds(temperature):
+def test_the_envelope_lies_just_above_the_weights(temperature):
     scores = np.linspace(-30 * temperature, 0, 100_003, dtype=np.float32)
     ratios = TokenWeights(scores, scores.max(), temperature).envelope / np.exp(scores / temperature)
     assert 1 <= ratios.min() < ratios.max() < ENVELOPE_SLACK
@@ -122,10 +122,10 @@ def test_the_envelopes_excess_does_not_show_in_the_distribution():
 def test_the_nucleus_ends_where_a_full_ranking_ends_it(shape, temperature, top_p):
     logits = shaped(shape, 20_011)
     inside = plain_distribution(logits, None, temperature, 0, top_p, 0) > 0
-    odds, ranked = TokenWeights(logits, logits.max(), temperature), np.argsort(-logits)
+    weights, ranked = TokenWeights(logits, logits.max(), temperature), np.argsort(-logits)
     edge = np.count_nonzero(inside)
-    places = ranked.take([0, edge // 2, edge - 1, edge, edge * 2], mode="clip")
-    assert [odds.in_nucleus(place, top_p) for place in places] == inside[places].tolist()
+    indices = ranked.take([0, edge // 2, edge - 1, edge, edge * 2], mode="clip")
+    assert [weights.in_nucleus(index, top_p) for index in indices] == inside[indices].tolist()
 
 
 @pytest.mark.parametrize("allowed", [None, 2e-3, 0.5])

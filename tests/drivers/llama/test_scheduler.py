@@ -14,27 +14,27 @@ def test_streams_share_each_pass(new_rig):
     assert len(rig.batches) <= 31
 
 
-def test_a_long_prompt_is_read_in_pieces_beside_a_stream(new_rig):
+def test_a_long_prompt_is_prefilled_in_chunks_beside_a_stream(new_rig):
     rig = new_rig()
     rig.start(text(0, 10), 200)
     rig.scheduler.step()
     rig.start(text(1, 1000), 1)
     rig.finish()
-    reading = [batch for batch in rig.batches[1:] if len(batch[-1].tokens) > 1]
-    assert len(reading) > 8
-    assert all(len(batch) == 2 for batch in reading)
+    prefills = [batch for batch in rig.batches[1:] if len(batch[-1].tokens) > 1]
+    assert len(prefills) > 8
+    assert all(len(batch) == 2 for batch in prefills)
 
 
 @on(*FAKES, *STATES)
-def test_an_abandoned_prompt_stops_at_once_and_keeps_what_was_read(new_rig):
+def test_an_abandoned_prompt_stops_at_once_and_keeps_what_was_prefilled(new_rig):
     rig = new_rig()
     abandoned = rig.start(text(0, 1000))
     for _ in range(3):
         rig.scheduler.step()
-    abandoned.generation.cancelled, read = True, rig.evaluated
+    abandoned.generation.cancelled, prefilled = True, rig.evaluated
     rig.finish()
-    assert 0 < rig.evaluated == read < 1000
-    assert rig.ask(text(0, 1000)).cached == read
+    assert 0 < rig.evaluated == prefilled < 1000
+    assert rig.ask(text(0, 1000)).cached == prefilled
 
 
 @on(*FAKES)
@@ -60,7 +60,7 @@ def test_one_failure_harms_no_other_request(new_rig):
 
 
 @on(*FAKES)
-def test_requests_that_arrive_together_read_their_shared_start_once(new_rig):
+def test_requests_that_arrive_together_prefill_their_shared_prefix_once(new_rig):
     rig, system = new_rig(parallel=4), text(0, 500)
     prompts = [system + [200 + i] * 20 for i in range(3)] + [system + [200] * 20]
     asked = [rig.start(prompt, 1) for prompt in prompts]
@@ -149,7 +149,7 @@ def test_streams_take_turns_at_the_rows_that_are_left_for_drafts(new_rig):
     assert max(passes) < min(min(passes) + 20, 95)
 
 
-def test_many_prompts_take_turns_in_pieces_of_a_useful_size(new_rig):
+def test_many_prompts_take_turns_in_chunks_of_a_useful_size(new_rig):
     rig = new_rig(parallel=32, sequences=32, size=32768)
     for seed in range(32):
         rig.start(text(seed, 200 + seed), 1)
@@ -172,7 +172,7 @@ def test_a_backend_with_less_room_than_it_says_still_serves_everyone(new_rig):
 
 def test_a_scheduler_that_makes_no_progress_fails_one_request(new_rig):
     rig = new_rig()
-    rig.costs.piece = lambda unread, *, alone: 0 if unread > 30 else unread
+    rig.costs.chunk_size = lambda remaining, *, alone: 0 if remaining > 30 else remaining
     first, second = rig.start(text(0, 30)), rig.start(text(1, 30))
     rig.finish()
     rig.check(first)

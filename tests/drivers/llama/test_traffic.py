@@ -1,6 +1,6 @@
 """Seeded traffic with shared prefixes and cancellations, in a context that is too small for it.
 
-`TRAFFIC_SEEDS=100 pytest tests/drivers/test_traffic.py` is the long form.
+`TRAFFIC_SEEDS=100 pytest tests/drivers/llama/test_traffic.py` is the long form.
 """
 
 import os
@@ -41,7 +41,7 @@ def run_traffic(new_rig, seed, folder, requests):
         known.append(earlier.tokens.tolist())
         rng.choice(asked[-4:]).generation.cancelled |= rng.random() < 0.2
         rig.cache.persist()
-        assert rig.cache.memory <= memory
+        assert rig.cache.ram_bytes <= memory
     rig.finish()
     rig.check_nothing_leaks()
     for running in asked:
@@ -56,5 +56,5 @@ def test_any_traffic_gives_the_cold_answers_and_leaks_nothing(new_rig, seed, tmp
 
 @on(*KINDS)
 @pytest.mark.parametrize("seed", range(SEEDS or 1))
-def test_so_it_does_on_real_weights(new_rig, seed, tmp_path):
+def test_traffic_on_real_weights_gives_the_cold_answers_and_leaks_nothing(new_rig, seed, tmp_path):
     run_traffic(new_rig, seed, tmp_path, 24 if SEEDS else 14)
