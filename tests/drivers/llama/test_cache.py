@@ -1,3 +1,4 @@
+import os
 import stat
 
 import pytest
@@ -63,6 +64,22 @@ def test_the_store_is_bounded_and_keeps_the_conversation_that_came_back(new_rig)
     assert rig.ask([*prompt, 200]).cached == len(prompt)
 
 
+def test_ram_drops_the_least_recently_used_conversation(new_rig):
+    rig = new_rig(size=600, memory=2000)  # the context holds one conversation, and RAM two
+    for seed in range(4):
+        rig.ask(text(seed, 400))
+    assert [rig.ask(text(seed, 400)).cached for seed in (1, 0)] == [399, 0]
+
+
+def test_a_branch_does_not_sample_from_the_logits_of_the_prompt_that_it_left(new_rig):
+    rig, branch = new_rig(), SYSTEM + [201] * 600
+    rig.ask(SYSTEM + [200] * 30)
+    abandoned = rig.start(branch)
+    rig.scheduler.step()
+    abandoned.generation.cancelled = True
+    assert rig.ask(branch[:430]).cached == 429
+
+
 def saved(new_rig, folder, prompt=SYSTEM + [200] * 30, **options):
     rig = new_rig(disk=folder, **options)
     rig.ask(prompt)
@@ -103,6 +120,17 @@ def test_the_folder_is_capped(new_rig, tmp_path):
         files = saved(new_rig, tmp_path, text(seed, 400), disk_limit=7000)
         assert 0 < sum(file.stat().st_size for file in files) <= 7000
     assert new_rig(disk=tmp_path).ask(text(5, 400)).cached == 399
+
+
+def test_a_full_folder_drops_the_least_recently_used_file(new_rig, tmp_path):
+    older, newer, last = (text(seed, 400) for seed in range(3))
+    (older_file,) = saved(new_rig, tmp_path, older)
+    (newer_file,) = set(saved(new_rig, tmp_path, newer)) - {older_file}
+    os.utime(older_file, (1000, 1000))
+    os.utime(newer_file, (2000, 2000))
+    new_rig(disk=tmp_path).ask(older)
+    saved(new_rig, tmp_path, last, disk_limit=9500)  # room for two files
+    assert [new_rig(disk=tmp_path).ask(each).cached for each in (older, newer)] == [399, 0]
 
 
 def test_a_full_disk_fails_no_request_and_leaves_no_file(new_rig, tmp_path, caplog):

@@ -1,7 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from proxy.core.errors import ModelError
+from proxy.core.request import Sampling
+from proxy.drivers import Ended, Job
 from tests.drivers.llama.fake import POISON, cold
 from tests.drivers.llama.rig import FAKES, STATES, on, text
 
@@ -48,6 +52,32 @@ def test_requests_that_do_not_fit_together_take_turns(new_rig):
         cold(text(2, 600), 50),
     ]
     assert rig.evaluated == 619 + 619 + 649
+
+
+def test_a_short_request_does_not_overtake_a_long_one_that_waits_for_room(new_rig):
+    rig = new_rig(size=700, parallel=3)
+    first, long, short = (
+        rig.start(text(seed, size), 20) for seed, size in enumerate((400, 500, 10))
+    )
+    for _ in range(10):
+        rig.scheduler.step()
+    assert [bool(each.outputs) for each in (first, long, short)] == [True, False, False]
+    rig.finish()
+    for each in (first, long, short):
+        rig.check(each)
+
+
+def test_forced_tokens_stop_at_the_token_limit(new_rig):
+    guide = SimpleNamespace(
+        choose=lambda token, resample: (token, None),
+        accept=lambda token: None,
+        forced=lambda: list(b"12345"),
+    )
+    rig = new_rig()
+    running = rig.submit(Job(text(0, 10), Sampling(temperature=0), 3, guide=guide))
+    rig.finish()
+    assert running.tokens == [*cold(text(0, 10), 1), *b"12"]
+    assert running.outputs[-1] == Ended("length")
 
 
 @on(*FAKES)
