@@ -7,7 +7,7 @@ from contextlib import aclosing, closing, contextmanager
 import numpy as np
 import pytest
 
-from proxy.bench.models.local import ask
+from proxy.bench.local import ask
 from proxy.core.errors import ModelError
 from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from proxy.bench.models.local import ask
+from proxy.bench.local import ask
 from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings
 from proxy.drivers import ModelInfo
