@@ -178,7 +178,7 @@ class Chat:
             if output.counted and self._jobs == 1:
                 usage.cached_tokens, usage.completion_tokens = output.counted
                 usage.diverged_at = usage.cached_tokens
-            return self._end(output.reason, whole=True)
+            return self._end(output.reason, cacheable=True)
         return ()
 
     def _take_piece(self, piece: Piece) -> Steps:
@@ -206,11 +206,11 @@ class Chat:
                 return self._steering.on_spent_budget(position, closer, reviewer.situation)
         return ()
 
-    def _end(self, reason: FinishReason, *, whole: bool = False) -> Steps:
+    def _end(self, reason: FinishReason, *, cacheable: bool = False) -> Steps:
         steps = self._reviewer.at_end(reason)
         if self._emitter.stops.found:
             return (Finish("stop"),)
-        return steps or (Finish(reason, whole=whole),)
+        return steps or (Finish(reason, cacheable=cacheable),)
 
     async def _carry_out(self, step: Step) -> Steps:
         """Returns the steps that this one leads to. They replace any that were to follow it."""
@@ -221,8 +221,8 @@ class Chat:
                 await self._inject(step)
                 return ()
             case Finish():
-                if step.why:
-                    self._emitter.report(step.why)
+                if step.repair:
+                    self._emitter.report(step.repair)
                 return self._end(step.reason)
 
     async def _rewind(self, back: Rewind) -> Steps:
@@ -232,9 +232,9 @@ class Chat:
         scores = sum(len(scored(piece, self._model.vocabulary)) for piece in dropped)
         del emitter.waiting_scores[max(0, len(emitter.waiting_scores) - scores) :]
         self.usage.completion_tokens = max(0, len(transcript.pieces) - len(self._prepared.prefill))
-        emitter.report(Repair(RepairKind.REGENERATED, back.why))
-        if back.report:
-            emitter.report(back.report)
+        emitter.report(Repair(RepairKind.REGENERATED, back.detail))
+        if back.repair:
+            emitter.report(back.repair)
         return self._reviewer.rewound(back, self._new_reader(may_call=not back.plan.no_calls))
 
     async def _inject(self, note: Inject) -> None:
@@ -271,11 +271,11 @@ class Chat:
 
     async def _finish(self, finish: Finish) -> list[TurnEvent]:
         emitter = self._emitter
-        if finish.why:
-            emitter.report(finish.why)
+        if finish.repair:
+            emitter.report(finish.repair)
         if finish.text:
             emitter.put(Text(finish.text))
-        if finish.whole and not self._prepared.prefill:
+        if finish.cacheable and not self._prepared.prefill:
             await self._remember(finish.reason)
         events = emitter.take(last=True)
         reason = "tool_calls" if emitter.calls and finish.reason == "stop" else finish.reason

@@ -12,17 +12,22 @@ from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.parsing import Attempt, Scanner
 
-_WORDS = re.compile(r'\w[^\s{(\[<=:"]*(\s+\w|\s*$|\s*</)')
-"""A first word that is followed by another or by the end, and not by arguments."""
+_PROSE = re.compile(r'\w[^\s{(\[<=:"]*(\s+\w|\s*$|\s*</)')
+"""A first word that is followed by another word or by the end, and not by arguments. It matches
+`17 degrees` and `Done.`, but neither `pay(` nor `name: pay`."""
 
 
 class FaultKind(Enum):
     UNREADABLE = auto()
+    """The parser could not read the call."""
     MARKED_TEXT = auto()
-    """Words after a call's opener, with nothing in them to show that a call was meant."""
-    CUT = auto()
+    """Prose follows a call's opener, with nothing in it to show that a call was meant."""
+    TRUNCATED = auto()
+    """The token limit cut the call off."""
     UNDECLARED = auto()
+    """The name is unknown, or belongs to a tool that the request rules out."""
     INVALID = auto()
+    """The arguments do not fit the tool's schema."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ def undeclared(name: str) -> Fault:
 def find_fault(
     attempt: Attempt, tools: Mapping[str, Tool], format: Format, scanner: Scanner
 ) -> Fault | None:
-    """`tools` are those that may be called. An empty list has no fault."""
+    """`tools` are those that may be called. An empty list of calls is not a fault."""
     call = attempt.outcome
     if isinstance(call, Repair):
         if call.kind == RepairKind.UNPARSEABLE_CALL:
@@ -48,7 +53,9 @@ def find_fault(
             if not names_a_tool and _is_marked_text(block, tools, format):
                 return Fault(FaultKind.MARKED_TEXT, "a call's opener was followed by text")
             return Fault(FaultKind.UNREADABLE, attempt.cause or "the call could not be read")
-        return Fault(FaultKind.CUT, call.detail) if call.kind == RepairKind.TRUNCATED_CALL else None
+        if call.kind == RepairKind.TRUNCATED_CALL:
+            return Fault(FaultKind.TRUNCATED, call.detail)
+        return None
     if call.name not in tools:
         return undeclared(call.name)
     if found := violations(tools[call.name], call.arguments):
@@ -58,9 +65,10 @@ def find_fault(
 
 
 def _is_marked_text(block: str, tools: Mapping[str, Tool], format: Format) -> bool:
+    """Whether the block is one or more of the format's tags, and then prose that names no tool."""
     body = block.lstrip()
     while opener := max(filter(body.startswith, format.tags), key=len, default=""):
         body = body.removeprefix(opener).lstrip()
     words = {word.strip(".") for word in re.findall(r"[\w.-]+", body.casefold())}
     names_a_tool = any(name.casefold() in words for name in tools)
-    return body != block.lstrip() and bool(_WORDS.match(body)) and not names_a_tool
+    return body != block.lstrip() and bool(_PROSE.match(body)) and not names_a_tool

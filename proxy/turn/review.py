@@ -11,8 +11,8 @@ from proxy.turn.emitter import EventEmitter
 from proxy.turn.faults import Fault, find_fault, undeclared
 from proxy.turn.loops import LoopDetector
 from proxy.turn.reader import TurnReader
-from proxy.turn.steering import Situation, Steering
-from proxy.turn.steps import Finish, Rewind, Steps
+from proxy.turn.steering import Steering
+from proxy.turn.steps import Finish, Rewind, Situation, Steps
 from proxy.turn.transcript import Transcript
 
 _MAX_REWINDS = 64
@@ -65,7 +65,9 @@ class Reviewer:
         self.reader, self._forced_tokens = reader, 0
         self._rewinds += (back,)
         if len(self._rewinds) > _MAX_REWINDS:
-            raise ModelError(f"the turn went back {_MAX_REWINDS} times, lastly because {back.why}")
+            raise ModelError(
+                f"the turn went back {_MAX_REWINDS} times, lastly because {back.detail}"
+            )
         self._passed = [each for each in self._passed if each.block_start < back.position]
         calls = sum(isinstance(each.outcome, ToolCall) for each in self._passed)
         self.plan = replace(back.plan, calls_before=calls)
@@ -124,7 +126,9 @@ class Reviewer:
         if reason == "length" or in_reasoning or emitter.calls or scanner.spoken:
             return ()
         start = scanner.attempts[0].block_start if scanner.attempts else size
-        return self._steering.on_silence(start, self.situation, empty_list=bool(scanner.attempts))
+        return self._steering.on_empty_answer(
+            start, self.situation, empty_list=bool(scanner.attempts)
+        )
 
     def review(self, events: list[Event]) -> Steps:
         """A block's calls are all judged before any is passed on, so that it can go back whole."""
