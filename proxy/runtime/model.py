@@ -1,4 +1,4 @@
-"""A loaded model with all that belongs to it. The API layer knows only this."""
+"""A loaded model: the one object through which the API layer prepares and runs turns."""
 
 import logging
 from collections.abc import AsyncGenerator
@@ -8,12 +8,12 @@ from typing import Any
 from proxy.constraint.decoding.backend import GrammarBackend
 from proxy.constraint.decoding.gbnf_backend import GbnfBackend
 from proxy.constraint.decoding.guide import LlguidanceBackend
-from proxy.constraint.grammar.spec import ConstraintSpec
+from proxy.constraint.grammar.spec import CompiledConstraint, ConstraintSpec
 from proxy.core.errors import ContextOverflowError, RequestError
 from proxy.core.request import Request
 from proxy.core.settings import ModelSettings
 from proxy.core.vocabulary import Markup, Prompt, Vocabulary
-from proxy.drivers import Driver
+from proxy.drivers import Driver, Piece
 from proxy.formats import Format, load_format
 from proxy.formats.rules import is_tag
 from proxy.prompt.detection import Detection, detect
@@ -27,6 +27,8 @@ from proxy.turn.prompt_encoder import EncodedPrompt, PromptEncoder
 from proxy.turn.raw import complete
 
 _log = logging.getLogger(__name__)
+_SEED_STRIDE = 0x9E3779B97F4A7C15
+"""The distance between the seeds of two choices. It is large, because each rewind adds 1 to a seed."""
 
 
 class LoadedModel:
@@ -41,7 +43,7 @@ class LoadedModel:
     def __init__(
         self, driver: Driver, settings: ModelSettings, format: Format | None = None
     ) -> None:
-        """A `format` takes the place of the settings' own, and of detection."""
+        """A `format` overrides both `--format` and detection."""
         self.driver = driver
         self.info = info = driver.info
         self.settings = settings
@@ -77,30 +79,13 @@ class LoadedModel:
         if self.settings.strict_tools:
             request = replace(request, tools=tuple(replace(t, strict=True) for t in request.tools))
         self._overflow.check(Prompt((Markup(request.prefill),)))
-        prompt, prefill = (
-            self.prompt_encoder.render(request, overflow=self._overflow),
-            request.prefill,
-        )
-        if prefill:
-            format = self.format
-            closer = format.reasoning.closers[0] if format.opens_reasoning(prompt.ending) else ""
-            prefill = closer + "".join(format.text.openers[:1]) + prefill
-        pieces = pieces_of(prefill, self.prompt_encoder.continuation(prefill)) if prefill else []
-        prepared = self._prepared(request, prompt, len(pieces))
-        tools, required = request.callable_tools, request.tool_choice == "required"
-        answer = None if required else request.answer_schema
-        asked = required or request.allowed_tools or any(tool.must_be_valid for tool in tools)
-        constraint = None
-        if answer or (tools and (self.settings.constrain or asked)):
-            constraint = self.grammar_backend.compile(
-                ConstraintSpec(tools, answer, request.one_call)
-            )
-            if required:
-                constraint.warm()
-        return replace(prepared, constraint=constraint, prefill=tuple(pieces))
+        prompt = self.prompt_encoder.render(request, overflow=self._overflow)
+        prefill = self._prefill_pieces(request.prefill, prompt)
+        prepared = self._check_and_apply_defaults(request, prompt, len(prefill))
+        return replace(prepared, constraint=self._compile_constraint(request), prefill=prefill)
 
     def prepare_raw(self, prompt: str | list[int], request: Request) -> Prepared:
-        """Raw text, in which control tokens count: its writer is the template."""
+        """Prepare a raw completion. The client did the templating, so its control tokens count."""
         vocabulary = self.vocabulary
         if isinstance(prompt, str):
             text = Prompt((Markup(prompt),))
@@ -111,7 +96,9 @@ class LoadedModel:
         self._check_tokens(tokens, "prompt")
         if not tokens and vocabulary.bos is None:
             raise RequestError("prompt must not be empty", "prompt")
-        return self._prepared(request, EncodedPrompt("", "", tokens or [vocabulary.bos or 0]), 0)
+        return self._check_and_apply_defaults(
+            request, EncodedPrompt("", "", tokens or [vocabulary.bos or 0]), 0
+        )
 
     def chat(self, prepared: Prepared, choice: int = 0) -> Chat:
         return Chat(self, _for_choice(prepared, choice))
@@ -119,13 +106,34 @@ class LoadedModel:
     def complete(self, prepared: Prepared, choice: int = 0) -> AsyncGenerator[list[TurnEvent]]:
         return complete(self, _for_choice(prepared, choice))
 
-    def _prepared(self, request: Request, prompt: EncodedPrompt, prefilled: int) -> Prepared:
-        settings, limit, size = (
-            self.settings,
-            self.info.context_size,
-            len(prompt.tokens) + prefilled,
-        )
+    def _prefill_pieces(self, text: str, prompt: EncodedPrompt) -> tuple[Piece, ...]:
+        """The request's start of the answer, after the markers that take the model to its answer."""
+        if not text:
+            return ()
+        format = self.format
+        closer = format.reasoning.closers[0] if format.opens_reasoning(prompt.ending) else ""
+        text = closer + "".join(format.text.openers[:1]) + text
+        return tuple(pieces_of(text, self.prompt_encoder.continuation(text)))
+
+    def _compile_constraint(self, request: Request) -> CompiledConstraint | None:
+        """Under `--no-constrain` there is still one if the request itself asks for a guarantee."""
+        tools, required = request.callable_tools, request.tool_choice == "required"
+        answer = None if required else request.answer_schema
+        asked = required or request.allowed_tools or any(tool.must_be_valid for tool in tools)
+        if not (answer or (tools and (self.settings.constrain or asked))):
+            return None
+        constraint = self.grammar_backend.compile(ConstraintSpec(tools, answer, request.one_call))
+        if required:
+            constraint.warm()
+        return constraint
+
+    def _check_and_apply_defaults(
+        self, request: Request, prompt: EncodedPrompt, prefilled: int
+    ) -> Prepared:
+        settings, limit = self.settings, self.info.context_size
+        size = len(prompt.tokens) + prefilled
         if size >= limit:
+            # A prompt that fills the context exactly leaves no room for an answer.
             raise ContextOverflowError(size, limit - (size == limit))
         self._check_tokens(list(request.sampling.logit_bias or ()), "logit_bias")
         if request.logprobs is not None and not self.info.capabilities.gives_logprobs:
@@ -153,7 +161,7 @@ class LoadedModel:
 def _checkpoint_tokens(vocabulary: Vocabulary, format: Format) -> frozenset[int]:
     """The tokens before which a note or a tool's definition may be inserted.
 
-    The engine saves a checkpoint there, so that a model whose state cannot be truncated can go back.
+    The engine saves a checkpoint there, so that a model that cannot truncate its state can rewind.
     """
     closers = [closer.strip() for closer in format.reasoning.closers]
     return vocabulary.stops | {
@@ -164,8 +172,9 @@ def _checkpoint_tokens(vocabulary: Vocabulary, format: Format) -> frozenset[int]
 
 
 def _for_choice(prepared: Prepared, choice: int) -> Prepared:
+    """Each of a request's `n` choices gets its own seed, or they would all be the same."""
     sampling = prepared.request.sampling
     if sampling.seed is None or not choice:
         return prepared
-    sampling = replace(sampling, seed=sampling.seed + choice * 0x9E3779B97F4A7C15)
+    sampling = replace(sampling, seed=sampling.seed + choice * _SEED_STRIDE)
     return replace(prepared, request=replace(prepared.request, sampling=sampling))

@@ -1,15 +1,23 @@
-"""One chat turn: generate until a step is due, carry it out, and go on. The cache makes that cheap."""
+"""One chat turn: generate until a step is due, carry it out, and go on.
+
+A turn may take several jobs of the driver. Each rewind or note ends the running job, and the next one
+has the prompt and the turn so far as its tokens. That is cheap, since most of them are in the KV cache.
+
+In this package, "prefill" is the start of the answer where the request supplies one. It is not the
+engine's phase of that name.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
+from proxy.constraint.decoding.plan import TurnPrefix
 from proxy.core.events import Event, FinishReason, Repair, RepairKind, Text
 from proxy.core.vocabulary import Generated
-from proxy.drivers import Ended, Job, Output, Piece, Started
+from proxy.drivers import Ended, Guide, Job, Output, Piece, Started
 from proxy.parsing import AnswerReader, Scanner
-from proxy.turn.context import Prepared, TurnModel, logged, scored
+from proxy.turn.context import Prepared, TurnModel, logged, logprob_events
 from proxy.turn.deferral import Deferral
 from proxy.turn.emitter import EventEmitter
 from proxy.turn.events import Finished, TurnEvent, Usage
@@ -21,10 +29,15 @@ from proxy.turn.transcript import Transcript
 
 
 class Chat:
-    """Owns one turn's prompt, transcript and usage, and runs on the event loop.
+    """Runs one turn, and owns its prompt, its transcript and its usage.
 
-    Each stretch of generation is one job for the driver. The reviewer says which steps are due, and
-    this class is the only one that carries them out.
+    The reviewer says which steps are due, and only this class carries them out. `prompt` is always
+    the request rendered with `_defined_tools` and `_notes` at the end of its last message. Whatever
+    is injected into the turn itself belongs to `transcript`. `taken_back` has the text that each
+    rewind removed.
+
+    A worker thread may construct a chat. From `run` on it is used only on the event loop, and hands
+    rendering, tokenizing and the compiling of grammars to worker threads.
     """
 
     def __init__(self, model: TurnModel, prepared: Prepared) -> None:
@@ -38,7 +51,7 @@ class Chat:
         self._steering = Steering(
             request, model.format, guided=model.driver.info.capabilities.guides_tokens
         )
-        self._emitter = EventEmitter(request, self._prefilled())
+        self._emitter = EventEmitter(request, self._prefill_events())
         self._reviewer = Reviewer(
             self._steering,
             self._steering.first_plan(prepared.constraint.spec if prepared.constraint else None),
@@ -47,66 +60,41 @@ class Chat:
             self._emitter,
             model.settings.loop_limit,
         )
-        self._unseen = set(self.prompt.unseen)
-        self._reached: tuple[str, ...] = ()
+        self._undefined_tools = set(self.prompt.unseen)
+        """The tools whose definitions are to be injected when the model begins to call them."""
+        self._defined_tools: tuple[str, ...] = ()
         self._notes: tuple[str, ...] = ()
-        """With the definitions of the tools `_reached`, these end the prompt's last message."""
-        self._jobs = self._earlier_passes = 0
+        self._job_count = self._passes_of_earlier_jobs = 0
         self._deferral: Deferral | None = None
         if model.driver.info.capabilities.defers_grammar and model.format.reasoning.openers:
             self._deferral = Deferral(model, self.transcript, self.prompt.ending)
 
     async def run(self) -> AsyncGenerator[list[TurnEvent]]:
-        emitter = self._emitter
+        """The turn's events, in batches as the driver gives its outputs. The last is `Finished`."""
         self._report_request()
         steps = self._reviewer.review(self._reviewer.reader.replay(self.transcript.text))
-        while not (steps and isinstance(steps[0], Finish) and not steps[0].flush):
+        while not (finish := _final_step(steps)):
             if steps:
                 steps = await self._carry_out(steps[0]) or steps[1:]
-            elif self._room <= 0 or (job := await self._job()).max_tokens <= 0:
+            elif self._tokens_left <= 0 or (job := await self._next_job()).max_tokens <= 0:
                 steps = (Finish("length", flush=True),)
             else:
                 async with aclosing(self._generate(job)) as stream:
                     async for outputs in stream:
-                        if steps := next(filter(None, map(self._take, outputs)), ()):
+                        if steps := self._on_outputs(outputs):
                             break
-                        yield emitter.take()
-        yield await self._finish(steps[0])
-
-    def _generate(self, job: Job) -> AsyncGenerator[list[Output]]:
-        deferral = self._deferral
-        if job.grammar and deferral and not deferral.has_ended:
-            if not deferral.is_open(self._new_scanner()):
-                return self._reasoning_first(job, deferral)
-        return self._model.driver.generate(job)
-
-    async def _reasoning_first(self, job: Job, deferral: Deferral) -> AsyncGenerator[list[Output]]:
-        """If the model does not reason, this gives nothing, and the next job's grammar will hold."""
-        reasoned = False
-        if deferral.may_begin(self._reviewer.plan):
-            async with aclosing(deferral.if_it_reasons(job)) as stream:
-                async for outputs in stream:
-                    reasoned = True
-                    yield outputs
-        if not reasoned:
-            self._jobs -= 1
-            await deferral.end()
-            self._count_prompt()
-
-    @property
-    def _room(self) -> int:
-        read = len(self.prompt.tokens) + self.transcript.aside_tokens
-        most = self._prepared.max_tokens + len(self._prepared.prefill)
-        return min(most, self._model.driver.info.context_size - read) - len(self.transcript.pieces)
+                        yield self._emitter.take()
+        yield await self._finish(finish)
 
     def _report_request(self) -> None:
+        """Report what was left out of the request, and what its grammar cannot enforce."""
         constraint = self._prepared.constraint
         for note in self.request.notes:
             self._emitter.report(note)
         for gap in (*constraint.defects, *constraint.relaxed) if constraint else ():
             self._emitter.report(Repair(RepairKind.RELAXED_SCHEMA, str(gap)))
 
-    def _prefilled(self) -> list[Event]:
+    def _prefill_events(self) -> list[Event]:
         if not self._prepared.prefill:
             return []
         scanner = self._new_scanner()
@@ -129,31 +117,34 @@ class Chat:
             answer = AnswerReader(scanner, wanted.parsed, streams=constraint.streams_answer)
         return TurnReader(scanner, answer, model.prompt_encoder.role_tokens, model.format)
 
-    async def _job(self) -> Job:
-        model, plan, transcript = self._model, self._reviewer.plan, self.transcript
-        read, for_generation = await transcript.as_read(), None
-        if not plan.is_free:
-            written = await transcript.written() if transcript.asides else read
-            if self._deferral and self._deferral.is_open(self._new_scanner()):
-                written = self._deferral.once_closed(written)
-                plan = replace(plan, reasoning_budget=0)
-            for_generation = await asyncio.to_thread(
-                model.grammar_backend.for_generation, plan, self._new_scanner, written
-            )
+    @property
+    def _tokens_left(self) -> int:
+        """How many more tokens the request's limit and the context allow. Asides take only context."""
+        taken = len(self.prompt.tokens) + self.transcript.aside_tokens
+        limit = self._prepared.max_tokens + len(self._prepared.prefill)
+        longest_turn = min(limit, self._model.driver.info.context_size - taken)
+        return longest_turn - len(self.transcript.pieces)
+
+    async def _next_job(self) -> Job:
+        model, transcript = self._model, self.transcript
+        so_far = await transcript.with_asides()
+        constraint = await self._guide_or_grammar(so_far)
         sampling = self.request.sampling
-        if sampling.seed is not None:  # the same numbers again would repeat what was taken back
+        if sampling.seed is not None:
+            # With the same seed, a retry would sample the very text that was just removed.
             sampling = replace(sampling, seed=sampling.seed + len(self.taken_back))
-        self._jobs += 1
-        self._earlier_passes = self.usage.passes
-        tokens = self.prompt.tokens + read.tokens
+        self._job_count += 1
+        self._passes_of_earlier_jobs = self.usage.passes
+        tokens = self.prompt.tokens + so_far.tokens
         return Job(
             tokens,
             sampling,
-            # An upstream's piece may hold several tokens, and SGLang refuses too high a limit.
-            min(self._room, model.driver.info.context_size - len(tokens)),
+            # An upstream's piece may hold several tokens, so `_tokens_left` can be more than the
+            # context has room for, and SGLang refuses such a limit.
+            min(self._tokens_left, model.driver.info.context_size - len(tokens)),
             self.request.logprobs,
-            guide=None if isinstance(for_generation, str) else for_generation,
-            grammar=for_generation if isinstance(for_generation, str) else None,
+            guide=None if isinstance(constraint, str) else constraint,
+            grammar=constraint if isinstance(constraint, str) else None,
             stops=model.vocabulary.stops,
             markers=model.format.tags | model.prompt_encoder.role_tokens,
             checkpoint_tokens=model.checkpoint_tokens if self._may_inject else frozenset(),
@@ -161,52 +152,111 @@ class Chat:
             message_ends=model.prompt_encoder.message_ends,
         )
 
+    async def _guide_or_grammar(self, so_far: TurnPrefix) -> Guide | str | None:
+        """What constrains the next job. Like the parser, it sees the turn without its asides."""
+        plan, transcript = self._reviewer.plan, self.transcript
+        if plan.is_free:
+            return None
+        if transcript.asides:
+            so_far = await transcript.without_asides()
+        if self._deferral and self._deferral.is_reasoning(self._new_scanner()):
+            so_far = self._deferral.with_reasoning_closed(so_far)
+            plan = replace(plan, reasoning_budget=0)
+        return await asyncio.to_thread(
+            self._model.grammar_backend.for_generation, plan, self._new_scanner, so_far
+        )
+
     @property
     def _may_inject(self) -> bool:
         """Whether a note or a definition is likely enough to be worth a checkpoint before its place."""
         request = self.request
         has_rules = request.answer_schema or any(tool.must_be_valid for tool in request.tools)
-        return bool(self._unseen or has_rules or self._reviewer.plan.no_calls)
+        return bool(self._undefined_tools or has_rules or self._reviewer.plan.no_calls)
 
-    def _take(self, output: Output) -> Steps:
-        usage = self.usage
-        if isinstance(output, Piece):
-            return self._take_piece(output)
-        if isinstance(output, Started) and self._jobs == 1:
-            usage.cached_tokens, usage.diverged_at = output.cached, output.known
-        elif isinstance(output, Ended):
-            if output.counted and self._jobs == 1:
-                usage.cached_tokens, usage.completion_tokens = output.counted
-                usage.diverged_at = usage.cached_tokens
-            return self._end(output.reason, cacheable=True)
+    def _generate(self, job: Job) -> AsyncGenerator[list[Output]]:
+        deferral = self._deferral
+        if job.grammar and deferral and not deferral.reasoning_has_ended:
+            if not deferral.is_reasoning(self._new_scanner()):
+                return self._generate_deferred(job, deferral)
+        return self._model.driver.generate(job)
+
+    async def _generate_deferred(
+        self, job: Job, deferral: Deferral
+    ) -> AsyncGenerator[list[Output]]:
+        """Run a job whose grammar the upstream would apply only after reasoning that has not begun.
+
+        If the model does not reason, this yields nothing and the job does not count. The turn gets
+        an empty reasoning block instead, so that the next job's grammar applies at once.
+        """
+        reasoned = False
+        if deferral.may_reason(self._reviewer.plan):
+            async with aclosing(deferral.generate_if_reasoning(job)) as stream:
+                async for outputs in stream:
+                    reasoned = True
+                    yield outputs
+        if not reasoned:
+            self._job_count -= 1
+            await deferral.insert_empty_reasoning()
+            self._update_prompt_usage()
+
+    def _on_outputs(self, outputs: list[Output]) -> Steps:
+        """Stops at the first output that leads to steps. The job ends there, so the rest is dropped."""
+        for output in outputs:
+            if steps := self._on_output(output):
+                return steps
         return ()
 
-    def _take_piece(self, piece: Piece) -> Steps:
-        reviewer, emitter, usage = self._reviewer, self._emitter, self.usage
-        scanner = reviewer.reader.scanner
-        usage.passes = self._earlier_passes + piece.passes
-        if steps := reviewer.before(piece):
+    def _on_output(self, output: Output) -> Steps:
+        """Only the first job's cache hit is reported, since later jobs hit the turn's own tokens."""
+        usage = self.usage
+        if isinstance(output, Piece):
+            return self._on_piece(output)
+        if isinstance(output, Started) and self._job_count == 1:
+            usage.cached_tokens, usage.diverged_at = output.cached, output.known
+        elif isinstance(output, Ended):
+            if output.counted and self._job_count == 1:
+                usage.cached_tokens, usage.completion_tokens = output.counted
+                usage.diverged_at = usage.cached_tokens
+            return self._end_text(output.reason, cacheable=True)
+        return ()
+
+    def _on_piece(self, piece: Piece) -> Steps:
+        reviewer = self._reviewer
+        self.usage.passes = self._passes_of_earlier_jobs + piece.passes
+        if steps := reviewer.before_piece(piece):
             return steps
+        self._record(piece)
+        return reviewer.after_piece(piece) or self._due_definition() or self._check_budget()
+
+    def _record(self, piece: Piece) -> None:
         self.transcript.pieces.append(piece)
-        usage.completion_tokens += 1
-        usage.reasoning_tokens += scanner.thinking
+        self.usage.completion_tokens += 1
+        self.usage.reasoning_tokens += self._reviewer.reader.scanner.thinking
         if piece.logprob is not None:
-            emitter.waiting_scores += scored(piece, self._model.vocabulary)
+            self._emitter.pending_logprobs += logprob_events(piece, self._model.vocabulary)
         if piece.overruled:
-            emitter.report(piece.overruled)
-        if steps := reviewer.after(piece):
-            return steps
-        if self._unseen and (opening := scanner.opening) and opening.call:
-            if opening.call.name in self._unseen:
+            self._emitter.report(piece.overruled)
+
+    def _due_definition(self) -> Steps:
+        """With tools on demand, a tool's definition is injected once the model has named the tool."""
+        if self._undefined_tools and (opening := self._reviewer.reader.scanner.opening):
+            if opening.call and opening.call.name in self._undefined_tools:
                 return (Inject(opening.call.name, "definition"),)
+        return ()
+
+    def _check_budget(self) -> Steps:
+        """Enforce the reasoning budget for a driver that has no guide to do it."""
+        reviewer = self._reviewer
         budget = None if self._steering.guided else reviewer.plan.reasoning_budget
-        if budget is not None and usage.reasoning_tokens >= budget:
+        if budget is not None and self.usage.reasoning_tokens >= budget:
+            scanner = reviewer.reader.scanner
             if scanner.thinking and not scanner.in_draft:
                 position, closer = scanner.size, scanner.closer_at_budget
                 return self._steering.on_spent_budget(position, closer, reviewer.situation)
         return ()
 
-    def _end(self, reason: FinishReason, *, cacheable: bool = False) -> Steps:
+    def _end_text(self, reason: FinishReason, *, cacheable: bool = False) -> Steps:
+        """Tell the parser that the text has ended. The turn ends too, unless that leads to a retry."""
         steps = self._reviewer.at_end(reason)
         if self._emitter.stops.found:
             return (Finish("stop"),)
@@ -220,52 +270,52 @@ class Chat:
             case Inject():
                 await self._inject(step)
                 return ()
-            case Finish():
+            case Finish():  # Only one with `flush` comes here. `run` handles the others.
                 if step.repair:
                     self._emitter.report(step.repair)
-                return self._end(step.reason)
+                return self._end_text(step.reason)
 
-    async def _rewind(self, back: Rewind) -> Steps:
-        transcript, emitter = self.transcript, self._emitter
-        self.taken_back.append(transcript.text[back.position :])
-        dropped = await transcript.cut(back.position, back.inserted)
-        scores = sum(len(scored(piece, self._model.vocabulary)) for piece in dropped)
-        del emitter.waiting_scores[max(0, len(emitter.waiting_scores) - scores) :]
+    async def _rewind(self, rewind: Rewind) -> Steps:
+        transcript, emitter, vocabulary = self.transcript, self._emitter, self._model.vocabulary
+        self.taken_back.append(transcript.text[rewind.position :])
+        dropped = await transcript.truncate(rewind.position, rewind.inserted)
+        emitter.drop_logprobs(sum(len(logprob_events(piece, vocabulary)) for piece in dropped))
         self.usage.completion_tokens = max(0, len(transcript.pieces) - len(self._prepared.prefill))
-        emitter.report(Repair(RepairKind.REGENERATED, back.detail))
-        if back.repair:
-            emitter.report(back.repair)
-        return self._reviewer.rewound(back, self._new_reader(may_call=not back.plan.no_calls))
+        emitter.report(Repair(RepairKind.REGENERATED, rewind.detail))
+        if rewind.repair:
+            emitter.report(rewind.repair)
+        reader = self._new_reader(may_call=not rewind.plan.no_calls)
+        return self._reviewer.after_rewind(rewind, reader)
 
-    async def _inject(self, note: Inject) -> None:
-        """What would leave the model no room to go on is left out."""
-        prompt_encoder, transcript, text = self._model.prompt_encoder, self.transcript, note.text
-        before = (self.prompt, self._reached, self._notes, transcript.asides)
-        if note.kind == "definition":
-            self._unseen.remove(note.text)
-            text = prompt_encoder.definition(
-                next(t for t in self.request.tools if t.name == note.text)
-            )
-        if note.kind == "lead-in":
-            transcript.add_lead_in(await asyncio.to_thread(prompt_encoder.aside, text))
+    async def _inject(self, step: Inject) -> None:
+        """An injection is undone if it would leave the model no room to go on."""
+        before = (self.prompt, self._defined_tools, self._notes, self.transcript.asides)
+        await self._place(step)
+        if self._tokens_left <= 0:
+            self.prompt, self._defined_tools, self._notes, self.transcript.asides = before
+        self._update_prompt_usage()
+
+    async def _place(self, step: Inject) -> None:
+        """Put the step's words as late as they can go, so that most of the KV cache stays valid."""
+        encoder, transcript, text = self._model.prompt_encoder, self.transcript, step.text
+        if step.kind == "definition":
+            self._undefined_tools.remove(step.text)
+            text = encoder.definition(next(t for t in self.request.tools if t.name == step.text))
+        if step.kind == "lead-in":
+            transcript.add_lead_in(await asyncio.to_thread(encoder.aside, text))
             self._emitter.skip_first_space()
         elif closer := self._reviewer.reader.scanner.reasoning_closer:
-            await transcript.add_paragraph(
-                closer, await asyncio.to_thread(prompt_encoder.aside, text)
-            )
+            await transcript.add_paragraph(closer, await asyncio.to_thread(encoder.aside, text))
         else:
-            if note.kind == "definition":
-                self._reached += (note.text,)
+            if step.kind == "definition":
+                self._defined_tools += (step.text,)
             else:
                 self._notes += (text,)
             self.prompt = await asyncio.to_thread(
-                prompt_encoder.render, self.request, self._reached, self._notes
+                encoder.render, self.request, self._defined_tools, self._notes
             )
-        if self._room <= 0:
-            self.prompt, self._reached, self._notes, transcript.asides = before
-        self._count_prompt()
 
-    def _count_prompt(self) -> None:
+    def _update_prompt_usage(self) -> None:
         prefill = len(self._prepared.prefill)
         self.usage.prompt_tokens = len(self.prompt.tokens) + prefill + self.transcript.aside_tokens
 
@@ -276,21 +326,30 @@ class Chat:
         if finish.text:
             emitter.put(Text(finish.text))
         if finish.cacheable and not self._prepared.prefill:
-            await self._remember(finish.reason)
+            await self._cache_turn(finish.reason)
         events = emitter.take(last=True)
         reason = "tool_calls" if emitter.calls and finish.reason == "stop" else finish.reason
         return [*events, logged(Finished(reason, self.usage, emitter.stops.found))]
 
-    async def _remember(self, reason: FinishReason) -> None:
+    async def _cache_turn(self, reason: FinishReason) -> None:
+        """Keep the turn's tokens for the next request, if they match what the client will send back.
+
+        They do not if the token limit fell inside a call or a character, or if they are not UTF-8.
+        """
         pieces = self.transcript.pieces
-        ends_in_text = bool(pieces and pieces[-1].text) and not self._emitter.was_cut
+        ends_in_text = bool(pieces and pieces[-1].text) and not self._emitter.had_truncated_call
         if reason == "stop" or ends_in_text:
-            read = await self.transcript.as_read()
-            if read.tokens and "\ufffd" not in read.text:
+            turn = await self.transcript.with_asides()
+            if turn.tokens and "\ufffd" not in turn.text:
                 self._model.prompt_encoder.token_cache.remember(
                     self.request,
                     self.prompt.template_text,
-                    Generated(read.text, tuple(read.tokens)),
+                    Generated(turn.text, tuple(turn.tokens)),
                     self.transcript.text,
                     self._notes,
                 )
+
+
+def _final_step(steps: Steps) -> Finish | None:
+    """The next step, if it ends the turn at once."""
+    return steps[0] if steps and isinstance(steps[0], Finish) and not steps[0].flush else None

@@ -1,4 +1,4 @@
-"""What a running turn has at hand."""
+"""What a turn is given (its model and its prepared request), and helpers for both kinds of turn."""
 
 import logging
 from dataclasses import dataclass
@@ -31,20 +31,21 @@ class TurnModel(Protocol):
 
 @dataclass(frozen=True)
 class Prepared:
-    """A request that has been accepted."""
+    """A request that has passed every check, with its prompt tokenized and its grammar compiled."""
 
     request: Request
     prompt: EncodedPrompt
     max_tokens: int
     constraint: CompiledConstraint | None = None
     prefill: tuple[Piece, ...] = ()
+    """The start of the answer, where the request supplies one."""
 
     @property
     def size(self) -> int:
         return len(self.prompt.tokens) + len(self.prefill)
 
 
-def scored(piece: Piece, vocabulary: Vocabulary) -> list[Scored]:
+def logprob_events(piece: Piece, vocabulary: Vocabulary) -> list[Scored]:
     """The event for a piece's logprob. There is none for a stop token, or if none was asked for."""
     if piece.logprob is None or piece.token in vocabulary.stops:
         return []
@@ -54,7 +55,7 @@ def scored(piece: Piece, vocabulary: Vocabulary) -> list[Scored]:
 
 
 def pieces_of(text: str, tokens: list[int]) -> list[Piece]:
-    """Text that the model did not write, as if it had."""
+    """Pieces for text that the server puts in the model's mouth. The last one carries all the text."""
     return [Piece(token, text if at == len(tokens) else "") for at, token in enumerate(tokens, 1)]
 
 

@@ -1,4 +1,4 @@
-"""What has gone to the client so far. A turn that is taken back part of the way repeats nothing."""
+"""Queues a turn's events for the client, and sees to it that a rewind sends nothing twice."""
 
 import logging
 import os
@@ -21,27 +21,34 @@ from proxy.turn.stops import StopFilter
 
 _log = logging.getLogger("proxy.turn")
 _MAX_REPAIRS_OF_A_KIND = 32
+"""Further repairs of one kind in one turn are neither logged nor sent."""
 
 
 class EventEmitter:
     """Owns the events that wait for the client, and the count of those that went before.
 
-    After a rewind the parser gives its events again from the start. `_seen` counts what the present
-    parser has given, and `_sent` the most that any has, so only what goes beyond that is new.
+    After a rewind, a new parser gives all the events again from the start of the turn. For each type
+    of event, `_seen` counts what the current parser has given, and `_sent` the most that any parser
+    has given, so `_seen` never exceeds `_sent`. Only what raises `_sent` is new. Text is counted in
+    characters: if "Hello" was sent and the new parser gives "Hello there", " there" goes out.
+
+    New events collect in `_ready` until `take`. Between `hold` and `release` they collect in `_held`
+    instead, except for repairs. `pending_logprobs` go out with the next event that is not a repair.
+    It belongs to one `Chat`, and runs on the event loop.
     """
 
     def __init__(self, request: Request, prefilled: list[Event]) -> None:
         """`prefilled` is what the parser makes of the request's prefill, which the client has."""
         self.stops = StopFilter(request.stop)
         self.calls = 0
-        self.waiting_scores: list[Scored] = []
+        self.pending_logprobs: list[Scored] = []
         self._one_call = request.one_call
         self._ready: list[TurnEvent] = []
         self._held: list[TurnEvent] | None = None
         self._sent: Counter[type] = Counter()
         self._seen: Counter[type] = Counter()
         self._repairs: Counter[str] = Counter()
-        self._prefilled: dict[type, str] = {
+        self._unmatched_prefill: dict[type, str] = {
             kind: "".join(
                 e.text for e in prefilled if isinstance(e, Text | Reasoning) and type(e) is kind
             )
@@ -62,44 +69,49 @@ class EventEmitter:
         return bool(self._sent[CallStart])
 
     @property
-    def was_cut(self) -> bool:
+    def had_truncated_call(self) -> bool:
         return RepairKind.TRUNCATED_CALL in self._repairs
 
-    def begin_again(self) -> None:
+    def begin_replay(self) -> None:
         """The parser starts over, so its events are counted from the start too."""
         self._seen.clear()
 
     def skip_first_space(self) -> None:
         """After a lead-in, the answer's first word comes with a space that belongs to the lead-in."""
-        self._prefilled[Text] += " "
+        self._unmatched_prefill[Text] += " "
+
+    def drop_logprobs(self, count: int) -> None:
+        """Forget those of the last `count` logprobs that have not gone out yet."""
+        del self.pending_logprobs[max(0, len(self.pending_logprobs) - count) :]
 
     def put(self, event: Event) -> None:
-        """Take one of the parser's events."""
+        """Queue whatever is new in one of the parser's events."""
         if self.stops.found:
             return
         if isinstance(event, Repair):
-            if self._new(Repair, 1):
+            if self._count_new(Repair, 1):
                 self.report(event)
                 if is_attempt(event):
                     self._forget_open_call()
         elif isinstance(event, Text | Reasoning):
-            text = self._unprefilled(type(event), self._new_text(type(event), event.text))
+            text = self._without_prefill(type(event), self._new_text(type(event), event.text))
             self._send(Text(self.stops.feed(text)) if isinstance(event, Text) else Reasoning(text))
         elif isinstance(event, ToolCall):
-            if self._new(ToolCall, 1):
+            if self._count_new(ToolCall, 1):
                 self._put_call(event)
         elif self._seen[ToolCall] == self._sent[ToolCall] and not (self._one_call and self.calls):
-            self._put_part(event)
+            # While the two counts differ, the parser is replaying a call that was sent whole.
+            self._put_partial_call(event)
 
     def report(self, repair: Repair) -> None:
-        """Take a repair that does not come from the parser."""
+        """Log and queue a repair, without asking whether it is a replay."""
         self._repairs[repair.kind] += 1
         if self._repairs[repair.kind] <= _MAX_REPAIRS_OF_A_KIND:
             _log.info("%s: %s", repair.kind, repair.detail.encode("unicode_escape").decode()[:300])
             self._ready.append(repair)
 
     def hold(self) -> None:
-        """Keep what follows from the client, since it may turn out to be a loop."""
+        """Hold back the events that follow, since they may turn out to be a loop."""
         self._held = self._held or []
 
     def release(self, *, drop: bool = False) -> None:
@@ -107,10 +119,11 @@ class EventEmitter:
         self._held = None
 
     def take(self, *, last: bool = False) -> list[TurnEvent]:
+        """The events that are ready. At the `last` call, all that was held back comes too."""
         if last:
             self.release()
-            self._ready += self.waiting_scores
-            self.waiting_scores = []
+            self._ready += self.pending_logprobs
+            self.pending_logprobs = []
             self._send(Text(self.stops.flush()))
         ready, self._ready = self._ready, []
         return ready
@@ -118,19 +131,19 @@ class EventEmitter:
     def _put_call(self, call: ToolCall) -> None:
         self._forget_open_call()
         if self._one_call and self.calls:
-            why = f"only one call is allowed, so {call.name!r} was dropped"
-            return self.report(Repair(RepairKind.EXTRA_CALL, why))
+            detail = f"only one call is allowed, so {call.name!r} was dropped"
+            return self.report(Repair(RepairKind.EXTRA_CALL, detail))
         self._send(Text(self.stops.flush()))
         self._send(call)
         self.calls += 1
 
-    def _put_part(self, part: CallStart | ArgumentsDelta) -> None:
-        """The counts of parts are for the open call alone."""
+    def _put_partial_call(self, part: CallStart | ArgumentsDelta) -> None:
+        """These events are counted for the open call alone, and not over the whole turn."""
         if isinstance(part, ArgumentsDelta):
             return self._send(ArgumentsDelta(self._new_text(ArgumentsDelta, part.text)))
-        if self._seen[CallStart]:  # the same text is now read as another call
+        if self._seen[CallStart]:  # The parser now reads the same text as another call.
             self._forget_open_call()
-        if self._new(CallStart, 1):
+        if self._count_new(CallStart, 1):
             self._send(Text(self.stops.flush()))
             self._send(part)
 
@@ -138,26 +151,31 @@ class EventEmitter:
         for counts in (self._seen, self._sent):
             counts[CallStart] = counts[ArgumentsDelta] = 0
 
-    def _new(self, kind: type, size: int) -> int:
+    def _count_new(self, kind: type, size: int) -> int:
+        """Count `size` more events or characters of this kind, and return how many of them are new."""
         self._seen[kind] += size
         new = min(size, max(0, self._seen[kind] - self._sent[kind]))
         self._sent[kind] += new
         return new
 
     def _new_text(self, kind: type, text: str) -> str:
-        return text[len(text) - self._new(kind, len(text)) :]
+        return text[len(text) - self._count_new(kind, len(text)) :]
 
-    def _unprefilled(self, kind: type, text: str) -> str:
-        """Text is compared and not counted, since a prefill may end in half a marker."""
-        known = self._prefilled[kind]
+    def _without_prefill(self, kind: type, text: str) -> str:
+        """Remove the start of `text` that repeats the request's prefill.
+
+        The texts are compared, because a count could be wrong: the prefill `<thi` parses as text on
+        its own, but is no text at all once the model has added `nk>`.
+        """
+        known = self._unmatched_prefill[kind]
         if not known or not text:
             return text
         same = len(os.path.commonprefix([known, text]))  # noqa: RUF071 - these are not paths
-        self._prefilled[kind] = known[same:] if same == len(text) else ""
+        self._unmatched_prefill[kind] = known[same:] if same == len(text) else ""
         return text[same:]
 
     def _send(self, event: Event) -> None:
         if not isinstance(event, Text | Reasoning | ArgumentsDelta) or event.text:
             target = self._ready if self._held is None else self._held
-            target += [*self.waiting_scores, event]
-            self.waiting_scores = []
+            target += [*self.pending_logprobs, event]
+            self.pending_logprobs = []

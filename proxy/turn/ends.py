@@ -7,7 +7,7 @@ from proxy.core.request import Message, Request
 from proxy.core.vocabulary import Vocabulary
 from proxy.prompt.builder import PromptBuilder
 
-_TALK = (
+_PROBE = (
     Message("user", "probe-question"),
     Message("assistant", "probe-answer"),
     Message("user", "probe-again"),
@@ -15,13 +15,16 @@ _TALK = (
 
 
 def message_ends(builder: PromptBuilder, vocabulary: Vocabulary) -> frozenset[int]:
-    """The first control token after a message's text, unless a stop token comes before the next."""
+    """Render a short conversation, and take the first control token after each message's text.
+
+    A message that a stop token ends adds nothing. The engine places checkpoints by both kinds of token.
+    """
     try:
-        text = builder.build(Request(_TALK)).text
+        text = builder.build(Request(_PROBE)).text
     except RequestError:
         return frozenset()
     ends: set[int] = set()
-    for message, following in pairwise(_TALK):
+    for message, following in pairwise(_PROBE):
         gap = text.partition(message.content)[2].partition(following.content)[0]
         tokens = [vocabulary.controls[found] for found in vocabulary.control_pattern.findall(gap)]
         if vocabulary.stops.isdisjoint(tokens):

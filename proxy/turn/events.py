@@ -17,6 +17,12 @@ class Scored:
 
 @dataclass
 class Usage:
+    """The token counts of one turn. The turn updates them as it runs, on the event loop.
+
+    `prompt_tokens` includes the request's prefill and all that the server has injected.
+    `cached_tokens` and `diverged_at` describe the turn's first job.
+    """
+
     prompt_tokens: int
     cached_tokens: int = 0
     completion_tokens: int = 0
@@ -24,10 +30,13 @@ class Usage:
     diverged_at: int = 0
     """How many tokens of the prompt agree with the closest earlier one."""
     passes: int = 0
+    """The model's forward passes. Speculative decoding makes them fewer than the tokens."""
 
 
 @dataclass(frozen=True)
 class Finished:
+    """The last event of a turn."""
+
     reason: Literal["stop", "length", "tool_calls"]
     usage: Usage
     stop_string: str | None = None

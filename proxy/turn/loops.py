@@ -11,10 +11,15 @@ from proxy.core.events import Repair, RepairKind, ToolCall
 from proxy.drivers import Piece
 
 _CHECK_EVERY = 32
+"""The text is searched for a loop only once in this many tokens, which keeps the cost low."""
 
 
 class LoopDetector:
-    """Owns the calls that one turn has made. `limit` is in tokens, and 0 finds no loop."""
+    """Owns the set of distinct calls that one turn has made.
+
+    `_last_new_call` is the length of the turn, in tokens, when that set last grew. `limit` is how many
+    tokens of repetition make a loop, and 0 turns detection off. It runs on the event loop.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -22,7 +27,7 @@ class LoopDetector:
         self._last_new_call = 0
 
     def is_repeat(self, call: ToolCall, tokens: int) -> bool:
-        """Whether the turn, which is `tokens` long, has made this call before."""
+        """Record a call, and say whether the turn made it before. The turn is `tokens` long."""
         key = (call.name, json.dumps(call.arguments, sort_keys=True))
         if self._limit and key in self._calls:
             return True
@@ -31,7 +36,10 @@ class LoopDetector:
         return False
 
     def in_calls(self, tokens: int) -> Repair | None:
-        """After a repeated call. Some formats number their calls, so the text itself may differ."""
+        """Ask this after a repeated call: have the last `limit` tokens brought no new one?
+
+        `in_text` would miss such a loop in a format that numbers its calls.
+        """
         if tokens - self._last_new_call < self._limit:
             return None
         return Repair(
@@ -39,11 +47,12 @@ class LoopDetector:
         )
 
     def in_text(self, pieces: Sequence[Piece]) -> Repair | None:
-        """A loop is one stretch of text, twice or more in a row, over all of the last tokens."""
+        """Finds a loop if the last `limit` tokens are one stretch of text, twice or more in a row."""
         beyond = len(pieces) - self._limit
         if not self._limit or beyond < 0 or beyond % _CHECK_EVERY:
             return None
         text = "".join(piece.text for piece in pieces[beyond:])
+        # If the text is periodic, its first half occurs again one period later.
         period = text.find(text[: len(text) // 2], 1)
         if not 0 < period <= len(text) // 2 or not text.startswith(text[period:]):
             return None

@@ -1,4 +1,4 @@
-"""What the server tells a model whose call or answer it has taken back."""
+"""The notes that the server shows a model after a rewind, to say what was wrong."""
 
 import json
 from collections.abc import Sequence
@@ -15,15 +15,17 @@ MARKED_TEXT = (
     "If you have the answer, write it as plain text with no tags."
 )
 LEAD_IN = "Answer:"
-"""It leaves the model in the middle of a line, where small models write words and not a call."""
+"""The start of a text reply. In the middle of a line, small models write words and not a call."""
 
 _QUOTING = 'Write a quote inside a string as \\".'
 _MAX_RULES = 3
+"""How many broken rules one note lists."""
 _MAX_SCHEMA = 600
+"""How many characters of a schema one note quotes."""
 
 
 def no_answer(withheld: str) -> str:
-    """What the client gets from a model that would only call. It is the one text that is sent."""
+    """The reply for a model that gives no text. Unlike the notes, this goes to the client."""
     return (
         f"No call was made, because {withheld}."
         if withheld
@@ -48,7 +50,10 @@ def incomplete(name: str, violations: Sequence[Violation]) -> str:
 
 
 def broken_rule(name: str, violations: Sequence[Violation], *, must_call: bool) -> str:
-    """Asked only to correct its call, a model pays the maximum in place of the amount."""
+    """Where the model is free not to call, the note warns it against changing the value.
+
+    A model that is only asked to correct a payment of 2500, with a maximum of 500, pays 500.
+    """
     told = f"{name} gave an error: {rules(violations)}."
     if must_call:
         return f"({told} Call it with valid arguments.)"

@@ -22,19 +22,28 @@ from proxy.turn.token_cache import TurnTokenCache
 
 @dataclass(frozen=True)
 class EncodedPrompt:
+    """A rendered prompt. `text` and `tokens` are what the model gets."""
+
     template_text: str
-    """As the template wrote it, before our own past turns were put back."""
+    """The prompt as the template wrote it, before `TurnTokenCache` replaced past turns."""
     text: str
     tokens: list[int]
     unseen: frozenset[str] = frozenset()
-    """The tools of which the prompt has only an index entry."""
+    """With tools on demand: the tools that the prompt lists without their definitions."""
 
     @property
     def ending(self) -> str:
+        """As much as the parser needs to tell, for example, whether the prompt opened reasoning."""
         return self.text[-PROMPT_END:]
 
 
 class PromptEncoder:
+    """Turns requests into tokens for one model, and owns its prompt builder and `TurnTokenCache`.
+
+    No field changes after construction. Worker threads call it, several at once, and a finished turn
+    adds to `token_cache` from the event loop, so that cache has a lock.
+    """
+
     def __init__(
         self, template: Template, format: Format, vocabulary: Vocabulary, settings: ModelSettings
     ) -> None:
@@ -57,36 +66,41 @@ class PromptEncoder:
     def render(
         self,
         request: Request,
-        reached: tuple[str, ...] = (),
+        defined_tools: tuple[str, ...] = (),
         notes: tuple[str, ...] = (),
         overflow: Overflow | None = None,
     ) -> EncodedPrompt:
-        """The `notes`, and the definitions of the tools `reached`, end the last message.
+        """Render and tokenize. The `notes` and the `defined_tools` go at the end of the last message.
 
-        With `overflow`, a prompt that is far too long is refused before all of it has been read.
+        With `overflow`, a prompt that is far too long is refused before all of it is tokenized.
         """
         thinking = self._thinking if request.thinking is None else request.thinking
         request = replace(request, thinking=False if request.prefill else thinking)
         if overflow:
-            surely_shown = replace(request, tools=()) if self._budget else request
-            overflow.check_request(surely_shown, lambda part: self._build(part)[0])
-        messages = self.token_cache.restored(request.messages)
+            # Under a tool budget most definitions stay out of the prompt, so they must not count.
+            always_rendered = replace(request, tools=()) if self._budget else request
+            overflow.check_request(always_rendered, lambda part: self._build(part)[0])
+        messages = self.token_cache.restore_history(request.messages)
         for note in notes:
             add_paragraph(messages, note)
         request = replace(request, messages=tuple(messages))
         tools = request.tools
         indexed: list[Tool] = []
         if self._budget:
-            request, indexed = self._budget.applied(request, reached)
-        written, vocabulary = self._build(request)
-        prompt = self.token_cache.with_own_tokens(written, tools)
+            request, indexed = self._budget.applied(request, defined_tools)
+        rendered, vocabulary = self._build(request)
+        prompt = self.token_cache.reuse_tokens(rendered, tools)
         if overflow:
             overflow.check(prompt)
         unseen = self._budget.missing(indexed, prompt.text) if self._budget else frozenset()
-        return EncodedPrompt(written.text, prompt.text, vocabulary.encode(prompt), unseen)
+        return EncodedPrompt(rendered.text, prompt.text, vocabulary.encode(prompt), unseen)
 
     def _build(self, request: Request) -> tuple[Prompt, Vocabulary]:
-        """The template's text, and a vocabulary that knows each control token spelled in it."""
+        """The template's text, and a vocabulary that knows each control token that occurs in it.
+
+        An upstream may not list its control tokens. They are then discovered in the request's text,
+        so that the builder can escape them.
+        """
         vocabulary, builder = self._vocabulary, self._builder
         if vocabulary.discover:
             vocabulary = vocabulary.knowing(repr(request))
@@ -100,7 +114,7 @@ class PromptEncoder:
         return self._budget.definition(tool)
 
     def aside(self, text: str) -> TurnPrefix:
-        """A note or a definition, as plain text within the model's turn."""
+        """Tokenize a note or a definition for use within the model's turn. It has no control tokens."""
         text = as_aside(text, self._format)
         vocabulary = self._vocabulary.knowing(text)
         return TurnPrefix(vocabulary.encode(Prompt((Plain(text),)), continues=True), text)

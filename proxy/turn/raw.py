@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 from proxy.core.events import FinishReason, Text
 from proxy.drivers import Ended, Job, Started
-from proxy.turn.context import Prepared, TurnModel, logged, scored
+from proxy.turn.context import Prepared, TurnModel, logged, logprob_events
 from proxy.turn.events import Finished, TurnEvent, Usage
 from proxy.turn.stops import StopFilter
 
@@ -34,7 +34,10 @@ async def complete(model: TurnModel, prepared: Prepared) -> AsyncGenerator[list[
                 elif not stops.found:
                     usage.completion_tokens += 1
                     usage.passes = output.passes
-                    events += [*scored(output, model.vocabulary), Text(stops.feed(output.text))]
+                    events += [
+                        *logprob_events(output, model.vocabulary),
+                        Text(stops.feed(output.text)),
+                    ]
             yield events
             if stops.found:
                 break

@@ -1,4 +1,4 @@
-"""The generated text on its way to events."""
+"""Turns generated pieces into events, through the role token filter and the parser."""
 
 from proxy.core.events import Event, FinishReason
 from proxy.drivers import Piece
@@ -8,7 +8,12 @@ from proxy.turn.roles import RoleTokenFilter
 
 
 class TurnReader:
-    """Owns the parser and the filters around it. None can go back, so a `Rewind` makes a new one."""
+    """Owns the parser, the role token filter before it, and the reader of a JSON answer after it.
+
+    `answer` is None unless the request has a `response_format`, and is advanced whenever `scanner`
+    has been fed. None of the three can roll back, so each rewind makes a new `TurnReader` and replays
+    the text. It runs on the event loop.
+    """
 
     def __init__(
         self, scanner: Scanner, answer: AnswerReader | None, roles: frozenset[str], format: Format
@@ -22,8 +27,8 @@ class TurnReader:
         return self._roles.ended
 
     def replay(self, text: str) -> list[Event]:
-        """For text that the turn already holds, and that the client may have."""
-        events = self._checked(self.scanner.feed(text))
+        """Parse text that the turn already holds. The client may have it, so it counts as final."""
+        events = self._advance_answer(self.scanner.feed(text))
         if self.answer:
             self.answer.settle_all()
         return events
@@ -31,21 +36,23 @@ class TurnReader:
     def feed(self, piece: Piece) -> list[Event]:
         events: list[Event] = []
         self._roles.feed(
-            piece.text, lambda text: events.extend(self.scanner.feed(text)), self._is_text
+            piece.text,
+            lambda text: events.extend(self.scanner.feed(text)),
+            self._role_token_is_text,
         )
-        return self._checked(events)
+        return self._advance_answer(events)
 
     def finish(self, reason: FinishReason) -> list[Event]:
-        return self._checked(self.scanner.finish(reason))
+        return self._advance_answer(self.scanner.finish(reason))
 
-    def _is_text(self) -> bool:
-        """Whether a role token would only be text here."""
+    def _role_token_is_text(self) -> bool:
+        """Inside a value or reasoning, a role token is a quotation and does not end the turn."""
         if self.answer:
             self.answer.advance()
         in_answer = self.answer is not None and self.answer.in_value
         return self.scanner.in_value or self.scanner.thinking or in_answer
 
-    def _checked(self, events: list[Event]) -> list[Event]:
+    def _advance_answer(self, events: list[Event]) -> list[Event]:
         if self.answer:
             self.answer.advance()
         return events

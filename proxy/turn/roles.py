@@ -1,4 +1,7 @@
-"""The tokens with which a template frames a turn. A model that writes one has ended its own turn."""
+"""Role tokens: the control tokens with which a template begins a turn, such as `<|im_start|>`.
+
+A model that writes one has gone on to another speaker's turn, so its own has ended.
+"""
 
 from collections.abc import Callable
 
@@ -14,10 +17,28 @@ _CALL = Message("assistant", calls=CALLS[:1])
 
 
 def role_tokens(builder: PromptBuilder, format: Format, vocabulary: Vocabulary) -> frozenset[str]:
-    """The control tokens between messages that a model does not write itself.
+    """The control tokens that the template writes between messages, and a model should not.
 
-    Those are the ones in the generation prompt, and from the token that ends the model's turn up to
-    the next message. What a template puts inside the turn, such as a wrapper, is the model's own.
+    Tokens that are part of any known format's markup are left out, since a model does write those.
+    The exception is one that only begins a longer frame of this format, as `<|start|>` does in
+    `<|start|>assistant`: what follows it decides, and `RoleTokenFilter` waits for that.
+    """
+    between = "\n".join(_text_between_turns(builder, vocabulary))
+    formats = (format, drift_format(), *builtin_formats().values())
+    markup = [tag for each in formats for tag in each.tags - set(each.stops)]
+    return frozenset(
+        token
+        for token in vocabulary.control_pattern.findall(between)
+        if any(frame.startswith(token) and frame != token for frame in format.frames)
+        or (token.strip() and not any(token.strip() in tag for tag in markup))
+    )
+
+
+def _text_between_turns(builder: PromptBuilder, vocabulary: Vocabulary) -> list[str]:
+    """Render two short conversations, and cut out the text that belongs to no turn of the model.
+
+    That is the generation prompt, and all from the stop token that ends the model's turn up to the
+    next message. What a template puts before that stop token, such as a wrapper, is the model's own.
     """
     stop = any_of(text for text, token in vocabulary.controls.items() if token in vocabulary.stops)
     frames = []
@@ -33,23 +54,18 @@ def role_tokens(builder: PromptBuilder, format: Format, vocabulary: Vocabulary) 
         gap = before.rpartition(last_own)[2] if last_own in before else ""
         ending = stop.search(gap)
         frames += [gap[ending.start() :] if ending else "", generation_prompt if before else ""]
-    formats = (format, drift_format(), *builtin_formats().values())
-    markup = [tag for each in formats for tag in each.tags - set(each.stops)]
-    return frozenset(
-        token
-        for token in vocabulary.control_pattern.findall("\n".join(frames))
-        if any(frame.startswith(token) and frame != token for frame in format.frames)
-        or (token.strip() and not any(token.strip() in tag for tag in markup))
-    )
+    return frames
 
 
 class RoleTokenFilter:
-    """Stands between the driver and the parser, and owns the text that it has not passed on yet.
+    """Stands between the driver and the parser, and stops the text at a role token.
 
-    A role token counts when it comes whole, in one piece. The same characters from ordinary tokens
-    are text, and so is a role token in a call's value or in reasoning, where models quote their
-    prompt. One that begins a marker of the format, as `<|start|>` does in `<|start|>assistant`,
-    waits until it is clear whose turn follows.
+    A role token counts only when it comes whole, in one piece. The same characters from ordinary
+    tokens are text, and so is a role token in a call's value or in reasoning, where models quote
+    their prompt. `ended` is set once one counts.
+
+    A role token may also begin a marker of the format, as `<|start|>` does in `<|start|>assistant`.
+    It then waits in `_held` until it is clear whose turn follows. This runs on the event loop.
     """
 
     def __init__(self, tokens: frozenset[str], format: Format) -> None:

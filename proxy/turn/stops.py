@@ -4,6 +4,12 @@ from collections.abc import Iterable
 
 
 class StopFilter:
+    """Cuts one turn's text at the first stop string. It runs on the event loop.
+
+    `_held` is the end of the text so far if that could be the start of a stop string: with the stop
+    string `END`, feeding `the EN` returns `the `. Once `found` is set, no more text comes out.
+    """
+
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
@@ -26,5 +32,6 @@ class StopFilter:
         return text
 
     def flush(self) -> str:
+        """The text that was held back, for when no more can follow it."""
         held, self._held = self._held, ""
         return held

@@ -9,12 +9,20 @@ from proxy.turn.context import TurnModel, pieces_of
 
 
 class Transcript:
-    """Owns the turn's pieces, and its asides: text that the model reads and the parser does not."""
+    """Owns the pieces of one turn, and its asides.
+
+    An aside is text that the server has put into the turn, such as a note in the reasoning. The model
+    sees it, but the parser and the client do not. So positions count the characters of `text`, which
+    has no asides, and an aside's position always lies between two pieces.
+
+    `asides` is replaced and never changed in place, so that `Chat` can undo an injection by keeping
+    the old dict. It runs on the event loop, and tokenizes on worker threads.
+    """
 
     def __init__(self, model: TurnModel, prefill: Iterable[Piece]) -> None:
         self.pieces = list(prefill)
         self.asides: dict[int, TurnPrefix] = {}
-        """By their position in the text, which always lies between two pieces."""
+        """By their position in `text`."""
         self._model = model
 
     @property
@@ -23,6 +31,7 @@ class Transcript:
 
     @property
     def text_as_read(self) -> str:
+        """The text with its asides, as the model sees it."""
         text = self.text
         for position, aside in sorted(self.asides.items(), reverse=True):
             text = text[:position] + aside.text + text[position:]
@@ -32,23 +41,27 @@ class Transcript:
     def aside_tokens(self) -> int:
         return sum(len(aside.tokens) for aside in self.asides.values())
 
-    async def written(self) -> TurnPrefix:
-        """Without the asides."""
+    async def without_asides(self) -> TurnPrefix:
+        """The turn as the parser sees it."""
         return TurnPrefix(await self._tokens(self.pieces), self.text)
 
-    async def as_read(self) -> TurnPrefix:
-        """With the asides."""
+    async def with_asides(self) -> TurnPrefix:
+        """The turn as the model sees it."""
         tokens: list[int] = []
         start = 0
         for position, aside in sorted(self.asides.items()):
-            end = self._whole_pieces(position)
+            end = self._count_pieces_before(position)
             tokens += await self._tokens(self.pieces[start:end]) + aside.tokens
             start = end
         return TurnPrefix(tokens + await self._tokens(self.pieces[start:]), self.text_as_read)
 
-    async def cut(self, position: int, inserted: str) -> list[Piece]:
-        """Put `inserted` in place of all from `position` on. Returns the pieces that this drops."""
-        count = self._whole_pieces(position)
+    async def truncate(self, position: int, inserted: str) -> list[Piece]:
+        """Replace the text from `position` on with `inserted`, and return the pieces that are dropped.
+
+        A token that lies across `position` is dropped too, and its first part is tokenized again.
+        An aside at exactly `position` stays, since it came before the text that is removed.
+        """
+        count = self._count_pieces_before(position)
         kept, dropped = self.pieces[:count], self.pieces[count:]
         rest = self.text[len(_text(kept)) : position] + inserted
         self.pieces = kept + await self._pieces(rest)
@@ -56,8 +69,12 @@ class Transcript:
         return dropped
 
     async def add_paragraph(self, position: int, paragraph: TurnPrefix) -> None:
-        """An aside that is set apart from the text before it, and from earlier ones at that place."""
-        await self._part_at(position)
+        """Add an aside after any earlier ones at `position`, with an empty line before it.
+
+        If the text before it ended with a line break, the aside does too, so that the reasoning's
+        closer keeps its own line.
+        """
+        await self._split_token_at(position)
         earlier = self.asides.get(position, TurnPrefix([], ""))
         before = self.text[:position] + earlier.text
         gap = "\n\n"[len(before) - len(before.rstrip("\n")) :]
@@ -74,17 +91,20 @@ class Transcript:
     def add_lead_in(self, lead_in: TurnPrefix) -> None:
         self.asides = self.asides | {len(self.text): lead_in}
 
-    async def _part_at(self, position: int) -> None:
-        """Split the token that lies across `position`, if there is one."""
-        start = self._whole_pieces(position)
+    async def _split_token_at(self, position: int) -> None:
+        """Tokenize the two halves of the token that lies across `position`, if there is one."""
+        start = self._count_pieces_before(position)
         if inside := position - len(_text(self.pieces[:start])):
             end = next(at for at in range(start, len(self.pieces)) if self.pieces[at].text)
             text = self.pieces[end].text
             halves = await self._pieces(text[:inside]) + await self._pieces(text[inside:])
             self.pieces[start : end + 1] = halves
 
-    def _whole_pieces(self, position: int) -> int:
-        """How many pieces lie before `position` and end on a whole character."""
+    def _count_pieces_before(self, position: int) -> int:
+        """How many pieces lie wholly before `position`.
+
+        Pieces without text at the end are left out, since they begin a character that ends later.
+        """
         count = length = 0
         for index, piece in enumerate(self.pieces):
             length += len(piece.text)
@@ -95,6 +115,7 @@ class Transcript:
         return count
 
     async def _tokens(self, pieces: list[Piece]) -> list[int]:
+        """The tokens with which the next job repeats these pieces. A stop token is left out."""
         if not self._model.driver.info.capabilities.returns_tokens:
             return await self._tokenize(_text(pieces))
         return [piece.token for piece in pieces if piece.token not in self._model.vocabulary.stops]

@@ -174,7 +174,7 @@ def test_a_cut_call_is_not_sent():
 
 
 @pytest.mark.parametrize("format", ["hermes", "smollm2", "qwen3-coder", "lfm2", "gemma4"])
-def test_a_misnamed_required_key_is_taken_back(format):
+def test_a_misnamed_required_key_is_rewound(format):
     def written(*calls):
         return write_calls(load_format(format), [TERN, *calls])
 
@@ -188,7 +188,7 @@ def test_a_misnamed_required_key_is_taken_back(format):
     assert Served(written(valid), format=format).chat(tools=tools)["calls"] == [TERN, valid]
 
 
-def test_a_streamed_call_with_a_misnamed_key_is_led_to_the_required_one():
+def test_a_streamed_call_with_a_misnamed_key_gets_the_required_one_added():
     served = Served(hermes("pick", count="2"), " 1}}\n</tool_call>", stream_arguments=True)
     chunks = frames(served.ask(tools=[PICK], stream=True))
     parts = [

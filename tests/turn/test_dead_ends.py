@@ -123,7 +123,7 @@ def test_a_role_token_ends_the_turn_and_stays_out_of_it():
     assert (quoting["reasoning"], quoting["content"]) == ("It says <|im_start|>user.", "Hi.")
 
 
-def test_a_role_token_before_any_answer_is_taken_back_once():
+def test_a_role_token_before_any_answer_is_retried_once():
     result = Served("<think>Hm.</think><|im_start|>assistant", "Hi.").chat()
     assert (result["content"], result["repairs"]) == ("Hi.", ["regenerated"])
     assert Served("<|im_start|>").chat()["repairs"] == ["regenerated", "role-token"]
@@ -187,7 +187,7 @@ def test_only_the_prefill_is_left_out_of_the_answer(prefill, script, answer):
     assert [block["text"] for block in blocks if block["type"] == "text"] == [answer]
 
 
-def test_penalties_go_on_counting_after_the_turn_went_back():
+def test_penalties_go_on_counting_after_a_rewind():
     """The script's logit is 100, so the 53rd `z` costs more than that, whichever job writes it."""
     served = Served("<think>" + "z" * 40, "z" * 40)
     result = served.chat(tools=[], frequency_penalty=2, max_tokens=82)

@@ -104,7 +104,7 @@ def test_calls_before_a_broken_one_stand_and_are_sent_once(format, mended):
     ],
     ids=["e-mail", "length", "keys", "unique"],
 )
-def test_what_no_grammar_holds_is_validated(format, schema, bad, good):
+def test_what_no_grammar_enforces_is_validated(format, schema, bad, good):
     scripts = [write_calls(load_format(format), [("t", {"v": each})]) for each in (bad, good)]
     result = Served(*scripts, format=format).chat(tools=[strict("t", v=schema)], max_tokens=3000)
     assert result["calls"] == [("t", {"v": good})]
@@ -189,7 +189,7 @@ def contents(response):
     return [text for f in frames(response) if (text := f["choices"][0]["delta"].get("content"))]
 
 
-def test_an_answer_streams_and_goes_back_only_to_the_value_that_broke_a_rule():
+def test_an_answer_streams_and_rewinds_only_to_the_value_that_broke_a_rule():
     served = Served('{"story": "Once upon a time", "amount": 2500}', "499}")
     parts = contents(served.ask(tools=[], response_format=answer_format(ANSWER), stream=True))
     assert "".join(parts) == '{"story": "Once upon a time", "amount": 499}'
@@ -197,7 +197,7 @@ def test_an_answer_streams_and_goes_back_only_to_the_value_that_broke_a_rule():
     assert '$.amount must fit this schema: {"maximum": 500' in served.driver.prompt()
 
 
-def test_an_inner_quote_in_an_answer_goes_back():
+def test_an_inner_quote_in_an_answer_is_retried():
     served = Served('{"story": "Say "hi", "amount": 1}', '\\"hi\\"", "amount": 1}')
     result = served.chat(tools=[], response_format=answer_format(ANSWER))
     assert json.loads(result["content"]) == {"story": 'Say "hi"', "amount": 1}
@@ -211,7 +211,7 @@ def test_an_answer_is_overruled_only_after_the_model_was_told():
     assert result["repairs"][:2] == ["regenerated", "overruled"]
 
 
-def test_an_answer_that_no_mask_can_hold_is_validated():
+def test_an_answer_that_no_mask_can_enforce_is_validated():
     unique = {"type": "array", "uniqueItems": True}
 
     def ask(*scripts, strict):
@@ -226,7 +226,7 @@ def test_an_answer_that_no_mask_can_hold_is_validated():
     assert loose["toolcall_proxy"]["repairs"][-1]["kind"] == "invalid-answer"
 
 
-def test_an_answer_goes_back_to_a_key_that_took_the_place_of_a_required_one():
+def test_an_answer_rewinds_to_a_key_that_took_the_place_of_a_required_one():
     served = Served('{"story": "a", "sum": 5}', ', "amount": 5}')
     parts = contents(served.ask(tools=[], response_format=answer_format(ANSWER), stream=True))
     assert "".join(parts) == '{"story": "a", "amount": 5}'
@@ -241,7 +241,7 @@ def test_a_marker_inside_an_answers_string_is_part_of_it(format, marker):
     assert result["content"] == answer
 
 
-def test_an_answer_never_goes_back_into_what_was_sent():
+def test_an_answer_never_rewinds_into_what_was_sent():
     served = Served('{"story": "a"', '"')
     result = served.chat(tools=[], response_format=answer_format(ANSWER))
     assert json.loads(result["content"])["story"] == "a"

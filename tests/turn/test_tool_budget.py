@@ -1,3 +1,5 @@
+"""Tools on demand: the prompt has an index, and a definition is injected when its tool is called."""
+
 import re
 from functools import cache
 
@@ -86,15 +88,15 @@ def test_where_they_fit_the_template_lists_stubs(driver):
 
 
 @cache
-def prompter_for(name, budget):
+def encoder_for(name, budget):
     family = FAMILIES[name]["family"]
     format = load_format(family if family in FORMATS else "smollm2")
     return PromptEncoder(template(name), format, vocabulary(), ModelSettings(tool_budget=budget))
 
 
-def rendered(name, count, budget, reached=()):
+def rendered(name, count, budget, defined_tools=()):
     request = Request((Message("user", "Hello"),), read_tools(TOOLS[:count]))
-    return prompter_for(name, budget).render(request, reached)
+    return encoder_for(name, budget).render(request, defined_tools)
 
 
 @needs_templates
@@ -109,7 +111,7 @@ def test_the_saving_holds_however_a_template_spells_tools(name):
 @each_template
 @pytest.mark.parametrize("count", [5, 40], ids=["stubs", "lines"])
 def test_every_template_shows_every_name_and_a_called_tools_definition(name, count):
-    first, second = (rendered(name, count, 900, reached) for reached in ((), ("tool_3",)))
+    first, second = (rendered(name, count, 900, defined_tools) for defined_tools in ((), ("tool_3",)))
     assert all(f"tool_{number}" in first.text for number in range(count))
     assert (defined(first.text), defined(second.text)) == ([], [3])
     assert first.unseen - second.unseen == {"tool_3"}
@@ -137,7 +139,7 @@ def test_without_reasoning_a_definition_ends_the_last_message(driver, growing):
 @pytest.mark.parametrize("control", [True, False], ids=["control tokens", "plain markers"])
 @pytest.mark.parametrize("thought", [THOUGHT, THOUGHT.rstrip()])
 @pytest.mark.parametrize("returned", ["reasoning_content", "content", None])
-def test_a_definition_ends_the_reasoning_which_is_not_read_again(control, thought, returned):
+def test_a_definition_ends_the_reasoning_which_is_not_prefilled_again(control, thought, returned):
     script = continuing(f"{thought}</think>{CALLS}")
     served = Served(script, control=control, tool_budget=2000, driver={"template": THINKING})
     result = served.chat(tools=TOOLS)

@@ -170,7 +170,7 @@ def test_what_is_required_or_allowed_or_ambiguous_is_left_as_written():
 
 
 @pytest.mark.parametrize("format", SHAPES)
-def test_a_key_with_two_values_goes_back_and_with_one_counts_once(format):
+def test_a_key_with_two_values_is_retried_and_with_one_counts_once(format):
     schema = having(a={"type": "integer"})
 
     def twice(second):
