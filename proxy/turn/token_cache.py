@@ -169,7 +169,8 @@ class TurnTokenCache:
         Turns are tried in the order of their positions, so that the prompt is hashed only once. Of
         several at one position, the most recently used comes first.
         """
-        turns = sorted(self._store.oldest_first()[::-1], key=lambda turn: turn.start)
+        turns = self._store.oldest_first()[::-1]
+        turns.sort(key=lambda turn: turn.start)
         text, digest = prompt.text, hashlib.sha256()
         segments: list[Segment] = []
         hashed = copied = 0
