@@ -122,7 +122,8 @@ class LoadedModel:
         asked = required or request.allowed_tools or any(tool.must_be_valid for tool in tools)
         if not (answer or (tools and (self.settings.constrain or asked))):
             return None
-        constraint = self.grammar_backend.compile(ConstraintSpec(tools, answer, request.one_call))
+        spec = ConstraintSpec(tools, answer, request.one_call)
+        constraint: CompiledConstraint = self.grammar_backend.compile(spec)
         if required:
             constraint.warm()
         return constraint
