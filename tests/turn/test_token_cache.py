@@ -6,9 +6,10 @@ import pytest
 
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
-from tests.common import FAMILIES, TEMPLATES, needs_templates
-from tests.scripted import vocabulary
-from tests.serving import HELLO, Served
+from proxy.turn import token_cache
+from tests.common import FAMILIES, FIND, NOW, TEMPLATES, needs_templates
+from tests.scripted import vocabulary, vocabulary_for
+from tests.serving import HELLO, Served, hermes
 
 THINKING = """\
 {% set ns = namespace(last=0) %}
@@ -66,6 +67,48 @@ def test_an_edited_turn_is_rendered_as_sent(edit):
 def test_a_template_that_drops_old_reasoning_still_does():
     later = ({"role": "assistant", "content": "Done."}, {"role": "user", "content": "More"})
     assert "Look it up" not in second_prompt(lambda *_: None, *later)[1]
+
+
+CALL = hermes(q="tern")
+COMPACT, WIDE = CALL.replace(": ", ":"), CALL.replace(": ", ":  ")
+"""Two spellings of one call that no template writes, so in a prompt they are our own tokens."""
+
+
+def answer(served, question):
+    """A history that ends with the model's call and its result."""
+    messages = [{"role": "user", "content": question}]
+    return [*messages, served.chat(messages=messages)["message"], {"role": "tool", "content": "ok"}]
+
+
+def next_prompt(served, history):
+    """Only renders, so that no new turn enters the cache."""
+    body = {"messages": history, "tools": [FIND, NOW]}
+    return served.post("/apply-template", json=body).json()["prompt"]
+
+
+@pytest.mark.parametrize("limit", ["_MAX_TURNS", "_MAX_TOKENS"])
+def test_the_least_recently_used_turn_is_evicted(monkeypatch, limit):
+    tokens = len(vocabulary_for("hermes", True).tokenize(COMPACT, True))
+    monkeypatch.setattr(token_cache, limit, 2 if limit == "_MAX_TURNS" else 2 * tokens)
+    served = Served(COMPACT, driver={"template": THINKING})
+    first, second = answer(served, "One"), answer(served, "Two")
+    assert COMPACT in next_prompt(served, first)
+    third = answer(served, "Three")
+    kept = [COMPACT in next_prompt(served, history) for history in (first, second, third)]
+    assert kept == [True, False, True]
+
+
+def test_a_turn_that_is_larger_than_the_cache_is_answered_and_not_kept(monkeypatch):
+    monkeypatch.setattr(token_cache, "_MAX_TOKENS", 5)
+    served = Served(COMPACT, driver={"template": THINKING})
+    assert CALL in next_prompt(served, answer(served, "One"))
+
+
+def test_of_two_turns_that_mean_the_same_the_later_is_reused():
+    served = Served(COMPACT, WIDE, driver={"template": THINKING})
+    history = answer(served, "One")
+    answer(served, "One")
+    assert WIDE in next_prompt(served, history)
 
 
 @needs_templates

@@ -111,7 +111,9 @@ def test_the_saving_holds_however_a_template_spells_tools(name):
 @each_template
 @pytest.mark.parametrize("count", [5, 40], ids=["stubs", "lines"])
 def test_every_template_shows_every_name_and_a_called_tools_definition(name, count):
-    first, second = (rendered(name, count, 900, defined_tools) for defined_tools in ((), ("tool_3",)))
+    first, second = (
+        rendered(name, count, 900, defined_tools) for defined_tools in ((), ("tool_3",))
+    )
     assert all(f"tool_{number}" in first.text for number in range(count))
     assert (defined(first.text), defined(second.text)) == ([], [3])
     assert first.unseen - second.unseen == {"tool_3"}
