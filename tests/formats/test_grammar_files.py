@@ -27,7 +27,7 @@ def test_each_grammar_is_valid_lark(name):
 def test_no_python_names_a_family():
     families = re.compile(r"(?i)qwen|gemma|mistral|deepseek|harmony|kimi|minimax|hermes|granite")
     for package in ("parsing", "constraint", "formats", "prompt", "turn"):
-        for path in (ROOT / "proxy" / package).glob("*.py"):
+        for path in (ROOT / "proxy" / package).rglob("*.py"):
             assert not families.search(path.read_text()), path
 
 
