@@ -2,9 +2,10 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Generic, TypeVar
+
+from cachetools import LRUCache
 
 from proxy.constraint.decoding.plan import Plan, TurnPrefix
 from proxy.constraint.grammar.custom_checks import check_grammars
@@ -12,29 +13,33 @@ from proxy.constraint.grammar.spec import CompiledConstraint, ConstraintSpec
 from proxy.drivers import Guide
 from proxy.parsing import Scanner
 
-_KEPT = 16
+_MAX_CACHED_CONSTRAINTS = 16
 
 _Compiled = TypeVar("_Compiled", bound=CompiledConstraint)
 
 
 class GrammarBackend(ABC, Generic[_Compiled]):
-    """Keeps what it compiled, for the requests that come with the same tools."""
+    """Owns one model's cache of compiled constraints, since clients send the same tools every turn.
+
+    Worker threads call it, several at once. The lock guards only the cache and is not held while
+    compiling, so a slow grammar delays no other request. Two threads that miss at the same time both
+    compile, and the later result stays in the cache.
+    """
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[str, _Compiled] = OrderedDict()
+        self._cache: LRUCache[str, _Compiled] = LRUCache(_MAX_CACHED_CONSTRAINTS)
         self._lock = threading.Lock()
 
     def compile(self, spec: ConstraintSpec) -> _Compiled:
+        """Raises `RequestError` if the spec cannot be enforced."""
         key = spec.key
         with self._lock:
-            compiled = self._kept.pop(key, None)
+            compiled = self._cache.get(key)
         if compiled is None:
             check_grammars(spec.tools)
             compiled = self._compile(spec)
-        with self._lock:
-            self._kept[key] = compiled
-            if len(self._kept) > _KEPT:
-                self._kept.popitem(last=False)
+            with self._lock:
+                self._cache[key] = compiled
         return compiled
 
     @abstractmethod
@@ -44,4 +49,7 @@ class GrammarBackend(ABC, Generic[_Compiled]):
     def for_generation(
         self, plan: Plan, new_scanner: Callable[[], Scanner], written: TurnPrefix
     ) -> Guide | str | None:
-        """What holds one generation to `plan`: a guide, or a grammar in GBNF."""
+        """What enforces `plan` on the generation that continues `written`.
+
+        That is a guide for a model in this process, and a GBNF grammar or nothing for an upstream.
+        """
