@@ -1,1 +1,1 @@
-"""Holding one generation to a grammar."""
+"""Applying a grammar to one generation. `guide.py` is the place to start."""

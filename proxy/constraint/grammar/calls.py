@@ -3,9 +3,9 @@
 import json
 from dataclasses import dataclass
 
-from proxy.constraint.grammar.lark import ANYTHING, NOTHING, Lark, one_of, quoted
-from proxy.constraint.grammar.tags import Tags, marker
-from proxy.constraint.grammar.values import Spelling, Values
+from proxy.constraint.grammar.lark import NOTHING, LarkBuilder, one_of, quoted
+from proxy.constraint.grammar.tags import TagRules, marker
+from proxy.constraint.grammar.values import Spelling, ValueRules
 from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.formats.rules import (
@@ -22,7 +22,6 @@ from proxy.formats.rules import (
     Slot,
     Space,
 )
-from proxy.formats.writing import write_calls
 
 _WORDS = {
     Kind.ID: "/[A-Za-z0-9_-]{1,64}/",
@@ -30,23 +29,31 @@ _WORDS = {
     Kind.ORDINAL: "/[0-9]{1,6}/",
     Kind.TYPE: r"/[a-z][A-Za-z0-9_\[\]|, ]{0,63}/",
 }
+"""Terminals for the slots whose text does not depend on the tools."""
 ANY_OBJECT = {"type": "object"}
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
 @dataclass(frozen=True)
-class _Filling:
-    """The tool whose call is being written, its values, and the names that it goes by."""
+class _Callee:
+    """The tool whose call is being written. It has several `names` if it stands for lazy tools."""
 
     tool: Tool
-    values: Values
+    values: ValueRules
     names: tuple[str, ...]
 
 
-class Calls:
+class CallRules:
+    """Writes a rule for a call to each tool, and the rule for a block of such calls.
+
+    It walks the format's rule `call` once for each tool. `_calls` has the results, without the tools
+    that the format cannot call, and `_call_rule` is the choice among them that stands for `call` in a
+    block. An instance lives on its builder's thread.
+    """
+
     def __init__(
         self,
-        lark: Lark,
+        lark: LarkBuilder,
         format: Format,
         tools: tuple[Tool, ...],
         *,
@@ -66,24 +73,27 @@ class Calls:
         self._call_rule = lark.rule(one_of(self._calls))
 
     def block(self, *, may_be_empty: bool) -> str:
-        """One block of calls."""
+        """One block of calls. If it `may_be_empty`, the format's way to say "no call" is allowed too."""
         if may_be_empty and self._format.no_call:
             none = self._call(Tool(self._format.no_call, "", _NO_PARAMETERS))
             self._call_rule = self._lark.rule(one_of([*self._calls, none or NOTHING]))
         return f"{self._write(Rule('start'), None, needed=not may_be_empty)}"
 
     def _call(self, tool: Tool, names: tuple[str, ...] = ()) -> str | None:
-        values = Values(
+        values = ValueRules(
             self._lark,
             f"tool {tool.name!r}",
             tool.grammar if self._lark.tokenizer else None,
         )
-        filling = _Filling(tool, values, names or (tool.name,))
-        written = self._write(self._format.rules["call"], filling)
+        callee = _Callee(tool, values, names or (tool.name,))
+        written = self._write(self._format.rules["call"], callee)
         return self._lark.rule(written) if written else None
 
-    def _write(self, node: Node, filling: _Filling | None, *, needed: bool = False) -> str | None:
-        """With `needed`, only the ways through `node` that hold a call. None if there is no way."""
+    def _write(self, node: Node, callee: _Callee | None, *, needed: bool = False) -> str | None:
+        """The grammar text for a node of the format, or None if it cannot be written.
+
+        Outside a call there is no `callee`. With `needed`, the text must contain at least one call.
+        """
         format = self._format
         match node:
             case Marker(text):
@@ -91,81 +101,95 @@ class Calls:
             case Space():
                 return NOTHING
             case Sequence(items):
-                return self._sequence(items, filling, needed=needed)
+                return self._sequence(items, callee, needed=needed)
             case Choice(options):
-                kept = [o for o in options if not needed or format.contains(o, "call")]
-                if filling and any(format.contains(option, "argument") for option in options):
-                    kept = [o for o in kept if not isinstance(o, Sequence) or o.items]
-                if filling and filling.tool.schema.requires_keys:
-                    kept = [o for o in kept if self._holds_arguments(o)] or kept
-                ways = [way for o in kept if (way := self._write(o, filling, needed=needed))]
-                return one_of(ways) if ways else None
-            case Repeat() | Rule("argument") if filling and format.contains(node, "argument"):
-                if free := self._lark.free_arguments():
-                    return free
-                tags = Tags(
-                    format, filling.values, lambda part: self._write(part, filling) or NOTHING
-                )
-                return tags.arguments(filling.tool.schema, "$")
-            case Repeat(item, least):
-                once = self._write(item, filling, needed=needed)
-                if self._single and format.contains(item, "call"):
-                    return once and f"({once})" + "?" * (not least and not needed)
-                repeated = once and f"({once})" + ("+" if least or needed else "*")
-                if repeated and not self._lark.closed and _begins_with_comma(item):
-                    # Refusing the bracket after a trailing comma would invent a call.
-                    return f"({repeated} {marker(self._lark, ',')}?)"
-                return repeated
+                return self._choice(options, callee, needed=needed)
+            case Repeat() | Rule("argument") if callee and format.contains(node, "argument"):
+                return self._lark.free_arguments() or self._tagged_arguments(callee)
+            case Repeat():
+                return self._repeat(node, callee, needed=needed)
             case Rule("call"):
                 return self._call_rule
             case Rule(name):
-                return self._write(format.rules[name], filling, needed=needed)
-            case CallObject() if filling:
-                return self._object(node, filling)
+                return self._write(format.rules[name], callee, needed=needed)
+            case CallObject() if callee:
+                return self._object(node, callee)
             case Slot(kind):
-                return self._slot(kind, filling, spaced=True)
+                return self._slot(kind, callee, spaced=True)
         return None
 
-    def _holds_arguments(self, node: Node) -> bool:
+    def _choice(
+        self, options: tuple[Node, ...], callee: _Callee | None, *, needed: bool
+    ) -> str | None:
+        format = self._format
+        kept = [o for o in options if not needed or format.contains(o, "call")]
+        if callee and any(format.contains(option, "argument") for option in options):
+            # The schema says whether the arguments may be empty, so the format's empty option goes.
+            kept = [o for o in kept if not isinstance(o, Sequence) or o.items]
+        if callee and callee.tool.schema.requires_keys:
+            kept = [o for o in kept if self._has_arguments(o)] or kept
+        ways = [way for o in kept if (way := self._write(o, callee, needed=needed))]
+        return one_of(ways) if ways else None
+
+    def _repeat(self, node: Repeat, callee: _Callee | None, *, needed: bool) -> str | None:
+        once = self._write(node.item, callee, needed=needed)
+        at_least_once = node.least or needed
+        if self._single and self._format.contains(node.item, "call"):
+            return once and f"({once})" + "?" * (not at_least_once)
+        repeated = once and f"({once})" + ("+" if at_least_once else "*")
+        if repeated and not self._lark.closed and _begins_with_comma(node.item):
+            # A trailing comma is allowed. Masking the `]` of `[f(), ]` would force a second call.
+            return f"({repeated} {marker(self._lark, ',')}?)"
+        return repeated
+
+    def _tagged_arguments(self, callee: _Callee) -> str:
+        tags = TagRules(
+            self._format, callee.values, lambda part: self._write(part, callee) or NOTHING
+        )
+        return tags.arguments(callee.tool.schema, "$")
+
+    def _has_arguments(self, node: Node) -> bool:
         parts = self._format.nodes(node)
         kinds = self._format.kinds(node) & {*ARGUMENT_LISTS, Kind.KEY, Kind.CODE}
         return bool(kinds) or any(isinstance(part, CallObject) for part in parts)
 
     def _sequence(
-        self, items: tuple[Node, ...], filling: _Filling | None, *, needed: bool
+        self, items: tuple[Node, ...], callee: _Callee | None, *, needed: bool
     ) -> str | None:
-        parts, called = [], False
+        parts, after_call = [], False
         for index, item in enumerate(items):
-            holds = self._format.contains(item, "call")
-            if holds and called and self._single:
+            has_call = self._format.contains(item, "call")
+            if has_call and after_call and self._single:
                 continue
-            before = items[index - 1] if index else None
-            spaced = (
-                before is None
-                or isinstance(before, Space)
-                or (isinstance(before, Marker) and before.text[-1] in ">[]")
-            )
             if isinstance(item, Slot):
-                parts.append(self._slot(item.kind, filling, spaced=spaced))
+                spaced = _allows_space(items[index - 1] if index else None)
+                parts.append(self._slot(item.kind, callee, spaced=spaced))
             else:
-                parts.append(self._write(item, filling, needed=needed and holds and not called))
-            called |= holds
+                is_first_call = has_call and not after_call
+                parts.append(self._write(item, callee, needed=needed and is_first_call))
+            after_call |= has_call
         if None in parts:
             return None
         return f"({' '.join(part for part in parts if part and part != NOTHING) or NOTHING})"
 
-    def _slot(self, kind: Kind, filling: _Filling | None, *, spaced: bool) -> str | None:
+    def _slot(self, kind: Kind, callee: _Callee | None, *, spaced: bool) -> str | None:
+        """With `spaced`, whitespace may come before a name or a word."""
         lark, space = self._lark, f"{self._lark.space}?"
         if kind in (Kind.NAME, Kind.RECIPIENT):
-            names = one_of(map(quoted, filling.names if filling else self._names))
+            names = one_of(map(quoted, callee.names if callee else self._names))
             return lark.terminal(f"{space} {names}" if spaced else names)
         if kind in _WORDS:
             return lark.terminal(f"{space} {_WORDS[kind]}" if spaced else _WORDS[kind])
-        if filling is None:
+        if callee is None:
             return None
-        tool, values = filling.tool, filling.values
         if kind is Kind.CODE:
-            return lark.terminal("/(?s:.+)/") if tool.name == self._format.code_tool else None
+            is_code_tool = callee.tool.name == self._format.code_tool
+            return lark.terminal("/(?s:.+)/") if is_code_tool else None
+        return self._argument_list(kind, callee)
+
+    def _argument_list(self, kind: Kind, callee: _Callee) -> str:
+        """All the arguments as one object in braces, or as Python's keywords in parentheses."""
+        lark, tool, values = self._lark, callee.tool, callee.values
         spelling = Spelling(
             kind is Kind.PYTHON_ARGUMENTS, self._format.quote * (kind is Kind.QUOTED_ARGUMENTS)
         )
@@ -183,15 +207,16 @@ class Calls:
             f"{marker(lark, opener)} {one_of(f'({way})' for way in ways)} {quoted(closer)}"
         )
 
-    def _object(self, node: CallObject, filling: _Filling) -> str:
+    def _object(self, node: CallObject, callee: _Callee) -> str:
+        """A call that is one JSON object, such as `{"name": ..., "arguments": ...}`."""
         lark, space = self._lark, f"{self._lark.space}?"
-        arguments = self._slot(Kind.ARGUMENTS, filling, spaced=True)
+        arguments = self._argument_list(Kind.ARGUMENTS, callee)
 
         def text(*values: str) -> str:
             spellings = (quoted(json.dumps(value, ensure_ascii=False)) for value in values)
             return lark.terminal(f"{space} {one_of(spellings)}")
 
-        name = text(*filling.names)
+        name = text(*callee.names)
 
         def pair(member: Member) -> str:
             value = member.value
@@ -205,6 +230,7 @@ class Calls:
             return f"""{key} {lark.terminal(f'{space} ":"')} {written}"""
 
         def joined(members: list[Member]) -> str:
+            # An optional member brings its own comma: after it until a required one has come.
             comma, parts, begun = marker(lark, ","), [], False
             for member in members:
                 part = (
@@ -216,55 +242,27 @@ class Calls:
                 begun |= not member.optional
             return f"({' '.join(parts)})"
 
+        orders = self._member_orders(node, callee.tool)
+        return f"({marker(lark, '{')} {one_of(map(joined, orders))} {marker(lark, '}')})"
+
+    def _member_orders(self, node: CallObject, tool: Tool) -> list[list[Member]]:
+        """The open grammar also allows the arguments first or, if none is required, left out."""
         members = list(node.members)
         orders = [members]
-        if not lark.closed and len(members) > 1:
+        if not self._lark.closed and len(members) > 1:
             orders.append(sorted(members, key=lambda member: member.value is not Kind.ARGUMENTS))
-            if not filling.tool.schema.requires_keys:
+            if not tool.schema.requires_keys:
                 orders.append([member for member in members if member.value is not Kind.ARGUMENTS])
-        return f"({marker(lark, '{')} {one_of(map(joined, orders))} {marker(lark, '}')})"
+        return orders
+
+
+def _allows_space(before: Node | None) -> bool:
+    """Whether whitespace may follow this node: it may after `<invoke>`, but not after `name="`."""
+    if isinstance(before, Marker):
+        return before.text[-1] in ">[]"
+    return before is None or isinstance(before, Space)
 
 
 def _begins_with_comma(node: Node) -> bool:
     first = node.items[0] if isinstance(node, Sequence) and node.items else None
     return isinstance(first, Marker) and first.text == ","
-
-
-def turn(
-    lark: Lark,
-    format: Format,
-    calls: str | None,
-    answer: str | None,
-    *,
-    single: bool,
-    may_think: bool,
-) -> str:
-    """What may follow where a turn must be calls or data: frames, then reasoning or one of those."""
-
-    def opening(text: str, then: str = "") -> str:
-        # The lexer never goes back, so a start that a call shares must be the same terminal.
-        text = text.lstrip()
-        for shared in format.automaton.start.markers:
-            if text.startswith(shared) and (rest := text.removeprefix(shared)):
-                return f"({marker(lark, shared)} {lark.terminal(f'{lark.marker(rest)} {then}')})"
-        return lark.terminal(f"{lark.space}? {lark.marker(text)} {then}")
-
-    def markers(texts: tuple[str, ...], most: int) -> str:
-        return f"{lark.rule(one_of(map(opening, texts)))}{{0,{most}}}" if texts else ""
-
-    def unlike_calls(openers: tuple[str, ...]) -> tuple[str, ...]:
-        """An opener that begins as the usual call does would take the lexer away from that call."""
-        head = write_calls(format, [("", {})]).split()[0]
-        return tuple(text for text in openers if not text.startswith(head)) or openers
-
-    ways = [f"({calls} {markers(format.frames, 3)})" + "+" * (not single)] if calls else []
-    if answer:
-        ending = markers(format.text.closers + format.frames, 3)
-        opener = markers(unlike_calls(format.text.openers), 1)
-        # A model that wanted to write prose would stall in any more whitespace than this.
-        gap = lark.terminal(r"/[ \n]{1,2}/")
-        ways.append(f"({opener} {gap}? {answer} {ending} {gap}?)")
-    if may_think:
-        ways += [opening(opener, ANYTHING) for opener in unlike_calls(format.reasoning.openers)]
-    lone_closers = format.reasoning.closers if may_think else ()
-    return f"{markers(format.frames + lone_closers, 3)} {one_of(ways)}"

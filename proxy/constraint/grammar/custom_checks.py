@@ -1,4 +1,8 @@
-"""Whether a custom tool's grammar can be enforced at a bounded cost, and whether an input fits it."""
+"""Whether a custom tool's grammar can be enforced at a bounded cost, and whether an input fits it.
+
+The grammar comes from a client, so its size and the CPU time that it takes are limited. Matching here
+is byte by byte and needs no model's vocabulary, so it is the same in front of an upstream.
+"""
 
 import re
 import time
@@ -9,7 +13,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from proxy.constraint.grammar.free_form import input_rule
-from proxy.constraint.grammar.lark import LIMITS, Lark, TooLargeError, cause_of
+from proxy.constraint.grammar.lark import LIMITS, LarkBuilder, TooLargeError, cause_of
 from proxy.core.errors import RequestError
 from proxy.core.schema import Violation
 from proxy.core.tools import Tool
@@ -17,7 +21,7 @@ from proxy.core.vocabulary import any_of
 
 _MAX_SIZE = 400_000
 """In characters of the translated grammar. A list of 8,000 words comes close."""
-_MAX_HEIGHT = 800
+_MAX_CHAIN = 800
 """llguidance follows rules by recursion, and at about 2,000 levels overflows the stack."""
 _RULE = re.compile(r"\br\d+")
 _LIMITS = LLParserLimits(
@@ -28,13 +32,16 @@ _LIMITS = LLParserLimits(
     max_grammar_size=LIMITS.max_grammar_size,
     verbose_errors=False,
 )
+"""Fewer parser items than in decoding, so that a very ambiguous grammar fails here first."""
 _TRIAL_BYTES = 16
 _TRIAL_SECONDS = 0.25
+"""A new grammar must generate that many bytes in this much CPU time."""
 _MAX_SECONDS = 1.0
-"""The CPU time for all of a request's grammars, or for one input, before their allowances."""
+"""The CPU time for all of a request's grammars, or for one input. Each grammar or byte adds a little."""
 _SECONDS_A_GRAMMAR = 0.01
 _SECONDS_A_BYTE = 50e-6
 _BYTES_AT_ONCE = 8
+"""How many bytes of an input are matched between two looks at the clock."""
 _PAST_A_LIMIT = re.compile("too many|too complex|max is", re.IGNORECASE)
 _TOO_COSTLY = "it is too ambiguous, or too repetitive, to be matched quickly"
 
@@ -63,7 +70,7 @@ def violations(tool: Tool, arguments: dict[str, Any]) -> list[Violation]:
 
 
 def _fault(matcher: LLMatcher, text: bytes) -> str | None:
-    """An input that cannot be checked in time does not count as valid."""
+    """Why the input does not fit, or None if it does. One that takes too long to check is invalid."""
     began, fits = time.thread_time(), 0
     while part := list(text[fits : fits + _BYTES_AT_ONCE]):
         taken = matcher.try_consume_tokens(part)
@@ -80,29 +87,31 @@ def _fault(matcher: LLMatcher, text: bytes) -> str | None:
 
 
 @cache
-def _bytes() -> LLTokenizer:
+def _byte_tokenizer() -> LLTokenizer:
     return LLTokenizer("byte")
 
 
 @lru_cache(maxsize=64)
 def _matcher(grammar: tuple[str, str]) -> LLMatcher:
-    """Raises `ValueError` with the reason why there is none."""
-    lark = Lark(any_of(()), _bytes(), closed=True, max_size=_MAX_SIZE)
+    """A shared matcher, to be copied before use. Raises `ValueError` if the grammar is refused."""
+    lark = LarkBuilder(any_of(()), _byte_tokenizer(), closed=True, max_size=_MAX_SIZE)
     try:
         text = lark.text(input_rule(lark, grammar, escaped=False))
     except TooLargeError:
         raise ValueError("it has too many rules, character classes or counted repeats") from None
-    if _height(text) > _MAX_HEIGHT:
+    if _longest_chain(text) > _MAX_CHAIN:
         raise ValueError("its rules refer to each other in too long a chain")
-    matcher = LLMatcher(_bytes(), LLMatcher.grammar_from_lark(text), log_level=0, limits=_LIMITS)
+    matcher = LLMatcher(
+        _byte_tokenizer(), LLMatcher.grammar_from_lark(text), log_level=0, limits=_LIMITS
+    )
     if error := matcher.get_error():
         raise ValueError(cause_of(error))
-    _try_out(matcher.deep_copy())
+    _trial_run(matcher.deep_copy())
     return matcher
 
 
-def _height(text: str) -> int:
-    """The longest chain of rules from `start`. A chain ends where it meets itself."""
+def _longest_chain(text: str) -> int:
+    """The length of the longest chain of rules from `start`. A chain ends at a rule that is on it."""
     lines = (line.partition(": ") for line in text.split("\n"))
     uses = {name: _RULE.findall(body) for name, _, body in lines if not name.startswith("T")}
     heights, path = {"start": 0}, [("start", iter(uses["start"]))]
@@ -117,10 +126,11 @@ def _height(text: str) -> int:
     return heights["start"]
 
 
-def _try_out(matcher: LLMatcher) -> None:
-    """Write a few bytes under the grammar, since a small one can still be slow at every step."""
+def _trial_run(matcher: LLMatcher) -> None:
+    """Generate a few bytes under the grammar, since a small one can still be slow at every step."""
     deadline = time.thread_time() + _TRIAL_SECONDS
     for _ in range(_TRIAL_BYTES):
+        # The highest ASCII byte that is allowed, or -1.
         byte = len(matcher.compute_logit_bias()[:0x7F].rstrip(b"\0")) - 1
         if time.thread_time() > deadline or _PAST_A_LIMIT.search(matcher.get_error()):
             raise ValueError(_TOO_COSTLY)

@@ -1,7 +1,7 @@
-"""A client's Lark grammar or regular expression, read into a tree in linear time.
+"""A client's Lark grammar or regular expression, parsed into a tree in linear time.
 
-Lark's own loader copies each terminal into those that use it, which a few lines make exponential.
-A mistake in the text raises `ValueError`.
+Lark's own loader copies each terminal into those that use it. With `A0: A1 A1`, `A1: A2 A2` and so on,
+a few lines then take exponential time. A mistake in the text raises `ValueError`.
 """
 
 import re
@@ -14,10 +14,13 @@ from lark.exceptions import LarkError
 from lark.load_grammar import PrepareLiterals
 
 MAX_NESTING = 50
+"""How deep groups may be nested, since the tree is walked by recursion."""
 _MAX_COUNT = 1 << 30
+"""The highest count in a repeat such as `a{2,5}`."""
 _SYNTAX = r"\(\?[a-zA-Z]*[:)]|\(\?P?<\w+>|\{\d*+,?\d*+\}|[()|?*+]"
 _CHARACTER = r"\\[pP]\{\w+\}|\\x\w\w|\\u\w{4}|\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|."
 REGEX_PART = re.compile(f"({_SYNTAX})|([$^])|({_CHARACTER})", re.DOTALL)
+"""One part of a regular expression. Its groups are an operator, an anchor, and a character or class."""
 _LARK_TOKEN = re.compile(
     r"""(?:[ \t\r]|\\[ \r]*\n|(?://|\#)[^\n]*)*+
     (?: (?P<newline>\n(?:\s|(?://|\#)[^\n]*)*+(?P<continued>\|)?)
@@ -30,7 +33,7 @@ _LARK_TOKEN = re.compile(
     re.VERBOSE,
 )
 _COMMON = "COMMON."
-"""Stands before the names of the imported terminals."""
+"""The prefix of the names from Lark's `common` grammar, which keeps them apart from the client's."""
 
 
 @dataclass(frozen=True)
@@ -76,11 +79,15 @@ Expression = Character | Literal | Name | Choice | Repeat
 
 @dataclass(frozen=True)
 class Definitions:
+    """A grammar's rules and terminals by name, and the bodies of its `%ignore` statements."""
+
     named: dict[Name, Choice] = field(default_factory=dict)
     ignored: list[Choice] = field(default_factory=list)
 
 
 def read_regex(pattern: str) -> Choice:
+    """Anchors are dropped, since the whole input must match. Of the flags, only `i` and `s` count."""
+    # `groups` and `flags` are stacks, with one entry for each group that is open.
     groups, flags, repeated = [Choice([[]])], [""], False
     for part in REGEX_PART.finditer(pattern):
         syntax, _, character = part.groups("")
@@ -90,13 +97,13 @@ def read_regex(pattern: str) -> Choice:
         if character:
             items.append(Character(character, flags[-1]))
         elif syntax.startswith("("):
-            said = "" if "<" in syntax else syntax.strip("(?:)")
-            now = "".join(flag for flag in "is" if flag in flags[-1] + said)
-            if syntax.endswith(")"):
-                flags[-1] = now
+            own = "" if "<" in syntax else syntax.strip("(?:)")
+            active = "".join(flag for flag in "is" if flag in flags[-1] + own)
+            if syntax.endswith(")"):  # `(?i)` sets flags, and opens no group
+                flags[-1] = active
             else:
                 _check_nesting(len(groups))
-                flags.append(now)
+                flags.append(active)
                 groups.append(Choice([[]]))
         elif syntax == "|":
             groups[-1].options.append([])
@@ -105,7 +112,7 @@ def read_regex(pattern: str) -> Choice:
             groups[-2].options[-1].append(groups.pop())
         elif syntax and (syntax in (")", "{}") or not items):
             raise ValueError(f"{pattern[:80]!r} looks around, or is malformed")
-        elif syntax and not repeated:  # a second one only says how greedy it is
+        elif syntax and not repeated:  # the `?` of `a*?` only says how greedy the repeat is
             items[-1] = _repeat(items[-1], syntax)
         repeated = syntax.startswith(("?", "*", "+", "{"))
     if len(groups) > 1:
@@ -138,12 +145,16 @@ def _common() -> dict[Name, Choice]:
 
 
 class _LarkReader:
-    """Owns the place in one grammar's text. `_kind` and `_text` describe the next token."""
+    """A recursive descent parser for one grammar's text, used once by the thread that made it.
+
+    It owns the definitions so far and one token of lookahead: `_kind` and `_text`, which lie from
+    `_start` to `_end`. The kind of a sign is its own text. All in `_used` must be defined by the end.
+    """
 
     def __init__(self, source: str, prefix: str = "") -> None:
         self._source = source + "\n"
         self._prefix = prefix
-        self._read = Definitions()
+        self._definitions = Definitions()
         self._used: dict[Name, None] = {}
         self._kind = self._text = ""
         self._start = self._end = 0
@@ -155,15 +166,15 @@ class _LarkReader:
                 self._statement()
             self._expect("newline")
         for name in self._used:
-            if name not in self._read.named:
+            if name not in self._definitions.named:
                 raise ValueError(f"{name.text} is not defined")
-        return self._read
+        return self._definitions
 
     def _statement(self) -> None:
         if self._skip("%import"):
             self._import()
         elif self._skip("%ignore"):
-            self._read.ignored.append(self._choice(0))
+            self._definitions.ignored.append(self._choice(0))
         elif self._skip("%declare"):
             while self._kind == "name":
                 self._advance()
@@ -173,7 +184,7 @@ class _LarkReader:
     def _definition(self, *, extends: bool, overrides: bool) -> None:
         while self._skip("?") or self._skip("!"):
             continue  # these shape Lark's tree, and so do priorities and aliases
-        name, named = self._name(), self._read.named
+        name, named = self._name(), self._definitions.named
         if self._skip("."):
             self._skip("+")
             self._expect("number")
@@ -199,13 +210,13 @@ class _LarkReader:
                 names.append(self._expect("name"))
             self._expect(")")
             aliases = {name: name for name in names}
-        self._read.named.update(_common())
+        self._definitions.named.update(_common())
         for alias, name in aliases.items():
             body = Choice([[Name(_COMMON + name)]])
-            if self._read.named.get(Name(alias), body) != body:
+            if self._definitions.named.get(Name(alias), body) != body:
                 raise ValueError(f"{alias} is defined twice")
             if Name(_COMMON + name) in _common():
-                self._read.named[Name(alias)] = body
+                self._definitions.named[Name(alias)] = body
 
     def _choice(self, depth: int) -> Choice:
         _check_nesting(depth)

@@ -1,6 +1,6 @@
 """A custom tool's own Lark or regex grammar, as rules for the string that holds its input.
 
-Each character is a terminal of its own. llguidance's lexer never goes back, so a longer terminal
+Each character is a terminal of its own. llguidance's lexer never backtracks, so a longer terminal
 would swallow the backslash of an escape, or the start of a closer, that belongs to what follows.
 """
 
@@ -21,24 +21,28 @@ from proxy.constraint.grammar.custom_syntax import (
     read_lark,
     read_regex,
 )
-from proxy.constraint.grammar.lark import NOTHING, Lark, one_of, quoted
+from proxy.constraint.grammar.lark import NOTHING, LarkBuilder, one_of, quoted
 
 _BEYOND_ASCII = r"/\\u(?i:00[89a-f][0-9a-f]|0[1-9a-f][0-9a-f]{2}|[1-9a-f][0-9a-f]{3})/"
+"""Any `\\uXXXX` escape of a character that is not ASCII."""
 _ESCAPED = '"\\\n\r\t'
 _START = Name("start")
 _SIZE_OF_CHARACTER = 40
 _SIZE_OF_CLASS = 300
 _SIZE_OF_COUNT_BIT = 50
-"""What these take to compile, in characters of a grammar's text that would take as long."""
+"""What a character, a class and each bit of a repeat's count cost to compile.
+
+The unit is that of `max_size`: the characters of grammar text that would take as long.
+"""
 
 
-def input_rule(lark: Lark, grammar: tuple[str, str], *, escaped: bool) -> str:
-    """With `escaped`, the input stands inside a JSON string."""
+def input_rule(lark: LarkBuilder, grammar: tuple[str, str], *, escaped: bool) -> str:
+    """A rule for the inputs that fit `grammar`. With `escaped`, they stand inside a JSON string."""
     return _Writer(lark, _definitions(*grammar), escaped=escaped).start()
 
 
-def letters(lark: Lark, marker: str) -> str:
-    """A marker that follows the input."""
+def letters(lark: LarkBuilder, marker: str) -> str:
+    """A marker next to the input, with one terminal for each character as in the input itself."""
     spelled = json.loads(lark.marker(marker))
     return f"({' '.join(map(quoted, spelled))})" if spelled else NOTHING
 
@@ -49,9 +53,13 @@ def _definitions(syntax: str, text: str) -> Definitions:
 
 
 class _Writer:
-    """Owns the names of the rules for one grammar. Each is written once, when it is first used."""
+    """Owns the names of the rules for one custom grammar. It lives on its builder's thread.
 
-    def __init__(self, lark: Lark, definitions: Definitions, *, escaped: bool) -> None:
+    A definition gets its name in `_rules` when it is first used, and waits in `_unwritten` for its
+    body. So unused definitions cost nothing, and a long chain of them needs no recursion.
+    """
+
+    def __init__(self, lark: LarkBuilder, definitions: Definitions, *, escaped: bool) -> None:
         self._lark = lark
         self._definitions = definitions
         self._escaped = escaped
@@ -80,7 +88,7 @@ class _Writer:
         return self._rules[name]
 
     def _symbols(self, expression: Expression, gap: list[str]) -> list[str]:
-        """The rules that follow each other for it. `gap` is what may be ignored after a terminal."""
+        """The sequence of rules for `expression`. `gap` is what `%ignore` allows after a terminal."""
         match expression:
             case Character():
                 return [self._character(expression)]
@@ -105,7 +113,10 @@ class _Writer:
         return self._lark.rule(" ".join(self._symbols(expression, [])) or NOTHING)
 
     def _factored(self, options: list[list[str]], depth: int) -> list[str]:
-        """Options that begin alike share that start, so the parser never tracks a whole word list."""
+        """A choice among sequences, with common prefixes factored out: `ab | ac` becomes `a (b | c)`.
+
+        Otherwise llguidance would track every word of a long list at once.
+        """
         if len(options) == 1:
             return options[0]
         shared = list(os.path.commonprefix(options))  # noqa: RUF071 - these are not paths
@@ -131,7 +142,10 @@ class _Writer:
 
 
 def _one_character(character: str, flags: str, *, escaped: bool) -> str:
-    """A terminal for it, in which what JSON escapes is `escaped`."""
+    """A terminal for one character or class. With `escaped`, it matches JSON's escapes for it.
+
+    A class gets `\\uXXXX` only if it seems to allow all that is not ASCII, as three samples suggest.
+    """
     if re.fullmatch(r"\\[bBAZz1-9]", character):
         raise ValueError(f"{character} is not supported")
     if character == ".":
@@ -148,6 +162,7 @@ def _one_character(character: str, flags: str, *, escaped: bool) -> str:
 
 
 def _matches(character: str, special: str) -> bool:
+    """Whether `special` is the character, or in the class, as far as Python's `re` can tell."""
     if code := re.fullmatch(r"\\x\{(\w+)\}", character):
         return int(code[1], 16) == ord(special)
     # Python has no `\p`, which is mostly used for letters and numbers.

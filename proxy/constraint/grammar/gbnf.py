@@ -1,8 +1,9 @@
 """The same rules in GBNF, for an upstream server.
 
-GBNF cannot wait for our parser to be sure of a call, so it is sent only where a call or data must
-come next. Nor does an upstream say where it masked a token. So each level of `Masking` has a grammar
-of its own, which holds no more than that level allows.
+An upstream applies a grammar from the first token on, and cannot wait for our parser to recognise a
+call. So a grammar is sent only where a call or a JSON answer must come next. Nor does an upstream say
+where it masked a token, or release the grammar at a value. So each level of `Masking` has a grammar of
+its own, which enforces no more than that level allows.
 """
 
 import math
@@ -12,18 +13,20 @@ from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import combinations
 
-from proxy.constraint.grammar.calls import Calls, turn
+from proxy.constraint.grammar.calls import CallRules
 from proxy.constraint.grammar.custom_syntax import REGEX_PART
-from proxy.constraint.grammar.lark import NOTHING, Lark, Relaxed, one_of, quoted
+from proxy.constraint.grammar.lark import NOTHING, LarkBuilder, Relaxed, one_of, quoted
 from proxy.constraint.grammar.numbers import NUMBER_BOUNDS
-from proxy.constraint.grammar.spec import ANSWER, CompiledConstraint, ConstraintSpec, Masking
-from proxy.constraint.grammar.values import Spelling, Values, is_plain
+from proxy.constraint.grammar.spec import CompiledConstraint, ConstraintSpec, Masking
+from proxy.constraint.grammar.turns import turn_rule
+from proxy.constraint.grammar.values import answer_rule, is_plain
 from proxy.core.schema import MORE_PATTERNS, Node
 from proxy.core.schema.string_formats import STRING_FORMATS
 from proxy.core.vocabulary import any_of
 from proxy.formats import Format
 
 _LITERAL = re.compile(r'"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/')
+# The spellings of llguidance that GBNF lacks, by where they occur.
 _CLASSES = {".": r"[^\x00]", r"\s": r"[ \t\r\n]"}
 _IN_CLASS = {r"\p{L}": r"a-zA-Z\u00c0-\ud7ff", r"\p{N}": "0-9", r"\/": "/"}
 _IN_STRING = {r"\b": r"\x08", r"\f": r"\x0c"}
@@ -36,12 +39,15 @@ _UNENFORCED = {
 }
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
 _STRUCTURE = ("type", "properties", "required", "additionalProperties", "items", "prefixItems")
+"""The keywords that are enforced below `Masking.VALUES`."""
 _MAX_COUNT = 256
+"""Bounds lengths, numbers of items and ranges of integers, all of which are expanded one by one."""
 _MAX_UNORDERED = 5
+"""How many keys are tracked in any order. That takes a rule for each subset of them."""
 
 
 def _translated(found: re.Match[str]) -> str:
-    """A string or a regular expression of llguidance's dialect."""
+    """A string or a regular expression of llguidance's dialect, in GBNF."""
     if found[0].startswith('"'):
         return _ESCAPE.sub(lambda escape: _IN_STRING.get(escape[0], escape[0]), found[0])
     return _translated_regex(found[0][1:-1])
@@ -49,6 +55,7 @@ def _translated(found: re.Match[str]) -> str:
 
 @lru_cache(maxsize=256)
 def _translated_regex(regex: str) -> str:
+    """This covers the expressions that our own rules use. A client's patterns never come here."""
     parts = []
     for syntax, _, character in REGEX_PART.findall(regex):
         if syntax:
@@ -67,7 +74,13 @@ def _none_of(characters: Iterable[str]) -> str:
     return f"[^{''.join(codes)}]"
 
 
-class Gbnf(Lark):
+class GbnfBuilder(LarkBuilder):
+    """Owns the lines of one GBNF grammar, which is always closed. A worker thread writes it.
+
+    The writers of rules use llguidance's dialect, and `define` translates each body. GBNF has no
+    intersection, negation or parameters, so the methods that need those are replaced.
+    """
+
     def __init__(self, masking: Masking = Masking.VALUES) -> None:
         super().__init__(any_of(()), None, closed=True)
         self._masking = masking
@@ -82,13 +95,14 @@ class Gbnf(Lark):
         self._lines.append(f"{name} ::= {_LITERAL.sub(_translated, body)}")
         return name
 
-    def spelled(self, text: str) -> str:
+    def any_tokenization(self, text: str) -> str:
         return quoted(text)
 
     def free_arguments(self) -> str | None:
         return self.rule(r"/[^\x00]*/") if self._masking is Masking.NAME else None
 
-    def but(self, terminal: str, texts: list[str]) -> str:
+    def excluding(self, terminal: str, texts: list[str]) -> str:
+        """GBNF cannot exclude a text, so a declared key also matches as an undeclared one."""
         return terminal
 
     def without(self, markers: Iterable[str]) -> str:
@@ -97,7 +111,11 @@ class Gbnf(Lark):
         return self._without[whole]
 
     def _avoiding(self, whole: tuple[str, ...]) -> str:
-        """One rule for each start of a marker that the text so far can end in."""
+        """Text without any of these markers, as an automaton with one rule for each state.
+
+        A state is the longest start of a marker that the text ends in. To avoid `ab`, the states are
+        "" and "a", and in the state "a" no rule allows a `b`.
+        """
         starts = {text[:end] for text in whole for end in range(len(text))}
         names = {start: self.fresh() for start in sorted(starts, key=lambda s: (-len(s), s))}
         for start, name in names.items():
@@ -117,10 +135,8 @@ class Gbnf(Lark):
 
     def enforceable(self, kind: str, option: Node, relax: Callable[[str], None]) -> Node:
         if self._masking is not Masking.VALUES:
-            for keyword in [*(option.keys() - _STRUCTURE), *["type"] * (kind == "integer")]:
-                relax(keyword)
-            kept = {key: value for key, value in option.items() if key in _STRUCTURE}
-            return kept | {"type": ["number"]} if kind == "integer" else kept
+            return _structure_only(kind, option, relax)
+        # GBNF has no bounds on numbers, but a short range of integers can be listed.
         low, high = (option.get(key) for key in ("minimum", "maximum"))
         if kind == "integer" and "enum" not in option and low is not None and high is not None:
             if high - low <= _MAX_COUNT:
@@ -145,8 +161,8 @@ class Gbnf(Lark):
     ) -> str:
         """One rule for each set of members that are still to come.
 
-        That tracks few members. Beyond them, the optional ones may repeat, and the required ones
-        keep their order.
+        That is feasible for `_MAX_UNORDERED` members. With more, the optional ones are not tracked and
+        so may repeat. If the required ones alone are too many, they must come in their given order.
         """
         tracked = len(members) if len(members) <= _MAX_UNORDERED else required
         free = [*members[tracked:], *filter(None, [extra])]
@@ -166,43 +182,66 @@ class Gbnf(Lark):
         return steps[everything] + "?" * (not required) if steps[everything] else NOTHING
 
 
+def _structure_only(kind: str, option: Node, relax: Callable[[str], None]) -> Node:
+    """`option` without its constraints on values. An integer becomes a number, or 12.75 would be 12."""
+    for keyword in [*(option.keys() - _STRUCTURE), *["type"] * (kind == "integer")]:
+        relax(keyword)
+    kept = {key: value for key, value in option.items() if key in _STRUCTURE}
+    return kept | {"type": ["number"]} if kind == "integer" else kept
+
+
 class _TurnGrammar:
-    """Owns the rules for a turn that must be calls or data, at one level of masking."""
+    """Owns the rules for a turn that must be calls or a JSON answer, at one level of masking.
+
+    They are all written at construction. `text` only adds a start rule, so worker threads share it.
+    """
 
     def __init__(self, format: Format, spec: ConstraintSpec, masking: Masking) -> None:
-        self.gbnf = gbnf = Gbnf(masking)
+        self.gbnf = gbnf = GbnfBuilder(masking)
         block = answer = None
         if spec.tools:
-            calls = Calls(gbnf, format, spec.tools, single=spec.single)
+            calls = CallRules(gbnf, format, spec.tools, single=spec.single)
             block = f"({calls.block(may_be_empty=False)} {gbnf.space}?)"
         if spec.answer:
-            answer = Values(gbnf, ANSWER).value(spec.answer.parsed, Spelling(mended=False), "$")
-        self._after = gbnf.rule(
-            turn(gbnf, format, block, answer, single=spec.single, may_think=False)
+            answer = answer_rule(gbnf, spec.answer.parsed)
+        self._after_reasoning = gbnf.rule(
+            turn_rule(gbnf, format, block, answer, single=spec.single, may_think=False)
         )
-        self._thought = self._whole_thought = ""
+        self._rest_of_reasoning = self._optional_reasoning = ""
         if format.reasoning.openers:
-            self._thought = gbnf.until([text.strip() for text in format.reasoning.closers], [])
+            self._rest_of_reasoning = gbnf.until(
+                [text.strip() for text in format.reasoning.closers], []
+            )
             opener = one_of(quoted(text.lstrip()) for text in format.reasoning.openers)
             lone_closer = quoted(format.reasoning.closers[0].strip())
-            self._whole_thought = f"({gbnf.space}? ({opener} {self._thought} | {lone_closer}))?"
+            self._optional_reasoning = (
+                f"({gbnf.space}? ({opener} {self._rest_of_reasoning} | {lone_closer}))?"
+            )
 
     def text(self, *, thinking: bool, may_think: bool) -> str:
-        lead = self._thought if thinking else self._whole_thought * may_think
-        return self.gbnf.text(f"{lead} {self._after}")
+        """With `thinking` the text begins inside reasoning, and with `may_think` it may open it."""
+        lead = self._rest_of_reasoning if thinking else self._optional_reasoning * may_think
+        return self.gbnf.text(f"{lead} {self._after_reasoning}")
 
 
-class Grammar(CompiledConstraint):
+class GbnfConstraint(CompiledConstraint):
+    """Owns one spec's GBNF grammars, one for each level of masking.
+
+    Each is written on first use, because most turns need none or only the first. Worker threads share
+    an instance, and at worst two of them write the same grammar.
+    """
+
     def __init__(self, format: Format, spec: ConstraintSpec) -> None:
         super().__init__(spec)
-        # Most turns need no grammar, or only the first level's.
         self._level = cache(lambda masking: _TurnGrammar(format, spec, masking))
-        doubtful = replace(spec, tools=tuple(t for t in spec.tools if not is_plain(t.schema)))
+        # Only the tools that are not plain can relax anything, so only their rules are written now.
+        not_plain = replace(spec, tools=tuple(t for t in spec.tools if not is_plain(t.schema)))
         free_form = (tool for tool in spec.tools if tool.grammar)
-        self.relaxed = _TurnGrammar(format, doubtful, Masking.VALUES).gbnf.relaxed + [
+        self.relaxed = _TurnGrammar(format, not_plain, Masking.VALUES).gbnf.relaxed + [
             Relaxed(f"tool {t.name!r}", "format", "$") for t in free_form
         ]
-        # A grammar cannot begin inside an answer, so one that could break a rule waits until whole.
+        # A grammar cannot begin inside an answer, so a faulty one must be retried from its start. If
+        # the first level's grammar allows a faulty answer, none of it can be sent until it is whole.
         self.streams_answer = not (spec.answer and self._level(Masking.NAME).gbnf.relaxed)
 
     def text(self, masking: Masking, *, thinking: bool, may_think: bool) -> str:

@@ -1,4 +1,4 @@
-"""A grammar in llguidance's Lark dialect, while it is being written."""
+"""The builder of a grammar in llguidance's Lark dialect, and helpers for writing its text."""
 
 import json
 import math
@@ -14,11 +14,13 @@ from proxy.core.schema import Node
 CONTROL = "\x7f"
 """llguidance sees a control token as this character and then its text, and no other token has it.
 
-So a marker that is a control token can be met only by that token, and yet a string may hold one.
+So a marker that is a control token is matched only by that token, and not by the same text in ordinary
+tokens. Unlike llguidance's own special tokens, it can still occur inside a string.
 """
 ANYTHING = "/(?s:.*)/"
 NOTHING = '""'
 MAX_TRACKED = 64
+"""How many keys of an object are tracked as written or not. A rule's parameter has 64 bits."""
 LIMITS = LLParserLimits(
     max_items_in_row=200_000,
     step_max_items=2_000_000,
@@ -27,6 +29,7 @@ LIMITS = LLParserLimits(
     max_grammar_size=5_000_000,
     verbose_errors=False,
 )
+"""Bounds on llguidance's work, in compiling and for each token. A matcher fails at any of them."""
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -53,6 +56,7 @@ def cause_of(error: str) -> str:
 
 
 def quoted(text: str) -> str:
+    """A string literal of the grammar."""
     return _as_json(text.encode(errors="replace").decode()).replace(CONTROL, "\\u007f")
 
 
@@ -63,12 +67,13 @@ def one_of(options: Iterable[str]) -> str:
 
 @lru_cache(maxsize=4096)
 def compiles(body: str) -> bool:
+    """Whether llguidance accepts this as the body of a rule."""
     return not LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(f"start: {body}"))
 
 
 @lru_cache(maxsize=1024)
-def runs(terminal: str, tokenizer: LLTokenizer) -> bool:
-    """Whether the lexer copes. One that is too complex compiles, and fails on its first use."""
+def lexer_can_match(terminal: str, tokenizer: LLTokenizer) -> bool:
+    """Computes one mask, since a terminal that is too complex compiles and only fails in use."""
     grammar = LLMatcher.grammar_from_lark(f'start: T\nT: {terminal} "\\n</end>"')
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
     matcher.compute_logit_bias()
@@ -76,12 +81,20 @@ def runs(terminal: str, tokenizer: LLTokenizer) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _spelled(text: str) -> str:
+def _any_tokenization(text: str) -> str:
+    """The text, with an optional `CONTROL` at its start and before each punctuation mark."""
     parts = [quoted(part) for part in re.split(r"(?=[^\w\s])", text) if part]
     return f"({' '.join(f'{quoted(CONTROL)}? {part}' for part in parts)})"
 
 
-class Lark:
+class LarkBuilder:
+    """Owns the lines of one grammar while it is being written, and the keywords that it has relaxed.
+
+    `rule` and `terminal` give the same name for the same body, so each is defined once. All that is
+    defined is charged to `_size_left`. The subclass for GBNF overrides what that dialect cannot
+    express. A builder lives on the thread that compiles: a worker thread or the engine thread.
+    """
+
     def __init__(
         self,
         controls: re.Pattern[str],
@@ -90,12 +103,12 @@ class Lark:
         closed: bool,
         max_size: float = math.inf,
     ) -> None:
-        """A `closed` grammar leaves less freedom: no undeclared keys, no slips, little whitespace.
+        """`controls` finds the texts of control tokens. Only GBNF has no `tokenizer`.
 
-        `max_size` is in characters of the grammar's text, which compiles at a steady rate.
+        `max_size` is in characters of the grammar's text, to which the time to compile is proportional.
         """
         self.closed = closed
-        self._room = max_size
+        self._size_left = max_size
         self._relaxed: dict[Relaxed, None] = {}
         self.tokenizer = tokenizer
         self._controls = controls
@@ -103,6 +116,7 @@ class Lark:
         self._names: dict[tuple[str, str], str] = {}
         self._count = 0
         self.space = self.terminal(rf"/[ \t\r\n]{{1,{12 if closed else 80}}}/")
+        """A run of whitespace. It is bounded, so that a masked model cannot write it for ever."""
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -115,15 +129,17 @@ class Lark:
         self._relaxed[place] = None
 
     def spend(self, size: int) -> None:
-        """Count text, or work that takes as long to compile as that much text."""
-        self._room -= size
-        if self._room < 0:
+        """Charge for `size` characters, or for work that takes as long to compile as they would."""
+        self._size_left -= size
+        if self._size_left < 0:
             raise TooLargeError
 
     def text(self, start: str) -> str:
+        """The whole grammar, with `start` as the body of its start rule."""
         return "\n".join([f"start: {start}", *self._lines])
 
     def fresh(self, prefix: str = "r") -> str:
+        """An unused name, to `define` later. Lark takes a name in capitals for a terminal."""
         self._count += 1
         return f"{prefix}{self._count}"
 
@@ -143,34 +159,39 @@ class Lark:
         return self._named("r", "[lazy]", body)
 
     def marker(self, text: str) -> str:
-        """A literal whose control tokens must be those tokens."""
+        """A literal in which the text of a control token matches only that token."""
         return quoted(self._controls.sub(lambda found: CONTROL + found.group(), text))
 
-    def spelled(self, text: str) -> str:
-        """A literal, whether by control tokens or by ordinary ones: the parser cannot tell."""
-        return _spelled(text)
+    def any_tokenization(self, text: str) -> str:
+        """A literal in control tokens or in ordinary ones.
 
-    def holding(self, texts: Iterable[str]) -> str:
-        return f"({ANYTHING} {one_of(map(self.spelled, texts))} {ANYTHING})"
+        The parser sees only text, so either would end a value.
+        """
+        return _any_tokenization(text)
+
+    def containing(self, texts: Iterable[str]) -> str:
+        """Any text that contains one of `texts`."""
+        return f"({ANYTHING} {one_of(map(self.any_tokenization, texts))} {ANYTHING})"
 
     def free_arguments(self) -> str | None:
-        """A rule for any arguments at all, in a grammar that holds a call only up to its name."""
+        """A rule for any arguments at all if the grammar ends at a call's name, and else None."""
         return None
 
-    def but(self, terminal: str, texts: list[str]) -> str:
+    def excluding(self, terminal: str, texts: list[str]) -> str:
+        """What `terminal` matches, apart from exactly these texts."""
         return f"({terminal} & ~{one_of(map(quoted, texts))})" if texts else terminal
 
     def without(self, markers: Iterable[str]) -> str:
-        """Any text that holds none of `markers`."""
-        return f"({ANYTHING} & ~{self.holding(markers)})"
+        """Any text that contains none of `markers`."""
+        return f"({ANYTHING} & ~{self.containing(markers)})"
 
     def until(self, closers: list[str], avoiding: list[str]) -> str:
-        """Text that holds none of `avoiding`, and the first of `closers`."""
+        """Text that contains none of `avoiding`, up to and including the first of `closers`."""
         text = self.without(avoiding) if avoiding else ANYTHING
-        return self.shortest(f"{text} {one_of(map(self.spelled, closers))}")
+        return self.shortest(f"{text} {one_of(map(self.any_tokenization, closers))}")
 
     def enforceable(self, kind: str, option: Node, relax: Callable[[str], None]) -> Node:
-        """`option` without the keywords that this dialect has no way to say."""
+        """`option` without the keywords that this dialect cannot express. Each goes to `relax`."""
         return option
 
     def any_order(
@@ -188,6 +209,8 @@ class Lark:
         if not members:
             last = f"({separator})?" if trailing else ""
             return f"({extra} ({separator} {extra})* {last})?" if extra else NOTHING
+        # Both rules take a parameter with one bit for each member that has been written. `name` is one
+        # more member, and `rest` is what follows a member: a separator and `name`, or the end.
         name, rest = self.fresh(), self.fresh()
         options = [
             f"{member} {rest}::set_bit({bit}) %if bit_clear({bit})"
@@ -195,10 +218,10 @@ class Lark:
         ]
         repeatable = [f"{other} {rest}::_" for other in (*members[MAX_TRACKED:], extra) if other]
         self.define(f"{name}::_", " | ".join(options + repeatable))
-        done = f" %if is_ones([0:{min(required, MAX_TRACKED)}])" if required else ""
-        left = "" if repeatable else f" %if not(is_ones([0:{len(members)}]))"
-        endings = [NOTHING + done, *([separator + done] if trailing else [])]
-        self.define(f"{rest}::_", " | ".join([f"{separator} {name}::_{left}", *endings]))
+        if_complete = f" %if is_ones([0:{min(required, MAX_TRACKED)}])" if required else ""
+        if_any_left = "" if repeatable else f" %if not(is_ones([0:{len(members)}]))"
+        endings = [NOTHING + if_complete, *([separator + if_complete] if trailing else [])]
+        self.define(f"{rest}::_", " | ".join([f"{separator} {name}::_{if_any_left}", *endings]))
         return self.rule(f"{name}::0x0") + "?" * (not required)
 
     def _named(self, prefix: str, options: str, body: str) -> str:

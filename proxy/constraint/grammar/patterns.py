@@ -1,20 +1,26 @@
-"""What a schema demands of a string's text, as regular expressions for llguidance."""
+"""A schema's constraints on a string, as regular expressions for llguidance."""
 
 import re
 from collections.abc import Callable
 
-from proxy.constraint.grammar.lark import Lark, compiles, runs
+from proxy.constraint.grammar.lark import LarkBuilder, compiles, lexer_can_match
 from proxy.core.schema import MORE_PATTERNS, Node
 from proxy.core.schema.string_formats import STRING_FORMATS
 
 _ATOM = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 _ASCII = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]", "/": r"\/", "\n": r"\n"}
+"""In JSON Schema, `\\d` and `\\w` are ASCII only. A slash or a line break would end the literal."""
 _MAX_LENGTH = 1 << 30
+"""An upper bound from here on counts as no bound."""
 _MAX_COMBINED = 300
+"""The highest bound on a length that the lexer can combine with another regular expression."""
 
 
 def patterns_of(option: Node, relax: Callable[[str], None]) -> list[str]:
-    """The patterns that the string must match, anchored as JSON Schema writes them."""
+    """The enforceable patterns that the string must match, with one for its `format`.
+
+    As in JSON Schema, a pattern may match anywhere in the string unless it has anchors.
+    """
     patterns = []
     for pattern in (option.get("pattern"), *option.get(MORE_PATTERNS, ())):
         if isinstance(pattern, str) and compiles(whole_match(pattern)):
@@ -26,7 +32,10 @@ def patterns_of(option: Node, relax: Callable[[str], None]) -> list[str]:
 
 
 def whole_match(pattern: str) -> str:
-    """A terminal for the strings in which `pattern` finds a match."""
+    """A terminal for the strings in which `pattern` finds a match.
+
+    A terminal must match the whole string and has no anchors, so `^a|b$` becomes `a.*|.*b`.
+    """
     branches: list[list[str]] = [[]]
     depth = 0
     for atom in _ATOM.findall(pattern):
@@ -51,7 +60,7 @@ def length_of(option: Node, low: str = "minLength", high: str = "maxLength") -> 
 
 
 def short_bounds(option: Node, relax: Callable[[str], None]) -> dict[str, int]:
-    """The length bounds that can be combined with another expression before the lexer gives up."""
+    """The bounds on the length that are at most `_MAX_COMBINED`. The others are relaxed."""
     bounds: dict[str, int] = {}
     for keyword in ("minLength", "maxLength"):
         if option.get(keyword, 0) > _MAX_COMBINED:
@@ -63,19 +72,24 @@ def short_bounds(option: Node, relax: Callable[[str], None]) -> dict[str, int]:
 
 def plain_text(option: Node, relax: Callable[[str], None]) -> str | None:
     """A terminal for the string written without escapes, or None if any text will do."""
-    demands = [whole_match(pattern) for pattern in patterns_of(option, relax)]
+    conditions = [whole_match(pattern) for pattern in patterns_of(option, relax)]
     if (length := length_of(short_bounds(option, relax))) != "*":
-        demands.append(rf"/(\x7f?[^\x7f]){length}/")
-    return f"({' & '.join(demands)})" if demands else None
+        # The `CONTROL` before a control token is not part of the string, so it is not counted.
+        conditions.append(rf"/(\x7f?[^\x7f]){length}/")
+    return f"({' & '.join(conditions)})" if conditions else None
 
 
-def raw_text(option: Node, relax: Callable[[str], None], lark: Lark, ends: list[str]) -> str | None:
-    """As `plain_text`, for a string that one of `ends` would end, and so must hold none."""
+def raw_text(
+    option: Node, relax: Callable[[str], None], lark: LarkBuilder, ends: list[str]
+) -> str | None:
+    """As `plain_text`, for a string that must contain none of the markers that would end it."""
     text = plain_text(option, relax)
     if text is None:
         return None
-    if lark.tokenizer and runs(terminal := f"({text} & ~{lark.holding(ends)})", lark.tokenizer):
-        return terminal
+    if lark.tokenizer:
+        terminal = f"({text} & ~{lark.containing(ends)})"
+        if lexer_can_match(terminal, lark.tokenizer):
+            return terminal
     relax_all([option], relax)
     return None
 

@@ -12,12 +12,12 @@ from proxy.core.schema.defects import defects
 from proxy.core.tools import Tool
 
 ANSWER = "response_format"
-"""The owner of what is relaxed in the answer's schema."""
+"""What messages call the answer's schema, where they would otherwise name a tool."""
 
 
 @dataclass(frozen=True)
 class ConstraintSpec:
-    """What is enforced. `single` allows one call only."""
+    """The tools that may be called, and the schema of a JSON answer. `single` allows one call only."""
 
     tools: tuple[Tool, ...] = ()
     answer: AnswerSchema | None = None
@@ -25,22 +25,28 @@ class ConstraintSpec:
 
     @cached_property
     def key(self) -> str:
-        """Equal for demands that compile alike."""
+        """The cache key. It leaves out what does not affect the grammar, such as descriptions."""
         tools = [(t.name, t.parameters, t.strict, t.grammar) for t in self.tools]
         answer = self.answer and (self.answer.schema, self.answer.strict)
         return json.dumps([tools, answer, self.single])
 
 
 class CompiledConstraint:
-    """A demand's grammars, with what they leave to validation and what nothing can check."""
+    """A spec's grammars, with a list of what they do not enforce.
+
+    A worker thread makes it. The backend caches it, so the turns of many requests read it on the event
+    loop. The public fields do not change after construction.
+    """
 
     def __init__(self, spec: ConstraintSpec) -> None:
-        """Refuses a strict schema for which no valid value can be promised."""
+        """Raises `RequestError` for a strict schema with a defect: no valid value can be promised."""
         self.spec = spec
         self.relaxed: list[Relaxed] = []
+        """The keywords that only validation checks."""
         self.defects: list[str] = []
+        """The places that nothing can check or no value can fit, such as a remote `$ref`."""
         self.streams_answer = True
-        """Whether a generation can go on in the middle of an answer, and still be held to it."""
+        """False if an answer must be buffered, because a retry could not begin in its middle."""
         schemas = [(f"tool {t.name!r}", "tools", t.schema, t.strict) for t in spec.tools]
         if answer := spec.answer:
             schemas.append((ANSWER, ANSWER, answer.parsed, answer.strict))
@@ -52,15 +58,15 @@ class CompiledConstraint:
                 self.defects.append(f"{owner}: {defect}")
 
     def warm(self) -> None:
-        """Compile now what a required call will need, where that holds up no other request."""
+        """Compile the grammar for a required call now, so that the engine thread need not."""
 
 
 class Masking(Enum):
-    """How far into a call the grammar decides against the model."""
+    """How far into a call a token that the grammar refuses is masked. Beyond that, it stands."""
 
     NAME = auto()
     """Up to the tool's name where a call must come, and otherwise not at all."""
     KEYS = auto()
-    """Up to the first value, which is for a call that is written a second time."""
+    """Up to the first value. This is for a call that is being retried."""
     VALUES = auto()
-    """Throughout, which is the last resort for a call that must be made and must be valid."""
+    """Throughout. This is the last resort, for a call that must be made and must be valid."""

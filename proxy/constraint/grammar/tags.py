@@ -1,13 +1,17 @@
-"""Arguments written as tags: the rule `argument`, filled in for each key of a schema."""
+"""Arguments written as tags: the format's rule `argument`, filled in for each key of a schema.
+
+In `<parameter=city>Paris</parameter>` the value has no quotes or escapes. Only the closing marker says
+where it ends, so a value and its closer are always written together.
+"""
 
 import string
 from collections.abc import Callable
 from functools import cached_property
 
 from proxy.constraint.grammar.free_form import input_rule, letters
-from proxy.constraint.grammar.lark import ANYTHING, Lark, one_of, quoted
+from proxy.constraint.grammar.lark import ANYTHING, LarkBuilder, one_of, quoted
 from proxy.constraint.grammar.patterns import raw_text, relax_all
-from proxy.constraint.grammar.values import Spelling, Values
+from proxy.constraint.grammar.values import Spelling, ValueRules
 from proxy.core.schema import TYPES, Schema
 from proxy.formats import Format
 from proxy.formats.rules import (
@@ -26,16 +30,22 @@ from proxy.formats.rules import (
 
 _Items = tuple[Node, ...]
 _LITERAL = Spelling(python=True)
+"""A value between tags that is not a string may be in JSON or in Python's spelling."""
 
 
-def marker(lark: Lark, text: str) -> str:
-    """A marker with the whitespace before it, unless it clings to the word that it ends."""
-    clings = text[0] in '>":.' and not text.startswith((">>", "::"))
-    return lark.terminal(lark.marker(text) if clings else f"{lark.space}? {lark.marker(text)}")
+def marker(lark: LarkBuilder, text: str) -> str:
+    """A terminal for a marker, with optional whitespace before it.
+
+    A marker that ends a name or a key, as `>` does in `<function=find>`, must follow it directly.
+    """
+    ends_word = text[0] in '>":.' and not text.startswith((">>", "::"))
+    return lark.terminal(lark.marker(text) if ends_word else f"{lark.space}? {lark.marker(text)}")
 
 
-class Tags:
-    def __init__(self, format: Format, values: Values, fixed: Callable[[Node], str]) -> None:
+class TagRules:
+    """Writes the rules for one tool's arguments. Its builder and its `values` keep all the state."""
+
+    def __init__(self, format: Format, values: ValueRules, fixed: Callable[[Node], str]) -> None:
         """`fixed` gives the rule for a part that does not depend on the schema."""
         self._format = format
         self._values = values
@@ -63,16 +73,19 @@ class Tags:
 
     @cached_property
     def _other_key(self) -> str:
-        """Any text on one line, without the characters with which a marker after it could begin."""
+        """An undeclared key: text on one line, without punctuation that could begin the next marker."""
         nodes = self._format.nodes(Rule("argument"))
         initials = {node.text[0] for node in nodes if isinstance(node, Marker)} | set('<>"')
         ends = "".join(rf"\x{ord(c):02x}" for c in sorted(initials) if c in string.punctuation)
-        closing = r"\x2f" * bool(self._format.item)  # where a key is the tag's own name
+        closing = r"\x2f" * bool(
+            self._format.item
+        )  # a key that names its tag cannot begin with `/`
         return rf"/[^ {closing}{ends}\x00-\x1f\x7f][^{ends}\x00-\x1f\x7f]{{0,127}}/"
 
     def _argument(self, key: str, schema: Schema, path: str) -> str:
         def body(schema: Schema) -> str:
             written = self._write((self._format.rules["argument"],), key, schema, path, ())
+            # If the format cannot write any of the schema's values, the key takes any value.
             return written or self._argument(key, Schema(), path)
 
         return self._values.shared(("argument", key), schema, path, body)
@@ -80,7 +93,12 @@ class Tags:
     def _write(
         self, items: _Items, key: str, schema: Schema, path: str, rivals: _Items
     ) -> str | None:
-        """None if this way of writing an argument cannot hold the schema's values."""
+        """The grammar text for `items`, or None if they cannot express any of the schema's values.
+
+        `items` is what remains of the rule `argument`. Groups and rules are expanded in place, so that
+        a value always sees the closer that follows it. If `items` begins with an option of a choice,
+        `rivals` has all the options of that choice.
+        """
         if not items:
             return ""
         head, rest = items[0], items[1:]
@@ -109,6 +127,7 @@ class Tags:
         return None if written is None or following is None else f"{written} {following}"
 
     def _nested(self, schema: Schema, path: str) -> str | None:
+        """An object or an array as tags inside a tag. An array's items have the format's `item` key."""
         item = self._lark.terminal(quoted(self._format.item))
         ways = [
             self._members(schema.at(option), path)
@@ -124,78 +143,106 @@ class Tags:
     def _value(
         self, slot: Slot, rest: _Items, key: str, schema: Schema, path: str, rivals: _Items
     ) -> str | None:
-        """The value and its closer, which belong together: only the closer says where text ends."""
-        lark, values = self._lark, self._values
-        openings = self._first(rest)
+        """The value in `slot`, its closer, and the rest of the argument."""
+        openings = self._first_markers(rest)
         closers, after = [text for text, _ in openings], openings[0][1] if openings else ()
         following = self._write(after, key, schema, path, ())
         if not closers or following is None:
             return None
+        texts, literal_kinds = self._value_forms(slot, schema, path, closers)
+        if self._values.free_form and texts:
+            ways = [self._custom_input(self._values.free_form, slot, closers)]
+        elif None in texts:
+            ways = [self._free_text(closers, after, rivals)]
+        else:
+            ways = [
+                self._text_and_closer(text, slot, closers) for text in texts if text is not None
+            ]
+            if literal_kinds and slot.kind is not Kind.STRING_VALUE:
+                space = quoted(slot.before) if texts else f"{self._lark.space}?"
+                closing = one_of(marker(self._lark, closer) for closer in closers)
+                literal = self._values.value(schema, _LITERAL, path, literal_kinds)
+                ways.append(f"{space} {literal} {closing}")
+        return f"{one_of(ways)} {following}" if ways else None
+
+    def _value_forms(
+        self, slot: Slot, schema: Schema, path: str, closers: list[str]
+    ) -> tuple[list[str | None], tuple[str, ...]]:
+        """The terminals for the values that are bare text, and the types that are written as literals.
+
+        None among the terminals stands for any text at all.
+        """
+        values = self._values
         found = list(values.alternatives(schema, path))
         strings = [option for kind, option in found if kind == "string"]
         ends = sorted({*self._format.tags, *closers})
         texts = [self._text(o, path, ends) for o in strings if slot.kind is not Kind.JSON_VALUE]
         all_json = not self._format.kinds(Rule("argument")) & {Kind.RAW_VALUE, Kind.STRING_VALUE}
         kinds = {kind for kind, _ in found if all_json or kind != "string"}
-        others = tuple(kind for kind in TYPES if kind in kinds)
-        if slot.kind is not Kind.STRING_VALUE and any("enum" not in o for o in strings if texts):
-            # A number or null begins as such a string could, and the lexer cannot try both.
-            if {"array", "object"} & set(others) and None not in texts:
-                relax_all(strings, values.relaxer(path))
-                texts.append(None)
-            scalars = [(k, o) for k, o in found if k in others and k not in ("array", "object")]
-            texts += [values.plain_scalars(k, o, path) for k, o in scalars if None not in texts]
-            others = ()
-        ways = []
-        if values.free_form and texts:
-            rule = input_rule(lark, values.free_form, escaped=False)
-            closing = one_of(letters(lark, slot.after + closer) for closer in closers)
-            ways.append(f"{quoted(slot.before)} {rule} {closing}")
-        elif None in texts:
-            ways.append(self._free_text(closers, after, rivals))
-        else:
-            for text in texts:
-                closing = f"{quoted(slot.after)} {one_of(map(lark.marker, closers))}"
-                ways.append(f"{quoted(slot.before)} {lark.terminal(f'{text} {closing}')}")
-            if others and slot.kind is not Kind.STRING_VALUE:
-                space = quoted(slot.before) if texts else f"{lark.space}?"
-                closing = one_of(marker(lark, closer) for closer in closers)
-                ways.append(f"{space} {values.value(schema, _LITERAL, path, others)} {closing}")
-        return f"{one_of(ways)} {following}" if ways else None
+        literal_kinds = tuple(kind for kind in TYPES if kind in kinds)
+        if slot.kind is Kind.STRING_VALUE or not texts or all("enum" in o for o in strings):
+            return texts, literal_kinds
+        # A literal such as `7` or `null` begins as the string could, and the lexer cannot follow both.
+        # So scalars become terminals like the string's. An array or an object cannot be a terminal,
+        # and if one is allowed, any text is.
+        if {"array", "object"} & kinds and None not in texts:
+            relax_all(strings, values.relaxer(path))
+            texts.append(None)
+        if None not in texts:
+            scalars = [(k, o) for k, o in found if k in literal_kinds]
+            texts += [values.scalar_terminal(k, o, path) for k, o in scalars]
+        return texts, ()
+
+    def _custom_input(self, grammar: tuple[str, str], slot: Slot, closers: list[str]) -> str:
+        rule = input_rule(self._lark, grammar, escaped=False)
+        closing = one_of(letters(self._lark, slot.after + closer) for closer in closers)
+        return f"{quoted(slot.before)} {rule} {closing}"
+
+    def _text_and_closer(self, text: str, slot: Slot, closers: list[str]) -> str:
+        closing = f"{quoted(slot.after)} {one_of(map(self._lark.marker, closers))}"
+        return f"{quoted(slot.before)} {self._lark.terminal(f'{text} {closing}')}"
 
     def _text(self, option: dict[str, object], path: str, ends: list[str]) -> str | None:
+        """A terminal for one alternative of type string, or None if any text will do."""
         if isinstance(listed := option.get("enum"), list):
             return one_of(map(quoted, listed))
         return raw_text(option, self._values.relaxer(path), self._lark, ends)
 
     def _free_text(self, closers: list[str], after: _Items, rivals: _Items) -> str:
-        """Text up to a closer. As for the parser, a closer that no tag follows is part of the text."""
-        lark = self._lark
-        closer = one_of(map(lark.spelled, closers))
-        text = f"{ANYTHING} {closer}"
+        """Any text up to a closer, without the markers that begin the `rivals`, such as a nested tag.
 
-        nested = [text for rival in rivals for text, _ in self._first((rival,))]
+        The parser takes a closer that no tag follows for part of the value. The open grammar agrees,
+        by allowing `more` stretches of text that each end in a closer and do not begin with a tag.
+        """
+        lark = self._lark
+        closer = one_of(map(lark.any_tokenization, closers))
+        text = f"{ANYTHING} {closer}"
+        nested = [text for rival in rivals for text, _ in self._first_markers((rival,))]
         first = lark.until(closers, nested)
         if self._format.kinds(Sequence(after)) or lark.closed:
             return first
-        tagged = f"/\\s*/ {one_of(map(lark.spelled, sorted(self._format.tags)))} {ANYTHING}"
+        tagged = (
+            f"/\\s*/ {one_of(map(lark.any_tokenization, sorted(self._format.tags)))} {ANYTHING}"
+        )
         more = lark.shortest(f"(({text}) & ~({tagged})) | /\\s*/ {closer}")
         return f"{first} {more}*"
 
-    def _first(self, items: _Items) -> list[tuple[str, _Items]]:
+    def _first_markers(self, items: _Items) -> list[tuple[str, _Items]]:
         """The markers with which `items` can begin, each with what follows it."""
         head, rest = (items[0], items[1:]) if items else (None, ())
         match head:
             case Marker(text):
                 return [(text, rest)]
             case Space():
-                return self._first(rest)
+                return self._first_markers(rest)
             case Sequence(inner):
-                return self._first((*inner, *rest))
+                return self._first_markers((*inner, *rest))
             case Choice(options):
-                return [found for option in options for found in self._first((option, *rest))]
+                return [
+                    found for option in options for found in self._first_markers((option, *rest))
+                ]
             case Repeat(item):
-                return self._first((item, *rest))
+                return self._first_markers((item, *rest))
             case Rule(name):
-                return self._first((self._format.rules[name], *rest))
+                return self._first_markers((self._format.rules[name], *rest))
         return []

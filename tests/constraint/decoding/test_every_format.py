@@ -55,13 +55,13 @@ TOOLS = read_tools(
 )
 
 
-compiler_for = cache(LlguidanceBackend)
+backend_for = cache(LlguidanceBackend)
 
 
 def guide_for(format, words, tools, prompt_end="", masking=Masking.VALUES, **plan):
-    compiler = compiler_for(words, format)
+    backend = backend_for(words, format)
     plan = Plan(ConstraintSpec(tools), masking=masking, **plan)
-    return compiler.for_generation(
+    return backend.for_generation(
         plan, lambda: Scanner(format, tools, prompt_end), TurnPrefix([], "")
     )
 
@@ -123,7 +123,7 @@ def test_clean_output_is_never_overruled(format, control):
     assert own
 
 
-def test_markers_that_are_made_of_several_control_tokens_hold():
+def test_markers_that_are_made_of_several_control_tokens_are_enforced():
     words = vocabulary(["<|plamo:begin_", "<|plamo:end_", ":plamo|>", "<|plamo:msg|>"])
     call = ("find", {"q": "tern", "n": 2})
     text = write_calls(load_format("plamo3"), [call])
@@ -135,16 +135,16 @@ def test_markers_that_are_made_of_several_control_tokens_hold():
 
 
 @pytest.mark.parametrize("format", ["hermes", "qwen3-coder", "lfm2", "gemma4", "minimax-m3"])
-def test_every_real_clients_tools_compile_and_hold(format):
+def test_every_real_clients_tools_compile_and_can_be_enforced(format):
     words, loaded, tools = vocabulary_for(format, True), load_format(format), {}
-    compiler = LlguidanceBackend(words, loaded)
+    backend = LlguidanceBackend(words, loaded)
     for name, request in client_requests().items():
         toolset = Toolset()
         toolset.add(request["body"].get("tools"))
         tools |= {repr(tool): tool for tool in toolset.tools}
         if toolset.tools:
             strict = tuple(replace(each, strict=True) for each in read_tools(toolset.tools))
-            relaxed = compiler.compile(ConstraintSpec(strict)).relaxed
+            relaxed = backend.compile(ConstraintSpec(strict)).relaxed
             assert {place.keyword for place in relaxed} <= {"minLength", "maxLength", "pattern"}, (
                 name
             )
@@ -153,4 +153,4 @@ def test_every_real_clients_tools_compile_and_hold(format):
         generation = Generation(Job([0], Sampling(temperature=0), 150, guide=guide), words, None)
         logits = wandering(words, np.random.default_rng(seed))
         while not generation.ended:
-            generation.advance([logits()], [])  # raises if the constraint gives up
+            generation.advance([logits()], [])  # raises if llguidance fails

@@ -6,7 +6,7 @@ import pytest
 from llama_cpp import llama_cpp as api
 
 from proxy.api.common.toolset import Toolset
-from proxy.constraint.grammar.gbnf import Grammar
+from proxy.constraint.grammar.gbnf import GbnfConstraint
 from proxy.constraint.grammar.spec import ConstraintSpec, Masking
 from proxy.core.tools import read_tools
 from proxy.drivers.llama.binding import Model
@@ -45,7 +45,7 @@ def accepts(tiny):
 @pytest.mark.parametrize("name", FORMATS)
 def test_valid_calls_pass_and_invalid_ones_do_not(accepts, name):
     format = load_format(name)
-    grammar = Grammar(format, ConstraintSpec(TOOLS)).text(
+    grammar = GbnfConstraint(format, ConstraintSpec(TOOLS)).text(
         Masking.VALUES, thinking=False, may_think=True
     )
     valid = [
@@ -71,7 +71,7 @@ def test_valid_calls_pass_and_invalid_ones_do_not(accepts, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_looser_grammars_leave_values_to_the_model(accepts, name):
     format = load_format(name)
-    grammar = Grammar(format, ConstraintSpec(TOOLS))
+    grammar = GbnfConstraint(format, ConstraintSpec(TOOLS))
     name_only, keys = (
         grammar.text(masking, thinking=False, may_think=False)
         for masking in (Masking.NAME, Masking.KEYS)
@@ -90,7 +90,7 @@ def test_what_the_templates_write_passes(accepts):
         parsed = case.parse()
         if not parsed.content.strip() and not parsed.repairs:
             thinking = case.format.opens_reasoning(case.prompt_end)
-            grammar = Grammar(case.format, ConstraintSpec(case.tools)).text(
+            grammar = GbnfConstraint(case.format, ConstraintSpec(case.tools)).text(
                 Masking.VALUES, thinking=thinking, may_think=True
             )
             assert accepts(grammar, case.output), case.id
@@ -110,7 +110,7 @@ def test_many_keys_and_real_clients_tools(accepts, name):
         toolset = Toolset()
         toolset.add([*wide, *request["body"].get("tools", ())])
         assert accepts(
-            Grammar(format, ConstraintSpec(read_tools(toolset.tools))).text(
+            GbnfConstraint(format, ConstraintSpec(read_tools(toolset.tools))).text(
                 Masking.VALUES, thinking=False, may_think=False
             ),
             calls,

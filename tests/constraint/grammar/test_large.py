@@ -1,4 +1,4 @@
-"""Tools that are held by name, and the bounds on what a grammar may cost."""
+"""Tools whose schemas are lazy, and the bounds on what a grammar may cost."""
 
 import pytest
 
@@ -10,7 +10,7 @@ from proxy.core.tools import read_tools
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
 from tests.common import FORMATS, tool
-from tests.constraint.decoding.test_every_format import compiler_for, guide_for, overruled
+from tests.constraint.decoding.test_every_format import backend_for, guide_for, overruled
 from tests.scripted import vocabulary_for
 
 MANY = read_tools(
@@ -22,30 +22,28 @@ MANY = read_tools(
 
 
 def relaxed(*tools):
-    compiler = compiler_for(vocabulary_for("hermes", True), load_format("hermes"))
-    return [
-        (r.keyword, r.path) for r in compiler.compile(ConstraintSpec(read_tools(tools))).relaxed
-    ]
+    backend = backend_for(vocabulary_for("hermes", True), load_format("hermes"))
+    return [(r.keyword, r.path) for r in backend.compile(ConstraintSpec(read_tools(tools))).relaxed]
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_the_tool_that_is_named_is_held_to_its_own_schema(name):
+def test_a_lazy_schema_is_enforced_once_its_tool_is_named(name):
     format, words = load_format(name), vocabulary_for(name, True)
 
-    def holds(tool, **arguments):
+    def accepts(tool, **arguments):
         guide = guide_for(format, words, MANY, required=True, reasoning_budget=0)
         return overruled(guide, words, write_calls(format, [(tool, arguments)])) is None
 
-    assert holds("t12", k12=1)
-    assert holds("t123", k123=1)
-    assert not holds("t123", k12=1)
-    assert not holds("t123", k123="x")
-    assert not holds("t1234", k1234=1)
+    assert accepts("t12", k12=1)
+    assert accepts("t123", k123=1)
+    assert not accepts("t123", k12=1)
+    assert not accepts("t123", k123="x")
+    assert not accepts("t1234", k1234=1)
 
 
 def test_no_schema_is_compiled_while_the_grammar_decides_only_on_names(monkeypatch):
     format, words = load_format("hermes"), vocabulary_for("hermes", True)
-    constraint, compiled = compiler_for(words, format).compile(ConstraintSpec(MANY)), []
+    constraint, compiled = backend_for(words, format).compile(ConstraintSpec(MANY)), []
     constraint.matcher(Scope.BLOCK)
     monkeypatch.setattr(constraint, "_compile", compiled.append)
     guide = guide_for(format, words, MANY, masking=Masking.NAME)

@@ -1,3 +1,5 @@
+"""Each keyword of JSON Schema in the grammar: what is enforced, what is relaxed and what is refused."""
+
 import json
 
 import pytest
@@ -9,7 +11,7 @@ from proxy.core.errors import RequestError
 from proxy.core.tools import Tool
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
-from tests.constraint.decoding.test_every_format import compiler_for, guide_for, overruled
+from tests.constraint.decoding.test_every_format import backend_for, guide_for, overruled
 from tests.scripted import vocabulary_for
 
 TREE = {
@@ -82,9 +84,9 @@ def one(schema, **more):
 
 
 def refuses(format, tool, text):
-    """Whether the grammar does, which is what decides under the mask."""
+    """Whether the grammar itself refuses the text, whatever a guide would then do about it."""
     words = vocabulary_for(format, True)
-    constraint = compiler_for(words, load_format(format)).compile(ConstraintSpec((tool,)))
+    constraint = backend_for(words, load_format(format)).compile(ConstraintSpec((tool,)))
     matcher, tokens = constraint.matcher(Scope.AFTER_REASONING), words.tokenize(text, True)
     return matcher.try_consume_tokens(tokens) < len(tokens) or not matcher.is_accepting()
 
@@ -126,8 +128,8 @@ ODD = {
 @pytest.mark.parametrize("keyword", ODD)
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_odd_keyword_is_relaxed_at_its_place(keyword, strict):
-    compiler = LlguidanceBackend(vocabulary_for("hermes", True), load_format("hermes"))
-    (relaxed,) = compiler.compile(ConstraintSpec((one(ODD[keyword], strict=strict),))).relaxed
+    backend = LlguidanceBackend(vocabulary_for("hermes", True), load_format("hermes"))
+    (relaxed,) = backend.compile(ConstraintSpec((one(ODD[keyword], strict=strict),))).relaxed
     assert (relaxed.keyword, relaxed.path) == (keyword, "$.v")
     assert refuses("hermes", one(ODD[keyword]), written("hermes", w=1))
 
@@ -146,10 +148,10 @@ def test_an_odd_keyword_is_relaxed_at_its_place(keyword, strict):
     ],
 )
 def test_what_no_call_can_be_valid_for_is_reported_or_refused_if_strict(schema, named):
-    compiler = LlguidanceBackend(vocabulary_for("hermes", True), load_format("hermes"))
-    (defect,) = compiler.compile(ConstraintSpec((one(schema),))).defects
+    backend = LlguidanceBackend(vocabulary_for("hermes", True), load_format("hermes"))
+    (defect,) = backend.compile(ConstraintSpec((one(schema),))).defects
     with pytest.raises(RequestError) as refusal:
-        compiler.compile(ConstraintSpec((one(schema, strict=True),)))
+        backend.compile(ConstraintSpec((one(schema, strict=True),)))
     assert all("'t'" in text and named in text for text in (defect, str(refusal.value)))
 
 
@@ -179,8 +181,8 @@ def test_a_senseless_schema_fails_no_request(schema):
     assert overruled(guide, words, write_calls(load_format("hermes"), [("good", {})])) is None
 
 
-def test_a_compiled_constraint_is_kept():
-    compiler = LlguidanceBackend(vocabulary_for("hermes", True), load_format("hermes"))
-    assert compiler.compile(ConstraintSpec((one({}),))) is compiler.compile(
+def test_a_compiled_constraint_is_cached():
+    backend = LlguidanceBackend(vocabulary_for("hermes", True), load_format("hermes"))
+    assert backend.compile(ConstraintSpec((one({}),))) is backend.compile(
         ConstraintSpec((one({}),))
     )
