@@ -1,0 +1,207 @@
+"""The drafts and forced tokens that come from the grammar, from the guide up to the scheduler."""
+
+from dataclasses import replace
+
+import pytest
+
+from proxy.constraint.decoding.plan import Plan, TurnPrefix
+from proxy.constraint.grammar.spec import ConstraintSpec, Masking
+from proxy.core.request import Sampling
+from proxy.core.tools import read_tools
+from proxy.drivers import Job
+from proxy.formats import load_format
+from proxy.formats.writing import write_calls
+from proxy.parsing import Scanner
+from tests.common import FORMATS, NOW, tool
+from tests.constraint.decoding.test_every_format import backend_for
+from tests.drivers.llama import fake
+from tests.drivers.llama.rig import Rig
+
+WORDS = fake.WORDS
+"""One token for each byte, so a text can be cut anywhere."""
+TOOLS = read_tools(
+    [
+        tool("find", ["city", "days"], city="string", days="integer"),
+        tool("fly", ["to"], to="string", seat="string", speed={"enum": ["fast"]}),
+        NOW,
+    ]
+)
+HERMES = '<tool_call>\n{"name": '
+FIND = HERMES + '"find", "arguments": {'
+FLY = HERMES + '"fly", "arguments": {"to": "Oslo'
+QWEN = "<tool_call>\n<function=find>\n<parameter=city>\nOslo"
+
+
+def guide_after(text, format="hermes", tools=TOOLS, **plan):
+    loaded = load_format(format)
+    guide = backend_for(WORDS, loaded).for_generation(
+        Plan(ConstraintSpec(tools), **plan), lambda: Scanner(loaded, tools), TurnPrefix([], "")
+    )
+    for token in text.encode():
+        guide.accept(token)
+    return guide
+
+
+@pytest.mark.parametrize(
+    ("format", "text", "kind", "predicted"),
+    [
+        ("hermes", "Well. <tool", "opener", '_call>\n{"name": "'),
+        ("hermes", "<tool_call>\n{", "grammar", '"name": "'),
+        ("hermes", HERMES + '"f', "grammar", ""),
+        ("hermes", HERMES + '"fi', "grammar", 'nd", "arguments": {"city": "'),
+        ("hermes", HERMES + '"n', "grammar", 'ow", "arguments": {}}\n</tool_call>'),
+        ("hermes", HERMES + '"find", "arg', "grammar", 'uments": {"city": "'),
+        ("hermes", FIND + '"d', "grammar", 'ays": '),
+        ("hermes", FIND + '"city":', "grammar", ' "'),
+        ("hermes", FIND + '"city": "Oslo', "value end", '", "days": '),
+        ("hermes", FIND + '"city": "Oslo"', "grammar", ', "days": '),
+        ("hermes", FIND + '"city": "Oslo", "days":', "grammar", " "),
+        ("hermes", FIND + '"days": 3', "value end", ', "city": "'),
+        ("hermes", FIND + '"city": "Oslo", "days": 3}', "grammar", "}\n</tool_call>"),
+        ("hermes", FLY, "value end", '"}}\n</tool_call>'),
+        ("hermes", FLY + '",', "optional key", ' "seat": "'),
+        ("hermes", FLY + '", "sp', "grammar", 'eed": "'),
+        ("hermes", HERMES + '"unknown", "arguments": {', "grammar", ""),
+        ("qwen3-coder", "<tool_call>\n<function=fi", "grammar", "nd>\n<parameter=city>\n"),
+        ("qwen3-coder", QWEN, "value end", "\n</parameter>\n<parameter=days>\n"),
+        ("qwen3-coder", QWEN + "\n</par", "grammar", "ameter>\n<parameter=days>\n"),
+        ("lfm2", "<|tool_call_start|>[fi", "grammar", 'nd(city="'),
+        ("lfm2", '<|tool_call_start|>[fly(to="Oslo")', "grammar", "]<|tool_call_end|>"),
+        ("gemma4", "<|tool_call>call:find{", "grammar", 'city:<|"|>'),
+        ("gemma4", '<|tool_call>call:find{city:<|"|>Oslo', "value end", '<|"|>,days:'),
+    ],
+)
+def test_the_framing_up_to_the_next_value_is_predicted(format, text, kind, predicted):
+    assert guide_after(text, format).expected() == (kind, predicted.encode())
+
+
+@pytest.mark.parametrize(
+    ("text", "plan"),
+    [
+        ("", {}),
+        ("It is sunny.", {}),
+        ("<think>I could write <tool", {}),
+        ("<tool", {"no_calls": True}),
+        (FLY + '"}}\n</tool_call>\nDone.', {}),
+    ],
+)
+def test_nothing_is_predicted_where_no_call_is_beginning(text, plan):
+    assert guide_after(text, **plan).expected() is None
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_call_in_the_formats_own_spelling_is_drafted_and_never_contradicted(format):
+    call = write_calls(load_format(format), [("find", {"city": "Oslo", "days": 3})]).encode()
+    guide, drafted = guide_after("", format, TOOLS[:1]), set()
+    for at, token in enumerate(call):
+        rest, forced = call[at:], bytes(guide.forced())
+        assert rest.startswith(forced), call[:at]
+        assert guide.allowed(list(rest)) == len(rest), call[:at]
+        _, predicted = guide.expected() or ("", b"")
+        if predicted and rest.startswith(predicted):
+            drafted |= set(range(at, at + len(predicted)))
+        guide.accept(token)
+    value_end = call.index(b"Oslo") + len("Oslo")
+    between_values = range(value_end, call.index(b"days") + len("days"))
+    assert drafted >= {call.index(b"city"), *between_values}
+    assert drafted.isdisjoint(range(call.index(b"Oslo"), value_end))
+
+
+def test_a_draft_is_allowed_as_far_as_the_active_grammar_accepts_it():
+    draft = list(b'3, "city": 7}}')
+    guide = guide_after(FIND + '"days": ')
+    assert guide.allowed(draft) == guide.allowed(draft) == len('3, "city": ')
+    assert guide_after("In prose, ").allowed(draft) == len(draft)
+
+
+@pytest.mark.parametrize(
+    ("text", "masking", "forced"),
+    [
+        ("Well. <tool", Masking.NAME, ""),
+        (HERMES + '"f', Masking.NAME, ""),
+        (HERMES + '"fi', Masking.NAME, 'nd"'),
+        (HERMES + '"find", "a', Masking.NAME, 'rguments"'),
+        (FLY + '", "speed": "f', Masking.NAME, ""),
+        (FLY + '", "speed": "f', Masking.KEYS, ""),
+        (FLY + '", "speed": "f', Masking.VALUES, 'ast"'),
+    ],
+)
+def test_framing_is_forced_but_a_value_only_under_the_full_mask(text, masking, forced):
+    assert bytes(guide_after(text, masking=masking).forced()) == forced.encode()
+
+
+PROMPT = list(b"WEATHER?")
+"""It shares no text with a call, so that few drafts can be copied from the context."""
+
+
+def generate(guide, drafting):
+    rig = Rig(drafting=drafting)
+    running = rig.submit(Job(PROMPT, Sampling(temperature=0), 200, guide=guide))
+    rig.finish()
+    assert running.error is None
+    return rig, running
+
+
+@pytest.fixture
+def model_writes(monkeypatch):
+    """Makes the fake model write a text. After any wrong token in its cache, it writes `#`."""
+
+    def script(text):
+        whole = [*PROMPT, *text.encode(), WORDS.eos]
+
+        def next_token(tokens):
+            on_script = len(tokens) < len(whole) and whole[: len(tokens)] == tokens
+            return whole[len(tokens)] if on_script else ord("#")
+
+        monkeypatch.setattr(fake, "next_token", next_token)
+        return whole[len(PROMPT) :]
+
+    return script
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen3-coder", "lfm2", "gemma4"])
+def test_grammar_drafts_save_passes_and_change_no_token(model_writes, format):
+    tokens = model_writes(write_calls(load_format(format), [("find", {"city": "Oslo", "days": 3})]))
+    never_predicts = guide_after("", format)
+    never_predicts.expected = lambda: None
+    _, plain = generate(guide_after("", format), "off")
+    _, copied = generate(never_predicts, "full")
+    _, drafted = generate(guide_after("", format), "full")
+    assert plain.tokens == copied.tokens == drafted.tokens == tokens
+    assert drafted.passes < 0.7 * copied.passes
+    assert plain.passes < len(tokens)  # forced tokens take no pass of their own
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<tool_call>{"name":"find","arguments":{"days":3,"city":"Oslo"}}</tool_call>',
+        FIND + '"city": "a \\"b\\", c", "days": "many", "other": 1}}\n</tool_call>',
+        "The <tool> tag is no call.",
+    ],
+)
+def test_a_wrong_prediction_changes_no_token(model_writes, text):
+    tokens = model_writes(text)
+    rig, drafted = generate(guide_after(""), "full")
+    assert drafted.tokens == tokens
+    assert rig.evaluated > len(PROMPT) + len(tokens)  # some drafts were rejected
+
+
+def test_drafts_change_no_token_or_repair_of_a_model_that_is_masked():
+    def pieces(drafting):
+        guide = guide_after("", tools=TOOLS[2:], required=True, masking=Masking.VALUES)
+        return [replace(piece, passes=0) for piece in generate(guide, drafting)[1].pieces]
+
+    plain = pieces("off")
+    assert any(piece.overruled for piece in plain)
+    assert pieces("full") == plain
+
+
+def test_a_draft_that_the_grammar_refuses_is_never_evaluated(model_writes):
+    """While the integer has no digit yet, the prediction is still that its value ends there."""
+    tokens = model_writes(FIND + '"days":   3, "city": "Oslo"}}\n</tool_call>')
+    rig, _ = generate(guide_after(""), "full")
+    before_digit = len(PROMPT) + tokens.index(ord("3"))
+    feeds = [feed for batch in rig.batches for feed in batch]
+    (last,) = [feed for feed in feeds if feed.position == before_digit - 1]
+    assert bytes(last.tokens) == b" "
