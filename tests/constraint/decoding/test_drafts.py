@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from proxy.constraint.decoding.plan import Plan, TurnPrefix
+from proxy.constraint.decoding.progress import TEXT_WINDOW
 from proxy.constraint.grammar.spec import ConstraintSpec, Masking
 from proxy.core.request import Sampling
 from proxy.core.tools import read_tools
@@ -90,21 +91,22 @@ def test_nothing_is_predicted_where_no_call_is_beginning(text, plan):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_call_in_the_formats_own_spelling_is_drafted_and_never_contradicted(format):
+def test_a_call_in_the_formats_own_spelling_is_predicted_exactly_up_to_each_value(format):
     call = write_calls(load_format(format), [("find", {"city": "Oslo", "days": 3})]).encode()
-    guide, drafted = guide_after("", format, TOOLS[:1]), set()
+    guide = guide_after("", format, TOOLS[:1])
+    in_first_key = range(call.index(b"city") + 1, call.index(b"city") + len("city"))
+    between_values = range(call.index(b"Oslo") + len("Oslo"), call.index(b"days") + len("days"))
     for at, token in enumerate(call):
-        rest, forced = call[at:], bytes(guide.forced())
-        assert rest.startswith(forced), call[:at]
+        rest = call[at:]
+        assert rest.startswith(bytes(guide.forced())), call[:at]
         assert guide.allowed(list(rest)) == len(rest), call[:at]
-        _, predicted = guide.expected() or ("", b"")
-        if predicted and rest.startswith(predicted):
-            drafted |= set(range(at, at + len(predicted)))
+        inside_character = 0x80 <= token < 0xC0
+        # The first piece of framing is recognised only while its start is within the window.
+        sees_first_key = at in in_first_key and at <= TEXT_WINDOW
+        if (sees_first_key or at in between_values) and not inside_character:
+            _, predicted = guide.expected()
+            assert rest.removeprefix(predicted).startswith((b"Oslo", b"3")), call[:at]
         guide.accept(token)
-    value_end = call.index(b"Oslo") + len("Oslo")
-    between_values = range(value_end, call.index(b"days") + len("days"))
-    assert drafted >= {call.index(b"city"), *between_values}
-    assert drafted.isdisjoint(range(call.index(b"Oslo"), value_end))
 
 
 def test_a_draft_is_allowed_as_far_as_the_active_grammar_accepts_it():
