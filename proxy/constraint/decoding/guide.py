@@ -37,12 +37,13 @@ follows. A generation can begin in any phase, since it may continue a turn that 
 Invariants
 ----------
 
-- The parser has been fed every accepted token. A matcher has consumed all the text from the position
-  in `_active_from` on, so it can be activated late: it catches up on the text that it has missed.
+- The parser has been fed every accepted token. A matcher has consumed the text from the position in
+  `_active_from` on, so it can be activated late: it catches up on the text that it has missed. The one
+  exception is `_activate_on_block`, which may skip a block's earlier calls.
 - There is no matcher during reasoning. There can be one in FORCED, if the parser sees the reasoning
   end before the last token of the queued closer.
-- A matcher is activated at most once for each block (`_last_block`). Once released, it stays released
-  to the end of that block.
+- A block activates a matcher only when it is first seen (`_last_block`). So a matcher that is released
+  inside a block stays released to the end of that block.
 - `_closed` only ever changes from False to True.
 - `choose` may release the matcher or fill the queue, so `_phase` can be stale until the next `accept`.
   The driver always accepts the chosen token next, unless that is a stop token and ends the generation.

@@ -58,7 +58,7 @@ class CompiledConstraint:
                 self.defects.append(f"{owner}: {defect}")
 
     def warm(self) -> None:
-        """Compile the grammar for a required call now, so that the engine thread need not."""
+        """Compile the grammar for a required call while the request is prepared, before its turn."""
 
 
 class Masking(Enum):
