@@ -315,7 +315,7 @@ class Guide:
     def _activate_at_start(self) -> None:
         """Activate a matcher before the first token, if a call or a JSON answer must come.
 
-        After a rewind or a prefill, that call or answer may have begun already.
+        After a rewind, that call or answer may have begun already.
         """
         scanner, progress, plan = self._scanner, self._progress, self._plan
         if not progress.needs_call_or_answer:
