@@ -12,7 +12,7 @@ from proxy.core.vocabulary import Vocabulary, any_of
 from proxy.drivers import ModelInfo, Started
 from proxy.drivers.llama.generation import Generation
 from proxy.formats import load_format
-from proxy.prompt.template import FALLBACK
+from proxy.prompt.template import CHATML
 
 _TAG = re.compile(r"""\]<\]\w+\[>\[|<[^<>\s=]+>|\[/?[A-Z_]+\]""")
 END = "<|im_end|>"
@@ -58,7 +58,7 @@ def wandering(words, random):
 class ScriptedDriver:
     """Each job takes the next script. Once held off its script, or given None, the model wanders."""
 
-    def __init__(self, *scripts, words=None, template=FALLBACK, context=200_000, pause=0.0):
+    def __init__(self, *scripts, words=None, template=CHATML, context=200_000, pause=0.0):
         self.scripts = deque(scripts)
         self.info = ModelInfo(
             "scripted", "none", context, words or vocabulary(), template, Sampling(temperature=0)

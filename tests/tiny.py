@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from proxy.prompt.template import FALLBACK
+from proxy.prompt.template import CHATML
 
 KINDS = {"attention": "llama", "sliding-window": "gemma3", "recurrent": "mamba", "hybrid": "lfm2"}
 WIDTH, HEADS, LAYERS = 64, 2, 6
@@ -85,7 +85,7 @@ def write_model(path, kind="attention", *, split=0, temperature=None, window=32,
     writer.add_token_merges(["a b"])
     writer.add_bos_token_id(len(tokens) - 2)
     writer.add_eos_token_id(len(tokens) - 1)
-    writer.add_chat_template(FALLBACK)
+    writer.add_chat_template(CHATML)
     last_norm = "token_embd_norm.weight" if kind == "hybrid" else "output_norm.weight"
     shapes = {"token_embd.weight": (len(tokens), WIDTH), last_norm: (WIDTH,)}
     for index in range(LAYERS):

@@ -70,7 +70,7 @@ def _print_detected(name: str, cache_dir: Path) -> None:
 
 def _template_and_tokens(name: str, cache_dir: Path) -> "tuple[Template, Collection[str]]":
     """A template file, or a model's template with the model's special tokens."""
-    from proxy.prompt.template import FALLBACK, Template
+    from proxy.prompt.template import CHATML, Template
 
     path = Path(name).expanduser()
     if path.suffix in (".jinja", ".jinja2", ".j2") or (path.is_file() and not _is_model(path)):
@@ -80,7 +80,7 @@ def _template_and_tokens(name: str, cache_dir: Path) -> "tuple[Template, Collect
 
     model = Model(resolve(name, cache_dir).path, 0, vocabulary_only=True)
     vocabulary = model.vocabulary()
-    source = model.template() or FALLBACK
+    source = model.template() or CHATML
     template = Template(
         source, vocabulary.token_text(vocabulary.bos), vocabulary.token_text(vocabulary.eos)
     )

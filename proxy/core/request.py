@@ -56,7 +56,7 @@ class Sampling:
     logit_bias: dict[int, float] | None = None
     seed: int | None = None
 
-    def over(self, defaults: "Sampling") -> "Sampling":
+    def with_defaults(self, defaults: "Sampling") -> "Sampling":
         """These values, with those of `defaults` wherever none is set."""
         values = {f.name: getattr(self, f.name) for f in fields(self)}
         return replace(defaults, **{name: v for name, v in values.items() if v is not None})

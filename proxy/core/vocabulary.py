@@ -69,7 +69,8 @@ class Prompt:
 class Vocabulary:
     """A model's tokenizer, and its special tokens.
 
-    It never changes, so all threads share it; `knowing` and `promote` return new ones. In front of
+    It never changes, so all threads share it; `with_controls_in` and `promote` return new ones.
+    In front of
     an upstream, `tokenize` and `discover` wait for an HTTP request, and so do the methods that use
     them. The event loop must leave those to a worker thread.
     """
@@ -90,7 +91,7 @@ class Vocabulary:
     discover: Callable[[str], dict[str, int]] | None = None
     """Finds the control tokens in a text. Only an upstream needs it, since none lists its own."""
 
-    def knowing(self, text: str) -> "Vocabulary":
+    def with_controls_in(self, text: str) -> "Vocabulary":
         """This vocabulary, with every control token that occurs in `text` among its `controls`."""
         found = self.discover(text) if self.discover else {}
         known = found.keys() <= self.controls.keys()

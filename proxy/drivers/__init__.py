@@ -103,7 +103,7 @@ class Started:
 
     cached: int
     """How many of the prompt's tokens needed no prefill."""
-    known: int
+    diverged_at: int
     """Where the prompt diverges from the closest cached one. It can be more than `cached`."""
 
 

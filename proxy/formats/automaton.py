@@ -118,12 +118,12 @@ class State:
         return next((edge for edge in self.edges if isinstance(edge.leaf, CallObject)), None)
 
     @property
-    def names_next(self) -> bool:
+    def expects_name(self) -> bool:
         """Whether the tool's name can come next, on its own or inside a call object."""
         return self.object is not None or Kind.NAME in self.slots or Kind.RECIPIENT in self.slots
 
     @cached_property
-    def argument_next(self) -> bool:
+    def expects_argument(self) -> bool:
         """Whether a marker here begins an argument that is written as tags."""
         return any(Kind.KEY in edge.target.slots for edge in self.markers.values())
 
@@ -147,7 +147,7 @@ class State:
 
     @cached_property
     def leads_to_name(self) -> bool:
-        return any(state.names_next for _, state in self.reachable(LABELS))
+        return any(state.expects_name for _, state in self.reachable(LABELS))
 
     def reachable(self, kinds: tuple[Kind, ...] = ()) -> Iterator[tuple[Path, "State"]]:
         """This state and those behind markers and the given slots, with their paths, nearest first."""

@@ -57,7 +57,7 @@ class Trace:
         if chat := self._chat:
             pieces, self.output = chat.transcript.pieces, chat.transcript.text
             self.prompt, self.taken_back = chat.prompt.text, chat.taken_back
-            self.output_in_context = chat.transcript.text_as_read
+            self.output_in_context = chat.transcript.text_with_asides
             self.seconds = time.perf_counter() - self._began
             starts = accumulate((len(piece.text) for piece in pieces), initial=0)
             self.overruled = [

@@ -243,7 +243,7 @@ class Block:
         self._state = edge.target
         if edge.target.ends_call:
             self._finish_call()
-        elif edge.target.argument_next and (call := self.call) and not call.in_value:
+        elif edge.target.expects_argument and (call := self.call) and not call.in_value:
 
             def head(key: str) -> str:
                 is_string = "string" in call.schema.member(key).types
@@ -372,7 +372,7 @@ class Block:
         source, state, edge = self._source, self._state, None
         if not call.given and (edge := (yield from read_self_closing(source, state))):
             call.has_arguments = True
-        elif state.argument_next:
+        elif state.expects_argument:
             # A key that is also a tool's name may as well begin the next call.
             keys = call.missing - self._context.toolbox.by_name.keys()
             if edge := (yield from read_false_key_opener(source, self._format, state, keys)):

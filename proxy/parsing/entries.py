@@ -88,7 +88,7 @@ class Entries:
             words = filter(is_keyword, onward) if own and lost and format.quote else ()
             for trigger in filter(None, (*triggers, *words)):
                 self.by_trigger.setdefault(trigger, []).append(entry)
-            unmarked = state.names_next or any(
+            unmarked = state.expects_name or any(
                 not is_tag(text) for text in onward if text not in triggers
             )
             if unmarked and (own or (not path and (format is drift_format() or "{" in onward))):

@@ -88,7 +88,7 @@ class Strays:
         if (yield from source.match(markers(self._automaton.outer_closers))):
             return True
         inside = self._automaton.start.markers[opener].target
-        if not any(map(is_tag, inside.markers)) or inside.names_next:
+        if not any(map(is_tag, inside.markers)) or inside.expects_name:
             return False  # a word may be the beginning of the call
         start = source.position
         yield from source.take(_UNTIL_TAG)

@@ -20,8 +20,8 @@ from proxy.core.tools import Tool
 from proxy.core.vocabulary import Markup, Prompt, Vocabulary
 from proxy.formats import Format
 from proxy.prompt.builder import PromptBuilder
-from proxy.prompt.history import add_paragraph, as_aside
-from proxy.prompt.overflow import at_least
+from proxy.prompt.history import add_paragraph, escape_reasoning_closers
+from proxy.prompt.overflow import token_lower_bound
 
 _STUB_WORDS = (20, 14, 10, 7)
 """The lengths of summary to try for a stub: a tool in the template's list, without parameters."""
@@ -61,7 +61,7 @@ class ToolBudget:
         )
         self._format = format
 
-    def applied(self, request: Request, being_called: Iterable[str]) -> tuple[Request, list[Tool]]:
+    def apply(self, request: Request, being_called: Iterable[str]) -> tuple[Request, list[Tool]]:
         """The request to render, and the tools whose definitions are in no message's content.
 
         A request within the budget is returned unchanged. `being_called` names the tools that the
@@ -82,7 +82,9 @@ class ToolBudget:
 
     def definition(self, tool: Tool) -> str:
         """A tool's definition as one line, escaped so that it cannot end a reasoning block."""
-        return as_aside(_LABEL + json.dumps(tool.definition, ensure_ascii=False), self._format)
+        return escape_reasoning_closers(
+            _LABEL + json.dumps(tool.definition, ensure_ascii=False), self._format
+        )
 
     def missing(self, tools: list[Tool], prompt: str) -> frozenset[str]:
         """The names of the `tools` that `prompt` defines nowhere, not even in its reasoning."""
@@ -123,7 +125,9 @@ class ToolBudget:
         """The text's tokens. Counting stops early when it is so far over budget that nothing changes."""
         enough = int(self._budget / _LARGEST_SHARE) + _LONGEST_PREAMBLE
         if len(text) > enough * _CHARACTERS_PER_TOKEN:
-            if (count := at_least(self._vocabulary, Prompt((Markup(text),)), enough)) > enough:
+            if (
+                count := token_lower_bound(self._vocabulary, Prompt((Markup(text),)), enough)
+            ) > enough:
                 return count
         return len(self._vocabulary.tokenize(text, True))
 

@@ -48,7 +48,7 @@ class PromptBuilder:
             opens_without_user=False,
         )
 
-    def guarding(self, controls: Collection[str]) -> "PromptBuilder":
+    def with_controls(self, controls: Collection[str]) -> "PromptBuilder":
         """A copy of this builder that escapes other control tokens. The template is not probed again."""
         other = copy.copy(self)
         other._set_controls(controls)

@@ -51,7 +51,7 @@ def add_paragraph(messages: list[Message], text: str) -> None:
         messages.append(Message("user", text))
 
 
-def as_aside(text: str, format: Format) -> str:
+def escape_reasoning_closers(text: str, format: Format) -> str:
     r"""`text` with each reasoning closer escaped, so that it can be inserted into reasoning.
 
     For example, `</think>` becomes `\u003c/think>`.

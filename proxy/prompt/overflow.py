@@ -25,7 +25,9 @@ _TOKENS_PER_CUT = 64
 """The most tokens that a cut between chunks can add, as when it splits a control token."""
 
 
-def at_least(vocabulary: Vocabulary, prompt: Prompt, enough: int, characters: int = 0) -> int:
+def token_lower_bound(
+    vocabulary: Vocabulary, prompt: Prompt, enough: int, characters: int = 0
+) -> int:
     """A lower bound on the prompt's tokens.
 
     Counting stops once the bound exceeds `enough` and at least `characters` have been tokenized.
@@ -53,7 +55,7 @@ def _chunks(vocabulary: Vocabulary, prompt: Prompt) -> Iterator[tuple[int, int]]
             yield len(chunk), max(len(vocabulary.tokenize(chunk, True)) - _TOKENS_PER_CUT, 0)
 
 
-class Overflow:
+class OverflowCheck:
     """Raises `ContextOverflowError` early for one model, whose context holds `limit` tokens.
 
     Its fields never change, so worker threads share it.
@@ -69,7 +71,7 @@ class Overflow:
         """Checks a rendered prompt before it is tokenized."""
         if len(prompt.text) > self._exact_characters:
             self._refuse_above_limit(
-                at_least(self._vocabulary, prompt, self._limit, self._exact_characters)
+                token_lower_bound(self._vocabulary, prompt, self._limit, self._exact_characters)
             )
 
     def check_request(self, request: Request, build: Callable[[Request], Prompt]) -> None:
@@ -85,7 +87,9 @@ class Overflow:
                 # than the template's spelling.
                 surplus += self._limit // 2
             needed = self._limit + surplus
-            count = at_least(self._vocabulary, build(part.request), needed, self._exact_characters)
+            count = token_lower_bound(
+                self._vocabulary, build(part.request), needed, self._exact_characters
+            )
             self._refuse_above_limit(count - surplus)
             # Aim a little above the size that would be refused, and grow 1.5 to 8 times.
             characters = int(characters * min(max(1.25 * needed / (count + 1), 1.5), 8))

@@ -21,7 +21,7 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from proxy.core.errors import TemplateError
 
-FALLBACK = (
+CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )

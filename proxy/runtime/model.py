@@ -17,8 +17,8 @@ from proxy.drivers import Driver, Piece
 from proxy.formats import Format, load_format
 from proxy.formats.rules import is_tag
 from proxy.prompt.detection import Detection, detect
-from proxy.prompt.overflow import Overflow
-from proxy.prompt.template import FALLBACK, Template
+from proxy.prompt.overflow import OverflowCheck
+from proxy.prompt.template import CHATML, Template
 from proxy.support.files import read_text
 from proxy.turn.chat import Chat
 from proxy.turn.context import Prepared, pieces_of
@@ -47,12 +47,12 @@ class LoadedModel:
         self.driver = driver
         self.info = info = driver.info
         self.settings = settings
-        source, origin = info.template or FALLBACK, f"the chat template of {info.name}"
+        source, origin = info.template or CHATML, f"the chat template of {info.name}"
         if settings.chat_template:
             source, origin = read_text(settings.chat_template), str(settings.chat_template)
         elif not info.template:
             _log.warning("the model has no chat template, so ChatML is used; see --chat-template")
-        plain = info.vocabulary.knowing(source)
+        plain = info.vocabulary.with_controls_in(source)
         template = Template(
             source, plain.token_text(plain.bos), plain.token_text(plain.eos), origin
         )
@@ -62,11 +62,11 @@ class LoadedModel:
             self.detection = detect(template, plain.controls | plain.added)
         self.format = format = self.detection.format
         markup = "\n".join([source, *format.tags])
-        self.vocabulary = vocabulary = plain.knowing(markup).promote(
+        self.vocabulary = vocabulary = plain.with_controls_in(markup).promote(
             lambda t: is_tag(t) and t in markup, format.stops
         )
         self.prompt_encoder = PromptEncoder(template, format, vocabulary, settings)
-        self._overflow = Overflow(vocabulary, format, info.context_size)
+        self._overflow = OverflowCheck(vocabulary, format, info.context_size)
         self.checkpoint_tokens = _checkpoint_tokens(vocabulary, format)
         self.grammar_backend: GrammarBackend[Any] = (
             GbnfBackend(format)
@@ -145,7 +145,9 @@ class LoadedModel:
         budget = settings.reasoning_budget if budget is None else budget
         request = replace(
             request,
-            sampling=request.sampling.over(settings.sampling).over(self.info.sampling),
+            sampling=request.sampling.with_defaults(settings.sampling).with_defaults(
+                self.info.sampling
+            ),
             reasoning_budget=None if budget == -1 else budget,
         )
         return Prepared(

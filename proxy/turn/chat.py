@@ -212,7 +212,7 @@ class Chat:
         if isinstance(output, Piece):
             return self._on_piece(output)
         if isinstance(output, Started) and self._job_count == 1:
-            usage.cached_tokens, usage.diverged_at = output.cached, output.known
+            usage.cached_tokens, usage.diverged_at = output.cached, output.diverged_at
         elif isinstance(output, Ended):
             if output.counted and self._job_count == 1:
                 usage.cached_tokens, usage.completion_tokens = output.counted

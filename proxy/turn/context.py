@@ -11,7 +11,7 @@ from proxy.core.settings import ModelSettings
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Driver, Piece
 from proxy.formats import Format
-from proxy.turn.events import Finished, Scored
+from proxy.turn.events import Finished, TokenLogprob
 from proxy.turn.prompt_encoder import EncodedPrompt, PromptEncoder
 
 _log = logging.getLogger("proxy.turn")
@@ -45,13 +45,13 @@ class Prepared:
         return len(self.prompt.tokens) + len(self.prefill)
 
 
-def logprob_events(piece: Piece, vocabulary: Vocabulary) -> list[Scored]:
+def logprob_events(piece: Piece, vocabulary: Vocabulary) -> list[TokenLogprob]:
     """The event for a piece's logprob. There is none for a stop token, or if none was asked for."""
     if piece.logprob is None or piece.token in vocabulary.stops:
         return []
     pieces = vocabulary.pieces
     alternatives = tuple((pieces[token], logprob) for token, logprob in piece.alternatives)
-    return [Scored(pieces[piece.token], piece.logprob, alternatives)]
+    return [TokenLogprob(pieces[piece.token], piece.logprob, alternatives)]
 
 
 def pieces_of(text: str, tokens: list[int]) -> list[Piece]:

@@ -48,7 +48,7 @@ class Deferral:
 
     @property
     def reasoning_has_ended(self) -> bool:
-        text = self._transcript.text_as_read
+        text = self._transcript.text_with_asides
         return self._ended_in_prompt or any(closer in text for closer in self._closers)
 
     def may_reason(self, plan: Plan) -> bool:

@@ -16,7 +16,7 @@ from proxy.core.events import (
 )
 from proxy.core.request import Request
 from proxy.parsing import is_attempt
-from proxy.turn.events import Scored, TurnEvent
+from proxy.turn.events import TokenLogprob, TurnEvent
 from proxy.turn.stops import StopFilter
 
 _log = logging.getLogger("proxy.turn")
@@ -41,7 +41,7 @@ class EventEmitter:
         """`prefilled` is what the parser makes of the request's prefill, which the client has."""
         self.stops = StopFilter(request.stop)
         self.calls = 0
-        self.pending_logprobs: list[Scored] = []
+        self.pending_logprobs: list[TokenLogprob] = []
         self._one_call = request.one_call
         self._ready: list[TurnEvent] = []
         self._held: list[TurnEvent] | None = None

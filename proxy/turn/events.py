@@ -7,7 +7,7 @@ from proxy.core.events import Event
 
 
 @dataclass(frozen=True)
-class Scored:
+class TokenLogprob:
     """One generated token, with the model's log probabilities."""
 
     piece: bytes
@@ -42,4 +42,4 @@ class Finished:
     stop_string: str | None = None
 
 
-TurnEvent = Event | Scored | Finished
+TurnEvent = Event | TokenLogprob | Finished

@@ -12,8 +12,8 @@ from proxy.formats import Format
 from proxy.parsing import PROMPT_END
 from proxy.prompt.budget import ToolBudget
 from proxy.prompt.builder import PromptBuilder
-from proxy.prompt.history import add_paragraph, as_aside
-from proxy.prompt.overflow import Overflow
+from proxy.prompt.history import add_paragraph, escape_reasoning_closers
+from proxy.prompt.overflow import OverflowCheck
 from proxy.prompt.template import Template
 from proxy.turn.ends import message_ends
 from proxy.turn.roles import role_tokens
@@ -68,7 +68,7 @@ class PromptEncoder:
         request: Request,
         defined_tools: tuple[str, ...] = (),
         notes: tuple[str, ...] = (),
-        overflow: Overflow | None = None,
+        overflow: OverflowCheck | None = None,
     ) -> EncodedPrompt:
         """Render and tokenize. The `notes` and the `defined_tools` go at the end of the last message.
 
@@ -87,7 +87,7 @@ class PromptEncoder:
         tools = request.tools
         indexed: list[Tool] = []
         if self._budget:
-            request, indexed = self._budget.applied(request, defined_tools)
+            request, indexed = self._budget.apply(request, defined_tools)
         rendered, vocabulary = self._build(request)
         prompt = self.token_cache.reuse_tokens(rendered, tools)
         if overflow:
@@ -103,9 +103,11 @@ class PromptEncoder:
         """
         vocabulary, builder = self._vocabulary, self._builder
         if vocabulary.discover:
-            vocabulary = vocabulary.knowing(repr(request))
+            vocabulary = vocabulary.with_controls_in(repr(request))
             builder = (
-                builder if vocabulary is self._vocabulary else builder.guarding(vocabulary.controls)
+                builder
+                if vocabulary is self._vocabulary
+                else builder.with_controls(vocabulary.controls)
             )
         return builder.build(request), vocabulary
 
@@ -115,13 +117,13 @@ class PromptEncoder:
 
     def aside(self, text: str) -> TurnPrefix:
         """Tokenize a note or a definition for use within the model's turn. It has no control tokens."""
-        text = as_aside(text, self._format)
-        vocabulary = self._vocabulary.knowing(text)
+        text = escape_reasoning_closers(text, self._format)
+        vocabulary = self._vocabulary.with_controls_in(text)
         return TurnPrefix(vocabulary.encode(Prompt((Plain(text),)), continues=True), text)
 
     def continuation(self, text: str) -> list[int]:
         """Tokens for text within the model's turn. Only the format's own markers are control tokens."""
-        vocabulary = self._vocabulary.knowing(text)
+        vocabulary = self._vocabulary.with_controls_in(text)
         markup = [tag for tag in self._format.tags if tag not in self._format.stops]
         parts = re.split(f"({vocabulary.control_pattern.pattern})", text)
         segments = (

@@ -26,7 +26,7 @@ async def complete(model: TurnModel, prepared: Prepared) -> AsyncGenerator[list[
             events: list[TurnEvent] = []
             for output in outputs:
                 if isinstance(output, Started):
-                    usage.cached_tokens, usage.diverged_at = output.cached, output.known
+                    usage.cached_tokens, usage.diverged_at = output.cached, output.diverged_at
                 elif isinstance(output, Ended):
                     if output.counted:
                         usage.cached_tokens, usage.completion_tokens = output.counted

@@ -30,7 +30,7 @@ class Transcript:
         return _text(self.pieces)
 
     @property
-    def text_as_read(self) -> str:
+    def text_with_asides(self) -> str:
         """The text with its asides, as the model sees it."""
         text = self.text
         for position, aside in sorted(self.asides.items(), reverse=True):
@@ -53,7 +53,7 @@ class Transcript:
             end = self._count_pieces_before(position)
             tokens += await self._tokens(self.pieces[start:end]) + aside.tokens
             start = end
-        return TurnPrefix(tokens + await self._tokens(self.pieces[start:]), self.text_as_read)
+        return TurnPrefix(tokens + await self._tokens(self.pieces[start:]), self.text_with_asides)
 
     async def truncate(self, position: int, inserted: str) -> list[Piece]:
         """Replace the text from `position` on with `inserted`, and return the pieces that are dropped.

@@ -17,7 +17,7 @@ from proxy.drivers.llama.backend import Feed
 from proxy.drivers.llama.binding import Model
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.engine import Engine, EngineOptions
-from proxy.prompt.template import FALLBACK
+from proxy.prompt.template import CHATML
 from proxy.runtime.model import LoadedModel
 from tests.drivers.llama.fake import WORDS, FakeBackend, cold
 from tests.drivers.llama.rig import NOT_LETTERS, STATES, TOLERANCE, TinyContext
@@ -75,7 +75,7 @@ def one_request(client, number, system):
 
 def served(backend, requests, clients, system="", **options):
     """Runs the clients and returns their answers. Checks that the engine ends idle, with no leak."""
-    info = ModelInfo("model", "none", backend.size, WORDS, FALLBACK, Sampling(temperature=0))
+    info = ModelInfo("model", "none", backend.size, WORDS, CHATML, Sampling(temperature=0))
 
     def client_of(first):
         with httpx2.Client(base_url=f"{url}/v1", timeout=120, verify=False) as client:
@@ -106,7 +106,7 @@ def test_mixed_requests_on_real_weights_get_the_greedy_answers(kind, tmp_path):
             answers = served(context, 60, 12, "A long preamble. " * 24, banned=NOT_LETTERS)
         with closing(TinyContext(model, 512, 1, 1)) as fresh:
             for prompt, answer, size in answers[::2]:
-                fresh.trim(0, 0)
+                fresh.truncate(0, 0)
                 (rows,) = fresh.decode([Feed(0, 0, prompt + answer[:-1], size)])
                 for logits, token in zip(rows, answer, strict=True):
                     assert logits[token] > logits[97:123].max() - TOLERANCE

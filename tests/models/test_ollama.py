@@ -12,7 +12,7 @@ from proxy.core.settings import ModelSettings
 from proxy.drivers.llama.loading import load_engine
 from proxy.models.ollama_checks import ollama_checks
 from proxy.models.resolve import resolve
-from proxy.prompt.template import FALLBACK
+from proxy.prompt.template import CHATML
 from proxy.runtime.model import LoadedModel
 from tests.tiny import write_model
 
@@ -185,7 +185,7 @@ def test_a_file_with_no_usable_template_needs_the_flag(
     add(store, f"{LIBRARY}/tiny/latest", write_model(tmp_path / "m.gguf").read_bytes())
     status, said = command("serve", "tiny", "--port", 0, "--cache-dir", tmp_path)
     assert (status, "--chat-template FILE, or serve the hub's GGUF" in said) == (1, True)
-    (tmp_path / "own.jinja").write_text("own " + FALLBACK)
+    (tmp_path / "own.jinja").write_text("own " + CHATML)
     assert served_prompt("tiny", tmp_path, tmp_path / "own.jinja").startswith("own ")
 
 

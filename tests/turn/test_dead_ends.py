@@ -6,7 +6,7 @@ import pytest
 
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
-from proxy.prompt.template import FALLBACK
+from proxy.prompt.template import CHATML
 from tests.common import FAMILIES, TEMPLATES, needs_templates
 from tests.scripted import vocabulary
 from tests.serving import HELLO, Served, hermes
@@ -130,7 +130,7 @@ def test_a_role_token_before_any_answer_is_retried_once():
 
 
 def test_a_wrapper_that_the_template_puts_around_an_answer_is_no_role_token():
-    template = FALLBACK.replace(
+    template = CHATML.replace(
         "<|im_end|>", "{{ '</reply>' if message.role == 'assistant' }}<|im_end|>"
     )
     driver = {"template": template, "words": vocabulary(["</reply>"])}

@@ -8,7 +8,7 @@ from proxy.api.common.logprobs import logprob_entry
 from proxy.api.common.toolset import Toolset, custom_tool_input
 from proxy.api.http.replies import Json, new_id
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
-from proxy.turn.events import Finished, Scored, TurnEvent
+from proxy.turn.events import Finished, TokenLogprob, TurnEvent
 
 
 @dataclass
@@ -63,7 +63,7 @@ class ChatWriter(ChoicesWriter):
             case Reasoning(text):
                 answer.reasoning.append(text)
                 yield self._delta(choice, {"reasoning_content": text})
-            case Scored():
+            case TokenLogprob():
                 answer.logprobs.append(logprob_entry(event))
             case CallStart(name):
                 # A custom tool's input is text inside the JSON, so its call is only sent whole.

@@ -121,7 +121,7 @@ class ChatBody(ChoicesBody):
         toolset.add(self.tools)
         effort = self.reasoning_effort or (self.reasoning.effort if self.reasoning else None)
         request = with_effort(request, effort)
-        return toolset.applied(with_verbosity(request, self.verbosity), self.tool_choice), toolset
+        return toolset.apply(with_verbosity(request, self.verbosity), self.tool_choice), toolset
 
     def _thinking_switch(self) -> bool | None:
         """Each provider has its own field for this. The first that the request sets wins."""

@@ -1,10 +1,10 @@
 """A token's log probabilities, in the shape that Chat Completions and Responses share."""
 
 from proxy.api.http.replies import Json
-from proxy.turn.events import Scored
+from proxy.turn.events import TokenLogprob
 
 
-def logprob_entry(scored: Scored) -> Json:
+def logprob_entry(scored: TokenLogprob) -> Json:
     others = [_token(*alternative) for alternative in scored.alternatives]
     return _token(scored.piece, scored.logprob) | {"top_logprobs": others}
 

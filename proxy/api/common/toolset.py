@@ -116,7 +116,7 @@ class Toolset:
     def origin(self, name: str) -> Origin:
         return self.origins.get(name) or Origin(name)
 
-    def applied(self, request: Request, choice: str | dict[str, Any] | None) -> Request:
+    def apply(self, request: Request, choice: str | dict[str, Any] | None) -> Request:
         """`request` with these tools, and with a `tool_choice` of Chat Completions or Responses."""
         tools = self.tools if self.searchable else [replace(t, deferred=False) for t in self.tools]
         request = replace(request, tools=read_tools(tools), notes=(*request.notes, *self.notes))

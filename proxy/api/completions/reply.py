@@ -6,7 +6,7 @@ from proxy.api.common.choices import ChoicesWriter
 from proxy.api.completions.request import CompletionBody
 from proxy.api.http.replies import Json
 from proxy.core.events import Text
-from proxy.turn.events import Finished, Scored, TurnEvent
+from proxy.turn.events import Finished, TokenLogprob, TurnEvent
 
 
 class CompletionsWriter(ChoicesWriter):
@@ -30,7 +30,7 @@ class CompletionsWriter(ChoicesWriter):
         self._texts = [
             [str(prompt) if body.echo else ""] for prompt in prompts for _ in range(each)
         ]
-        self._scores: list[list[tuple[int, Scored]]] = [[] for _ in self._texts]
+        self._scores: list[list[tuple[int, TokenLogprob]]] = [[] for _ in self._texts]
         self._lengths = [0] * self.count
         self._logprobs = body.logprobs is not None
 
@@ -45,7 +45,7 @@ class CompletionsWriter(ChoicesWriter):
         return (": keep-alive\n\n",)
 
     def write(self, choice: int, event: TurnEvent) -> Iterator[str]:
-        if isinstance(event, Scored):
+        if isinstance(event, TokenLogprob):
             self._scores[choice].append((self._lengths[choice], event))
             yield self.chunk(choice, {"text": "", "logprobs": _logprobs(self._scores[choice][-1:])})
         elif isinstance(event, Text) and event.text:
@@ -68,7 +68,7 @@ class CompletionsWriter(ChoicesWriter):
         return self.head | {"choices": choices, "usage": self.usage()} | self.extension()
 
 
-def _logprobs(scores: list[tuple[int, Scored]]) -> Json:
+def _logprobs(scores: list[tuple[int, TokenLogprob]]) -> Json:
     return {
         "tokens": [score.piece.decode(errors="replace") for _, score in scores],
         "token_logprobs": [score.logprob for _, score in scores],

@@ -120,7 +120,7 @@ class MessagesBody(SamplingBody):
         )
         if request.prefill and (request.answer_schema or choice.type in ("any", "tool")):
             refuse("messages", "cannot end in a prefill when a tool or a format is demanded")
-        return toolset.applied(request, choice.as_openai())
+        return toolset.apply(request, choice.as_openai())
 
     def _history(self, toolset: Toolset) -> tuple[list[Message], str]:
         """The messages, and the prefill: a last assistant message, which the model is to continue."""

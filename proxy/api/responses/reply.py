@@ -10,7 +10,7 @@ from proxy.api.common.toolset import Toolset, custom_tool_input
 from proxy.api.http.replies import Failure, Json, Writer, new_id, sse
 from proxy.api.responses.request import ResponsesBody
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
-from proxy.turn.events import Finished, Scored, TurnEvent
+from proxy.turn.events import Finished, TokenLogprob, TurnEvent
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
 _ID_PREFIXES |= {"custom_tool_call": "ctc", "tool_search_call": "ts"}
@@ -85,7 +85,7 @@ class ResponsesWriter(Writer):
                 yield from self._append("message", text)
             case Reasoning(text):
                 yield from self._append("reasoning", text)
-            case Scored():
+            case TokenLogprob():
                 self._unsent_logprobs.append(logprob_entry(event))
             case CallStart(name) if self._toolset.origin(name).kind == "function":
                 yield from self._begin_call(name)

@@ -117,7 +117,7 @@ class ResponsesBody(SamplingBody):
             logprobs=(self.top_logprobs or 0) if wants_logprobs else None,
         )
         request = with_effort(request, self.reasoning.effort if self.reasoning else None)
-        return toolset.applied(with_verbosity(request, text.verbosity), self.tool_choice), toolset
+        return toolset.apply(with_verbosity(request, text.verbosity), self.tool_choice), toolset
 
 
 def _message(item: dict[str, Any], where: str, toolset: Toolset) -> Message:

@@ -105,7 +105,7 @@ class InProcessModel(ExitStack):
         """The seconds for one forward pass of each of `feeds`, after those of `untimed`."""
 
         def timed() -> float:
-            self._context.trim(0, 0)
+            self._context.truncate(0, 0)
             for feed in untimed:
                 self._context.decode([feed])
             began = perf_counter()

@@ -61,7 +61,7 @@ class Backend(Protocol):
         Loading a checkpoint gives the target a window of its own.
         """
 
-    def trim(self, sequence: int, length: int) -> None:
+    def truncate(self, sequence: int, length: int) -> None:
         """Truncate the sequence to `length` tokens. Any model can be truncated to 0."""
 
     def state_size(self, sequence: int, *, partial: bool = False) -> int:

@@ -123,7 +123,7 @@ class PromptCache:
         """Make the slot idle and empty."""
         slot.copy_from(slot, 0)
         slot.busy = slot.unsaved = False
-        self._backend.trim(slot.sequence, 0)
+        self._backend.truncate(slot.sequence, 0)
 
     def evict(self, protected: Slot | None = None) -> bool:
         """Move one idle sequence, other than `protected`, out of the context. False if none is."""
@@ -207,7 +207,7 @@ class PromptCache:
             if not self.evict():
                 slot.copy_from(slot, 0)  # no room for the checkpoint, so prefill from the start
                 break
-        backend.trim(slot.sequence, len(slot.tokens))
+        backend.truncate(slot.sequence, len(slot.tokens))
 
     def _swap_out(self, slot: Slot) -> None:
         """Save a slot's state to RAM and perhaps to disk, unless prefilling it again is faster."""
@@ -315,7 +315,7 @@ class PromptCache:
                 return False  # an evicted sequence was written to disk, and pushed this file out
             if loaded:
                 return True
-            backend.trim(slot.sequence, 0)
+            backend.truncate(slot.sequence, 0)
             if not self.evict():
                 return False
 

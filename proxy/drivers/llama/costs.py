@@ -44,13 +44,13 @@ class Costs:
         began = perf_counter()
         for _ in range(5):
             for size in _CALIBRATED_SIZES:
-                backend.trim(0, 0)
+                backend.truncate(0, 0)
                 start = perf_counter()
                 backend.decode([Feed(0, 0, [token] * size, min(size, backend.max_outputs))])
                 best[size] = min(best.get(size, float("inf")), perf_counter() - start)
             if perf_counter() - began > _CALIBRATION_SECONDS:
                 break
-        backend.trim(0, 0)
+        backend.truncate(0, 0)
         self.per_token = best[size] / size
         self._prefill.set_batch_size(backend.batch_size)
         self.set_ratios({size: max(1.0, seconds / best[1]) for size, seconds in best.items()})

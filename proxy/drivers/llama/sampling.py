@@ -34,7 +34,7 @@ class Sampler:
         banned: Sequence[int] = (),
         generated: Sequence[int] = (),
     ) -> None:
-        self._settings = settings = sampling.over(DEFAULTS)
+        self._settings = settings = sampling.with_defaults(DEFAULTS)
         self._random = np.random.default_rng(
             None if settings.seed is None else settings.seed % 2**64
         )

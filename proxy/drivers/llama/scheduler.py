@@ -204,7 +204,7 @@ class Scheduler:
         accepted = generation.advance(rows, item.draft)
         slot.tokens.extend(item.draft[:accepted])
         if accepted < len(item.draft):
-            self._backend.trim(slot.sequence, len(slot.tokens))  # roll back the rejected tokens
+            self._backend.truncate(slot.sequence, len(slot.tokens))  # roll back the rejected tokens
         if generation.checkpoint_token_is_next:
             self._cache.checkpoint(slot)
 
@@ -216,7 +216,7 @@ class Scheduler:
             item.generation.isolated_until = feed.position + item.count
             # The failed pass may have left some of its tokens in the sequence.
             if self._backend.can_roll_back:
-                self._backend.trim(feed.sequence, feed.position)
+                self._backend.truncate(feed.sequence, feed.position)
             else:
                 self._requeue(item.generation, keep_state=False)
 

@@ -95,7 +95,7 @@ def _vocabulary(tokenizer: RemoteTokenizer, card: Json, config: Json, template: 
     eos_text = eos.get("content", "") if isinstance(eos, dict) else eos
     vocabulary = tokenizer.vocabulary(eos_text, (card.get("meta") or {}).get("n_vocab"), template)
     tags = sorted(tag for format in builtin_formats().values() for tag in format.tags)
-    return vocabulary.knowing(json.dumps(tags, ensure_ascii=False))
+    return vocabulary.with_controls_in(json.dumps(tags, ensure_ascii=False))
 
 
 def _detect_kind(link: Link, cards: list[Json]) -> Kind:

@@ -231,7 +231,7 @@ def round_trips(format: Format) -> bool:
 
 def _has_opener(format: Format) -> bool:
     start = format.automaton.start
-    return not start.names_next and not start.markers.keys() & {"[", "{"}
+    return not start.expects_name and not start.markers.keys() & {"[", "{"}
 
 
 def _is_unescaped(probe: Probe, output: str, format: Format) -> bool:

@@ -83,7 +83,7 @@ class FakeBackend:
         assert not self.cells[target]
         self.cells[target] = self.cells[source].copy()
 
-    def trim(self, sequence, length):
+    def truncate(self, sequence, length):
         assert self.can_truncate or length in (0, len(self.cells[sequence]))
         del self.cells[sequence][length:]
 

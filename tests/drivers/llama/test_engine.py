@@ -15,7 +15,7 @@ from proxy.drivers import Job, ModelInfo, Piece, Started
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.drivers.llama.loading import load_engine
-from proxy.prompt.template import FALLBACK
+from proxy.prompt.template import CHATML
 from proxy.runtime.model import LoadedModel
 from tests.common import is_valid, tool
 from tests.drivers.llama.fake import WORDS, FakeBackend, cold
@@ -127,7 +127,7 @@ def test_a_turn_that_rewinds_ends_in_a_valid_call_and_keeps_its_prefix(model):
 
 
 def fake_engine(backend):
-    info = ModelInfo("fake", "none", backend.size, WORDS, FALLBACK, Sampling(temperature=0))
+    info = ModelInfo("fake", "none", backend.size, WORDS, CHATML, Sampling(temperature=0))
     return closing(Engine(backend, info, Costs(), EngineOptions()))
 
 

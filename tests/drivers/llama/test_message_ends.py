@@ -11,7 +11,7 @@ from proxy.core.settings import ModelSettings
 from proxy.drivers import ModelInfo
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.engine import Engine, EngineOptions
-from proxy.prompt.template import FALLBACK
+from proxy.prompt.template import CHATML
 from proxy.runtime.model import LoadedModel
 from tests.drivers.llama.fake import WORDS
 from tests.drivers.llama.rig import NOT_LETTERS, on
@@ -24,7 +24,7 @@ OTHER_STOP = replace(WORDS, stops=frozenset({256}), eos=256)
 @pytest.mark.parametrize("words", [WORDS, OTHER_STOP], ids=["a-stop", "no-stop"])
 def test_a_second_conversation_starts_from_the_end_of_the_system_message(new_rig, words):
     backend, system = new_rig().backend, "Keep to the point. " * 20
-    info = ModelInfo("tiny", "CPU", backend.size, words, FALLBACK, Sampling(temperature=0))
+    info = ModelInfo("tiny", "CPU", backend.size, words, CHATML, Sampling(temperature=0))
     with closing(Engine(backend, info, Costs(), EngineOptions(banned=NOT_LETTERS))) as engine:
         loaded = LoadedModel(engine, ModelSettings())
         for question in ("Where is it? " * 20, "Who has it?"):

@@ -9,7 +9,7 @@ from functools import cache
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from proxy.prompt.template import FALLBACK
+from proxy.prompt.template import CHATML
 from tests.scripted import END, vocabulary
 
 THINK, THOUGHT = "<think>", "</think>"
@@ -48,7 +48,7 @@ class MockUpstream:
         self.governed = []
         """For each body, the end of the script to which its grammar would have been applied."""
         self.router, self.autoloads = router, True
-        self.template = "{{ bos_token }}" + FALLBACK
+        self.template = "{{ bos_token }}" + CHATML
         self.app = app = FastAPI()
         self._kind, self._parser = kind, reasoning_parser
         self._llama = llama = kind == "llama-server"

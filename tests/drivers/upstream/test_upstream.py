@@ -7,7 +7,7 @@ from proxy.api.app import create_app
 from proxy.core.errors import UpstreamError
 from proxy.core.settings import ModelSettings, ServerSettings, Upstream
 from proxy.drivers.upstream.connecting import connect
-from proxy.prompt.template import FALLBACK
+from proxy.prompt.template import CHATML
 from proxy.runtime.model import LoadedModel
 from proxy.support.client import Client, ServerError
 from tests.common import FIND, NOW, tool
@@ -21,7 +21,7 @@ CALL = hermes(q="tern")
 
 def from_hub(repository, kind):
     files = {
-        "tokenizer": {"chat_template": "{{ bos_token }}" + FALLBACK},
+        "tokenizer": {"chat_template": "{{ bos_token }}" + CHATML},
         "generation": {"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.05, "top_p": None},
     }
     return files[kind] if repository == "owner/m" else {}

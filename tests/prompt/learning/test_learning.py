@@ -14,7 +14,7 @@ from proxy.core.tools import read_tools
 from proxy.formats.writing import write_calls
 from proxy.prompt.detection import detect, learn
 from proxy.prompt.learning import UnlearnableError, turns
-from proxy.prompt.template import FALLBACK, Template
+from proxy.prompt.template import CHATML, Template
 from proxy.runtime.model import LoadedModel
 from tests.common import FAMILIES as REAL
 from tests.common import FIND, NOW, ROOT, TEMPLATES, cases, exact, needs_templates, summary, tool
@@ -235,7 +235,7 @@ def tags(value, closer="</arg>"):
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
-        (FALLBACK, "it writes no calls"),
+        (CHATML, "it writes no calls"),
         (chat(f"<op>{ARGUMENTS}</op>"), "does not write the name"),
         (tags(RAW, "\n"), "no marker ends an argument's value"),
         (tags(RAW, ";"), "a value ends at punctuation"),

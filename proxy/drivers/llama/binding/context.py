@@ -93,7 +93,7 @@ class Context:
     def copy(self, source: int, target: int) -> None:
         api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
-    def trim(self, sequence: int, length: int) -> None:
+    def truncate(self, sequence: int, length: int) -> None:
         if not api.llama_memory_seq_rm(self._memory, sequence, length or -1, -1):
             raise ModelError(f"llama.cpp cannot cut a sequence back to {length} tokens")
 
