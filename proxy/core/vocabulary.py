@@ -70,9 +70,8 @@ class Vocabulary:
     """A model's tokenizer, and its special tokens.
 
     It never changes, so all threads share it; `with_controls_in` and `promote` return new ones.
-    In front of
-    an upstream, `tokenize` and `discover` wait for an HTTP request, and so do the methods that use
-    them. The event loop must leave those to a worker thread.
+    In front of an upstream, `tokenize` and `discover` wait for an HTTP request, and so do the methods
+    that use them. The event loop must leave those to a worker thread.
     """
 
     pieces: Sequence[bytes]

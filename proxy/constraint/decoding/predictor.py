@@ -2,7 +2,7 @@
 
 The grammar allows any spacing and any order of keys, so it seldom forces a token. But a model nearly
 always writes a call as its template does. So the predictor writes a call with placeholder values and
-cuts it at those. For a tool `find` with the keys `q` and `n`, the Hermes format gives three pieces:
+cuts it at those. For a tool `find` with the keys `q` and `n`, a JSON format may give three pieces:
 
     <tool_call>\\n{"name": "find", "arguments": {"q": "        ", "n":         }}\\n</tool_call>
 
