@@ -44,7 +44,7 @@ class Loaded:
         """The MiB for these uses, by device."""
         sizes = Counter()
         for place, use, size in self.buffers:
-            if use in uses and not place.startswith("CPU") and not place.endswith("_Host"):
+            if use in uses and not place.startswith(("CPU", "AMX")) and not place.endswith("_Host"):
                 sizes[place] += float(size)
         return +sizes
 
