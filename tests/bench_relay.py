@@ -36,7 +36,7 @@ async def ask(url, path, body):
 async def measure(mock, upstream_url, server):
     chat = (server.url, "/v1/chat/completions", {"messages": HELLO, "tools": [FIND]})
     added = [
-        (await ask(*chat))[0] - (await ask(upstream_url, "/v1/completions", {}))[0]
+        (await ask(*chat))[0] - (await ask(upstream_url, "/v1/completions", {"prompt": [1]}))[0]
         for _ in range(200)
     ]
     print(f"Added to the first token: {1000 * statistics.median(added):.2f} ms (median of 200)")
