@@ -12,6 +12,9 @@ from proxy.core.request import Sampling
 from proxy.core.vocabulary import Vocabulary
 
 Mask = NDArray[np.bool_]
+
+GRAMMAR = "grammar"
+"""The kind of `Guide.expected` where the model has begun framing that is required, or has no rival."""
 """For each token of the vocabulary, whether it is allowed."""
 
 

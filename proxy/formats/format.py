@@ -52,12 +52,17 @@ class Format:
         return Automaton(self.rules, self.frames)
 
     @cached_property
+    def marker_texts(self) -> tuple[str, ...]:
+        """Every marker of this format but its quote, as the grammar spells it."""
+        texts = [node.text for node in self.nodes(Rule("start")) if isinstance(node, Marker)]
+        for span in (self.reasoning, self.text):
+            texts += [*span.openers, *span.closers]
+        return (*texts, *self.frames, *self.stops)
+
+    @cached_property
     def tags(self) -> frozenset[str]:
         """Every marker of this format that looks like markup, and not like prose or punctuation."""
-        markers = [node.text for node in self.nodes(Rule("start")) if isinstance(node, Marker)]
-        for span in (self.reasoning, self.text):
-            markers += [*span.openers, *span.closers]
-        markers += [*self.frames, *self.stops, self.quote]
+        markers = (*self.marker_texts, self.quote)
         return frozenset(marker.strip() for marker in markers if is_tag(marker))
 
     @cached_property

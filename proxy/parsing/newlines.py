@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from proxy.formats import Format
 from proxy.formats.format import Span
-from proxy.formats.rules import Choice, Marker, Node, Repeat, Rule, Sequence, Tolerated
+from proxy.formats.rules import Choice, Marker, Node, Repeat, Sequence, Tolerated
 
 
 @lru_cache(maxsize=256)
@@ -30,10 +30,7 @@ def accepting_crlf(format: Format) -> Format:
 
     Few formats have such a marker, and the others are returned as they are.
     """
-    texts = [node.text for node in format.nodes(Rule("start")) if isinstance(node, Marker)]
-    for span in (format.reasoning, format.text):
-        texts += [*span.openers, *span.closers]
-    if not any("\n" in text for text in (*texts, *format.frames, *format.stops)):
+    if not any("\n" in text for text in format.marker_texts):
         return format
     return replace(
         format,

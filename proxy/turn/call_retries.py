@@ -158,7 +158,7 @@ class FaultyCall:
         if not (self.guided and attempt.native and call and call.tool and self.fault.violations):
             return ()
         forced = [rewind.subject for rewind in situation.tried(RewindCause.KEY_FORCED)]
-        missing = [key for key in _required_keys(call) if key not in call.given]
+        missing = [key for key in call.schema.always_required if key not in call.given]
         # A model that wrote an undeclared key most likely misnamed a required one, so the required
         # key replaces it, unless the client already has the undeclared one.
         misnamed = None if situation.streaming else _first_undeclared_key(call)
@@ -283,13 +283,6 @@ class FaultyCall:
 def closer_for(attempt: Attempt, format: Format) -> str:
     """If the call stood inside reasoning: the closer to insert, so that the retry stands outside."""
     return format.reasoning_closer if attempt.in_reasoning else ""
-
-
-def _required_keys(call: OpenCall) -> list[str]:
-    """The keys that every alternative of the call's schema requires."""
-    options = call.schema.of_type("object")
-    first = options[0].get("required", ()) if options else ()
-    return [key for key in first if all(key in option.get("required", ()) for option in options)]
 
 
 def _first_undeclared_key(call: OpenCall) -> str | None:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from proxy.cases.case import Case
 from proxy.core.errors import InputError
+from proxy.core.vocabulary import any_of
 from proxy.formats import Format
 
 OWN = "toolcall-proxy"
@@ -139,3 +140,9 @@ def peer_commands(environment: Path) -> dict[str, list[str]]:
         raise InputError(f"--peers: there is no {python}; docs/benchmarks.md shows how to make it")
     script = Path(__file__).parent / "peers" / "adapter.py"
     return {name: [str(python), str(script), name] for name in PEERS}
+
+
+def as_tokens(case: Case, size: int) -> list[str]:
+    """The output as a tokenizer might cut it: markers whole, and other text in `size` characters."""
+    marker = any_of(token_markers(case.format)).pattern
+    return re.findall(f"(?s){marker}|(?:(?!{marker}).){{1,{size}}}", case.output)

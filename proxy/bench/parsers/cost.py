@@ -13,13 +13,12 @@ import tracemalloc
 from collections.abc import Callable
 from functools import partial
 
-from proxy.bench.parsers.adapters import OWN, Adapter, token_markers
+from proxy.bench.parsers.adapters import OWN, Adapter, as_tokens
 from proxy.bench.report.output import Report, Table
 from proxy.bench.report.plots import Lines
 from proxy.cases.case import Case
 from proxy.core.errors import FormatError
 from proxy.core.tools import Tool
-from proxy.core.vocabulary import any_of
 from proxy.formats import Format
 from proxy.formats.writing import write_calls
 
@@ -96,7 +95,7 @@ def _costs(adapter: Adapter, format: Format, output: Callable[[int], str]) -> _C
     costs: _Costs = {}
     for size in _KILOBYTES:
         case = Case("cost", format, (_SAVE,), output(size * 1000))
-        chunks = _chunks(case)
+        chunks = as_tokens(case, _CHUNK_CHARACTERS)
         timings = _time_parses(adapter, case, chunks, repeats=5 if size <= 100 else 1)
         if not timings:
             break
@@ -129,19 +128,6 @@ def _yardstick_seconds() -> float:
     chunk = {"choices": [{"index": 0, "delta": {"content": "abcd"}}]}
     times = timeit.repeat(lambda: json.dumps(chunk), timer=time.process_time, number=2000, repeat=3)
     return min(times) / 2000
-
-
-def _chunks(case: Case) -> list[str]:
-    """The output in chunks of four characters, with each marker whole."""
-    text, size = case.output, _CHUNK_CHARACTERS
-    chunks, at = [], 0
-    for marker in [*any_of(token_markers(case.format)).finditer(text), None]:
-        end = marker.start() if marker else len(text)
-        chunks += [text[start : min(start + size, end)] for start in range(at, end, size)]
-        if marker:
-            chunks.append(marker.group())
-            at = marker.end()
-    return chunks
 
 
 def _peak_bytes_per_character(format: Format, text: str) -> float:

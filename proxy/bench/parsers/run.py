@@ -1,7 +1,6 @@
 """Running each parser on each case, whole and streamed."""
 
 import random
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,10 +8,9 @@ from itertools import pairwise
 from rich.console import Console
 from rich.progress import track
 
-from proxy.bench.parsers.adapters import OWN, Adapter, token_markers
+from proxy.bench.parsers.adapters import OWN, Adapter, as_tokens
 from proxy.bench.parsers.judging import comparable, diff, expected, faults
 from proxy.cases.case import Case
-from proxy.core.vocabulary import any_of
 
 _RANDOM_CUTS = 8
 
@@ -75,17 +73,11 @@ def _chunkings(case: Case, *, split_markers: bool) -> Iterator[list[str]]:
 
     Only our parser gets a marker in pieces. The others may assume that a special token is whole.
     """
-    yield _as_tokens(case, 4)
-    smallest = _as_tokens(case, 1)
+    yield as_tokens(case, 4)
+    smallest = as_tokens(case, 1)
     yield smallest
     seeded = random.Random(case.output.encode(errors="replace"))  # the same cuts in every run
     cuts = sorted({0, *seeded.choices(range(len(smallest) + 1), k=_RANDOM_CUTS), len(smallest)})
     yield ["".join(smallest[start:end]) for start, end in pairwise(cuts)]
     if split_markers:
         yield list(case.output)
-
-
-def _as_tokens(case: Case, size: int) -> list[str]:
-    """The output as a tokenizer might cut it: markers whole, and other text in `size` characters."""
-    marker = any_of(token_markers(case.format)).pattern
-    return re.findall(f"(?s){marker}|(?:(?!{marker}).){{1,{size}}}", case.output)

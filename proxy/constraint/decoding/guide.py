@@ -59,7 +59,7 @@ import numpy as np
 from proxy.constraint.decoding.backend import GrammarBackend
 from proxy.constraint.decoding.matcher import ActiveMatcher
 from proxy.constraint.decoding.plan import Plan, TurnPrefix
-from proxy.constraint.decoding.predictor import GRAMMAR, OPENER, CallPredictor
+from proxy.constraint.decoding.predictor import OPENER, CallPredictor
 from proxy.constraint.decoding.progress import TEXT_WINDOW, Progress
 from proxy.constraint.grammar.compiler import LlguidanceConstraint, Scope
 from proxy.constraint.grammar.spec import ConstraintSpec, Masking
@@ -67,7 +67,7 @@ from proxy.constraint.grammar.tokens import Tokens
 from proxy.core.errors import ModelError
 from proxy.core.events import Repair, RepairKind
 from proxy.core.vocabulary import Vocabulary
-from proxy.drivers import Mask
+from proxy.drivers import GRAMMAR, Mask
 from proxy.formats import Format
 from proxy.parsing import Opening, Scanner, Stage
 

@@ -16,13 +16,12 @@ from functools import cached_property
 
 from proxy.core.errors import FormatError
 from proxy.core.tools import Tool
+from proxy.drivers import GRAMMAR
 from proxy.formats import Format
 from proxy.formats.writing import write_calls
 from proxy.parsing import OpenCall
 
-# The kinds of prediction. The drafter measures an acceptance rate for each, and knows the first by name.
-GRAMMAR = "grammar"
-"""The model has begun a piece of framing that is required, or that has no rival."""
+# The kinds of prediction beside `GRAMMAR`. The drafter measures an acceptance rate for each.
 OPENER = "opener"
 """The text ends in the start of a block's opener, which may yet turn out to be prose."""
 OPTIONAL_KEY = "optional key"

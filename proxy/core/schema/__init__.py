@@ -68,6 +68,12 @@ class Schema:
         return all(option.get("required") for option in self.options)
 
     @cached_property
+    def always_required(self) -> tuple[str, ...]:
+        """The keys that every object alternative requires, in the order of the first."""
+        lists = [option.get("required", ()) for option in self.of_type("object")]
+        return tuple(key for key in lists[0] if all(key in keys for keys in lists)) if lists else ()
+
+    @cached_property
     def ever_required(self) -> frozenset[str]:
         """The keys that some alternative requires."""
         return frozenset(key for option in self.options for key in option.get("required", ()))

@@ -60,7 +60,7 @@ def _places(schema: Schema) -> list[tuple[str, Schema]]:
     """The root, and the properties and items under it, without those forbidden on purpose."""
     places, seen = [("$", schema)], set()
     for path, place in places:  # the list grows meanwhile
-        required = _always_required(place)
+        required = place.always_required
         inner = [(f"{path}.{k}", place.member(k), k in required) for k in (*required, *place.keys)]
         inner.append((f"{path}[]", place.later_item, False))
         for inner_path, part, is_required in inner:
@@ -70,12 +70,6 @@ def _places(schema: Schema) -> list[tuple[str, Schema]]:
                 if len(places) < _MAX_PLACES:
                     places.append((inner_path, part))
     return places
-
-
-def _always_required(schema: Schema) -> list[str]:
-    """The keys that every object alternative requires."""
-    lists = [option.get("required", ()) for option in schema.of_type("object")]
-    return [key for key in lists[0] if all(key in keys for keys in lists)] if lists else []
 
 
 def _unchecked(node: Any) -> Iterator[str]:

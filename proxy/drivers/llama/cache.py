@@ -7,7 +7,7 @@ to a `DiskEntry`. A request gets a slot with the longest prefix of its prompt th
 
 import contextlib
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from proxy.drivers.llama.backend import Backend
@@ -227,19 +227,23 @@ class PromptCache:
 
     def _unique_length(self, slot: Slot) -> int:
         """How many of the slot's tokens no other slot or entry in RAM could give back."""
+        others = (other for other in (*self.slots, *self._ram_entries) if other is not slot)
+        return self._length_beyond(slot, others)
+
+    def _length_beyond(self, slot: Slot, holders: Iterable[Prefix]) -> int:
+        """How many of the slot's tokens lie beyond the most that one of `holders` can restore."""
         can_truncate = self._backend.can_truncate
-        held_elsewhere = (
-            other.restorable_length(
-                shared_length(other.tokens, slot.tokens), can_truncate=can_truncate
+        lengths = (
+            holder.restorable_length(
+                shared_length(holder.tokens, slot.tokens), can_truncate=can_truncate
             )
-            for other in (*self.slots, *self._ram_entries)
-            if other is not slot
+            for holder in holders
         )
-        return len(slot.tokens) - max(held_elsewhere, default=0)
+        return len(slot.tokens) - max(lengths, default=0)
 
     def _write_to_disk(self, slot: Slot, min_new_tokens: int) -> None:
         if self._disk and len(slot.tokens) >= _MIN_DISK_PREFIX:
-            if len(slot.tokens) - self._disk.restorable_length(slot) >= min_new_tokens:
+            if self._length_beyond(slot, self._disk.entries) >= min_new_tokens:
                 self._disk.write(slot.sequence, slot)
 
     def _make_room(

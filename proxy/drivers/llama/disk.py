@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from proxy.drivers.llama.backend import Backend
-from proxy.drivers.llama.prefixes import Prefix, shared_length
+from proxy.drivers.llama.prefixes import Prefix
 
 _log = logging.getLogger(__name__)
 _FOOTER = struct.Struct("<QI8s")
@@ -63,17 +63,6 @@ class DiskStore:
                 with contextlib.suppress(*_DAMAGE), path.open("rb") as file:
                     self.entries.append(self._read_index(file, path)[0])
             self._make_room(0)
-
-    def restorable_length(self, prefix: Prefix) -> int:
-        """How much of `prefix` could be had from here."""
-        can_truncate = self._backend.can_truncate
-        lengths = (
-            entry.restorable_length(
-                shared_length(entry.tokens, prefix.tokens), can_truncate=can_truncate
-            )
-            for entry in self.entries
-        )
-        return max(lengths, default=0)
 
     def write(self, sequence: int, prefix: Prefix) -> None:
         """Save a sequence, which holds `prefix`, and delete the files that it extends."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from proxy.core.vocabulary import Vocabulary
-from proxy.drivers import Guide
+from proxy.drivers import GRAMMAR, Guide
 from proxy.drivers.llama.costs import Costs
 
 MAX_DRAFT = 15
@@ -66,7 +66,7 @@ class AcceptanceRates:
 
     def _tally(self, kind: str, depth: int) -> tuple[float, float]:
         # Framing is nearly always right. Other guesses earn trust with each token that matches.
-        prior = 0.85 if kind == "grammar" else 0.3 + 0.1 * min(depth, _MAX_DEPTH)
+        prior = 0.85 if kind == GRAMMAR else 0.3 + 0.1 * min(depth, _MAX_DEPTH)
         return self._counts.get(
             (kind, min(depth, _MAX_DEPTH)), (prior * _PRIOR_TRIES, _PRIOR_TRIES)
         )
@@ -157,7 +157,7 @@ class Drafter:
         if expected:
             kind, text = expected
             # A guess that still matches keeps its depth, unless the grammar now knows better.
-            if text and (not self._predicted or kind == "grammar"):
+            if text and (not self._predicted or kind == GRAMMAR):
                 self._predicted = Guess(kind, text)
         if self._looked_up is None:
             self._looked_up = self._look_up(in_call=expected is not None)

@@ -14,6 +14,7 @@ from proxy.prompt.learning.markup import (
     SLOT,
     Markup,
     is_markup,
+    last_marker,
     markers,
     repetition,
     same_but_for_spacing,
@@ -69,7 +70,7 @@ class CallLearner:
         sketch = sketch_of(self._write(probes), probes)
         block = _split_block(self._markup_of(sketch.text), len(probes))
         if not self._has_known_ending(probes):
-            block = self._take_stop(block, "".join(markers(sketch.text)[-1:]))
+            block = self._take_stop(block, last_marker(sketch.text))
         single = _without_counters(sketch_of(self._write(PROBES[:1]), PROBES[:1]).text)
         before, found, after = single.partition(_without_counters(block.call.text).strip())
         if not found:

@@ -144,6 +144,11 @@ def markers(text: str) -> list[str]:
     return [piece for piece in Markup.of(text).pieces if piece.strip()]
 
 
+def last_marker(text: str) -> str:
+    """The last of `markers(text)`, or nothing if there is none."""
+    return "".join(markers(text)[-1:])
+
+
 def is_markup(marker: str) -> bool:
     """Whether a marker is one that an answer would not hold by chance."""
     return len(marker) > 2 and not marker[0].isalnum()

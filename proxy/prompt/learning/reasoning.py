@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, replace
 
 from proxy.core.request import Message
-from proxy.prompt.learning.markup import common_start, is_markup, markers
+from proxy.prompt.learning.markup import common_start, is_markup, last_marker, markers
 from proxy.prompt.learning.turns import Renderer, Turn
 from proxy.prompt.probing import CALLS
 
@@ -65,7 +65,7 @@ def _from_past_reasoning(renderer: Renderer) -> ReasoningSpan | None:
             opener = (
                 before
                 if before.strip()
-                else _last_marker(turn.generation_suffix) or _last_marker(turn.prompt)
+                else last_marker(turn.generation_suffix) or last_marker(turn.prompt)
             )
             if opener and (closers := markers(gap)):
                 after_closer = gap.partition(closers[0])[2]
@@ -86,7 +86,7 @@ def _from_thinking_switch(renderer: Renderer) -> ReasoningSpan | None:
     ends = common_start(on, off)
     added = markers(on[ends[0] :]) + markers(off[ends[1] :])
     if len(added) == 1 and off[ends[1] :].strip():
-        added.insert(0, _last_marker(on))
+        added.insert(0, last_marker(on))
     if len(added) == 2 and ends[0] and all(map(is_markup, added)):
         return ReasoningSpan(added[0], added[1])
     return None
@@ -109,7 +109,3 @@ def _from_history_stripping(renderer: Renderer, answer: Turn | None) -> Reasonin
             if opener := next((text for text in openers if text != closer), ""):
                 return ReasoningSpan(opener, closer)
     return None
-
-
-def _last_marker(text: str) -> str:
-    return "".join(markers(text)[-1:])

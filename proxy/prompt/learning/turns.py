@@ -9,7 +9,7 @@ from proxy.core.request import Message, PastCall
 from proxy.core.schema import type_of
 from proxy.core.tools import Tool
 from proxy.formats import Format
-from proxy.prompt.learning.markup import SLOTS, common_start, markers
+from proxy.prompt.learning.markup import SLOTS, common_start, last_marker
 from proxy.prompt.probing import TOOLS, USER
 from proxy.prompt.quirks import Quirks
 from proxy.prompt.template import Template, TemplateLimitError
@@ -129,7 +129,7 @@ class Renderer:
         generation_suffix = prompt[shared:]
         # The generation prompt may differ from a past turn's header in the middle, and still end
         # with the same marker. The model's text then begins after that marker.
-        if (last := "".join(markers(generation_suffix)[-1:])) and last in head[start:]:
+        if (last := last_marker(generation_suffix)) and last in head[start:]:
             start, generation_suffix = head.index(last, start) + len(last), ""
         return Turn(whole[:start], generation_suffix, whole[start:])
 

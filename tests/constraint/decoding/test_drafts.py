@@ -4,17 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from proxy.constraint.decoding.plan import Plan, TurnPrefix
 from proxy.constraint.decoding.progress import TEXT_WINDOW
-from proxy.constraint.grammar.spec import ConstraintSpec, Masking
+from proxy.constraint.grammar.spec import Masking
 from proxy.core.request import Sampling
 from proxy.core.tools import read_tools
 from proxy.drivers import Job
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
-from proxy.parsing import Scanner
 from tests.common import FORMATS, NOW, tool
-from tests.constraint.decoding.test_every_format import backend_for
+from tests.constraint.decoding.test_every_format import guide_for
 from tests.drivers.llama import fake
 from tests.drivers.llama.rig import Rig
 
@@ -33,11 +31,8 @@ FLY = HERMES + '"fly", "arguments": {"to": "Oslo'
 QWEN = "<tool_call>\n<function=find>\n<parameter=city>\nOslo"
 
 
-def guide_after(text, format="hermes", tools=TOOLS, **plan):
-    loaded = load_format(format)
-    guide = backend_for(WORDS, loaded).for_generation(
-        Plan(ConstraintSpec(tools), **plan), lambda: Scanner(loaded, tools), TurnPrefix([], "")
-    )
+def guide_after(text, format="hermes", tools=TOOLS, masking=Masking.NAME, **plan):
+    guide = guide_for(load_format(format), WORDS, tools, masking=masking, **plan)
     for token in text.encode():
         guide.accept(token)
     return guide
