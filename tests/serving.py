@@ -13,7 +13,7 @@ import uvicorn
 from fastapi.testclient import TestClient
 
 from proxy.api.app import create_app
-from proxy.constraint.decoding.guide import LlguidanceBackend
+from proxy.constraint.decoding.llguidance_backend import LlguidanceBackend
 from proxy.core.settings import ModelSettings, ServerSettings
 from proxy.prompt.probing import probe
 from proxy.prompt.template import Template

@@ -7,7 +7,7 @@ from typing import Any
 
 from proxy.constraint.decoding.backend import GrammarBackend
 from proxy.constraint.decoding.gbnf_backend import GbnfBackend
-from proxy.constraint.decoding.guide import LlguidanceBackend
+from proxy.constraint.decoding.llguidance_backend import LlguidanceBackend
 from proxy.constraint.grammar.spec import CompiledConstraint, ConstraintSpec
 from proxy.core.errors import ContextOverflowError, RequestError
 from proxy.core.request import Request

@@ -14,7 +14,7 @@ from typing import Any
 from proxy.bench import local
 from proxy.bench.speed import workloads
 from proxy.bench.tasks import decoded_calls, is_valid
-from proxy.constraint.decoding.guide import LlguidanceBackend
+from proxy.constraint.decoding.llguidance_backend import LlguidanceBackend
 from proxy.constraint.grammar.spec import ConstraintSpec
 from proxy.core.request import Message, Request
 from proxy.core.settings import ModelSettings

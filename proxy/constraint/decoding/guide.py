@@ -56,17 +56,15 @@ from enum import Enum, auto
 
 import numpy as np
 
-from proxy.constraint.decoding.backend import GrammarBackend
 from proxy.constraint.decoding.matcher import ActiveMatcher
-from proxy.constraint.decoding.plan import Plan, TurnPrefix
+from proxy.constraint.decoding.plan import Plan
 from proxy.constraint.decoding.predictor import OPENER, CallPredictor
 from proxy.constraint.decoding.progress import TEXT_WINDOW, Progress
 from proxy.constraint.grammar.compiler import LlguidanceConstraint, Scope
-from proxy.constraint.grammar.spec import ConstraintSpec, Masking
+from proxy.constraint.grammar.spec import Masking
 from proxy.constraint.grammar.tokens import Tokens
 from proxy.core.errors import ModelError
 from proxy.core.events import Repair, RepairKind
-from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import GRAMMAR, Mask
 from proxy.formats import Format
 from proxy.parsing import Opening, Scanner, Stage
@@ -77,27 +75,6 @@ _MIN_OPENER_START = 3
 """A shorter start of a reasoning opener, such as `<t`, could as well begin ordinary text."""
 
 Resample = Callable[[Mask], int]
-
-
-class LlguidanceBackend(GrammarBackend[LlguidanceConstraint]):
-    """The backend for a model in this process. It owns llguidance's copy of the vocabulary.
-
-    Worker threads call it, several at once. Its guides share that copy and the compiled constraints.
-    """
-
-    def __init__(self, vocabulary: Vocabulary, format: Format) -> None:
-        super().__init__()
-        self._tokens = Tokens(vocabulary)
-        self._format = format
-
-    def _compile(self, spec: ConstraintSpec) -> LlguidanceConstraint:
-        return LlguidanceConstraint(self._tokens, self._format, spec)
-
-    def for_generation(
-        self, plan: Plan, new_scanner: Callable[[], Scanner], written: TurnPrefix
-    ) -> "Guide":
-        constraint = self.compile(plan.spec) if plan.spec else None
-        return Guide(self._tokens, self._format, plan, constraint, new_scanner(), written.tokens)
 
 
 class Phase(Enum):

@@ -2,8 +2,9 @@
 
 `compiler.py` (llguidance) and `gbnf.py` (an upstream) turn a `ConstraintSpec` into grammars. Both use
 the same writers of rules: `calls.py` for a call's framing, `tags.py` for arguments written as tags, and
-`values.py` for literals. The writers add rules to a builder, which hides the dialect. Nearly every
-function here returns a string of grammar text: an expression, or the name of a rule for one.
+`values.py` for literals, with `schemas.py` walking the schema for the last two. The writers add rules to
+a builder, which hides the dialect. Nearly every function here returns a string of grammar text: an
+expression, or the name of a rule for one.
 
 Three terms recur:
 

@@ -22,10 +22,11 @@ from proxy.constraint.grammar.lark import (
     TooLargeError,
     cause_of,
 )
+from proxy.constraint.grammar.schemas import is_plain
 from proxy.constraint.grammar.spec import ANSWER, CompiledConstraint, ConstraintSpec
 from proxy.constraint.grammar.tokens import Tokens
 from proxy.constraint.grammar.turns import turn_rule
-from proxy.constraint.grammar.values import answer_rule, is_plain
+from proxy.constraint.grammar.values import answer_rule
 from proxy.core.errors import RequestError
 from proxy.core.request import AnswerSchema
 from proxy.core.tools import Tool

@@ -17,9 +17,10 @@ from proxy.constraint.grammar.calls import CallRules
 from proxy.constraint.grammar.custom_syntax import REGEX_PART
 from proxy.constraint.grammar.lark import NOTHING, LarkBuilder, Relaxed, one_of, quoted
 from proxy.constraint.grammar.numbers import NUMBER_BOUNDS
+from proxy.constraint.grammar.schemas import is_plain
 from proxy.constraint.grammar.spec import CompiledConstraint, ConstraintSpec, Masking
 from proxy.constraint.grammar.turns import turn_rule
-from proxy.constraint.grammar.values import answer_rule, is_plain
+from proxy.constraint.grammar.values import answer_rule
 from proxy.core.schema import MORE_PATTERNS, Node
 from proxy.core.schema.string_formats import STRING_FORMATS
 from proxy.core.vocabulary import any_of

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from proxy.api.common.toolset import Toolset
-from proxy.constraint.decoding.guide import LlguidanceBackend
+from proxy.constraint.decoding.llguidance_backend import LlguidanceBackend
 from proxy.constraint.decoding.plan import Plan, TurnPrefix
 from proxy.constraint.grammar.spec import ConstraintSpec, Masking
 from proxy.core.request import Sampling

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from proxy.constraint.decoding.guide import LlguidanceBackend
+from proxy.constraint.decoding.llguidance_backend import LlguidanceBackend
 from proxy.constraint.grammar.compiler import Scope
 from proxy.constraint.grammar.spec import ConstraintSpec
 from proxy.core.errors import RequestError
