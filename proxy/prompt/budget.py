@@ -125,9 +125,8 @@ class ToolBudget:
         """The text's tokens. Counting stops early when it is so far over budget that nothing changes."""
         enough = int(self._budget / _LARGEST_SHARE) + _LONGEST_PREAMBLE
         if len(text) > enough * _CHARACTERS_PER_TOKEN:
-            if (
-                count := token_lower_bound(self._vocabulary, Prompt((Markup(text),)), enough)
-            ) > enough:
+            count = token_lower_bound(self._vocabulary, Prompt((Markup(text),)), enough)
+            if count > enough:
                 return count
         return len(self._vocabulary.tokenize(text, True))
 

@@ -108,9 +108,8 @@ class SchemaSupport:
                 self._changes_prompt(place, {"type": "string"}, pair, word) for word, pair in pairs
             )
         if kind == "number":
-            if self._prompt_at(place, {"type": kind}) == self._prompt_at(
-                place, {"type": "integer"}
-            ):
+            as_number = self._prompt_at(place, {"type": kind})
+            if as_number == self._prompt_at(place, {"type": "integer"}):
                 # Both types print alike, which is right only if they print as "number".
                 return self._changes_prompt(place, {}, {"type": kind}, kind)
         return self._changes_prompt(place, {}, {"type": kind})

@@ -15,7 +15,7 @@ import threading
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cachetools import LRUCache
+from cachetools import FIFOCache
 
 from proxy.core.events import Reasoning, Text, ToolCall
 from proxy.core.request import Message, Request
@@ -61,13 +61,11 @@ class _Turn:
 class _TurnStore:
     """The most recently used turns, within `_MAX_TOKENS` and `_MAX_TURNS`. Any thread may call it.
 
-    An `LRUCache` iterates in the order of insertion, and reading a value counts as a use. So a turn
-    that is used is removed and inserted again. The two orders then agree, and reading all the values
-    leaves the order of eviction as it was.
+    A turn that is used is removed and inserted again, so the turns are in the order of their last use.
     """
 
     def __init__(self) -> None:
-        self._turns: LRUCache[tuple[bytes, str], _Turn] = LRUCache(
+        self._turns: FIFOCache[tuple[bytes, str], _Turn] = FIFOCache(
             _MAX_TOKENS, getsizeof=lambda turn: len(turn.generated.tokens)
         )
         self._lock = threading.Lock()

@@ -183,19 +183,17 @@ def _as_text(block: dict[str, Any]) -> dict[str, Any]:
     return block
 
 
-def _tool_message(result: _ToolResultBlock, where: str, toolset: Toolset) -> Message:
+def _result_part(block: dict[str, Any], toolset: Toolset) -> dict[str, Any]:
     """A `tool_reference` is how a tool search names a hit. It becomes that tool's definition."""
+    if block.get("type") != "tool_reference":
+        return _as_text(block)
+    found = [tool for tool in toolset.tools if tool.name == block.get("tool_name")]
+    return {"text": search_result_text(found)}
+
+
+def _tool_message(result: _ToolResultBlock, where: str, toolset: Toolset) -> Message:
     blocks = result.content
     if isinstance(blocks, list):
-        blocks = [
-            {
-                "text": search_result_text(
-                    [t for t in toolset.tools if t.name == block.get("tool_name")]
-                )
-            }
-            if block.get("type") == "tool_reference"
-            else _as_text(block)
-            for block in blocks
-        ]
+        blocks = [_result_part(block, toolset) for block in blocks]
     content = text_of(blocks, f"{where}.content", from_tool=True)
     return Message("tool", "Error: " * bool(result.is_error) + content, call_id=result.tool_use_id)

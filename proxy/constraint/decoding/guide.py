@@ -213,7 +213,8 @@ class Guide:
         matcher = self._matcher
         assert matcher
         is_stop = token in self._vocabulary.stops
-        if self._may_stop(matcher) if is_stop else matcher.allowed([token]):
+        fits = self._may_stop(matcher) if is_stop else matcher.allowed([token])
+        if fits:
             return token
         if matcher.complete and not self._scanner.in_value:
             # The model wants prose after a finished call or answer. Resampling could begin a call

@@ -77,9 +77,8 @@ class TagRules:
         nodes = self._format.nodes(Rule("argument"))
         initials = {node.text[0] for node in nodes if isinstance(node, Marker)} | set('<>"')
         ends = "".join(rf"\x{ord(c):02x}" for c in sorted(initials) if c in string.punctuation)
-        closing = r"\x2f" * bool(
-            self._format.item
-        )  # a key that names its tag cannot begin with `/`
+        # A key that names its tag cannot begin with `/`.
+        closing = r"\x2f" * bool(self._format.item)
         return rf"/[^ {closing}{ends}\x00-\x1f\x7f][^{ends}\x00-\x1f\x7f]{{0,127}}/"
 
     def _argument(self, key: str, schema: Schema, path: str) -> str:
