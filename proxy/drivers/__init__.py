@@ -102,7 +102,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Started:
-    """Comes before the first piece. A driver that cannot know these numbers yet gives zeros."""
+    """If sent, it precedes the first piece. A driver that cannot know these numbers yet gives zeros."""
 
     cached: int
     """How many of the prompt's tokens needed no prefill."""

@@ -25,7 +25,8 @@ Closing a call appends it to `calls`, and its repairs and its `Attempt` to `fini
 no call is open waits in `_pending_repairs` for the next call, or for the end of the block.
 
 **The positions** are in order: `start` <= `last_call_end` <= `consumed_end`. The last is the
-latest place at which a call or the block was complete, and so where text resumes after a break.
+latest place at which a call or the block was complete, and so where text resumes after a break. If
+nothing of a broken block counts, the finder moves it to where reading broke.
 
 **The evidence** says whether this is a call at all, and which repairs are allowed. See evidence.py.
 """

@@ -39,6 +39,7 @@ class _TextStops:
     ends: frozenset[str]
     triggers: frozenset[str]
     headers: frozenset[str]
+    """Emptied by `_read_markup` once a header has come back as text."""
     strays: frozenset[str]
     newline: str
     """Empty, unless a line may begin a call that lacks its opener."""
@@ -89,6 +90,7 @@ class Scanner:
         toolbox = self._toolbox = Toolbox(tools, as_namespaces=format.addresses_tools)
         self._to_user = False
         """Whether the model has addressed the present message to the user."""
+        # The finder needs the format as it was loaded, since `Entries` knows it by identity.
         self._finder = CallFinder(
             self._source, format, toolbox, self._events.append, stream=stream_arguments
         )

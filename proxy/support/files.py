@@ -15,7 +15,8 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 def decode(data: bytes, origin: str) -> str:
     """UTF-8, UTF-16 or UTF-32 as text, without its byte order mark. Line endings stay as they are.
 
-    `origin` names the source in an error message.
+    Without a mark, a NUL in the first two bytes means UTF-16 or UTF-32. `origin` names the source in
+    an error message.
     """
     try:
         return data.decode(json.detect_encoding(data))

@@ -19,6 +19,10 @@ def test_decoding_drops_the_mark_and_keeps_the_line_endings(mark, encoding, text
     assert decode((mark + text).encode(encoding), "input") == text
 
 
+def test_utf_16_opens_without_a_mark():
+    assert decode("[1]".encode("utf-16-le"), "input") == "[1]"
+
+
 @each_encoding
 def test_a_file_opens_in_each_encoding(tmp_path, mark, encoding):
     path = tmp_path / "values.jsonl"

@@ -33,7 +33,6 @@ class PostRoute:
     `RequestError`.
 
     `/openapi.json` shows the handler's name, and the names and docstrings of the body's classes.
-    That is why those classes are explained in comments.
     """
 
     path: str

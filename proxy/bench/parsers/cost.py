@@ -91,7 +91,10 @@ def _long_call(format: Format, characters: int) -> str:
 
 
 def _costs(adapter: Adapter, format: Format, output: Callable[[int], str]) -> _Costs:
-    """`output` gives a text of about so many characters. It stops at a size that fails."""
+    """The cost at each size, until one fails or the next would take too long.
+
+    `output(n)` gives a text of about n characters.
+    """
     costs: _Costs = {}
     for size in _KILOBYTES:
         case = Case("cost", format, (_SAVE,), output(size * 1000))

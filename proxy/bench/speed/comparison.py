@@ -29,7 +29,10 @@ def run_rounds(contenders: Mapping[str, Contender], rounds: int) -> Rates:
 
 
 def rate_and_ratios(name: str, rates: Rates, least: float) -> Iterator[Figure]:
-    """Our own rate, and then its ratio to that of each other contender, with the target `least`."""
+    """Our own rate, and then its ratio to that of each other contender.
+
+    The ratios have the target `least`, except that against `NO_DRAFT`, which has its own.
+    """
     yield Figure(name, statistics.median(rates[OURS]), "tokens/s")
     for other in rates:
         if other == NO_DRAFT:

@@ -1,7 +1,7 @@
 """The parts of `bench speed` that cannot be measured over HTTP.
 
-The "bare loop" calls llama.cpp's decode and nothing else: it neither samples nor streams. So it shows
-the most that any server could get from this model on this machine.
+The "bare loop" calls llama.cpp's decode and nothing else: it neither samples nor streams. So it is
+the baseline for one request without speculative decoding.
 """
 
 from collections.abc import AsyncGenerator, Callable

@@ -160,7 +160,7 @@ class Guide:
     def expected(self) -> tuple[str, bytes] | None:
         """The kind of prediction and the predicted text, for a draft.
 
-        Inside a block of calls the result is never None, although its text may be empty. That tells
+        Inside a call the result is never None, although its text may be empty. That tells
         the drafter that text which is copied from the prompt may be JSON-escaped here.
         """
         scanner, opening = self._scanner, self._scanner.opening

@@ -25,7 +25,7 @@ class ConstraintSpec:
 
     @cached_property
     def key(self) -> str:
-        """The cache key. It leaves out what does not affect the grammar, such as descriptions."""
+        """The cache key. It omits what does not affect the grammar, such as a tool's description."""
         tools = [(t.name, t.parameters, t.strict, t.grammar) for t in self.tools]
         answer = self.answer and (self.answer.schema, self.answer.strict)
         return json.dumps([tools, answer, self.single])

@@ -33,8 +33,9 @@ _UNICODE = (  # never half of a surrogate pair
     r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"
 )
 _BARE_KEY = r"/[\p{L}\p{N}_$@\/.#][\p{L}\p{N}_.$@\/#+ -]{0,127}/"
-"""An undeclared key without quotes. A Python keyword ends at `=`, so it may contain colons too."""
+"""An undeclared key without quotes."""
 _KEYWORD = _BARE_KEY.replace("+ -", "+: -")
+"""A Python keyword ends at `=`, so it may contain colons too."""
 _CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 

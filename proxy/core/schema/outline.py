@@ -29,7 +29,7 @@ SUBSCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas")
 _MAX_REPEATED = 1500
 """The most characters of JSON that the further copies of one inlined definition may add."""
 _MAX_DEPTH = 24
-"""Below this depth, a definition is named and not inlined."""
+"""A definition that stands deeper than this is named and not inlined."""
 _MAX_ROOT_REFERENCES = 32
 """How many references are inlined, whatever their size, because they describe the root."""
 _LARGEST_SAFE_INTEGER = 2**53 - 1

@@ -112,7 +112,7 @@ def _with_literal_keys(schema: Any, keys: set[str]) -> Any:
     jsonschema runs the patterns of `patternProperties` itself, for that keyword and for
     `additionalProperties` and `unevaluatedProperties`, with no limit on time. So we run them first,
     within our limit, and give it harmless ones: with the keys `n1`, `n2` and `x`, the pattern `^n`
-    becomes `^(?:n1|n2)`. A comment with its index keeps two such patterns from becoming equal.
+    becomes one for exactly `n1` or `n2`. A comment with its index keeps two of them from being equal.
     """
     if not keys:
         return schema

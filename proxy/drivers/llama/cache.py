@@ -304,7 +304,7 @@ class PromptCache:
             return False
         slot.copy_from(prefix, len(prefix.tokens))
         slot.priority = max(entry.priority, self._clock)
-        self._make_room(0, drop_checkpoints=True)  # the entry's checkpoints count as the slot's now
+        self._make_room(0, drop_checkpoints=True)  # a file's checkpoints are in RAM now
         return True
 
     def _load_state(self, slot: Slot, entry: RamEntry | DiskEntry) -> bool:

@@ -104,7 +104,7 @@ class Drafter:
     def draft(
         self, costs: Costs | None, batch_size: int, expected_tokens: float, limit: int
     ) -> tuple[list[int], float]:
-        """The draft that makes the batch fastest, and how many of its tokens should be accepted.
+        """The draft that makes the batch fastest, and the expected number of accepted tokens.
 
         The batch has `batch_size` tokens so far and is expected to yield `expected_tokens`. Without
         `costs`, the draft is as long as it can be, up to `limit`.

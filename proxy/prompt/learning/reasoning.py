@@ -27,7 +27,7 @@ class ReasoningSpan:
     after_closer: str = ""
     """What the template writes from the closer to the answer or the first call's name."""
     before_call: bool = False
-    """Whether `onward` leads to a call."""
+    """Whether `after_closer` leads to a call."""
 
 
 def learn_reasoning(renderer: Renderer, answer: Turn | None) -> ReasoningSpan | None:
