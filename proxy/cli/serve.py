@@ -219,6 +219,32 @@ def serve(
             min=0,
         ),
     ] = ModelSettings.cache_disk,
+    no_read_ahead: Annotated[
+        bool,
+        flag(
+            "--no-read-ahead",
+            "Do not prefill the next prompt of a conversation while its user thinks.",
+            _CACHE,
+        ),
+    ] = False,
+    keep_reasoning: Annotated[
+        bool,
+        flag(
+            "--keep-reasoning",
+            "Keep the reasoning of earlier tasks in the prompt, if the chat template allows it. "
+            "It takes context, but nothing has to be prefilled again.",
+            _CACHE,
+        ),
+    ] = False,
+    stable_prefix: Annotated[
+        bool,
+        flag(
+            "--stable-prefix",
+            "Put the tools before the system text, so that they stay cached when that text "
+            "changes. The model was not trained on this order.",
+            _CACHE,
+        ),
+    ] = False,
     temperature: Annotated[
         float | None,
         flag("--temperature", "The sampling temperature; 0 is greedy.", _DEFAULTS, min=0, max=100),
@@ -343,6 +369,9 @@ def serve(
         cache_dir=cache_dir.expanduser(),
         cache_ram=cache_ram,
         cache_disk=cache_disk,
+        read_ahead=not no_read_ahead,
+        keep_reasoning=keep_reasoning,
+        stable_prefix=stable_prefix,
         stream_arguments=stream_arguments,
         constrain=not no_constrain,
         strict_tools=strict_tools,

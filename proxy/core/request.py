@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
+from datetime import datetime
 from functools import cached_property
 from typing import Any, Literal
 
@@ -96,6 +97,8 @@ class Request:
     """How many alternatives to report for each token. None reports no probabilities at all."""
     notes: tuple[Repair, ...] = ()
     """What was left out of the request, to be reported with the answer."""
+    began: datetime | None = None
+    """When the conversation began, which the template is told is now. None means the real time."""
 
     @property
     def one_call(self) -> bool:

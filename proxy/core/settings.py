@@ -72,6 +72,9 @@ class ModelSettings:
     cache_ram: int = 2048
     """In MiB, as is `cache_disk`."""
     cache_disk: int = 10240
+    read_ahead: bool = True
+    keep_reasoning: bool = False
+    stable_prefix: bool = False
     stream_arguments: bool = False
     constrain: bool = True
     strict_tools: bool = False

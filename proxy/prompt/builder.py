@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Collection
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from proxy.core.errors import RequestError, TemplateError
@@ -69,14 +70,14 @@ class PromptBuilder:
         )
         context = repr(data) + self._template.source
         escaper = ControlTokenEscaper(self._markers, context)
-        prompt = escaper.restore(self._render(*escaper.escape(data)))
+        prompt = escaper.restore(self._render(*escaper.escape(data), request.began))
         # A template that edits text can turn harmless text into a control token: `lower` makes
         # `<|end|>` of `<|END|>`. It cannot if every character that may begin a control token is
         # escaped. So we render that way too, and use that prompt if its control tokens differ.
         escaper = ControlTokenEscaper(self._first_characters, context)
         escaped = escaper.escape(data)
         if escaper.used:
-            safe = escaper.restore(self._render(*escaped))
+            safe = escaper.restore(self._render(*escaped, request.began))
             if self._control_tokens(safe) != self._control_tokens(prompt):
                 return safe
         return prompt
@@ -86,7 +87,11 @@ class PromptBuilder:
         return [token for text in texts for token in self._controls.findall(text)]
 
     def _render(
-        self, messages: tuple[Message, ...], tools: tuple[Tool, ...], options: dict[str, Any]
+        self,
+        messages: tuple[Message, ...],
+        tools: tuple[Tool, ...],
+        options: dict[str, Any],
+        now: datetime | None,
     ) -> str:
         """Renders with the template's quirks, and falls back on simpler forms if the template fails.
 
@@ -97,7 +102,7 @@ class PromptBuilder:
         fallback = self._fallback_quirks
         for quirks in (self.quirks, fallback, replace(fallback, tools="prompt")):
             try:
-                return render(self._template, messages, tools, self._format, quirks, options)
+                return render(self._template, messages, tools, self._format, quirks, options, now)
             except TemplateError as error:
                 causes.append(str(error))
                 if isinstance(error, TemplateLimitError):

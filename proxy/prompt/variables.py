@@ -5,7 +5,7 @@ Everything is copied on its way in, because a template may change its variables.
 
 import copy
 import json
-from datetime import date
+from datetime import datetime
 from typing import Any
 
 from proxy.core.request import Message, PastCall
@@ -27,15 +27,19 @@ def render(
     format: Format,
     quirks: Quirks,
     options: dict[str, Any] | None = None,
+    now: datetime | None = None,
 ) -> str:
-    """The prompt's text, with nothing escaped. `options` are further variables, and take precedence."""
+    """The prompt's text, with nothing escaped.
+
+    `options` are further variables, and take precedence. `now` replaces the real date and time.
+    """
     listed = [_tool(tool) for tool in tools] if quirks.tools != "prompt" else []
     splicer = Splicer(quirks.call_opener)
     arranged = arrange(messages, tools, format, quirks)
     if quirks.text_with_calls == "spliced":
         arranged = [splicer.take_text(turn) for turn in arranged]
     turns = [_message(turn, quirks) for turn in arranged]
-    variables = _variables(template, turns, listed, quirks)
+    variables = _variables(template, turns, listed, quirks) | _clock(template, now or datetime.now())
     return splicer.put_back(template.render(variables | copy.deepcopy(options or {})))
 
 
@@ -52,10 +56,16 @@ def _variables(
         variables["functions"] = json.dumps(listed, ensure_ascii=False, indent=4)
     if "xml_tools" in template.variables and "tools" not in template.variables:
         variables["xml_tools"] = listed
-    if "datetime" in template.variables:
-        variables["datetime"] = date.today().isoformat()
     if variables["tools"] is None and quirks.tools_must_be_list:
         variables["tools"] = []
+    return variables
+
+
+def _clock(template: Template, now: datetime) -> dict[str, Any]:
+    """The two ways in which templates ask for the date."""
+    variables: dict[str, Any] = {"strftime_now": lambda pattern: now.strftime(pattern)}
+    if "datetime" in template.variables:
+        variables["datetime"] = now.date().isoformat()
     return variables
 
 
