@@ -12,10 +12,10 @@ from proxy.core.request import Sampling
 from proxy.core.vocabulary import Vocabulary
 
 Mask = NDArray[np.bool_]
+"""For each token of the vocabulary, whether it is allowed."""
 
 GRAMMAR = "grammar"
 """The kind of `Guide.expected` where the model has begun framing that is required, or has no rival."""
-"""For each token of the vocabulary, whether it is allowed."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Capabilities:
     gives_logprobs: bool = True
     may_refuse: bool = False
     """It can still refuse a job that has been prepared, as another server may."""
+    takes_checkpoints: bool = False
+    """It can reuse a prefix only up to a checkpoint, and so has a use for `Job.branch_points`."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,21 @@ class Job:
     """What earlier jobs of the same turn generated, which the penalties go on counting."""
     message_ends: frozenset[int] = frozenset()
     """The tokens that end a message in the prompt without being stops."""
+    branch_points: frozenset[int] = frozenset()
+    """The lengths of the prompt at which a much later prompt is likely to diverge from it."""
+
+
+@dataclass(frozen=True)
+class ReadAhead:
+    """An answer that has ended, and how to get the start of its conversation's next prompt."""
+
+    tokens: Sequence[int]
+    """The answer's prompt, which has `prompt_length` tokens, and then the answer."""
+    prompt_length: int
+    complete: bool
+    """Whether the model ended the answer itself. If it was cut, the client may have it continued."""
+    next_job: Callable[[], Job | None]
+    """Renders that start, as a job that generates nothing. It may be called on any thread."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +160,23 @@ class Driver(Protocol):
         """Outputs as they come, several at a time when they come fast. Closing it stops the work."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Caching(Protocol):
+    """A driver whose prompt cache is in this process. Any thread may use these, and none blocks."""
+
+    def read_ahead(self, answer: ReadAhead) -> None:
+        """Prefill the conversation's next prompt when there is nothing else to do."""
+
+    def read_ahead_progress(self) -> tuple[int, int]:
+        """How many tokens have been read ahead in all, and at most how many are still to be."""
+
+    def store_record(self, record: bytes) -> None:
+        """Keep a line of the caller's beside the cache on disk, if there is one."""
+
+    def stored_records(self) -> list[bytes]:
+        """The lines that earlier runs of this model stored, oldest first. Any may have been lost."""
 
 
 @runtime_checkable

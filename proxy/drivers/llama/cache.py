@@ -3,60 +3,41 @@
 State lives in three tiers. A `Slot` is a sequence in the context's KV cache, and only a slot can
 run. When a slot is evicted, its state is copied to a `RamEntry`, and long prefixes are also written
 to a `DiskEntry`. A request gets a slot with the longest prefix of its prompt that any tier has.
+
+Reading ahead gives a conversation a second state, beside that of its last answer. The less likely
+of the two is a *spare*, which is evicted before any conversation and never displaces one.
 """
 
-import contextlib
+import math
 from array import array
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 
 from proxy.drivers.llama.backend import Backend
 from proxy.drivers.llama.disk import DiskEntry, DiskStore
-from proxy.drivers.llama.prefixes import Prefix, shared_length
+from proxy.drivers.llama.prefixes import Prefix, Slot, shared_length
+from proxy.drivers.llama.ram import RamEntry, RamStore
 
 _MIN_DISK_PREFIX = 256
 """Shorter prefixes are not written to disk."""
-_MAX_CHECKPOINTS = 8
-"""For each slot."""
-_MAX_RAM_ENTRIES = 256
-"""Each lookup compares the prompt with every entry, so their number is bounded too."""
 _FEW_TOKENS = 8
 """Prefilling this many tokens again is too cheap to be worth avoiding."""
+_MIN_READ_AHEAD = 16
+"""The request can prefill this many tokens in the pass that it needs anyway."""
 _MAX_LOAD_TRIES = 3
 _COPY_BYTES_PER_SECOND = 2e9
 """The assumed speed of saving or loading a state."""
 _CONTINUED_BONUS = 256
 """A conversation that was continued is kept in preference to this many later one-off requests."""
-
-
-@dataclass(eq=False)
-class Slot(Prefix):
-    """One sequence of the context. Between steps it holds the state of exactly `tokens`.
-
-    While it is `busy`, a running request owns it, the scheduler extends `tokens` after each pass,
-    and it cannot be evicted. An idle slot keeps its tokens for the next prompt that shares them.
-    """
-
-    sequence: int = 0
-    busy: bool = False
-    unsaved: bool = False
-    """Whether a request has used it since `PromptCache.persist` last considered it."""
-
-
-@dataclass(eq=False)
-class RamEntry(Prefix):
-    """The whole state of an evicted slot."""
-
-    state: bytearray = field(default_factory=bytearray)
+_SPARE = -(1 << 40)
+"""What is added to the priority of a spare, which makes that negative."""
 
 
 class PromptCache:
-    """Owns the slots and the entries in RAM, and decides what goes to the disk store.
+    """Owns the slots, and decides what moves between them and the stores in RAM and on disk.
 
-    There is one slot for each sequence of the backend. The entries in RAM and all checkpoints
-    together stay within `ram_limit` bytes. A prefix's priority is the number of the request that
-    last used it, so eviction is least recently used first, apart from `_CONTINUED_BONUS`. Only the
-    engine thread uses the cache.
+    There is one slot for each sequence of the backend. A prefix's priority is the number of the
+    request that last used it, so eviction is least recently used first, apart from
+    `_CONTINUED_BONUS` and `_SPARE`. Only the engine thread uses the cache.
     """
 
     def __init__(
@@ -67,9 +48,8 @@ class PromptCache:
         seconds_per_token: Callable[[], float],
     ) -> None:
         self.slots = [Slot(sequence=index) for index in range(backend.sequences)]
-        self._ram_entries: list[RamEntry] = []
+        self._ram = RamStore(backend, ram_limit, self.slots)
         self._backend = backend
-        self._ram_limit = ram_limit
         self._disk = disk
         self._seconds_per_token = seconds_per_token
         self._clock = 0
@@ -78,9 +58,7 @@ class PromptCache:
     @property
     def ram_bytes(self) -> int:
         """The bytes held outside the context. A checkpoint that prefixes share counts once."""
-        prefixes = [*self.slots, *self._ram_entries]
-        checkpoints = {id(s): len(s) for prefix in prefixes for s in prefix.checkpoints.values()}
-        return sum(checkpoints.values()) + sum(len(entry.state) for entry in self._ram_entries)
+        return self._ram.size
 
     def reusable_length(self, prompt: "array[int]") -> int:
         """The most tokens of `prompt` whose state some tier has."""
@@ -91,7 +69,7 @@ class PromptCache:
         prefixes = (*self.slots, *self._entries())
         return max(shared_length(prefix.tokens, prompt) for prefix in prefixes)
 
-    def acquire(self, prompt: "array[int]") -> Slot:
+    def acquire(self, prompt: "array[int]", branch_points: frozenset[int] = frozenset()) -> Slot:
         """A busy slot that holds as much of `prompt` as can be had, and nothing else."""
         self._load_best_entry(prompt)
         # Of equal matches, an idle slot needs no copy, and a short one loses least by truncation.
@@ -105,15 +83,51 @@ class PromptCache:
         slot = source
         if source.busy or not continues:
             slot = self._free_slot(protected=source if length else None)
-        slot.busy = True
-        try:
-            self._fork(slot, source, length)
-        except Exception:
-            self.discard(slot)
-            raise
-        self._clock += 1
+        self._take(slot, source, length, self.evict)
+        slot.prompt_length, slot.branch_points = len(prompt), branch_points
         slot.priority = self._clock + (_CONTINUED_BONUS if continues else 0)
         return slot
+
+    def acquire_ahead(
+        self, prompt: "array[int]", branch_points: frozenset[int], answered: Slot, *, complete: bool
+    ) -> Slot | None:
+        """A busy slot for reading `prompt` ahead. None if that gains nothing, or there is no room.
+
+        `answered` holds the conversation's last answer, and no request may be running. After a
+        `complete` answer that slot becomes the spare, and otherwise the new one does.
+        """
+        source = max(self.slots, key=lambda s: (self._reusable(s, prompt), s is answered))
+        length = self._reusable(source, prompt)
+        if len(prompt) - length <= _MIN_READ_AHEAD:
+            return None
+        priority = answered.priority
+        if complete:
+            answered.priority, answered.superseded = self._clock + _SPARE, True
+        # A spare that has more of the prompt than the answer has is an earlier guess at it.
+        slot: Slot | None = source
+        if source is answered or source.priority >= 0:
+            slot = self._empty_slot()
+            if not slot and self._evict_spare(source):
+                slot = self._empty_slot()
+            if not slot and self._set_aside(answered):
+                slot = answered
+        if not slot:
+            return None
+        if slot is not source:
+            self.discard(slot)
+        self._take(slot, source, length, self._evict_spare)
+        slot.prompt_length, slot.branch_points = len(prompt), branch_points
+        slot.priority = priority if complete else self._clock + _SPARE
+        return slot
+
+    def evict_for_read_ahead(self, answered: Slot | None) -> bool:
+        """Evict a spare, or else move the last answer's state to RAM. False if neither can be."""
+        if self._evict_spare():
+            return True
+        if not (answered and self._set_aside(answered)):
+            return False
+        self.discard(answered)
+        return True
 
     def release(self, slot: Slot) -> None:
         """Make the slot idle, and keep its state for later prompts."""
@@ -122,7 +136,8 @@ class PromptCache:
     def discard(self, slot: Slot) -> None:
         """Make the slot idle and empty."""
         slot.copy_from(slot, 0)
-        slot.busy = slot.unsaved = False
+        slot.busy = slot.unsaved = slot.superseded = False
+        slot.acquired_at = 0
         self._backend.truncate(slot.sequence, 0)
 
     def evict(self, protected: Slot | None = None) -> bool:
@@ -137,17 +152,10 @@ class PromptCache:
             self.discard(slot)
         return True
 
-    def checkpoint(self, slot: Slot) -> None:
+    def checkpoint(self, slot: Slot, *, reading_ahead: bool = False) -> None:
         """Take a checkpoint at the slot's present length, if the model needs one and RAM allows."""
-        checkpoints = slot.checkpoints
-        if self._backend.can_truncate or len(slot.tokens) in checkpoints:
-            return
-        if len(checkpoints) >= _MAX_CHECKPOINTS:
-            del checkpoints[_least_useful(sorted(checkpoints))]
-        size = self._backend.state_size(slot.sequence, partial=True)
-        if self._make_room(size, drop_checkpoints=True):
-            with contextlib.suppress(MemoryError):
-                checkpoints[len(slot.tokens)] = self._backend.save(slot.sequence, partial=True)
+        if not self._backend.can_truncate and len(slot.tokens) not in slot.checkpoints:
+            self._ram.checkpoint(slot, below=0 if reading_ahead else math.inf)
 
     def persist(self, *, closing: bool = False) -> bool:
         """Write one idle slot to disk if it has grown enough. False when none was left to consider.
@@ -167,7 +175,7 @@ class PromptCache:
 
     def _entries(self) -> list[RamEntry | DiskEntry]:
         """The prefixes outside the context."""
-        return [*self._ram_entries, *(self._disk.entries if self._disk else ())]
+        return [*self._ram.entries, *(self._disk.entries if self._disk else ())]
 
     def _reusable(self, prefix: Prefix, prompt: "array[int]") -> int:
         return prefix.reusable_length(prompt, can_truncate=self._backend.can_truncate)
@@ -179,19 +187,42 @@ class PromptCache:
             and tokens * self._seconds_per_token() > size / _COPY_BYTES_PER_SECOND
         )
 
+    def _empty_slot(self) -> Slot | None:
+        return next((slot for slot in self.slots if not slot.tokens and not slot.busy), None)
+
+    def _evict_spare(self, protected: Slot | None = None) -> bool:
+        """Like `evict`, which takes spares first, but only if there is one."""
+        idle = (s for s in self.slots if s.tokens and not s.busy and s is not protected)
+        return any(slot.priority < 0 for slot in idle) and self.evict(protected)
+
+    def _set_aside(self, slot: Slot) -> bool:
+        """Copy a slot to RAM, displacing only spares. True if it may now be overwritten."""
+        return self._ram.add(slot, below=0) or slot.superseded
+
     def _free_slot(self, protected: Slot | None = None) -> Slot:
         """An empty slot, by eviction if need be.
 
         If `protected` is the only idle slot, it is returned with its tokens, after a copy is saved.
         """
-        while not (slot := next((s for s in self.slots if not s.tokens and not s.busy), None)):
+        while not (slot := self._empty_slot()):
             if not self.evict(protected):
                 assert protected is not None, "no more requests are admitted than there are slots"
                 self._swap_out(protected)
                 return protected
         return slot
 
-    def _fork(self, slot: Slot, source: Slot, length: int) -> None:
+    def _take(self, slot: Slot, source: Slot, length: int, evict: Callable[[], bool]) -> None:
+        """Make `slot` busy, with a fork of `source`. If the fork fails, it is left idle and empty."""
+        slot.busy, slot.superseded = True, False
+        try:
+            self._fork(slot, source, length, evict)
+        except Exception:
+            self.discard(slot)
+            raise
+        self._clock += 1
+        slot.acquired_at = self._clock
+
+    def _fork(self, slot: Slot, source: Slot, length: int, evict: Callable[[], bool]) -> None:
         """Give `slot`, which is empty or `source` itself, the first `length` tokens of `source`."""
         backend, checkpoint = self._backend, None
         if 0 < length < len(source.tokens) and not backend.can_truncate:
@@ -204,7 +235,7 @@ class PromptCache:
             backend.copy(source.sequence, slot.sequence)
         slot.copy_from(source, length)  # before the loop, which may evict the source
         while checkpoint is not None and not backend.load(slot.sequence, checkpoint, partial=True):
-            if not self.evict():
+            if not evict():
                 slot.copy_from(slot, 0)  # no room for the checkpoint, so prefill from the start
                 break
         backend.truncate(slot.sequence, len(slot.tokens))
@@ -214,20 +245,14 @@ class PromptCache:
         size = self._backend.state_size(slot.sequence)
         if not self._is_worth_copying(self._unique_length(slot), size):
             return
-        self._ram_entries = [entry for entry in self._ram_entries if not entry.is_prefix_of(slot)]
-        state = None
-        if self._make_room(size, below=slot.priority):
-            with contextlib.suppress(MemoryError):
-                state = self._backend.save(slot.sequence)
-        if state:
-            entry = RamEntry(slot.tokens, slot.checkpoints, priority=slot.priority, state=state)
-            self._ram_entries.append(entry)
-        # Without a copy in RAM the disk is the last chance, so almost any growth is written.
-        self._write_to_disk(slot, _growth_worth_writing(slot) if state else _FEW_TOKENS)
+        in_ram = self._ram.add(slot, below=slot.priority)
+        if slot.priority >= 0:
+            # Without a copy in RAM the disk is the last chance, so almost any growth is written.
+            self._write_to_disk(slot, _growth_worth_writing(slot) if in_ram else _FEW_TOKENS)
 
     def _unique_length(self, slot: Slot) -> int:
         """How many of the slot's tokens no other slot or entry in RAM could give back."""
-        others = (other for other in (*self.slots, *self._ram_entries) if other is not slot)
+        others = (other for other in (*self.slots, *self._ram.entries) if other is not slot)
         return self._length_beyond(slot, others)
 
     def _length_beyond(self, slot: Slot, holders: Iterable[Prefix]) -> int:
@@ -242,31 +267,9 @@ class PromptCache:
         return len(slot.tokens) - max(lengths, default=0)
 
     def _write_to_disk(self, slot: Slot, min_new_tokens: int) -> None:
-        if self._disk and len(slot.tokens) >= _MIN_DISK_PREFIX:
+        if self._disk and len(slot.tokens) >= _MIN_DISK_PREFIX and not slot.superseded:
             if self._length_beyond(slot, self._disk.entries) >= min_new_tokens:
                 self._disk.write(slot.sequence, slot)
-
-    def _make_room(
-        self, size: int, *, below: float = float("inf"), drop_checkpoints: bool = False
-    ) -> bool:
-        """Free RAM until `size` more bytes are within the limit. False if that cannot be done.
-
-        Entries with a priority under `below` go first. With `drop_checkpoints`, the slots' earliest
-        checkpoints go next, those of idle slots before those of busy ones.
-        """
-        if size > self._ram_limit:
-            return False
-        while self.ram_bytes + size > self._ram_limit or len(self._ram_entries) >= _MAX_RAM_ENTRIES:
-            entries = [entry for entry in self._ram_entries if entry.priority < below]
-            slots = [slot for slot in self.slots if slot.checkpoints] if drop_checkpoints else []
-            if entries:
-                self._ram_entries.remove(min(entries, key=lambda entry: entry.priority))
-            elif slots:
-                checkpoints = min(slots, key=lambda slot: (slot.busy, slot.priority)).checkpoints
-                del checkpoints[min(checkpoints)]
-            else:
-                return False
-        return True
 
     def _load_best_entry(self, prompt: "array[int]") -> None:
         """If RAM or the disk has more of `prompt` than the context does, load that into a slot."""
@@ -292,19 +295,19 @@ class PromptCache:
         """Load an entry into an idle slot. One from RAM moves there, while a file stays on disk."""
         prefix: Prefix | None = entry
         if isinstance(entry, RamEntry):
-            self._ram_entries.remove(entry)
+            self._ram.entries.remove(entry)
         else:
             prefix = self._disk.read(entry) if self._disk else None
         if prefix is None:
             return False
         slot = self._free_slot()
         if not self._load_state(slot, entry):
-            if isinstance(entry, RamEntry) and self._make_room(len(entry.state)):
-                self._ram_entries.append(entry)
+            if isinstance(entry, RamEntry) and self._ram.make_room(len(entry.state)):
+                self._ram.entries.append(entry)
             return False
         slot.copy_from(prefix, len(prefix.tokens))
         slot.priority = max(entry.priority, self._clock)
-        self._make_room(0, drop_checkpoints=True)  # a file's checkpoints are in RAM now
+        self._ram.make_room(0, drop_checkpoints=True)  # a file's checkpoints are in RAM now
         return True
 
     def _load_state(self, slot: Slot, entry: RamEntry | DiskEntry) -> bool:
@@ -322,12 +325,6 @@ class PromptCache:
             backend.truncate(slot.sequence, 0)
             if not self.evict():
                 return False
-
-
-def _least_useful(positions: list[int]) -> int:
-    """The checkpoint whose loss leaves the smallest gap. The first and the last two always stay."""
-    candidates = range(1, len(positions) - 2)
-    return positions[min(candidates, key=lambda i: positions[i + 1] - positions[i - 1])]
 
 
 def _growth_worth_writing(slot: Slot) -> int:

@@ -1,36 +1,39 @@
-"""Where to take checkpoints in a prompt, for a model whose state cannot be truncated.
+"""Where to take checkpoints in a prompt, and which to give up, for a state that cannot be truncated.
 
 Such a model can reuse a cached prefix only up to a checkpoint, so checkpoints go where a later
 prompt is likely to diverge from this one.
 """
 
-from proxy.drivers.llama.generation import Generation
+from bisect import bisect
+from collections.abc import Collection
+from itertools import pairwise
+
+from proxy.drivers import Job
 from proxy.drivers.llama.prefixes import MIN_SHARED_PREFIX
 
 _SPACING = 2048
-"""The middle of a long history gets one checkpoint in this many tokens."""
+"""A long history or message gets a checkpoint in this many tokens, or in a batch if that is more."""
 _MESSAGE_TAIL = 8
 """The most tokens that a template usually writes between a message's text and its end."""
 _RAW_TAIL = 4
 """A prompt without messages gets a checkpoint this far before its end, in case the end changes."""
 
 
-def checkpoint_positions(generation: Generation, diverged_at: int, batch_size: int) -> set[int]:
+def checkpoint_positions(
+    job: Job, stops: frozenset[int], diverged_at: int, batch_size: int
+) -> set[int]:
     """The prompt lengths at which to take one. This prompt left an earlier one at `diverged_at`."""
-    tokens, job = generation.tokens, generation.job
-    end_tokens = generation.stops | job.message_ends
+    tokens = job.tokens
+    end_tokens = stops | job.message_ends
     ends = [at + 1 for at, token in enumerate(tokens) if token in end_tokens]
 
     # Another conversation shares the system prompt, which some templates spread over two messages.
     # A retry or an edit changes the last messages.
-    positions = {*ends[:2], *ends[-2:], len(tokens)}
+    positions = {*(job.branch_points or ends[:2]), *ends[-2:], len(tokens)}
     if not ends:
         positions.add(len(tokens) - _RAW_TAIL)
 
-    # A pass has to end at each checkpoint, so in between only the last end in each stretch of
-    # tokens gets one, and a stretch is never shorter than a batch.
-    stretch = max(_SPACING, batch_size)
-    positions.update({end // stretch: end for end in ends}.values())
+    positions |= _at_intervals(positions, ends, max(_SPACING, batch_size))
 
     # Where one prompt has diverged, the next may too, as at a date in the system prompt.
     if diverged_at >= MIN_SHARED_PREFIX:
@@ -40,3 +43,37 @@ def checkpoint_positions(generation: Generation, diverged_at: int, batch_size: i
     insertion_points = [at for at, token in enumerate(tokens) if token in job.checkpoint_tokens]
     positions.update(at - _MESSAGE_TAIL for at in insertion_points[-2:])
     return positions
+
+
+def _at_intervals(positions: set[int], ends: list[int], stretch: int) -> set[int]:
+    """Further positions, so that no two are more than `stretch` tokens apart.
+
+    A pass has to end at each checkpoint, so they are as few as that allows. Each is at the end of a
+    message if one lies in the second half of its stretch.
+    """
+    found = set()
+    for at, following in pairwise(sorted({0, *positions})):
+        while following - at > stretch:
+            end = ends[index - 1] if (index := bisect(ends, at + stretch)) else 0
+            at = end if end > at + stretch // 2 else at + stretch
+            found.add(at)
+    return found
+
+
+def least_useful(positions: Collection[int], branch_points: Collection[int]) -> int:
+    """The checkpoint to give up first: the one whose loss costs the fewest tokens.
+
+    The last two go last, since the next request of the conversation needs them. Before them go
+    those at branch points, and the first, which other conversations are the likeliest to share.
+    """
+    ordered = sorted(positions)
+
+    def worth(index: int) -> tuple[int, int]:
+        at, before = ordered[index], ordered[index - 1] if index else 0
+        if index >= len(ordered) - 2:
+            return 2, at
+        if at in branch_points or not (index or branch_points):
+            return 1, at - before
+        return 0, ordered[index + 1] - before
+
+    return ordered[min(range(len(ordered)), key=worth)]

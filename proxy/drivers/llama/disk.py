@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from proxy.drivers.llama.backend import Backend
+from proxy.drivers.llama.journal import Journal
 from proxy.drivers.llama.prefixes import Prefix
 
 _log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class DiskEntry(Prefix):
 
 
 class DiskStore:
-    """Owns this model's files in the cache folder, and lists them in `entries`.
+    """Owns this model's files in the cache folder: its `journal`, and the states in `entries`.
 
     The list is read once, at the start. Other servers may share the folder, so a listed file may be
     gone by the time that it is wanted. A file gets its final name only when it is complete, and its
@@ -57,6 +58,7 @@ class DiskStore:
         self._limit = limit
         self._backend = backend
         self._warned = False
+        self.journal = Journal(folder / f"{key}.turns", limit)
         self.entries: list[DiskEntry] = []
         with contextlib.suppress(OSError):
             for path in sorted(folder.glob(f"{key}-*.state")):
@@ -68,19 +70,24 @@ class DiskStore:
         """Save a sequence, which holds `prefix`, and delete the files that it extends."""
         size = self._backend.state_size(sequence) + sum(map(len, prefix.checkpoints.values()))
         size += _INDEX_BYTES_PER_TOKEN * len(prefix.tokens) + _INDEX_BYTES
-        if size > self._limit:
-            return
+        if size > self._limit - self.journal.max_size:
+            return None
         try:
             path = self._create_file(sequence, prefix, size)
         except Exception as error:  # whatever went wrong, the request can do without the file
-            if not self._warned:
-                _log.warning("the prompt cache cannot be written to %s: %s", self._folder, error)
-            self._warned = True
-            return
+            return self._warn(error)
         for old in [entry for entry in self.entries if entry.is_prefix_of(prefix)]:
             self._delete(old)
         empty = {at: bytearray() for at in prefix.checkpoints}
         self.entries.append(DiskEntry(prefix.tokens[:], empty, path=path, size=size))
+
+    def write_journal(self) -> None:
+        """Write the records that have been added to the journal since the last time."""
+        try:
+            if self.journal.flush():
+                self._make_room(0)
+        except OSError as error:
+            self._warn(error)
 
     def read(self, entry: DiskEntry) -> Prefix | None:
         """The prefix with its checkpoints, if the file is still whole."""
@@ -98,6 +105,11 @@ class DiskStore:
             self._delete(entry)
             return None
         return prefix if prefix.tokens == entry.tokens else None
+
+    def _warn(self, error: Exception) -> None:
+        if not self._warned:
+            _log.warning("the prompt cache cannot be written to %s: %s", self._folder, error)
+        self._warned = True
 
     def _delete(self, entry: DiskEntry) -> None:
         self.entries.remove(entry)
@@ -148,8 +160,11 @@ class DiskStore:
         for path in self._folder.glob("*.partial"):
             if path.stat().st_mtime < time.time() - _STALE_SECONDS:
                 path.unlink(missing_ok=True)
-        files = [(path.stat(), path) for path in self._folder.glob("*.state")]
-        for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+        paths = (path for path in self._folder.iterdir() if path.suffix in (".state", ".turns"))
+        files = [(path.stat(), path) for path in paths]
+        # Our own journal is small, and our states are of little use without it, so it goes last.
+        files.sort(key=lambda file: (file[1] != self.journal.path, -file[0].st_mtime))
+        for status, path in files:
             wanted += status.st_size
             if wanted > self._limit:
                 path.unlink(missing_ok=True)

@@ -5,21 +5,26 @@ import contextlib
 import logging
 import queue
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from proxy.core.errors import ModelError
-from proxy.drivers import Ended, Job, ModelInfo, Output
+from proxy.drivers import Ended, Job, ModelInfo, Output, ReadAhead
 from proxy.drivers.llama.backend import Backend
 from proxy.drivers.llama.cache import PromptCache
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.disk import DiskStore
 from proxy.drivers.llama.generation import Generation
+from proxy.drivers.llama.read_ahead import Reader
 from proxy.drivers.llama.scheduler import Drafting, Scheduler
 
 _log = logging.getLogger(__name__)
-_IDLE_SECONDS = 0.2
-"""Prefixes go to disk once no request has come for this long."""
+_IDLE_SECONDS = 0.1
+"""Reading ahead and writing to disk begin once no request has run for this long."""
+_CLOSING_SECONDS = 3.0
+"""How long reading ahead may go on at shutdown, so that its result reaches the disk."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,9 @@ class Engine:
     """Owns the engine thread, which alone calls the backend, the scheduler and the cache.
 
     `generate` runs on the event loop. It puts a `Generation` in the inbox, gets its outputs back
-    through an asyncio queue, and sets its `cancelled` flag when the caller stops listening. Nothing
-    else passes between the two threads, so there are no locks. None in the inbox ends the thread.
+    through an asyncio queue, and sets its `cancelled` flag when the caller stops listening. Work
+    for idle times goes into queues of the reader and the journal. Nothing else passes between the
+    two threads, so there are no locks.
     """
 
     def __init__(
@@ -49,17 +55,20 @@ class Engine:
         options: EngineOptions,
         on_close: Callable[[], None] = lambda: None,
     ) -> None:
-        self.info = info
+        capabilities = replace(info.capabilities, takes_checkpoints=not backend.can_truncate)
+        self.info = replace(info, capabilities=capabilities)
         self.cache = PromptCache(
             backend, options.cache_bytes, options.disk, lambda: costs.per_token
         )
         self.scheduler = Scheduler(
             backend, info.vocabulary, self.cache, costs, options.parallel, options.drafting
         )
+        self._reader = Reader(backend, self.cache, costs, info.vocabulary.stops)
+        self._disk = options.disk
         self._backend = backend
         self._banned = options.banned
         self._on_close = on_close
-        self._inbox: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Generation | Literal["wake", "close"]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._thread.start()
 
@@ -88,35 +97,61 @@ class Engine:
         finally:
             generation.cancelled = True
 
+    def read_ahead(self, answer: ReadAhead) -> None:
+        self._reader.add(answer)
+        self._inbox.put("wake")
+
+    def read_ahead_progress(self) -> tuple[int, int]:
+        return self._reader.tokens_read, self._reader.tokens_pending
+
+    def store_record(self, record: bytes) -> None:
+        if self._disk:
+            self._disk.journal.add(record)
+            self._inbox.put("wake")
+
+    def stored_records(self) -> list[bytes]:
+        return self._disk.journal.read() if self._disk else []
+
     def close(self) -> None:
         """Block until the cache is saved and the thread has ended. Unfinished requests fail."""
         if self._thread.is_alive():
-            self._inbox.put(None)
+            self._inbox.put("close")
             self._thread.join()
             self._on_close()
 
     def _serve(self) -> None:
-        """Take in all new requests before each step. When idle, save the cache, and then sleep."""
-        scheduler, unsaved = self.scheduler, False
+        """Take in all new requests before each step. When idle, read ahead, save, and then sleep."""
+        scheduler = self.scheduler
+        timeout: float | None = None
         while True:
-            busy = bool(scheduler.running or scheduler.waiting)
             try:
-                if busy and self._inbox.empty():
-                    unsaved = True
+                if (scheduler.running or scheduler.waiting) and self._inbox.empty():
                     scheduler.step()
-                elif arrival := self._inbox.get(timeout=_IDLE_SECONDS if unsaved else None):
-                    scheduler.waiting.append(arrival)
-                else:
+                    continue
+                arrival = self._inbox.get(timeout=timeout)
+                if arrival == "close":
                     break
+                if isinstance(arrival, Generation):
+                    scheduler.waiting.append(arrival)
+                timeout = _IDLE_SECONDS
             except queue.Empty:
-                unsaved = self._persist()
+                timeout = 0 if self._reader.step() or self._persist() else None
             except Exception as error:  # no one request is to blame, so all fail, and we serve on
                 self._fail_all(error)
+        self._finish_reading()
         self._persist(closing=True)
         self._fail_all(ModelError("the server is shutting down"))
 
+    def _finish_reading(self) -> None:
+        if self._disk and not self.scheduler.running:
+            deadline = time.monotonic() + _CLOSING_SECONDS
+            while time.monotonic() < deadline and self._reader.step():
+                pass
+
     def _persist(self, *, closing: bool = False) -> bool:
         try:
+            if self._disk:
+                self._disk.write_journal()
             return self.cache.persist(closing=closing)
         except Exception:
             _log.exception("the prompt cache could not be saved")

@@ -8,8 +8,8 @@ from proxy.core.events import FinishReason
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Ended, Job, Output, Piece
 from proxy.drivers.llama.backend import Logits
-from proxy.drivers.llama.cache import Slot
 from proxy.drivers.llama.drafts import Drafter
+from proxy.drivers.llama.prefixes import Slot
 from proxy.drivers.llama.sampling import Sampler, logprobs
 
 Deliver = Callable[[list[Output] | Exception], None]

@@ -61,3 +61,25 @@ class Prefix:
 
     def is_prefix_of(self, other: "Prefix") -> bool:
         return shared_length(self.tokens, other.tokens) == len(self.tokens)
+
+
+@dataclass(eq=False)
+class Slot(Prefix):
+    """One sequence of the context. Between steps it holds the state of exactly `tokens`.
+
+    While it is `busy`, a running request owns it, the scheduler extends `tokens` after each pass,
+    and it cannot be evicted. An idle slot keeps its tokens for the next prompt that shares them.
+    """
+
+    sequence: int = 0
+    busy: bool = False
+    unsaved: bool = False
+    """Whether a request has used it since `PromptCache.persist` last considered it."""
+    prompt_length: int = 0
+    """The length of the prompt for which it was last acquired."""
+    acquired_at: int = 0
+    """The cache's clock at that time, or 0 if the slot has been emptied since."""
+    branch_points: frozenset[int] = frozenset()
+    """Those of that prompt. The checkpoints there are kept in preference to others."""
+    superseded: bool = False
+    """Whether it is a spare that its conversation has left behind, and so not worth a file."""

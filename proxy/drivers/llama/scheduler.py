@@ -137,7 +137,9 @@ class Scheduler:
     def _start(self, generation: Generation) -> None:
         """Give a slot to a request that is new, or that resumes after losing its slot."""
         diverged_at = self._cache.longest_match(generation.tokens)
-        slot = generation.slot = self._cache.acquire(generation.tokens)
+        slot = generation.slot = self._cache.acquire(
+            generation.tokens, generation.job.branch_points
+        )
         self.waiting.remove(generation)
         self.running.append(generation)
         if not generation.started:
@@ -152,7 +154,7 @@ class Scheduler:
         backend = self._backend
         if not backend.can_truncate:
             generation.checkpoint_positions |= checkpoint_positions(
-                generation, diverged_at, backend.batch_size
+                generation.job, generation.stops, diverged_at, backend.batch_size
             )
         # Drafts vary the shape of a batch, which changes logits in their last digits. A seeded
         # request might then not give the same answer twice.

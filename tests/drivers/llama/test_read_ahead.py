@@ -1,0 +1,168 @@
+"""Reading ahead: what it gains, and what it must never cost."""
+
+import pytest
+
+from proxy.core.request import Sampling
+from proxy.drivers import Job, ReadAhead
+from proxy.drivers.llama.read_ahead import Reader
+from tests.drivers.llama.fake import POISON, WORDS
+from tests.drivers.llama.rig import FAKES, STATES, on, text
+
+SYSTEM, TASK = text(0, 300), text(1, 60)
+WORK = [ord("<"), *text(2, 499)]
+"""The task's steps with their reasoning."""
+NEXT = SYSTEM + TASK + text(3, 400)
+"""The same conversation, as the template writes it once the user has spoken again."""
+REPLY = text(4, 20)
+TASK_START = frozenset({len(SYSTEM + TASK)})
+ALL = (*FAKES, *STATES)
+
+
+def reader_of(rig):
+    return Reader(rig.backend, rig.cache, rig.costs, WORDS.stops)
+
+
+def answer(rig, reader, *, complete=True, prompt=SYSTEM + TASK + WORK, following=NEXT):
+    """Runs a request, and hands its answer to the reader. Returns the prompt with the answer."""
+    running = rig.submit(Job(prompt, Sampling(temperature=0), 3, branch_points=TASK_START))
+    rig.finish()
+    tokens = prompt + running.tokens
+    reader.add(ReadAhead(tokens, len(prompt), complete, lambda: Job(following, Sampling(), 0)))
+    return tokens
+
+
+def read_all(rig, reader):
+    while reader.step():
+        pass
+    assert reader.tokens_pending == 0
+    rig.check_nothing_leaks()
+
+
+@on(*ALL)
+@pytest.mark.parametrize("complete", [True, False])
+@pytest.mark.parametrize("sequences", [1, 6])
+def test_the_next_message_waits_only_for_itself(new_rig, complete, sequences):
+    rig = new_rig(sequences=sequences)
+    reader = reader_of(rig)
+    answer(rig, reader, complete=complete)
+    assert reader.tokens_pending > 0
+    read_all(rig, reader)
+    assert reader.tokens_read == len(NEXT) - len(SYSTEM + TASK)
+    assert rig.ask(NEXT + REPLY).cached == len(NEXT)
+
+
+@on(*ALL)
+def test_a_request_that_interrupts_gets_what_was_read_and_nothing_is_read_twice(new_rig):
+    rig = new_rig()
+    reader = reader_of(rig)
+    answer(rig, reader)
+    passes = len(rig.batches)
+    for _ in range(3):
+        reader.step()
+    read = reader.tokens_read
+    assert 0 < read < 400 and len(rig.batches) == passes + 2
+    assert rig.ask(NEXT + REPLY).cached == len(SYSTEM + TASK) + read
+    read_all(rig, reader)
+    assert reader.tokens_read == read
+
+
+@on(*ALL)
+def test_reading_goes_on_after_another_conversation_has_had_its_turn(new_rig):
+    rig = new_rig()
+    reader = reader_of(rig)
+    answer(rig, reader)
+    for _ in range(3):
+        reader.step()
+    rig.ask(text(9, 100))
+    read_all(rig, reader)
+    assert reader.tokens_read == 400
+    assert rig.ask(NEXT + REPLY).cached == len(NEXT)
+
+
+@on(*ALL)
+@pytest.mark.parametrize("room", [{"size": 1536}, {"sequences": 2}], ids=["cells", "sequences"])
+def test_without_room_it_replaces_its_own_answer_and_no_other_conversation(new_rig, kind, room):
+    # Only checkpoints fit into RAM, so whatever left the context would be lost.
+    rig, other = new_rig(**room), text(9, 550)
+    rig.cache._ram.add = lambda *_, **__: False
+    reader = reader_of(rig)
+    rig.ask(other)
+    answer(rig, reader)
+    read_all(rig, reader)
+    assert rig.ask(NEXT + REPLY).cached == len(NEXT)
+    assert rig.ask(other + REPLY).cached >= len(other)
+
+
+@on(*FAKES)
+@pytest.mark.parametrize("room", [{"size": 1000}, {"sequences": 1}], ids=["cells", "sequences"])
+@pytest.mark.parametrize("has_ram", [True, False])
+def test_an_answer_that_was_cut_can_always_be_continued(new_rig, room, has_ram):
+    rig = new_rig(**room)
+    if not has_ram:
+        rig.cache._ram.add = lambda *_, **__: False
+    reader = reader_of(rig)
+    tokens = answer(rig, reader, complete=False)
+    read_all(rig, reader)
+    assert (reader.tokens_read == 400) == has_ram
+    assert rig.ask(tokens + REPLY).cached == len(tokens) - 1
+
+
+def test_it_takes_no_other_conversations_place_in_ram(new_rig):
+    rig, other = new_rig(sequences=1, memory=2400), text(9, 700)
+    reader = reader_of(rig)
+    rig.ask(other)
+    answer(rig, reader)
+    read_all(rig, reader)
+    assert reader.tokens_read == 400
+    assert rig.cache.reusable_length(rig.start(other + REPLY).generation.tokens) >= len(other)
+
+
+@pytest.mark.parametrize("complete", [True, False])
+def test_the_second_state_is_evicted_before_an_older_conversation(new_rig, complete):
+    rig, other = new_rig(sequences=3, memory=0), text(9, 100)
+    reader = reader_of(rig)
+    rig.ask(other)
+    answer(rig, reader, complete=complete)
+    read_all(rig, reader)
+    rig.ask(text(10, 50))
+    assert rig.ask(other + REPLY).cached >= len(other)
+
+
+@on(*FAKES)
+def test_a_later_guess_builds_on_an_earlier_one(new_rig):
+    rig = new_rig()
+    reader = reader_of(rig)
+    tokens = answer(rig, reader, complete=False)
+    read_all(rig, reader)
+    answer(rig, reader, complete=False, prompt=tokens + REPLY, following=NEXT + text(5, 50))
+    read_all(rig, reader)
+    assert reader.tokens_read == 450
+    assert sum(bool(slot.tokens) for slot in rig.cache.slots) == 2
+
+
+def test_nothing_is_read_for_a_conversation_that_has_gone_on(new_rig):
+    rig = new_rig()
+    reader = reader_of(rig)
+    rig.ask(answer(rig, reader, complete=False) + REPLY)
+    read_all(rig, reader)
+    assert reader.tokens_read == 0
+
+
+@on(*ALL)
+def test_what_was_read_goes_to_disk_in_place_of_the_answer(new_rig, tmp_path):
+    rig = new_rig(disk=tmp_path)
+    reader = reader_of(rig)
+    answer(rig, reader)
+    read_all(rig, reader)
+    rig.cache.persist(closing=True)
+    assert len(list(tmp_path.iterdir())) == 1
+    assert new_rig(disk=tmp_path).ask(NEXT + REPLY).cached == len(NEXT)
+
+
+def test_a_failed_pass_ends_only_the_reading(new_rig, caplog):
+    rig = new_rig()
+    reader = reader_of(rig)
+    tokens = answer(rig, reader, following=[*NEXT, POISON, *REPLY])
+    read_all(rig, reader)
+    assert "reading ahead failed" in caplog.text
+    assert rig.ask(tokens + REPLY).cached == len(tokens) - 1
