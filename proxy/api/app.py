@@ -35,7 +35,7 @@ def create_app(model: LoadedModel, settings: ServerSettings) -> FastAPI:
     app = FastAPI(
         title="toolcall-proxy", version=version("toolcall-proxy"), docs_url=None, redoc_url=None
     )
-    metrics, traces = Metrics(), Traces(settings.traces)
+    metrics, traces = Metrics(model.cache), Traces(settings.traces)
     responder = Responder(model, metrics, traces)
     routes = [route for protocol in _PROTOCOLS for route in protocol(responder)]
     # /openapi.json lists the routes in this order, with those under /v1/ first.

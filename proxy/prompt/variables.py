@@ -39,7 +39,9 @@ def render(
     if quirks.text_with_calls == "spliced":
         arranged = [splicer.take_text(turn) for turn in arranged]
     turns = [_message(turn, quirks) for turn in arranged]
-    variables = _variables(template, turns, listed, quirks) | _clock(template, now or datetime.now())
+    variables = _variables(template, turns, listed, quirks) | _clock(
+        template, now or datetime.now()
+    )
     return splicer.put_back(template.render(variables | copy.deepcopy(options or {})))
 
 

@@ -13,7 +13,7 @@ from proxy.core.errors import ContextOverflowError, RequestError
 from proxy.core.request import Request
 from proxy.core.settings import ModelSettings
 from proxy.core.vocabulary import Markup, Prompt, Vocabulary
-from proxy.drivers import Driver, Piece
+from proxy.drivers import Caching, Driver, Piece
 from proxy.formats import Format, load_format
 from proxy.formats.rules import is_tag
 from proxy.prompt.detection import Detection, detect
@@ -65,7 +65,15 @@ class LoadedModel:
         self.vocabulary = vocabulary = plain.with_controls_in(markup).promote(
             lambda t: is_tag(t) and t in markup, format.stops
         )
-        self.prompt_encoder = PromptEncoder(template, format, vocabulary, settings)
+        self.cache: Caching | None = driver if isinstance(driver, Caching) else None
+        self.prompt_encoder = PromptEncoder(
+            template,
+            format,
+            vocabulary,
+            settings,
+            cache=self.cache,
+            finds_branch_points=info.capabilities.takes_checkpoints,
+        )
         self._overflow = OverflowCheck(vocabulary, format, info.context_size)
         self.checkpoint_tokens = _checkpoint_tokens(vocabulary, format)
         self.grammar_backend: GrammarBackend[Any] = (
@@ -79,6 +87,7 @@ class LoadedModel:
         if self.settings.strict_tools:
             request = replace(request, tools=tuple(replace(t, strict=True) for t in request.tools))
         self._overflow.check(Prompt((Markup(request.prefill),)))
+        request = self.prompt_encoder.with_date(request, remember=True)
         prompt = self.prompt_encoder.render(request, overflow=self._overflow)
         prefill = self._prefill_pieces(request.prefill, prompt)
         prepared = self._check_and_apply_defaults(request, prompt, len(prefill))

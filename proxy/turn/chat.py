@@ -14,8 +14,9 @@ from dataclasses import replace
 
 from proxy.constraint.decoding.plan import TurnPrefix
 from proxy.core.events import Event, FinishReason, Repair, RepairKind, Text
+from proxy.core.request import Message
 from proxy.core.vocabulary import Generated
-from proxy.drivers import Ended, Guide, Job, Output, Piece, Started
+from proxy.drivers import Ended, Guide, Job, Output, Piece, ReadAhead, Started
 from proxy.parsing import AnswerReader, Scanner
 from proxy.turn.context import Prepared, TurnModel, logged, logprob_events
 from proxy.turn.deferral import Deferral
@@ -150,6 +151,7 @@ class Chat:
             checkpoint_tokens=model.checkpoint_tokens if self._may_inject else frozenset(),
             generated=[piece.token for piece in transcript.pieces[len(self._prepared.prefill) :]],
             message_ends=model.prompt_encoder.message_ends,
+            branch_points=self.prompt.branch_points,
         )
 
     async def _guide_or_grammar(self, so_far: TurnPrefix) -> Guide | str | None:
@@ -328,6 +330,8 @@ class Chat:
         if finish.cacheable and not self._prepared.prefill:
             await self._cache_turn(finish.reason)
         events = emitter.take(last=True)
+        if self._model.settings.read_ahead and not emitter.calls:
+            await self._read_ahead(complete=finish.reason == "stop" and emitter.has_text)
         reason = "tool_calls" if emitter.calls and finish.reason == "stop" else finish.reason
         return [*events, logged(Finished(reason, self.usage, emitter.stops.found))]
 
@@ -342,12 +346,41 @@ class Chat:
             turn = await self.transcript.with_asides()
             if turn.tokens and "\ufffd" not in turn.text:
                 self._model.prompt_encoder.token_cache.remember(
+                    self._prepared.id,
                     self.request,
                     self.prompt.template_text,
                     Generated(turn.text, tuple(turn.tokens)),
                     self.transcript.text,
                     self._notes,
                 )
+
+    async def _read_ahead(self, *, complete: bool) -> None:
+        """Without a call it is the user's turn, and the driver can prefill the next prompt meanwhile."""
+        if cache := self._model.cache:
+            tokens = self.prompt.tokens + (await self.transcript.with_asides()).tokens
+            cache.read_ahead(
+                ReadAhead(tokens, len(self.prompt.tokens), complete, self._next_prompt)
+            )
+
+    def _next_prompt(self) -> Job | None:
+        """The driver calls this on a thread of its own, after the turn has ended."""
+        model, encoder = self._model, self._model.prompt_encoder
+        content, _, reasoning = encoder.token_cache.parse(
+            self.prompt.ending, self.transcript.text, self.request.tools
+        )
+        if stop := self._emitter.stops.found:
+            content = content.partition(stop)[0]
+        prompt = encoder.render_next(self.request, Message("assistant", content, reasoning))
+        if not prompt:
+            return None
+        return Job(
+            prompt.tokens,
+            self.request.sampling,
+            0,
+            stops=model.vocabulary.stops,
+            message_ends=encoder.message_ends,
+            branch_points=prompt.branch_points,
+        )
 
 
 def _final_step(steps: Steps) -> Finish | None:

@@ -1,7 +1,7 @@
 """What a turn is given (its model and its prepared request), and helpers for both kinds of turn."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from proxy.constraint.decoding.backend import GrammarBackend
@@ -9,8 +9,9 @@ from proxy.constraint.grammar.spec import CompiledConstraint
 from proxy.core.request import Request
 from proxy.core.settings import ModelSettings
 from proxy.core.vocabulary import Vocabulary
-from proxy.drivers import Driver, Piece
+from proxy.drivers import Caching, Driver, Piece
 from proxy.formats import Format
+from proxy.turn.call_ids import new_request_id
 from proxy.turn.events import Finished, TokenLogprob
 from proxy.turn.prompt_encoder import EncodedPrompt, PromptEncoder
 
@@ -21,6 +22,8 @@ class TurnModel(Protocol):
     """What a turn needs of its model. `runtime.model.LoadedModel` is the object that holds it."""
 
     driver: Driver
+    cache: Caching | None
+    """The driver again, if its prompt cache is in this process."""
     vocabulary: Vocabulary
     format: Format
     settings: ModelSettings
@@ -39,6 +42,8 @@ class Prepared:
     constraint: CompiledConstraint | None = None
     prefill: tuple[Piece, ...] = ()
     """The start of the answer, where the request supplies one."""
+    id: str = field(default_factory=new_request_id)
+    """It goes into the ids of the answer's calls."""
 
     @property
     def size(self) -> int:

@@ -1,13 +1,16 @@
 """A request's prompt as tokens: the template's text, our own past turns, and tools on demand."""
 
 import re
+import secrets
 from dataclasses import dataclass, replace
 
 from proxy.constraint.decoding.plan import TurnPrefix
-from proxy.core.request import Request
+from proxy.core.errors import RequestError
+from proxy.core.request import Message, Request
 from proxy.core.settings import ModelSettings
 from proxy.core.tools import Tool
 from proxy.core.vocabulary import Markup, Plain, Prompt, Vocabulary
+from proxy.drivers import Caching
 from proxy.formats import Format
 from proxy.parsing import PROMPT_END
 from proxy.prompt.budget import ToolBudget
@@ -15,7 +18,10 @@ from proxy.prompt.builder import PromptBuilder
 from proxy.prompt.history import add_paragraph, escape_reasoning_closers
 from proxy.prompt.overflow import OverflowCheck
 from proxy.prompt.template import Template
+from proxy.turn.branch_points import BranchPointFinder
+from proxy.turn.dates import with_date
 from proxy.turn.ends import message_ends
+from proxy.turn.memory import Memory
 from proxy.turn.roles import role_tokens
 from proxy.turn.token_cache import TurnTokenCache
 
@@ -30,6 +36,8 @@ class EncodedPrompt:
     tokens: list[int]
     unseen: frozenset[str] = frozenset()
     """With tools on demand: the tools that the prompt lists without their definitions."""
+    branch_points: frozenset[int] = frozenset()
+    """See `Job.branch_points`. They are found only for a driver that takes checkpoints."""
 
     @property
     def ending(self) -> str:
@@ -38,19 +46,30 @@ class EncodedPrompt:
 
 
 class PromptEncoder:
-    """Turns requests into tokens for one model, and owns its prompt builder and `TurnTokenCache`.
+    """Turns requests into tokens for one model, and owns its prompt builder and its `Memory`.
 
-    No field changes after construction. Worker threads call it, several at once, and a finished turn
-    adds to `token_cache` from the event loop, so that cache has a lock.
+    No field changes after construction. Worker threads call it, several at once, and so does the
+    engine thread when it reads ahead. The memory has a lock.
     """
 
     def __init__(
-        self, template: Template, format: Format, vocabulary: Vocabulary, settings: ModelSettings
+        self,
+        template: Template,
+        format: Format,
+        vocabulary: Vocabulary,
+        settings: ModelSettings,
+        *,
+        cache: Caching | None = None,
+        finds_branch_points: bool = False,
     ) -> None:
-        self.token_cache = TurnTokenCache(format, vocabulary)
+        """With a `cache`, the memory of turns and dates is stored beside it."""
+        self._memory = Memory(cache)
+        self.token_cache = TurnTokenCache(format, vocabulary, self._memory)
         self._builder = PromptBuilder(template, format, vocabulary.controls)
         self.role_tokens = role_tokens(self._builder, format, vocabulary)
         self.message_ends = message_ends(self._builder, vocabulary)
+        self._finder = BranchPointFinder(self._builder, vocabulary) if finds_branch_points else None
+        self._prints_date = "strftime_now" in template.source or "datetime" in template.variables
         self._format = format
         self._vocabulary = vocabulary
         self._thinking = settings.thinking
@@ -63,6 +82,12 @@ class PromptEncoder:
     def count(self, text: str) -> int:
         return len(self._vocabulary.tokenize(text, True))
 
+    def with_date(self, request: Request, *, remember: bool = False) -> Request:
+        """`request` with its conversation's date. With `remember`, what continues it gets the same."""
+        if request.began or not self._prints_date:
+            return request
+        return with_date(request, self._memory, remember=remember)
+
     def render(
         self,
         request: Request,
@@ -74,13 +99,54 @@ class PromptEncoder:
 
         With `overflow`, a prompt that is far too long is refused before all of it is tokenized.
         """
+        rendered, prompt, vocabulary, indexed = self._render(
+            request, defined_tools, notes, overflow
+        )
+        unseen = self._budget.missing(indexed, prompt.text) if self._budget else frozenset()
+        tokens = vocabulary.encode(prompt)
+        return EncodedPrompt(
+            rendered, prompt.text, tokens, unseen, self._branch_points(request.messages, tokens)
+        )
+
+    def render_next(self, request: Request, answer: Message) -> EncodedPrompt | None:
+        """The prompt that follows if the user replies to `answer`, up to the user's own words.
+
+        An answer without text may never come back, so that prompt ends where its text would be.
+        None if the template does not show the reply.
+        """
+        unknown = secrets.token_hex(12)
+        answer = answer if answer.content.strip() else Message("assistant", unknown)
+        history = (*request.messages, answer)
+        following = replace(request, messages=(*history, Message("user", unknown)), prefill="")
+        try:
+            _, prompt, vocabulary, _ = self._render(following)
+        except RequestError:
+            return None
+        if (end := prompt.text.find(unknown)) < 0:
+            return None
+        known = Prompt(tuple(prompt.slice(0, end)))
+        tokens = vocabulary.encode(known)[:-1]  # the last may merge with the words that follow
+        return EncodedPrompt("", "", tokens, branch_points=self._branch_points(history, tokens))
+
+    def _branch_points(self, messages: tuple[Message, ...], tokens: list[int]) -> frozenset[int]:
+        return self._finder.find(messages, tokens) if self._finder else frozenset()
+
+    def _render(
+        self,
+        request: Request,
+        defined_tools: tuple[str, ...] = (),
+        notes: tuple[str, ...] = (),
+        overflow: OverflowCheck | None = None,
+    ) -> tuple[str, Prompt, Vocabulary, list[Tool]]:
+        """The template's text, the prompt with our own turns, its vocabulary, and the indexed tools."""
+        request = self.with_date(request)
         thinking = self._thinking if request.thinking is None else request.thinking
         request = replace(request, thinking=False if request.prefill else thinking)
         if overflow:
             # Under a tool budget most definitions stay out of the prompt, so they must not count.
             always_rendered = replace(request, tools=()) if self._budget else request
             overflow.check_request(always_rendered, lambda part: self._build(part)[0])
-        messages = self.token_cache.restore_history(request.messages)
+        messages = self.token_cache.restore_history(request)
         for note in notes:
             add_paragraph(messages, note)
         request = replace(request, messages=tuple(messages))
@@ -92,8 +158,7 @@ class PromptEncoder:
         prompt = self.token_cache.reuse_tokens(rendered, tools)
         if overflow:
             overflow.check(prompt)
-        unseen = self._budget.missing(indexed, prompt.text) if self._budget else frozenset()
-        return EncodedPrompt(rendered.text, prompt.text, vocabulary.encode(prompt), unseen)
+        return rendered.text, prompt, vocabulary, indexed
 
     def _build(self, request: Request) -> tuple[Prompt, Vocabulary]:
         """The template's text, and a vocabulary that knows each control token that occurs in it.

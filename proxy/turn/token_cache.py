@@ -1,111 +1,56 @@
 """Recognises our own turns when a client sends them back, so that their tokens are reused.
 
-Clients re-serialise arguments, reorder keys and trim or drop reasoning, and the template then renders
-the turn in its own way. The prompt would differ from what the KV cache holds, and all from that turn
-on would be prefilled again. So a turn that still means what we generated goes back into the prompt as
-the very tokens that were generated. That takes two steps:
+Clients re-serialise arguments, fill in defaults and trim or drop reasoning, and the template then
+renders the turn in its own way. The prompt would differ from what the KV cache holds, and all from that
+turn on would be prefilled again. So a turn that still means what we generated goes back into the prompt
+as the very tokens that were generated. That takes two steps:
 
-1. Before rendering, `restore_history` puts back what the client never saw or has dropped.
+1. Before rendering, `restore_history` puts back what the client never saw, dropped or respelled.
 2. After rendering, `reuse_tokens` replaces the template's text for each such turn with its tokens.
 """
 
 import hashlib
-import json
-import threading
-from dataclasses import dataclass, replace
-from typing import Any
-
-from cachetools import FIFOCache
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
 
 from proxy.core.events import Reasoning, Text, ToolCall
 from proxy.core.request import Message, Request
 from proxy.core.tools import Tool
 from proxy.core.vocabulary import Generated, Markup, Prompt, Segment, Vocabulary, any_of
 from proxy.formats import Format
+from proxy.formats.writing import Call
 from proxy.parsing import PROMPT_END, Scanner
 from proxy.prompt.history import add_paragraph, split_reasoning
+from proxy.turn.call_ids import request_id_of
+from proxy.turn.equivalence import same_arguments
+from proxy.turn.meaning import history_digests, meaning
+from proxy.turn.memory import Memory, Turn
 
-_MAX_TOKENS = 500_000
-"""How many generated tokens all the kept turns may have together."""
-_MAX_TURNS = 4096
-"""Bounds the number of turns as well, since each request looks through all of them."""
 
-
-@dataclass(frozen=True)
-class _Turn:
-    """One generated turn, with what is needed to recognise it in a later request."""
-
-    start: int
-    """Where the turn begins in the rendered prompt. It begins with `prompt_tail`."""
-    prompt_digest: bytes
-    """The hash of the rendered prompt up to `start`."""
-    prompt_tail: str
-    """An open or empty reasoning block that ended the prompt. Templates omit it from past turns."""
-    generated: Generated
-    meaning: str
-    """The turn's text and calls in the canonical form of `_meaning`."""
+class Parsed(NamedTuple):
+    content: str
+    calls: list[Call]
     reasoning: str
-    """The reasoning as the model saw it, with any notes and definitions that were injected."""
-    sent_reasoning: str
-    """The reasoning as the client got it, without them."""
-    history_digest: bytes
-    """The hash of the meanings of all the messages up to and including this turn."""
-    notes: tuple[str, ...]
-    """The notes that the server added to the message before the turn."""
-
-    @property
-    def key(self) -> tuple[bytes, str]:
-        return self.prompt_digest, self.meaning
-
-
-class _TurnStore:
-    """The most recently used turns, within `_MAX_TOKENS` and `_MAX_TURNS`. Any thread may call it.
-
-    A turn that is used is removed and inserted again, so the turns are in the order of their last use.
-    """
-
-    def __init__(self) -> None:
-        self._turns: FIFOCache[tuple[bytes, str], _Turn] = FIFOCache(
-            _MAX_TOKENS, getsizeof=lambda turn: len(turn.generated.tokens)
-        )
-        self._lock = threading.Lock()
-
-    def add(self, turn: _Turn) -> None:
-        with self._lock:
-            if len(turn.generated.tokens) > self._turns.maxsize:
-                self._turns.clear()  # It evicts every other turn, and still does not fit.
-                return
-            self._turns.pop(turn.key, None)
-            self._turns[turn.key] = turn
-            if len(self._turns) > _MAX_TURNS:
-                self._turns.popitem()
-
-    def mark_used(self, turn: _Turn) -> None:
-        with self._lock:
-            if stored := self._turns.pop(turn.key, None):
-                self._turns[turn.key] = stored
-
-    def oldest_first(self) -> list[_Turn]:
-        with self._lock:
-            return list(self._turns.values())
 
 
 class TurnTokenCache:
-    """Owns the recent turns of one model, for all its clients. It is in memory only.
+    """Puts one model's turns into its `Memory`, and finds them there for all its clients.
 
     The event loop calls `remember` at the end of a turn, while worker threads call the other methods
-    as they render prompts. Only the store changes, and it has a lock.
+    as they render prompts. Only the memory changes, and it has a lock.
     """
 
-    def __init__(self, format: Format, vocabulary: Vocabulary) -> None:
+    def __init__(self, format: Format, vocabulary: Vocabulary, memory: Memory) -> None:
         self._format = format
         self._stop_pattern = any_of(
             text for text, token in vocabulary.controls.items() if token in vocabulary.stops
         )
-        self._store = _TurnStore()
+        self._memory = memory
 
     def remember(
         self,
+        request_id: str,
         request: Request,
         rendered: str,
         generated: Generated,
@@ -117,47 +62,49 @@ class TurnTokenCache:
         `rendered` is its prompt as the template wrote it. `generated` is the turn with the server's
         asides, and `parsed` is its text without them.
         """
-        meaning, sent_reasoning = self._parse(rendered, parsed, request.tools)
-        reasoning = sent_reasoning
+        sent = seen = self.parse(rendered, parsed, request.tools)
         if generated.text != parsed:
-            reasoning = self._parse(rendered, generated.text, request.tools)[1]
-        history = hashlib.sha256()
-        for text in (*map(_meaning_of, self._split_reasoning(request.messages)), meaning):
-            history.update(text.encode())
+            seen = self.parse(rendered, generated.text, request.tools)
         start = self._turn_start(rendered)
-        self._store.add(
-            _Turn(
+        self._memory.add_turn(
+            Turn(
+                request_id=request_id,
+                history_digest=history_digests(self._split_reasoning(request.messages))[-1],
                 start=start,
-                prompt_digest=hashlib.sha256(_encoded(rendered[:start])).digest(),
+                prompt_digest=hashlib.sha256(_encoded(rendered[:start])).hexdigest(),
                 prompt_tail=rendered[start:],
-                generated=generated,
-                meaning=meaning,
-                reasoning=reasoning,
-                sent_reasoning=sent_reasoning,
-                history_digest=history.digest(),
-                notes=notes,
+                text=generated.text,
+                tokens=list(generated.tokens),
+                content=sent.content,
+                calls=sent.calls,
+                meaning=meaning(sent.content, sent.calls),
+                reasoning=seen.reasoning,
+                sent_reasoning=sent.reasoning,
+                notes=list(notes),
             )
         )
 
-    def restore_history(self, messages: tuple[Message, ...]) -> list[Message]:
-        """The messages, with the notes and the full reasoning of each turn that is recognised.
+    def restore_history(self, request: Request) -> list[Message]:
+        """The messages, with each turn that is recognised as we generated it, after its notes.
 
-        Reasoning that the client has edited is left as it is. The template still decides whether any
-        reasoning is shown.
+        A turn is looked up by the id of its first call, and then by the messages before it, since
+        some clients make ids of their own. The template still decides whether reasoning is shown.
         """
-        turns = self._store.oldest_first()
-        known = {turn.history_digest: turn for turn in turns if turn.reasoning or turn.notes}
-        if not known:
-            return self._split_reasoning(messages)
-        history = hashlib.sha256()
+        messages = self._split_reasoning(request.messages)
+        if not any(message.role == "assistant" for message in messages):
+            return messages
+        known: defaultdict[str, list[Turn]] = defaultdict(list)
+        for each in self._memory.newest_turns_first():
+            known[each.request_id].append(each)
+            known[each.history_digest].append(each)
         result: list[Message] = []
-        for message in self._split_reasoning(messages):
-            history.update(_meaning_of(message).encode())
-            if turn := known.get(history.digest()) if message.role == "assistant" else None:
+        for message, digest in zip(messages, history_digests(messages), strict=False):
+            by_id = known[request_id_of(message.calls[0].id)] if message.calls else []
+            candidates = [*by_id, *known[digest]] if message.role == "assistant" else []
+            if turn := _turn_of(message, candidates, request.tools):
                 for note in turn.notes:
                     add_paragraph(result, note)
-                if message.reasoning.strip() in {"", turn.sent_reasoning} - {turn.reasoning}:
-                    message = replace(message, reasoning=turn.reasoning or message.reasoning)
+                message = _as_generated(message, turn)
             result.append(message)
         return result
 
@@ -167,8 +114,7 @@ class TurnTokenCache:
         Turns are tried in the order of their positions, so that the prompt is hashed only once. Of
         several at one position, the most recently used comes first.
         """
-        turns = self._store.oldest_first()[::-1]
-        turns.sort(key=lambda turn: turn.start)
+        turns = sorted(self._memory.newest_turns_first(), key=lambda turn: turn.start)
         text, digest = prompt.text, hashlib.sha256()
         segments: list[Segment] = []
         hashed = copied = 0
@@ -177,17 +123,29 @@ class TurnTokenCache:
                 continue
             digest.update(_encoded(text[hashed : turn.start]))
             hashed = turn.start
-            if digest.digest() == turn.prompt_digest and (end := self._end_of(turn, prompt, tools)):
+            if digest.hexdigest() != turn.prompt_digest:
+                continue
+            if end := self._end_of(turn, prompt, tools):
                 segments += prompt.slice(copied, turn.start)
-                segments += [Markup(turn.prompt_tail), turn.generated]
+                segments += [Markup(turn.prompt_tail), Generated(turn.text, tuple(turn.tokens))]
                 copied = end
-                self._store.mark_used(turn)
+                self._memory.mark_used(turn)
         return Prompt((*segments, *prompt.slice(copied, len(text)))) if copied else prompt
+
+    def parse(self, before: str, text: str, tools: tuple[Tool, ...]) -> Parsed:
+        """The parts of a turn's `text`, which follows the prompt `before`."""
+        scanner = Scanner(self._format, tools, before[-PROMPT_END:])
+        events = scanner.feed(text) + scanner.finish("stop")
+        return Parsed(
+            "".join(event.text for event in events if isinstance(event, Text)),
+            [(event.name, event.arguments) for event in events if isinstance(event, ToolCall)],
+            "".join(event.text for event in events if isinstance(event, Reasoning)).strip(),
+        )
 
     def _split_reasoning(self, messages: tuple[Message, ...]) -> list[Message]:
         return [split_reasoning(message, self._format) for message in messages]
 
-    def _end_of(self, turn: _Turn, prompt: Prompt, tools: tuple[Tool, ...]) -> int | None:
+    def _end_of(self, turn: Turn, prompt: Prompt, tools: tuple[Tool, ...]) -> int | None:
         """Where the template's rendering of `turn` ends, or None if something else is in its place.
 
         The rendering runs up to the next stop token that the template wrote. It matches if it has
@@ -196,20 +154,12 @@ class TurnTokenCache:
         text = prompt.text
         stops = (found.start() for found in self._stop_pattern.finditer(text, turn.start))
         end = next((at for at in stops if isinstance(prompt.slice(at, at + 1)[0], Markup)), None)
-        own = turn.prompt_tail + turn.generated.text
+        own = turn.prompt_tail + turn.text
         if end is None or text[turn.start : end] == own:
             return turn.start + len(own) if text.startswith(own, turn.start) else None
-        found = self._parse(text[: turn.start], text[turn.start : end], tools)
-        return end if found == (turn.meaning, turn.reasoning) else None
-
-    def _parse(self, before: str, text: str, tools: tuple[Tool, ...]) -> tuple[str, str]:
-        """The meaning and the reasoning of a turn's `text`, which follows the prompt `before`."""
-        scanner = Scanner(self._format, tools, before[-PROMPT_END:])
-        events = scanner.feed(text) + scanner.finish("stop")
-        content = "".join(event.text for event in events if isinstance(event, Text))
-        calls = [(event.name, event.arguments) for event in events if isinstance(event, ToolCall)]
-        reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
-        return _meaning(content, calls), reasoning.strip()
+        found = self.parse(text[: turn.start], text[turn.start : end], tools)
+        is_same = meaning(found.content, found.calls) == turn.meaning
+        return end if is_same and found.reasoning == turn.reasoning else None
 
     def _turn_start(self, rendered: str) -> int:
         """The length of a prompt without the `<think>` or `<think></think>` that may end it."""
@@ -222,16 +172,37 @@ class TurnTokenCache:
         return len(head)
 
 
-def _meaning(content: str, calls: list[tuple[str, dict[str, Any]]]) -> str:
-    """A form of a turn that survives a client: text is stripped, keys are sorted, and 7.0 is 7."""
-    numbers = json.loads(
-        json.dumps(calls), parse_float=lambda t: int(f) if (f := float(t)).is_integer() else f
+def _turn_of(message: Message, candidates: list[Turn], tools: tuple[Tool, ...]) -> Turn | None:
+    """The first candidate that `message` still means. One with the same reasoning is preferred."""
+    parameters = {tool.name: tool.parameters for tool in tools} if message.calls else {}
+
+    def is_meant(turn: Turn) -> bool:
+        return (
+            turn.content.strip() == message.content.strip()
+            and [name for name, _ in turn.calls] == [call.name for call in message.calls]
+            and all(
+                same_arguments(ours, call.arguments, parameters.get(name, {}))
+                for (name, ours), call in zip(turn.calls, message.calls, strict=True)
+            )
+        )
+
+    reasoning = message.reasoning.strip()
+    ordered = sorted(
+        candidates, key=lambda turn: bool(reasoning) and turn.sent_reasoning != reasoning
     )
-    return json.dumps([content.strip(), numbers], sort_keys=True)
+    return next(filter(is_meant, ordered), None)
 
 
-def _meaning_of(message: Message) -> str:
-    return _meaning(message.content, [(call.name, call.arguments) for call in message.calls])
+def _as_generated(message: Message, turn: Turn) -> Message:
+    """Reasoning that the client has edited is left as it is."""
+    calls = zip(message.calls, turn.calls, strict=True)
+    is_unedited = message.reasoning.strip() in ("", turn.sent_reasoning)
+    return replace(
+        message,
+        content=turn.content,
+        calls=tuple(replace(call, arguments=ours) for call, (_, ours) in calls),
+        reasoning=turn.reasoning if is_unedited else message.reasoning,
+    )
 
 
 def _encoded(text: str) -> bytes:

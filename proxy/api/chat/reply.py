@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from proxy.api.common.choices import ChoicesWriter
 from proxy.api.common.logprobs import logprob_entry
 from proxy.api.common.toolset import Toolset, custom_tool_input
-from proxy.api.http.replies import Json, new_id
+from proxy.api.http.replies import Json
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
+from proxy.turn.call_ids import new_call_id
 from proxy.turn.events import Finished, TokenLogprob, TurnEvent
 
 
@@ -109,7 +110,7 @@ class ChatWriter(ChoicesWriter):
             kind, body = "custom", {"name": call.name, "input": custom_tool_input(call)}
         else:
             kind, body = "function", {"name": call.name, "arguments": call.arguments_json}
-        return {"id": new_id("call_"), "type": kind, kind: body}
+        return {"id": new_call_id("call_", self.request_id), "type": kind, kind: body}
 
     def _begin_call(self, choice: int, call: Json) -> str:
         answer = self._answers[choice]

@@ -22,8 +22,7 @@ def chat_routes(responder: Responder) -> list[PostRoute]:
             include_usage=body.include_usage,
             logprobs=bool(body.logprobs),
         )
-        choices = [responder.chat(prepared, index) for index in range(count)]
-        return responder.reply(writer, choices, body.stream)
+        return responder.chat(writer, prepared, body.stream, count)
 
     def apply_template(body: ChatBody) -> Response:
         request, _ = body.translated()

@@ -20,9 +20,13 @@ class Responder:
         self._metrics = metrics
         self._traces = traces
 
-    def chat(self, prepared: Prepared, choice: int = 0) -> Choice:
-        """The events of one chat turn, which the inspector records as they pass."""
-        return self._traces.traced(self.model.chat(prepared, choice))
+    def chat(
+        self, writer: Writer, prepared: Prepared, stream: bool | None, count: int = 1
+    ) -> Reply:
+        """The reply with `count` chat turns, whose events the inspector records as they pass."""
+        writer.request_id = prepared.id
+        turns = [self.model.chat(prepared, choice) for choice in range(count)]
+        return self.reply(writer, list(map(self._traces.traced, turns)), stream)
 
     def reply(self, writer: Writer, choices: list[Choice], stream: bool | None) -> Reply:
         return Reply(

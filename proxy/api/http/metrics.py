@@ -4,13 +4,31 @@ import time
 from contextlib import aclosing
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from proxy.api.http.replies import Choice
 from proxy.core.events import Repair, ToolCall
+from proxy.drivers import Caching
 from proxy.turn.events import Finished, TurnEvent
 
 _BUCKET_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+
+
+class _ReadAheadCollector(Collector):
+    """Reading ahead belongs to no answer, so its figures are asked of the driver at each scrape."""
+
+    def __init__(self, cache: Caching) -> None:
+        self._cache = cache
+
+    def collect(self) -> list[Metric]:
+        done, pending = self._cache.read_ahead_progress()
+        name = "toolcall_proxy_read_ahead"
+        return [
+            CounterMetricFamily(f"{name}_tokens", "Tokens prefilled ahead of a request.", done),
+            GaugeMetricFamily(f"{name}_pending_tokens", "Tokens still to be read ahead.", pending),
+        ]
 
 
 class Metrics:
@@ -21,9 +39,11 @@ class Metrics:
     loop updates the series.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, cache: Caching | None = None) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        if cache:
+            registry.register(_ReadAheadCollector(cache))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"toolcall_proxy_{name}", meaning, labels, registry=registry)

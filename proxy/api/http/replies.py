@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from proxy.core.errors import ProxyError, RequestError, UpstreamError
 from proxy.core.events import Repair
+from proxy.turn.call_ids import new_request_id
 from proxy.turn.events import Finished, TurnEvent
 
 KEEP_ALIVE_SECONDS = 5.0
@@ -113,6 +114,8 @@ class Writer(ABC):
     """
 
     def __init__(self) -> None:
+        self.request_id = new_request_id()
+        """It goes into the id of each call. A chat's is that of its `Prepared`."""
         self.repairs: list[Json] = []
         self.finished: dict[int, Finished] = {}
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from proxy.api.http.replies import Failure, Json, Writer, new_id, sse
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
+from proxy.turn.call_ids import new_call_id
 from proxy.turn.events import Finished, TurnEvent
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -142,7 +143,8 @@ class MessagesWriter(Writer):
         yield self._block_event("start", content_block=self._open.head)
 
     def _begin_call(self, name: str) -> Iterator[str]:
-        return self._begin("tool_use", {"id": new_id("toolu_"), "name": name, "input": {}})
+        id = new_call_id("toolu_", self.request_id)
+        return self._begin("tool_use", {"id": id, "name": name, "input": {}})
 
     def _append(self, kind: str, text: str) -> Iterator[str]:
         if not self._open or self._open.kind != kind:

@@ -17,7 +17,7 @@ def messages_routes(responder: Responder) -> list[PostRoute]:
         request = body.translated(thinks_by_default=thinks_by_default)
         prepared = model.prepare(request)
         writer = MessagesWriter(model.info.name, prepared.size, thinking=bool(request.thinking))
-        return responder.reply(writer, [responder.chat(prepared)], body.stream)
+        return responder.chat(writer, prepared, body.stream)
 
     def count_tokens(body: MessagesBody) -> Response:
         request = body.translated(thinks_by_default=thinks_by_default)

@@ -10,6 +10,7 @@ from proxy.api.common.toolset import Toolset, custom_tool_input
 from proxy.api.http.replies import Failure, Json, Writer, new_id, sse
 from proxy.api.responses.request import ResponsesBody
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
+from proxy.turn.call_ids import new_call_id
 from proxy.turn.events import Finished, TokenLogprob, TurnEvent
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
@@ -178,7 +179,7 @@ class ResponsesWriter(Writer):
 
     def _begin_call(self, name: str) -> Iterator[str]:
         origin = self._toolset.origin(name)
-        fields: Json = {"call_id": new_id("call_")}
+        fields: Json = {"call_id": new_call_id("call_", self.request_id)}
         if origin.kind == "tool_search":
             return self._begin(
                 "tool_search_call", fields | {"execution": "client", "arguments": {}}

@@ -20,8 +20,8 @@ def responses_routes(responder: Responder) -> list[PostRoute]:
         def save(id: str, output: Objects) -> None:
             store.save(id, [*earlier, *added, *output])
 
-        choice = responder.chat(model.prepare(request))
+        prepared = model.prepare(request)
         writer = ResponsesWriter(model.info.name, body, toolset, save)
-        return responder.reply(writer, [choice], body.stream)
+        return responder.chat(writer, prepared, body.stream)
 
     return [PostRoute("/v1/responses", ResponsesBody, responses)]

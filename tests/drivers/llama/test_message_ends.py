@@ -22,16 +22,18 @@ OTHER_STOP = replace(WORDS, stops=frozenset({256}), eos=256)
 
 @on("sliding-window", "hybrid")
 @pytest.mark.parametrize("words", [WORDS, OTHER_STOP], ids=["a-stop", "no-stop"])
-def test_a_second_conversation_starts_from_the_end_of_the_system_message(new_rig, words):
-    backend, system = new_rig().backend, "Keep to the point. " * 20
+def test_an_edited_last_message_starts_from_the_end_of_the_one_before(new_rig, words):
+    backend, answer = new_rig().backend, "Keep to the point. " * 20
     info = ModelInfo("tiny", "CPU", backend.size, words, CHATML, Sampling(temperature=0))
     with closing(Engine(backend, info, Costs(), EngineOptions(banned=NOT_LETTERS))) as engine:
         loaded = LoadedModel(engine, ModelSettings())
         for question in ("Where is it? " * 20, "Who has it?"):
             messages = [
-                {"role": "system", "content": system},
+                {"role": "user", "content": "Hello"},
+                {"role": "assistant", "content": answer},
                 {"role": "user", "content": question},
             ]
             usage = ask(loaded, {"messages": messages, "max_tokens": 2}).usage
-    whole = words.tokenize(f"<|im_start|>system\n{system}<|im_end|>", False)
+    before = f"<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n{answer}<|im_end|>"
+    whole = words.tokenize(before, False)
     assert usage["prompt_tokens_details"]["cached_tokens"] == len(whole)

@@ -1,0 +1,115 @@
+"""Where a much later prompt is likely to diverge from this one, so that a checkpoint there pays.
+
+The engine sees only tokens, and takes checkpoints at the last messages and at intervals. These
+further places follow from what the messages are:
+
+- A new conversation has the same tools, and the same system text up to a path, a date or the
+  project's own instructions at its end. Its first messages differ from their start, or in a
+  question after a long text.
+- Once the user speaks again, a thinking template drops the reasoning of the present task, from the
+  first answer after the last user message on.
+- When reading ahead, the client may send the last answer back changed.
+"""
+
+import os
+import re
+from bisect import bisect
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, islice, takewhile
+
+from proxy.core.errors import RequestError
+from proxy.core.request import Message, Request, leading_system
+from proxy.core.vocabulary import Vocabulary
+from proxy.prompt.builder import PromptBuilder
+from proxy.prompt.probing import CALLS, RESULTS, TOOLS, USER
+
+_VOLATILE = re.compile(
+    rb"(?<![\w./:<-])(?:~|/[\w.-]+|[A-Za-z]:)[/\\][\w.-]"  # an absolute path
+    rb"|(?:\w+,? ){0,3}\b20\d\d\b"  # a year, with the day and the month that may precede it
+)
+_MAX_VOLATILE = 3
+_MAX_OPENING_MESSAGES = 3
+_BEFORE_END = 512
+"""A long text gets a branch point this many tokens before its end."""
+_MIN_GAIN = 256
+"""A guessed branch point is dropped if another lies at most this many tokens before it."""
+_SAMPLE = 60
+"""A message is found in the prompt by this many characters at each of its ends."""
+
+
+class BranchPointFinder:
+    """Knows how one template begins an answer. It never changes, so any thread may call `find`."""
+
+    def __init__(self, builder: PromptBuilder, vocabulary: Vocabulary) -> None:
+        self._pieces = vocabulary.pieces
+        self._answer_header = _encoded(_answer_header(builder))
+        controls = _encoded(vocabulary.control_pattern.pattern)
+        self._after_message = re.compile(rb"\n\n|\s*(?:" + controls + rb")")
+
+    def find(self, messages: Sequence[Message], tokens: Sequence[int]) -> frozenset[int]:
+        """As lengths of `tokens`, which are the prompt for `messages`."""
+        pieces = [self._pieces[token] for token in tokens]
+        text, ends = b"".join(pieces), list(accumulate(map(len, pieces)))
+        lead = leading_system(messages)
+        opening = takewhile(lambda message: message.role != "assistant", messages[lead:])
+        system = "\n\n".join(message.content for message in messages[:lead] if message.content)
+        texts = [system, *(message.content for message in islice(opening, _MAX_OPENING_MESSAGES))]
+
+        points = {bisect(ends, at) for at in self._in_last_task(text, messages)}
+        for index, content in enumerate(texts):
+            if span := next(self._spans(text, content), None):
+                start, end = (bisect(ends, at) for at in span)
+                points.add(start)
+                found = _VOLATILE.finditer(text, *span) if index == 0 else ()
+                volatile = _apart((bisect(ends, each.start()) for each in found), start)
+                points.update(islice(volatile, _MAX_VOLATILE))
+                late = end - _BEFORE_END
+                if late > start and not any(0 <= late - at <= _MIN_GAIN for at in points):
+                    points.add(late)
+        return frozenset(point for point in points if point > 0)
+
+    def _in_last_task(self, text: bytes, messages: Sequence[Message]) -> list[int]:
+        """The offset of the last answer if the messages end with it, or else of the task's first."""
+        if messages and messages[-1].role == "assistant":
+            return [start for start, _ in self._spans(text, messages[-1].content)][-1:]
+        asked = next((each.content for each in reversed(messages) if each.role == "user"), "")
+        headers = (text.find(self._answer_header, end) for _, end in self._spans(text, asked))
+        return [at + len(self._answer_header) for at in headers if at >= 0][-1:]
+
+    def _spans(self, text: bytes, content: str) -> Iterator[tuple[int, int]]:
+        """Each place where a message with this content may be. The template may have trimmed it."""
+        content = content.strip()
+        head, tail = _encoded(content[:_SAMPLE]), _encoded(content[-_SAMPLE:])
+        for found in re.finditer(re.escape(head), text) if content else ():
+            if len(content) <= _SAMPLE:  # so short a text may also occur within another
+                if self._after_message.match(text, found.end()):
+                    yield found.span()
+            elif (end := text.find(tail, found.start() + len(content) - _SAMPLE)) >= 0:
+                yield found.start(), end + len(tail)
+
+
+def _apart(points: Iterator[int], start: int) -> Iterator[int]:
+    """The ascending `points`, without those that lie shortly after `start` or after one another."""
+    for point in points:
+        if point > start + _MIN_GAIN:
+            yield (start := point)
+
+
+def _answer_header(builder: PromptBuilder) -> str:
+    """What the template writes after a user's message, whether an answer follows, a call or nothing."""
+    again = Message("user", "probe-again")
+    histories = (
+        (USER,),
+        (USER, Message("assistant", "probe-answer"), again),
+        (USER, Message("assistant", calls=CALLS[:1]), RESULTS[0], again),
+    )
+    try:
+        prompts = [builder.build(Request(history, TOOLS)).text for history in histories]
+    except RequestError:
+        return ""
+    endings = [prompt.partition(USER.content)[2] for prompt in prompts]
+    return os.path.commonprefix(endings)  # noqa: RUF071 - these are not paths
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")

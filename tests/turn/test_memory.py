@@ -1,0 +1,156 @@
+"""What is remembered of a conversation: across a client's changes, midnight, and a restart."""
+
+import json
+from datetime import datetime, timedelta
+
+import pytest
+
+from proxy.turn.equivalence import same_arguments
+from tests.scripted import ScriptedDriver
+from tests.serving import HELLO, Served
+from tests.turn.test_token_cache import THINKING
+
+PROPERTIES = {
+    "path": {"type": "string"},
+    "all": {"type": "boolean", "default": False},
+    "line": {"anyOf": [{"type": "number"}, {"type": "null"}]},
+    "edits": {"type": "array", "items": {"$ref": "#/$defs/edit"}},
+}
+DEFINITIONS = {"edit": {"properties": {"count": {"default": 1}}}}
+SCHEMA = {"type": "object", "properties": PROPERTIES, "$defs": DEFINITIONS}
+EDIT = {"type": "function", "function": {"name": "edit", "parameters": SCHEMA}}
+OWN = '<think>Mend it.</think><tool_call>{"name":"edit","arguments":{"path":"a.py"}}</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("ours", "sent", "same"),
+    [
+        ({"path": "a"}, {"all": False, "path": "a"}, True),
+        ({"path": "a", "all": False}, {"path": "a"}, True),
+        ({"path": "a"}, {"path": "a", "line": None}, True),
+        ({"edits": [{}, {"count": 2}]}, {"edits": [{"count": 1}, {"count": 2.0}]}, True),
+        ({"path": "a", "all": True}, {"path": ["a"], "all": [True]}, True),
+        ({"line": 3.14159265, "edits": []}, {"line": [3.1416], "edits": []}, True),
+        ({"line": None, "edits": ["x", "y"]}, {"line": {}, "edits": [["x"], ["y"]]}, True),
+        ({"path": "a"}, {"path": "a", "all": True}, False),
+        ({"path": "a"}, {"path": "a", "all": 0}, False),
+        ({"path": "a"}, {"path": "a", "all": None}, False),
+        ({"path": "a"}, {"path": "a", "line": 0}, False),
+        ({"path": "a", "all": True}, {"path": "a"}, False),
+        ({"path": "a"}, {"path": "a "}, False),
+        ({"path": "a"}, {"path": ["b"]}, False),
+        ({"path": "a"}, {"path": ["a", "b"]}, False),
+        ({"path": "a", "line": 2}, {"path": ["a"], "line": 2}, False),
+        ({"line": 3.14159265}, {"line": 3.1416}, False),
+        ({"line": 1}, {"line": [True]}, False),
+        ({"edits": [{"count": 2}]}, {"edits": [{}]}, False),
+    ],
+)
+def test_arguments_are_the_same_unless_a_value_was_changed(ours, sent, same):
+    assert same_arguments(ours, sent, SCHEMA) is same
+
+
+def called(served):
+    return served.chat(tools=[EDIT])["message"]
+
+
+def next_prompt(served, message, arguments=None, before=HELLO):
+    """The client drops the reasoning, and writes the arguments in its own way."""
+    (call,) = message["tool_calls"]
+    if arguments:
+        call = call | {"function": {"name": "edit", "arguments": json.dumps(arguments)}}
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "ok"}
+    history = [*before, {"role": "assistant", "tool_calls": [call]}, result]
+    body = {"messages": history, "tools": [EDIT]}
+    return served.post("/apply-template", json=body).json()["prompt"]
+
+
+@pytest.mark.parametrize("arguments", [{"all": False, "path": "a.py"}, {"path": ["a.py"]}])
+@pytest.mark.parametrize("keeps_id", [True, False])
+def test_a_respelled_call_goes_into_the_prompt_as_our_own_tokens(arguments, keeps_id):
+    served = Served(OWN, driver={"template": THINKING})
+    message = called(served)
+    if not keeps_id:
+        message["tool_calls"][0]["id"] = "mine"
+    assert next_prompt(served, message, arguments).startswith(served.driver.prompt() + OWN)
+
+
+def test_a_changed_call_is_rendered_as_sent_despite_its_id():
+    served = Served(OWN, driver={"template": THINKING})
+    prompt = next_prompt(served, called(served), {"all": True, "path": "a.py"})
+    assert '"all": true' in prompt and "Mend it." not in prompt
+
+
+def test_the_id_tells_two_turns_with_the_same_call_apart():
+    served = Served(OWN, OWN.replace("Mend", "Fix"), driver={"template": THINKING})
+    first, second = called(served), called(served)
+    assert OWN in next_prompt(served, first)
+    assert OWN.replace("Mend", "Fix") in next_prompt(served, second)
+
+
+@pytest.mark.parametrize("api", ["chat", "messages", "responses"])
+def test_a_turn_is_found_by_its_id_after_the_history_before_it_has_changed(api):
+    served = Served(OWN, driver={"template": THINKING})
+    if api == "chat":
+        id = called(served)["tool_calls"][0]["id"]
+    elif api == "messages":
+        tools = [{"name": "edit", "input_schema": SCHEMA}]
+        body = {"messages": HELLO, "tools": tools, "max_tokens": 500}
+        id = served.post("/v1/messages", json=body).json()["content"][-1]["id"]
+    else:
+        body = {"input": "Hello", "tools": [{"type": "function"} | EDIT["function"]]}
+        id = served.post("/v1/responses", json=body).json()["output"][-1]["call_id"]
+    message = {"tool_calls": [{"id": id, "type": "function"}]}
+    summary = [{"role": "user", "content": "A summary."}]
+    assert "Mend it." in next_prompt(served, message, {"path": "a.py", "all": False}, summary)
+
+
+@pytest.fixture
+def records(monkeypatch):
+    """Gives every scripted driver one list as its disk, so that a new server is a restart."""
+    stored = []
+    methods = {
+        "store_record": lambda _, record: stored.append(record),
+        "stored_records": lambda _: stored.copy(),
+        "read_ahead": lambda *_: None,
+        "read_ahead_progress": lambda _: (0, 0),
+    }
+    for name, method in methods.items():
+        monkeypatch.setattr(ScriptedDriver, name, method, raising=False)
+    return stored
+
+
+def test_our_own_tokens_are_reused_after_a_restart(records):
+    message = called(Served(OWN, driver={"template": THINKING}))
+    assert OWN in next_prompt(Served("", driver={"template": THINKING}), message)
+
+
+@pytest.mark.parametrize("damage", [(b'"version":1', b'"version":2'), (b'"start"', b'"x"')])
+def test_a_record_of_another_version_or_shape_is_ignored(records, damage):
+    message = called(Served(OWN, driver={"template": THINKING}))
+    records[:] = [b"[]", b"", records[0].replace(*damage)]
+    assert "Mend it." not in next_prompt(Served("", driver={"template": THINKING}), message)
+
+
+@pytest.mark.parametrize("printed", ["strftime_now('%Y-%m-%d')", "datetime"])
+def test_a_conversation_keeps_its_date_and_a_new_one_gets_todays(records, monkeypatch, printed):
+    class Clock(datetime):
+        today = datetime(2031, 5, 6, 23, 59)
+        now = classmethod(lambda cls: cls.today)
+
+    def date_for(*texts):
+        roles = ["user", "assistant"] * 3
+        served.chat(
+            messages=[{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)]
+        )
+        return served.driver.prompt()[:10]
+
+    monkeypatch.setattr("proxy.turn.dates.datetime", Clock)
+    options = {"template": f"{{{{ {printed} }}}}{THINKING}"}
+    served = Served("Yes.", driver=options)
+    assert date_for("One") == date_for("Example", "Answer", "First question") == "2031-05-06"
+    Clock.today += timedelta(days=1)
+    assert date_for("One", "Yes.", "Two") == "2031-05-06"
+    assert date_for("One") == date_for("Example", "Answer", "Second question") == "2031-05-07"
+    served = Served("Yes.", driver=options)
+    assert date_for("One", "Yes.", "Two", "Yes.", "Three") == "2031-05-06"
