@@ -17,8 +17,8 @@ def byte_tokens():
     return [chr(byte if byte in visible else 256 + hidden.index(byte)) for byte in range(256)]
 
 
-def _layer(kind, index, experts):
-    square, wide, head = (WIDTH, WIDTH), 2 * WIDTH, (WIDTH // HEADS,)
+def _layer(kind, index, experts, heads):
+    square, wide, head = (WIDTH, WIDTH), 2 * WIDTH, (WIDTH // heads,)
     shapes = {"attn_norm.weight": (WIDTH,)}
     if kind == "recurrent":
         return shapes | {
@@ -51,26 +51,44 @@ def _layer(kind, index, experts):
     return shapes | {f"{name}.weight": shape for name, shape in parts.items()}
 
 
-def write_model(path, kind="attention", *, split=0, temperature=None, window=32, experts=0):
-    """`experts` makes an attention model a mixture of that many experts."""
-    tokens = [*byte_tokens(), "ab", *CONTROLS]
+def write_model(
+    path,
+    kind="attention",
+    *,
+    split=0,
+    temperature=None,
+    window=32,
+    experts=0,
+    layers=LAYERS,
+    heads=HEADS,
+    context=8192,
+    template=CHATML,
+    controls=CONTROLS,
+):
+    """`experts` makes an attention model a mixture of that many experts.
+
+    Each byte is one token, and so is each of `controls`, whose last two are BOS and EOS. With a
+    sliding window, the last of the `layers` attends to the whole context.
+    """
+    tokens = [*byte_tokens(), "ab", *controls]
     writer = gguf.GGUFWriter(path, KINDS[kind], split_max_tensors=split)
-    writer.add_context_length(8192)
+    writer.add_context_length(context)
     writer.add_embedding_length(WIDTH)
-    writer.add_block_count(LAYERS)
+    writer.add_block_count(layers)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_feed_forward_length(0 if kind == "recurrent" else WIDTH)
-    writer.add_head_count(0 if kind == "recurrent" else HEADS)
+    writer.add_head_count(0 if kind == "recurrent" else heads)
     if kind == "recurrent":
         writer.add_ssm_conv_kernel(4)
         writer.add_ssm_inner_size(2 * WIDTH)
         writer.add_ssm_state_size(16)
         writer.add_ssm_time_step_rank(4)
     elif kind == "hybrid":
-        writer.add_head_count_kv([HEADS * (index % 2) for index in range(LAYERS)])
+        writer.add_head_count_kv([heads * (index % 2) for index in range(layers)])
         writer.add_shortconv_l_cache(3)
     elif kind == "sliding-window":
         writer.add_sliding_window(window)
+        writer.add_sliding_window_pattern(layers)
     if experts:
         writer.add_expert_count(experts)
         writer.add_expert_used_count(2)
@@ -80,17 +98,18 @@ def write_model(path, kind="attention", *, split=0, temperature=None, window=32,
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(tokens)
     writer.add_token_types(
-        [gguf.TokenType.CONTROL if t in CONTROLS else gguf.TokenType.NORMAL for t in tokens]
+        [gguf.TokenType.CONTROL if t in controls else gguf.TokenType.NORMAL for t in tokens]
     )
     writer.add_token_merges(["a b"])
     writer.add_bos_token_id(len(tokens) - 2)
     writer.add_eos_token_id(len(tokens) - 1)
-    writer.add_chat_template(CHATML)
+    writer.add_chat_template(template)
     last_norm = "token_embd_norm.weight" if kind == "hybrid" else "output_norm.weight"
     shapes = {"token_embd.weight": (len(tokens), WIDTH), last_norm: (WIDTH,)}
-    for index in range(LAYERS):
+    for index in range(layers):
         shapes |= {
-            f"blk.{index}.{name}": shape for name, shape in _layer(kind, index, experts).items()
+            f"blk.{index}.{name}": shape
+            for name, shape in _layer(kind, index, experts, heads).items()
         }
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
