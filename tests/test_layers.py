@@ -14,7 +14,7 @@ LAYERS = {name.strip(" `"): depth for depth, row in enumerate(ROWS) for name in 
 
 INNER_LAYERS = {
     "api": ["app", "chat completions messages responses inspector model_list", "common", "http"],
-    "bench": ["parsers models speed", "report local tasks"],
+    "bench": ["parsers models speed replay", "report local tasks"],
     "constraint": ["decoding", "grammar"],
     "drivers": ["llama upstream scripted"],
 }

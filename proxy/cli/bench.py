@@ -1,7 +1,8 @@
-"""`bench`: the flags of the three benchmarks in `proxy.bench`."""
+"""`bench`: the flags of the benchmarks in `proxy.bench`."""
 
 import logging
 import shlex
+import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +14,9 @@ from proxy.core.errors import InputError
 from proxy.core.settings import CACHE_DIR, ModelSettings
 from proxy.support.files import printable
 
-bench = typer.Typer(no_args_is_help=True, help="Benchmark parsers, models or the engine's speed.")
+bench = typer.Typer(
+    no_args_is_help=True, help="Benchmark parsers, models, the engine's speed or an agent's run."
+)
 
 JsonFile = Annotated[Path, typer.Option("--json", help="The JSON file to write the results to.")]
 HtmlFile = Annotated[
@@ -111,13 +114,17 @@ def parsers(
 def _adapter_command(given: str, reserved_name: str) -> tuple[str, list[str]]:
     """The name and the command's words, from the NAME=COMMAND of `--adapter`."""
     name, _, command = given.partition("=")
-    try:
-        words = shlex.split(command)
-    except ValueError as error:
-        raise InputError(f"--adapter {given!r}: {error}") from None
+    words = _words(command, f"--adapter {given!r}")
     if not words or name in ("", reserved_name):
         raise InputError(f"--adapter takes NAME=COMMAND, not {given!r}")
     return name, words
+
+
+def _words(command: str, origin: str) -> list[str]:
+    try:
+        return shlex.split(command)
+    except ValueError as error:
+        raise InputError(f"{origin}: {error}") from None
 
 
 @bench.command()
@@ -248,3 +255,76 @@ def speed(
             figures += getattr(benchmark, section)()
     setup = f"{local.path.name} on {benchmark.in_process.device}.{versus}"
     report(figures, setup).publish(json_file, html_file or json_file.with_suffix(".html"))
+
+
+@bench.command(context_settings={"ignore_unknown_options": True})
+def replay(
+    file: Annotated[
+        Path, typer.Argument(help="The run, as JSON Lines: a path and a body for each request.")
+    ],
+    model: Annotated[str, typer.Argument(help="The model, as serve takes it.")],
+    serve_flags: Annotated[
+        list[str] | None,
+        typer.Argument(help="Flags of serve for our server, such as --stable-prefix."),
+    ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="Send the same run to the server at this URL, which must run the same model.",
+        ),
+    ] = None,
+    against_command: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COMMAND",
+            help="The command that starts the server at --against. With it, that server is "
+            "started here, and restarted where the run says so.",
+        ),
+    ] = None,
+    think_time: Annotated[
+        float,
+        typer.Option(
+            min=0,
+            metavar="SECONDS",
+            help="The longest that the server may read ahead before each action of the user.",
+        ),
+    ] = 60,
+    max_tokens: Annotated[
+        int, typer.Option(min=1, help="The most tokens to generate for each request.")
+    ] = 1,
+    api_key: ApiKey = None,
+    cache_dir: CacheDir = CACHE_DIR,
+    json_file: JsonFile = Path("bench-replay.json"),
+    html_file: HtmlFile = None,
+) -> None:
+    """Replay an agent's requests: the prompt tokens that each waits for, and why.
+
+    The server starts with an empty prompt cache, in a temporary folder.
+    """
+    from proxy.bench.replay.recording import read_run
+    from proxy.bench.replay.run import Pace, replay_run
+    from proxy.bench.replay.servers import OtherServer, OwnServer
+    from proxy.bench.replay.tables import report
+    from proxy.models.resolve import resolve
+
+    logging.getLogger("proxy").setLevel(logging.WARNING)
+    if str(file).startswith("-") or model.startswith("-"):
+        raise InputError("the flags of serve go after FILE and MODEL")
+    if against_command is not None and not against:
+        raise InputError("--against-command needs --against URL, the address that it listens on")
+    run, pace, flags = read_run(file), Pace(max_tokens, think_time), serve_flags or []
+    if any(flag.startswith("--upstream") for flag in flags):
+        raise InputError("an upstream has a cache of its own; measure it with --against URL")
+    command = _words(against_command or "", "--against-command")
+    other = OtherServer(against, api_key, command) if against else None
+    path = resolve(model, cache_dir).path
+    with tempfile.TemporaryDirectory() as folder:
+        ours = replay_run(run, OwnServer(path, flags, Path(folder)), pace)
+    theirs = replay_run(run, other, pace) if other else None
+    setup = f"{file.name} on {shlex.join([path.name, *flags])}."
+    setup += f" The other server is {other.url}." if other else ""
+    found = report(run, ours, theirs, pace, setup)
+    found.publish(json_file, html_file or json_file.with_suffix(".html"))
+    if any(outcome.error for outcome in ours):
+        raise typer.Exit(1)

@@ -60,6 +60,7 @@ def detail(trace: Trace, earlier: list[Trace], model: LoadedModel) -> Json:
             "context_size": model.info.context_size,
             "context": _context_shares(trace, model),
             "divergence": _divergence(trace, earlier),
+            "matched_characters": _matched_characters(trace, model),
             "case": _case_line(case, trace),
         }
     )
@@ -74,6 +75,21 @@ def _context_shares(trace: Trace, model: LoadedModel) -> list[tuple[str, int]]:
             parts.append((f"tool {tool['name']}", count(json.dumps(tool, ensure_ascii=False))))
     rest = trace.usage.prompt_tokens - sum(size for _, size in parts)
     return [*parts, ("history and markup", max(rest, 0))]
+
+
+def _matched_characters(trace: Trace, model: LoadedModel) -> int | None:
+    """How much of the prompt's text the first `diverged_at` tokens spell, for `bench replay`.
+
+    It is counted from the end, since a tokenizer may put a BOS token or a space at the start.
+    """
+    usage, vocabulary = trace.usage, model.vocabulary
+    if vocabulary.discover:  # an upstream does not list its tokens
+        return None
+    if usage.diverged_at >= usage.prompt_tokens:
+        return len(trace.prompt)
+    new = vocabulary.tokenize(trace.prompt, False)[usage.diverged_at - usage.prompt_tokens :]
+    text = b"".join(vocabulary.pieces[token] for token in new).decode(errors="ignore")
+    return max(len(trace.prompt) - len(text), 0)
 
 
 def _divergence(trace: Trace, earlier: list[Trace]) -> Json | None:

@@ -1,4 +1,4 @@
-"""Our own server as a child process, for `bench speed` and `run`."""
+"""Our own server as a child process, for the benchmarks and `run`."""
 
 import re
 import subprocess
@@ -24,13 +24,15 @@ class Child:
 
 
 @contextmanager
-def serving(*arguments: object) -> Iterator[Child]:
+def serving(*arguments: object, module: str = "proxy") -> Iterator[Child]:
     """Runs `serve` on a free port while the block lasts. The block begins once it is ready.
 
-    Only these arguments count: the variables that stand for flags are not passed on.
+    Only these arguments count: the variables that stand for flags are not passed on. `module`
+    is run as the command line.
     """
-    command = [sys.executable, "-m", "proxy", "serve", "--port", "0", *map(str, arguments)]
+    command = [sys.executable, "-m", module, "serve", "--port", "0", *map(str, arguments)]
     variables = {k: v for k, v in environ.items() if not k.startswith("TOOLCALL_PROXY_")}
+    variables["TYPER_USE_RICH"] = "0"  # or the last line of a usage error is the edge of a box
     with tempfile.NamedTemporaryFile() as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, env=variables)
         log = Path(output.name)
@@ -38,7 +40,7 @@ def serving(*arguments: object) -> Iterator[Child]:
             while not (ready := re.search(r"ready +(\S+)/v1", log.read_text(errors="replace"))):
                 if process.poll() is not None:
                     last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
-                    cause = last_line.removeprefix("error: ")
+                    cause = re.sub("^[Ee]rror: ", "", last_line)
                     raise ModelError(f"the server did not start: {cause}")
                 time.sleep(0.05)
             yield Child(ready[1], process, log)

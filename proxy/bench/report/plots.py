@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
-# The drawing area of a line plot, in SVG units. The axes in report.html assume these numbers.
+# The drawing area of a plot with axes, in SVG units. The axes in report.html assume these numbers.
 _LEFT, _TOP, _WIDTH, _HEIGHT = 60, 10, 440, 240
 
 
@@ -49,4 +50,29 @@ class Lines:
         return math.log(value / ticks[0]) / math.log(ticks[-1] / ticks[0])
 
 
-Plot = Bars | Lines
+@dataclass
+class Columns:
+    """A column chart with a group for each numbered item, and in it a column for each series."""
+
+    title: str
+    series: dict[str, list[float | None]]
+    """For each series' name, its value for each item. None draws no column."""
+    kind: str = "columns"
+
+    @cached_property
+    def ticks(self) -> list[float]:
+        """Round values from 0 to the end of the axis, in at most five steps."""
+        most = max((v or 0 for values in self.series.values() for v in values), default=0) or 1
+        power = 10.0 ** math.floor(math.log10(most / 5))
+        step = next(power * digit for digit in (1, 2, 5, 10, 20) if most <= 5 * power * digit)
+        return [step * index for index in range(math.ceil(most / step) + 1)]
+
+    @property
+    def count(self) -> int:
+        return max(map(len, self.series.values()))
+
+    def y(self, value: float) -> float:
+        return round(_TOP + _HEIGHT * (1 - value / self.ticks[-1]), 1)
+
+
+Plot = Bars | Lines | Columns

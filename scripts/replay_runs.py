@@ -1,0 +1,190 @@
+"""Replays recorded agent runs on tiny generated weights, and prints the table of the docs.
+
+    python -m scripts.replay_runs RUNS RESULTS [--llama-server PROGRAM] [--only WORD ...]
+
+RUNS is a folder of runs for `bench replay`, and CHAT_TEMPLATES_DIR names the real chat templates.
+Each replay is saved in RESULTS. Ours are run anew, and those of llama-server only where none is
+saved. The table shows all that RESULTS holds.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from proxy.bench.replay.recording import read_run
+from proxy.bench.replay.run import Pace, replay_run
+from proxy.bench.replay.servers import OtherServer
+
+Json = dict[str, Any]
+
+CONTEXT = 65_536
+THINK_SECONDS = 600
+"""Long enough for any machine, so that the counts do not depend on its speed."""
+STABLE, LLAMA_SERVER = "stable-prefix", "llama-server"
+_CONTROL = re.compile(r'<\|[\w"]+\|?>|<\w+\|>')
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A real template, on generated weights with the kind of state that its model has."""
+
+    name: str
+    template: str
+    kind: str
+    window: int = 0
+
+    def model(self, templates: Path, folder: Path) -> Path:
+        """One layer of each kind is enough, since the counts do not depend on the weights."""
+        source = (templates / self.template).read_text(encoding="utf-8")
+        family = json.loads((templates / "families.json").read_text("utf-8"))[self.template]
+        ends = [family["bos_token"] or "<|endoftext|>", family["eos_token"]]
+        controls = sorted({*_CONTROL.findall(source), *family["stop"]} - {*ends})
+        path = folder / f"{self.name}.gguf"
+        # By name, since the tests have no type annotations for mypy to follow.
+        importlib.import_module("tests.tiny").write_model(
+            path,
+            self.kind,
+            window=self.window,
+            layers=1 if self.kind == "attention" else 2,
+            heads=1,
+            context=CONTEXT,
+            template=source,
+            controls=controls + ends,
+        )
+        return path
+
+
+SETUPS = (
+    Setup("qwen3", "Qwen-Qwen3-0.6B.jinja", "attention"),
+    Setup("qwen3.5", "Qwen3.5-4B.jinja", "hybrid"),
+    Setup("gpt-oss", "openai-gpt-oss-120b.jinja", "sliding-window", 128),
+    Setup("gemma4", "google-gemma-4-31B-it.jinja", "sliding-window", 1024),
+)
+
+
+def replay_ours(run: Path, model: Path, saved: Path, flags: list[str]) -> None:
+    """The command is run as a user would, so that its report lies beside the JSON file."""
+    command = [sys.executable, "-m", "proxy", "bench", "replay", run, model, "--json", saved]
+    command += ["--think-time", THINK_SECONDS, "--ctx-size", CONTEXT, "--temperature", 0, *flags]
+    saved.unlink(missing_ok=True)
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if not saved.exists():
+        sys.exit(done.stderr)
+
+
+def replay_llama_server(run: Path, model: Path, saved: Path, command: list[str]) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = ["--model", model, "--port", port, "--ctx-size", CONTEXT, "--temp", 0, "--jinja"]
+    server = OtherServer(f"http://127.0.0.1:{port}", None, [*command, *map(str, flags)])
+    outcomes = replay_run(read_run(run), server, Pace(1, THINK_SECONDS))
+    saved.write_text(json.dumps(list(map(asdict, outcomes)), indent=1))
+
+
+def table(runs: list[Path], results: Path) -> Iterator[str]:
+    """Markdown. A cell is our tokens waited for, and then llama-server's."""
+    yield (
+        "| Run | Template | Flag | Second message | After a restart | Next day | Another folder "
+        "| Whole run | Ratio | Read ahead | Requests that wait longer |"
+    )
+    yield "|---" * 11 + "|"
+    for run in runs:
+        for setup in SETUPS:
+            other = results / f"{run.stem}_{setup.name}_{LLAMA_SERVER}.json"
+            for flag in ("default", STABLE):
+                if (saved := results / f"{run.stem}_{setup.name}_{flag}.json").exists():
+                    rows = json.loads(saved.read_text())["results"]["requests"]
+                    theirs = json.loads(other.read_text()) if other.exists() else []
+                    shown = f"`--{flag}`" if flag == STABLE else ""
+                    yield f"| {' | '.join([run.stem, setup.name, shown, *_cells(rows, theirs)])} |"
+
+
+def _cells(rows: list[Json], theirs: list[Json]) -> Iterator[str]:
+    ours = [row["ours"] for row in rows]
+
+    def both(chosen: list[int], *, share: bool = False) -> str:
+        if not chosen:
+            return ""
+        own, other = (_total([each[i] for i in chosen] if each else []) for each in (ours, theirs))
+        text = "failed" if own is None else f"{own:,}"
+        if share and own is not None:
+            text += f" ({own / sum(ours[i]['prompt_tokens'] for i in chosen):.0%})"
+        return f"{text} / {'failed' if other is None else f'{other:,}'}" if theirs else text
+
+    for phase in ("second-task", "after-restart", "next-day"):
+        first = [index for index, row in enumerate(rows) if row["phase"] == phase][:1]
+        yield both(first, share=phase == "second-task")
+    # A client may ask for a title first, so the conversation's own request is the last.
+    yield both([i for i, row in enumerate(rows) if row["phase"] == "other-folder"][-1:], share=True)
+    yield both(list(range(len(rows))))
+    own, other = _total(ours), _total(theirs)
+    yield f"{other / own:.2f}" if own and other else ""
+    yield f"{sum(outcome['read_ahead_tokens'] for outcome in ours):,}"
+    excess = [
+        a["waited_tokens"] - b["waited_tokens"]
+        for a, b in zip(ours, theirs, strict=False)
+        if not a["error"] and not b["error"]
+    ]
+    longer = [tokens for tokens in excess if tokens > 0]
+    yield f"{len(longer)}, by at most {max(longer):,}" if longer else "0" * bool(excess)
+
+
+def _total(outcomes: list[Json]) -> int | None:
+    if not outcomes or any(outcome["error"] for outcome in outcomes):
+        return None
+    return sum(int(outcome["waited_tokens"]) for outcome in outcomes)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", type=Path)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--llama-server", help="the program; without it, only ours are run")
+    parser.add_argument("--threads", help="for both servers")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        default=[],
+        help=f"names of runs, of templates ({', '.join(setup.name for setup in SETUPS)}) and of "
+        f"servers (default, {STABLE}, {LLAMA_SERVER}); where none of a kind is named, all are run",
+    )
+    parser.add_argument("--table", action="store_true", help="run nothing, and print the table")
+    arguments = parser.parse_args()
+    runs, results = sorted(arguments.runs.glob("*.jsonl")), arguments.results
+    kinds = [{r.stem for r in runs}, {s.name for s in SETUPS}, {"default", STABLE, LLAMA_SERVER}]
+    if unknown := set(arguments.only).difference(*kinds):
+        parser.error(f"--only: nothing is named {', '.join(unknown)}")
+    if not runs or not (templates := os.environ.get("CHAT_TEMPLATES_DIR")):
+        parser.error("RUNS must hold .jsonl files, and CHAT_TEMPLATES_DIR must be set")
+    chosen = set().union(*(kind & set(arguments.only) or kind for kind in kinds))
+    threads = ["--threads", arguments.threads] if arguments.threads else []
+    results.mkdir(parents=True, exist_ok=True)
+    for setup in (setup for setup in SETUPS if setup.name in chosen and not arguments.table):
+        with tempfile.TemporaryDirectory() as folder:
+            model = setup.model(Path(templates), Path(folder))
+            for run, server in product(runs, sorted(kinds[2] & chosen)):
+                saved = results / f"{run.stem}_{setup.name}_{server}.json"
+                if run.stem not in chosen:
+                    continue
+                if server != LLAMA_SERVER:
+                    print(saved.stem, file=sys.stderr)
+                    replay_ours(run, model, saved, threads + [f"--{STABLE}"] * (server == STABLE))
+                elif arguments.llama_server and not saved.exists():
+                    print(saved.stem, file=sys.stderr)
+                    replay_llama_server(run, model, saved, [arguments.llama_server, *threads])
+    print("\n".join(table(runs, results)))
+
+
+if __name__ == "__main__":
+    main()
