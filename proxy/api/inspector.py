@@ -15,7 +15,7 @@ from proxy.core.tools import read_tools
 from proxy.formats import builtin_formats
 from proxy.inspector import views
 from proxy.inspector.parsed import describe
-from proxy.inspector.traces import Traces
+from proxy.inspector.traces import Trace, Traces
 from proxy.runtime.model import LoadedModel
 
 _FILES = {
@@ -64,14 +64,26 @@ def inspector_routes(model: LoadedModel, traces: Traces) -> APIRouter:
         }
         return json_response(body, headers=_HEADERS)
 
-    @router.get("/inspector/requests/{id:int}")
-    async def request(id: int) -> Response:
+    def kept(id: int) -> Trace:
         if id not in traces.kept:
             raise HTTPException(404, "this request is no longer kept")
-        trace, earlier = traces.kept[id], [t for t in traces.kept.values() if t.id < id]
+        return traces.kept[id]
+
+    @router.get("/inspector/requests/{id:int}")
+    async def request(id: int) -> Response:
+        trace, earlier = kept(id), [t for t in traces.kept.values() if t.id < id]
         trace.refresh()  # a running turn may be read only here, on the event loop
         body = await asyncio.to_thread(views.detail, trace, earlier, model)
+        body["exportable"] = bool(traces.conversation(trace))
+        body["start_is_kept"] = trace.lineage.conversation in traces.kept
         return json_response(body, headers=_HEADERS)
+
+    @router.get("/inspector/requests/{id:int}/run.jsonl")
+    async def run(id: int) -> Response:
+        conversation = traces.conversation(kept(id))
+        lines = await asyncio.to_thread(lambda: "".join(sent.line() for sent in conversation))
+        headers = _HEADERS | {"content-disposition": 'attachment; filename="run.jsonl"'}
+        return Response(lines, 200, headers, "application/jsonl")
 
     @router.post("/inspector/parse")
     async def parse(http: HttpRequest) -> Response:

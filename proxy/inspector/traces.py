@@ -8,10 +8,11 @@ from itertools import accumulate, count
 
 from proxy.core.errors import ProxyError
 from proxy.core.events import Reasoning, Repair, Text, ToolCall
+from proxy.inspector.conversations import Lineage, Sent
 from proxy.turn.chat import Chat
 from proxy.turn.events import Finished, TurnEvent
 
-MAX_CHARACTERS = 8_000_000
+MAX_CHARACTERS = 16_000_000
 """The most text that all traces may hold together."""
 
 
@@ -25,14 +26,17 @@ class Trace:
     `output` is the text that the parser saw, and `output_in_context` also has the notes that were
     injected for the model alone. `unlisted` names the tools whose definitions are not in the
     prompt's list. `overruled` has the start, end and description of each place in `output` where
-    the constraint replaced the model's token, up to the first 200.
+    the constraint replaced the model's token, up to the first 200. `sent` is the request as it came,
+    which only the first of its choices keeps.
 
     Only the event loop changes a trace. `views.detail` reads it on a worker thread, without a lock.
     """
 
-    def __init__(self, id: int, chat: Chat) -> None:
+    def __init__(self, id: int, chat: Chat, sent: Sent | None, lineage: Lineage) -> None:
         request = chat.request
         self.id = id
+        self.sent = sent
+        self.lineage = lineage
         self.time = time.time()
         self.status = "running"
         self.usage = chat.usage
@@ -51,7 +55,8 @@ class Trace:
     def size(self) -> int:
         """In characters. The output counts a second time, as an estimate of calls and repairs."""
         outputs = (self.output, self.output, self.output_in_context, *self.taken_back)
-        return sum(map(len, (self.prompt, self.system, self.tools, *outputs)))
+        sent = len(self.sent.body) + len(self.sent.resolved) if self.sent else 0
+        return sent + sum(map(len, (self.prompt, self.system, self.tools, *outputs)))
 
     def refresh(self) -> None:
         if chat := self._chat:
@@ -97,12 +102,18 @@ class Traces:
         self.kept: dict[int, Trace] = {}
         self._ids = count(1)
 
-    def traced(self, chat: Chat) -> AsyncGenerator[list[TurnEvent]]:
+    def traced(self, chat: Chat, sent: Sent | None = None) -> AsyncGenerator[list[TurnEvent]]:
         """The turn's events. Its trace begins when they are first iterated, and not before."""
-        return self._recorded(chat) if self.limit else chat.run()
+        return self._recorded(chat, sent) if self.limit else chat.run()
 
-    async def _recorded(self, chat: Chat) -> AsyncGenerator[list[TurnEvent]]:
-        trace = Trace(next(self._ids), chat)
+    def conversation(self, trace: Trace) -> list[Sent]:
+        """The requests of the trace's conversation that are still kept, oldest first."""
+        own = trace.lineage.conversation
+        return [t.sent for t in self.kept.values() if t.sent and t.lineage.conversation == own]
+
+    async def _recorded(self, chat: Chat, sent: Sent | None) -> AsyncGenerator[list[TurnEvent]]:
+        id, earlier = next(self._ids), (t.lineage for t in self.kept.values() if t.sent)
+        trace = Trace(id, chat, sent, Lineage(id, chat.request, earlier))
         self.kept[trace.id] = trace
         self._evict()
         try:

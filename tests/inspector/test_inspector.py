@@ -5,6 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from proxy.bench.replay.recording import read_run
 from proxy.core.settings import Access
 from proxy.inspector import parsed, traces
 from tests.common import FIND
@@ -57,7 +58,7 @@ def test_an_overruled_token_is_located():
 
 
 @pytest.mark.parametrize(
-    ("limit", "characters", "kept"), [(2, 10**6, [4, 3]), (9, 1200, [4]), (0, 10**6, [])]
+    ("limit", "characters", "kept"), [(2, 10**6, [4, 3]), (9, 2000, [4]), (0, 10**6, [])]
 )
 def test_traces_are_bounded_and_can_be_switched_off(monkeypatch, limit, characters, kept):
     monkeypatch.setattr(traces, "MAX_CHARACTERS", characters)
@@ -104,6 +105,9 @@ def test_the_page(command, tmp_path):
         with page.expect_download() as download:
             page.get_by_role("button", name="Save as case").click()
         download.value.save_as(tmp_path / "case.jsonl")
+        with page.expect_download() as download:
+            page.get_by_role("link", name="Export the conversation").click()
+        download.value.save_as(tmp_path / "run.jsonl")
         page.get_by_role("link", name="Playground").click()
         page.get_by_role("button", name="Parse").click()
         expect(page.locator("#result")).to_contain_text('get_weather {"city": "Lisbon"}')
@@ -111,6 +115,7 @@ def test_the_page(command, tmp_path):
         expect(page.locator("#result")).to_contain_text("Sunny.")
     assert (problems, [address for address in asked if not address.startswith(url)]) == ([], [])
     assert json.loads((tmp_path / "case.jsonl").read_text())["output"] == TURN
+    assert [r.request.messages[0].content for r in read_run(tmp_path / "run.jsonl")] == [HOSTILE]
     assert command("bench", "parsers", "--cases", "case.jsonl", "--check")[0] == 0
 
 

@@ -100,6 +100,12 @@ function caseView(line) {
   ];
 }
 
+function exportView({ id, exportable, start_is_kept: whole }) {
+  const link = element("a", { href: `inspector/requests/${id}/run.jsonl`, download: "run.jsonl" }, "Export the conversation");
+  const lost = whole ? "" : " Its first requests are no longer kept.";
+  return exportable ? element("p", {}, link, ` for: toolcall-proxy bench replay run.jsonl MODEL.${lost}`) : "";
+}
+
 // What the detail pane and the list were last drawn from. A poll that changes nothing redraws nothing,
 // so that the selection and the focus stay where they are.
 let shown = "";
@@ -111,7 +117,7 @@ async function showDetail(summary) {
   const trace = await fetched(`inspector/requests/${summary.id}`);
   const detail = byId("detail");
   const open = [...detail.querySelectorAll("details")].map((fold) => fold.open);
-  const parts = [facts(trace), parsedView(trace), contextView(trace), folded("Rendered prompt", pre(trace.prompt)), caseView(trace.case)];
+  const parts = [facts(trace), parsedView(trace), contextView(trace), exportView(trace), folded("Rendered prompt", pre(trace.prompt)), caseView(trace.case)];
   detail.replaceChildren(...parts.flat());
   detail.querySelectorAll("details").forEach((fold, index) => (fold.open = open[index]));
   shown = state;
