@@ -11,11 +11,11 @@ further places follow from what the messages are:
 - When reading ahead, the client may send the last answer back changed.
 """
 
-import os
 import re
 from bisect import bisect
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice, takewhile
+from os.path import commonprefix
 
 from proxy.core.errors import RequestError
 from proxy.core.request import Message, Request, leading_system
@@ -38,11 +38,11 @@ _SAMPLE = 60
 
 
 class BranchPointFinder:
-    """Knows how one template begins an answer. It never changes, so any thread may call `find`."""
+    """Knows how one template begins a message. It never changes, so any thread may call `find`."""
 
     def __init__(self, builder: PromptBuilder, vocabulary: Vocabulary) -> None:
         self._pieces = vocabulary.pieces
-        self._answer_header = _encoded(_answer_header(builder))
+        self._user_header, self._answer_header = map(_encoded, _headers(builder))
         controls = _encoded(vocabulary.control_pattern.pattern)
         self._after_message = re.compile(rb"\n\n|\s*(?:" + controls + rb")")
 
@@ -59,7 +59,8 @@ class BranchPointFinder:
         for index, content in enumerate(texts):
             if span := next(self._spans(text, content), None):
                 start, end = (bisect(ends, at) for at in span)
-                points.add(start)
+                if index or start > _MIN_GAIN:  # the system text may follow the tools
+                    points.add(start)
                 found = _VOLATILE.finditer(text, *span) if index == 0 else ()
                 volatile = _apart((bisect(ends, each.start()) for each in found), start)
                 points.update(islice(volatile, _MAX_VOLATILE))
@@ -73,7 +74,10 @@ class BranchPointFinder:
         if messages and messages[-1].role == "assistant":
             return [start for start, _ in self._spans(text, messages[-1].content)][-1:]
         asked = next((each.content for each in reversed(messages) if each.role == "user"), "")
-        headers = (text.find(self._answer_header, end) for _, end in self._spans(text, asked))
+        spans = list(self._spans(text, asked))
+        # A later result may repeat the user's words, and the user's message may have been merged.
+        spans = [span for span in spans if text.endswith(self._user_header, 0, span[0])] or spans
+        headers = (text.find(self._answer_header, end) for _, end in spans)
         return [at + len(self._answer_header) for at in headers if at >= 0][-1:]
 
     def _spans(self, text: bytes, content: str) -> Iterator[tuple[int, int]]:
@@ -95,8 +99,8 @@ def _apart(points: Iterator[int], start: int) -> Iterator[int]:
             yield (start := point)
 
 
-def _answer_header(builder: PromptBuilder) -> str:
-    """What the template writes after a user's message, whether an answer follows, a call or nothing."""
+def _headers(builder: PromptBuilder) -> tuple[str, str]:
+    """What the template always writes before the text of a later user message, and after that text."""
     again = Message("user", "probe-again")
     histories = (
         (USER,),
@@ -106,9 +110,10 @@ def _answer_header(builder: PromptBuilder) -> str:
     try:
         prompts = [builder.build(Request(history, TOOLS)).text for history in histories]
     except RequestError:
-        return ""
+        return "", ""
+    reversed_starts = [prompt.partition(again.content)[0][::-1] for prompt in prompts[1:]]
     endings = [prompt.partition(USER.content)[2] for prompt in prompts]
-    return os.path.commonprefix(endings)  # noqa: RUF071 - these are not paths
+    return commonprefix(reversed_starts)[::-1], commonprefix(endings)  # noqa: RUF071 - not paths
 
 
 def _encoded(text: str) -> bytes:

@@ -29,6 +29,8 @@ class _Reading:
     tokens_left: int
     prompt: "array[int]" = field(default_factory=lambda: array("i"))
     checkpoint_positions: set[int] = field(default_factory=set)
+    diverged_at: int = 0
+    """How far the prompt agreed with a cached one when the reading began."""
     slot: Slot | None = None
     acquired_at: int = 0
     """The slot's own value. Once the two differ, a request has taken the slot, or evicted it."""
@@ -69,7 +71,7 @@ class Reader:
         try:
             if not (slot := reading.slot):
                 goes_on = self._begin(reading)
-            elif slot.acquired_at == reading.acquired_at:
+            elif self._is_still_wanted(reading, slot):
                 goes_on = self._prefill(reading, slot)
         except Exception:
             _log.exception("reading ahead failed")
@@ -85,6 +87,7 @@ class Reader:
         if not (answered and job and len(job.tokens) < backend.size):
             return False
         reading.prompt = array("i", job.tokens)
+        reading.diverged_at = self._cache.longest_match(reading.prompt)
         slot = self._cache.acquire_ahead(
             reading.prompt, job.branch_points, answered, complete=reading.answer.complete
         )
@@ -97,6 +100,12 @@ class Reader:
             stops = self._stops | job.stops
             reading.checkpoint_positions = checkpoint_positions(job, stops, 0, backend.batch_size)
         return True
+
+    def _is_still_wanted(self, reading: _Reading, slot: Slot) -> bool:
+        """False once a request or a later reading has taken the slot, or has got further than it."""
+        is_ours = slot.acquired_at == reading.acquired_at
+        furthest = max(len(slot.tokens), reading.diverged_at)
+        return is_ours and self._cache.longest_match(reading.prompt) <= furthest
 
     def _prefill(self, reading: _Reading, slot: Slot) -> bool:
         """Evaluate one chunk. False if it was the last, or found no room."""

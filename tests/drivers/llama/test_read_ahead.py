@@ -140,6 +140,17 @@ def test_a_later_guess_builds_on_an_earlier_one(new_rig):
     assert sum(bool(slot.tokens) for slot in rig.cache.slots) == 2
 
 
+@on(*FAKES)
+def test_an_earlier_guess_that_had_only_begun_is_given_up(new_rig):
+    rig = new_rig()
+    reader = reader_of(rig)
+    tokens = answer(rig, reader, complete=False)
+    reader.step()
+    answer(rig, reader, complete=False, prompt=tokens + REPLY, following=NEXT + text(5, 50))
+    read_all(rig, reader)
+    assert reader.tokens_read == 450
+
+
 def test_nothing_is_read_for_a_conversation_that_has_gone_on(new_rig):
     rig = new_rig()
     reader = reader_of(rig)
