@@ -11,6 +11,10 @@ For each request, `builder` then takes these steps:
 - `history` rearranges the messages into an order that the template accepts.
 - `variables` turns them into the template's variables, and renders it.
 
+Two flags trade the template's own layout for a longer cached prefix, as far as `cache_probing` finds
+that it allows. For `--stable-prefix`, `reordering` moves the system text behind the tools, and
+`volatile` moves its paths to its end. For `--keep-reasoning`, `retention` puts old reasoning back.
+
 `budget` replaces long tool definitions with an index, and `overflow` refuses a far too long request
 before all of it has been rendered.
 """

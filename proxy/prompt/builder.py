@@ -13,15 +13,26 @@ from proxy.core.request import Message, Request
 from proxy.core.tools import Tool
 from proxy.core.vocabulary import Markup, Prompt, any_of
 from proxy.formats import Format
+from proxy.prompt.cache_probing import with_reasoning_kept, with_tools_first
 from proxy.prompt.escaping import ControlTokenEscaper
 from proxy.prompt.history import split_reasoning
 from proxy.prompt.probing import USER, probe
+from proxy.prompt.quirks import Quirks
+from proxy.prompt.reordering import tools_first
 from proxy.prompt.schema_probing import SchemaSupport
 from proxy.prompt.schema_rewriting import forms
 from proxy.prompt.template import Template, TemplateLimitError
 from proxy.prompt.variables import RESERVED, render
+from proxy.prompt.volatile import paths_last
 
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_CANNOT_REORDER = (
+    "--stable-prefix has no effect: this chat template has no place for the system text "
+    "behind the tools"
+)
+_CANNOT_KEEP = (
+    "--keep-reasoning has no effect: this chat template cannot show the reasoning of earlier tasks"
+)
 
 
 class PromptBuilder:
@@ -33,8 +44,25 @@ class PromptBuilder:
     rewritten forms, and is replaced as a whole, so the two always belong together.
     """
 
-    def __init__(self, template: Template, format: Format, controls: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        template: Template,
+        format: Format,
+        controls: Collection[str] = (),
+        *,
+        stable_prefix: bool = False,
+        keep_reasoning: bool = False,
+    ) -> None:
         self.quirks = probe(template, format)
+        self.warnings: list[str] = []
+        """A sentence for each flag that this template cannot follow."""
+        for wanted, adapt, warning in (
+            (stable_prefix, with_tools_first, _CANNOT_REORDER),
+            (keep_reasoning, with_reasoning_kept, _CANNOT_KEEP),
+        ):
+            adapted = adapt(template, format, self.quirks) if wanted else self.quirks
+            self.quirks = adapted or self.quirks
+            self.warnings += [] if adapted else [warning]
         self._template = template
         self._format = format
         self._schemas = SchemaSupport(template.source, self._render_probe_tool)
@@ -45,6 +73,7 @@ class PromptBuilder:
             native_calls=False,
             native_results=False,
             late_system=False,
+            system_after_result=False,
             repeated_roles=False,
             opens_without_user=False,
         )
@@ -63,6 +92,8 @@ class PromptBuilder:
     def build(self, request: Request) -> Prompt:
         """The prompt, in which no text of the request can become a control token."""
         messages = tuple(split_reasoning(message, self._format) for message in request.messages)
+        if self.quirks.tools_first and request.tools:
+            messages = paths_last(messages)
         data = (
             _with_answer_schema(messages, request),
             self._tools_to_render(tuple(tool for tool in request.tools if not tool.deferred)),
@@ -70,14 +101,15 @@ class PromptBuilder:
         )
         context = repr(data) + self._template.source
         escaper = ControlTokenEscaper(self._markers, context)
-        prompt = escaper.restore(self._render(*escaper.escape(data), request.began))
+        now = request.began or datetime.now()
+        prompt = escaper.restore(self._render(*escaper.escape(data), now))
         # A template that edits text can turn harmless text into a control token: `lower` makes
         # `<|end|>` of `<|END|>`. It cannot if every character that may begin a control token is
         # escaped. So we render that way too, and use that prompt if its control tokens differ.
         escaper = ControlTokenEscaper(self._first_characters, context)
         escaped = escaper.escape(data)
         if escaper.used:
-            safe = escaper.restore(self._render(*escaped, request.began))
+            safe = escaper.restore(self._render(*escaped, now))
             if self._control_tokens(safe) != self._control_tokens(prompt):
                 return safe
         return prompt
@@ -91,7 +123,7 @@ class PromptBuilder:
         messages: tuple[Message, ...],
         tools: tuple[Tool, ...],
         options: dict[str, Any],
-        now: datetime | None,
+        now: datetime,
     ) -> str:
         """Renders with the template's quirks, and falls back on simpler forms if the template fails.
 
@@ -102,13 +134,32 @@ class PromptBuilder:
         fallback = self._fallback_quirks
         for quirks in (self.quirks, fallback, replace(fallback, tools="prompt")):
             try:
-                return render(self._template, messages, tools, self._format, quirks, options, now)
+                return self._render_with(quirks, messages, tools, options, now)
             except TemplateError as error:
                 causes.append(str(error))
                 if isinstance(error, TemplateLimitError):
                     break
         blame_options = options and self._try_render((), options) is None
         raise RequestError(causes[0], "chat_template_kwargs" if blame_options else "messages")
+
+    def _render_with(
+        self,
+        quirks: Quirks,
+        messages: tuple[Message, ...],
+        tools: tuple[Tool, ...],
+        options: dict[str, Any],
+        now: datetime,
+    ) -> str:
+        def render_probe(turns: tuple[Message, ...], shown: tuple[Tool, ...], at: datetime) -> str:
+            try:
+                return render(self._template, turns, shown, self._format, quirks, options, at)
+            except TemplateLimitError:
+                raise
+            except TemplateError:
+                return ""
+
+        text = render(self._template, messages, tools, self._format, quirks, options, now)
+        return tools_first(text, messages, tools, render_probe, now) if quirks.tools_first else text
 
     def _try_render(self, tools: tuple[Tool, ...], options: dict[str, Any]) -> str | None:
         """The prompt for one probe question, or None if the template fails."""

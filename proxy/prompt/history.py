@@ -66,14 +66,18 @@ def arrange(
 ) -> list[Message]:
     """The messages to give to a template with these quirks."""
     turns = _pair_results([m for m in messages if m.role != "assistant" or m.content or m.calls])
+    if not quirks.system_after_result:
+        turns = _with_system_in_results(turns)
     turns = _with_ids(turns, format, quirks)
     if quirks.native_calls and not quirks.parallel_calls:
         turns = _one_call_each(turns)
     turns = [new for turn in turns for new in _as_supported(turn, format, quirks)]
+    if quirks.reasoning == "content":
+        turns = [_with_inline_reasoning(turn, format) for turn in turns]
     lead = leading_system(turns)
     system = [turn.content for turn in turns[:lead] if turn.content]
     if tools and quirks.tools == "prompt":
-        system.append(tool_prompt(tools, format))
+        system.insert(0 if quirks.tools_first else len(system), tool_prompt(tools, format))
     turns = _with_supported_roles(turns[lead:], system, quirks)
     turns = [_with_result_instruction(turn) for turn in _alternate(turns, quirks)]
     if (system or (tools and quirks.tools == "system-field")) and quirks.system:
@@ -129,6 +133,20 @@ def _pair_results(messages: list[Message]) -> list[Message]:
                 turns.append(replace(found, call_id=call.id, name=call.name))
         turns += map(_result_as_text, results)
     return turns
+
+
+def _with_system_in_results(turns: list[Message]) -> list[Message]:
+    """A system message that follows a result is added to it, in tags that set it apart.
+
+    As a user message it would start a new task, and the template would drop the reasoning so far.
+    """
+    result: list[Message] = []
+    for turn in turns:
+        if turn.role != "system" or not result or result[-1].role != "tool":
+            result.append(turn)
+        elif turn.content:
+            add_paragraph(result, f"<system-reminder>\n{turn.content}\n</system-reminder>")
+    return result
 
 
 def _with_ids(turns: list[Message], format: Format, quirks: Quirks) -> list[Message]:
@@ -189,6 +207,14 @@ def _as_supported(turn: Message, format: Format, quirks: Quirks) -> list[Message
     if style == "reasoning":
         return [replace(turn, content="", reasoning=_joined(turn.reasoning, turn.content))]
     return [turn]
+
+
+def _with_inline_reasoning(turn: Message, format: Format) -> Message:
+    if not turn.reasoning:
+        return turn
+    opener, closer = format.reasoning.openers[0], format.reasoning.closers[0]
+    content = f"{opener}\n{turn.reasoning.strip()}\n{closer}\n{turn.content}"
+    return replace(turn, content=content, reasoning="")
 
 
 def _with_supported_roles(turns: list[Message], system: list[str], quirks: Quirks) -> list[Message]:

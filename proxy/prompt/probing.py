@@ -34,10 +34,10 @@ CALLS = (
 )
 USER = Message("user", "probe-question")
 RESULTS = tuple(Message("tool", f"probe-result-{i}", call_id=c.id) for i, c in enumerate(CALLS))
+SYSTEM = Message("system", "probe-system")
+ANSWER = Message("assistant", "probe-answer")
+FOLLOW_UP = Message("user", "probe-again")
 
-_SYSTEM = Message("system", "probe-system")
-_ANSWER = Message("assistant", "probe-answer")
-_FOLLOW_UP = Message("user", "probe-again")
 _CALLING = Message("assistant", calls=CALLS[:1])
 _ROUND = (USER, _CALLING, RESULTS[0])
 
@@ -75,10 +75,11 @@ class _Prober:
         self._probe_conversation()
         self._probe_thinking_switch()
         self._probe_calls()
-        without_user = (_SYSTEM, *_ROUND[1:])
+        without_user = (SYSTEM, *_ROUND[1:])
         self._probe_flag("opens_without_user", without_user, ["probe-first", "probe-result-0"])
-        followed = (*_ROUND, _FOLLOW_UP)
+        followed = (*_ROUND, FOLLOW_UP)
         self._probe_flag("user_after_result", followed, ["probe-result-0", "probe-again"])
+        self._probe_system_after_result()
         return self._quirks
 
     def _probe_user_message(self) -> None:
@@ -93,14 +94,14 @@ class _Prober:
 
     def _probe_conversation(self) -> None:
         """The roles that it accepts in a conversation without calls, and where the tools go."""
-        talk = (USER, _ANSWER, _FOLLOW_UP)
+        talk = (USER, ANSWER, FOLLOW_UP)
         self._adopt_first(talk, ["probe-answer"], {}, {"reasoning_required": True})
-        self._probe_flag("system", (_SYSTEM, *talk), _texts(_SYSTEM, *talk))
+        self._probe_flag("system", (SYSTEM, *talk), _texts(SYSTEM, *talk))
         places = _candidates("tools", "variable", "system-field", "prompt")
         self._adopt_first((USER,), ["probe-description"], *places)
-        repeated = (USER, _FOLLOW_UP, _ANSWER, _ANSWER, USER)
-        self._probe_flag("repeated_roles", repeated, _texts(USER, _FOLLOW_UP))
-        late = (_SYSTEM, USER, _ANSWER, Message("system", "probe-late"), _FOLLOW_UP)
+        repeated = (USER, FOLLOW_UP, ANSWER, ANSWER, USER)
+        self._probe_flag("repeated_roles", repeated, _texts(USER, FOLLOW_UP))
+        late = (SYSTEM, USER, ANSWER, Message("system", "probe-late"), FOLLOW_UP)
         self._probe_flag("late_system", late, _texts(*late))
 
     def _probe_calls(self) -> None:
@@ -168,7 +169,7 @@ class _Prober:
         usable = []
         for change in changes:  # "spliced" may be inserted as the next one, below
             text = self._render(with_text, change) or ""
-            can_continue = self._render((*with_text, _ANSWER, _FOLLOW_UP), change) is not None
+            can_continue = self._render((*with_text, ANSWER, FOLLOW_UP), change) is not None
             if can_continue and all(word in text for word in ["probe-aside", *shown]):
                 if _in_order(["probe-aside", result], text) and text.partition(result)[2] == ending:
                     usable = [change]
@@ -181,8 +182,8 @@ class _Prober:
 
     def _call_opener(self) -> str:
         """What the template writes from where an answer's text would begin up to a call's name or id."""
-        answering, calling = (self._render((USER, turn), {}) or "" for turn in (_ANSWER, _CALLING))
-        head, answer, _ = answering.partition(_ANSWER.content)
+        answering, calling = (self._render((USER, turn), {}) or "" for turn in (ANSWER, _CALLING))
+        head, answer, _ = answering.partition(ANSWER.content)
         if not answer or not calling.startswith(head):
             return ""
         return calling[len(head) :].partition(CALLS[0].name)[0].partition(CALLS[0].id)[0]
@@ -193,7 +194,7 @@ class _Prober:
             "reasoning", "reasoning_content", "thinking", "reasoning", "parts", "blocks"
         )
         calling = (USER, replace(_CALLING, reasoning="probe-thought"), RESULTS[0])
-        answering = (USER, replace(_ANSWER, reasoning="probe-thought"))
+        answering = (USER, replace(ANSWER, reasoning="probe-thought"))
         for messages, words in ((calling, shown), (answering, ["probe-answer"])):
             for change in fields:
                 text = self._render(messages, change, options=self._quirks.thinking_on) or ""
@@ -201,6 +202,17 @@ class _Prober:
                 if _in_order(["probe-thought", *words], text) and not printed_as_data:
                     self._quirks = replace(self._quirks, **change)
                     return
+
+    def _probe_system_after_result(self) -> None:
+        """A system message in mid-task must leave the prompt up to the result as it was."""
+        task = (USER, replace(_CALLING, reasoning="probe-thought"), RESULTS[0])
+        plain, followed = (
+            self._render(messages, {}, options=self._quirks.thinking_on) or ""
+            for messages in (task, (*task, SYSTEM))
+        )
+        head = plain.partition(RESULTS[0].content)[0]
+        shown = followed.startswith(head) and SYSTEM.content in followed[len(head) :]
+        self._quirks = replace(self._quirks, system_after_result=shown and self._quirks.late_system)
 
     def _probe_thinking_switch(self) -> None:
         """Adopts the first switch whose two values give different prompts."""

@@ -1,7 +1,9 @@
 """What a chat template accepts and what it does not, as `probing` finds it."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+from proxy.core.request import Message
 
 TextWithCalls = Literal["content", "written", "spliced", "apart", "bridged", "reasoning"]
 """How to pass an assistant message that has both text and calls, so that the text is shown.
@@ -13,6 +15,31 @@ TextWithCalls = Literal["content", "written", "spliced", "apart", "bridged", "re
 - "bridged": the same, with a short user message between the two.
 - "reasoning": with the text as a part of the message's reasoning.
 """
+
+
+class TurnShape(NamedTuple):
+    """Which parts an assistant message has. A template may frame each combination differently."""
+
+    reasoning: bool
+    text: bool
+    calls: bool
+
+    @classmethod
+    def of(cls, turn: Message) -> "TurnShape":
+        return cls(bool(turn.reasoning), bool(turn.content), bool(turn.calls))
+
+
+@dataclass(frozen=True)
+class ReasoningFrame:
+    """What a template writes just before a turn's text, or else before the name of its first call.
+
+    In an earlier task that is `past`. In mid-task it is `before`, the reasoning, and `after`.
+    """
+
+    shape: TurnShape
+    past: str
+    before: str
+    after: str
 
 
 @dataclass(frozen=True)
@@ -27,6 +54,8 @@ class Quirks:
     """Whether it shows a system message at the start."""
     late_system: bool = True
     """Whether it shows a later system message in its place."""
+    system_after_result: bool = True
+    """Whether it does so after a tool's result too, without taking it for the start of a new task."""
     repeated_roles: bool = True
     """Whether two messages in a row may have the same role."""
     opens_without_user: bool = True
@@ -49,9 +78,20 @@ class Quirks:
     call_opener: str = ""
     """What the template writes before the name of a turn's first call. Spliced text goes before it."""
     reasoning: str = "reasoning_content"
-    """The message field for past reasoning; or "parts" or "blocks", which are kinds of content."""
+    """The message field for past reasoning; or "parts" or "blocks", which are kinds of content.
+
+    Under `--keep-reasoning` it may be "content", where it stands first, between the format's markers.
+    """
     reasoning_required: bool = False
     """Whether every assistant message needs that field, even if it is empty."""
     thinking_on: dict[str, Any] = field(default_factory=dict)
     """The variables that turn reasoning on. Like `thinking_off`, it is empty if there is no switch."""
     thinking_off: dict[str, Any] = field(default_factory=dict)
+
+    # The rest is set only under `--stable-prefix` and `--keep-reasoning`, by `cache_probing`.
+    variables: dict[str, Any] = field(default_factory=dict)
+    """The template's own variables that do what those flags ask for."""
+    tools_first: bool = False
+    """Whether the tools are to precede the system text."""
+    reasoning_frames: tuple[ReasoningFrame, ...] = ()
+    """With these, `retention` puts back the reasoning that the template drops from earlier tasks."""

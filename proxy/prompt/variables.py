@@ -13,6 +13,7 @@ from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.prompt.history import arrange
 from proxy.prompt.quirks import Quirks
+from proxy.prompt.retention import ReasoningKeeper
 from proxy.prompt.splicing import Splicer
 from proxy.prompt.template import Template
 
@@ -35,14 +36,16 @@ def render(
     """
     listed = [_tool(tool) for tool in tools] if quirks.tools != "prompt" else []
     splicer = Splicer(quirks.call_opener)
-    arranged = arrange(messages, tools, format, quirks)
+    keeper = ReasoningKeeper(quirks.reasoning_frames)
+    arranged = [keeper.mark(turn) for turn in arrange(messages, tools, format, quirks)]
     if quirks.text_with_calls == "spliced":
         arranged = [splicer.take_text(turn) for turn in arranged]
     turns = [_message(turn, quirks) for turn in arranged]
     variables = _variables(template, turns, listed, quirks) | _clock(
         template, now or datetime.now()
     )
-    return splicer.put_back(template.render(variables | copy.deepcopy(options or {})))
+    text = template.render(quirks.variables | variables | copy.deepcopy(options or {}))
+    return keeper.put_back(splicer.put_back(text))
 
 
 def _variables(
@@ -101,5 +104,5 @@ def _message(turn: Message, quirks: Quirks) -> dict[str, Any]:
         blocks = [("thoughts", turn.reasoning), ("response", turn.content)]
         message["content"] = {"blocks": [{"type": k, "text": text} for k, text in blocks if text]}
     elif turn.reasoning or (turn.role == "assistant" and quirks.reasoning_required):
-        message[quirks.reasoning] = turn.reasoning
+        message.setdefault(quirks.reasoning, turn.reasoning)
     return message

@@ -1,7 +1,6 @@
 """Every real template, with every kind of history."""
 
 import json
-from functools import cache
 
 import pytest
 from hypothesis import given, settings
@@ -17,6 +16,7 @@ from proxy.prompt.builder import PromptBuilder
 from proxy.prompt.detection import detect
 from proxy.prompt.template import Template
 from tests.common import CASES, FAMILIES, FIND, NOW, each_template, needs_templates, template, tool
+from tests.prompt.conversations import real_builder as builder
 from tests.prompt.schemas import KINDS, declared, hidden_words
 
 
@@ -100,12 +100,6 @@ ODD = tool(
     free={"type": "object"},
     either={"anyOf": [{"type": "integer"}, {"$ref": "#/properties/listed"}]},
 )
-
-
-@cache
-def builder(name):
-    format = load_format(FAMILIES[name]["family"] or "smollm2")
-    return PromptBuilder(template(name), format, [*FAMILIES[name].get("stop", ()), *format.tags])
 
 
 def build(name, messages, tools=(FIND, NOW), **more):
