@@ -17,6 +17,7 @@ from proxy.api.common.fields import (
     with_effort,
     with_verbosity,
 )
+from proxy.api.common.reminders import fold_reminders
 from proxy.api.common.toolset import ToolList, Toolset
 from proxy.api.http.bodies import LenientModel, refuse
 from proxy.core.request import Message, PastCall, Request, Role
@@ -108,7 +109,9 @@ class ChatBody(ChoicesBody):
         base = self.base_request()
         request = replace(
             base,
-            messages=tuple(m.translated(f"messages[{i}]") for i, m in enumerate(self.messages)),
+            messages=fold_reminders(
+                m.translated(f"messages[{i}]") for i, m in enumerate(self.messages)
+            ),
             parallel_calls=self.parallel_tool_calls is not False,
             answer_schema=answer_schema(self.response_format, "response_format"),
             thinking=self._thinking_switch(),

@@ -16,6 +16,7 @@ from proxy.api.common.fields import (
     past_arguments,
     text_of,
 )
+from proxy.api.common.reminders import fold_reminders
 from proxy.api.common.toolset import ToolList, Toolset, search_result_text
 from proxy.api.http.bodies import LenientModel, refuse, validated
 from proxy.core.errors import RequestError
@@ -103,7 +104,7 @@ class MessagesBody(SamplingBody):
         config = self.output_config or _OutputConfig.model_validate({})
         choice = self.tool_choice or _Choice(type="auto")
         request = Request(
-            tuple(messages),
+            fold_reminders(messages),
             prefill=prefill.lstrip(),
             parallel_calls=not choice.disable_parallel_tool_use,
             answer_schema=answer_schema(

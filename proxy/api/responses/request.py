@@ -17,6 +17,7 @@ from proxy.api.common.fields import (
     with_effort,
     with_verbosity,
 )
+from proxy.api.common.reminders import fold_reminders
 from proxy.api.common.toolset import ToolList, Toolset, qualified, search_result_text
 from proxy.api.http.bodies import LenientModel, refuse, validated
 from proxy.api.responses.store import ResponseStore
@@ -108,7 +109,7 @@ class ResponsesBody(SamplingBody):
         text = self.text or _Text.model_validate({})
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         request = Request(
-            tuple(messages),
+            fold_reminders(messages),
             parallel_calls=self.parallel_tool_calls is not False,
             answer_schema=answer_schema(text.format, "text.format"),
             template_kwargs=self.chat_template_kwargs or {},
