@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,9 @@ Call = tuple[str, Any]
 """A tool's name and its decoded arguments."""
 
 _OWN_SUITE = Path(__file__).parent / "suite.json"
+_SYSTEM_TEXT = (
+    "You are a personal assistant. Be brief, and use a tool only when the request needs one."
+)
 _IGNORED_IN_STRINGS = re.compile(r"[ ,./\-_*^]")
 """Strings are compared without these characters and without case, so "New-York" is "new york"."""
 
@@ -37,13 +40,35 @@ class Task:
         return len(calls) == len(self.calls) and _match_in_any_order(calls, self.calls)
 
 
-def own_suite() -> list[Task]:
-    """The file defines each tool once, and its tasks refer to the tools by name."""
+def own_suite(*, instructed: bool = False) -> list[Task]:
+    """The file defines each tool once, and its tasks refer to the tools by name.
+
+    `instructed` adds the category "system", whose right answers depend on a system text.
+    """
     ((_, suite),) = read_json_values(_OWN_SUITE)
     tools = {tool["name"]: {"type": "function", "function": tool} for tool in suite["tools"]}
-    return [
-        Task(**task | {"tools": [tools[name] for name in task["tools"]]}) for task in suite["tasks"]
+    tasks = suite["tasks"] + [
+        {
+            "id": f"{group['id']}-{number}",
+            "category": "system",
+            "messages": [
+                {"role": "system", "content": group["system"]},
+                {"role": "user", "content": task["question"]},
+            ],
+            "tools": group["tools"],
+            "calls": task["calls"],
+        }
+        for group in (suite["instructed"] if instructed else ())
+        for number, task in enumerate(group["tasks"], 1)
     ]
+    return [Task(**task | {"tools": [tools[name] for name in task["tools"]]}) for task in tasks]
+
+
+def with_system_text(task: Task) -> Task:
+    """The task, with a general system text if it has none of its own."""
+    if any(message["role"] == "system" for message in task.messages[:1]):
+        return task
+    return replace(task, messages=[{"role": "system", "content": _SYSTEM_TEXT}, *task.messages])
 
 
 def decoded_calls(answer: Answer) -> list[Call]:

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from proxy.api.chat.request import ChatBody
+from proxy.api.http.bodies import validated
 from proxy.bench.models import run as models
 from proxy.bench.models.rates import wilson
 from tests.bench.saved import results
@@ -56,3 +58,19 @@ def test_a_local_model_is_compared_in_three_modes(command, tiny):
         command("bench", "models", tiny, "--sample", 5, "--max-tokens", 4, "--threads", 1)[0] == 0
     )
     assert len({(result["mode"], result["category"]) for result in results("models")}) == 3 * 5
+
+
+def test_stable_prefix_is_compared_on_tasks_with_a_system_text(command, tiny, monkeypatch):
+    prompts, ask = [], models.local.ask
+
+    def recorded(model, body):
+        request = validated(body, ChatBody).translated()[0]
+        prompts.append(model.prompt_encoder.render(request).text)
+        return ask(model, body)
+
+    monkeypatch.setattr(models.local, "ask", recorded)
+    flags = ("--category", "system", "--category", "single", "--sample", 2, "--max-tokens", 1)
+    status, shown = command("bench", "models", tiny, "--stable-prefix", *flags, "--threads", 1)
+    assert (status, "stable prefix against constraint" in " ".join(shown.split())) == (0, True)
+    assert {result["mode"] for result in results("models")} == {"constraint", "stable prefix"}
+    assert len(set(prompts)) == 4

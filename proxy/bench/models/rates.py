@@ -23,7 +23,7 @@ _NOT_PARSER_REPAIRS = {
     "empty-call-list",
 }
 """These kinds do not mean that the parser mended a call, so the mode "strict" ignores them."""
-_BASELINES = {"constraint": "repair", "budget": "constraint"}
+_BASELINES = {"constraint": "repair", "budget": "constraint", "stable prefix": "constraint"}
 """The mode that each mode is compared with, task by task."""
 _METHOD = (
     "Decoding is greedy, under tool_choice auto. Brackets hold 95% Wilson intervals. An answer is "

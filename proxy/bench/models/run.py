@@ -62,6 +62,7 @@ def run(
 
     def key(target: str, mode: str, task: Task) -> str:
         setup = [options.max_tokens, options.served_model, settings.tool_budget, settings.format]
+        setup += [] if settings.thinking is None else [settings.thinking]
         text = json.dumps([target, mode, asdict(task), setup])
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -95,6 +96,8 @@ def _modes(target: str, settings: ModelSettings) -> dict[str, ModelSettings]:
     no_budget = replace(settings, tool_budget=None)
     if _is_url(target):
         return {"server": no_budget}
+    if settings.stable_prefix:
+        return {"constraint": replace(settings, stable_prefix=False), "stable prefix": settings}
     if settings.tool_budget:
         return {"constraint": no_budget, "budget": settings}
     return {"repair": replace(no_budget, constrain=False), "constraint": no_budget}
@@ -106,7 +109,10 @@ def _clients(target: str, settings: ModelSettings, options: Options) -> Iterator
     if _is_url(target):
         client = Client(target, options.api_key)
         name = options.served_model or client.model()["id"]
-        yield {"server": lambda body: client.ask(body | {"model": name})}
+        fields: Json = {"model": name}
+        if settings.thinking is not None:
+            fields["chat_template_kwargs"] = {"enable_thinking": settings.thinking}
+        yield {"server": lambda body: client.ask(body | fields)}
         return
     from proxy.drivers.llama.loading import load_engine
     from proxy.models.ollama_checks import ollama_checks
