@@ -57,13 +57,19 @@ def find_layout(render: Render, now: datetime) -> Layout | None:
     if full.count(SYSTEM.content) != 1 or TOOLS[0].description not in full:
         return None
     later = head((SYSTEM,), TOOLS, now + timedelta(days=400))
-    dates = [line for line in before.splitlines(keepends=True) if line not in later]
+    lines = full.partition(TOOLS[0].description)[0].splitlines(keepends=True)
+    dates = [line for line in lines if line not in later]
     date = dates[0] if len(dates) == 1 and _DATE_LINE.fullmatch(dates[0]) else ""
     if TOOLS[0].description not in after:
-        is_first = before.find(date) < before.find(TOOLS[0].description)
-        return Layout(moves=False, date=date if is_first else "")
+        return Layout(moves=False, date=date)
     without_tools = head((SYSTEM,), ()).partition(SYSTEM.content)[2]
     closing = without_tools.lstrip()
+    # A template may close its system message only when it has tools. The text must stay inside.
+    answered = render((USER, ANSWER, FOLLOW_UP), (), now).partition(ANSWER.content)[2]
+    closer = _MARKER.match(answered.lstrip())
+    if closer and closer.group() not in closing:
+        if unwritten := re.search(rf"{re.escape(closer.group())}\s*{re.escape(closing)}\Z", after):
+            without_tools = closing = unwritten.group()
     for heading, trailer in (*_optional(before, after, head((), TOOLS)), *_own(before, after)):
         ending = closing.removeprefix(trailer)
         if closing.startswith(trailer) and after.endswith(ending):
@@ -98,9 +104,8 @@ def _own(before: str, after: str) -> list[tuple[str, str]]:
         return []
     trailer, closer, opener = found.groups()
     # Either all messages open alike, or the closer is the system message's opener with a slash.
-    start = max(
-        before.rfind(opener), before.rfind(closer.replace("/", "")) if "/" in closer else -1
-    )
+    openers = [opener, closer.replace("/", "")] if "/" in closer else [opener]
+    start = max(map(before.rfind, openers))
     return [(before[start:], trailer)] if start >= 0 else []
 
 
@@ -129,14 +134,14 @@ def tools_first(
     end = _end_of((before, system, layout.trailer, listing), prompt)
     if not system or end is None or not before.endswith(layout.heading):
         return prompt
-    before = before.removesuffix(layout.heading)
-    if layout.date and layout.date in before:
-        before = before.replace(layout.date, "", 1)
-        system += "\n\n" + layout.date.rstrip()
+    spacing = ""
     if listing and not layout.trailer:
-        listing = listing.rstrip() + "\n\n"
-        system += layout.spacing
-    return before + listing + layout.heading + system + layout.trailer + prompt[end:]
+        listing, spacing = listing.rstrip() + "\n\n", layout.spacing
+    stable = before.removesuffix(layout.heading) + listing
+    if layout.date and layout.date in stable:
+        stable = stable.replace(layout.date, "", 1)
+        system += "\n\n" + layout.date.rstrip()
+    return stable + layout.heading + system + spacing + layout.trailer + prompt[end:]
 
 
 def _end_of(pieces: tuple[str, ...], prompt: str) -> int | None:

@@ -37,6 +37,10 @@ HEADS = {
         f"{OPEN}# Tools\nT\n\n# Rules\nzz-system\n{CLOSE}",
     ),
     "a default text": (f"{OPEN}{DEFAULT}\n{TOOL_LIST}{CLOSE}", f"{OPEN}T\n\nzz-system{CLOSE}"),
+    "closed only with tools": (
+        f"{OPEN}{DEFAULT}\n{TOOL_LIST}" + "{% if tools %}" + CLOSE + "{% endif %}",
+        f"{OPEN}T\n\nzz-system{CLOSE}",
+    ),
     "two messages": (
         "{% if system %}" + OPEN + "{{ system }}" + CLOSE + "{% endif %}" + LISTED,
         f"<|im_start|>tools\nT\n{CLOSE}{OPEN}zz-system{CLOSE}",
