@@ -145,7 +145,7 @@ class ToolBudget:
         in_reasoning: set[str] = set()
         for message in history:
             names = [call.name for call in message.calls]
-            if message.role == "user":
+            if message.role == "user" and not self._builder.quirks.keeps_reasoning:
                 in_reasoning.clear()  # most templates drop earlier reasoning at a user message
             elif message.reasoning:
                 in_reasoning.update(names)

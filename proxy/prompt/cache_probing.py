@@ -151,6 +151,7 @@ def with_tools_first(template: Template, format: Format, quirks: Quirks) -> Quir
 
 
 def with_reasoning_kept(template: Template, format: Format, quirks: Quirks) -> Quirks | None:
+    quirks = replace(quirks, keeps_reasoning=True)
     prober = _Prober(template, format)
     topic = "think|thought|reason"
     candidates = chain([quirks], prober.with_each_variable(quirks, topic), prober.framed(quirks))

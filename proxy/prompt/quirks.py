@@ -93,5 +93,7 @@ class Quirks:
     """The template's own variables that do what those flags ask for."""
     tools_first: bool = False
     """Whether the tools are to precede the system text."""
+    keeps_reasoning: bool = False
+    """Whether the reasoning of earlier tasks is to stay in the prompt."""
     reasoning_frames: tuple[ReasoningFrame, ...] = ()
     """With these, `retention` puts back the reasoning that the template drops from earlier tasks."""
