@@ -165,6 +165,21 @@ def models(
         int | None,
         typer.Option(min=1, help="Compare a model with and without this --tool-budget of serve."),
     ] = None,
+    stable_prefix: Annotated[
+        bool,
+        typer.Option(
+            "--stable-prefix",
+            help="Compare a model with and without this flag of serve. Every task gets a system "
+            "text, and the bundled suite gains the category system, whose answers depend on one.",
+        ),
+    ] = False,
+    thinking: Annotated[
+        bool | None,
+        typer.Option(
+            "--thinking/--no-thinking",
+            help="Turn the model's reasoning on or off. By default, the chat template decides.",
+        ),
+    ] = None,
     max_tokens: Annotated[
         int, typer.Option(min=1, help="The most tokens to generate for each answer.")
     ] = 1024,
@@ -187,10 +202,12 @@ def models(
     from proxy.bench.models.bfcl import BFCL_CREDIT, bfcl_suite
     from proxy.bench.models.rates import report
     from proxy.bench.models.selection import select
-    from proxy.bench.tasks import OWN_CREDIT, own_suite
+    from proxy.bench.tasks import OWN_CREDIT, own_suite, with_system_text
 
     logging.getLogger("proxy").setLevel(logging.WARNING)
-    suite, credit = (bfcl_suite(bfcl), BFCL_CREDIT) if bfcl else (own_suite(), OWN_CREDIT)
+    suite = bfcl_suite(bfcl) if bfcl else own_suite(instructed=stable_prefix)
+    suite = [with_system_text(task) for task in suite] if stable_prefix else suite
+    credit = BFCL_CREDIT if bfcl else OWN_CREDIT
     tasks = select(suite, category or [], sample, seed, tools)
     settings = ModelSettings(
         threads=threads,
@@ -198,6 +215,8 @@ def models(
         cache_dir=cache_dir,
         cache_disk=0,
         tool_budget=tool_budget,
+        stable_prefix=stable_prefix,
+        thinking=thinking,
     )
     journal = json_file.with_suffix(".partial")
     options = benchmark.Options(max_tokens, served_model, api_key)
