@@ -74,6 +74,8 @@ class LoadedModel:
             cache=self.cache,
             finds_branch_points=info.capabilities.takes_checkpoints,
         )
+        for warning in self.prompt_encoder.warnings:
+            _log.warning("%s", warning)
         self._overflow = OverflowCheck(vocabulary, format, info.context_size)
         self.checkpoint_tokens = _checkpoint_tokens(vocabulary, format)
         self.grammar_backend: GrammarBackend[Any] = (

@@ -65,7 +65,14 @@ class PromptEncoder:
         """With a `cache`, the memory of turns and dates is stored beside it."""
         self._memory = Memory(cache)
         self.token_cache = TurnTokenCache(format, vocabulary, self._memory)
-        self._builder = PromptBuilder(template, format, vocabulary.controls)
+        self._builder = PromptBuilder(
+            template,
+            format,
+            vocabulary.controls,
+            stable_prefix=settings.stable_prefix,
+            keep_reasoning=settings.keep_reasoning,
+        )
+        self.warnings = self._builder.warnings
         self.role_tokens = role_tokens(self._builder, format, vocabulary)
         self.message_ends = message_ends(self._builder, vocabulary)
         self._finder = BranchPointFinder(self._builder, vocabulary) if finds_branch_points else None
