@@ -44,6 +44,7 @@ class BranchPointFinder:
         self._pieces = vocabulary.pieces
         self._user_header, self._answer_header = map(_encoded, _headers(builder))
         controls = _encoded(vocabulary.control_pattern.pattern)
+        self._control = re.compile(controls)
         self._after_message = re.compile(rb"\n\n|\s*(?:" + controls + rb")")
 
     def find(self, messages: Sequence[Message], tokens: Sequence[int]) -> frozenset[int]:
@@ -61,13 +62,18 @@ class BranchPointFinder:
                 start, end = (bisect(ends, at) for at in span)
                 if index or start > _MIN_GAIN:  # the system text may follow the tools
                     points.add(start)
-                found = _VOLATILE.finditer(text, *span) if index == 0 else ()
+                found = self._volatile(text, *span) if index == 0 else ()
                 volatile = _apart((bisect(ends, each.start()) for each in found), start)
                 points.update(islice(volatile, _MAX_VOLATILE))
                 late = end - _BEFORE_END
                 if late > start and not any(0 <= late - at <= _MIN_GAIN for at in points):
                     points.add(late)
         return frozenset(point for point in points if point > 0)
+
+    def _volatile(self, text: bytes, start: int, end: int) -> Iterator[re.Match[bytes]]:
+        """The search runs on to the end of the message, where `--stable-prefix` moves paths."""
+        closer = self._control.search(text, end)
+        return _VOLATILE.finditer(text, start, closer.start() if closer else end)
 
     def _in_last_task(self, text: bytes, messages: Sequence[Message]) -> list[int]:
         """The offset of the last answer if the messages end with it, or else of the task's first."""
@@ -81,14 +87,14 @@ class BranchPointFinder:
         return [at + len(self._answer_header) for at in headers if at >= 0][-1:]
 
     def _spans(self, text: bytes, content: str) -> Iterator[tuple[int, int]]:
-        """Each place where a message with this content may be. The template may have trimmed it."""
+        """Each place where a message with this content may be. Rendering may have shortened it."""
         content = content.strip()
         head, tail = _encoded(content[:_SAMPLE]), _encoded(content[-_SAMPLE:])
         for found in re.finditer(re.escape(head), text) if content else ():
             if len(content) <= _SAMPLE:  # so short a text may also occur within another
                 if self._after_message.match(text, found.end()):
                     yield found.span()
-            elif (end := text.find(tail, found.start() + len(content) - _SAMPLE)) >= 0:
+            elif (end := text.find(tail, found.start() + (len(content) - _SAMPLE) // 2)) >= 0:
                 yield found.start(), end + len(tail)
 
 

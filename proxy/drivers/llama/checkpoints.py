@@ -64,7 +64,8 @@ def least_useful(positions: Collection[int], branch_points: Collection[int]) -> 
     """The checkpoint to give up first: the one whose loss costs the fewest tokens.
 
     The last two go last, since the next request of the conversation needs them. Before them go
-    those at branch points, and the first, which other conversations are the likeliest to share.
+    the two that precede them, and those at branch points. Without any branch points the first
+    counts as one, since other conversations are the likeliest to share it.
     """
     ordered = sorted(positions)
 
@@ -72,7 +73,7 @@ def least_useful(positions: Collection[int], branch_points: Collection[int]) -> 
         at, before = ordered[index], ordered[index - 1] if index else 0
         if index >= len(ordered) - 2:
             return 2, at
-        if at in branch_points or not (index or branch_points):
+        if at in branch_points or index >= len(ordered) - 4 or not (index or branch_points):
             return 1, at - before
         return 0, ordered[index + 1] - before
 

@@ -26,6 +26,9 @@ _IDLE_SECONDS = 0.1
 _CLOSING_SECONDS = 3.0
 """How long reading ahead may go on at shutdown, so that its result reaches the disk."""
 
+_Arrival = Generation | Literal["wake", "close"]
+"""What the inbox holds. "wake" says that there is new work for idle times."""
+
 
 @dataclass(frozen=True)
 class EngineOptions:
@@ -68,7 +71,7 @@ class Engine:
         self._backend = backend
         self._banned = options.banned
         self._on_close = on_close
-        self._inbox: queue.SimpleQueue[Generation | Literal["wake", "close"]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Arrival] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._thread.start()
 
@@ -127,20 +130,25 @@ class Engine:
             try:
                 if (scheduler.running or scheduler.waiting) and self._inbox.empty():
                     scheduler.step()
-                    continue
-                arrival = self._inbox.get(timeout=timeout)
-                if arrival == "close":
+                elif (arrival := self._receive(timeout)) is None:
+                    timeout = 0 if self._reader.step() or self._persist() else None
+                elif arrival == "close":
                     break
-                if isinstance(arrival, Generation):
-                    scheduler.waiting.append(arrival)
-                timeout = _IDLE_SECONDS
-            except queue.Empty:
-                timeout = 0 if self._reader.step() or self._persist() else None
+                else:
+                    timeout = _IDLE_SECONDS
+                    if isinstance(arrival, Generation):
+                        scheduler.waiting.append(arrival)
             except Exception as error:  # no one request is to blame, so all fail, and we serve on
                 self._fail_all(error)
         self._finish_reading()
         self._persist(closing=True)
         self._fail_all(ModelError("the server is shutting down"))
+
+    def _receive(self, timeout: float | None) -> _Arrival | None:
+        try:
+            return self._inbox.get(timeout=timeout)
+        except queue.Empty:
+            return None
 
     def _finish_reading(self) -> None:
         if self._disk and not self.scheduler.running:

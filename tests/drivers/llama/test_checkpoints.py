@@ -29,8 +29,8 @@ def test_a_branch_point_outlasts_any_number_of_later_messages(new_rig):
 
 
 def test_when_ram_is_short_the_last_two_and_the_branch_points_go_last():
-    kept, order = {100, 900, 1000, 5000, 6000, 6100}, []
+    kept, order = {100, 900, 1000, 3000, 5000, 5050, 6000, 6100}, []
     while kept:
         order.append(least_useful(kept, {900, 1000}))
         kept.remove(order[-1])
-    assert order == [100, 5000, 1000, 900, 6000, 6100]
+    assert order == [100, 3000, 5050, 1000, 900, 5000, 6000, 6100]
