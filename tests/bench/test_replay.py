@@ -179,7 +179,7 @@ def rendered(
             {"folder": "/srv/south"},
             None,
             None,
-            "diverged at token 582, in the system text: 'north[T]Tells the time o' became 'south[T]",
+            "diverged at token 582, in the system text: '/srv/north[T]Tells the time o' became '/srv/south",
         ),
         ({"tool": "Tells the date."}, None, None, "diverged at token 600, in the tools: "),
         (

@@ -65,7 +65,9 @@ class _Rendered:
                 )
 
     def excerpt(self, at: int) -> str:
-        return repr(self.text[at : at + _EXCERPT_CHARACTERS])
+        """It begins with the word that `at` lies in, unless that word is long."""
+        before = self.text[max(at - _EXCERPT_CHARACTERS // 2, 0) : at]
+        return repr(re.split(r"\s", before)[-1] + self.text[at : at + _EXCERPT_CHARACTERS])
 
 
 class MissExplainer:
