@@ -43,6 +43,8 @@ class Setup:
     template: str
     kind: str
     window: int = 0
+    says: str | None = None
+    """Its one token, where llama-server fails an answer that begins with a random one."""
 
     def model(self, templates: Path, folder: Path) -> Path:
         """One layer of each kind is enough, since the counts do not depend on the weights."""
@@ -61,6 +63,7 @@ class Setup:
             context=CONTEXT,
             template=source,
             controls=controls + ends,
+            says=self.says,
         )
         return path
 
@@ -68,7 +71,7 @@ class Setup:
 SETUPS = (
     Setup("qwen3", "Qwen-Qwen3-0.6B.jinja", "attention"),
     Setup("qwen3.5", "Qwen3.5-4B.jinja", "hybrid"),
-    Setup("gpt-oss", "openai-gpt-oss-120b.jinja", "sliding-window", 128),
+    Setup("gpt-oss", "openai-gpt-oss-120b.jinja", "sliding-window", 128, "<|channel|>"),
     Setup("gemma4", "google-gemma-4-31B-it.jinja", "sliding-window", 1024),
 )
 
@@ -96,9 +99,9 @@ def table(runs: list[Path], results: Path) -> Iterator[str]:
     """Markdown. A cell is our tokens waited for, and then llama-server's."""
     yield (
         "| Run | Template | Flag | Second message | After a restart | Next day | Another folder "
-        "| Whole run | Ratio | Read ahead | Requests that wait longer |"
+        "| Whole run | Ratio | Read ahead | Requests that wait longer | Longest prompt |"
     )
-    yield "|---" * 11 + "|"
+    yield "|---" * 12 + "|"
     for run in runs:
         for setup in SETUPS:
             other = results / f"{run.stem}_{setup.name}_{LLAMA_SERVER}.json"
@@ -138,6 +141,8 @@ def _cells(rows: list[Json], theirs: list[Json]) -> Iterator[str]:
     ]
     longer = [tokens for tokens in excess if tokens > 0]
     yield f"{len(longer)}, by at most {max(longer):,}" if longer else "0" * bool(excess)
+    longest = (max((o["prompt_tokens"] or 0 for o in each), default=0) for each in (ours, theirs))
+    yield " / ".join(f"{tokens:,}" for tokens in longest if tokens)
 
 
 def _total(outcomes: list[Json]) -> int | None:

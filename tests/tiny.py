@@ -64,11 +64,13 @@ def write_model(
     context=8192,
     template=CHATML,
     controls=CONTROLS,
+    says=None,
 ):
     """`experts` makes an attention model a mixture of that many experts.
 
     Each byte is one token, and so is each of `controls`, whose last two are BOS and EOS. With a
-    sliding window, the last of the `layers` attends to the whole context.
+    sliding window, the last of the `layers` attends to the whole context. A model that `says` a
+    token prefers it after any text.
     """
     tokens = [*byte_tokens(), "ab", *controls]
     writer = gguf.GGUFWriter(path, KINDS[kind], split_max_tensors=split)
@@ -114,6 +116,8 @@ def write_model(
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
         values = np.ones(shape) if "norm" in name else random.normal(size=shape) / shape[-1] ** 0.5
+        if says and name == "token_embd.weight":  # which is also the output layer
+            values[:, 0] = [16 if token == says else 8 for token in tokens]
         writer.add_tensor(
             name, (-np.abs(values) if name.endswith("ssm_a") else values).astype(np.float32)
         )

@@ -87,7 +87,7 @@ class _Replay:
         except ServerError as error:
             if not error.status:
                 raise
-            outcome.error = str(error).removeprefix(f"{self._client.url} ")
+            outcome.error = " ".join(str(error).removeprefix(self._client.url).split())
             return outcome
         outcome.prompt_tokens = measured.prompt_tokens
         outcome.waited_tokens = measured.prompt_tokens - measured.cached_tokens
