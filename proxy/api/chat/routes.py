@@ -22,7 +22,7 @@ def chat_routes(responder: Responder) -> list[PostRoute]:
             include_usage=body.include_usage,
             logprobs=bool(body.logprobs),
         )
-        return responder.chat(writer, prepared, body.stream, count)
+        return responder.chat(writer, prepared, body.stream, count=count)
 
     def apply_template(body: ChatBody) -> Response:
         request, _ = body.translated()

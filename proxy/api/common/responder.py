@@ -1,7 +1,11 @@
 """What every protocol's handlers use to run the model and send its answer."""
 
+import json
+
+from proxy.api.http.app import received
 from proxy.api.http.metrics import Metrics
-from proxy.api.http.replies import Choice, Reply, Writer
+from proxy.api.http.replies import Choice, Json, Reply, Writer
+from proxy.inspector.conversations import Sent
 from proxy.inspector.traces import Traces
 from proxy.runtime.model import LoadedModel
 from proxy.turn.context import Prepared
@@ -21,12 +25,25 @@ class Responder:
         self._traces = traces
 
     def chat(
-        self, writer: Writer, prepared: Prepared, stream: bool | None, count: int = 1
+        self,
+        writer: Writer,
+        prepared: Prepared,
+        stream: bool | None,
+        *,
+        count: int = 1,
+        resolved: Json | None = None,
     ) -> Reply:
-        """The reply with `count` chat turns, whose events the inspector records as they pass."""
+        """The reply with `count` chat turns, whose events the inspector records as they pass.
+
+        With the fields of `resolved` in its body, the request needs nothing that is stored here.
+        """
         writer.request_id = prepared.id
-        turns = [self.model.chat(prepared, choice) for choice in range(count)]
-        return self.reply(writer, list(map(self._traces.traced, turns)), stream)
+        sent = Sent(*received.get(), json.dumps(resolved or {}))
+        choices = [
+            self._traces.traced(self.model.chat(prepared, choice), None if choice else sent)
+            for choice in range(count)
+        ]
+        return self.reply(writer, choices, stream)
 
     def reply(self, writer: Writer, choices: list[Choice], stream: bool | None) -> Reply:
         return Reply(

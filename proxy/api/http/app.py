@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,9 @@ from proxy.core.errors import ProxyError
 from proxy.core.settings import Access
 
 _SCHEMA_REF = "#/components/schemas/{model}"
+
+received: ContextVar[tuple[str, bytes]] = ContextVar("received")
+"""For a handler, the path and the bytes of the request that it is handling."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ def add_post_routes(app: FastAPI, routes: list[PostRoute]) -> None:
 def _add_post_route(app: FastAPI, route: PostRoute) -> None:
     async def endpoint(http: HttpRequest) -> Response:
         body = await read_body(http)
+        received.set((route.path, body))
         return await asyncio.to_thread(lambda: route.handler(parse_body(body, route.body)))
 
     schema = {"$ref": _SCHEMA_REF.format(model=route.body.__name__)}

@@ -22,6 +22,8 @@ def responses_routes(responder: Responder) -> list[PostRoute]:
 
         prepared = model.prepare(request)
         writer = ResponsesWriter(model.info.name, body, toolset, save)
-        return responder.chat(writer, prepared, body.stream)
+        uses_store = earlier or (isinstance(body.input, list) and added != body.input)
+        whole = {"input": [*earlier, *added], "previous_response_id": None}
+        return responder.chat(writer, prepared, body.stream, resolved=whole if uses_store else None)
 
     return [PostRoute("/v1/responses", ResponsesBody, responses)]
