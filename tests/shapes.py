@@ -29,21 +29,22 @@ class Design:
     tied: bool = False
     types: dict = field(default_factory=lambda: {"output.weight": Type.Q6_K, "": Type.Q4_0})
     """The type of a matrix is that of the first key which is a part of its name."""
+    last_norm: str = "output_norm"
 
     @property
     def tensors(self):
         shapes = {"token_embd.weight": (self.vocabulary, self.width)}
-        shapes["output_norm.weight"] = (self.width,)
+        shapes[f"{self.last_norm}.weight"] = (self.width,)
         if not self.tied:
             shapes["output.weight"] = (self.vocabulary, self.width)
         for index, layer in enumerate(self.layers):
             for name, shape in layer.items():
-                whole = name if "." in name or name == "ssm_a" else f"{name}.weight"
+                whole = name if name.endswith((".weight", ".bias", "ssm_a")) else f"{name}.weight"
                 shapes[whole if name == "rope_freqs.weight" else f"blk.{index}.{whole}"] = shape
         return shapes
 
     def type_of(self, name, shape):
-        if len(shape) == 1 or any(part in name for part in (".bias", "gate_inp", "conv1d")):
+        if len(shape) == 1 or any(p in name for p in (".bias", "gate_inp", "conv1d", ".conv.")):
             return Type.F32
         return next(
             kind for part, kind in self.types.items() if not part or f".{part}" in f".{name}"
@@ -82,12 +83,6 @@ def _heads(heads, kv_heads, head):
 
 def _routing(inner, count, used):
     return {"expert_feed_forward_length": inner, "expert_count": count, "expert_used_count": used}
-
-
-def _qwen3_8b():
-    layer = _attention(4096, 32, 8, 128) | _dense(4096, 12288) | {"ffn_norm": (4096,)}
-    metadata = _heads(32, 8, 128) | {"feed_forward_length": 12288}
-    return Design("qwen3", 151936, 4096, 40960, [layer] * 36, metadata)
 
 
 def _qwen3_30b():
@@ -157,8 +152,30 @@ def _qwen35(count, width, inner, heads, value_heads):
     return Design("qwen35", 248320, width, 262144, layers, metadata)
 
 
+def qwen3(count, vocabulary, width, inner, heads, kv_heads):
+    layer = _attention(width, heads, kv_heads, 128) | _dense(width, inner) | {"ffn_norm": (width,)}
+    metadata = _heads(heads, kv_heads, 128) | {"feed_forward_length": inner}
+    return Design("qwen3", vocabulary, width, 40960, [layer] * count, metadata)
+
+
+def lfm2(count, attending, vocabulary, width, inner):
+    """`attending` holds the numbers of the layers with attention. The others have a convolution."""
+    heads = width // 64
+    common = _dense(width, inner) | {"attn_norm": (width,), "ffn_norm": (width,)}
+    attention = common | _attention(width, heads, heads // 4, 64)
+    convolution = common | {
+        "shortconv.conv": (width, 3),
+        "shortconv.in_proj": (3 * width, width),
+        "shortconv.out_proj": (width, width),
+    }
+    metadata = _heads(heads, [heads // 4 * (index in attending) for index in range(count)], 64)
+    metadata |= {"feed_forward_length": inner, "shortconv.l_cache": 3}
+    layers = [attention if index in attending else convolution for index in range(count)]
+    return Design("lfm2", vocabulary, width, 128000, layers, metadata, last_norm="token_embd_norm")
+
+
 DESIGNS = {
-    "Qwen3-8B": _qwen3_8b(),
+    "Qwen3-8B": qwen3(36, 151936, 4096, 12288, 32, 8),
     "Qwen3.5-9B": _qwen35(32, 4096, 12288, 16, 32),
     "gpt-oss-20b": _gpt_oss_20b(),
     "Qwen3.5-27B": _qwen35(64, 5120, 17408, 24, 48),
@@ -167,23 +184,28 @@ DESIGNS = {
 }
 
 
-def write_sparse(path, design):
+def described(path, design):
+    """A writer that knows the design's metadata and its tensors, but no tokenizer yet."""
     writer = gguf.GGUFWriter(path, design.architecture)
     writer.add_context_length(design.trained)
     writer.add_embedding_length(design.width)
     writer.add_block_count(len(design.layers))
     writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_tokenizer_model("none")
     writer.add_vocab_size(design.vocabulary)
     for key, value in design.metadata.items():
         add = writer.add_array if isinstance(value, list) else writer.add_uint32
         add(f"{design.architecture}.{key}", value)
-    size = 0
     for name, shape in design.tensors.items():
         kind = design.type_of(name, shape)
         stored = gguf.quant_shape_to_byte_shape(shape, kind)
         writer.add_tensor_info(name, stored, np.uint8, math.prod(stored), kind)
-        size += writer.ggml_pad(math.prod(stored), writer.data_alignment)
+    return writer
+
+
+def write_sparse(path, design):
+    writer = described(path, design)
+    writer.add_tokenizer_model("none")
+    size = sum(writer.ggml_pad(t.nbytes, writer.data_alignment) for t in writer.tensors[0].values())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
