@@ -16,6 +16,8 @@ from proxy.drivers.llama import binding
 from proxy.drivers.llama.binding.library import listening
 from proxy.drivers.llama.engine import Engine
 from proxy.drivers.llama.loading import load_engine
+from tests.gpu.weights import write_random
+from tests.shapes import lfm2, qwen3
 from tests.tiny import KINDS, LAYERS, write_model
 
 pytestmark = pytest.mark.gpu
@@ -23,6 +25,8 @@ pytestmark = pytest.mark.gpu
 END = 258
 TOLERANCE = 0.05
 """In log probability. A GPU multiplies in half precision, and adds up in another order."""
+QUANTISED_TOLERANCE = 0.3
+"""Activations are rounded to 8 bits too. The stand-in differs by up to 0.13, a wrong state by 3.6."""
 
 _BUFFER = re.compile(r"(\S+) +(model|KV|RS|compute) buffer size = +([\d.]+) MiB")
 
@@ -104,7 +108,7 @@ def assert_greedy_as_on_cpu(gpu, path, prompt, tolerance=TOLERANCE):
     assert sum(agreed) >= 14, agreed
 
 
-def checked(gpu, path, prompt):
+def checked(gpu, path, prompt, tolerance=TOLERANCE):
     """The cached count and the answer, once its logits are seen to be those of a cold CPU run.
 
     What follows the cached part must be short, since a window or a recurrent state soon forgets.
@@ -115,8 +119,8 @@ def checked(gpu, path, prompt):
         (last,) = cpu.answer(prompt + tokens[:-1], 1)[2]
         if cached:
             (other,) = cpu.answer(message(99, cached) + prompt[cached:], 1)[2]
-            assert distance(other, first) > TOLERANCE, "the check would miss a wrong state"
-    assert max(distance(rows[0], first), distance(rows[-1], last)) < TOLERANCE
+            assert distance(other, first) > tolerance, "the check would miss a wrong state"
+    assert max(distance(rows[0], first), distance(rows[-1], last)) < tolerance
     return cached, tokens
 
 
@@ -141,6 +145,20 @@ def test_greedy_output_of_trained_quantised_weights_is_the_cpus(small, cache_typ
         text = "The river rose all night, and by morning the bridge was gone. " * 3 + "So we"
         prompt = gpu.engine.info.vocabulary.tokenize(text, False)
         assert_greedy_as_on_cpu(gpu, small, prompt, tolerance=1.0)
+
+
+@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+@pytest.mark.parametrize(
+    "design",
+    [qwen3(2, 259, 512, 512, 4, 1), lfm2(4, (1, 3), 259, 256, 512)],
+    ids=["attention", "hybrid"],
+)
+def test_quantised_weights_with_heads_of_a_real_size(tmp_path, design, cache_type):
+    """CUDA's kernels for quantised weights and for flash attention do not run on the tiny models."""
+    path = write_random(tmp_path / "model.gguf", design)
+    with on_gpu(path, cache_type=cache_type) as gpu:
+        assert_greedy_as_on_cpu(gpu, path, message(1, 300), QUANTISED_TOLERANCE)
+        assert checked(gpu, path, [*message(1, 300), 44], QUANTISED_TOLERANCE)[0] >= 296
 
 
 def test_partial_offload_leaves_weights_and_state_in_ram(model):
