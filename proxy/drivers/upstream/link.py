@@ -64,8 +64,11 @@ class Link:
             raise InputError(f"--upstream has a bad port: {error}") from None
         self._upstream = upstream
         self._headers = {"content-type": "application/json"}
-        if upstream.key:  # httpx2 refuses a header that ends in a space, as a pasted key may
-            self._headers["authorization"] = f"Bearer {upstream.key}".rstrip(" \t")
+        self._key = (upstream.key or "").strip()  # one that is pasted may end in a line break
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError("--upstream-key may hold only printable ASCII characters")
+        if self._key:
+            self._headers["authorization"] = f"Bearer {self._key}"
         # A bare transport sends each request as it is. `httpx2.Client` would also keep cookies.
         self._transport = httpx2.HTTPTransport(
             verify=ssl.create_default_context(),  # the same certificates that aiohttp trusts
@@ -167,9 +170,11 @@ class Link:
             message = f"the upstream {self.url} did not answer in time; see --upstream-timeout"
             raise UpstreamError(message, 504) from None
         except (httpx2.HTTPError, httpx2.InvalidURL, aiohttp.ClientError) as error:
-            raise UpstreamError(f"the upstream {self.url} broke off: {error}") from None
+            reason = self._quoted(str(error))
+            raise UpstreamError(f"the upstream {self.url} broke off: {reason}") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise UpstreamError(f"the upstream {self.url} sent a bad answer: {error}") from None
+            reason = self._quoted(str(error))
+            raise UpstreamError(f"the upstream {self.url} sent a bad answer: {reason}") from None
 
     def error_for(self, status: int, text: str, path: str = "") -> ProxyError:
         """Our error for an error response of the upstream.
@@ -190,16 +195,24 @@ class Link:
         return UpstreamError(message, 504 if status == 504 else 502)
 
     def _reason_in(self, text: str) -> str:
-        """The message in an error response, as one short line that does not show our key."""
+        """The message in an error response."""
         try:
             error = json.loads(text)
             error = error.get("error") or error
             reason = str(error.get("message", error) if isinstance(error, dict) else error)
         except (ValueError, AttributeError):
             reason = text
-        if self._upstream.key:
-            reason = reason.replace(self._upstream.key, "[key]")
-        return " ".join(reason.split())[:_MAX_QUOTED]
+        return self._quoted(reason)
+
+    def _quoted(self, text: str) -> str:
+        """What the upstream said, as one short line that does not show our key.
+
+        The key is found also where JSON or `repr` has put backslashes before its punctuation.
+        """
+        if self._key:
+            parts = (c if c.isalnum() else r"\\{0,3}" + re.escape(c) for c in self._key)
+            text = re.sub("".join(parts), "[key]", text)
+        return " ".join(text.split())[:_MAX_QUOTED]
 
     def hang_up(self) -> None:
         """Makes every blocking request fail, now and from now on.

@@ -43,6 +43,33 @@ def test_a_dropped_connection_is_retried():
             assert (answer.result(), b"Bearer k" in request) == ({"a": 1}, True)
 
 
+@pytest.mark.parametrize("padding", ["", " ", "\t", "\r\n"])
+@pytest.mark.parametrize(
+    "response",
+    [
+        b'HTTP/1.1 500 \r\n\r\n{"error": {"message": "no quota for se/cret"}}',
+        b"HTTP/1.1 500 \r\n\r\nno quota for se\\/cret.",
+        b"no quota for se/cret\r\n\r\n",
+    ],
+)
+def test_no_error_shows_the_key(response, padding):
+    with asking(key=f"{padding}se/cret{padding}") as (_, answer, accept):
+        for _ in range(1 if response.startswith(b"HTTP") else 2):
+            connection, request = accept()
+            with connection:
+                connection.sendall(response)
+        assert b": Bearer se/cret\r\n" in request
+        assert "no quota for [key]" in str(answer.exception())
+
+
+@pytest.mark.parametrize("key", ["se\ncret", "se\N{EN DASH}cret"])
+def test_a_key_that_no_header_can_hold_is_refused_and_not_shown(key):
+    with pytest.raises(
+        InputError, match=r"^--upstream-key may hold only printable ASCII characters$"
+    ):
+        Link(Upstream("http://127.0.0.1:1", key=key))
+
+
 def test_it_is_retried_only_once():
     with asking() as (_, answer, accept):
         accept()[0].close()
