@@ -1,6 +1,8 @@
 import json
 from pathlib import Path
 
+from proxy.bench.speed import python_time
+from proxy.constraint.decoding.matcher import ActiveMatcher
 from proxy.support.child import serving
 from tests.bench.saved import results
 
@@ -42,3 +44,20 @@ def test_speed_reports_what_sampling_costs(command, tiny):
         "Sampling with top_k 0, 262,144 tokens",
         "Resampling under a narrow mask, 262,144 tokens",
     } <= {figure["name"] for figure in saved["results"] if figure["most"] == 3}
+
+
+def test_pythons_time_is_measured_in_prose_and_under_a_grammar(monkeypatch):
+    matched, accept = [], ActiveMatcher.accept
+    monkeypatch.setattr(ActiveMatcher, "accept", lambda *a: matched.append(a[1]) or accept(*a))
+    monkeypatch.setattr(python_time, "_LINES", 10)
+    figures = list(python_time.python_time_figures(1))
+    assert [figure.name.partition(", ")[2] for figure in figures if figure.most == 0.5] == [
+        "greedy, prose",
+        "greedy, in a call",
+        "default sampling, prose",
+        "default sampling, in a call",
+        "default sampling, prose, 5 ms a pass",
+    ]
+    # The grammar saw the hundred words of both calls, and sampling chose others than the best.
+    words = [token for token in matched if token > 259]
+    assert (len(words), words[:100] == words[100:]) == (200, False)

@@ -23,6 +23,7 @@ from proxy.bench.speed.comparison import (
 )
 from proxy.bench.speed.figures import Figure
 from proxy.bench.speed.in_process import InProcessModel
+from proxy.bench.speed.python_time import python_time_figures
 from proxy.bench.speed.sampling import sampling_figures
 from proxy.core.errors import ModelError
 from proxy.core.settings import ModelSettings
@@ -38,6 +39,7 @@ SECTIONS = (
     "restart",
     "constraint",
     "sampling",
+    "python",
     "memory",
 )
 """The values of `--only`. Each is the name of a method of `SpeedBenchmark`."""
@@ -153,6 +155,9 @@ class SpeedBenchmark(ExitStack):
 
     def sampling(self) -> Iterator[Figure]:
         return sampling_figures(self._repeats)
+
+    def python(self) -> Iterator[Figure]:
+        return python_time_figures(self._repeats)
 
     def memory(self) -> Iterator[Figure]:
         """The server's resident memory over many requests. Each tenth one has a new prompt."""

@@ -56,6 +56,12 @@ def copying() -> Json:
     return chat(f"Save this code, unchanged, as tides.py:\n{_CODE}", 120, tools=[tool])
 
 
+def strict_writing(question: str, tokens: int) -> Json:
+    """A request that offers a strict tool for writing a file."""
+    tool = _suite_tools()["write_file"]
+    return chat(question, tokens, tools=[tool | {"function": tool["function"] | {"strict": True}}])
+
+
 def many_tools(count: int) -> list[Json]:
     """Numbered copies of our suite's tools.
 

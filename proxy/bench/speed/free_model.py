@@ -1,0 +1,115 @@
+"""A model that costs nothing: a large vocabulary, and a backend that hands back ready logits."""
+
+import re
+import time
+from collections.abc import Sequence
+from itertools import islice, product
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from proxy.core.vocabulary import Vocabulary, any_of
+from proxy.drivers.llama.backend import Feed, Logits
+
+VOCABULARY_SIZE = 262_144
+ANY_WORD = -1
+"""In a script, this leaves the choice among several words to the sampler."""
+
+_CONTROLS = ("<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>")
+_FIRST_WORD = 256 + len(_CONTROLS)
+_SYLLABLES = [consonant + vowel for consonant in "bdfghklmnprst" for vowel in "aeiou"]
+_ROWS = 32
+"""The rows of logits are used in turn. So none is in the core's own cache, as after a real pass."""
+_RIVALS = 40
+_RIVAL_LOGITS = (21 - 2 * np.log(np.arange(_RIVALS, 0, -1))).astype(np.float32)
+"""The best comes last, and has 60% of the probability. The other tokens' logits stay below 14."""
+_CERTAIN_LOGIT = 35
+
+
+def made_up_vocabulary() -> Vocabulary:
+    """A token for each byte, a few control tokens, and words of three syllables."""
+    words = (" " + "".join(parts) for parts in product(_SYLLABLES, repeat=3))
+    texts = [*_CONTROLS, *islice(words, VOCABULARY_SIZE - _FIRST_WORD)]
+    tokens = {text: token for token, text in enumerate(texts, 256)}
+    part = re.compile(f"{any_of(_CONTROLS).pattern}| [a-z]{{6}}|.", re.DOTALL)
+
+    def tokenize(text: str, _continues: bool) -> list[int]:
+        parts = ([tokens[p]] if p in tokens else p.encode() for p in part.findall(text))
+        return [token for each in parts for token in each]
+
+    pieces = [*(bytes([byte]) for byte in range(256)), *map(str.encode, texts)]
+    controls, eos = {text: tokens[text] for text in _CONTROLS}, tokens["<|im_end|>"]
+    return Vocabulary(pieces, controls, {}, frozenset({eos}), tokenize, eos=eos)
+
+
+def random_words(random: np.random.Generator, *shape: int) -> NDArray[np.int64]:
+    """Tokens that follow Zipf's law. As in a real vocabulary, the common ones have low ids."""
+    ranks = (VOCABULARY_SIZE - _FIRST_WORD) ** random.random(shape)
+    return _FIRST_WORD + ranks.astype(np.int64)
+
+
+class FreeBackend:
+    """A `Backend` with no state. It owns some rows of noise, and raises a few tokens in each.
+
+    The model writes `script`, whose first token goes at the position `start`. Elsewhere it writes
+    words. A pass takes no CPU time to speak of, but sleeps for `pass_seconds`, as if it waited for
+    a GPU. The caller may set these three between requests, and the engine thread reads them.
+    """
+
+    size, sequences, batch_size, max_outputs, window = 16_384, 4, 512, _ROWS, 0
+    can_truncate = can_roll_back = True
+
+    def __init__(self) -> None:
+        self.script: Sequence[int] = ()
+        self.start = 0
+        self.pass_seconds = 0.0
+        random = np.random.default_rng(0)
+        noise = random.standard_normal((_ROWS, VOCABULARY_SIZE), np.float32)
+        self._rows: list[Logits] = list(2.5 * noise)
+        self._rivals = random_words(random, self.size + 1, _RIVALS)
+        """For each position, the words that the model hesitates between."""
+        self._raised = list(self._rivals[:_ROWS])
+        """For each row, the tokens that stand out from its noise."""
+        self._turn = 0
+
+    def decode(self, feeds: list[Feed]) -> list[list[Logits]]:
+        if self.pass_seconds:
+            time.sleep(self.pass_seconds)
+        ends = (feed.position + len(feed.tokens) + 1 for feed in feeds)
+        return [
+            [self._logits(position) for position in range(end - feed.outputs, end)]
+            for feed, end in zip(feeds, ends, strict=True)
+        ]
+
+    def _logits(self, position: int) -> Logits:
+        turn = self._turn = (self._turn + 1) % _ROWS
+        row, rivals, at = self._rows[turn], self._rivals[position], position - self.start
+        row[self._raised[turn]] = 0
+        row[rivals] = _RIVAL_LOGITS
+        if 0 <= at < len(self.script) and self.script[at] != ANY_WORD:
+            rivals = np.append(rivals, self.script[at])
+            row[self.script[at]] = _CERTAIN_LOGIT
+        self._raised[turn] = rivals
+        return row
+
+    def copy(self, source: int, target: int) -> None:
+        """There is no state to copy, to truncate or to save."""
+
+    def truncate(self, sequence: int, length: int) -> None:
+        pass
+
+    def state_size(self, sequence: int, *, partial: bool = False) -> int:
+        return 0
+
+    def save(self, sequence: int, *, partial: bool = False) -> bytearray:
+        return bytearray()
+
+    def load(self, sequence: int, state: bytearray, *, partial: bool = False) -> bool:
+        return True
+
+    def save_file(self, sequence: int, path: Path) -> bool:
+        return False
+
+    def load_file(self, sequence: int, path: Path) -> bool:
+        return False

@@ -1,0 +1,115 @@
+"""Python's time for each token, which limits the speed where the model is fast, as on a GPU.
+
+The whole server runs in this process, on a model that costs nothing. So all the CPU time outside
+the client's thread is ours: the scheduler, drafts, sampling, the guide, the parser and the stream.
+"""
+
+import gc
+import socket
+import statistics
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from time import process_time, thread_time
+
+import numpy as np
+import uvicorn
+
+from proxy.api.app import create_app
+from proxy.bench.speed import workloads
+from proxy.bench.speed.figures import Figure
+from proxy.bench.speed.free_model import ANY_WORD, FreeBackend, made_up_vocabulary, random_words
+from proxy.core.errors import ModelError
+from proxy.core.request import Sampling
+from proxy.core.settings import ModelSettings, ServerSettings
+from proxy.core.vocabulary import Vocabulary
+from proxy.drivers import ModelInfo
+from proxy.drivers.llama.costs import Costs
+from proxy.drivers.llama.engine import Engine, EngineOptions
+from proxy.prompt.template import CHATML
+from proxy.runtime.model import LoadedModel
+from proxy.support.client import Answer, Client, Json
+
+_TARGET_MS = 0.5
+_PROMPT_WORDS = 8000
+"""An agent's prompt is long, and drafts are looked up in it."""
+_LINE = [ANY_WORD] * 10
+_LINES = 50
+_GPU_PASS_SECONDS = 0.005
+"""With passes of this length, the threads sleep between tokens and wake with cold caches."""
+
+
+def python_time_figures(repeats: int) -> Iterator[Figure]:
+    vocabulary, backend = made_up_vocabulary(), FreeBackend()
+    prose, call = _scripts(vocabulary)
+    cases: dict[str, tuple[list[int], float | None, float]] = {
+        "greedy, prose": (prose, 0, 0),
+        "greedy, in a call": (call, 0, 0),
+        "default sampling, prose": (prose, None, 0),
+        "default sampling, in a call": (call, None, 0),
+        "default sampling, prose, 5 ms a pass": (prose, None, _GPU_PASS_SECONDS),
+    }
+    words = random_words(np.random.default_rng(1), _PROMPT_WORDS).tolist()
+    body = workloads.strict_writing("".join(map(vocabulary.token_text, words)), backend.size // 4)
+    with _serving(backend, vocabulary) as client:
+        # Every answer begins with a word, since the logits for its first token stay in the cache.
+        backend.start = client.ask(body | {"max_tokens": 1}).usage["prompt_tokens"] + 1
+        for name, (script, temperature, pass_seconds) in cases.items():
+            backend.script, backend.pass_seconds = script, pass_seconds
+            request = body | {"temperature": temperature}
+            rounds = [_milliseconds(client, request, script is call) for _ in range(repeats)]
+            median = statistics.median(rounds)
+            yield Figure(
+                f"Python's time for each token, {name}", median, "ms of CPU", most=_TARGET_MS
+            )
+
+
+def _scripts(vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
+    """Lines of words as prose, and as the argument of a call."""
+
+    def tokens(text: str) -> list[int]:
+        return vocabulary.tokenize(text, True)
+
+    head = '\n<tool_call>\n{"name": "write_file", "arguments": {"path": "notes.txt", "content": "'
+    prose = (_LINE + tokens(".\n")) * _LINES
+    call = tokens(head) + (_LINE + tokens("\\n")) * _LINES + tokens('"}}\n</tool_call>')
+    return prose + tokens("<|im_end|>"), call + tokens("<|im_end|>")
+
+
+def _milliseconds(client: Client, body: Json, has_call: bool) -> float:
+    """A request for one token is subtracted, which takes out the work that is done once."""
+    once, _ = _server_seconds(client, body | {"max_tokens": 1})
+    seconds, answer = _server_seconds(client, body)
+    if answer.finish != ("tool_calls" if has_call else "stop") or answer.extension["repairs"]:
+        raise ModelError(f"the made-up model left its script: {answer.finish}, {answer.extension}")
+    return float(1000 * (seconds - once) / (answer.usage["completion_tokens"] - 1))
+
+
+def _server_seconds(client: Client, body: Json) -> tuple[float, Answer]:
+    """The CPU time that all other threads spend while this one asks."""
+    before = process_time() - thread_time()
+    answer = client.ask(body)
+    return process_time() - thread_time() - before, answer
+
+
+@contextmanager
+def _serving(backend: FreeBackend, vocabulary: Vocabulary) -> Iterator[Client]:
+    """The server with its default settings, on a thread."""
+    info = ModelInfo("free", "none", backend.size, vocabulary, CHATML, Sampling())
+    costs = Costs()
+    costs.calibrate(backend, 0)
+    with (
+        closing(Engine(backend, info, costs, EngineOptions())) as engine,
+        socket.create_server(("127.0.0.1", 0)) as listener,
+    ):
+        app = create_app(LoadedModel(engine, ModelSettings(format="hermes")), ServerSettings())
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        gc.freeze()  # as `serve` does
+        try:
+            yield Client(f"http://127.0.0.1:{listener.getsockname()[1]}")
+        finally:
+            server.should_exit = True
+            thread.join()
+            gc.unfreeze()
