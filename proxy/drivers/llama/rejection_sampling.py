@@ -1,4 +1,4 @@
-"""Temperature, top-k, top-p and min-p over a whole vocabulary, by rejection sampling.
+"""Temperature, top-p and min-p over many tokens, by rejection sampling.
 
 A token's weight is its probability divided by that of the best token. Sorting a large vocabulary,
 or even computing every weight exactly, is slower than a model on a GPU. So a token is drawn from the
@@ -9,23 +9,17 @@ kept under the usual settings.
 
 import math
 import threading
+from random import Random
 
 import numpy as np
 from numpy.typing import NDArray
 
-from proxy.core.request import Sampling
 from proxy.drivers import Mask
 from proxy.drivers.llama.backend import Logits
 
 ENVELOPE_SLACK = 1.07
 """A token's envelope is less than this many times its weight."""
 
-_NEGLIGIBLE = 30
-"""A token whose weight is below exp(-30) may be left out."""
-_MAX_TEMPERATURE = 1e30
-"""Beyond this, single precision would overflow, and all tokens are equally likely anyway."""
-_LANES = 512
-"""The groups of tokens whose maxima give top-k a first threshold."""
 _BLOCK = 512
 """The weights that are summed at a time, before a cumulative sum is taken."""
 _EXPONENT_UNIT, _EXPONENT_BIAS = 1 << 23, 127
@@ -62,36 +56,27 @@ def masked(scores: Logits, mask: Mask) -> Logits:
     return np.minimum(scores, limits, out=limits)
 
 
-def sample_token(
-    scores: Logits, top: np.float32, settings: Sampling, random: np.random.Generator
+def sample_by_rejection(
+    scores: Logits,
+    top: float,
+    temperature: float,
+    top_p: float,
+    floor: float | None,
+    random: Random,
 ) -> int:
-    """A token that passes top-k, top-p and min-p. `top` is the best score. Ties pass together."""
-    temperature = min(settings.temperature or 1, _MAX_TEMPERATURE)
-    top_p = 1 if settings.top_p is None else settings.top_p
-    tokens = _shortlist(scores, settings.top_k or 0, top - _NEGLIGIBLE * temperature)
-    if tokens is not None:
-        scores = scores.take(tokens)
-    weights, candidates = TokenWeights(scores, top, temperature), None
-    if settings.min_p:  # the best token always stays, or the loop would not end
-        candidates = scores >= top + temperature * math.log(min(settings.min_p, 1))
+    """The index of a score that passes top-p and reaches `floor`. Ties pass together.
+
+    `top` is the best score. It must reach `floor`, or the loop would not end.
+    """
+    weights = TokenWeights(scores, top, temperature)
+    candidates = None if floor is None else scores >= floor
     while True:
         index = _index_at_quantile(weights.envelope, candidates, random.random())
         if random.random() * weights.envelope[index] >= weights.exact(index):
             continue
         if weights.in_nucleus(index, top_p):
-            return index if tokens is None else int(tokens[index])
+            return index
         candidates = scores > scores[index]  # no lower token is in the nucleus either
-
-
-def _shortlist(scores: Logits, top_k: int, floor: np.float32) -> NDArray[np.intp] | None:
-    """The tokens that pass top-k and reach `floor`, or None to go on with the whole vocabulary.
-
-    Without top-k, gathering them is worth its time only if they are few.
-    """
-    if 0 < top_k < len(scores):
-        return np.flatnonzero(scores >= _kth_best(scores, top_k, floor))
-    kept = scores >= floor
-    return np.flatnonzero(kept) if np.count_nonzero(kept) <= len(scores) // 32 else None
 
 
 class TokenWeights:
@@ -101,7 +86,7 @@ class TokenWeights:
     and until the next `TokenWeights` is made there.
     """
 
-    def __init__(self, scores: Logits, top: np.float32, temperature: float) -> None:
+    def __init__(self, scores: Logits, top: float, temperature: float) -> None:
         self._scores = scores
         self._temperature = temperature
         self._top = top
@@ -116,7 +101,7 @@ class TokenWeights:
         self.envelope.view(np.int32)[:] = powers
 
     def exact(self, index: int) -> float:
-        return math.exp((float(self._scores[index]) - float(self._top)) / self._temperature)
+        return math.exp((float(self._scores[index]) - self._top) / self._temperature)
 
     def in_nucleus(self, index: int, top_p: float) -> bool:
         """Whether the better tokens hold less than `top_p` of the probability."""
@@ -134,17 +119,6 @@ class TokenWeights:
         if allowed / ENVELOPE_SLACK <= held <= allowed * ENVELOPE_SLACK:
             held, allowed = balance(np.exp((self._scores - self._top) / self._temperature))
         return held < allowed
-
-
-def _kth_best(scores: Logits, count: int, floor: np.float32) -> np.float32:
-    """The score of rank `count`, or `floor` if fewer than `count` tokens are above that."""
-    if count <= _LANES <= len(scores):
-        # Each lane's maximum is a different token, so at least `count` tokens reach the maximum of
-        # that rank. With that as the floor, few are left to rank.
-        peaks = scores[: len(scores) // _LANES * _LANES].reshape(-1, _LANES).max(axis=0)
-        floor = max(floor, np.partition(peaks, -count)[-count])
-    above = scores.take(np.flatnonzero(scores > floor))
-    return np.partition(above, -count)[-count] if len(above) >= count else floor
 
 
 def _block_sums(weights: Logits, kept: Mask | None) -> NDArray[np.float64]:

@@ -1,21 +1,30 @@
 """From logits to one token: bias and penalties, then temperature, top-k, top-p and min-p."""
 
+import math
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from random import Random
 
 import numpy as np
+from numpy.typing import NDArray
 
 from proxy.core.errors import ModelError
 from proxy.core.request import Sampling
 from proxy.drivers import Mask
 from proxy.drivers.llama.backend import Logits
-from proxy.drivers.llama.rejection_sampling import masked, sample_token
+from proxy.drivers.llama.ranked_sampling import MAX_RANKED, near_best, sample_ranked, top_k_tokens
+from proxy.drivers.llama.rejection_sampling import masked, sample_by_rejection
 
 DEFAULTS = Sampling(temperature=0.8, top_p=0.95, top_k=40, min_p=0.05, repeat_last_n=64)
 """llama.cpp's own, for what neither the request, the flags nor the model says."""
 
 _GREEDY_BELOW = 1e-4
 """A lower temperature counts as 0."""
+_MAX_TEMPERATURE = 1e30
+"""Beyond this, single precision would overflow, and all tokens are equally likely anyway."""
+_NEGLIGIBLE = 30
+"""A token may be left out if it is less than exp(-30) times as likely as the best."""
 
 
 class Sampler:
@@ -35,9 +44,13 @@ class Sampler:
         generated: Sequence[int] = (),
     ) -> None:
         self._settings = settings = sampling.with_defaults(DEFAULTS)
-        self._random = np.random.default_rng(
-            None if settings.seed is None else settings.seed % 2**64
-        )
+        self._random = Random(None if settings.seed is None else settings.seed % 2**64)
+        self._temperature = min(settings.temperature or 0, _MAX_TEMPERATURE)
+        self._top_k = max(settings.top_k or 0, 0)
+        self._top_p = 1 if settings.top_p is None else settings.top_p
+        min_p = min(settings.min_p or 0, 1)
+        self._margin = -self._temperature * math.log(min_p) if min_p > 0 else None
+        """How far below the best score min-p lets a token's be."""
         window = settings.repeat_last_n or 0
         self._recent = deque(prompt, maxlen=window if window >= 0 else None)
         self._counts: Counter[int] = Counter(generated)
@@ -54,34 +67,78 @@ class Sampler:
 
     def accept(self, token: int) -> None:
         self._recent.append(token)
-        self._counts[token] += 1
+        if self._penalizes_counts:
+            self._counts[token] += 1
 
     def sample(self, logits: Logits, mask: Mask | None = None) -> int:
-        settings, scores = self._settings, self._adjusted(logits)
-        if mask is not None:
-            scores = masked(scores, mask)
-        best = int(scores.argmax())
-        if not np.isfinite(scores[best]):
-            raise ModelError("the model gave no usable token; its file may be damaged")
-        if (settings.temperature or 0) < _GREEDY_BELOW or settings.top_k == 1:
-            return best
-        return sample_token(scores, scores[best], settings, self._random)
+        """Penalties and bias are applied to `logits` in place and undone, which saves a copy."""
+        originals: list[tuple[NDArray[np.int64], Logits]] = []
+        try:
+            for tokens, adjusted in self._adjustments(logits):
+                originals.append((tokens, logits[tokens]))
+                logits[tokens] = adjusted
+            return self._choose(logits if mask is None else masked(logits, mask))
+        finally:
+            for tokens, original in reversed(originals):
+                logits[tokens] = original
 
-    def _adjusted(self, logits: Logits) -> Logits:
-        """The logits after penalties and bias. The model's own row is left as it is."""
-        repeat = self._repeat_penalty
-        if not len(self._biased_tokens) and repeat == 1 and not self._penalizes_counts:
-            return logits
-        scores, settings = logits.copy(), self._settings
+    def _adjustments(self, scores: Logits) -> Iterator[tuple[NDArray[np.int64], Logits]]:
+        """Tokens and their new scores. Each step must be applied before the next is asked for."""
+        settings, repeat = self._settings, self._repeat_penalty
         if repeat != 1:
             seen = np.fromiter(set(self._recent), np.int64)
-            scores[seen] *= np.where(scores[seen] > 0, 1 / repeat, repeat)
+            yield seen, scores[seen] * np.where(scores[seen] > 0, 1 / repeat, repeat)
         if self._penalizes_counts:
+            seen = np.fromiter(self._counts, np.int64)
             counts = np.fromiter(self._counts.values(), np.float32)
             penalty = counts * (settings.frequency_penalty or 0) + (settings.presence_penalty or 0)
-            scores[np.fromiter(self._counts, np.int64)] -= penalty
-        scores[self._biased_tokens] += self._bias
-        return scores
+            yield seen, scores[seen] - penalty
+        if len(self._biased_tokens):
+            yield self._biased_tokens, scores[self._biased_tokens] + self._bias
+
+    def _choose(self, scores: Logits) -> int:
+        temperature, top_p, random = self._temperature, self._top_p, self._random
+        if temperature < _GREEDY_BELOW or self._top_k == 1:
+            best = int(scores.argmax())
+            _check_usable(scores.item(best))
+            return best
+        if self._margin is not None:
+            if few := near_best(scores, self._margin, min(self._top_k or MAX_RANKED, MAX_RANKED)):
+                total = partial(self._total_weight, scores)
+                return sample_ranked(few, temperature, top_p, total, random)
+        tokens, pool, top = self._pool(scores)
+        floor = None if self._margin is None else top - self._margin
+        if floor is None and len(pool) <= MAX_RANKED:
+            few, total = dict(enumerate(pool.tolist())), partial(self._total_weight, pool)
+            index = sample_ranked(few, temperature, top_p, total, random)
+        else:
+            index = sample_by_rejection(pool, top, temperature, top_p, floor, random)
+        return index if tokens is None else int(tokens[index])
+
+    def _pool(self, scores: Logits) -> tuple[NDArray[np.intp] | None, Logits, float]:
+        """The tokens that pass top-k, their scores, and the best score. None stands for all tokens.
+
+        Without top-k, leaving out the negligible ones is worth its time only if few remain.
+        """
+        tokens = top_k_tokens(scores, self._top_k) if 0 < self._top_k < len(scores) else None
+        top = float((scores if tokens is None else scores[tokens]).max(initial=-np.inf))
+        _check_usable(top)
+        if tokens is None:
+            kept = scores >= top - _NEGLIGIBLE * self._temperature
+            if np.count_nonzero(kept) > len(scores) // 32:
+                return None, scores, top
+            tokens = kept.nonzero()[0]
+        return tokens, scores[tokens], top
+
+    def _total_weight(self, scores: Logits) -> float:
+        """What top-p is a share of."""
+        _, pool, top = self._pool(scores)
+        return float(np.exp((pool - top) / self._temperature).sum())
+
+
+def _check_usable(best_score: float) -> None:
+    if not math.isfinite(best_score):
+        raise ModelError("the model gave no usable token; its file may be damaged")
 
 
 def logprobs(logits: Logits, token: int, count: int) -> tuple[float, tuple[tuple[int, float], ...]]:

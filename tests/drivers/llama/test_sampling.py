@@ -1,4 +1,5 @@
 from collections import Counter
+from random import Random
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from proxy.core.errors import ModelError
 from proxy.core.request import Sampling
 from proxy.drivers import Job, Piece
 from proxy.drivers.llama.generation import Generation
-from proxy.drivers.llama.rejection_sampling import ENVELOPE_SLACK, TokenWeights
+from proxy.drivers.llama.rejection_sampling import ENVELOPE_SLACK, TokenWeights, sample_by_rejection
 from proxy.drivers.llama.sampling import Sampler, logprobs
 from tests.scripted import vocabulary
 
@@ -24,6 +25,13 @@ OFF = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "seed": 1}
         ({"top_k": 3}, [0.5, 0.3, 0.15, 0]),
         ({"top_p": 0.7}, [0.5, 0.3, 0, 0]),
         ({"min_p": 0.2}, [0.5, 0.3, 0.15, 0]),
+        # Top-p is a share of all that passes top-k, also of what min-p then leaves out.
+        ({"min_p": 0.5, "top_p": 0.55}, [0.5, 0.3, 0, 0]),
+        ({"min_p": 0.2, "top_p": 0.82}, [0.5, 0.3, 0.15, 0]),
+        ({"min_p": 0.2, "top_p": 0.82, "top_k": 3}, [0.5, 0.3, 0, 0]),
+        ({"min_p": 0.2, "top_p": 0.7}, [0.5, 0.3, 0, 0]),
+        ({"min_p": 0.05, "top_k": 2}, [0.5, 0.3, 0, 0]),
+        ({"min_p": 1}, [1, 0, 0, 0]),
         ({"logit_bias": {0: -100, 3: 1}}, [0, 0.3, 0.15, 0.05 * np.e]),
         ({"presence_penalty": 1}, [0.5 / np.e, 0.3, 0.15, 0.05]),
         ({"frequency_penalty": 1}, [0.5 / np.e**2, 0.3, 0.15, 0.05]),
@@ -38,6 +46,27 @@ def test_each_setting_gives_its_distribution(settings, weights):
     assert [counts[token] / 3000 for token in range(4)] == pytest.approx(
         np.divide(weights, sum(weights)), abs=0.025
     )
+
+
+def test_penalties_and_bias_add_up_and_leave_the_logits_as_they_were():
+    settings = {"repeat_penalty": 2, "presence_penalty": 0.3, "logit_bias": {0: 0.4}}
+    logits = np.array([4, 2.2, 0], np.float32)
+    sampler = Sampler(Sampling(temperature=0, **settings), [0], banned=[2], generated=[0])
+    assert sampler.sample(logits) == 1  # 4 / 2 - 0.3 + 0.4 is 2.1
+    assert sampler.sample(logits - np.float32([0, 0.15, 0])) == 0
+    with pytest.raises(ModelError):
+        sampler.sample(logits, np.array([False, False, True]))
+    assert logits.tolist() == pytest.approx([4, 2.2, 0])
+
+
+@pytest.mark.parametrize("settings", [{}, {"min_p": 0}, {"min_p": 0, "top_k": 0}])
+def test_a_seed_gives_the_same_tokens_again(settings):
+    def drawn(seed):
+        sampler = Sampler(Sampling(seed=seed, temperature=3, **settings), [])
+        return [sampler.sample(logits) for _ in range(30)]
+
+    logits = shaped("peaked", 20_011)
+    assert drawn(-7) == drawn(-7) != drawn(7)
 
 
 def test_log_probabilities_are_the_models_own():
@@ -58,11 +87,11 @@ def test_a_character_is_never_split():
     ]
 
 
-@pytest.mark.parametrize("size", [100, 1024, 3000])
+@pytest.mark.parametrize("size", [100, 4096, 9000])
 @pytest.mark.parametrize("top_k", [2, 9])
 def test_top_k_takes_exactly_the_best_of_any_vocabulary(size, top_k):
     logits = np.random.default_rng(size).normal(size=size).astype(np.float32)
-    logits[[0, 512 % size, -1]] = 5, 6, 7
+    logits[[0, 4096 % size, -1]] = 5, 6, 7
     sampler = Sampler(Sampling(**OFF | {"top_k": top_k, "temperature": 50}), [])
     assert {sampler.sample(logits) for _ in range(300)} == set(np.argsort(logits)[-top_k:])
     assert sampler.sample(logits, np.arange(size) == 5) == 5
@@ -112,8 +141,8 @@ def test_the_envelope_lies_just_above_the_weights(temperature):
 
 def test_the_envelopes_excess_does_not_show_in_the_distribution():
     """The envelope of 0.72 is 0.764, which would give the second token 43.3%."""
-    sampler, logits = Sampler(Sampling(**OFF), []), np.log(np.array([1, 0.72], np.float32))
-    share = np.mean([sampler.sample(logits) for _ in range(15_000)])
+    random, logits = Random(1), np.log(np.array([1, 0.72], np.float32))
+    share = np.mean([sample_by_rejection(logits, 0, 1, 1, None, random) for _ in range(15_000)])
     assert share == pytest.approx(0.72 / 1.72, abs=0.008)
 
 
@@ -143,6 +172,7 @@ def test_a_large_vocabulary_gives_the_plain_distribution(shape, allowed):
             (100, 0, 0.9, 0),
             (1, 0, 0, 0),
             (0.8, 40, 0.95, 0.05),
+            (2, 40, 0.6, 0.05),
             (5, 40, 1, 0),
             (5, 5000, 0.9, 0),
         ]
@@ -161,8 +191,10 @@ def test_a_large_vocabulary_gives_the_plain_distribution(shape, allowed):
 
 
 @pytest.mark.parametrize("top_k", [0, 40])
-@pytest.mark.parametrize(("first", "allowed"), [(np.nan, True), (np.inf, True), (0, False)])
-def test_logits_without_a_usable_token_are_an_error(first, allowed, top_k):
-    logits = np.array([first, *[0] * 99], np.float32)
+@pytest.mark.parametrize(("size", "at"), [(100, 0), (9000, 5000), (9000, -1)])
+@pytest.mark.parametrize(("odd", "allowed"), [(np.nan, True), (np.inf, True), (0, False)])
+def test_logits_without_a_usable_token_are_an_error(odd, allowed, size, at, top_k):
+    logits = np.zeros(size, np.float32)
+    logits[[1, at]] = 20, odd
     with pytest.raises(ModelError, match="no usable token"):
-        Sampler(Sampling(top_k=top_k), []).sample(logits, np.full(100, allowed))
+        Sampler(Sampling(top_k=top_k), []).sample(logits, np.full(size, allowed))
