@@ -45,6 +45,10 @@ class GrammarBackend(ABC, Generic[_Compiled]):
     @abstractmethod
     def _compile(self, spec: ConstraintSpec) -> _Compiled: ...
 
+    def enforces(self, plan: Plan) -> bool:
+        """False if `for_generation` need not be asked. This is quick, so the event loop may call it."""
+        return not plan.is_free
+
     @abstractmethod
     def for_generation(
         self, plan: Plan, new_scanner: Callable[[], Scanner], written: TurnPrefix

@@ -25,10 +25,13 @@ class GbnfBackend(GrammarBackend[GbnfConstraint]):
     def _compile(self, spec: ConstraintSpec) -> GbnfConstraint:
         return GbnfConstraint(self._format, spec)
 
+    def enforces(self, plan: Plan) -> bool:
+        return bool(plan.spec) and (plan.required or plan.call_next)
+
     def for_generation(
         self, plan: Plan, new_scanner: Callable[[], Scanner], written: TurnPrefix
     ) -> str | None:
-        if not plan.spec or not (plan.required or plan.call_next):
+        if not plan.spec or not self.enforces(plan):
             return None
         scanner = new_scanner()
         has_call = any(isinstance(event, ToolCall) for event in scanner.feed(written.text))

@@ -163,7 +163,7 @@ class Guide:
         Inside a call the result is never None, although its text may be empty. That tells
         the drafter that text which is copied from the prompt may be JSON-escaped here.
         """
-        scanner, opening = self._scanner, self._scanner.opening
+        scanner, opening = self._scanner, self._progress.opening
         if opening and opening.call:
             kind, text = self._predictor.predict_in_call(opening.call, self._progress.recent_text)
         elif scanner.thinking or self._plan.no_calls:
@@ -323,7 +323,7 @@ class Guide:
                 self._activate(Scope.AFTER_REASONING, self._scanner.size)
 
     def _activate_on_new_block(self) -> None:
-        opening, spec = self._scanner.opening, self._plan.spec
+        opening, spec = self._progress.opening, self._plan.spec
         if opening and opening.start != self._last_block:
             self._last_block = opening.start
             if not self._matcher and opening.native and spec and spec.tools:
@@ -342,7 +342,7 @@ class Guide:
 
     def _release_if_done(self) -> None:
         """Release the matcher at the end of a block. If calls are required, it stays to refuse prose."""
-        matcher, opening, spec = self._matcher, self._scanner.opening, self._plan.spec
+        matcher, opening, spec = self._matcher, self._progress.opening, self._plan.spec
         progress = self._progress
         if not matcher or not spec or (self._last_block is None and not progress.calls):
             return
@@ -362,7 +362,7 @@ class Guide:
         """
         lazy_tools = self._constraint.lazy_tools if self._constraint else {}
         if self._matcher and lazy_tools and self._progress.masking is not Masking.NAME:
-            opening, stage = self._scanner.opening, self._scanner.stage
+            opening, stage = self._progress.opening, self._scanner.stage
             if stage in (Stage.NAMED, Stage.VALUES) and opening and opening.call:
                 self._matcher.load_schema(opening.call.name)
             elif stage is Stage.BEFORE_NAME:

@@ -45,6 +45,8 @@ class CallPredictor:
         self._format = format
         self._tools = tools
         self._framings: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+        self._places: dict[tuple[str, tuple[str, ...]], tuple[list[str], list[str]]] = {}
+        """By tool and given keys: the required keys that are missing, and the `_candidates`."""
 
     def predict_start(self, begun: str) -> str:
         """How a block that starts with `begun` goes on, as far as all the tools that fit agree."""
@@ -55,8 +57,10 @@ class CallPredictor:
         """The kind of prediction, and what follows `text` up to the next value or the call's end."""
         if call.tool is None:
             return GRAMMAR, ""
-        missing = [key for key in _required_keys(call.tool) if key not in call.given]
-        candidates = self._candidates(call, call.tool, missing)
+        if (place := (call.name, tuple(call.given))) not in self._places:
+            missing = [key for key in _required_keys(call.tool) if key not in call.given]
+            self._places[place] = missing, self._candidates(call, call.tool, missing)
+        missing, candidates = self._places[place]
         overlaps = [_overlap(text, candidate) for candidate in candidates]
         longest = max(overlaps)
         best = [piece for piece, size in zip(candidates, overlaps, strict=True) if size == longest]

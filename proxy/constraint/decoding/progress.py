@@ -48,6 +48,8 @@ class Progress:
         """The end of the turn's text: the last token, and up to `TEXT_WINDOW` characters before it."""
         self.calls = 0
         """How many finished calls the parser has reported."""
+        self.opening = scanner.opening
+        """The parser's open block. It is asked for many times a token, and takes long to work out."""
         for token in written:
             self.feed(token)
         self.earlier_calls = max(self.calls, plan.calls_before)
@@ -57,7 +59,9 @@ class Progress:
         text = self._decoder.decode(self._vocabulary.pieces[token])
         self.recent_text = self.recent_text[-TEXT_WINDOW:] + text
         self._reasoning_tokens += self._scanner.thinking
-        self.calls += sum(isinstance(event, ToolCall) for event in self._scanner.feed(text))
+        for event in self._scanner.feed(text):
+            self.calls += isinstance(event, ToolCall)
+        self.opening = self._scanner.opening
         if self._answer:
             self._answer.advance()
 
@@ -139,19 +143,19 @@ class Progress:
             return not answer.in_value
         if self.grammar_decides:
             return True
-        if self._tag_is_ambiguous:
-            return False
         if self._scanner.stage in (Stage.BEFORE_NAME, Stage.AFTER_CALL):
-            return True
+            return not self._tag_is_ambiguous
         # After the name, only the framing before the arguments is safe. Where keys are tags, nothing
         # marks the start of the arguments, so the forced text could run on into a key.
-        call = opening.call if (opening := self._scanner.opening) else None
-        return bool(call and not (call.in_arguments or call.given or self._keys_are_tags))
+        call = self.opening.call if self.opening else None
+        if not call or call.in_arguments or call.given or self._keys_are_tags:
+            return False
+        return not self._tag_is_ambiguous
 
     @property
     def _open_answer(self) -> AnswerReader | None:
         """The reader of the JSON answer, unless the model is calling a tool instead."""
-        return None if self._scanner.opening or self.calls else self._answer
+        return None if self.opening or self.calls else self._answer
 
     @property
     def _tag_is_ambiguous(self) -> bool:
