@@ -4,9 +4,10 @@ import asyncio
 import json
 import logging
 import secrets
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ Choice = AsyncGenerator[list[TurnEvent]]
 """The events of one answer, in batches. A request with `n` set to 3 has three of these."""
 
 _log = logging.getLogger(__name__)
+_compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -42,7 +44,7 @@ def new_id(prefix: str) -> str:
 def sse(data: Json, *, named: bool = False) -> str:
     """One server-sent event. A `named` one repeats its `type` in an `event:` line."""
     name = f"event: {data['type']}\n" if named else ""
-    return f"{name}data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return f"{name}data: {_compact_json(data)}\n\n"
 
 
 @dataclass(frozen=True)
@@ -175,6 +177,7 @@ class Reply(Response):
     `_frames` holds the frames that are generated and not yet sent, and stays empty unless we stream.
     `_wake` tells the responding task that there are new frames, or that generation has ended.
     `_accepted` is set once any choice has yielded, which shows that the driver took the job.
+    `_answered` is set then too, or when generation ends first. `_sent_at` is when the stream last sent.
     """
 
     def __init__(
@@ -188,7 +191,9 @@ class Reply(Response):
         self._may_refuse = may_refuse
         self._frames: list[str] = []
         self._wake = asyncio.Event()
-        self._accepted = asyncio.Event()
+        self._answered = asyncio.Event()
+        self._accepted = False
+        self._sent_at = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def disconnected() -> None:
@@ -227,7 +232,8 @@ class Reply(Response):
     async def _consume(self, index: int, choice: Choice) -> None:
         async with aclosing(choice):
             async for events in choice:
-                self._accepted.set()
+                self._accepted = True
+                self._answered.set()
                 for event in events:
                     self._enqueue(self._writer.take(index, event))
 
@@ -255,22 +261,33 @@ class Reply(Response):
         """
         if not self._may_refuse:
             return True
-        accepted = asyncio.create_task(self._accepted.wait())
-        await asyncio.wait(
-            [generation, accepted], timeout=KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED
-        )
-        accepted.cancel()
-        return self._accepted.is_set() or not generation.done()
+        generation.add_done_callback(lambda _: self._answered.set())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                await self._answered.wait()
+        return self._accepted or not generation.done()
 
     async def _send_stream(self, generation: "asyncio.Task[Failure | None]", send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        more = True
-        while more:
-            try:
-                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                    await self._wake.wait()
-            except TimeoutError:
-                self._enqueue(self._writer.keep_alive())
-            self._wake.clear()
-            body, self._frames, more = "".join(self._frames).encode(), [], not generation.done()
-            await send({"type": "http.response.body", "body": body, "more_body": more})
+        self._sent_at = time.monotonic()
+        keeping_alive = asyncio.create_task(self._keep_alive(generation))
+        try:
+            more = True
+            while more:
+                await self._wake.wait()
+                self._wake.clear()
+                body, self._frames, more = "".join(self._frames).encode(), [], not generation.done()
+                self._sent_at = time.monotonic()
+                await send({"type": "http.response.body", "body": body, "more_body": more})
+        finally:
+            keeping_alive.cancel()
+
+    async def _keep_alive(self, generation: "asyncio.Task[Failure | None]") -> None:
+        """This is a task of its own, because a timeout on each wait for a token would cost more."""
+        while True:
+            sent_at = self._sent_at
+            await asyncio.sleep(sent_at + KEEP_ALIVE_SECONDS - time.monotonic())
+            if self._sent_at == sent_at:
+                self._sent_at = time.monotonic()
+                if not (self._frames or generation.done()):
+                    self._enqueue(self._writer.keep_alive())
