@@ -109,21 +109,34 @@ class Client:
         return str(self.model()["id"])
 
     def ask(self, body: Json, path: str = "/chat/completions") -> Answer:
-        """The answer is always streamed, so that the time to its first token is known."""
+        """The answer is always streamed, so that the time to its first token is known.
+
+        What follows that token is parsed only at the end, or at an error. A server on this machine
+        may compute on every core, and all its threads wait while we take a core from one of them.
+        """
         answer, began = Answer(), time.perf_counter()
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
         with self._request("POST", path, body) as response:
-            for line in response.iter_lines():
-                if line.startswith("data:") and line[5:].strip() != "[DONE]":
-                    chunk = json.loads(line[5:])
-                    if chunk.get("error"):
-                        raise self._error_for(500, chunk)
-                    answer.add(chunk)
+            unparsed = bytearray()
+            for data in response.iter_bytes():
+                unparsed += data
+                if not answer.first_seconds or b'"error"' in data:
+                    lines, _, unparsed = unparsed.rpartition(b"\n")
+                    self._add_chunks(answer, lines)
                     begun = answer.text or answer.reasoning or answer.calls or answer.finish
                     if begun and not answer.first_seconds:
                         answer.first_seconds = time.perf_counter() - began
-        answer.seconds = time.perf_counter() - began
+            answer.seconds = time.perf_counter() - began
+            self._add_chunks(answer, unparsed)
         return answer
+
+    def _add_chunks(self, answer: Answer, lines: bytearray) -> None:
+        for line in lines.splitlines():
+            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                chunk = json.loads(line[5:].decode(errors="replace"))
+                if chunk.get("error"):
+                    raise self._error_for(500, chunk)
+                answer.add(chunk)
 
     @contextmanager
     def _request(
