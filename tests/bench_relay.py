@@ -10,9 +10,11 @@ import psutil
 
 from proxy.support.child import serving
 from tests.common import FIND
-from tests.drivers.upstream.mock_upstream import MockUpstream
+from tests.drivers.upstream.mock_upstream import MockUpstream, split
 from tests.serving import HELLO, listening
 
+CHAT = "/v1/chat/completions"
+REQUESTS, TURNS = 200, 20
 STREAMS, TOKENS = 64, 500
 RATE = 6400
 """The tokens a second that the upstream offers, over all streams."""
@@ -33,13 +35,49 @@ async def ask(url, path, body):
     return first, count
 
 
+async def added(upstream_url, server, conversations):
+    """The median of what the proxy adds to the first token, in milliseconds."""
+    return 1000 * statistics.median(
+        [
+            (await ask(server.url, CHAT, {"messages": messages, "tools": [FIND]}))[0]
+            - (await ask(upstream_url, "/v1/completions", {"prompt": [1]}))[0]
+            for messages in conversations
+        ]
+    )
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def new_conversations(mock):
+    """The mock's tokenizer is far slower than a real one, so it is given each prompt beforehand."""
+    prompt = mock.spelled(mock.bodies[-1]["prompt"])
+    for number in range(REQUESTS):
+        split(prompt.replace("Hello", f"Hello {number}"))
+        yield [user(f"Hello {number}")]
+
+
+def later_turns():
+    """Conversations that grow by a turn with each request."""
+    for conversation in range(REQUESTS // TURNS):
+        messages = []
+        for turn in range(TURNS):
+            messages = [*messages, user(f"{conversation} {turn}{' the' * 60}")]
+            yield messages
+            messages = [*messages, {"role": "assistant", "content": (TOKEN * 2).strip()}]
+
+
 async def measure(mock, upstream_url, server):
-    chat = (server.url, "/v1/chat/completions", {"messages": HELLO, "tools": [FIND]})
-    added = [
-        (await ask(*chat))[0] - (await ask(upstream_url, "/v1/completions", {"prompt": [1]}))[0]
-        for _ in range(200)
-    ]
-    print(f"Added to the first token: {1000 * statistics.median(added):.2f} ms (median of 200)")
+    chat = (server.url, CHAT, {"messages": HELLO, "tools": [FIND]})
+    await ask(*chat)
+    print(f"Added to the first token (medians of {REQUESTS}):")
+    for name, conversations in {
+        "a new conversation": list(new_conversations(mock)),
+        "a prompt that is sent again": [HELLO] * REQUESTS,
+        f"the turns of a conversation of {TURNS}": later_turns(),
+    }.items():
+        print(f"  {name}: {await added(upstream_url, server, conversations):.2f} ms")
     mock.scripts = [[TOKEN] * TOKENS]
     process = psutil.Process(server.process.pid)
     began, used = time.perf_counter(), sum(process.cpu_times()[:2])

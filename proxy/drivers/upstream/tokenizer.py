@@ -5,7 +5,11 @@ message that spells a control token, such as `<|im_end|>`, stays plain text.
 """
 
 import re
-from functools import lru_cache
+import sys
+import threading
+from array import array
+
+from cachetools import LRUCache
 
 from proxy.core.errors import UpstreamError
 from proxy.core.vocabulary import Vocabulary, tokens_after
@@ -26,23 +30,30 @@ _ASSUMED_SIZE = 1 << 20
 """The size of a vocabulary whose size the upstream does not give."""
 _MAX_CANDIDATES = 50_000
 """Clients' text can hold any number of candidates, so those remembered are dropped at this count."""
-_MAX_CACHED_LENGTH = 200
-"""The tokens of texts shorter than this are cached, since markers and notes come again and again."""
+_MAX_CACHED_BYTES = 32 << 20
+"""The limit for remembered texts and their tokens. That is about a dozen long conversations."""
 
 
 class RemoteTokenizer:
     """Tokenizes through the upstream's `/tokenize`, and remembers answers to save round trips.
 
+    A prompt is tokenized in parts, which lie between the model's own turns. Without the cache, each
+    request of a conversation would take a round trip for each earlier turn.
+
     `vocabulary` runs once, at start, and sets `_eos` and `_newline`. After that, worker threads
-    call `_tokenize` and `_discover` through the `Vocabulary`, several at a time. They need no lock:
-    an answer never changes, so at worst two threads ask the same question.
+    call `_tokenize` and `_discover` through the `Vocabulary`, several at a time. Only the cache
+    needs a lock: an answer never changes, so at worst two threads ask the same question.
     """
 
     def __init__(self, link: Link, kind: Kind, model: str) -> None:
         self._link = link
         self._kind = kind
         self._model = {"model": model}
-        self._cached_tokens = lru_cache(maxsize=4096)(self._raw_tokens)
+        self._cache: LRUCache[str, tuple[array[int], int]] = LRUCache(
+            _MAX_CACHED_BYTES, lambda entry: entry[1]
+        )
+        """Each text's tokens, and the bytes that the entry takes."""
+        self._lock = threading.Lock()
         self._candidates: dict[str, int | None] = {}
         """Each text of a control token's shape that we asked about, and its id if it is one token."""
         self._newline: list[int] = []
@@ -94,9 +105,20 @@ class RemoteTokenizer:
         tokens: list[int] = self._link.post("/tokenize", body, "tokens")
         return tokens
 
+    def _cached_tokens(self, text: str) -> list[int]:
+        with self._lock:
+            entry = self._cache.get(text)
+        if entry:
+            return entry[0].tolist()
+        with self._link.translating_errors():
+            tokens = array("q", self._raw_tokens(text))
+        if (size := sys.getsizeof(text) + sys.getsizeof(tokens)) <= _MAX_CACHED_BYTES:
+            with self._lock:
+                self._cache[text] = tokens, size
+        return tokens.tolist()
+
     def _tokenize(self, text: str, continues: bool) -> list[int]:
-        tokenize = self._cached_tokens if len(text) < _MAX_CACHED_LENGTH else self._raw_tokens
-        return tokens_after(self._newline if continues else [], text, tokenize)
+        return tokens_after(self._newline if continues else [], text, self._cached_tokens)
 
     def _discover(self, text: str) -> dict[str, int]:
         """The control tokens in `text`: whatever has the shape of one, and is a single token."""

@@ -20,7 +20,7 @@ CONTEXT = 4096
 
 
 @cache
-def _split(text):
+def split(text):
     """Kept, since this tokeniser is far slower than a real one."""
     return WORDS.tokenize(text, False)
 
@@ -45,6 +45,7 @@ class MockUpstream:
     def __init__(self, kind, *scripts, key=None, flags=None, router=None, reasoning_parser=None):
         self.bodies, self.running, self.scripts = [], 0, list(scripts)
         self.pause, self.stalled, self.tokenizes = 0, 0, True
+        self.tokenized = []
         self.governed = []
         """For each body, the end of the script to which its grammar would have been applied."""
         self.router, self.autoloads = router, True
@@ -88,7 +89,8 @@ class MockUpstream:
             marked = (
                 body.get("add_special", False) if llama else body.get("add_special_tokens", True)
             )
-            tokens = [BOS] * marked + _split(body["content" if llama else "prompt"])
+            self.tokenized.append(body["content" if llama else "prompt"])
+            tokens = [BOS] * marked + split(self.tokenized[-1])
             return self._unrouted(body.get("model")) or {"tokens": tokens}
 
         @app.post("/detokenize")

@@ -70,6 +70,21 @@ def test_control_tokens_come_back_and_only_the_templates_go_out(kind):
     )
 
 
+def test_a_conversations_earlier_turns_are_not_tokenized_again():
+    mock, messages, round_trips = MockUpstream("vllm", ["Yes, ", "it is."]), [], []
+    with in_front_of(mock) as client:
+        for turn in range(4):
+            messages.append({"role": "user", "content": f"Is {turn} a bird? " * 20})
+            mock.tokenized.clear()
+            messages.append(client.ask(ASK | {"messages": messages}).message)
+            round_trips.append([text for text in mock.tokenized if "a bird?" in text])
+    assert [len(texts) for texts in round_trips] == [1, 1, 1, 1]
+    assert "Is 2" not in round_trips[3][0]
+    earlier, last = (body["prompt"] for body in mock.bodies[2:])
+    assert last[: len(earlier)] == earlier
+    assert [mock.spelled(last).count(f"Is {turn} a bird?") for turn in range(4)] == [20] * 4
+
+
 @each_kind
 @pytest.mark.parametrize("thought", ["", "<think>Hm.</think>"])
 @pytest.mark.parametrize("valid", [True, False])
