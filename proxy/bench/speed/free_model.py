@@ -57,7 +57,8 @@ class FreeBackend:
     a GPU. The caller may set these three between requests, and the engine thread reads them.
     """
 
-    size, sequences, batch_size, max_outputs, window = 16_384, 4, 512, _ROWS, 0
+    size, sequences, batch_size, max_outputs = 16_384, 4, 512, _ROWS
+    window = snapshots = 0
     can_truncate = can_roll_back = True
 
     def __init__(self) -> None:
@@ -92,6 +93,9 @@ class FreeBackend:
             row[self.script[at]] = _CERTAIN_LOGIT
         self._raised[turn] = rivals
         return row
+
+    def hidden_state(self, index: int) -> NDArray[np.float32]:
+        return np.zeros(0, np.float32)
 
     def copy(self, source: int, target: int) -> None:
         """There is no state to copy, to truncate or to save."""
