@@ -25,6 +25,8 @@ _MAX_TEMPERATURE = 1e30
 """Beyond this, single precision would overflow, and all tokens are equally likely anyway."""
 _NEGLIGIBLE = 30
 """A token may be left out if it is less than exp(-30) times as likely as the best."""
+_SAMPLE_STRIDE = 257
+"""One token in this many is looked at, to estimate how many are negligible."""
 
 
 class Sampler:
@@ -108,8 +110,9 @@ class Sampler:
                 return sample_ranked(few, temperature, top_p, total, random)
         tokens, pool, top = self._pool(scores)
         floor = None if self._margin is None else top - self._margin
-        if floor is None and len(pool) <= MAX_RANKED:
-            few, total = dict(enumerate(pool.tolist())), partial(self._total_weight, pool)
+        if len(pool) <= MAX_RANKED:
+            few = {at: s for at, s in enumerate(pool.tolist()) if floor is None or s >= floor}
+            total = partial(self._total_weight, pool)
             index = sample_ranked(few, temperature, top_p, total, random)
         else:
             index = sample_by_rejection(pool, top, temperature, top_p, floor, random)
@@ -124,10 +127,10 @@ class Sampler:
         top = float((scores if tokens is None else scores[tokens]).max(initial=-np.inf))
         _check_usable(top)
         if tokens is None:
-            kept = scores >= top - _NEGLIGIBLE * self._temperature
-            if np.count_nonzero(kept) > len(scores) // 32:
+            floor, sample = top - _NEGLIGIBLE * self._temperature, scores[::_SAMPLE_STRIDE]
+            if np.count_nonzero(sample >= floor) > len(sample) // 32:
                 return None, scores, top
-            tokens = kept.nonzero()[0]
+            tokens = (scores >= floor).nonzero()[0]
         return tokens, scores[tokens], top
 
     def _total_weight(self, scores: Logits) -> float:
