@@ -1,10 +1,9 @@
 """The HTTP connection to an upstream. Whatever goes wrong there becomes one of our errors.
 
-The project uses httpx2 for HTTP, since huggingface_hub and mcp need it anyway. The one exception
-is the stream of tokens, which uses aiohttp. One event loop relays every token of every request,
-so the CPU time that a token costs limits the throughput. Under the 64 streams of
-`python -m tests.bench_relay`, the proxy needs about 1.7 times as much of it with httpx2's async
-client. For the blocking requests, which are few, the client makes little difference.
+The project uses httpx2 for HTTP, except here, where CPU time counts (`python -m tests.bench_relay`).
+One event loop relays every token of every request, so the stream uses aiohttp: with httpx2's async
+client the proxy needs about 1.7 times the CPU time. A blocking request to tokenize precedes each
+first token, so those use `http.client`, which takes half of httpx2's time.
 """
 
 import asyncio
@@ -12,15 +11,17 @@ import json
 import re
 import socket
 import ssl
+import string
+from collections import deque
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 from weakref import WeakSet
 
 import aiohttp
-import httpx2
 
 from proxy.core.errors import InputError, ProxyError, RequestError, UpstreamError
 from proxy.core.settings import Upstream
@@ -32,21 +33,20 @@ _NO_MODEL = re.compile(r"model is not loaded|model '.*' not found")
 _CONNECT_SECONDS = 10
 _IDLE_SECONDS = 2
 """Servers close an idle connection after five seconds, and reusing it just then would fail."""
-_MAX_IDLE_CONNECTIONS = 32
-"""One for each thread that can block here: asyncio starts at most 32 worker threads."""
+_USER_AGENT = {"user-agent": "toolcall-proxy"}
+_SHUTTING_DOWN = "the server is shutting down"
 _MAX_QUOTED = 400
 """How many characters of the upstream's own error message we pass on."""
-_CONNECTED = ("connection.connect_tcp.complete", "connection.start_tls.complete")
-"""The events of httpx2's `trace` extension that hand over a new socket."""
 
 
 class Link:
     """Owns the connections to one upstream, in two pools.
 
     `stream` runs on the event loop, and uses the aiohttp session. `get`, `get_optional` and `post`
-    block, and use the httpx2 transport. The main thread calls them at start, and after that any
-    number of worker threads do, to tokenize. `_sockets` holds every open socket of that transport,
-    so that `hang_up` can wake those threads from the event loop.
+    block, and use the connections in `_idle`. The main thread calls them at start, and after that any
+    number of worker threads do, to tokenize. A connection is out of `_idle` while a thread uses it.
+    `_sockets` holds the sockets of them all, so that `hang_up` can wake those threads from the event
+    loop.
 
     Neither pool follows a redirect, or takes a proxy from the environment.
     """
@@ -59,7 +59,8 @@ class Link:
                 "--upstream must be a URL such as http://localhost:8000, with no key in it"
             )
         try:
-            _ = urlsplit(self.url).port  # httpx2 itself would accept a port above 65535
+            self._address = urlsplit(self.url)
+            self._port = self._address.port or (443 if self._address.scheme == "https" else 80)
         except ValueError as error:
             raise InputError(f"--upstream has a bad port: {error}") from None
         self._upstream = upstream
@@ -69,14 +70,8 @@ class Link:
             raise InputError("--upstream-key may hold only printable ASCII characters")
         if self._key:
             self._headers["authorization"] = f"Bearer {self._key}"
-        # A bare transport sends each request as it is. `httpx2.Client` would also keep cookies.
-        self._transport = httpx2.HTTPTransport(
-            verify=ssl.create_default_context(),  # the same certificates that aiohttp trusts
-            limits=httpx2.Limits(
-                max_keepalive_connections=_MAX_IDLE_CONNECTIONS, keepalive_expiry=None
-            ),
-        )
-        self._timeout = httpx2.Timeout(_CONNECT_SECONDS, read=upstream.timeout)
+        self._tls = ssl.create_default_context() if self._address.scheme == "https" else None
+        self._idle: deque[HTTPConnection] = deque()
         self._sockets: WeakSet[socket.socket] = WeakSet()
         self._hung_up = False
 
@@ -131,29 +126,59 @@ class Link:
             return data[next((key for key in keys if key in data), keys[0])]
 
     def _request(self, method: str, path: str, body: str | None) -> tuple[int, str]:
-        """Retries once, because the upstream may close an idle connection just as we reuse it."""
+        """Retries once, because the upstream may have closed an idle connection."""
         with self.translating_errors():
             try:
-                return self._send(method, path, body)
-            except (httpx2.RemoteProtocolError, httpx2.ReadError):
-                return self._send(method, path, body)
+                return self._send(self._idle_connection() or self._connect(), method, path, body)
+            except (ConnectionError, HTTPException, ssl.SSLError):
+                return self._send(self._connect(), method, path, body)
 
-    def _send(self, method: str, path: str, body: str | None) -> tuple[int, str]:
+    def _idle_connection(self) -> HTTPConnection | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _connect(self) -> HTTPConnection:
         if self._hung_up:
-            raise UpstreamError("the server is shutting down")
-        request = httpx2.Request(
-            method,
-            self.url + path,
-            headers=self._headers | {"user-agent": "toolcall-proxy"},
-            content=body,
-            extensions={"timeout": self._timeout.as_dict(), "trace": self._note_socket},
-        )
-        with closing(self._transport.handle_request(request)) as response:
-            return response.status_code, response.read().decode(errors="replace")
+            raise UpstreamError(_SHUTTING_DOWN)
+        address = self._address.hostname or "", self._port
+        if self._tls:
+            connection: HTTPConnection = HTTPSConnection(
+                *address, timeout=_CONNECT_SECONDS, context=self._tls
+            )
+        else:
+            connection = HTTPConnection(*address, timeout=_CONNECT_SECONDS)
+        try:
+            connection.connect()
+        except TimeoutError:
+            raise
+        except (OSError, UnicodeError) as error:
+            connection.close()
+            raise self._unreachable(error) from None
+        connection.sock.settimeout(self._upstream.timeout)
+        self._sockets.add(connection.sock)
+        return connection
 
-    def _note_socket(self, event: str, details: dict[str, Any]) -> None:
-        if event in _CONNECTED:
-            self._sockets.add(details["return_value"].get_extra_info("socket"))
+    def _send(
+        self, connection: HTTPConnection, method: str, path: str, body: str | None
+    ) -> tuple[int, str]:
+        target = quote(self._address.path + path, safe=string.punctuation)
+        try:
+            if self._hung_up:
+                raise UpstreamError(_SHUTTING_DOWN)
+            connection.request(method, target, body, self._headers | _USER_AGENT)
+            with connection.getresponse() as response:
+                text = response.read().decode(errors="replace")
+        except BaseException:
+            connection.close()
+            raise
+        if not response.will_close:
+            self._idle.append(connection)
+        return response.status, text
+
+    def _unreachable(self, cause: BaseException) -> UpstreamError:
+        return UpstreamError(f"the upstream {self.url} cannot be reached: {cause}")
 
     @contextmanager
     def translating_errors(self) -> Iterator[None]:
@@ -163,16 +188,15 @@ class Link:
         """
         try:
             yield
-        except (httpx2.ConnectError, aiohttp.ClientConnectorError) as error:
-            cause = error.__cause__ or error
-            raise UpstreamError(f"the upstream {self.url} cannot be reached: {cause}") from None
-        except (httpx2.TimeoutException, TimeoutError):
+        except aiohttp.ClientConnectorError as error:
+            raise self._unreachable(error.__cause__ or error) from None
+        except TimeoutError:
             message = f"the upstream {self.url} did not answer in time; see --upstream-timeout"
             raise UpstreamError(message, 504) from None
-        except (httpx2.HTTPError, httpx2.InvalidURL, aiohttp.ClientError) as error:
+        except (HTTPException, OSError, aiohttp.ClientError) as error:
             reason = self._quoted(str(error))
             raise UpstreamError(f"the upstream {self.url} broke off: {reason}") from None
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
             reason = self._quoted(str(error))
             raise UpstreamError(f"the upstream {self.url} sent a bad answer: {reason}") from None
 
@@ -226,7 +250,8 @@ class Link:
                 opened.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self._transport.close()
+        while connection := self._idle_connection():
+            connection.close()
         if session := vars(self).pop("_session", None):
             # The event loop has ended by now, and the connections with it.
             asyncio.run(session.close())

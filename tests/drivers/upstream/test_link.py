@@ -70,6 +70,21 @@ def test_a_key_that_no_header_can_hold_is_refused_and_not_shown(key):
         Link(Upstream("http://127.0.0.1:1", key=key))
 
 
+def test_a_connection_is_reused_until_the_upstream_closes_it():
+    with asking() as (link, answer, accept), ThreadPoolExecutor(1) as pool:
+        with accept()[0] as first:
+            first.sendall(OK)
+            answer.result()
+            answer = pool.submit(link.get, "/props?model=a%2Fb")
+            assert first.recv(4096).startswith(b"GET /props?model=a%2Fb HTTP/1.1")
+            first.sendall(OK)
+            answer.result()
+        answer = pool.submit(link.get, "/props")
+        with accept()[0] as second:
+            second.sendall(OK)
+            assert answer.result() == {"a": 1}
+
+
 def test_it_is_retried_only_once():
     with asking() as (_, answer, accept):
         accept()[0].close()
