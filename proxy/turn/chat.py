@@ -157,7 +157,7 @@ class Chat:
     async def _guide_or_grammar(self, so_far: TurnPrefix) -> Guide | str | None:
         """What constrains the next job. Like the parser, it sees the turn without its asides."""
         plan, transcript = self._reviewer.plan, self.transcript
-        if plan.is_free:
+        if not self._model.grammar_backend.enforces(plan):
             return None
         if transcript.asides:
             so_far = await transcript.without_asides()
