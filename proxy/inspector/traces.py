@@ -51,13 +51,6 @@ class Trace:
         self._chat: Chat | None = chat
         self.refresh()
 
-    @property
-    def size(self) -> int:
-        """In characters. The output counts a second time, as an estimate of calls and repairs."""
-        outputs = (self.output, self.output, self.output_in_context, *self.taken_back)
-        sent = len(self.sent.body) + len(self.sent.resolved) if self.sent else 0
-        return sent + sum(map(len, (self.prompt, self.system, self.tools, *outputs)))
-
     def refresh(self) -> None:
         if chat := self._chat:
             pieces, self.output = chat.transcript.pieces, chat.transcript.text
@@ -70,6 +63,14 @@ class Trace:
                 for start, piece in zip(starts, pieces, strict=False)
                 if piece.overruled
             ][:200]
+            self.size = self._measure()
+            """It is kept, since each request adds up the sizes of all traces."""
+
+    def _measure(self) -> int:
+        """In characters. The output counts a second time, as an estimate of calls and repairs."""
+        outputs = (self.output, self.output, self.output_in_context, *self.taken_back)
+        sent = len(self.sent.body) + len(self.sent.resolved) if self.sent else 0
+        return sent + sum(map(len, (self.prompt, self.system, self.tools, *outputs)))
 
     def record(self, event: TurnEvent) -> None:
         if isinstance(event, ToolCall):
