@@ -7,7 +7,7 @@ stored beside the prompt cache on disk, as one JSON record each, and read back a
 import contextlib
 import json
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -50,6 +50,8 @@ class Turn:
     """The reasoning as the client got it, without them."""
     notes: list[str]
     """The notes that the server added to the message before the turn."""
+    renderings: set[bytes] = field(default_factory=set)
+    """The hashes of the template's texts that have been found to mean this turn. It is not stored."""
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -75,7 +77,7 @@ class Memory:
 
     def add_turn(self, turn: Turn) -> None:
         if self._insert(turn):
-            self._store(turn=vars(turn))
+            self._store(turn={key: v for key, v in vars(turn).items() if key != "renderings"})
 
     def mark_used(self, turn: Turn) -> None:
         with self._lock:

@@ -157,9 +157,17 @@ class TurnTokenCache:
         own = turn.prompt_tail + turn.text
         if end is None or text[turn.start : end] == own:
             return turn.start + len(own) if text.startswith(own, turn.start) else None
-        found = self.parse(text[: turn.start], text[turn.start : end], tools)
-        is_same = meaning(found.content, found.calls) == turn.meaning
-        return end if is_same and found.reasoning == turn.reasoning else None
+        # Each request repeats every earlier turn, and to parse them all would be most of its work.
+        rendering = hashlib.sha256(_encoded(text[turn.start : end])).digest()
+        if rendering not in turn.renderings:
+            found = self.parse(text[: turn.start], text[turn.start : end], tools)
+            if (meaning(found.content, found.calls), found.reasoning) != (
+                turn.meaning,
+                turn.reasoning,
+            ):
+                return None
+            turn.renderings.add(rendering)
+        return end
 
     def _turn_start(self, rendered: str) -> int:
         """The length of a prompt without the `<think>` or `<think></think>` that may end it."""

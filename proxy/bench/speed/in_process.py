@@ -72,7 +72,7 @@ class InProcessModel(ExitStack):
     def __init__(self, path: Path, settings: ModelSettings, context_size: int) -> None:
         super().__init__()
         self._path = path
-        self._settings = replace(settings, ctx_size=context_size, cache_disk=0)
+        self._settings = replace(settings, ctx_size=context_size, cache_disk=0, read_ahead=False)
         fitted = self.enter_context(closing(load_fitted(path, path.name, self._settings)))
         self.device, self._context = fitted.device, fitted.context
         self._vocabulary = fitted.model.vocabulary()
