@@ -210,7 +210,8 @@ class SpeedBenchmark(ExitStack):
     def _serving(self, *flags: object) -> Iterator[Child]:
         """Our server in a child process, with this run's settings and these further flags."""
         optional = {"--threads": self._settings.threads, "--gpu-layers": self._settings.gpu_layers}
-        common: list[object] = []
+        # A server that reads ahead would take the cores from the side that is measured next.
+        common: list[object] = ["--no-read-ahead"]
         for flag, value in optional.items():
             if value is not None:
                 common += [flag, value]
