@@ -10,11 +10,14 @@ from proxy.cli.options import (
     CacheType,
     CpuMoe,
     CtxSize,
+    DraftModel,
     GpuLayers,
     Model,
+    NoDraft,
     Parallel,
     SplitMode,
     TensorSplit,
+    draft_model_name,
     numbers,
     tensor_shares,
 )
@@ -46,6 +49,8 @@ def fit(
     cpu_moe: CpuMoe = False,
     cache_type: CacheType = "f16",
     parallel: Parallel = ModelSettings.parallel,
+    no_draft: NoDraft = False,
+    draft_model: DraftModel = None,
     cache_dir: CacheDir = CACHE_DIR,
 ) -> None:
     """Show how a model would fit in memory, without loading it.
@@ -63,6 +68,8 @@ def fit(
         placement=Placement(split_mode, tensor_shares(tensor_split), cpu_moe),
         cache_type=cache_type,
         parallel=parallel,
+        draft=not no_draft,
+        draft_model=draft_model_name(draft_model, no_draft=no_draft),
     )
     free_ram = available_memory() if ram is None else int(_ram_gib(ram) * GIB)
     if gpu_memory is None:
@@ -71,7 +78,8 @@ def fit(
         cards = enumerate(numbers(gpu_memory, "--gpu-memory takes GiB, such as 12 or 24,12"))
         gpus = tuple(Gpu(index, f"card {index}", int(size * GIB)) for index, size in cards if size)
     local = resolve(model, cache_dir.expanduser())
-    with binding.measured(local.path, local.name) as shape:
+    draft = resolve(draft_model, cache_dir.expanduser()).path if draft_model else None
+    with binding.measured(local.path, local.name, draft) as shape:
         planner = fitting.checked_planner(shape, Machine(free_ram, gpus), settings)
         if not (plan := planner.best()):
             raise report.refusal(planner)

@@ -87,10 +87,27 @@ CacheType = Annotated[
 Parallel = Annotated[
     int, flag("--parallel", "The most requests that are decoded at once.", "Engine", min=1, max=128)
 ]
+NoDraft = Annotated[bool, flag("--no-draft", "Turn off speculative decoding.", "Engine")]
+DraftModel = Annotated[
+    str | None,
+    flag(
+        "--draft-model",
+        "A small model of the same vocabulary that drafts tokens, named like any model. It is "
+        "used only while it is measured to save time.",
+        "Engine",
+        metavar="MODEL",
+    ),
+]
 ServerUrl = Annotated[
     str | None, flag("--url", "The running server's URL. By default, http://127.0.0.1:8080.")
 ]
 ServerKey = Annotated[str | None, flag("--api-key", "The server's API key, if it has one.")]
+
+
+def draft_model_name(name: str | None, *, no_draft: bool) -> str | None:
+    if name and no_draft:
+        raise InputError("--draft-model and --no-draft contradict each other")
+    return name or None
 
 
 def tensor_shares(text: str) -> tuple[float, ...]:

@@ -9,12 +9,15 @@ from proxy.cli.options import (
     CacheType,
     CpuMoe,
     CtxSize,
+    DraftModel,
     GpuLayers,
     Model,
+    NoDraft,
     Parallel,
     SplitMode,
     TensorSplit,
     Threads,
+    draft_model_name,
     flag,
     tensor_shares,
 )
@@ -102,9 +105,8 @@ def serve(
     cpu_moe: CpuMoe = False,
     cache_type: CacheType = "f16",
     parallel: Parallel = ModelSettings.parallel,
-    no_draft: Annotated[
-        bool, flag("--no-draft", "Turn off speculative decoding.", _ENGINE)
-    ] = False,
+    no_draft: NoDraft = False,
+    draft_model: DraftModel = None,
     format: Annotated[
         str | None,
         flag(
@@ -377,6 +379,7 @@ def serve(
         strict_tools=strict_tools,
         loop_limit=loop_limit,
         draft=not no_draft,
+        draft_model=draft_model_name(draft_model, no_draft=no_draft),
         sampling=sampling,
         max_tokens=max_tokens,
         thinking=thinking,

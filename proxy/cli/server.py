@@ -89,8 +89,9 @@ def _driver(model: str | None, settings: ModelSettings) -> Driver:
     from proxy.drivers.llama.loading import load_engine
 
     local = resolve(model, settings.cache_dir)
+    draft = resolve(settings.draft_model, settings.cache_dir).path if settings.draft_model else None
     with ollama_checks(local, settings.chat_template):
-        return load_engine(local.path, local.name, settings)
+        return load_engine(local.path, local.name, settings, draft)
 
 
 def _from_hub(repository: str, kind: str) -> dict[str, Any]:
@@ -114,6 +115,7 @@ def _warn_of_engine_flags(settings: ModelSettings) -> None:
         "--cache-ram": settings.cache_ram != defaults.cache_ram,
         "--cache-disk": settings.cache_disk != defaults.cache_disk,
         "--no-draft": not settings.draft,
+        "--draft-model": settings.draft_model,
     }
     if flags := [flag for flag, is_given in given.items() if is_given]:
         _log.warning("no effect with --upstream, which runs the model: %s", ", ".join(flags))

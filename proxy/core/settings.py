@@ -80,6 +80,8 @@ class ModelSettings:
     strict_tools: bool = False
     loop_limit: int = 3072
     draft: bool = True
+    draft_model: str | None = None
+    """Its name as the user typed it."""
     tool_budget: int | None = None
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None

@@ -12,7 +12,9 @@ import pytest
 from proxy.cli.connect import CLIENTS
 from proxy.core.settings import Access
 from tests.common import FAMILIES, FIND, FORMATS, TEMPLATES, needs_templates
+from tests.drivers.llama.headed import write_headed
 from tests.serving import Served, hermes, listening
+from tests.shapes import DESIGNS, write_sparse
 
 CASE = {"id": "a", "format": "hermes", "tools": [FIND], "output": hermes("FIND_BIRD", q="é")}
 
@@ -122,6 +124,32 @@ def test_engine_flags_beside_an_upstream_are_named(command, caplog):
     assert (
         "no effect with --upstream, which runs the model: --gpu-layers, --no-draft" in caplog.text
     )
+
+
+@pytest.mark.parametrize("verb", ["serve", "fit"])
+def test_a_draft_model_that_cannot_serve_is_refused_with_the_cause(
+    command, tiny, tmp_path, monkeypatch, verb
+):
+    other = tmp_path / "other.gguf"
+    other.write_bytes(tiny.read_bytes().replace(b"<|im_start|>", b"<|go_start|>"))
+    empty = write_headed(tmp_path / "empty.gguf", trunk=False, head=False)
+    monkeypatch.setenv("TOOLCALL_PROXY_PORT", "0")
+    for draft, flags, cause in [
+        (other, [], "other.gguf has another vocabulary than the model: its token 257 is '<|go_"),
+        (write_sparse(tmp_path / "large.gguf", DESIGNS["Qwen3-8B"]), [], "it has 151936 tokens"),
+        (empty, [], "neither a whole model nor an MTP head"),
+        ("missing.gguf", [], "no such model: missing.gguf"),
+        (tiny, ["--no-draft"], "--draft-model and --no-draft contradict"),
+    ]:
+        monkeypatch.setenv("TOOLCALL_PROXY_DRAFT_MODEL", str(draft))
+        status, said = command(verb, tiny, *flags)
+        assert (status, cause in said, said.count("\n")) == (1, True, 0), said
+
+
+def test_a_draft_model_beside_an_upstream_is_named_and_not_fetched(command, caplog):
+    said = command("serve", "--upstream", "nowhere", "--port", 0, "--draft-model", "missing")[1]
+    assert "no effect with --upstream, which runs the model: --draft-model" in caplog.text
+    assert "must be a URL" in said
 
 
 def test_a_local_server_is_not_asked_through_a_web_proxy(command, monkeypatch):

@@ -1,5 +1,6 @@
 """What the scheduler and the cache need of a model's context."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
+HiddenState = NDArray[np.float32]
 
 
 @dataclass(slots=True)
@@ -21,6 +23,8 @@ class Feed:
     position: int
     tokens: list[int]
     outputs: int
+    states: Sequence[HiddenState] = ()
+    """Only for an MTP head: for each token, the hidden state from which it was predicted."""
 
 
 class Backend(Protocol):
@@ -44,13 +48,26 @@ class Backend(Protocol):
     Recurrent layers keep only their latest state, and a sliding window has dropped its old tokens.
     """
     can_roll_back: bool
-    """Whether the tokens of the last pass can be removed again, as a rejected draft must be."""
+    """Whether any tokens of the last pass can be removed again, as a rejected draft must be."""
+    snapshots: int
+    """Where they cannot, how many earlier recurrent states a pass keeps for each sequence.
+
+    With them, `truncate` can remove all but the first token of a feed, once, right after the pass.
+    That holds only if all feeds of the pass had one length, of at most `snapshots + 1`. Otherwise
+    llama.cpp splits the pass, and a later part may move a sequence away from its snapshots.
+    """
 
     def decode(self, feeds: list[Feed]) -> list[list[Logits]] | None:
         """Run one pass, whether of prefill or decode, as `llama_decode` does.
 
         Returns each feed's rows of logits, which the next pass overwrites, or None if the KV cache
         has no room for the batch.
+        """
+
+    def hidden_state(self, index: int) -> HiddenState:
+        """What the logits of the last pass's token `index` were computed from.
+
+        Only an MTP head, and the model that it drafts for, have one.
         """
 
     def copy(self, source: int, target: int) -> None:

@@ -5,9 +5,13 @@ from dataclasses import dataclass, field
 
 from proxy.drivers.llama.backend import Backend, Feed
 from proxy.drivers.llama.costs import Costs
+from proxy.drivers.llama.draft_model import DraftModel
+from proxy.drivers.llama.draft_pricing import Pricing
 from proxy.drivers.llama.drafts import MAX_DRAFT
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.prefill_cost import MIN_CHUNK
+
+_PADDING = 0
 
 
 @dataclass
@@ -18,6 +22,8 @@ class BatchItem:
     count: int
     prefill: bool = False
     draft: list[int] = field(default_factory=list)
+    checkpoint: bytearray | None = None
+    """The recurrent state before the pass, if nothing else could undo this draft."""
 
     def feed(self) -> Feed:
         """Logits are wanted only for the request's last token, and for each draft token."""
@@ -44,7 +50,13 @@ class Batcher:
         self._fail = fail
         self._clock = 0
 
-    def build(self, running: Sequence[Generation], *, full_drafts: bool) -> list[BatchItem]:
+    def build(
+        self,
+        running: Sequence[Generation],
+        *,
+        full_drafts: bool,
+        draft_model: DraftModel | None = None,
+    ) -> list[BatchItem]:
         queue = _in_serving_order(running)
         decoding = [generation for generation in queue if _is_decoding(generation)]
         prefilling = [generation for generation in queue if not _is_decoding(generation)]
@@ -54,7 +66,7 @@ class Batcher:
             room = batch_size - _token_count(batch)
             return batch + self._schedule_prefill(prefilling, room, alone=not decoding)
         batch = _schedule_decode(decoding, batch_size)
-        self._add_drafts(batch, None if full_drafts else self._costs)
+        self._add_drafts(batch, None if full_drafts else self._costs, draft_model)
         return [item for item in batch if item.generation.slot]  # without any that failed just now
 
     def _schedule_prefill(
@@ -74,27 +86,69 @@ class Batcher:
                 self._mark_served(generation)
         return batch
 
-    def _add_drafts(self, batch: list[BatchItem], costs: Costs | None) -> None:
+    def _add_drafts(
+        self, batch: list[BatchItem], costs: Costs | None, draft_model: DraftModel | None
+    ) -> None:
         """Fill the rest of a decode batch with drafts. Each draft token takes a row of logits."""
         backend = self._backend
-        size, expected_tokens = _token_count(batch), float(len(batch))
-        room = min(backend.max_outputs - len(batch), backend.batch_size - size)
+        pricing = Pricing(costs, _token_count(batch), float(len(batch)))
+        room = min(backend.max_outputs - len(batch), backend.batch_size - pricing.size)
+        if len(batch) > 1:
+            if not backend.can_roll_back:
+                return self._add_equal_drafts(batch, pricing, room)
+            draft_model = None
         for item in batch:
             generation = item.generation
-            if not (generation.drafter and room):
+            if not (generation.drafter and room and item.count == generation.unevaluated):
                 continue
+            # A pass yields one token more than it accepts of the draft.
+            limit = min(room, MAX_DRAFT, generation.tokens_left - 1)
+            if not backend.can_roll_back:
+                pricing.free = max(backend.snapshots + 1 - item.count, 0)
+                # What is evaluated again after a checkpoint must still count as decoding.
+                limit = min(limit, max(pricing.free, MAX_DRAFT - item.count))
             try:
-                # A pass yields one token more than it accepts of the draft.
-                limit = min(room, generation.tokens_left - 1)
-                draft, gain = generation.drafter.draft(costs, size, expected_tokens, limit)
+                draft, gain = _best_draft(generation, pricing, limit, draft_model)
+                item.draft = _before_checkpoint_token(draft, generation.job.checkpoint_tokens)
+                if len(item.draft) > pricing.free and generation.slot:
+                    item.checkpoint = backend.save(generation.slot.sequence, partial=True)
             except Exception as error:
                 self._fail(generation, error)
                 continue
-            item.draft = _before_checkpoint_token(draft, generation.job.checkpoint_tokens)
             if item.draft:
-                size, room = size + len(item.draft), room - len(item.draft)
-                expected_tokens += gain
+                pricing.size, room = pricing.size + len(item.draft), room - len(item.draft)
+                pricing.expected += gain
                 self._mark_served(generation)
+
+    def _add_equal_drafts(self, batch: list[BatchItem], pricing: Pricing, room: int) -> None:
+        """Give several requests on a recurrent model drafts of one length, or none any.
+
+        Feeds of different lengths would take a pass each, and could not be rolled back; see
+        `Backend.snapshots`. So a short guess is padded with tokens that will be rejected.
+        """
+        generations = [item.generation for item in batch]
+        limit = min(self._backend.snapshots, room // len(batch))
+        if not limit or not all(each.drafter and each.unevaluated == 1 for each in generations):
+            return
+        limit = min(limit, min(each.tokens_left for each in generations) - 1)
+        pricing.streams = len(batch)
+        drafters = [(each, each.drafter) for each in generations if each.drafter]
+        gains, drafts = [], []
+        try:
+            for generation, drafter in drafters:  # noqa: B007 (the handler names it)
+                gains.append(drafter.guess(limit, stop_early=pricing.costs is not None))
+            if not pricing.best(_summed(gains))[0]:
+                return
+            for (generation, drafter), each in zip(drafters, gains, strict=True):
+                tokens = drafter.tokens(len(each) - 1)
+                drafts.append(_before_checkpoint_token(tokens, generation.job.checkpoint_tokens))
+                del each[len(drafts[-1]) + 1 :]
+        except Exception as error:
+            self._fail(generation, error)
+            return
+        length = pricing.best(_summed(gains))[0]
+        for item, draft in zip(batch, drafts, strict=True):
+            item.draft = (draft + [_PADDING] * length)[:length]
 
     def _mark_served(self, generation: Generation) -> None:
         self._clock += 1
@@ -110,7 +164,8 @@ def _in_serving_order(running: Sequence[Generation]) -> list[Generation]:
 def _is_decoding(generation: Generation) -> bool:
     """Whether it has sampled, and has only that token and a few forced ones to evaluate.
 
-    A long run of forced tokens is prefilled, and so is a request that has lost its state.
+    Tokens that a checkpoint has undone count like forced ones. A long run of either is prefilled,
+    and so is a request that has lost its state.
     """
     return generation.passes > 0 and generation.unevaluated <= MAX_DRAFT
 
@@ -121,6 +176,8 @@ def _schedule_decode(decoding: list[Generation], budget: int) -> list[BatchItem]
     batch = []
     for generation in decoding:
         forced = min(generation.unevaluated - 1, room)
+        if forced:
+            forced = min(forced, _max_chunk(generation) - 1)
         room -= forced
         batch.append(BatchItem(generation, 1 + forced))
     return batch
@@ -153,3 +210,25 @@ def _before_checkpoint_token(draft: list[int], checkpoint_tokens: frozenset[int]
     """A draft stops short of such a token, so that a checkpoint can be taken just before it."""
     ends = (at for at, token in enumerate(draft) if token in checkpoint_tokens)
     return draft[: next(ends, None)]
+
+
+def _best_draft(
+    generation: Generation, pricing: Pricing, limit: int, draft_model: DraftModel | None
+) -> tuple[list[int], float]:
+    """The draft that makes the pass fastest, and the expected number of accepted tokens."""
+    drafter, draft = generation.drafter, []
+    assert drafter
+    gains = drafter.guess(limit, stop_early=pricing.costs is not None)
+    length, speed = pricing.best(gains)
+    if length:
+        draft = drafter.tokens(len(gains) - 1)
+        length, speed = pricing.best(gains[: len(draft) + 1])
+    if draft_model and (better := draft_model.draft(generation, pricing, limit, speed)):
+        return better, 0.0  # the request is alone in its pass, so no other draft needs the gain
+    return draft[:length], gains[length]
+
+
+def _summed(gains: list[list[float]]) -> list[float]:
+    """The gains of drafts that all have one length. Padding gains nothing."""
+    lengths = range(max(map(len, gains)))
+    return [sum(each[min(length, len(each) - 1)] for each in gains) for length in lengths]

@@ -27,6 +27,8 @@ class Costs:
         self._baseline = 0.0
         """The time of a recent decode pass of one token."""
         self._baseline_age = _BASELINE_LIFETIME
+        self.save_ratio = self.load_ratio = 0.0
+        """The time to save and to load a checkpoint of a recurrent state, as ratios likewise."""
 
     @property
     def per_token(self) -> float:
@@ -50,6 +52,8 @@ class Costs:
                 best[size] = min(best.get(size, float("inf")), perf_counter() - start)
             if perf_counter() - began > _CALIBRATION_SECONDS:
                 break
+        if not backend.can_roll_back:
+            self.save_ratio, self.load_ratio = (t / best[1] for t in _time_checkpoint(backend))
         backend.truncate(0, 0)
         self.per_token = best[size] / size
         self._prefill.set_batch_size(backend.batch_size)
@@ -85,13 +89,25 @@ class Costs:
             self._prefill.record(size, seconds)
         elif size == 1:
             fresh = self._baseline_age <= _BASELINE_LIFETIME
-            self._baseline = _blend(self._baseline, seconds, 0.25) if fresh else seconds
+            self._baseline = blend(self._baseline, seconds, 0.25) if fresh else seconds
             self._baseline_age = 0
         elif self._baseline_age <= _BASELINE_LIFETIME:
-            ratio = _blend(self.ratio(size), max(1.0, seconds / self._baseline), 0.15)
+            ratio = blend(self.ratio(size), max(1.0, seconds / self._baseline), 0.15)
             self.set_ratios(self._ratios | {size: ratio})
 
 
-def _blend(old: float, new: float, weight: float) -> float:
+def _time_checkpoint(backend: Backend) -> tuple[float, float]:
+    """The seconds to save the recurrent state of sequence 0, and to load it."""
+    save = load = float("inf")
+    for _ in range(3):
+        start = perf_counter()
+        state = backend.save(0, partial=True)
+        saved = perf_counter()
+        backend.load(0, state, partial=True)
+        save, load = min(save, saved - start), min(load, perf_counter() - saved)
+    return save, load
+
+
+def blend(old: float, new: float, weight: float) -> float:
     """A moving average that one disturbed pass cannot throw far."""
     return old + (min(new, old * 1.5) - old) * weight

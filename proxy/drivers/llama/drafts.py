@@ -13,7 +13,6 @@ from functools import cached_property
 
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import GRAMMAR, Guide
-from proxy.drivers.llama.costs import Costs
 
 MAX_DRAFT = 15
 """The most draft tokens of one request in one pass."""
@@ -24,8 +23,6 @@ _LOOKUP_BYTES = 96
 """How much of what follows a match is copied."""
 _MAX_DEPTH = 4
 """Tokens this far into a guess, or further, share one acceptance rate."""
-_MIN_SPEEDUP = 1.06
-"""A draft is used only if it is expected to beat plain decoding by this factor."""
 _HISTORY = 200
 """An acceptance rate is a moving average over about this many tokens."""
 _PRIOR_TRIES = 4
@@ -94,6 +91,7 @@ class Drafter:
         self._prompt_size = len(self._text)
         self._looked_up: Guess | None = None
         self._predicted: Guess | None = None
+        self._chosen: Guess | None = None
 
     def accept(self, token: int, *, sampled: bool) -> None:
         piece = self._vocabulary.pieces[token]
@@ -101,46 +99,25 @@ class Drafter:
         self._looked_up = self._advanced(self._looked_up, piece, sampled=sampled)
         self._predicted = self._advanced(self._predicted, piece, sampled=sampled)
 
-    def draft(
-        self, costs: Costs | None, batch_size: int, expected_tokens: float, limit: int
-    ) -> tuple[list[int], float]:
-        """The draft that makes the batch fastest, and the expected number of accepted tokens.
-
-        The batch has `batch_size` tokens so far and is expected to yield `expected_tokens`. Without
-        `costs`, the draft is as long as it can be, up to `limit`.
-        """
-        guess = self._best_guess()
-        if guess is None:
-            return [], 0.0
-        gains = self._expected_gains(guess, min(MAX_DRAFT, limit), stop_early=costs is not None)
-
-        def best_length(most: int) -> int:
-            if costs is None:
-                return most
-            speeds = [
-                (expected_tokens + gains[n]) / costs.ratio(batch_size + n) for n in range(most + 1)
-            ]
-            speeds[0] *= _MIN_SPEEDUP
-            return speeds.index(max(speeds))
-
-        longest = len(gains) - 1
-        if not best_length(longest):
-            return [], 0.0  # no length pays, so spare the work of tokenizing
-        tokens = self._vocabulary.tokenize(guess.text.decode(errors="ignore"), True)[:longest]
-        if self._guide:
-            tokens = tokens[: self._guide.allowed(tokens)]
-        length = best_length(len(tokens))
-        return tokens[:length], gains[length]
-
-    def _expected_gains(self, guess: Guess, limit: int, *, stop_early: bool) -> list[float]:
-        """At index n, the expected number of accepted tokens in a draft of length n."""
+    def guess(self, limit: int, *, stop_early: bool) -> list[float]:
+        """Choose a guess. At index n, the expected number of accepted tokens in a draft of n."""
+        guess = self._chosen = self._best_guess()
         gains, chance = [0.0], 1.0
+        if guess is None:
+            return gains
         for ahead in range(limit):
             chance *= self._rates.rate(guess.kind, guess.depth + ahead)
             gains.append(gains[-1] + chance)
             if stop_early and chance < _MIN_CHANCE:
                 break
         return gains
+
+    def tokens(self, limit: int) -> list[int]:
+        """The first tokens of the chosen guess. Tokenizing is spared until a draft seems to pay."""
+        if self._chosen is None:
+            return []
+        tokens = self._vocabulary.tokenize(self._chosen.text.decode(errors="ignore"), True)[:limit]
+        return tokens[: self._guide.allowed(tokens)] if self._guide else tokens
 
     def _advanced(self, guess: Guess | None, piece: bytes, *, sampled: bool) -> Guess | None:
         """What is left of a guess after the token `piece`."""

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from proxy.core.errors import InputError, ModelError
 from proxy.core.settings import ModelSettings
 from proxy.drivers.llama import binding
+from proxy.drivers.llama.draft_context import DraftContext
 from proxy.drivers.llama.fit import report
 from proxy.drivers.llama.fit.placement import usable_gpus
 from proxy.drivers.llama.fit.planner import Plan, Planner
@@ -21,16 +23,17 @@ _RETRY_SHARES = (0.85, 0.7, 0.55, 0.4, 0.25)
 
 @dataclass(frozen=True)
 class FittedModel:
-    """Owns a loaded model and its context, which the engine takes over and closes when it stops."""
+    """Owns a loaded model and its contexts, which the engine takes over and closes when it stops."""
 
     model: binding.Model
     context: binding.Context
     device: str
     gpu_names: tuple[str, ...]
+    draft: DraftContext | None
+    resources: ExitStack
 
     def close(self) -> None:
-        self.context.close()
-        self.model.close()
+        self.resources.close()
 
 
 def this_machine(settings: ModelSettings) -> Machine:
@@ -62,9 +65,11 @@ def checked_planner(shape: ModelShape, machine: Machine, settings: ModelSettings
     return Planner(shape, machine, settings)
 
 
-def load_fitted(path: Path, name: str, settings: ModelSettings) -> FittedModel:
-    """Plan, say what was chosen and why, and load."""
-    with binding.measured(path, name) as shape:
+def load_fitted(
+    path: Path, name: str, settings: ModelSettings, draft: Path | None = None
+) -> FittedModel:
+    """Plan, say what was chosen and why, and load. `draft` is the file of `--draft-model`."""
+    with binding.measured(path, name, draft) as shape:
         first = checked_planner(shape, this_machine(settings), settings)
         failure = None
         for planner, plan in _attempts(first):
@@ -72,7 +77,7 @@ def load_fitted(path: Path, name: str, settings: ModelSettings) -> FittedModel:
                 _log.warning("%s; trying again with less", failure)
             _log_plan(planner, plan)
             try:
-                return _load(path, planner, plan)
+                return _load(path, draft, planner, plan)
             except ModelError as error:
                 if "alloc" not in str(error):
                     raise
@@ -98,7 +103,7 @@ def _attempts(planner: Planner) -> Iterator[tuple[Planner, Plan]]:
             smaller = replace(machine, gpus=tuple(gpus))
         planner = Planner(planner.shape, smaller, settings)
         other = planner.best()
-        if other and (other.layout, other.offload) != (plan.layout, plan.offload):
+        if other and replace(other, allocation=plan.allocation) != plan:
             plan = other
             yield planner, plan
 
@@ -112,7 +117,7 @@ def _log_plan(planner: Planner, plan: Plan) -> None:
                 _log.info("%-8s %s", "option", report.gain(planner, plan, flag, other))
 
 
-def _load(path: Path, planner: Planner, plan: Plan) -> FittedModel:
+def _load(path: Path, draft_path: Path | None, planner: Planner, plan: Plan) -> FittedModel:
     shape, settings, offload = planner.shape, planner.settings, plan.offload
     devices = binding.Devices(
         {share.gpu.index: share.share for share in plan.allocation.gpus},
@@ -121,14 +126,34 @@ def _load(path: Path, planner: Planner, plan: Plan) -> FittedModel:
     )
     layers = -1 if offload.gpu_layers == shape.layer_count else offload.gpu_layers
     threads = settings.threads or usable_cores()
-    model = binding.Model(path, layers, devices)
-    try:
-        context = binding.open_context(model, plan.layout, threads)
-    except ModelError:
-        model.close()
-        raise
     names = tuple(share.gpu.name for share in plan.allocation.gpus)
     device = f"CPU, {threads} {'thread' if threads == 1 else 'threads'}"
     if names:
         device = ", ".join([*names, report.layers_on_gpu(planner, plan)])
-    return FittedModel(model, context, device, names)
+    with ExitStack() as stack:
+        own_head = bool(plan.draft) and not draft_path
+        model = stack.enter_context(
+            closing(binding.Model(path, layers, devices, with_head=own_head))
+        )
+        context = stack.enter_context(closing(binding.open_context(model, plan.layout, threads)))
+        draft = None
+        if plan.draft:
+            layout, source = plan.draft.layout, model
+            if draft_path:
+                source = _load_draft_model(draft_path, devices, with_head=layout.head)
+                stack.callback(source.close)
+            backend = stack.enter_context(closing(binding.open_context(source, layout, threads)))
+            if layout.head:
+                context.keep_hidden_states()
+            tokens = min(model.tokens, source.tokens)
+            draft = DraftContext(backend, tokens, context if layout.head else None)
+        return FittedModel(model, context, device, names, draft, stack.pop_all())
+
+
+def _load_draft_model(path: Path, devices: binding.Devices, *, with_head: bool) -> binding.Model:
+    """It goes where the model's output layer is: on the last GPU, on all by tensor, or in RAM."""
+    shares = list(devices.shares.items())
+    beside = binding.Devices(
+        dict(shares if devices.split_tensors else shares[-1:]), devices.split_tensors
+    )
+    return binding.Model(path, -1 if shares else 0, beside, with_head=with_head)

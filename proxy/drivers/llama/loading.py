@@ -13,6 +13,7 @@ from proxy.drivers import ModelInfo
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.disk import DiskStore
+from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.drivers.llama.fit.shape import MIB
 from proxy.drivers.llama.fitting import load_fitted
@@ -42,12 +43,15 @@ def on_temporary_thread(work: Callable[[], _T]) -> _T:
         return pool.submit(work).result()
 
 
-def load_engine(path: Path, name: str, settings: ModelSettings) -> Engine:
-    return on_temporary_thread(lambda: _load(path, name, settings))
+def load_engine(
+    path: Path, name: str, settings: ModelSettings, draft: Path | None = None
+) -> Engine:
+    """`draft` is the file of `--draft-model`."""
+    return on_temporary_thread(lambda: _load(path, name, settings, draft))
 
 
-def _load(path: Path, name: str, settings: ModelSettings) -> Engine:
-    fitted = load_fitted(path, name, settings)
+def _load(path: Path, name: str, settings: ModelSettings, draft: Path | None) -> Engine:
+    fitted = load_fitted(path, name, settings, draft)
     model, context = fitted.model, fitted.context
     vocabulary = model.vocabulary()
     info = ModelInfo(
@@ -55,6 +59,10 @@ def _load(path: Path, name: str, settings: ModelSettings) -> Engine:
     )
     costs = Costs()
     costs.calibrate(context, vocabulary.bos or 0)
+    draft_model = None
+    if fitted.draft:
+        fitted.draft.calibrate(vocabulary.bos or 0)
+        draft_model = DraftModel(fitted.draft, costs)
     disk = None
     if settings.cache_disk:
         # The number of layers on the GPU is left out of the key. It changes with the free memory,
@@ -65,7 +73,9 @@ def _load(path: Path, name: str, settings: ModelSettings) -> Engine:
     options = EngineOptions(
         settings.parallel, drafting, settings.cache_ram * MIB, disk, model.suppressed()
     )
-    return Engine(context, info, costs, options, fitted.close)
+    engine = Engine(context, info, costs, options, fitted.close)
+    engine.scheduler.draft_model = draft_model
+    return engine
 
 
 def _recommended(model: binding.Model) -> Sampling:

@@ -13,6 +13,7 @@ from proxy.drivers.llama.batching import Batcher, BatchItem
 from proxy.drivers.llama.cache import PromptCache
 from proxy.drivers.llama.checkpoints import checkpoint_positions
 from proxy.drivers.llama.costs import Costs
+from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.drafts import AcceptanceRates, Drafter
 from proxy.drivers.llama.generation import Generation
 
@@ -46,6 +47,8 @@ class Scheduler:
         self.waiting: list[Generation] = []
         self.running: list[Generation] = []
         self.drafting = drafting
+        self.draft_model: DraftModel | None = None
+        """It may be set until the first request arrives."""
         self._backend = backend
         self._vocabulary = vocabulary
         self._cache = cache
@@ -63,7 +66,8 @@ class Scheduler:
         self._retire_and_deliver()  # frees the slots of cancelled requests for those that wait
         self._admit()
         self._retire_and_deliver()  # a prompt that was cached whole may have ended without a pass
-        self._run(self._batcher.build(self.running, full_drafts=self.drafting == "full"))
+        full = self.drafting == "full"
+        self._run(self._batcher.build(self.running, full_drafts=full, draft_model=self.draft_model))
         self._retire_and_deliver()
         self._check_progress()
 
@@ -158,7 +162,7 @@ class Scheduler:
             )
         # Drafts vary the shape of a batch, which changes logits in their last digits. A seeded
         # request might then not give the same answer twice.
-        if self.drafting != "off" and backend.can_roll_back and not generation.sampler.reproducible:
+        if self.drafting != "off" and not generation.sampler.reproducible:
             generation.drafter = Drafter(
                 self._vocabulary, self._acceptance_rates, generation.tokens, generation.job.guide
             )
@@ -187,11 +191,11 @@ class Scheduler:
         self._costs.record(size, self._last_pass_seconds, has_prefill=has_prefill)
         for item, feed, rows in zip(batch, feeds, results, strict=True):
             try:
-                self._record_item(item, feed, rows)
+                self._record_item(item, feed, rows, alone=len(batch) == 1)
             except Exception as error:
                 self.fail(item.generation, error)
 
-    def _record_item(self, item: BatchItem, feed: Feed, rows: list[Logits]) -> None:
+    def _record_item(self, item: BatchItem, feed: Feed, rows: list[Logits], *, alone: bool) -> None:
         """Bring a request's slot up to date with the pass, and sample from its logits."""
         generation, slot = item.generation, item.generation.slot
         assert slot
@@ -205,10 +209,27 @@ class Scheduler:
             slot.logits = (len(slot.tokens), rows[0].copy())  # the next pass overwrites the row
         accepted = generation.advance(rows, item.draft)
         slot.tokens.extend(item.draft[:accepted])
+        if self.draft_model and alone and generation.drafter:
+            self.draft_model.record(generation, feed, accepted, self._last_pass_seconds)
         if accepted < len(item.draft):
-            self._backend.truncate(slot.sequence, len(slot.tokens))  # roll back the rejected tokens
+            self._roll_back(item, feed.position)
         if generation.checkpoint_token_is_next:
             self._cache.checkpoint(slot)
+
+    def _roll_back(self, item: BatchItem, start: int) -> None:
+        """Remove a draft's rejected tokens from the sequence, whose feed began at `start`.
+
+        A checkpoint undoes the accepted ones too. They are evaluated again with the next token, which
+        costs far less than a pass of their own.
+        """
+        generation, slot = item.generation, item.generation.slot
+        assert slot
+        if item.checkpoint is not None:
+            if generation.checkpoint_token_is_next:
+                generation.checkpoint_positions.add(len(slot.tokens))
+            loaded = self._backend.load(slot.sequence, item.checkpoint, partial=True)
+            slot.copy_from(slot, start if loaded else 0)
+        self._backend.truncate(slot.sequence, len(slot.tokens))
 
     def _isolate(self, batch: list[BatchItem], feeds: list[Feed], error: Exception) -> None:
         """After a failed pass, each request retries its part alone, so only the one at fault fails."""

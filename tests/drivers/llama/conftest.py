@@ -4,6 +4,7 @@ from functools import cache
 import pytest
 
 from proxy.drivers.llama import binding
+from tests.drivers.llama.headed import HEADS, write_headed
 from tests.drivers.llama.rig import FAKES, Rig
 from tests.tiny import write_model
 
@@ -16,8 +17,12 @@ def model_of(tmp_path_factory):
 
         @cache
         def load(kind):
-            path = write_model(folder / f"{kind}.gguf", kind, window=128)
-            return stack.enter_context(closing(binding.Model(path, 0)))
+            path = folder / f"{kind}.gguf"
+            if kind in HEADS:
+                write_headed(path, kind)
+            else:
+                write_model(path, kind, window=128)
+            return stack.enter_context(closing(binding.Model(path, 0, with_head=True)))
 
         yield load
 

@@ -48,7 +48,7 @@ class FakeBackend:
 
     def __init__(self, size=4096, sequences=6, can_truncate=True, batch_size=128, max_outputs=32):
         self.size, self.sequences, self.batch_size = size, sequences, batch_size
-        self.max_outputs, self.window = max_outputs, 0
+        self.max_outputs, self.window, self.snapshots = max_outputs, 0, 0
         self.can_truncate = self.can_roll_back = can_truncate
         self.cells = [[] for _ in range(sequences)]
         self._ids = itertools.count()

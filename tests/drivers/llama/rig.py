@@ -1,6 +1,7 @@
 """A scheduler and its cache, stepped by hand, on the fake model or on real tiny weights."""
 
 from contextlib import closing
+from functools import lru_cache
 
 import numpy as np
 import pytest
@@ -84,11 +85,12 @@ class Rig:
         sequences=6,
         batch_size=128,
         max_outputs=32,
+        snapshots=3,
     ):
         self.model, self.real = model, model not in FAKES
         shape = {"batch_size": batch_size, "max_outputs": max_outputs}
         if self.real:
-            self.backend = TinyContext(model, size, sequences, 1, **shape)
+            self.backend = TinyContext(model, size, sequences, 1, snapshots=snapshots, **shape)
         else:
             self.backend = FakeBackend(size, sequences, model == "fake", **shape)
         self.batches = []
@@ -144,11 +146,7 @@ class Rig:
 
     def alone(self, prompt, count):
         """The greedy answer of a fresh engine that serves nothing else."""
-        size = len(prompt) + count
-        with closing(Rig(self.model, 1, memory=0, size=max(size, 256), sequences=1)) as fresh:
-            running = fresh.start(prompt, count)
-            fresh.finish()
-        return running
+        return _alone(self.model, tuple(prompt), count)
 
     def check(self, running):
         """Asserts that a request, as far as it came, went as it does alone."""
@@ -173,6 +171,15 @@ class Rig:
     def close(self):
         if self.real:
             self.backend.close()
+
+
+@lru_cache(32)
+def _alone(model, prompt, count):
+    size = max(len(prompt) + count, 256)
+    with closing(Rig(model, 1, memory=0, size=size, sequences=1, snapshots=0)) as fresh:
+        running = fresh.start(list(prompt), count)
+        fresh.finish()
+    return running
 
 
 def _scores(piece):

@@ -1,17 +1,19 @@
 """A llama.cpp context: running batches, and copying, truncating and saving its sequences."""
 
 import ctypes
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from proxy.core.errors import ModelError
-from proxy.drivers.llama.backend import Feed, Logits
+from proxy.drivers.llama.backend import Feed, HiddenState, Logits
 from proxy.drivers.llama.binding.library import api, cause, forget_errors
 from proxy.drivers.llama.binding.model import Model
 
 _NO_ROOM = 1
 """The status with which llama.cpp says that its KV cache has no room for a batch."""
+_FLOATS, _FLOAT_BYTES = ctypes.POINTER(ctypes.c_float), ctypes.sizeof(ctypes.c_float)
 
 
 class Context:
@@ -20,7 +22,7 @@ class Context:
     All sequences share one KV cache of `size` tokens. The logits that `decode` returns are views of
     llama.cpp's own buffer, so they hold only until the next `decode`. A context is not thread-safe:
     the thread that loads the model uses it first, and from then on only the engine thread does.
-    It must be closed before its model.
+    It must be closed before its model. With `head`, it runs the model's MTP head and nothing else.
     """
 
     def __init__(
@@ -33,11 +35,17 @@ class Context:
         *,
         batch_size: int = 512,
         max_outputs: int = 128,
+        snapshots: int = 0,
+        head: bool = False,
     ) -> None:
         parameters = api.llama_context_default_params()
         parameters.n_ctx = size
         parameters.n_batch = parameters.n_ubatch = batch_size
         parameters.n_seq_max = sequences
+        # llama.cpp asserts that a batch is longer than a feed that can be rolled back.
+        parameters.n_rs_seq = max(min(snapshots, batch_size - 2, size - 2), 0)
+        if head:
+            parameters.ctx_type = api.LLAMA_CONTEXT_TYPE_MTP
         parameters.n_outputs_max = max(min(max_outputs, batch_size, size), sequences)
         parameters.n_threads = parameters.n_threads_batch = threads
         parameters.kv_unified = parameters.no_perf = True
@@ -51,13 +59,23 @@ class Context:
             raise ModelError("this model keeps no state between tokens, so it cannot generate text")
         self._batch = api.llama_batch_ext_init(self._handle)
         self._row = ctypes.c_float * model.tokens
+        self._width = model.width
+        self._rolled_back: dict[int, int] = {}
+        """For each sequence, the length to which it was last truncated by a snapshot."""
         self.size = size
         self.sequences = sequences
         self.batch_size: int = min(api.llama_n_ubatch(self._handle), size)
         self.max_outputs: int = min(parameters.n_outputs_max, self.batch_size)
         self.window: int = api.llama_model_n_swa(model.handle)
         self.can_truncate = not (model.recurrent or model.windowed)
-        self.can_roll_back = not model.recurrent
+        self.can_roll_back = head or not model.recurrent
+        self.snapshots: int = api.llama_n_rs_seq(self._handle)
+        if head:
+            self.keep_hidden_states()
+
+    def keep_hidden_states(self) -> None:
+        """From now on a pass keeps one for each row of logits, which adds no work to a prefill."""
+        api.llama_set_embeddings_nextn(self._handle, True, True)
 
     def decode(self, feeds: list[Feed]) -> list[list[Logits]] | None:
         if (count := sum(feed.outputs for feed in feeds)) > self.max_outputs:
@@ -73,6 +91,8 @@ class Context:
                     raise ModelError(f"llama.cpp refused token {token}")
                 position.value = feed.position + offset
                 api.llama_batch_ext_set_pos(batch, index, position)
+            if feed.states:
+                self._set_states(index + 1 - len(feed.tokens), feed.states)
             wanted.append(range(index + 1 - feed.outputs, index + 1))
             for row in wanted[-1]:
                 api.llama_batch_ext_set_output_logits(batch, row, True)
@@ -90,10 +110,29 @@ class Context:
         address = ctypes.addressof(api.llama_get_logits_ith(self._handle, row).contents)
         return np.frombuffer(memoryview(self._row.from_address(address)), np.float32)
 
+    def _set_states(self, first: int, states: Sequence[HiddenState]) -> None:
+        for index, state in enumerate(states, first):
+            row = api.llama_embd(state.ctypes.data_as(_FLOATS), 1, len(state))
+            if not api.llama_batch_ext_set_embd_state(self._batch, index, row):
+                raise ModelError(f"llama.cpp refused a hidden state: {cause()}")
+
+    def hidden_state(self, index: int) -> HiddenState:
+        if not (row := api.llama_get_embeddings_nextn_ith(self._handle, index)):
+            raise ModelError(f"llama.cpp kept no hidden state: {cause()}")
+        return np.frombuffer(ctypes.string_at(row, self._width * _FLOAT_BYTES), np.float32)
+
     def copy(self, source: int, target: int) -> None:
+        # Until its next pass, a rollback is only a note on the source that names a snapshot. A copy
+        # would share the state without the note, whereas saving follows it.
+        length = api.llama_memory_seq_pos_max(self._memory, source) + 1
+        state = self.save(source, partial=True) if self._rolled_back.get(source) == length else None
         api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        if state and not self.load(target, state, partial=True):
+            raise ModelError("llama.cpp cannot copy a sequence that was rolled back")
 
     def truncate(self, sequence: int, length: int) -> None:
+        if self.snapshots and 0 < length <= api.llama_memory_seq_pos_max(self._memory, sequence):
+            self._rolled_back[sequence] = length
         if not api.llama_memory_seq_rm(self._memory, sequence, length or -1, -1):
             raise ModelError(f"llama.cpp cannot cut a sequence back to {length} tokens")
 

@@ -8,16 +8,23 @@ import ctypes
 import os
 import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from proxy.core.errors import ModelError
+from proxy.core.errors import InputError, ModelError
 from proxy.drivers.llama.binding.context import Context
 from proxy.drivers.llama.binding.library import ggml_function, listening
 from proxy.drivers.llama.binding.model import EXPERTS, Devices, Model
-from proxy.drivers.llama.fit.shape import MIB, ContextCost, ContextLayout, Layer, ModelShape
+from proxy.drivers.llama.fit.shape import (
+    MIB,
+    ContextCost,
+    ContextLayout,
+    DraftShape,
+    Layer,
+    ModelShape,
+)
 
 _PLACED_LAYER = re.compile(r"load_tensors: layer +\d+ assigned to ")
 _PLACED_TENSOR = re.compile(r"tensor (\S+) \(.*\) buffer type overridden to (\S+)")
@@ -29,16 +36,82 @@ _COMPUTE_SIZE = re.compile(r"sched_reserve: .* compute buffer size = +([\d.]+) M
 _LOGIT_BYTES = 4
 _LARGEST_MEASURED = 1 << 20
 """Measuring itself takes some bytes for each token, so a larger context's cost is extrapolated."""
+_DRAFT_LAYOUT = ContextLayout(size=2048, sequences=1, batch_size=128, cache_type="f16")
+"""A draft model follows one request at a time, and reads only the end of its text."""
+_MAX_PADDING = 128
+"""Models of one family pad their vocabulary to sizes that differ by up to this many tokens."""
 
 
 @contextmanager
-def measured(path: Path, name: str) -> Iterator[ModelShape]:
-    """The model's shape. Its `context_cost` needs the model open, so it works only in this block."""
+def measured(path: Path, name: str, draft: Path | None = None) -> Iterator[ModelShape]:
+    """The model's shape. Its `context_cost` needs the model open, so it works only in this block.
+
+    The shape includes the file `draft`, or else the model's own MTP head if it has one.
+    """
+    with _laid_out(path, name) as (model, shape):
+        found = _draft_model(draft, model) if draft else _own_head(path, model, shape)
+        yield replace(shape, draft=found)
+
+
+@contextmanager
+def _laid_out(
+    path: Path, name: str, *, with_head: bool = False
+) -> Iterator[tuple[Model, ModelShape]]:
     log: list[str] = []
     with listening(log.append):
-        model = Model(path, 0, Devices(), layout_only=True)
+        model = Model(path, 0, Devices(), layout_only=True, with_head=with_head)
     with closing(model):
-        yield _shape(model, name, log, _tensor_sizes(path, int(model.metadata("split.count") or 1)))
+        sizes = _tensor_sizes(path, int(model.metadata("split.count") or 1))
+        yield model, _shape(model, name, log, sizes)
+
+
+def _own_head(path: Path, model: Model, bare: ModelShape) -> DraftShape | None:
+    """None for a head of several layers, which are run in turn, or one that llama.cpp cannot run."""
+    if model.head_layers != 1:
+        return None
+    layout = replace(_DRAFT_LAYOUT, head=True)
+    with suppress(ModelError), _laid_out(path, bare.name, with_head=True) as (_, shape):
+        # A file may announce a head and lack its tensors, and some architectures never load them.
+        if shape.layers[-1].shared > bare.layers[-1].shared:
+            weights = shape.weights - bare.weights
+            return DraftShape(None, layout, shape.context_cost(layout), 0, weights, weights)
+    return None
+
+
+def _draft_model(path: Path, target: Model) -> DraftShape:
+    """The file holds a whole model, or else only an MTP head."""
+    with _laid_out(path, path.name) as (model, shape):
+        _check_vocabulary(path.name, model.pieces(), target.pieces())
+        if shape.layers[0].shared:
+            return _whole_file(shape, _DRAFT_LAYOUT)
+    with _laid_out(path, path.name, with_head=True) as (model, shape):
+        if model.head_layers != 1 or model.width != target.width or not shape.layers[-1].shared:
+            raise InputError(
+                f"--draft-model {path.name} is neither a whole model nor an MTP head of one layer "
+                "for this model"
+            )
+        return _whole_file(shape, replace(_DRAFT_LAYOUT, head=True))
+
+
+def _whole_file(shape: ModelShape, layout: ContextLayout) -> DraftShape:
+    cost, in_ram = shape.context_cost(layout), shape.weights - shape.output + shape.output_in_ram
+    return DraftShape(shape.name, layout, cost, shape.embeddings, shape.weights, in_ram)
+
+
+def _check_vocabulary(name: str, draft: list[bytes], target: list[bytes]) -> None:
+    pairs = enumerate(zip(draft, target, strict=False))
+    token = next((token for token, (ours, theirs) in pairs if ours != theirs), None)
+    if abs(len(draft) - len(target)) > _MAX_PADDING:
+        difference = f"it has {len(draft)} tokens, and the model has {len(target)}"
+    elif token is not None:
+        ours, theirs = (pieces[token].decode(errors="replace") for pieces in (draft, target))
+        difference = f"its token {token} is {ours[:40]!r}, and the model's is {theirs[:40]!r}"
+    else:
+        return
+    raise InputError(
+        f"--draft-model {name} has another vocabulary than the model: {difference}; "
+        "choose a smaller model of the same family"
+    )
 
 
 def _shape(model: Model, name: str, log: list[str], sizes: dict[str, int]) -> ModelShape:
@@ -62,7 +135,15 @@ def _shape(model: Model, name: str, log: list[str], sizes: dict[str, int]) -> Mo
     layers = tuple(map(Layer, shared, experts, largest))
     cost = cache(partial(_context_cost, model, places))
     return ModelShape(
-        name, model.trained_size, model.layers, layers, embeddings, output, output - tied, cost
+        name,
+        model.trained_size,
+        model.layers,
+        layers,
+        embeddings,
+        output,
+        output - tied,
+        cost,
+        model.recurrent,
     )
 
 
@@ -107,6 +188,8 @@ def open_context(model: Model, layout: ContextLayout, threads: int) -> Context:
         layout.cache_type,
         batch_size=layout.batch_size,
         max_outputs=layout.max_outputs,
+        snapshots=layout.snapshots,
+        head=layout.head,
     )
 
 

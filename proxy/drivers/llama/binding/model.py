@@ -53,8 +53,9 @@ def _keep_in_ram(parameters: Any, pattern: str) -> object:
 class Model:
     """Owns a model in llama.cpp, and the arrays that its load parameters point to.
 
-    With `layout_only`, no weight is read and no memory is taken. Nothing changes once `vocabulary`
-    has been called, so any thread may tokenize while the engine thread runs the model.
+    With `layout_only`, no weight is read and no memory is taken. The file's MTP head is left out
+    unless `with_head`. Nothing changes once `vocabulary` has been called, so any thread may tokenize
+    while the engine thread runs the model.
     """
 
     def __init__(
@@ -65,12 +66,14 @@ class Model:
         *,
         vocabulary_only: bool = False,
         layout_only: bool = False,
+        with_head: bool = False,
     ) -> None:
         start()
         parameters = api.llama_model_default_params()
         self._arrays = [_use_devices(parameters, devices)] if devices else []
         parameters.n_gpu_layers = gpu_layers
         parameters.vocab_only = vocabulary_only
+        parameters.load_mtp = with_head
         if layout_only:
             parameters.no_alloc, parameters.load_mode = True, api.LLAMA_LOAD_MODE_NONE
             # This makes llama.cpp log every tensor that it uses, with the kind of buffer it chose.
@@ -81,6 +84,8 @@ class Model:
         self._vocab = api.llama_model_get_vocab(self.handle)
         self.trained_size: int = api.llama_model_n_ctx_train(self.handle)
         self.layers: int = api.llama_model_n_layer(self.handle)
+        self.head_layers: int = api.llama_model_n_layer_nextn(self.handle)
+        self.width: int = api.llama_model_n_embd_out(self.handle)
         self.tokens: int = api.llama_vocab_n_tokens(self._vocab)
         self.windowed: bool = api.llama_model_n_swa(self.handle) > 0
         self.recurrent = bool(
@@ -104,17 +109,24 @@ class Model:
         tokens = api.llama_vocab_get_suppress_tokens(self._vocab, ctypes.byref(count))
         return list(tokens[: count.value]) if tokens else []
 
-    def vocabulary(self) -> Vocabulary:
-        vocab, buffer = self._vocab, ctypes.create_string_buffer(1 << 16)
-        pieces, controls, added, stops = [], {}, {}, set()
+    def pieces(self) -> list[bytes]:
+        if api.llama_vocab_type(self._vocab) == api.LLAMA_VOCAB_TYPE_NONE:
+            return [b""] * self.tokens  # asking for a piece would end the process
+        buffer, pieces = ctypes.create_string_buffer(1 << 16), []
         for token in range(self.tokens):
-            size = api.llama_token_to_piece(vocab, token, buffer, len(buffer), 0, True)
+            size = api.llama_token_to_piece(self._vocab, token, buffer, len(buffer), 0, True)
             pieces.append(ctypes.string_at(buffer, max(size, 0)))
+        return pieces
+
+    def vocabulary(self) -> Vocabulary:
+        vocab, pieces = self._vocab, self.pieces()
+        controls, added, stops = {}, {}, set()
+        for token, piece in enumerate(pieces):
             kind = api.llama_vocab_get_attr(vocab, token)
             if kind & (api.LLAMA_TOKEN_ATTR_CONTROL | api.LLAMA_TOKEN_ATTR_UNKNOWN):
-                controls[pieces[-1].decode(errors="replace")] = token
+                controls[piece.decode(errors="replace")] = token
             elif kind & api.LLAMA_TOKEN_ATTR_USER_DEFINED:
-                added[pieces[-1].decode(errors="replace")] = token
+                added[piece.decode(errors="replace")] = token
             if api.llama_vocab_is_eog(vocab, token):
                 stops.add(token)
         controls.pop("", None)

@@ -2,11 +2,11 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import accumulate
 
 from proxy.core.settings import Placement
-from proxy.drivers.llama.fit.shape import ContextCost, Gpu, ModelShape
+from proxy.drivers.llama.fit.shape import ContextCost, DraftShape, Gpu, ModelShape
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,12 @@ def usable_gpus(gpus: Sequence[Gpu], placement: Placement) -> dict[Gpu, float]:
 
 
 def allocate(
-    shape: ModelShape, cost: ContextCost, offload: Offload, gpus: dict[Gpu, float], split_mode: str
+    shape: ModelShape,
+    cost: ContextCost,
+    offload: Offload,
+    gpus: dict[Gpu, float],
+    split_mode: str,
+    draft: DraftShape | None = None,
 ) -> Allocation:
     """Work out where each part goes. Whether the result fits is for the caller to check."""
     whole = offload.gpu_layers >= shape.layer_count
@@ -99,9 +104,17 @@ def allocate(
             on_gpu.append(Footprint(layer.shared + layer.experts, state))
     # Beside a GPU, only a part of the compute buffer is repeated in RAM; the whole is an upper bound.
     ram = combined([*in_ram, Footprint(shape.embeddings, 0, cost.compute + cost.output)])
+    output = Footprint(shape.output if offload.gpu_layers else shape.output_in_ram)
+    if draft:  # all of it goes where the output layer does
+        state, compute = sum(draft.cost.state), draft.cost.compute
+        ram = combined([ram, Footprint(draft.embeddings, 0, compute + draft.cost.output)])
+        beside = Footprint(draft.weights, state, compute)
+        output = combined(
+            [output, beside if offload.gpu_layers else Footprint(draft.weights_in_ram, state)]
+        )
     if not offload.gpu_layers:
-        return Allocation(combined([ram, Footprint(shape.output_in_ram)]), (), 0)
-    on_gpu.append(Footprint(shape.output))
+        return Allocation(combined([ram, output]), (), 0)
+    on_gpu.append(output)
     # In prefill the first GPU also does the work of what is in RAM, on a copy of one tensor at a time.
     buffers = [cost.compute] * len(gpus)
     buffers[0] += staging
@@ -124,7 +137,7 @@ _Split = list[tuple[float, Footprint]]
 
 def _split_tensors(whole: Footprint, shares: list[float]) -> _Split:
     parts = (share / sum(shares) for share in shares)
-    return [(p, Footprint(int(whole.weights * p), int(whole.state * p))) for p in parts]
+    return [(p, Footprint(*(int(size * p) for size in astuple(whole)))) for p in parts]
 
 
 def _split_layers(layers: list[Footprint], shares: list[float]) -> _Split:

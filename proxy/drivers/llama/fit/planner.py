@@ -3,6 +3,7 @@
 The target is a context large enough for an agent, with the whole model on the GPU. Where that does not
 fit, the planner first drops the idle sequences (which keep other conversations' prompts cached), then
 moves experts to RAM layer by layer, then moves whole layers, and only then shortens the context.
+The model's MTP head and its rollback snapshots get only the memory that is left after all else.
 """
 
 from bisect import bisect_left
@@ -10,8 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from proxy.core.settings import ModelSettings
+from proxy.drivers.llama.drafts import MAX_DRAFT
 from proxy.drivers.llama.fit.placement import Allocation, Offload, allocate, usable_gpus
-from proxy.drivers.llama.fit.shape import ContextLayout, Machine, ModelShape
+from proxy.drivers.llama.fit.shape import MIB, ContextLayout, DraftShape, Machine, ModelShape
 
 AGENT_CONTEXT = 32768
 IDLE_SEQUENCES = 4
@@ -25,6 +27,8 @@ _LARGE_BATCH_SPILL = 1.15
 used only if the weights in RAM grow by no more than this factor."""
 _RAM_SHARE, _RAM_SHARE_BEYOND_TARGET = 0.8, 0.5
 """The share of the RAM left by the weights that the context may take, unless `--ctx-size` is given."""
+_SNAPSHOT_SHARE, _SNAPSHOT_BYTES = 0.25, 512 * MIB
+"""Snapshots take at most about this share of the weights' bytes, or these bytes if that is more."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Plan:
     layout: ContextLayout
     offload: Offload
     allocation: Allocation
+    draft: DraftShape | None = None
 
 
 def plan_for(shape: ModelShape, machine: Machine, settings: ModelSettings) -> Plan | None:
@@ -57,6 +62,8 @@ class Planner:
         """Ordered from the fastest to the one that takes the least GPU memory."""
         size = settings.ctx_size or min(AGENT_CONTEXT, shape.trained_size or AGENT_CONTEXT)
         self.target = ContextLayout(size, settings.parallel, _BATCH_SIZE, settings.cache_type)
+        self._draft_model = shape.draft if shape.draft and shape.draft.name else None
+        """The user asked for it, so it is in every plan."""
 
     def best(self) -> Plan | None:
         plan = self._first_fit(self.target)
@@ -65,7 +72,8 @@ class Planner:
             plan = _largest(sizes, lambda size: self._first_fit(replace(self.target, size=size)))
         if not plan:
             return None
-        return self._with_more_context(self._with_idle_sequences(self._with_large_batch(plan)))
+        plan = self._with_more_context(self._with_idle_sequences(self._with_large_batch(plan)))
+        return self._with_snapshots(self._with_head(plan)) if self.settings.draft else plan
 
     def nearest(self) -> Plan:
         """The target context with as much on the GPUs as they hold, even if the rest exceeds the RAM."""
@@ -91,12 +99,18 @@ class Planner:
             offloads += [*(Offload(n, experts) for n in range(layers - 1, 0, -1)), Offload(0)]
         return offloads
 
-    def _place(self, layout: ContextLayout, offload: Offload) -> Plan:
+    def _place(
+        self, layout: ContextLayout, offload: Offload, draft: DraftShape | None = None
+    ) -> Plan:
         cost, mode = self.shape.context_cost(layout), self.settings.placement.split_mode
-        return Plan(layout, offload, allocate(self.shape, cost, offload, self.gpus, mode))
+        draft = draft or self._draft_model
+        allocation = allocate(self.shape, cost, offload, self.gpus, mode, draft)
+        return Plan(layout, offload, allocation, draft)
 
-    def _fit(self, layout: ContextLayout, offload: Offload) -> Plan | None:
-        plan = self._place(layout, offload)
+    def _fit(
+        self, layout: ContextLayout, offload: Offload, draft: DraftShape | None = None
+    ) -> Plan | None:
+        plan = self._place(layout, offload, draft)
         fits = fits_gpus(plan.allocation) and self.ram_needed(plan) <= self.machine.usable_ram
         return plan if fits else None
 
@@ -132,8 +146,31 @@ class Planner:
         sizes = range(plan.layout.size + _CONTEXT_STEP, most + 1, _CONTEXT_STEP)
         return self._grown(plan, sizes, lambda size: replace(plan.layout, size=size))
 
+    def _with_head(self, plan: Plan) -> Plan:
+        """The head is planned beside the output layer, which holds only if no layer is divided."""
+        by_tensor = self.settings.placement.split_mode == "tensor" and len(self.gpus) > 1
+        if not self.shape.draft or plan.allocation.streamed or by_tensor:
+            return plan
+        return self._fit(plan.layout, plan.offload, self.shape.draft) or plan
+
+    def _with_snapshots(self, plan: Plan) -> Plan:
+        """Each is one more copy of the recurrent state of every sequence."""
+        if not self.shape.recurrent:
+            return plan
+
+        def layout(count: int) -> ContextLayout:
+            return replace(plan.layout, snapshots=count)
+
+        bare, full = (sum(self.shape.context_cost(layout(n)).state) for n in (0, MAX_DRAFT))
+        if full == bare:
+            return plan  # llama.cpp has none for this architecture
+        allowed = max(self.shape.weights * _SNAPSHOT_SHARE, _SNAPSHOT_BYTES)
+        most = min(round(MAX_DRAFT * allowed / (full - bare)), MAX_DRAFT)
+        return self._grown(plan, range(1, most + 1), layout)
+
     def _grown(self, plan: Plan, values: range, layout: Callable[[int], ContextLayout]) -> Plan:
-        return _largest(values, lambda value: self._fit(layout(value), plan.offload)) or plan
+        grown = _largest(values, lambda value: self._fit(layout(value), plan.offload, plan.draft))
+        return grown or plan
 
 
 def fits_gpus(allocation: Allocation) -> bool:

@@ -25,6 +25,8 @@ def summary(planner: Planner, plan: Plan) -> list[tuple[str, str]]:
     lines.append(
         ("engine", f"{sequences}, batches of {layout.batch_size}, {layout.cache_type} cache")
     )
+    if drafts := _drafts(planner, plan):
+        lines.append(("drafts", drafts))
     return lines + [
         ("why", reason)
         for reason in concessions(planner, plan) or [_why_nothing_was_given_up(planner)]
@@ -86,6 +88,10 @@ def gain(planner: Planner, plan: Plan, flag: str, other: Plan) -> str:
         gains.append(f"{layers} more of the layers on the GPU")
     if (experts := plan.offload.cpu_moe_layers - other.offload.cpu_moe_layers) > 0:
         gains.append(f"the experts of {experts} more of the layers on the GPU")
+    if other.draft and not plan.draft:
+        gains.append("room for the MTP head")
+    if (snapshots := other.layout.snapshots - plan.layout.snapshots) > 0:
+        gains.append(f"{snapshots} more of the rollback snapshots")
     if not gains:
         saved = _total(plan) - _total(other)
         gains.append(f"{format_bytes(saved)} more free memory" if saved > 0 else "no free memory")
@@ -101,6 +107,8 @@ def as_json(planner: Planner, plan: Plan) -> dict[str, Any]:
         "sequences": plan.layout.sequences,
         "batch_size": plan.layout.batch_size,
         "cache_type": plan.layout.cache_type,
+        "snapshots": plan.layout.snapshots,
+        "draft_bytes": _draft_bytes(plan),
         "gpus": [
             {"name": share.gpu.name, "free": share.gpu.free, **asdict(share.footprint)}
             for share in allocation.gpus
@@ -125,6 +133,8 @@ def refusal(planner: Planner) -> ModelError:
         remedies.append("none of the flags that place layers")
     remedies += [f"{flag} ({p.layout.size} tokens)" for flag, p in alternatives(planner, None)]
     nearest = planner.nearest()
+    if nearest.draft and plan_for(replace(planner.shape, draft=None), planner.machine, settings):
+        remedies.append("no --draft-model")
     if fits_gpus(nearest.allocation):
         missing = planner.ram_needed(nearest) - planner.machine.usable_ram
         weights = nearest.allocation.ram.weights
@@ -149,6 +159,31 @@ def _shortage(planner: Planner) -> str:
         f"with {plan.layout.size} tokens it needs {format_bytes(needed)} {place}, "
         f"where {format_bytes(usable)} can be used"
     )
+
+
+def _drafts(planner: Planner, plan: Plan) -> str:
+    """What speculative decoding takes of the memory. Empty if it could use none."""
+    shape, parts = planner.shape, []
+    if plan.draft:
+        name = plan.draft.name or "the model's MTP head"
+        parts.append(f"{name} takes {format_bytes(_draft_bytes(plan))}")
+    elif shape.draft:
+        parts.append("the model's MTP head is left out")
+    if count := plan.layout.snapshots:
+        bare = shape.context_cost(replace(plan.layout, snapshots=0))
+        size = sum(shape.context_cost(plan.layout).state) - sum(bare.state)
+        parts.append(f"rollback snapshots take {format_bytes(size)} ({count} for each sequence)")
+    elif shape.recurrent:
+        parts.append("no rollback snapshots, so a draft needs a checkpoint")
+    return "; ".join(parts) if planner.settings.draft else ""
+
+
+def _draft_bytes(plan: Plan) -> int:
+    if not (draft := plan.draft):
+        return 0
+    weights = draft.weights if plan.allocation.gpus else draft.weights_in_ram
+    cost = draft.cost
+    return draft.embeddings + weights + sum(cost.state) + cost.compute + cost.output
 
 
 def _why_nothing_was_given_up(planner: Planner) -> str:

@@ -14,6 +14,10 @@ class ContextLayout:
     sequences: int
     batch_size: int
     cache_type: str
+    snapshots: int = 0
+    """The earlier recurrent states that each sequence keeps, to roll back a rejected draft."""
+    head: bool = False
+    """Whether the context is that of an MTP head."""
 
     @property
     def max_outputs(self) -> int:
@@ -42,6 +46,21 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class DraftShape:
+    """The bytes of a second model or an MTP head that drafts, with a small context of its own."""
+
+    name: str | None
+    """The name of its file, or None for the head in the model's own file."""
+    layout: ContextLayout
+    cost: ContextCost
+    embeddings: int
+    weights: int
+    """Without the embeddings, which stay in RAM."""
+    weights_in_ram: int
+    """Less than `weights` where the output layer is tied to the embeddings."""
+
+
+@dataclass(frozen=True)
 class ModelShape:
     """The sizes of a model's parts, in bytes, and what any context for it would take."""
 
@@ -50,13 +69,20 @@ class ModelShape:
     layer_count: int
     layers: tuple[Layer, ...]
     """Longer than `layer_count` where the file has draft layers. llama.cpp counts those when it places
-    layers on devices, but does not load them."""
+    layers on devices, but their bytes are in `draft`."""
     embeddings: int
     """These always stay in RAM."""
     output: int
     output_in_ram: int
     """Less than `output` where the output layer is tied to the embeddings and shares their memory."""
     context_cost: Callable[[ContextLayout], ContextCost]
+    recurrent: bool = False
+    draft: DraftShape | None = None
+
+    @property
+    def weights(self) -> int:
+        """Without the embeddings."""
+        return self.output + sum(layer.shared + layer.experts for layer in self.layers)
 
     @property
     def expert_layers(self) -> list[int]:

@@ -10,13 +10,15 @@ from proxy.drivers.llama.fit.shape import MIB
 from proxy.drivers.llama.fitting import checked_planner, load_fitted, this_machine
 
 
-def planned_and_allocated(path, settings):
+def planned_and_allocated(path, settings, draft=None):
     """The plan, and the bytes of all buffers by the name of their device."""
-    with binding.measured(path, "model") as shape:
+    with binding.measured(path, "model", draft) as shape:
         plan = checked_planner(shape, this_machine(settings), settings).best()
     log = []
-    with listening(log.append), closing(load_fitted(path, path.name, settings)):
-        start = max(index for index, line in enumerate(log) if "loaded meta data" in line)
+    with listening(log.append), closing(load_fitted(path, path.name, settings, draft)):
+        start = [index for index, line in enumerate(log) if "loaded meta data" in line][
+            -1 - bool(draft)
+        ]
         sizes = re.findall(r"(\S+) +\w+ buffer size = +([\d.]+) MiB", "\n".join(log[start:]))
     allocated = Counter()
     for device, size in sizes:

@@ -27,6 +27,26 @@ def test_the_text_says_what_was_chosen_and_why(command, files):
     assert "device   CPU" in command("fit", files["gpt-oss-20b"], "--gpu-memory", 0, "--ram", 32)[1]
 
 
+def test_a_draft_model_is_counted_and_a_refusal_names_it(command, files):
+    model, draft = files["Qwen3-30B-A3B"], ("--draft-model", files["Qwen3-8B"])
+    card = ("--gpu-memory", 16, "--ram", 32, "--json")
+    alone, both = (json.loads(command("fit", model, *card, *flags)[1]) for flags in ((), draft))
+    assert (alone["draft_bytes"], round(both["draft_bytes"] / GIB)) == (0, 5)
+    assert both["cpu_moe_layers"] > alone["cpu_moe_layers"] + 10
+    assert "drafts   Qwen3-8B.gguf takes 4." in command("fit", model, *card[:-1], *draft)[1]
+    status, said = command("fit", model, "--gpu-memory", 0, "--ram", 19, *draft)
+    assert (status, "no --draft-model" in said) == (1, True)
+
+
+def test_the_text_says_what_snapshots_take(command, files):
+    def said(*flags):
+        return command("fit", files["Qwen3.5-9B"], "--ram", 32, "--gpu-memory", *flags)[1]
+
+    assert "rollback snapshots take 1.2 GiB (3 for each sequence)" in said(12)
+    assert "no rollback snapshots" in said(6)
+    assert "snapshots" not in said(12, "--no-draft")
+
+
 @pytest.mark.parametrize(
     ("machine", "flags"),
     [

@@ -10,6 +10,7 @@ from proxy.core.settings import ModelSettings, Placement
 from proxy.drivers.llama import binding, fitting
 from proxy.drivers.llama.fit.shape import MIB
 from tests.drivers.llama.fit.allocated import planned_and_allocated
+from tests.drivers.llama.headed import write_headed
 from tests.tiny import KINDS, write_model
 
 FLAGS = [{}, {"ctx_size": 300, "parallel": 32}, {"ctx_size": 65536, "cache_type": "q8_0"}]
@@ -22,6 +23,16 @@ def test_the_plan_is_what_is_allocated(tmp_path, kind, flags):
     path = min(tmp_path.iterdir())
     plan, allocated = planned_and_allocated(path, ModelSettings(gpu_layers=0, threads=1, **flags))
     assert plan.allocation.ram.total == pytest.approx(allocated["RAM"], rel=0.05)
+
+
+@pytest.mark.parametrize("draft", ["own head", "head", "model"])
+def test_what_drafts_is_planned_as_it_is_allocated(tmp_path, tiny, draft):
+    path = write_headed(tmp_path / "model.gguf")
+    file = {"head": write_headed(tmp_path / "mtp.gguf", trunk=False), "model": tiny}.get(draft)
+    settings = ModelSettings(ctx_size=512, gpu_layers=0, threads=1)
+    plan, allocated = planned_and_allocated(path, settings, file)
+    assert plan.allocation.ram.total == pytest.approx(allocated["RAM"], rel=0.03)
+    assert (plan.layout.snapshots, plan.draft.layout.head) == (15, draft != "model")
 
 
 def test_a_real_models_plan_is_what_is_allocated(small):

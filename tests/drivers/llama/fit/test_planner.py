@@ -8,7 +8,15 @@ import pytest
 from proxy.core.settings import ModelSettings, Placement
 from proxy.drivers.llama.fit.placement import Offload
 from proxy.drivers.llama.fit.planner import plan_for
-from proxy.drivers.llama.fit.shape import GIB, MIB, ContextLayout, Gpu, Machine
+from proxy.drivers.llama.fit.shape import (
+    GIB,
+    MIB,
+    ContextCost,
+    ContextLayout,
+    DraftShape,
+    Gpu,
+    Machine,
+)
 from tests.common import ROOT
 from tests.shapes import DESIGNS, machine, table
 
@@ -86,6 +94,29 @@ def test_the_context_gives_way_last_and_then_nothing_fits(plan):
     assert 8192 < plan(DENSE, machine(8)).layout.size < 32768
     assert plan(DENSE, machine(4)) is None
     assert plan(MOE, machine(6, 8)) is None
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-9B", "Qwen3.5-27B"])
+def test_snapshots_and_a_head_take_only_what_is_left(shapes, name):
+    cost = ContextCost((8 * MIB,), 20 * MIB, 30 * MIB)
+    head = DraftShape(
+        None, ContextLayout(2048, 1, 128, "f16", head=True), cost, 0, *[200 * MIB] * 2
+    )
+    shape, seen = replace(shapes[name], draft=head), set()
+    for card in (4, 8, 12, 16, 24, 80):
+        chosen, bare = (
+            plan_for(shape, machine(32, card), ModelSettings(draft=draft))
+            for draft in (True, False)
+        )
+        assert (replace(chosen.layout, snapshots=0), chosen.offload) == (bare.layout, bare.offload)
+        assert (bare.layout.snapshots, bare.draft) == (0, None)
+        (ours,), (theirs,) = chosen.allocation.gpus, bare.allocation.gpus
+        assert ours.footprint.total <= ours.gpu.usable
+        assert ours.footprint.weights - theirs.footprint.weights == 200 * MIB * bool(chosen.draft)
+        added = ours.footprint.state - theirs.footprint.state
+        assert chosen.layout.snapshots * 400 * MIB <= added < 0.3 * shape.weights
+        seen.add((chosen.layout.snapshots, bool(chosen.draft)))
+    assert {(0, False), (3, True)} <= seen
 
 
 def test_a_flag_is_never_overridden(plan):

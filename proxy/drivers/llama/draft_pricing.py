@@ -1,0 +1,58 @@
+"""How long a draft should be, from what it may gain and from what checking and undoing it cost."""
+
+from dataclasses import dataclass
+
+from proxy.drivers.llama.costs import Costs
+from proxy.drivers.llama.drafts import MAX_DRAFT
+
+_MIN_SPEEDUP = 1.06
+"""A draft is used only if it is expected to beat plain decoding by this factor."""
+
+
+@dataclass(slots=True)
+class Pricing:
+    """A decode pass that is being put together. Its times are ratios to a pass of one token.
+
+    A list of `gains` has, at index n, the expected number of accepted tokens in a draft of n.
+    """
+
+    costs: Costs | None
+    """Without them, a draft is as long as it can be."""
+    size: int
+    """The tokens in the pass so far."""
+    expected: float
+    """How many tokens it is expected to yield so far."""
+    streams: int = 1
+    """How many requests are about to get a draft, all of one length."""
+    free: int = MAX_DRAFT
+    """The longest draft that can be rolled back. A longer one needs a checkpoint."""
+
+    def best(self, gains: list[float], token_cost: float = 0.0) -> tuple[int, float]:
+        """The draft length that makes the pass fastest, and the tokens it then yields in unit time.
+
+        `token_cost` is the time that it takes to come up with each token of the draft.
+        """
+        costs = self.costs
+        if costs is None:
+            return len(gains) - 1, 0.0
+        length, speed = 0, self.expected / costs.ratio(self.size) * _MIN_SPEEDUP
+        for n in range(1, len(gains)):
+            time = costs.ratio(self.size + n * self.streams) + n * token_cost
+            if n > self.free:
+                time += costs.save_ratio + self._expected_undo_time(costs, gains, n)
+            if (faster := (self.expected + gains[n]) / time) > speed:
+                length, speed = n, faster
+        return length, speed
+
+    def _expected_undo_time(self, costs: Costs, gains: list[float], length: int) -> float:
+        time, reached = 0.0, 1.0
+        for accepted in range(length):
+            passed = gains[accepted + 1] - gains[accepted]
+            time += (reached - passed) * undo_time(costs, self.size + accepted)
+            reached = passed
+        return time
+
+
+def undo_time(costs: Costs, kept: int) -> float:
+    """Loading a checkpoint, and evaluating the `kept` tokens after it again in the next pass."""
+    return costs.load_ratio + costs.ratio(1 + kept) - 1

@@ -1,0 +1,130 @@
+"""Decoding with drafts against `--no-draft`, on any GGUF file, even one with generated weights.
+
+    python -m tests.drivers.llama.draft_speed MODEL.gguf [--draft-model SMALL.gguf] [--ask TEXT]
+
+Both engines are loaded at once and take turns on this thread, ten tokens at a time, so that a busy
+machine slows both alike. A logit bias makes the texts, since random weights write nothing of use.
+It fails if the greedy tokens differ anywhere but at a tie.
+"""
+
+import argparse
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+from time import perf_counter
+
+from proxy.core.request import Sampling
+from proxy.core.settings import ModelSettings
+from proxy.drivers import Job, Piece
+from proxy.drivers.llama.generation import Generation
+from proxy.drivers.llama.loading import load_engine
+
+TURN = 10
+TIE = 0.25
+"""A batch's shape moves the logits of quantised weights by less than this."""
+
+
+class Contender:
+    """Some requests at once on an engine, whose scheduler is stepped by hand."""
+
+    def __init__(self, engine, jobs):
+        self.scheduler, self.seconds, self.outputs = engine.scheduler, 0.0, [[] for _ in jobs]
+        self.generations = [
+            Generation(job, engine.info.vocabulary, outputs.extend)
+            for job, outputs in zip(jobs, self.outputs, strict=True)
+        ]
+        self.scheduler.waiting += self.generations
+        while not all(each.passes for each in self.generations):
+            self.scheduler.step()
+
+    def run_to(self, count):
+        start = perf_counter()
+        while any(
+            len(each.tokens) - len(each.job.tokens) < count for each in self.scheduler.running
+        ):
+            self.scheduler.step()
+        self.seconds += perf_counter() - start
+
+    @property
+    def pieces(self):
+        return [[each for each in outputs if isinstance(each, Piece)] for outputs in self.outputs]
+
+
+def workloads(vocabulary, count, questions):
+    letters = [vocabulary.pieces.index(bytes([letter])) for letter in range(97, 123)]
+
+    def job(allowed, start=0, **sampling):
+        settings = Sampling(logit_bias=dict.fromkeys(allowed, 60.0), **sampling)
+        return Job(letters[start:] + letters[:start], settings, count)
+
+    for question in questions:
+        chat = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+        yield question[:28], [Job(vocabulary.tokenize(chat, False), Sampling(temperature=0), count)]
+    if questions:
+        return
+    dice = {"temperature": 5, "top_k": 0, "top_p": 1, "min_p": 0}
+    for streams in (1, 4):
+        starts = range(streams)
+        yield f"guesses fail x{streams}", [job(letters[:6], n, **dice) for n in starts]
+        yield f"half are right x{streams}", [job(letters[:2], n, **dice) for n in starts]
+        yield f"guesses succeed x{streams}", [job([letters[n]], n, temperature=0) for n in starts]
+        greedy = {"temperature": 0, "frequency_penalty": 0.1}
+        yield f"greedy letters x{streams}", [job(letters[:3], n, **greedy) for n in starts]
+
+
+def first_difference(engine, job, ours, theirs):
+    """Where two greedy answers part, and how far apart the two tokens' scores are there."""
+    at = next((n for n, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
+    if at is None or job.sampling.temperature:
+        return None
+    again = Job([*job.tokens, *ours[:at]], job.sampling, 1, generated=ours[:at])
+    generation, scores = Generation(again, engine.info.vocabulary, lambda _: None), []
+    sample = generation.sampler.sample
+    generation.sampler.sample = lambda row: (
+        scores.append(row[[ours[at], theirs[at]]]) or sample(row)
+    )
+    engine.scheduler.waiting.append(generation)
+    while not generation.ended:
+        engine.scheduler.step()
+    counts = ours[:at].count(ours[at]) - ours[:at].count(theirs[at])
+    return at, abs(scores[0][0] - scores[0][1] - counts * (job.sampling.frequency_penalty or 0))
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--draft-model", type=Path)
+    parser.add_argument("--tokens", type=int, default=300)
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--ask", action="append", default=[], help="a question, put in ChatML")
+    flags, wrong = parser.parse_args(), False
+    with ExitStack() as stack:
+        engines = []
+        for draft in (True, False):
+            settings = ModelSettings(4096, flags.threads, cache_disk=0, draft=draft)
+            engine = load_engine(
+                flags.model, "model", settings, flags.draft_model if draft else None
+            )
+            engines.append(stack.enter_context(closing(engine)))
+        print(engines[0].info.device)
+        for name, jobs in workloads(engines[0].info.vocabulary, flags.tokens, flags.ask):
+            drafted, plain = both = [Contender(engine, jobs) for engine in engines]
+            for count in range(TURN, flags.tokens + 2 * TURN, TURN):
+                for contender in both[:: 1 if count // TURN % 2 else -1]:
+                    contender.run_to(count)
+            rates = [sum(len(p) - 1 for p in each.pieces) / each.seconds for each in both]
+            report = (
+                f"{name:28} {rates[0]:7.1f} against {rates[1]:7.1f} tokens/s: {rates[0] / rates[1]:.3f},"
+                f" {len(drafted.pieces[0]) / drafted.pieces[0][-1].passes:.2f} tokens a pass"
+            )
+            for job, *answers in zip(jobs, drafted.pieces, plain.pieces, strict=True):
+                tokens = [[piece.token for piece in pieces] for pieces in answers]
+                if found := first_difference(engines[1], job, *tokens):
+                    report += f"; differs at token {found[0]}, where the gap is {found[1]:.4f}"
+                    wrong |= found[1] > TIE
+            print(report, flush=True)
+    return int(wrong)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
