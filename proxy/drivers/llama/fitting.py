@@ -13,12 +13,14 @@ from proxy.drivers.llama.draft_context import DraftContext
 from proxy.drivers.llama.fit import report
 from proxy.drivers.llama.fit.placement import usable_gpus
 from proxy.drivers.llama.fit.planner import Plan, Planner
-from proxy.drivers.llama.fit.shape import Machine, ModelShape
+from proxy.drivers.llama.fit.shape import ContextLayout, Machine, ModelShape
+from proxy.drivers.llama.snapshot_cost import MAX_SLOWDOWN, slowdown
 from proxy.support.machine import available_memory, usable_cores
 
 _log = logging.getLogger(__name__)
 _RETRY_SHARES = (0.85, 0.7, 0.55, 0.4, 0.25)
 """After a failed allocation, the plan is made again for these shares of the memory."""
+_TRIAL_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,10 @@ def _load(path: Path, draft_path: Path | None, planner: Planner, plan: Plan) -> 
         model = stack.enter_context(
             closing(binding.Model(path, layers, devices, with_head=own_head))
         )
-        context = stack.enter_context(closing(binding.open_context(model, plan.layout, threads)))
+        layout = plan.layout
+        if layout.snapshots and not _snapshots_are_cheap(model, layout, threads):
+            layout = replace(layout, snapshots=0)
+        context = stack.enter_context(closing(binding.open_context(model, layout, threads)))
         draft = None
         if plan.draft:
             layout, source = plan.draft.layout, model
@@ -148,6 +153,20 @@ def _load(path: Path, draft_path: Path | None, planner: Planner, plan: Plan) -> 
             tokens = min(model.tokens, source.tokens)
             draft = DraftContext(backend, tokens, context if layout.head else None)
         return FittedModel(model, context, device, names, draft, stack.pop_all())
+
+
+def _snapshots_are_cheap(model: binding.Model, layout: ContextLayout, threads: int) -> bool:
+    """Time two small contexts, while the memory of the real one is still free."""
+    small = replace(layout, size=_TRIAL_SIZE, sequences=1, batch_size=_TRIAL_SIZE)
+    with (
+        closing(binding.open_context(model, small, threads)) as with_snapshots,
+        closing(binding.open_context(model, replace(small, snapshots=0), threads)) as without,
+    ):
+        ratio = slowdown(with_snapshots, without)
+    if ratio > MAX_SLOWDOWN:
+        text = f"snapshots slow each pass by {ratio - 1:.0%} here, so checkpoints take their place"
+        _log.info("%-8s %s", "drafts", text)
+    return ratio <= MAX_SLOWDOWN
 
 
 def _load_draft_model(path: Path, devices: binding.Devices, *, with_head: bool) -> binding.Model:

@@ -222,14 +222,22 @@ class Scheduler:
         A checkpoint undoes the accepted ones too. They are evaluated again with the next token, which
         costs far less than a pass of their own.
         """
-        generation, slot = item.generation, item.generation.slot
+        generation, slot, backend = item.generation, item.generation.slot, self._backend
         assert slot
-        if item.checkpoint is not None:
-            if generation.checkpoint_token_is_next:
-                generation.checkpoint_positions.add(len(slot.tokens))
-            loaded = self._backend.load(slot.sequence, item.checkpoint, partial=True)
-            slot.copy_from(slot, start if loaded else 0)
-        self._backend.truncate(slot.sequence, len(slot.tokens))
+        if item.checkpoint is None:
+            return backend.truncate(slot.sequence, len(slot.tokens))
+        if generation.checkpoint_token_is_next:
+            generation.checkpoint_positions.add(len(slot.tokens))
+        kept = slot.tokens[start:].tolist()
+        loaded = backend.load(slot.sequence, item.checkpoint, partial=True)
+        slot.copy_from(slot, start if loaded else 0)
+        backend.truncate(slot.sequence, len(slot.tokens))
+        if generation.ended and loaded:
+            # No next token comes, so they get a pass after all, for which the client need not wait.
+            outputs, generation.outputs = generation.outputs, []
+            generation.deliver(outputs)
+            if backend.decode([Feed(slot.sequence, start, kept, 0)]) is not None:
+                slot.tokens.extend(kept)
 
     def _isolate(self, batch: list[BatchItem], feeds: list[Feed], error: Exception) -> None:
         """After a failed pass, each request retries its part alone, so only the one at fault fails."""

@@ -2,12 +2,13 @@
 
     python -m tests.drivers.llama.draft_speed MODEL.gguf [--draft-model SMALL.gguf] [--ask TEXT]
 
-Both engines are loaded at once and take turns on this thread, ten tokens at a time, so that a busy
+Both engines are loaded at once and take turns on this thread, a few tokens at a time, so that a busy
 machine slows both alike. A logit bias makes the texts, since random weights write nothing of use.
 It fails if the greedy tokens differ anywhere but at a tie.
 """
 
 import argparse
+import logging
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -19,7 +20,7 @@ from proxy.drivers import Job, Piece
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.loading import load_engine
 
-TURN = 10
+TURN = 5
 TIE = 0.25
 """A batch's shape moves the logits of quantised weights by less than this."""
 
@@ -50,12 +51,14 @@ class Contender:
         return [[each for each in outputs if isinstance(each, Piece)] for outputs in self.outputs]
 
 
-def workloads(vocabulary, count, questions):
+def workloads(vocabulary, count, questions, stream_counts):
     letters = [vocabulary.pieces.index(bytes([letter])) for letter in range(97, 123)]
 
-    def job(allowed, start=0, **sampling):
-        settings = Sampling(logit_bias=dict.fromkeys(allowed, 60.0), **sampling)
-        return Job(letters[start:] + letters[:start], settings, count)
+    def jobs(streams, allowed, step=0, **sampling):
+        for start in range(streams):
+            order = letters[start:] + letters[:start]
+            bias = {token: 1000.0 + step * (count - n) for n, token in enumerate(order[:allowed])}
+            yield Job(order, Sampling(logit_bias=bias, **sampling), count)
 
     for question in questions:
         chat = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
@@ -63,13 +66,15 @@ def workloads(vocabulary, count, questions):
     if questions:
         return
     dice = {"temperature": 5, "top_k": 0, "top_p": 1, "min_p": 0}
-    for streams in (1, 4):
-        starts = range(streams)
-        yield f"guesses fail x{streams}", [job(letters[:6], n, **dice) for n in starts]
-        yield f"half are right x{streams}", [job(letters[:2], n, **dice) for n in starts]
-        yield f"guesses succeed x{streams}", [job([letters[n]], n, temperature=0) for n in starts]
-        greedy = {"temperature": 0, "frequency_penalty": 0.1}
-        yield f"greedy letters x{streams}", [job(letters[:3], n, **greedy) for n in starts]
+    for streams in stream_counts:
+        texts = {
+            "guesses succeed": jobs(streams, 26, 100, temperature=0, frequency_penalty=26 * 100),
+            "greedy letters": jobs(streams, 3, temperature=0, frequency_penalty=0.1),
+            "half are right": jobs(streams, 2, **dice),
+            "guesses fail": jobs(streams, 6, **dice),
+        }
+        for name, each in texts.items():
+            yield f"{name} x{streams}", list(each)
 
 
 def first_difference(engine, job, ours, theirs):
@@ -96,8 +101,10 @@ def main():
     parser.add_argument("--draft-model", type=Path)
     parser.add_argument("--tokens", type=int, default=300)
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 4])
     parser.add_argument("--ask", action="append", default=[], help="a question, put in ChatML")
     flags, wrong = parser.parse_args(), False
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
     with ExitStack() as stack:
         engines = []
         for draft in (True, False):
@@ -107,7 +114,8 @@ def main():
             )
             engines.append(stack.enter_context(closing(engine)))
         print(engines[0].info.device)
-        for name, jobs in workloads(engines[0].info.vocabulary, flags.tokens, flags.ask):
+        vocabulary = engines[0].info.vocabulary
+        for name, jobs in workloads(vocabulary, flags.tokens, flags.ask, flags.streams):
             drafted, plain = both = [Contender(engine, jobs) for engine in engines]
             for count in range(TURN, flags.tokens + 2 * TURN, TURN):
                 for contender in both[:: 1 if count // TURN % 2 else -1]:

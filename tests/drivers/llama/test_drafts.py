@@ -146,6 +146,19 @@ def test_a_checkpoint_is_taken_before_its_token_in_spite_of_drafts(new_rig, gues
         assert any(len(prompt) + at in slot.checkpoints for slot in rig.cache.slots)
 
 
+@on("fake-recurrent", "recurrent")
+def test_an_answer_that_stops_within_a_draft_is_cached_whole(new_rig, guessed):
+    rig, prompt = new_rig(drafting="full"), text(0, 30)
+    answer = rig.alone(prompt, 40).tokens
+    for stop in list(dict.fromkeys(answer))[2:6]:
+        running = guessed(rig, prompt, 40, right=1)
+        running.generation.stops = {stop}
+        rig.finish()
+        known = prompt + answer[: answer.index(stop)]
+        assert running.tokens == answer[: answer.index(stop) + 1]
+        assert rig.ask(known + text(1, 2)).cached == len(known)
+
+
 @on("fake-recurrent")
 def test_a_checkpoint_that_cannot_be_loaded_costs_only_a_prefill(new_rig, guessed):
     rig = new_rig(drafting="full")

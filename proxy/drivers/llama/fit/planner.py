@@ -27,8 +27,10 @@ _LARGE_BATCH_SPILL = 1.15
 used only if the weights in RAM grow by no more than this factor."""
 _RAM_SHARE, _RAM_SHARE_BEYOND_TARGET = 0.8, 0.5
 """The share of the RAM left by the weights that the context may take, unless `--ctx-size` is given."""
-_SNAPSHOT_SHARE, _SNAPSHOT_BYTES = 0.25, 512 * MIB
-"""Snapshots take at most about this share of the weights' bytes, or these bytes if that is more."""
+_SNAPSHOT_SHARE = 0.25
+"""Snapshots take about this share of the weights' bytes at most, since each prefill pass writes them."""
+_GPU_SNAPSHOT_BYTES = 512 * MIB
+"""A GPU writes so fast that a small model may have this much."""
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,9 @@ class Planner:
         bare, full = (sum(self.shape.context_cost(layout(n)).state) for n in (0, MAX_DRAFT))
         if full == bare:
             return plan  # llama.cpp has none for this architecture
-        allowed = max(self.shape.weights * _SNAPSHOT_SHARE, _SNAPSHOT_BYTES)
+        allowed = self.shape.weights * _SNAPSHOT_SHARE
+        if plan.allocation.gpus:
+            allowed = max(allowed, _GPU_SNAPSHOT_BYTES)
         most = min(round(MAX_DRAFT * allowed / (full - bare)), MAX_DRAFT)
         return self._grown(plan, range(1, most + 1), layout)
 

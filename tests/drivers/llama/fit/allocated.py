@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from contextlib import closing
+from unittest.mock import patch
 
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.binding.library import listening
@@ -15,7 +16,11 @@ def planned_and_allocated(path, settings, draft=None):
     with binding.measured(path, "model", draft) as shape:
         plan = checked_planner(shape, this_machine(settings), settings).best()
     log = []
-    with listening(log.append), closing(load_fitted(path, path.name, settings, draft)):
+    with (
+        patch("proxy.drivers.llama.fitting._snapshots_are_cheap", return_value=True),
+        listening(log.append),
+        closing(load_fitted(path, path.name, settings, draft)),
+    ):
         start = [index for index, line in enumerate(log) if "loaded meta data" in line][
             -1 - bool(draft)
         ]

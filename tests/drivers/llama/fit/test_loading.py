@@ -32,7 +32,26 @@ def test_what_drafts_is_planned_as_it_is_allocated(tmp_path, tiny, draft):
     settings = ModelSettings(ctx_size=512, gpu_layers=0, threads=1)
     plan, allocated = planned_and_allocated(path, settings, file)
     assert plan.allocation.ram.total == pytest.approx(allocated["RAM"], rel=0.03)
-    assert (plan.layout.snapshots, plan.draft.layout.head) == (15, draft != "model")
+    assert plan.draft.layout.head == (draft != "model")
+
+
+@pytest.mark.parametrize(("extra", "kept"), [(0.01, True), (0.05, False)])
+def test_snapshots_that_slow_every_pass_are_dropped(tmp_path, monkeypatch, caplog, extra, kept):
+    now, decode = [0.0], binding.Context.decode
+
+    def timed(context, feeds):
+        now[0] += (1 + extra * bool(context.snapshots)) / 100
+        return decode(context, feeds)
+
+    monkeypatch.setattr(binding.Context, "decode", timed)
+    monkeypatch.setattr("proxy.drivers.llama.snapshot_cost.perf_counter", lambda: now[0])
+    path, settings = write_model(tmp_path / "m.gguf", "hybrid"), ModelSettings(512, 1, 0)
+    with (
+        caplog.at_level(logging.INFO, "proxy"),
+        closing(fitting.load_fitted(path, "model", settings)) as fitted,
+    ):
+        assert bool(fitted.context.snapshots) == kept
+    assert ("snapshots slow each pass by 5%" in caplog.text) != kept
 
 
 def test_a_real_models_plan_is_what_is_allocated(small):
