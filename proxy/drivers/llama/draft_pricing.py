@@ -7,6 +7,8 @@ from proxy.drivers.llama.drafts import MAX_DRAFT
 
 _MIN_SPEEDUP = 1.06
 """A draft is used only if it is expected to beat plain decoding by this factor."""
+_CHECKPOINT_WEIGHT = 2
+"""A checkpoint's time counts double, since a rate that is a little too high is costly there."""
 
 
 @dataclass(slots=True)
@@ -39,7 +41,9 @@ class Pricing:
         for n in range(1, len(gains)):
             time = costs.ratio(self.size + n * self.streams) + n * token_cost
             if n > self.free:
-                time += costs.save_ratio + self._expected_undo_time(costs, gains, n)
+                time += _CHECKPOINT_WEIGHT * (
+                    costs.save_ratio + self._expected_undo_time(costs, gains, n)
+                )
             if (faster := (self.expected + gains[n]) / time) > speed:
                 length, speed = n, faster
         return length, speed

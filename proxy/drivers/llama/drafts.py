@@ -23,8 +23,8 @@ _LOOKUP_BYTES = 96
 """How much of what follows a match is copied."""
 _MAX_DEPTH = 4
 """Tokens this far into a guess, or further, share one acceptance rate."""
-_HISTORY = 200
-"""An acceptance rate is a moving average over about this many tokens."""
+_HISTORY, _REQUEST_HISTORY = 200, 32
+"""An acceptance rate is a moving average over about this many tokens: of all requests, and of one."""
 _PRIOR_TRIES = 4
 """The initial acceptance rate weighs as much as this many observed tokens."""
 _MIN_CHANCE = 0.1
@@ -44,29 +44,36 @@ class Guess:
 class AcceptanceRates:
     """How often a guess's next token is the one that is sampled, by the guess's kind and depth.
 
-    It owns a decaying count of hits and tries for each. The scheduler has one for all requests, and
-    only the engine thread uses it.
+    It owns a decaying count of hits and tries for each. The scheduler has one for all requests. Each
+    request has one too, which starts from the `shared` one and passes its counts on to it. That
+    keeps a text which is hard to guess from paying for long for the success of those before it. Only
+    the engine thread uses them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, shared: "AcceptanceRates | None" = None) -> None:
+        self._shared = shared
+        self._decay = 1 - 1 / (_REQUEST_HISTORY if shared else _HISTORY)
         self._counts: dict[tuple[str, int], tuple[float, float]] = {}
 
     def rate(self, kind: str, depth: int) -> float:
         hits, tries = self._tally(kind, depth)
-        return hits / tries
+        return min(hits / tries, self._shared.rate(kind, depth)) if self._shared else hits / tries
 
     def record(self, guess: Guess, *, hit: bool) -> None:
         hits, tries = self._tally(guess.kind, guess.depth)
-        decay = 1 - 1 / _HISTORY
         key = guess.kind, min(guess.depth, _MAX_DEPTH)
-        self._counts[key] = (hits * decay + hit, tries * decay + 1)
+        self._counts[key] = (hits * self._decay + hit, tries * self._decay + 1)
+        if self._shared:
+            self._shared.record(guess, hit=hit)
 
     def _tally(self, kind: str, depth: int) -> tuple[float, float]:
+        if counts := self._counts.get((kind, min(depth, _MAX_DEPTH))):
+            return counts
+        if self._shared:
+            return self._shared.rate(kind, depth) * _PRIOR_TRIES, _PRIOR_TRIES
         # Framing is nearly always right. Other guesses earn trust with each token that matches.
         prior = 0.85 if kind == GRAMMAR else 0.3 + 0.1 * min(depth, _MAX_DEPTH)
-        return self._counts.get(
-            (kind, min(depth, _MAX_DEPTH)), (prior * _PRIOR_TRIES, _PRIOR_TRIES)
-        )
+        return prior * _PRIOR_TRIES, _PRIOR_TRIES
 
 
 class Drafter:
@@ -85,7 +92,7 @@ class Drafter:
         guide: Guide | None,
     ) -> None:
         self._vocabulary = vocabulary
-        self._rates = rates
+        self._rates = AcceptanceRates(rates)
         self._guide = guide
         self._text = bytearray().join(vocabulary.pieces[token] for token in prompt)
         self._prompt_size = len(self._text)

@@ -3,11 +3,14 @@
 import random
 from itertools import product
 
+import numpy as np
 import pytest
 
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.draft_pricing import Pricing
-from tests.drivers.llama.rig import on, text
+from tests.drivers.llama.draft_speed import workloads
+from tests.drivers.llama.fake import WORDS
+from tests.drivers.llama.rig import FAKES, on, text
 from tests.tiny import KINDS
 
 WITH_SNAPSHOTS = ["hybrid", "delta-net"]
@@ -174,7 +177,7 @@ def test_a_checkpoint_that_cannot_be_loaded_costs_only_a_prefill(new_rig, guesse
     [
         (0.02, 2.0, 0.8, 3, 3),  # a GPU, from which a checkpoint is slow to fetch
         (0.02, 2.0, 0.6, 0, 0),
-        (0.02, 2.0, 0.99, 3, 14),
+        (0.02, 0.3, 0.95, 3, 14),
         (0.5, 0.02, 0.65, 3, 1),  # a CPU, where evaluating a token again is what costs
         (0.5, 0.02, 0.65, 0, 0),
     ],
@@ -187,3 +190,27 @@ def test_a_draft_outgrows_the_snapshots_only_where_a_checkpoint_pays(
     costs.save_ratio = costs.load_ratio = save
     gains = [sum(rate**k for k in range(1, n + 1)) for n in range(15)]
     assert Pricing(costs, 1, 1.0, free=free).best(gains)[0] == length
+
+
+@on(*FAKES)
+@pytest.mark.parametrize(("token", "save"), [(0.3, 0.02), (0.03, 1.5)], ids=["cpu", "gpu"])
+def test_drafts_cost_under_3_percent_even_right_after_a_text_that_was_easy(new_rig, token, save):
+    rig, copies, speeds = new_rig(drafting="measured", memory=0), [], []
+    rig.costs.set_ratios({1: 1, 16: 1 + 15 * token})
+    rig.costs.save_ratio = rig.costs.load_ratio = save
+    for name in ("save", "load"):
+        method = getattr(rig.backend, name)
+        setattr(rig.backend, name, lambda *a, _m=method, **k: copies.append(1) or _m(*a, **k))
+    rig.cache.checkpoint = lambda slot: None
+    rig.backend.state_size = lambda *_, **__: 1
+    for _, (job,) in workloads(WORDS, 250, [], [1]):
+        running = rig.submit(job)
+        running.generation.sampler._random = np.random.default_rng(0)
+        while not running.pieces:
+            rig.scheduler.step()
+        del rig.batches[:], copies[:]
+        rig.finish()
+        passes = sum(rig.costs.ratio(len(feed.tokens)) for (feed,) in rig.batches)
+        speeds.append(249 / (passes + len(copies) * save))
+    assert speeds[0] > 2
+    assert min(speeds) > 0.97
