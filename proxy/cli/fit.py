@@ -79,7 +79,7 @@ def fit(
         gpus = tuple(Gpu(index, f"card {index}", int(size * GIB)) for index, size in cards if size)
     local = resolve(model, cache_dir.expanduser())
     draft = resolve(draft_model, cache_dir.expanduser()).path if draft_model else None
-    with binding.measured(local.path, local.name, draft) as shape:
+    with binding.measured(local.path, local.name, draft, head=settings.draft) as shape:
         planner = fitting.checked_planner(shape, Machine(free_ram, gpus), settings)
         if not (plan := planner.best()):
             raise report.refusal(planner)

@@ -71,7 +71,7 @@ def load_fitted(
     path: Path, name: str, settings: ModelSettings, draft: Path | None = None
 ) -> FittedModel:
     """Plan, say what was chosen and why, and load. `draft` is the file of `--draft-model`."""
-    with binding.measured(path, name, draft) as shape:
+    with binding.measured(path, name, draft, head=settings.draft) as shape:
         first = checked_planner(shape, this_machine(settings), settings)
         failure = None
         for planner, plan in _attempts(first):

@@ -17,6 +17,7 @@ from time import perf_counter
 from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings
 from proxy.drivers import Job, Piece
+from proxy.drivers.llama import fitting
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.loading import load_engine
 
@@ -102,9 +103,12 @@ def main():
     parser.add_argument("--tokens", type=int, default=300)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 4])
+    parser.add_argument("--keep-snapshots", action="store_true", help="whatever they cost")
     parser.add_argument("--ask", action="append", default=[], help="a question, put in ChatML")
     flags, wrong = parser.parse_args(), False
     logging.basicConfig(level=logging.INFO, format="%(message)s")
+    if flags.keep_snapshots:
+        fitting.MAX_SLOWDOWN = float("inf")
     with ExitStack() as stack:
         engines = []
         for draft in (True, False):

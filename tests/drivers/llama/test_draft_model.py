@@ -93,7 +93,7 @@ def test_a_head_changes_no_token(new_rig, caplog):
     assert not caplog.text
 
 
-def recite(path, folder, draft=None, **flags):
+def recite(path, folder, draft_file=None, **flags):
     """What a loaded engine makes of "a", and the passes that it takes."""
 
     async def ask():
@@ -103,7 +103,7 @@ def recite(path, folder, draft=None, **flags):
         ]
 
     settings = ModelSettings(512, 1, 0, cache_dir=folder, cache_disk=0, **flags)
-    with closing(load_engine(path, "model", settings, draft)) as engine:
+    with closing(load_engine(path, "model", settings, draft_file)) as engine:
         engine.scheduler.drafting = "full" if settings.draft else "off"
         pieces = asyncio.run(ask())
     assert [piece.token for piece in pieces] == (ALPHABET * 2)[1:47]
@@ -113,6 +113,13 @@ def recite(path, folder, draft=None, **flags):
 @pytest.mark.parametrize("head", ["head-reads-state", "head-reads-token"])
 def test_a_models_own_head_is_found_and_gets_the_right_inputs(tmp_path, head):
     assert recite(write_headed(tmp_path / "model.gguf", head), tmp_path) == 1 + 3
+
+
+def test_without_drafts_a_head_is_not_even_laid_out(tmp_path, monkeypatch):
+    monkeypatch.delattr("proxy.drivers.llama.binding.measuring._own_head")
+    assert (
+        recite(write_headed(tmp_path / "m.gguf", "head-reads-state"), tmp_path, draft=False) == 46
+    )
 
 
 def test_a_head_or_a_model_in_a_file_of_its_own_drafts(tmp_path):

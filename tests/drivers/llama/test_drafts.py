@@ -91,6 +91,9 @@ def test_streams_that_come_and_go_do_not_mix(new_rig, guessed):
     for running in asked:
         rig.check(running)
     assert sum(len(batch) > 2 and batch[-1].outputs > 1 for batch in rig.batches) > 5
+    for batch in rig.batches if rig.backend.snapshots else ():
+        if any(feed.outputs > 1 for feed in batch):
+            assert len({len(feed.tokens) for feed in batch}) == 1
 
 
 @on("recurrent", "hybrid")

@@ -43,14 +43,19 @@ _MAX_PADDING = 128
 
 
 @contextmanager
-def measured(path: Path, name: str, draft: Path | None = None) -> Iterator[ModelShape]:
+def measured(
+    path: Path, name: str, draft: Path | None = None, *, head: bool = True
+) -> Iterator[ModelShape]:
     """The model's shape. Its `context_cost` needs the model open, so it works only in this block.
 
-    The shape includes the file `draft`, or else the model's own MTP head if it has one.
+    The shape includes the file `draft`, or else with `head` the model's own MTP head if it has one.
     """
     with _laid_out(path, name) as (model, shape):
-        found = _draft_model(draft, model) if draft else _own_head(path, model, shape)
-        yield replace(shape, draft=found)
+        if draft:
+            shape = replace(shape, draft=_draft_model(draft, model))
+        elif head:
+            shape = replace(shape, draft=_own_head(path, model, shape))
+        yield shape
 
 
 @contextmanager
