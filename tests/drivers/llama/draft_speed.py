@@ -10,14 +10,15 @@ It fails if the greedy tokens differ anywhere but at a tie.
 import argparse
 import logging
 import sys
+import time
 from contextlib import ExitStack, closing
 from pathlib import Path
-from time import perf_counter
+from types import SimpleNamespace
 
 from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings
 from proxy.drivers import Job, Piece
-from proxy.drivers.llama import fitting
+from proxy.drivers.llama import costs, draft_context, draft_model, fitting, scheduler, snapshot_cost
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.loading import load_engine
 
@@ -40,12 +41,12 @@ class Contender:
             self.scheduler.step()
 
     def run_to(self, count):
-        start = perf_counter()
+        start = scheduler.time.perf_counter()
         while any(
             len(each.tokens) - len(each.job.tokens) < count for each in self.scheduler.running
         ):
             self.scheduler.step()
-        self.seconds += perf_counter() - start
+        self.seconds += scheduler.time.perf_counter() - start
 
     @property
     def pieces(self):
@@ -104,9 +105,14 @@ def main():
     parser.add_argument("--threads", type=int)
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 4])
     parser.add_argument("--keep-snapshots", action="store_true", help="whatever they cost")
+    parser.add_argument("--cpu-time", action="store_true", help="of one thread, on a busy machine")
     parser.add_argument("--ask", action="append", default=[], help="a question, put in ChatML")
     flags, wrong = parser.parse_args(), False
     logging.basicConfig(level=logging.INFO, format="%(message)s")
+    if flags.cpu_time:
+        flags.threads, scheduler.time = 1, SimpleNamespace(perf_counter=time.thread_time)
+        for module in (costs, draft_context, draft_model, snapshot_cost):
+            module.perf_counter = time.thread_time
     if flags.keep_snapshots:
         fitting.MAX_SLOWDOWN = float("inf")
     with ExitStack() as stack:
