@@ -13,6 +13,7 @@ from functools import cached_property
 
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import GRAMMAR, Guide
+from proxy.drivers.llama.corpus import Corpus
 
 MAX_DRAFT = 15
 """The most draft tokens of one request in one pass."""
@@ -95,6 +96,7 @@ class Drafter:
         self._rates = AcceptanceRates(rates)
         self._guide = guide
         self._text = bytearray().join(vocabulary.pieces[token] for token in prompt)
+        self._corpus = Corpus(self._text)
         self._prompt_size = len(self._text)
         self._looked_up: Guess | None = None
         self._predicted: Guess | None = None
@@ -149,10 +151,10 @@ class Drafter:
         return max(guesses, key=lambda g: self._rates.rate(g.kind, g.depth), default=None)
 
     @cached_property
-    def _escaped_prompt(self) -> bytearray:
+    def _escaped_prompt(self) -> Corpus:
         """The prompt as it would stand inside a JSON string."""
         text = self._text[: self._prompt_size].decode(errors="ignore")
-        return bytearray(json.dumps(text, ensure_ascii=False).encode())
+        return Corpus(bytearray(json.dumps(text, ensure_ascii=False).encode()))
 
     def _look_up(self, *, in_call: bool) -> Guess | None:
         """Prompt lookup: what followed the latest earlier occurrence of the text's longest suffix.
@@ -160,14 +162,14 @@ class Drafter:
         In a call the escaped prompt is searched too, since an argument often quotes from a file.
         """
         best, matched = None, 0
-        for corpus in (self._escaped_prompt, self._text) if in_call else (self._text,):
-            end = len(corpus) - 1  # so that the suffix does not match itself
+        for corpus in (self._escaped_prompt, self._corpus) if in_call else (self._corpus,):
+            end = len(corpus.text) - 1  # so that the suffix does not match itself
             for size in _LOOKUP_SIZES:
-                at = corpus.rfind(self._text[-size:], 0, end)
+                at = corpus.rfind(self._text[-size:], end)
                 if at < 0:
                     break
                 end = at + size  # a longer suffix cannot end later than this one does
                 if size > matched:
-                    following = bytes(corpus[end : end + _LOOKUP_BYTES])
+                    following = bytes(corpus.text[end : end + _LOOKUP_BYTES])
                     best, matched = Guess(f"copy {size} {in_call}", following), size
         return best
