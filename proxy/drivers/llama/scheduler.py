@@ -64,8 +64,9 @@ class Scheduler:
         self._stalls += 1
         self.waiting = [generation for generation in self.waiting if not generation.cancelled]
         self._retire_and_deliver()  # frees the slots of cancelled requests for those that wait
-        self._admit()
-        self._retire_and_deliver()  # a prompt that was cached whole may have ended without a pass
+        if self.waiting:
+            self._admit()
+            self._retire_and_deliver()  # a prompt that was cached whole may have ended without a pass
         full = self.drafting == "full"
         self._run(self._batcher.build(self.running, full_drafts=full, draft_model=self.draft_model))
         self._retire_and_deliver()
