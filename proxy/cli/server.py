@@ -114,6 +114,7 @@ def _warn_of_engine_flags(settings: ModelSettings) -> None:
         "--cache-type": settings.cache_type != defaults.cache_type,
         "--cache-ram": settings.cache_ram != defaults.cache_ram,
         "--cache-disk": settings.cache_disk != defaults.cache_disk,
+        "--no-read-ahead": not settings.read_ahead,
         "--no-draft": not settings.draft,
         "--draft-model": settings.draft_model,
     }

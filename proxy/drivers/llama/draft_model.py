@@ -23,6 +23,8 @@ _ALLOWANCE = 0.01
 """The share of the main model's decoding time that may be spent on finding out."""
 _OVERDRAFT = 8
 """A run of rejected drafts may take the balance this many passes of the main model below 0."""
+_CREDIT = 2
+"""Catching up may take it this many passes below 0, so that a new server tries a short text at once."""
 _PROBE_SIZE = 16
 _HISTORY = 32
 """The acceptance rate is a moving average over about this many tokens."""
@@ -108,7 +110,8 @@ class DraftModel:
             if not self._pass_seconds:
                 return []
             backlog, cost = context.unread > _PROBE_SIZE, context.seconds_to_read(context.unread)
-            if self._balance < (cost if backlog else -_OVERDRAFT * self._pass_seconds):
+            credit = (_CREDIT if backlog else _OVERDRAFT) * self._pass_seconds
+            if self._balance + credit < (cost if backlog else 0):
                 return []
             length, speed = self._best(pricing, limit, self._hits / self._tries)
             saved = (1 / rival - 1 / speed) * self._pass_seconds  # on each token

@@ -186,8 +186,8 @@ def machine(new_rig, monkeypatch):
 @pytest.mark.parametrize(("speeds", "least"), [(GPU, 3), (CPU, 1.3)])
 def test_a_good_draft_model_proves_itself_and_is_used(machine, speeds, least):
     simulated = machine(speeds)
-    simulated.speedup(range(3))
-    assert simulated.speedup(range(3, 6)) > least
+    assert simulated.speedup(range(1)) > 1.1
+    assert simulated.speedup(range(1, 4)) > least
 
 
 @pytest.mark.parametrize("speeds", [GPU, CPU])
@@ -195,7 +195,8 @@ def test_a_good_draft_model_proves_itself_and_is_used(machine, speeds, least):
 def test_a_useless_draft_model_costs_only_its_allowance(machine, speeds, prompt, count):
     simulated = machine(speeds)
     simulated.right = False
-    assert simulated.speedup(range(5), prompt, count) > 0.989
+    assert simulated.speedup(range(5), prompt, count) > 0.97
+    assert simulated.speedup(range(5, 10), prompt, count) > 0.98
 
 
 def test_a_draft_model_that_could_never_pay_reads_nothing(machine):
