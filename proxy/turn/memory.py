@@ -1,6 +1,6 @@
-"""What the server remembers of conversations: its own turns, and the date on which each began.
+"""What the server remembers of conversations: its own turns, their dates, and clients' reasoning.
 
-Both decide how a prompt is rendered, so a cached state is of use only with them. They are therefore
+These decide how a prompt is rendered, so a cached state is of use only with them. They are therefore
 stored beside the prompt cache on disk, as one JSON record each, and read back at the start.
 """
 
@@ -20,6 +20,8 @@ _MAX_TOKENS = 500_000
 """How many generated tokens all the kept turns may have together."""
 _MAX_TURNS = 4096
 """Bounds the number of turns as well, since each request looks through all of them."""
+_MAX_CHARACTERS = 2_000_000
+"""Of the reasoning that clients have sent."""
 _VERSION = 1
 """Of the records. One with another version is ignored."""
 
@@ -59,7 +61,7 @@ class Turn:
 
 
 class Memory:
-    """Owns the most recently used turns and dates of one model. It has a lock, for use on any thread.
+    """Owns the most recently used of those, for one model. It has a lock, for use on any thread.
 
     A turn that is used is removed and inserted again, so the turns are in the order of their last use.
     """
@@ -69,6 +71,7 @@ class Memory:
             _MAX_TOKENS, getsizeof=lambda turn: len(turn.tokens)
         )
         self._dates: LRUCache[str, datetime] = LRUCache(_MAX_TURNS)
+        self._reasoning: LRUCache[str, str] = LRUCache(_MAX_CHARACTERS, getsizeof=len)
         self._lock = threading.Lock()
         self._disk = disk
         for record in disk.stored_records() if disk else ():
@@ -98,6 +101,17 @@ class Memory:
         with self._lock:
             return self._dates.get(history_digest)
 
+    def add_reasoning(self, history_digest: str, reasoning: str) -> None:
+        """Keep the reasoning with which a client sent the last message of this history."""
+        if len(reasoning) <= _MAX_CHARACTERS and reasoning != self.reasoning_of(history_digest):
+            with self._lock:
+                self._reasoning[history_digest] = reasoning
+            self._store(history=history_digest, reasoning=reasoning)
+
+    def reasoning_of(self, history_digest: str) -> str:
+        with self._lock:
+            return self._reasoning.get(history_digest, "")
+
     def _insert(self, turn: Turn) -> bool:
         if len(turn.tokens) > self._turns.maxsize:
             return False
@@ -118,5 +132,7 @@ class Memory:
             return
         if "turn" in record:
             self._insert(Turn(**record["turn"]))
+        elif "reasoning" in record:
+            self._reasoning[record["history"]] = record["reasoning"]
         else:
             self._dates[record["history"]] = datetime.fromisoformat(record["began"])

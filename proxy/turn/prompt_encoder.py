@@ -64,7 +64,9 @@ class PromptEncoder:
     ) -> None:
         """With a `cache`, the memory of turns and dates is stored beside it."""
         self._memory = Memory(cache)
-        self.token_cache = TurnTokenCache(format, vocabulary, self._memory)
+        self.token_cache = TurnTokenCache(
+            format, vocabulary, self._memory, keep_reasoning=settings.keep_reasoning
+        )
         self._builder = PromptBuilder(
             template,
             format,

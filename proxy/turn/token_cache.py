@@ -12,6 +12,7 @@ as the very tokens that were generated. That takes two steps:
 import hashlib
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from proxy.core.events import Reasoning, Text, ToolCall
@@ -41,7 +42,10 @@ class TurnTokenCache:
     as they render prompts. Only the memory changes, and it has a lock.
     """
 
-    def __init__(self, format: Format, vocabulary: Vocabulary, memory: Memory) -> None:
+    def __init__(
+        self, format: Format, vocabulary: Vocabulary, memory: Memory, *, keep_reasoning: bool
+    ) -> None:
+        self._keeps_reasoning = keep_reasoning
         self._format = format
         self._stop_pattern = any_of(
             text for text, token in vocabulary.controls.items() if token in vocabulary.stops
@@ -98,13 +102,21 @@ class TurnTokenCache:
             known[each.request_id].append(each)
             known[each.history_digest].append(each)
         result: list[Message] = []
-        for message, digest in zip(messages, history_digests(messages), strict=False):
+        digests = pairwise(history_digests(messages))
+        for message, (before, through) in zip(messages, digests, strict=True):
             by_id = known[request_id_of(message.calls[0].id)] if message.calls else []
-            candidates = [*by_id, *known[digest]] if message.role == "assistant" else []
+            candidates = [*by_id, *known[before]] if message.role == "assistant" else []
             if turn := _turn_of(message, candidates, request.tools):
                 for note in turn.notes:
                     add_paragraph(result, note)
                 message = _as_generated(message, turn)
+            elif self._keeps_reasoning and message.role == "assistant":
+                # Claude Code sends old reasoning in some requests, and leaves it out of others.
+                if message.reasoning:
+                    self._memory.add_reasoning(through, message.reasoning)
+                message = replace(
+                    message, reasoning=message.reasoning or self._memory.reasoning_of(through)
+                )
             result.append(message)
         return result
 

@@ -94,7 +94,7 @@ def _server_seconds(client: Client, body: Json) -> tuple[float, Answer]:
 
 @contextmanager
 def _serving(backend: FreeBackend, vocabulary: Vocabulary) -> Iterator[Client]:
-    """The server with its default settings, on a thread."""
+    """The server, on a thread. It does not read ahead, since that is no work for a token."""
     info = ModelInfo("free", "none", backend.size, vocabulary, CHATML, Sampling())
     costs = Costs()
     costs.calibrate(backend, 0)
@@ -102,7 +102,8 @@ def _serving(backend: FreeBackend, vocabulary: Vocabulary) -> Iterator[Client]:
         closing(Engine(backend, info, costs, EngineOptions())) as engine,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
-        app = create_app(LoadedModel(engine, ModelSettings(format="hermes")), ServerSettings())
+        settings = ModelSettings(format="hermes", read_ahead=False)
+        app = create_app(LoadedModel(engine, settings), ServerSettings())
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -98,6 +98,14 @@ def test_a_person_waits_for_little_more_than_what_is_new(
 
 
 @needs_templates
+def test_kept_reasoning_needs_no_reading_ahead_although_the_client_drops_it(tmp_path):
+    settings = {"keep_reasoning": True, "read_ahead": False}
+    rows = replay("claude-code", "Qwen3.5-4B.jinja", tmp_path, can_truncate=False, **settings)
+    for phase in ("second-task", "after-restart", "next-day"):
+        assert next(waited for each, _, waited in rows if each.phase == phase) < 2 * FEW_TOKENS
+
+
+@needs_templates
 def test_a_reminder_costs_only_its_own_tokens(tmp_path):
     rows = replay("claude-code-reminders", "Qwen3.5-4B.jinja", tmp_path, can_truncate=False)
     assert sum(waited for *_, waited in rows) < rows[-1][1] + FEW_TOKENS
