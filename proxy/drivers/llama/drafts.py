@@ -22,6 +22,8 @@ _LOOKUP_SIZES = (3, 6, 12, 32)
 """Prompt lookup searches for the text's last bytes, at each of these lengths."""
 _LOOKUP_BYTES = 96
 """How much of what follows a match is copied."""
+_LOOKUPS_PER_SKIP, _MAX_SKIP = 8, 3
+"""After each eight lookups in a row that led nowhere, one more token is skipped between lookups."""
 _MAX_DEPTH = 4
 """Tokens this far into a guess, or further, share one acceptance rate."""
 _HISTORY, _REQUEST_HISTORY = 200, 32
@@ -101,12 +103,15 @@ class Drafter:
         self._looked_up: Guess | None = None
         self._predicted: Guess | None = None
         self._chosen: Guess | None = None
+        self._vain_lookups = self._skip = 0
 
     def accept(self, token: int, *, sampled: bool) -> None:
         piece = self._vocabulary.pieces[token]
         self._text += piece
         self._looked_up = self._advanced(self._looked_up, piece, sampled=sampled)
         self._predicted = self._advanced(self._predicted, piece, sampled=sampled)
+        if not sampled or (self._looked_up and self._looked_up.depth > 1):
+            self._vain_lookups = self._skip = 0  # a value is about to begin, or a copy has
 
     def guess(self, limit: int, *, stop_early: bool) -> list[float]:
         """Choose a guess. At index n, the expected number of accepted tokens in a draft of n."""
@@ -145,10 +150,19 @@ class Drafter:
             # A guess that still matches keeps its depth, unless the grammar now knows better.
             if text and (not self._predicted or kind == GRAMMAR):
                 self._predicted = Guess(kind, text)
-        if self._looked_up is None:
+        if self._looked_up is None and self._is_lookup_due():
             self._looked_up = self._look_up(in_call=expected is not None)
         guesses = [guess for guess in (self._predicted, self._looked_up) if guess]
         return max(guesses, key=lambda g: self._rates.rate(g.kind, g.depth), default=None)
+
+    def _is_lookup_due(self) -> bool:
+        """In new text, a lookup for every token would be a fifth of Python's time for it."""
+        if self._skip:
+            self._skip -= 1
+            return False
+        self._vain_lookups += 1
+        self._skip = min(self._vain_lookups // _LOOKUPS_PER_SKIP, _MAX_SKIP)
+        return True
 
     @cached_property
     def _escaped_prompt(self) -> Corpus:
