@@ -17,6 +17,22 @@ def byte_tokens():
     return [chr(byte if byte in visible else 256 + hidden.index(byte)) for byte in range(256)]
 
 
+def add_tokenizer(writer, controls=CONTROLS, template=CHATML):
+    """Returns the tokens: the bytes, one merge, and `controls`, which end with BOS and EOS."""
+    tokens = [*byte_tokens(), "ab", *controls]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens)
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if t in controls else gguf.TokenType.NORMAL for t in tokens]
+    )
+    writer.add_token_merges(["a b"])
+    writer.add_bos_token_id(len(tokens) - 2)
+    writer.add_eos_token_id(len(tokens) - 1)
+    writer.add_chat_template(template)
+    return tokens
+
+
 def _layer(kind, index, experts, heads):
     square, wide, head = (WIDTH, WIDTH), 2 * WIDTH, (WIDTH // heads,)
     shapes = {"attn_norm.weight": (WIDTH,)}
@@ -72,7 +88,6 @@ def write_model(
     sliding window, the last of the `layers` attends to the whole context. A model that `says` a
     token prefers it after any text.
     """
-    tokens = [*byte_tokens(), "ab", *controls]
     writer = gguf.GGUFWriter(path, KINDS[kind], split_max_tensors=split)
     writer.add_context_length(context)
     writer.add_embedding_length(WIDTH)
@@ -96,16 +111,7 @@ def write_model(
         writer.add_expert_used_count(2)
     if temperature is not None:
         writer.add_float32("general.sampling.temp", temperature)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(tokens)
-    writer.add_token_types(
-        [gguf.TokenType.CONTROL if t in controls else gguf.TokenType.NORMAL for t in tokens]
-    )
-    writer.add_token_merges(["a b"])
-    writer.add_bos_token_id(len(tokens) - 2)
-    writer.add_eos_token_id(len(tokens) - 1)
-    writer.add_chat_template(template)
+    tokens = add_tokenizer(writer, controls, template)
     last_norm = "token_embd_norm.weight" if kind == "hybrid" else "output_norm.weight"
     shapes = {"token_embd.weight": (len(tokens), WIDTH), last_norm: (WIDTH,)}
     for index in range(layers):

@@ -21,7 +21,7 @@ from proxy.core.errors import RequestError
 from proxy.core.request import Message, Request, leading_system
 from proxy.core.vocabulary import Vocabulary
 from proxy.prompt.builder import PromptBuilder
-from proxy.prompt.probing import CALLS, RESULTS, TOOLS, USER
+from proxy.prompt.probing import ANSWER, CALLS, FOLLOW_UP, RESULTS, TOOLS, USER
 
 _VOLATILE = re.compile(
     rb"(?<![\w./:<-])(?:~|/[\w.-]+|[A-Za-z]:)[/\\][\w.-]"  # an absolute path
@@ -107,17 +107,16 @@ def _apart(points: Iterator[int], start: int) -> Iterator[int]:
 
 def _headers(builder: PromptBuilder) -> tuple[str, str]:
     """What the template always writes before the text of a later user message, and after that text."""
-    again = Message("user", "probe-again")
     histories = (
         (USER,),
-        (USER, Message("assistant", "probe-answer"), again),
-        (USER, Message("assistant", calls=CALLS[:1]), RESULTS[0], again),
+        (USER, ANSWER, FOLLOW_UP),
+        (USER, Message("assistant", calls=CALLS[:1]), RESULTS[0], FOLLOW_UP),
     )
     try:
         prompts = [builder.build(Request(history, TOOLS)).text for history in histories]
     except RequestError:
         return "", ""
-    reversed_starts = [prompt.partition(again.content)[0][::-1] for prompt in prompts[1:]]
+    reversed_starts = [prompt.partition(FOLLOW_UP.content)[0][::-1] for prompt in prompts[1:]]
     endings = [prompt.partition(USER.content)[2] for prompt in prompts]
     return commonprefix(reversed_starts)[::-1], commonprefix(endings)  # noqa: RUF071 - not paths
 

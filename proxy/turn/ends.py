@@ -3,15 +3,12 @@
 from itertools import pairwise
 
 from proxy.core.errors import RequestError
-from proxy.core.request import Message, Request
+from proxy.core.request import Request
 from proxy.core.vocabulary import Vocabulary
 from proxy.prompt.builder import PromptBuilder
+from proxy.prompt.probing import ANSWER, FOLLOW_UP, USER
 
-_PROBE = (
-    Message("user", "probe-question"),
-    Message("assistant", "probe-answer"),
-    Message("user", "probe-again"),
-)
+_PROBE = (USER, ANSWER, FOLLOW_UP)
 
 
 def message_ends(builder: PromptBuilder, vocabulary: Vocabulary) -> frozenset[int]:

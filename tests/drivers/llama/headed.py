@@ -3,8 +3,7 @@
 import gguf
 import numpy as np
 
-from proxy.prompt.template import CHATML
-from tests.tiny import CONTROLS, byte_tokens
+from tests.tiny import add_tokenizer
 
 HEADS = ["delta-net", "head-reads-state", "head-reads-token"]
 """The first has random weights. The others recite the alphabet, and their heads foresee it: one from
@@ -61,7 +60,6 @@ def _tensors(kind, tokens, *, trunk, head):
 
 def write_headed(path, kind="delta-net", *, trunk=True, head=True):
     """The header announces the head even if its tensors are left out, as in some published files."""
-    tokens = [*byte_tokens(), "ab", *CONTROLS]
     writer = gguf.GGUFWriter(path, "qwen35")
     numbers = {
         "context_length": 8192,
@@ -82,16 +80,7 @@ def write_headed(path, kind="delta-net", *, trunk=True, head=True):
         writer.add_uint32(f"qwen35.{key}", value)
     writer.add_array("qwen35.rope.dimension_sections", [6, 5, 5, 0])
     writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(tokens)
-    writer.add_token_types(
-        [gguf.TokenType.CONTROL if t in CONTROLS else gguf.TokenType.NORMAL for t in tokens]
-    )
-    writer.add_token_merges(["a b"])
-    writer.add_bos_token_id(len(tokens) - 2)
-    writer.add_eos_token_id(len(tokens) - 1)
-    writer.add_chat_template(CHATML)
+    tokens = add_tokenizer(writer)
     for name, values in _tensors(kind, len(tokens), trunk=trunk, head=head).items():
         whole = name if name.endswith((".bias", "ssm_a")) else f"{name}.weight"
         writer.add_tensor(whole, values.astype(np.float32))
