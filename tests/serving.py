@@ -37,7 +37,7 @@ def _compiler(words, format):
 def _loaded_model(driver, settings):
     """A new model, which shares compiled templates and grammars with earlier ones like it."""
     with (
-        patch("proxy.runtime.model.Template", _template),
+        patch("proxy.runtime.describing.Template", _template),
         patch("proxy.prompt.builder.probe", _probe),
         patch("proxy.runtime.model.LlguidanceBackend", _compiler),
     ):

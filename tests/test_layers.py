@@ -15,6 +15,7 @@ LAYERS = {name.strip(" `"): depth for depth, row in enumerate(ROWS) for name in 
 INNER_LAYERS = {
     "api": [
         "app",
+        "protocols",
         "chat completions llama_server messages responses inspector model_list",
         "common",
         "http",

@@ -83,13 +83,13 @@ def inspector_routes(model: LoadedModel, traces: Traces) -> APIRouter:
         if refused := traces.refusals.kept.get(id):
             return _json(refused.summary() | {"body": refused.body})
         if not (trace := traces.kept.get(id)):
-            return _GONE.response()
+            return json_response(_GONE.body(), 404)
         return _json(trace.summary() | trace.output())
 
     @router.get("/inspector/requests/{id:int}")
     async def request(id: int) -> Response:
         if not (trace := traces.kept.get(id)):
-            return _GONE.response()
+            return json_response(_GONE.body(), 404)
         body = trace.summary() | trace.output()
         earlier = {other.id: other.texts() for other in traces.kept.values() if other.id < id}
         given = (trace.texts(), trace.usage.diverged_at, earlier, model)
@@ -98,7 +98,7 @@ def inspector_routes(model: LoadedModel, traces: Traces) -> APIRouter:
     @router.get("/inspector/requests/{id:int}/case")
     async def case(id: int) -> Response:
         if not (trace := traces.kept.get(id)):
-            return _GONE.response()
+            return json_response(_GONE.body(), 404)
         name, ended = f"saved-{int(trace.time)}-{id}", trace.status in ("stop", "tool_calls")
         text = await asyncio.to_thread(cases.text, name, trace.texts(), trace.tools, ended=ended)
         return _json({"case": text})
@@ -106,7 +106,7 @@ def inspector_routes(model: LoadedModel, traces: Traces) -> APIRouter:
     @router.get("/inspector/requests/{id:int}/run.jsonl")
     async def run(id: int) -> Response:
         if not (trace := traces.kept.get(id)):
-            return _GONE.response()
+            return json_response(_GONE.body(), 404)
         conversation = traces.conversation(trace)
         lines = await asyncio.to_thread(lambda: "".join(sent.line() for sent in conversation))
         headers = _HEADERS | {"content-disposition": 'attachment; filename="run.jsonl"'}

@@ -5,52 +5,51 @@ from datetime import UTC, datetime
 from fastapi import FastAPI
 
 from proxy.api.http.replies import Json
-from proxy.runtime.model import LoadedModel
+from proxy.runtime.card import ModelCard
+from proxy.runtime.catalog import Catalog
 
 _YES, _NO = {"supported": True}, {"supported": False}
 
 
-def add_model_routes(app: FastAPI, model: LoadedModel) -> None:
-    card, name = _card(model), model.info.name
+def add_model_routes(app: FastAPI, catalog: Catalog) -> None:
+    now = datetime.now(UTC).replace(microsecond=0)
 
     @app.get("/v1/models")
     async def models() -> Json:
-        page = {"first_id": name, "last_id": name, "has_more": False}
-        return {"object": "list", "data": [card]} | page
+        cards = [_listed(card, now) for card in catalog.cards.values()]
+        page = {"first_id": cards[0]["id"], "last_id": cards[-1]["id"], "has_more": False}
+        return {"object": "list", "data": cards} | page
 
-    # A request may name any model and gets the served one, so every name has the same card.
+    # Every name has a card: that of the model which would answer to it.
     @app.get("/v1/models/{model:path}", name="model")
     async def model_by_name(model: str) -> Json:
-        return card
+        return _listed(catalog.choose(model), now)
 
 
-def _card(model: LoadedModel) -> Json:
+def _listed(card: ModelCard, now: datetime) -> Json:
     """One object with OpenAI's fields and then Anthropic's."""
-    info, now = model.info, datetime.now(UTC).replace(microsecond=0)
     return {
-        "id": info.name,
+        "id": card.name,
         "object": "model",
         "created": int(now.timestamp()),
         "owned_by": "toolcall-proxy",
         # Clients look for the context size under OpenRouter's, vLLM's and llama-server's names.
-        "context_length": info.context_size,
-        "max_model_len": info.context_size,
-        "meta": {"n_ctx": info.context_size},
+        "context_length": card.context_size,
+        "max_model_len": card.context_size,
+        "meta": {"n_ctx": card.context_size, "size": card.file.size, "kind": card.kind},
         "type": "model",
-        "display_name": info.name,
+        "display_name": card.name,
         "created_at": now.isoformat().replace("+00:00", "Z"),
         "lifecycle": "active",
-        "max_input_tokens": info.context_size,
-        "max_tokens": info.context_size,
-        "capabilities": _capabilities(model),
+        "max_input_tokens": card.context_size,
+        "max_tokens": card.context_size,
+        "capabilities": _capabilities(card),
     }
 
 
-def _capabilities(model: LoadedModel) -> Json:
+def _capabilities(card: ModelCard) -> Json:
     """Every type of thinking is accepted, but only a template that can think makes use of it."""
-    source = model.template_source
-    thinks = any(closer.strip() in source for closer in model.format.reasoning.closers)
-    effort = _YES if "reasoning_effort" in source else _NO
+    effort = _YES if "reasoning_effort" in card.template else _NO
     types = ("enabled", "adaptive", "disabled", "between_tools")
     efforts = ("low", "medium", "high", "xhigh", "max")
     lacking = ("batch", "citations", "code_execution", "context_management")
@@ -58,6 +57,6 @@ def _capabilities(model: LoadedModel) -> Json:
         "async_tools": _YES,
         "structured_outputs": _YES,
         "server_tools": _NO | {"code_execution": _NO, "web_search": _NO},
-        "thinking": {"supported": thinks, "types": dict.fromkeys(types, _YES)},
+        "thinking": {"supported": card.thinks, "types": dict.fromkeys(types, _YES)},
         "effort": effort | dict.fromkeys(efforts, effort),
     }

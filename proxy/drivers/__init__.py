@@ -40,6 +40,28 @@ class Capabilities:
 
 
 @dataclass(frozen=True)
+class ModelFile:
+    """What a model's GGUF file says of itself. It is empty for a model that runs elsewhere."""
+
+    size: int = 0
+    """The bytes of its tensors."""
+    modified: float = 0
+    architecture: str = ""
+    parameters: int = 0
+    quantisation: str = ""
+    width: int = 0
+    """The length of its embedding vectors."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The bytes that a loaded model takes by its plan."""
+
+    ram: int = 0
+    gpu: int = 0
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     name: str
     device: str
@@ -49,6 +71,8 @@ class ModelInfo:
     sampling: Sampling
     """What the model's file recommends."""
     capabilities: Capabilities = Capabilities()
+    file: ModelFile = ModelFile()
+    memory: Memory = Memory()
 
 
 class Guide(Protocol):

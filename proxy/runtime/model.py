@@ -14,12 +14,10 @@ from proxy.core.request import Request
 from proxy.core.settings import ModelSettings
 from proxy.core.vocabulary import Markup, Prompt, Vocabulary
 from proxy.drivers import Caching, Driver, Piece
-from proxy.formats import Format, load_format
+from proxy.formats import Format
 from proxy.formats.rules import is_tag
-from proxy.prompt.detection import Detection, detect
 from proxy.prompt.overflow import OverflowCheck
-from proxy.prompt.template import CHATML, Template
-from proxy.support.files import read_text
+from proxy.runtime.describing import describe
 from proxy.turn.chat import Chat
 from proxy.turn.context import Prepared, pieces_of
 from proxy.turn.events import TurnEvent
@@ -48,20 +46,8 @@ class LoadedModel:
         self.driver = driver
         self.info = info = driver.info
         self.settings = settings
-        source, origin = info.template or CHATML, f"the chat template of {info.name}"
-        if settings.chat_template:
-            source, origin = read_text(settings.chat_template), str(settings.chat_template)
-        elif not info.template:
-            _log.warning("the model has no chat template, so ChatML is used; see --chat-template")
-        self.template_source = source
-        plain = info.vocabulary.with_controls_in(source)
-        template = Template(
-            source, plain.token_text(plain.bos), plain.token_text(plain.eos), origin
-        )
-        if given := format or (settings.format and load_format(settings.format)):
-            self.detection = Detection(given, "given by --format")
-        else:
-            self.detection = detect(template, plain.controls | plain.added)
+        self.card, self.detection, template, plain = describe(info, settings, format)
+        source = self.card.template
         self.format = format = self.detection.format
         markup = "\n".join([source, *format.tags])
         self.vocabulary = vocabulary = plain.with_controls_in(markup).promote(
@@ -76,6 +62,8 @@ class LoadedModel:
             cache=self.cache,
             finds_branch_points=info.capabilities.takes_checkpoints,
         )
+        if not (settings.chat_template or info.template):
+            _log.warning("the model has no chat template, so ChatML is used; see --chat-template")
         for warning in self.prompt_encoder.warnings:
             _log.warning("%s", warning)
         self._overflow = OverflowCheck(vocabulary, format, info.context_size)
@@ -160,9 +148,7 @@ class LoadedModel:
         budget = settings.reasoning_budget if budget is None else budget
         request = replace(
             request,
-            sampling=request.sampling.with_defaults(settings.sampling).with_defaults(
-                self.info.sampling
-            ),
+            sampling=request.sampling.with_defaults(self.card.sampling),
             reasoning_budget=None if budget == -1 else budget,
         )
         wanted = settings.max_tokens or limit if request.max_tokens is None else request.max_tokens

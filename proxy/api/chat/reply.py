@@ -54,8 +54,10 @@ class ChatWriter(ChoicesWriter):
         self._logprobs = logprobs
 
     def begin(self) -> Iterable[str]:
+        # Clients join the deltas of every field, so the role must come only once.
+        role = {} if self.is_open else {"role": "assistant"}
         return (
-            self._delta(choice, {"role": "assistant", "content": answer.content[0]})
+            self._delta(choice, role | {"content": answer.content[0]})
             for choice, answer in enumerate(self._answers)
         )
 

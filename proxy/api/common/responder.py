@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Awaitable
+from dataclasses import replace
 
 from starlette.types import Message, Receive, Scope, Send
 
@@ -53,8 +54,11 @@ class Responder:
 
         With the fields of `resolved` in its body, the request needs nothing that is stored here.
         """
+        path, body, handover = received.get()
+        if handover:
+            prepared = replace(prepared, id=handover.request_id)
         writer.request_id = prepared.id
-        sent = Sent(*received.get(), json.dumps(resolved or {}))
+        sent = Sent(path, body, json.dumps(resolved or {}))
         choices = [
             self._traces.traced(self.model.chat(prepared, choice), sent, choice)
             for choice in range(count)
@@ -62,9 +66,14 @@ class Responder:
         return self.reply(writer, choices, stream)
 
     def reply(self, writer: Writer, choices: list[Choice], stream: bool | None) -> Reply:
+        may_refuse = self.model.info.capabilities.may_refuse
+        if handover := received.get().handover:
+            writer.request_id = handover.request_id
+            writer.adopt(handover)
+            may_refuse &= not handover.frames  # it is too late for an error's status
         return _NamedReply(
             writer,
             [self._metrics.observed(choice) for choice in choices],
             stream=bool(stream),
-            may_refuse=self.model.info.capabilities.may_refuse,
+            may_refuse=may_refuse,
         )

@@ -1,10 +1,10 @@
 """The parts of the application that are the same for every protocol. `api/app.py` joins them."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
@@ -20,15 +20,24 @@ from proxy.api.http.bodies import parse_body, read_body
 from proxy.api.http.guards import AdmissionMiddleware
 from proxy.api.http.metrics import Metrics
 from proxy.api.http.refusals import Listener, refusing, url_advice
-from proxy.api.http.replies import Failure, Json
+from proxy.api.http.replies import Failure, Handover, Json
 from proxy.api.http.shutdown import answering_when_cancelled
 from proxy.core.errors import ProxyError, RequestError
 from proxy.core.settings import Access
 
 _SCHEMA_REF = "#/components/schemas/{model}"
 
-received: ContextVar[tuple[str, bytes]] = ContextVar("received")
-"""For a handler, the path and the bytes of the request that it is handling."""
+
+class Received(NamedTuple):
+    """A request as it came. It has a `handover` if another process has passed it on."""
+
+    path: str
+    body: bytes
+    handover: Handover | None = None
+
+
+received: ContextVar[Received] = ContextVar("received")
+"""For a handler, the request that it is handling."""
 
 
 @dataclass(frozen=True)
@@ -59,20 +68,41 @@ class QueryRoute:
     handler: Callable[..., Response]
 
 
-Route = PostRoute | QueryRoute
+@dataclass(frozen=True)
+class RawRoute:
+    """A POST route whose `endpoint` gets the body's bytes, on the event loop.
+
+    `name` and `body` are only for `/openapi.json`.
+    """
+
+    path: str
+    body: type[BaseModel]
+    name: str
+    endpoint: Callable[[bytes], Awaitable[Response]]
+
+
+Route = PostRoute | RawRoute | QueryRoute
+
+
+async def handle(
+    request: Received, body: type[BaseModel], handler: Callable[[Any], Response]
+) -> Response:
+    """Parse a request into an instance of `body`, and run its handler, both on a worker thread."""
+    received.set(request)
+    return await asyncio.to_thread(lambda: handler(parse_body(request.body, body)))
 
 
 def add_routes(app: FastAPI, routes: list[Route]) -> None:
     """We parse the bodies ourselves, under our own limits, so FastAPI must be told their schemas."""
     for route in routes:
-        if isinstance(route, PostRoute):
-            _add_post_route(app, route)
-        else:
+        if isinstance(route, QueryRoute):
             app.add_api_route(route.path, route.handler, methods=[route.method])
+        else:
+            _add_post_route(app, route)
     without_bodies = app.openapi
 
     def openapi() -> Json:
-        bodies = dict.fromkeys(route.body for route in routes if isinstance(route, PostRoute))
+        bodies = dict.fromkeys(r.body for r in routes if not isinstance(r, QueryRoute))
         _, schemas = models_json_schema(
             [(body, "validation") for body in bodies], ref_template=_SCHEMA_REF
         )
@@ -83,15 +113,17 @@ def add_routes(app: FastAPI, routes: list[Route]) -> None:
     app.openapi = openapi  # type: ignore[method-assign]
 
 
-def _add_post_route(app: FastAPI, route: PostRoute) -> None:
+def _add_post_route(app: FastAPI, route: PostRoute | RawRoute) -> None:
     async def endpoint(http: HttpRequest) -> Response:
         body = await read_body(http)
-        received.set((route.path, body))
-        return await asyncio.to_thread(lambda: route.handler(parse_body(body, route.body)))
+        if isinstance(route, RawRoute):
+            return await route.endpoint(body)
+        return await handle(Received(route.path, body), route.body, route.handler)
 
     schema = {"$ref": _SCHEMA_REF.format(model=route.body.__name__)}
     extra = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-    app.post(route.path, name=route.handler.__name__, openapi_extra=extra)(endpoint)
+    name = route.name if isinstance(route, RawRoute) else route.handler.__name__
+    app.post(route.path, name=name, openapi_extra=extra)(endpoint)
 
 
 def add_monitoring_routes(app: FastAPI, metrics: Metrics) -> None:

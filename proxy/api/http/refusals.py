@@ -36,7 +36,7 @@ def refusing(failure: Failure, scope: Scope, listener: Listener) -> Response:
     failure.log(scope)
     what = (failure.status, failure.message, failure.param, failure.code)
     listener(Refusal(scope["method"], scope["path"], *what, received_body(scope)))
-    return failure.response()
+    return failure.response(scope)
 
 
 def url_advice(origin: str, path: str, routes: Iterable[Pattern[str]]) -> str:

@@ -3,12 +3,13 @@
 import asyncio
 import json
 import logging
+import re
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.responses import Response
@@ -30,11 +31,8 @@ Choice = AsyncGenerator[list[TurnEvent]]
 
 _log = logging.getLogger(__name__)
 _compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
-]
+_PLAIN_ERRORS = re.compile(r"/api/(\w+|blobs/.*)")
+"""Ollama's routes, whose clients take only a text as the error."""
 
 
 def new_id(prefix: str) -> str:
@@ -81,7 +79,7 @@ class Failure:
         )
 
     def body(self) -> Json:
-        """One shape for every route. It has the fields of OpenAI's errors and of Anthropic's."""
+        """It has the fields of OpenAI's errors and of Anthropic's."""
         error: Json = {
             "type": self.kind,
             "message": self.message,
@@ -92,10 +90,10 @@ class Failure:
             error["details"] = {"error_code": self.code}
         return {"type": "error", "error": error}
 
-    def response(self) -> Response:
-        return json_response(
-            self.body(), self.status, {"retry-after": "2"} if self.status in (429, 503) else None
-        )
+    def response(self, scope: Scope) -> Response:
+        body = {"error": self.message} if _PLAIN_ERRORS.fullmatch(scope["path"]) else self.body()
+        headers = {"retry-after": "2"} if self.status in (429, 503) else None
+        return json_response(body, self.status, headers)
 
 
 SHUTTING_DOWN = Failure(503, "the server is shutting down")
@@ -108,7 +106,51 @@ def json_response(
     return Response(text.encode(errors="backslashreplace"), status, headers, "application/json")
 
 
-class Writer(ABC):
+@dataclass(frozen=True)
+class Handover:
+    """How the server's process and a model's process write one response between them.
+
+    The former may have to open the stream before the model is loaded, or to end it when the model's
+    process has died. So it chooses the ids, and counts the `frames` that the client has been sent.
+    """
+
+    request_id: str = field(default_factory=new_request_id)
+    key: str = field(default_factory=lambda: new_id(""))
+    """The response's id without its prefix."""
+    created: int = field(default_factory=lambda: int(time.time()))
+    frames: int = 0
+
+
+class StreamWriter(ABC):
+    """The frames of a protocol's stream that need no model: its opening, keep-alives and errors."""
+
+    media_type = "text/event-stream; charset=utf-8"
+    frame_end = b"\n\n"
+
+    def adopt(self, handover: Handover) -> None:  # noqa: B027 - not every protocol has ids
+        """Use the handover's ids. If it has frames, `begin` must leave out those that were sent."""
+
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        return [
+            (b"content-type", self.media_type.encode()),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # or nginx would hold the frames back
+        ]
+
+    @abstractmethod
+    def begin(self) -> Iterable[str]:
+        """The frames that open the stream."""
+
+    @abstractmethod
+    def keep_alive(self) -> Iterable[str]:
+        """Frames that add no content, but reset the idle timeout of this protocol's clients."""
+
+    @abstractmethod
+    def fail(self, failure: Failure) -> Iterable[str]:
+        """The frames that close the stream with an error."""
+
+
+class Writer(StreamWriter):
     """Turns the events of one request into a protocol's stream frames, and into its whole response.
 
     A `Reply` calls `begin`, then `take` for each event, then `end` or `fail`. It does so whether or
@@ -149,24 +191,12 @@ class Writer(ABC):
         return json.dumps(self.whole())
 
     @abstractmethod
-    def begin(self) -> Iterable[str]:
-        """The frames that open the stream."""
-
-    @abstractmethod
     def write(self, choice: int, event: TurnEvent) -> Iterable[str]:
         """The frames for one event. It is never a `Repair`."""
 
     @abstractmethod
-    def keep_alive(self) -> Iterable[str]:
-        """Frames that add no content, but reset the idle timeout of this protocol's clients."""
-
-    @abstractmethod
     def end(self) -> Iterable[str]:
         """The frames that close the stream, once every choice has finished."""
-
-    @abstractmethod
-    def fail(self, failure: Failure) -> Iterable[str]:
-        """The frames that close the stream with an error."""
 
     @abstractmethod
     def whole(self) -> Json:
@@ -256,7 +286,7 @@ class Reply(Response):
         if self._stream and await self._may_begin_stream(generation):
             return await self._send_stream(generation, send)
         failure = await generation
-        response = failure.response() if failure else json_response(self._writer.body())
+        response = failure.response(scope) if failure else json_response(self._writer.body())
         await response(scope, receive, send)
 
     async def _may_begin_stream(self, generation: "asyncio.Task[Failure | None]") -> bool:
@@ -274,7 +304,9 @@ class Reply(Response):
         return self._accepted or not generation.done()
 
     async def _send_stream(self, generation: "asyncio.Task[Failure | None]", send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send(
+            {"type": "http.response.start", "status": 200, "headers": self._writer.headers()}
+        )
         self._sent_at = time.monotonic()
         keeping_alive = asyncio.create_task(self._keep_alive(generation))
         try:

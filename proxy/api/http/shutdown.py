@@ -33,7 +33,7 @@ def answering_when_cancelled(app: ASGIApp) -> ASGIApp:
             await app(scope, receive, sending)
         except asyncio.CancelledError:
             if not begun:
-                await SHUTTING_DOWN.response()(scope, receive, send)
+                await SHUTTING_DOWN.response(scope)(scope, receive, send)
 
     return answering
 

@@ -8,11 +8,13 @@ from pydantic import Field, StrictInt
 from starlette.responses import Response
 
 from proxy.api.common.responder import Responder
-from proxy.api.http.app import PostRoute, QueryRoute, Route
+from proxy.api.common.routes import ModelRoute
+from proxy.api.http.app import QueryRoute, Route
 from proxy.api.http.bodies import LenientModel, refuse
 from proxy.api.http.replies import Json, json_response
 from proxy.core.vocabulary import Markup, Plain, Prompt
-from proxy.runtime.model import LoadedModel
+from proxy.runtime.card import ModelCard
+from proxy.runtime.catalog import Catalog
 
 
 class TokenizeBody(LenientModel):
@@ -26,60 +28,61 @@ class DetokenizeBody(LenientModel):
     tokens: Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
-def llama_server_routes(responder: Responder) -> list[Route]:
+def llama_server_routes(catalog: Catalog) -> list[Route]:
+    def props(model: str | None = None) -> Response:
+        return json_response(_properties(catalog.choose(model)))
+
+    return [QueryRoute("GET", "/props", props)]
+
+
+def tokenize(responder: Responder, body: TokenizeBody) -> Response:
+    vocabulary = responder.model.info.vocabulary
+    if body.with_pieces and vocabulary.detokenize:
+        refuse("with_pieces", "is not supported in front of an upstream server")
+    segment: Markup | Plain = Markup(body.content)
+    if body.parse_special is False:
+        vocabulary, segment = vocabulary.with_controls_in(body.content), Plain(body.content)
+    if not body.add_special:
+        vocabulary = replace(vocabulary, adds_bos=False)
+    tokens = vocabulary.encode(Prompt((segment,)))
+    if not body.with_pieces:
+        return json_response({"tokens": tokens})
+    pieces = [{"id": token, "piece": _shown(vocabulary.pieces[token])} for token in tokens]
+    return json_response({"tokens": pieces})
+
+
+def detokenize(responder: Responder, body: DetokenizeBody) -> Response:
     model = responder.model
-
-    def props() -> Response:
-        return json_response(_properties(model))
-
-    def tokenize(body: TokenizeBody) -> Response:
-        vocabulary = model.info.vocabulary
-        if body.with_pieces and vocabulary.detokenize:
-            refuse("with_pieces", "is not supported in front of an upstream server")
-        segment: Markup | Plain = Markup(body.content)
-        if body.parse_special is False:
-            vocabulary, segment = vocabulary.with_controls_in(body.content), Plain(body.content)
-        if not body.add_special:
-            vocabulary = replace(vocabulary, adds_bos=False)
-        tokens = vocabulary.encode(Prompt((segment,)))
-        if not body.with_pieces:
-            return json_response({"tokens": tokens})
-        pieces = [{"id": token, "piece": _shown(vocabulary.pieces[token])} for token in tokens]
-        return json_response({"tokens": pieces})
-
-    def detokenize(body: DetokenizeBody) -> Response:
-        model.check_tokens(body.tokens, "tokens")
-        return json_response({"content": model.vocabulary.decode(body.tokens)})
-
-    return [
-        QueryRoute("GET", "/props", props),
-        PostRoute("/tokenize", TokenizeBody, tokenize),
-        PostRoute("/detokenize", DetokenizeBody, detokenize),
-    ]
+    model.check_tokens(body.tokens, "tokens")
+    return json_response({"content": model.vocabulary.decode(body.tokens)})
 
 
-def _properties(model: LoadedModel) -> Json:
+TOKENIZER_ROUTES = (
+    ModelRoute("/tokenize", TokenizeBody, tokenize),
+    ModelRoute("/detokenize", DetokenizeBody, detokenize),
+)
+
+
+def _properties(card: ModelCard) -> Json:
     """Clients show `model_path` as the model's name, so that is what it holds."""
-    info, settings, vocabulary = model.info, model.settings, model.vocabulary
-    sampling = asdict(settings.sampling.with_defaults(info.sampling))
-    params = {name: value for name, value in sampling.items() if value is not None}
+    params = {name: value for name, value in asdict(card.sampling).items() if value is not None}
     return {
         "default_generation_settings": {
-            "n_ctx": info.context_size,
-            "params": params | {"n_predict": settings.max_tokens or -1},
+            "n_ctx": card.context_size,
+            "params": params | {"n_predict": card.max_tokens or -1},
         },
-        "total_slots": settings.parallel,
-        "model_alias": info.name,
-        "model_path": info.name,
+        "total_slots": card.parallel,
+        "model_alias": card.name,
+        "model_path": card.name,
         "modalities": {"vision": False, "video": False, "audio": False},
-        "chat_template": model.template_source,
+        "chat_template": card.template,
         # The server makes up for whatever of these the template lacks.
         "chat_template_caps": {
             f"supports_{feature}": True
             for feature in ("tools", "tool_calls", "parallel_tool_calls", "system_role")
         },
-        "bos_token": vocabulary.token_text(vocabulary.bos),
-        "eos_token": vocabulary.token_text(vocabulary.eos),
+        "bos_token": card.bos,
+        "eos_token": card.eos,
         "build_info": f"toolcall-proxy {version('toolcall-proxy')}",
     }
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from proxy.api.http.replies import Failure, Json, Writer, new_id, sse
+from proxy.api.http.replies import Failure, Json, StreamWriter, Writer, new_id, sse
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
 from proxy.turn.call_ids import new_call_id
 from proxy.turn.context import Prepared
@@ -37,7 +37,20 @@ def _event(kind: str, **fields: object) -> str:
     return sse({"type": kind} | fields, named=True)
 
 
-class MessagesWriter(Writer):
+class PingWriter(StreamWriter):
+    """The stream until the model is loaded. `message_start` must wait, for it counts the prompt."""
+
+    def begin(self) -> Iterable[str]:
+        return self.keep_alive()
+
+    def keep_alive(self) -> Iterable[str]:
+        return (_event("ping"),)
+
+    def fail(self, failure: Failure) -> Iterable[str]:
+        return (sse(failure.body(), named=True),)
+
+
+class MessagesWriter(Writer, PingWriter):
     """Owns the content blocks of one message. Once it is made, only the event loop uses it.
 
     `_open` is the block that deltas go to, and is either the last of `_blocks` or None. A call that
@@ -100,9 +113,6 @@ class MessagesWriter(Writer):
     def end(self) -> Iterable[str]:
         fields = {"delta": self._stop_fields(), "usage": self._usage()} | self.extension()
         return _event("message_delta", **fields), _event("message_stop")
-
-    def fail(self, failure: Failure) -> Iterable[str]:
-        return (sse(failure.body(), named=True),)
 
     def whole(self) -> Json:
         """All but `content`, which `body` adds."""

@@ -3,28 +3,29 @@
 from starlette.responses import Response
 
 from proxy.api.common.responder import Responder
-from proxy.api.http.app import PostRoute, Route
+from proxy.api.common.routes import ModelRoute
 from proxy.api.http.replies import json_response
-from proxy.api.messages.reply import MessagesWriter
+from proxy.api.messages.reply import MessagesWriter, PingWriter
 from proxy.api.messages.request import MessagesBody
 
 
-def messages_routes(responder: Responder) -> list[Route]:
+def messages(responder: Responder, body: MessagesBody) -> Response:
     model = responder.model
-    thinks_by_default = bool(model.settings.thinking)
+    prepared = model.prepare(body.translated(thinks_by_default=bool(model.settings.thinking)))
+    return responder.chat(MessagesWriter(model.info.name, prepared), prepared, body.stream)
 
-    def messages(body: MessagesBody) -> Response:
-        request = body.translated(thinks_by_default=thinks_by_default)
-        prepared = model.prepare(request)
-        writer = MessagesWriter(model.info.name, prepared)
-        return responder.chat(writer, prepared, body.stream)
 
-    def count_tokens(body: MessagesBody) -> Response:
-        request = body.translated(thinks_by_default=thinks_by_default)
-        _, size = model.preview(request)
-        return json_response({"input_tokens": size})
+def count_tokens(responder: Responder, body: MessagesBody) -> Response:
+    model = responder.model
+    _, size = model.preview(body.translated(thinks_by_default=bool(model.settings.thinking)))
+    return json_response({"input_tokens": size})
 
-    return [
-        PostRoute("/v1/messages", MessagesBody, messages),
-        PostRoute("/v1/messages/count_tokens", MessagesBody, count_tokens),
-    ]
+
+def _stream_writer(_: str, body: MessagesBody) -> PingWriter | None:
+    return PingWriter() if body.stream else None
+
+
+MESSAGES_ROUTES = (
+    ModelRoute("/v1/messages", MessagesBody, messages, stream_writer=_stream_writer),
+    ModelRoute("/v1/messages/count_tokens", MessagesBody, count_tokens),
+)

@@ -8,7 +8,7 @@ from proxy.api.common.declarations import custom_tool_input
 from proxy.api.common.fields import Objects
 from proxy.api.common.logprobs import logprob_entry
 from proxy.api.common.toolset import Toolset
-from proxy.api.http.replies import Failure, Json, Writer, new_id, sse
+from proxy.api.http.replies import Failure, Handover, Json, Writer, new_id, sse
 from proxy.api.responses.client_tools import CLIENT_TOOLS, call_fields
 from proxy.api.responses.request import ResponsesBody
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
@@ -48,6 +48,7 @@ class ResponsesWriter(Writer):
         self._save = save
         self._only_warms_cache = body.only_warms_cache
         self._sequence_numbers = count()
+        self._is_open = False
         self._output: Objects = []
         self._open: Json | None = None
         self._texts: list[str] = []
@@ -77,7 +78,15 @@ class ResponsesWriter(Writer):
             "usage": None,
         }
 
+    def adopt(self, handover: Handover) -> None:
+        self._key = handover.key
+        self._head |= {"id": f"resp_{self._key}", "created_at": handover.created}
+        self._sequence_numbers = count(handover.frames)
+        self._is_open = handover.frames > 0
+
     def begin(self) -> Iterable[str]:
+        if self._is_open:
+            return ()
         return self._event("created", response=self._head), *self.keep_alive()
 
     def keep_alive(self) -> Iterable[str]:

@@ -6,6 +6,9 @@ from fastapi import Query
 from starlette.responses import Response
 
 from proxy.api.common.responder import Responder
+from proxy.api.common.routes import ModelRoute
+from proxy.api.common.skips import Skips
+from proxy.api.common.toolset import Toolset
 from proxy.api.http.app import PostRoute, QueryRoute, Route
 from proxy.api.http.bodies import LenientModel, refuse
 from proxy.api.http.replies import Json, json_response
@@ -16,10 +19,9 @@ from proxy.api.responses.store import ResponseStore, Stored
 from proxy.core.errors import ContextOverflowError, RequestError
 
 
-def responses_routes(responder: Responder) -> list[Route]:
-    model, store = responder.model, ResponseStore()
-
-    def responses(body: ResponsesBody) -> Response:
+def responses_routes(store: ResponseStore) -> list[ModelRoute | Route]:
+    def responses(responder: Responder, body: ResponsesBody) -> Response:
+        model = responder.model
         earlier, added = body.items(store)
         request, toolset = body.translated(earlier, added)
 
@@ -38,9 +40,9 @@ def responses_routes(responder: Responder) -> list[Route]:
         whole = {"input": [*earlier, *added], "previous_response_id": None}
         return responder.chat(writer, prepared, body.stream, resolved=whole if uses_store else None)
 
-    def input_tokens(body: ResponsesBody) -> Response:
+    def input_tokens(responder: Responder, body: ResponsesBody) -> Response:
         request, _ = body.translated(*body.items(store))
-        _, size = model.preview(request)
+        _, size = responder.model.preview(request)
         return json_response({"object": "response.input_tokens", "input_tokens": size})
 
     def compact(_: LenientModel) -> Response:
@@ -65,10 +67,14 @@ def responses_routes(responder: Responder) -> list[Route]:
         return json_response(page(items, order, after, limit))
 
     return [
-        PostRoute("/v1/responses", ResponsesBody, responses),
-        PostRoute("/v1/responses/input_tokens", ResponsesBody, input_tokens),
+        ModelRoute("/v1/responses", ResponsesBody, responses, stream_writer=_stream_writer),
+        ModelRoute("/v1/responses/input_tokens", ResponsesBody, input_tokens),
         PostRoute("/v1/responses/compact", LenientModel, compact),
         QueryRoute("GET", "/v1/responses/{response_id}", retrieve),
         QueryRoute("DELETE", "/v1/responses/{response_id}", delete),
         QueryRoute("GET", "/v1/responses/{response_id}/input_items", input_items),
     ]
+
+
+def _stream_writer(name: str, body: ResponsesBody) -> ResponsesWriter | None:
+    return ResponsesWriter(name, body, Toolset(Skips()), lambda _: None) if body.stream else None

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from proxy.core.errors import InputError, ModelError
 from proxy.core.settings import ModelSettings
+from proxy.drivers import Memory
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.draft_context import DraftContext
 from proxy.drivers.llama.fit import report
@@ -31,6 +32,7 @@ class FittedModel:
     context: binding.Context
     device: str
     gpu_names: tuple[str, ...]
+    memory: Memory
     draft: DraftContext | None
     resources: ExitStack
 
@@ -152,7 +154,8 @@ def _load(path: Path, draft_path: Path | None, planner: Planner, plan: Plan) -> 
                 context.keep_hidden_states()
             tokens = min(model.tokens, source.tokens)
             draft = DraftContext(backend, tokens, context if layout.head else None)
-        return FittedModel(model, context, device, names, draft, stack.pop_all())
+        memory = Memory(plan.allocation.ram.total, plan.allocation.gpu_bytes)
+        return FittedModel(model, context, device, names, memory, draft, stack.pop_all())
 
 
 def _snapshots_are_cheap(model: binding.Model, layout: ContextLayout, threads: int) -> bool:

@@ -55,7 +55,14 @@ def _load(path: Path, name: str, settings: ModelSettings, draft: Path | None) ->
     model, context = fitted.model, fitted.context
     vocabulary = model.vocabulary()
     info = ModelInfo(
-        name, fitted.device, context.size, vocabulary, model.template(), _recommended(model)
+        name,
+        fitted.device,
+        context.size,
+        vocabulary,
+        model.template(),
+        _recommended(model),
+        file=model.file(),
+        memory=fitted.memory,
     )
     costs = Costs()
     costs.calibrate(context, vocabulary.bos or 0)

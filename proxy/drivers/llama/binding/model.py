@@ -9,6 +9,7 @@ from typing import Any
 
 from proxy.core.errors import ModelError
 from proxy.core.vocabulary import Vocabulary, tokens_after
+from proxy.drivers import ModelFile
 from proxy.drivers.llama.binding.library import api, cause, device_handle, ggml_function, start
 
 EXPERTS = r"\.ffn_\w+_(ch)?exps"
@@ -81,6 +82,7 @@ class Model:
         self.handle = api.llama_model_load_from_file(os.fsencode(path), parameters)
         if not self.handle:
             raise ModelError(f"cannot load {path}: {cause()}")
+        self._path = path
         self._vocab = api.llama_model_get_vocab(self.handle)
         self.trained_size: int = api.llama_model_n_ctx_train(self.handle)
         self.layers: int = api.llama_model_n_layer(self.handle)
@@ -99,6 +101,18 @@ class Model:
         buffer = ctypes.create_string_buffer(256)
         found = api.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
         return buffer.value.decode(errors="replace") if found >= 0 else None
+
+    def file(self) -> ModelFile:
+        prefix, number = "LLAMA_FTYPE_MOSTLY_", self.metadata("general.file_type")
+        kinds = {str(v): k.removeprefix(prefix) for k, v in vars(api).items() if prefix in k}
+        return ModelFile(
+            api.llama_model_size(self.handle),
+            self._path.stat().st_mtime,
+            self.metadata("general.architecture") or "",
+            api.llama_model_n_params(self.handle),
+            (kinds | {"0": "F32"}).get(number or "", ""),
+            self.width,
+        )
 
     def template(self) -> str | None:
         texts = (api.llama_model_chat_template(self.handle, name) for name in (b"tool_use", None))

@@ -1,0 +1,32 @@
+"""What clients are told about a model. All of it is known without loading the weights."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from proxy.core.request import Sampling
+from proxy.drivers import Memory, ModelFile
+
+Kind = Literal["chat", "embedding"]
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """Plain data about one served model. The fields from `format` on are those of a chat model."""
+
+    name: str
+    kind: Kind
+    context_size: int = 0
+    """For an embedding model, the most tokens that one text may have."""
+    parallel: int = 1
+    device: str = ""
+    file: ModelFile = field(default_factory=ModelFile)
+    memory: Memory = field(default_factory=Memory)
+    """What it takes while it is loaded."""
+    format: str = ""
+    template: str = ""
+    thinks: bool = False
+    bos: str = ""
+    eos: str = ""
+    sampling: Sampling = field(default_factory=Sampling)
+    """What a request gets where it sets nothing itself, as is `max_tokens`."""
+    max_tokens: int | None = None

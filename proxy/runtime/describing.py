@@ -1,0 +1,51 @@
+"""A chat model's template, format and card. None of them needs its weights."""
+
+from typing import NamedTuple
+
+from proxy.core.settings import ModelSettings
+from proxy.core.vocabulary import Vocabulary
+from proxy.drivers import ModelInfo
+from proxy.formats import Format, load_format
+from proxy.prompt.detection import Detection, detect
+from proxy.prompt.template import CHATML, Template
+from proxy.runtime.card import ModelCard
+from proxy.support.files import read_text
+
+
+class Description(NamedTuple):
+    card: ModelCard
+    detection: Detection
+    template: Template
+    vocabulary: Vocabulary
+    """It knows the control tokens of the template."""
+
+
+def describe(info: ModelInfo, settings: ModelSettings, format: Format | None = None) -> Description:
+    """A `format` overrides both `--format` and detection."""
+    source, origin = info.template or CHATML, f"the chat template of {info.name}"
+    if settings.chat_template:
+        source, origin = read_text(settings.chat_template), str(settings.chat_template)
+    vocabulary = info.vocabulary.with_controls_in(source)
+    bos, eos = vocabulary.token_text(vocabulary.bos), vocabulary.token_text(vocabulary.eos)
+    template = Template(source, bos, eos, origin)
+    if given := format or (settings.format and load_format(settings.format)):
+        detection = Detection(given, "given by --format")
+    else:
+        detection = detect(template, vocabulary.controls | vocabulary.added)
+    card = ModelCard(
+        info.name,
+        "chat",
+        info.context_size,
+        settings.parallel,
+        info.device,
+        info.file,
+        info.memory,
+        format=detection.format.name,
+        template=source,
+        thinks=any(closer.strip() in source for closer in detection.format.reasoning.closers),
+        bos=bos,
+        eos=eos,
+        sampling=settings.sampling.with_defaults(info.sampling),
+        max_tokens=settings.max_tokens,
+    )
+    return Description(card, detection, template, vocabulary)
