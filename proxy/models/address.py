@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
-from urllib.parse import parse_qs, unquote
+from urllib.parse import parse_qs, quote, unquote
 
 from proxy.core.errors import ModelError
 from proxy.models.files import is_gguf
@@ -35,6 +35,13 @@ class Address:
     @property
     def names_gguf(self) -> bool:
         return is_gguf(self.path)
+
+    def __str__(self) -> str:
+        """The short spelling, which `parse_address` reads back if the path is a GGUF file's."""
+        revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
+        path = f"/{quote(self.path)}" if self.path else ""
+        quantisation = f":{self.quantisation}" if self.quantisation else ""
+        return f"{self.repository}{revision}{path}{quantisation}"
 
 
 def names_hub(text: str) -> bool:

@@ -15,8 +15,6 @@ from proxy.core.errors import ModelError
 from proxy.models.tokenizer import Tokenizer, read_object, unsupported
 from proxy.models.weights import Tensor, read_tensors
 
-QUANTISATIONS = ("Q4_0", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16")
-
 # llama.cpp's name for each architecture. SmolLM3 has Llama's tensors.
 _ARCHITECTURES = {
     "LlamaForCausalLM": "llama",

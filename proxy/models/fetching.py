@@ -19,15 +19,17 @@ _log = logging.getLogger(__name__)
 
 def fetched(address: Address, folder: Path) -> Path | None:
     """Give the file that this address led to before, unless that may have been the wrong one."""
-    if (conversion := conversion_path(_stem(address), address.quantisation, folder)).exists():
+    if (
+        conversion := conversion_path(address_stem(address), address.quantisation, folder)
+    ).exists():
         return checked(conversion)
-    choice = recall(_pointer(address, folder))
+    choice = recall(pointer_path(address, folder))
     return choice.path if choice and choice.trusted else None
 
 
 def fetch(address: Address, folder: Path) -> Path:
     """Choose among the repository's files, and download or convert what is needed."""
-    pointer = _pointer(address, folder)
+    pointer = pointer_path(address, folder)
     earlier = recall(pointer)
     try:
         names, listed = hub.list_files(address.repository, **_revision(address)), True
@@ -40,7 +42,7 @@ def fetch(address: Address, folder: Path) -> Path:
     if _has_weights(names) and not (
         holds_model(names) or address.names_gguf or _within(address, names)
     ):
-        stem = _stem(replace(address, path=""))
+        stem = address_stem(replace(address, path=""))
         return converted(
             stem, address.quantisation, folder, lambda: _download_weights(address, names)
         )
@@ -93,7 +95,8 @@ def _revision(address: Address) -> dict[str, str]:
     return {"revision": address.revision} if address.revision else {}
 
 
-def _stem(address: Address) -> str:
+def address_stem(address: Address) -> str:
+    """Give the start of the names of our files for this address."""
     stem = address.repository.replace("/", "--")
     if not address.revision and not address.path:
         return stem
@@ -101,5 +104,6 @@ def _stem(address: Address) -> str:
     return f"{stem}-{hashlib.sha256(place.encode()).hexdigest()[:12]}"
 
 
-def _pointer(address: Address, folder: Path) -> Path:
-    return folder / f"{_stem(address)}-{(address.quantisation or 'default').upper()}.json"
+def pointer_path(address: Address, folder: Path) -> Path:
+    """Give the place of the note that says which file this address led to."""
+    return folder / f"{address_stem(address)}-{(address.quantisation or 'default').upper()}.json"

@@ -3,8 +3,8 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 
 from proxy.core.errors import ModelError
@@ -58,6 +58,21 @@ def checked(path: Path) -> Path:
 
 def display_name(path: PurePath) -> str:
     return _PART.sub("", path.name).removesuffix(".gguf")
+
+
+def size_of(files: Iterable[Path]) -> int:
+    """Add up the files' bytes. Several links to one file count once."""
+    sizes = {}
+    for file in files:
+        with suppress(OSError):  # a running server may have just deleted it
+            status = file.stat()
+            sizes[status.st_dev, status.st_ino] = status.st_size
+    return sum(sizes.values())
+
+
+def real_place(path: Path) -> Path:
+    """Resolve the links among the path's folders. If the file itself is a link, that stays."""
+    return path.parent.resolve() / path.name
 
 
 @contextmanager

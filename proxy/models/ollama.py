@@ -57,18 +57,38 @@ def find(name: str, links: Path) -> Path | None:
 
     llama.cpp finds the parts of a split model by their names, so those get links in `links`.
     """
-    parsed = _NAME.fullmatch(name)
-    if not parsed:
-        return None
-    tag = (parsed["tag"] or "latest").lower()
-    entries = (entry for entry in _entries(parsed, []) if entry.manifest.name.lower() == tag)
-    if not (entry := next(entries, None)):
+    if not (entry := _entry(name)):
         return None
     try:
-        blobs = [checked(blob) for blob in _weights(name, entry)]
+        layers = _layers(entry)
+        blobs = [checked(blob) for blob in _weights(entry, layers)]
     except ModelError as error:
         raise ModelError(f"cannot use Ollama's {name}: {error}") from None
+    if any(layer.media_type == _ADAPTER for layer in layers):
+        _log.warning("the LoRA adapter of %s is not applied: this is its base model", name)
     return blobs[0] if len(blobs) == 1 else _linked(blobs, links)
+
+
+def stored(unreadable: list[Path]) -> dict[str, list[Path]]:
+    """Give the name and the GGUF files of each model that `find` would find.
+
+    The folders that this user may not read are added to `unreadable`.
+    """
+    models: dict[str, list[Path]] = {}
+    for store in _stores():
+        paths = [store / "manifests-v2", store / "manifests"]
+        for _level in ("host", "namespace", "model", "tag"):
+            paths = _inside(paths, unreadable)
+        for entry in (_Entry(store, path) for path in paths):
+            with contextlib.suppress(ModelError):
+                blobs = [checked(blob) for blob in _weights(entry, _layers(entry))]
+                models.setdefault(_name(entry), blobs)
+    return models
+
+
+def has(name: str) -> bool:
+    """Say whether Ollama has anything under this name, even a model that we cannot use."""
+    return _entry(name) is not None
 
 
 def hint(name: str) -> str | None:
@@ -95,6 +115,14 @@ def _stores() -> list[Path]:
     return [*stores, SERVICE_STORE]
 
 
+def _entry(name: str) -> _Entry | None:
+    parsed = _NAME.fullmatch(name)
+    if not parsed:
+        return None
+    tag = (parsed["tag"] or "latest").lower()
+    return next((each for each in _entries(parsed, []) if each.manifest.name.lower() == tag), None)
+
+
 def _entries(name: re.Match[str], unreadable: list[Path]) -> Iterator[_Entry]:
     """Give every tag of a model, in Ollama's own order. Like Ollama, this ignores case."""
     host = (name["host"] or _OWN_HOSTS[0]).lower()
@@ -119,13 +147,24 @@ def _inside(folders: list[Path], unreadable: list[Path]) -> list[Path]:
     return paths
 
 
-def _weights(name: str, entry: _Entry) -> list[Path]:
+def _name(entry: _Entry) -> str:
+    """Give the name as `ollama list` shows it."""
+    host, namespace, model, tag = entry.manifest.parts[-4:]
+    if host not in _OWN_HOSTS:
+        return f"{host}/{namespace}/{model}:{tag}"
+    return f"{model}:{tag}" if namespace == "library" else f"{namespace}/{model}:{tag}"
+
+
+def _weights(entry: _Entry, layers: list[_Layer]) -> list[Path]:
+    return [_blob(entry.store, layer.digest) for layer in layers if layer.media_type == _WEIGHTS]
+
+
+def _layers(entry: _Entry) -> list[_Layer]:
+    """Give the layers of the first variant that has weights."""
     for manifest in _variants(entry):
         layers = manifest.layers or []
-        if digests := [layer.digest for layer in layers if layer.media_type == _WEIGHTS]:
-            if any(layer.media_type == _ADAPTER for layer in layers):
-                _log.warning("the LoRA adapter of %s is not applied: this is its base model", name)
-            return [_blob(entry.store, digest) for digest in digests]
+        if any(layer.media_type == _WEIGHTS for layer in layers):
+            return layers
     raise ModelError(
         "it has no GGUF file here, as is so with cloud and MLX models; "
         "serve the hub's GGUF of this model instead (owner/name)"

@@ -1,5 +1,6 @@
 """Which file a hub address led to, so that the next start needs no network."""
 
+import contextlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,15 @@ def recall(pointer: Path) -> Choice | None:
         return Choice(checked(Path(stored["path"])), stored.get("confirmed") is True)
     except (OSError, ValueError, KeyError, TypeError, ModelError):
         return None
+
+
+def pointers_in(folder: Path) -> dict[Path, Path]:
+    """Give each pointer with the file that it leads to, whether that is still there or not."""
+    pointers = {}
+    for pointer in folder.glob("*--*.json"):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            pointers[pointer] = Path(json.loads(pointer.read_text())["path"])
+    return pointers
 
 
 def remember(pointer: Path, choice: Choice) -> None:

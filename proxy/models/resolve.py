@@ -1,6 +1,5 @@
 """MODEL, as the user typed it, to a file. What is already here is found without the network."""
 
-import hashlib
 import logging
 import os
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from proxy.core.errors import ModelError
 from proxy.models import hub, ollama
 from proxy.models.address import Address, names_hub, parse_address
 from proxy.models.choice import choose_gguf, holds_model
-from proxy.models.conversions import converted
+from proxy.models.conversions import converted, folder_stem
 from proxy.models.fetching import fetch, fetched
 from proxy.models.files import checked, display_name, files_under
 from proxy.support.files import printable
@@ -32,7 +31,7 @@ class LocalModel:
 
 def resolve(model: str | None, cache_dir: Path) -> LocalModel:
     """Look for a path, then an earlier download, then in Ollama's store, and last on the hub."""
-    folder = cache_dir.expanduser().absolute() / "models"
+    folder = models_folder(cache_dir)
     try:
         if model:
             return _resolve(model, folder)
@@ -43,6 +42,25 @@ def resolve(model: str | None, cache_dir: Path) -> LocalModel:
             return _resolve(FALLBACK_MODEL, folder)
     except OSError as error:
         raise ModelError(f"cannot get {model or 'the default model'}: {error}") from None
+
+
+def models_folder(cache_dir: Path) -> Path:
+    """Give the folder that holds our conversions, and our notes of what was downloaded."""
+    return cache_dir.expanduser().absolute() / "models"
+
+
+def named_path(model: str) -> tuple[Path, str | None] | None:
+    """Give the file or folder that `model` names, if any, and the quantisation after a folder."""
+    if names_hub(model) and not os.path.lexists(model):  # a URL can be too long for `Path` to test
+        return None
+    try:
+        path = Path(model).expanduser()
+    except RuntimeError:  # the tilde names no user
+        path = Path(model)
+    if path.exists():
+        return path, None
+    head, _, quantisation = str(path).rpartition(":")
+    return (Path(head), quantisation) if head and Path(head).is_dir() else None
 
 
 def _resolve(model: str, folder: Path) -> LocalModel:
@@ -75,25 +93,18 @@ def _served_name(address: Address) -> str:
 
 
 def _from_disk(model: str, folder: Path) -> LocalModel | None:
-    if names_hub(model) and not os.path.lexists(model):  # a URL can be too long for `Path` to test
+    if not (named := named_path(model)):
         return None
-    try:
-        path = Path(model).expanduser()
-    except RuntimeError:  # the tilde names no user
-        path = Path(model)
-    if path.is_dir():
-        return _from_folder(path.resolve(), None, folder)
-    if path.exists():
+    path, quantisation = named
+    if not path.is_dir():
         return LocalModel(display_name(path), checked(path.absolute()))
-    head, _, quantisation = str(path).rpartition(":")
-    if head and Path(head).is_dir():
-        try:
-            return _from_folder(Path(head).resolve(), quantisation, folder)
-        except ModelError:
-            if stored := _from_ollama(model, folder):  # `qwen3:8b`, beside a folder named qwen3
-                return stored
-            raise
-    return None
+    try:
+        return _from_folder(path.resolve(), quantisation, folder)
+    except ModelError:
+        # The name may be `qwen3:8b`, beside a folder named qwen3.
+        if quantisation and (stored := _from_ollama(model, folder)):
+            return stored
+        raise
 
 
 def _from_folder(source: Path, quantisation: str | None, folder: Path) -> LocalModel:
@@ -103,9 +114,7 @@ def _from_folder(source: Path, quantisation: str | None, folder: Path) -> LocalM
     if not has_weights or ("config.json" not in own and holds_model(names)):
         file = source / choose_gguf(str(source), names, quantisation)[0]
         return LocalModel(display_name(file), checked(file))
-    used = [source / name for name in own if name.endswith(hub.CONVERSION_FILES)]
-    state = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in used]
-    stem = f"{source.name}-{hashlib.sha256(repr(state).encode()).hexdigest()[:12]}"
+    stem = folder_stem(source)
     return LocalModel(source.name, converted(stem, quantisation, folder, lambda: source))
 
 

@@ -1,0 +1,157 @@
+"""Which files MODEL, as the user typed it, stands for when it is to be removed.
+
+A name is read as `resolve` reads it: a path first, then a download, and then Ollama's store.
+"""
+
+import difflib
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from proxy.core.errors import ModelError
+from proxy.models import ollama
+from proxy.models.address import Address, parse_address
+from proxy.models.choice import choose_gguf, named_gguf
+from proxy.models.conversions import Conversion, folder_stem
+from proxy.models.fetching import address_stem, pointer_path
+from proxy.models.files import part_names, real_place
+from proxy.models.hub_cache import Deletion, Snapshot
+from proxy.models.inventory import Inventory, Kind
+from proxy.models.remembered import pointers_in, recall
+from proxy.models.resolve import named_path
+
+_PAGE_OF_A_FILE = re.compile(r"(^|/)[^/]*\.(md|json|jinja|safetensors|txt)$")
+
+
+@dataclass(frozen=True)
+class Removal:
+    """What one name stands for: conversions of ours, and files of a repository in the hub's cache."""
+
+    conversions: list[Conversion] = field(default_factory=list)
+    repository: str | None = None
+    from_hub: Deletion | None = None
+
+
+def plan_removal(model: str, inventory: Inventory) -> Removal:
+    """Find what to remove, and change nothing. If there is nothing, the error says why."""
+    if not model.strip():  # as a path, this would be the current folder
+        raise ModelError("the name of the model to remove is empty")
+    for conversion in inventory.conversions:
+        if model == str(conversion.path):  # an unfinished one is listed so, but has no such file
+            return Removal([conversion])
+    if named := named_path(model):
+        path, quantisation = named
+        if not path.is_dir():
+            return _of_file(path, inventory)
+        if conversions := _with_stem(folder_stem(path.resolve()), quantisation, inventory):
+            return Removal(conversions)
+        if not (quantisation and ollama.has(model)):
+            raise _no_conversion(path, quantisation, inventory)
+    model = model.strip()
+    address = parse_address(model)
+    if address:
+        removal = _of_address(address, inventory)
+        if removal.conversions or removal.from_hub:
+            return removal
+    raise _not_held(model, address, inventory)
+
+
+def forget_downloads(repository: str, inventory: Inventory) -> None:
+    """Delete our pointers to those files of the repository that are gone."""
+    folder = inventory.hub.folder(repository).name
+    for pointer, target in pointers_in(inventory.folder).items():
+        if folder in target.parts and not target.exists():
+            pointer.unlink(missing_ok=True)
+
+
+def _of_file(path: Path, inventory: Inventory) -> Removal:
+    """Only the path itself counts, so a link of the user's to one of our files is the user's."""
+    place = real_place(path)
+    for conversion in inventory.conversions:
+        if real_place(conversion.path) == place:
+            return Removal([conversion])
+    for snapshot in inventory.hub.snapshots:
+        parts = {place.with_name(name) for name in part_names(place.name)}
+        if files := parts.intersection(snapshot.path / name for name in snapshot.names):
+            deletion = inventory.hub.deletion(snapshot.repository, files)
+            return Removal([], snapshot.repository, deletion)
+    raise ModelError(
+        f"{path} is neither a conversion in {inventory.folder} nor a download from the hub, "
+        "and no other file is ever removed"
+    )
+
+
+def _of_address(address: Address, inventory: Inventory) -> Removal:
+    repository, hub = address.repository, inventory.hub
+    remembered = recall(pointer_path(address, inventory.folder))
+    # The page of a file such as the README stands for the folder that the file is in.
+    address = replace(address, path=_PAGE_OF_A_FILE.sub("", address.path))
+    snapshots = [each for each in hub.snapshots if each.repository == repository]
+    conversions = _with_stem(address_stem(address), address.quantisation, inventory)
+    if address == Address(repository):
+        for conversion in inventory.conversions:
+            origin = inventory.origin(conversion)
+            if origin and origin.repository == repository and origin.revision:
+                conversions.append(conversion)
+        if repository not in hub.repositories:
+            return Removal(conversions, repository)
+        files = [each.path / name for each in snapshots for name in each.names]
+        files += hub.unfinished(repository)
+        deletion = hub.deletion(repository, files)
+        return Removal(conversions, repository, deletion if files or deletion.emptied else None)
+    served = real_place(remembered.path) if remembered else None
+    files = [
+        snapshot.path / name
+        for snapshot in snapshots
+        if address.revision in snapshot.revisions
+        or (served and served.is_relative_to(snapshot.path))
+        for name in _named(address, snapshot)
+    ]
+    return Removal(conversions, repository, hub.deletion(repository, files) if files else None)
+
+
+def _named(address: Address, snapshot: Snapshot) -> list[str]:
+    """Give the snapshot's files that `serve` would choose, or all if the address makes no choice."""
+    if not address.path and not address.quantisation:
+        return snapshot.names
+    try:
+        if address.names_gguf:
+            parts = named_gguf("", snapshot.names, address.path)
+        else:
+            parts = choose_gguf("", snapshot.names, address.quantisation, address.path)
+    except ModelError:
+        return []
+    return [name for name in parts if name in snapshot.names]
+
+
+def _with_stem(stem: str, quantisation: str | None, inventory: Inventory) -> list[Conversion]:
+    return [
+        conversion
+        for conversion in inventory.conversions
+        if conversion.stem == stem
+        and (not quantisation or conversion.quantisation == quantisation.upper())
+    ]
+
+
+def _no_conversion(source: Path, quantisation: str | None, inventory: Inventory) -> ModelError:
+    alike = re.compile(rf"{re.escape(source.resolve().name)}-[0-9a-f]{{12}}")
+    others = [str(c.path) for c in inventory.conversions if c.files and alike.fullmatch(c.stem)]
+    kind = f"{quantisation} conversion" if quantisation else "conversion"
+    advice = f"; these were made from a folder of that name: {', '.join(others)}" if others else ""
+    return ModelError(
+        f"{inventory.folder} holds no {kind} of the folder {source} as it is now, and the folder's "
+        f"own files are never removed{advice}"
+    )
+
+
+def _not_held(model: str, address: Address | None, inventory: Inventory) -> ModelError:
+    if ollama.has(model):
+        return ModelError(
+            f"{model} belongs to Ollama, whose files are never removed here; run: ollama rm {model}"
+        )
+    if address and (damage := inventory.hub.damage(address.repository)):
+        return ModelError(damage[0])
+    names = {each.name for each in inventory.models if each.kind != Kind.OLLAMA}
+    close = difflib.get_close_matches(str(address or model), names, n=3)
+    advice = f"did you mean {' or '.join(close)}?" if close else "`models list` shows what is there"
+    return ModelError(f"no conversion or download of {model} is on disk; {advice}")
