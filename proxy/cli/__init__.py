@@ -13,23 +13,26 @@ from typing import Annotated
 import typer
 
 from proxy.cli.bench import bench
+from proxy.cli.completion import whole_bash_words
 from proxy.cli.connect import connect
 from proxy.cli.fit import fit
 from proxy.cli.formats import formats
+from proxy.cli.models import models
 from proxy.cli.parse import parse
 from proxy.cli.run import run
 from proxy.cli.serve import pull, serve
 from proxy.core.errors import ProxyError
 from proxy.support.files import printable
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (serve, pull, fit, formats, parse, connect, run):
     app.command()(command)
+app.add_typer(models, name="models")
 app.add_typer(bench, name="bench")
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(context: typer.Context, asked: bool) -> None:
+    if asked and not context.resilient_parsing:  # the shell is only asking for completions
         print(version("toolcall-proxy"))
         raise typer.Exit
 
@@ -55,7 +58,8 @@ def main() -> None:
     _start_logging()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
-        app(prog_name="toolcall-proxy")
+        with whole_bash_words():
+            app(prog_name="toolcall-proxy")
     except ProxyError as error:
         sys.exit(printable(f"error: {error}"))
     except MemoryError:

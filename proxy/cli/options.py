@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from proxy.cli.completion import complete_model
 from proxy.core.errors import InputError
 
 
@@ -25,6 +26,7 @@ Model = Annotated[
         show_envvar=False,
         help="A GGUF file, a folder, a Hugging Face repository (owner/name) or URL, or a model that "
         "Ollama has stored. A suffix such as :Q4_K_M chooses the quantisation.",
+        autocompletion=complete_model,
     ),
 ]
 CacheDir = Annotated[
@@ -96,6 +98,7 @@ DraftModel = Annotated[
         "used only while it is measured to save time.",
         "Engine",
         metavar="MODEL",
+        autocompletion=complete_model,
     ),
 ]
 ServerUrl = Annotated[

@@ -1,0 +1,169 @@
+"""`models`: listing the models on disk, and removing them."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from proxy.cli.completion import complete_removable
+from proxy.cli.options import CacheDir
+from proxy.core.errors import ModelError
+from proxy.core.settings import CACHE_DIR
+from proxy.models.files import size_of
+from proxy.support.files import printable
+
+if TYPE_CHECKING:
+    from proxy.models.hub_cache import Deletion
+    from proxy.models.inventory import Inventory
+    from proxy.models.removal import Removal
+
+models = typer.Typer()
+
+
+@models.callback(invoke_without_command=True)
+def _by_default(context: typer.Context, cache_dir: CacheDir = CACHE_DIR) -> None:
+    """List the models on disk with their sizes, or remove one."""
+    if context.invoked_subcommand is None:
+        list_models(context, cache_dir)
+
+
+@models.command("list")
+def list_models(context: typer.Context, cache_dir: CacheDir = CACHE_DIR) -> None:
+    """List our conversions, the hub's downloads and Ollama's models, under the names to serve."""
+    from proxy.models.inventory import Inventory
+
+    inventory = Inventory(_given(context, cache_dir))
+    rows = [
+        (_line(model.name), _size(model.files), model.kind, _line(model.place))
+        for model in inventory.models
+    ]
+    if rows:
+        _print_table([("NAME", "SIZE", "KIND", "PLACE"), *rows])
+        files = (file for model in inventory.models for file in model.files)
+        print(f"\nThe models take {_size(files)}.")
+    else:
+        print("No models are on disk. `toolcall-proxy pull MODEL` gets one.")
+    prompts = inventory.folder.with_name("prompts")
+    print(f"The prompt cache takes {_size(prompts.glob('*'))} in {_line(prompts)}.")
+    for omission in inventory.omissions:
+        typer.echo(_line(omission), err=True)
+
+
+@models.command("rm")
+def remove_model(
+    context: typer.Context,
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="A model, named as for serve. With a suffix such as :Q4_K_M, only that "
+            "quantisation is removed.",
+            autocompletion=complete_removable,
+        ),
+    ],
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="Remove from the hub's cache without asking.")
+    ] = False,
+    cache_dir: CacheDir = CACHE_DIR,
+) -> None:
+    """Remove a model's conversions and, after asking, its files in the hub's shared cache.
+
+    Your own files and Ollama's are never removed.
+    """
+    from proxy.models.inventory import Inventory
+    from proxy.models.removal import plan_removal
+
+    cache_dir = _given(context, cache_dir)
+    inventory = Inventory(cache_dir)
+    try:
+        removal = plan_removal(model, inventory)
+        _remove(removal, inventory, yes=yes)
+    except OSError as error:
+        raise ModelError(f"cannot remove {model}: {error}") from None
+    if removal.repository:
+        _print_remains(removal.repository, Inventory(cache_dir))
+
+
+def _given(context: typer.Context, cache_dir: Path) -> Path:
+    """The flag may also stand before the subcommand, as in `models --cache-dir DIR rm MODEL`."""
+    source = context.get_parameter_source("cache_dir")
+    if context.parent and not (source and source.name == "COMMANDLINE"):
+        return Path(context.parent.params.get("cache_dir", cache_dir))
+    return cache_dir
+
+
+def _remove(removal: "Removal", inventory: "Inventory", *, yes: bool) -> None:
+    from proxy.models.removal import forget_downloads
+
+    # The question comes first, so that Ctrl-C at it leaves everything as it was.
+    deletion = removal.from_hub
+    agreed = deletion is not None and _agreed(deletion, inventory, yes=yes)
+    for conversion in removal.conversions:
+        if conversion.path.is_symlink():
+            what = f"the link {conversion.path}, and left the file that it leads to"
+        elif conversion.files:
+            what = f"the conversion {conversion.path} ({_size(conversion.files)})"
+        else:
+            what = f"the lock that was left of {conversion.path}"
+        conversion.remove()
+        print(_line(f"Removed {what}."))
+    if deletion and agreed:
+        inventory.hub.delete(deletion)
+        print(f"Removed {_count(deletion)} from the hub's cache ({_amount(deletion.size)}).")
+    elif deletion:
+        print("The files in the hub's cache were kept. With --yes they are removed without asking.")
+    if removal.repository:
+        forget_downloads(removal.repository, inventory)
+
+
+def _agreed(deletion: "Deletion", inventory: "Inventory", *, yes: bool) -> bool:
+    """Show what would go from the hub's cache, and ask. The end of the input counts as no."""
+    print("In the hub's cache, which other programs may use too:")
+    for model in inventory.models:
+        if files := deletion.files.intersection(model.files):
+            print(_line(f"  {model.name} ({model.kind}, {_size(files)})"))
+    if size_of(deletion.files) > deletion.size:
+        print(
+            "Some of the data will stay, since other files share it or it lies outside the cache."
+        )
+    if yes:
+        return True
+    try:
+        answer = input(f"Remove {_count(deletion)} and free {_amount(deletion.size)}? [y/N] ")
+    except (EOFError, RuntimeError, UnicodeDecodeError):  # the second means that stdin is closed
+        print()
+        return False
+    return answer.strip().lower() in ("y", "yes")
+
+
+def _print_remains(repository: str, inventory: "Inventory") -> None:
+    for model in inventory.of_repository(repository):
+        print(_line(f"Still on disk: {model.name} ({model.kind}, {_size(model.files)})"))
+    for damage in inventory.hub.damage(repository):
+        print(_line(damage))
+
+
+def _print_table(rows: list[tuple[str, str, str, str]]) -> None:
+    """No cell is cut or wrapped, so that a name can be copied and a script can read the lines."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, size, kind, place in rows:
+        print(f"{name:<{widths[0]}}  {size:>{widths[1]}}  {kind:<{widths[2]}}  {place}")
+
+
+def _count(deletion: "Deletion") -> str:
+    return "1 file" if len(deletion.files) == 1 else f"{len(deletion.files)} files"
+
+
+def _size(files: Iterable[Path]) -> str:
+    return _amount(size_of(files))
+
+
+def _amount(size: int) -> str:
+    from proxy.drivers.llama.fit.shape import format_bytes
+
+    return format_bytes(size)
+
+
+def _line(text: object) -> str:
+    """A file's name may hold any character, even a newline."""
+    return printable(str(text)).replace("\n", "\\n")
