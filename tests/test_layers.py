@@ -16,13 +16,13 @@ INNER_LAYERS = {
     "api": [
         "app",
         "protocols",
-        "chat completions llama_server messages responses inspector model_list",
+        "chat completions embeddings llama_server messages responses inspector model_list",
         "common",
         "http",
     ],
     "bench": ["parsers models speed replay", "report local tasks"],
     "constraint": ["decoding", "grammar"],
-    "drivers": ["llama upstream scripted"],
+    "drivers": ["llama upstream scripted", "embedding"],
 }
 
 

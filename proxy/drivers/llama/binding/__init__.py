@@ -1,17 +1,22 @@
 """llama.cpp's C API. This is the one package that touches ctypes."""
 
 from proxy.drivers.llama.binding.context import Context
+from proxy.drivers.llama.binding.embedding import EmbeddingContext
+from proxy.drivers.llama.binding.header import open_header
 from proxy.drivers.llama.binding.library import VERSION, find_gpus, quantize
-from proxy.drivers.llama.binding.measuring import measured, open_context
+from proxy.drivers.llama.binding.measuring import measured, measured_for_embedding, open_context
 from proxy.drivers.llama.binding.model import Devices, Model
 
 __all__ = [
     "VERSION",
     "Context",
     "Devices",
+    "EmbeddingContext",
     "Model",
     "find_gpus",
     "measured",
+    "measured_for_embedding",
     "open_context",
+    "open_header",
     "quantize",
 ]

@@ -4,18 +4,18 @@ Each architecture keeps its own kinds of state, and only llama.cpp knows them al
 give the sizes, so they are read from its log. The tests compare them with a real load.
 """
 
-import ctypes
-import os
 import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 from proxy.core.errors import InputError, ModelError
 from proxy.drivers.llama.binding.context import Context
-from proxy.drivers.llama.binding.library import ggml_function, listening
+from proxy.drivers.llama.binding.embedding import EmbeddingContext
+from proxy.drivers.llama.binding.header import open_header
+from proxy.drivers.llama.binding.library import listening
 from proxy.drivers.llama.binding.model import EXPERTS, Devices, Model
 from proxy.drivers.llama.fit.shape import (
     MIB,
@@ -33,7 +33,7 @@ _EMBEDDINGS = re.compile(r"\w*(_embd|token_types)\.")
 _STATE_LAYER = re.compile(r"llama_\w+[:,] layer +(\d+): dev = ")
 _STATE_SIZE = re.compile(r"llama_\w+: (?:.*, )?size = +([\d.]+) MiB")
 _COMPUTE_SIZE = re.compile(r"sched_reserve: .* compute buffer size = +([\d.]+) MiB")
-_LOGIT_BYTES = 4
+_FLOAT_BYTES = 4
 _LARGEST_MEASURED = 1 << 20
 """Measuring itself takes some bytes for each token, so a larger context's cost is extrapolated."""
 _DRAFT_LAYOUT = ContextLayout(size=2048, sequences=1, batch_size=128, cache_type="f16")
@@ -58,13 +58,22 @@ def measured(
         yield shape
 
 
+def measured_for_embedding(
+    path: Path, name: str
+) -> AbstractContextManager[tuple[Model, ModelShape]]:
+    """An embedding model without its weights, and its shape. Both work only in this block."""
+    return _laid_out(path, name, embedding=True)
+
+
 @contextmanager
 def _laid_out(
-    path: Path, name: str, *, with_head: bool = False
+    path: Path, name: str, *, with_head: bool = False, embedding: bool = False
 ) -> Iterator[tuple[Model, ModelShape]]:
     log: list[str] = []
     with listening(log.append):
-        model = Model(path, 0, Devices(), layout_only=True, with_head=with_head)
+        model = Model(
+            path, 0, Devices(), layout_only=True, with_head=with_head, embedding=embedding
+        )
     with closing(model):
         sizes = _tensor_sizes(path, int(model.metadata("split.count") or 1))
         yield model, _shape(model, name, log, sizes)
@@ -157,7 +166,7 @@ def _context_cost(model: Model, layers: int, layout: ContextLayout) -> ContextCo
         return _extrapolated(model, layers, layout)
     log: list[str] = []
     with listening(log.append):
-        open_context(model, layout, threads=1).close()
+        (EmbeddingContext if model.embedding else open_context)(model, layout, 1).close()
     state, compute = [0] * layers, 0
     cache_layers: list[int] = []
     for line in log:
@@ -169,7 +178,8 @@ def _context_cost(model: Model, layers: int, layout: ContextLayout) -> ContextCo
             cache_layers = []
         elif found := _COMPUTE_SIZE.match(line):
             compute += int(float(found[1]) * MIB)
-    return ContextCost(tuple(state), compute, layout.max_outputs * model.tokens * _LOGIT_BYTES)
+    outputs = layout.size * model.width if model.embedding else layout.max_outputs * model.tokens
+    return ContextCost(tuple(state), compute, outputs * _FLOAT_BYTES)
 
 
 def _extrapolated(model: Model, layers: int, layout: ContextLayout) -> ContextCost:
@@ -198,21 +208,10 @@ def open_context(model: Model, layout: ContextLayout, threads: int) -> Context:
     )
 
 
-class _GgufOptions(ctypes.Structure):
-    _fields_ = (("no_alloc", ctypes.c_bool), ("context", ctypes.c_void_p))
-
-
 def _tensor_sizes(first: Path, parts: int) -> dict[str, int]:
-    """The bytes of each tensor. The `gguf` package would take seconds over a large vocabulary."""
-    handle, index, sizes = ctypes.c_void_p, ctypes.c_int64, {}
-    name_of = ggml_function("gguf_get_tensor_name", ctypes.c_char_p, handle, index)
-    size_of = ggml_function("gguf_get_tensor_size", ctypes.c_size_t, handle, index)
-    read = ggml_function("gguf_init_from_file", handle, ctypes.c_char_p, _GgufOptions)
+    sizes: dict[str, int] = {}
     for part in range(1, max(parts, 1) + 1):
         path = first.with_name(first.name.replace("-00001-of-", f"-{part:05}-of-"))
-        if not (header := read(os.fsencode(path), _GgufOptions(no_alloc=True))):
-            raise ModelError(f"{path} is not a GGUF file, or is damaged")
-        for tensor in range(ggml_function("gguf_get_n_tensors", index, handle)(header)):
-            sizes[name_of(header, tensor).decode(errors="replace")] = size_of(header, tensor)
-        ggml_function("gguf_free", None, handle)(header)
+        with open_header(path) as header:
+            sizes |= header.tensor_sizes()
     return sizes

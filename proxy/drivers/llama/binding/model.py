@@ -11,6 +11,7 @@ from proxy.core.errors import ModelError
 from proxy.core.vocabulary import Vocabulary, tokens_after
 from proxy.drivers import ModelFile
 from proxy.drivers.llama.binding.library import api, cause, device_handle, ggml_function, start
+from proxy.drivers.llama.pooling import embeds
 
 EXPERTS = r"\.ffn_\w+_(ch)?exps"
 """What the names of the experts' tensors have after their layer's number."""
@@ -55,8 +56,9 @@ class Model:
     """Owns a model in llama.cpp, and the arrays that its load parameters point to.
 
     With `layout_only`, no weight is read and no memory is taken. The file's MTP head is left out
-    unless `with_head`. Nothing changes once `vocabulary` has been called, so any thread may tokenize
-    while the engine thread runs the model.
+    unless `with_head`. The file must hold a model that generates text, unless `embedding`. Nothing
+    changes once `vocabulary` has been called, so any thread may tokenize while the engine thread
+    runs the model.
     """
 
     def __init__(
@@ -68,6 +70,7 @@ class Model:
         vocabulary_only: bool = False,
         layout_only: bool = False,
         with_head: bool = False,
+        embedding: bool = False,
     ) -> None:
         start()
         parameters = api.llama_model_default_params()
@@ -83,6 +86,7 @@ class Model:
         if not self.handle:
             raise ModelError(f"cannot load {path}: {cause()}")
         self._path = path
+        self.embedding = embedding
         self._vocab = api.llama_model_get_vocab(self.handle)
         self.trained_size: int = api.llama_model_n_ctx_train(self.handle)
         self.layers: int = api.llama_model_n_layer(self.handle)
@@ -94,8 +98,28 @@ class Model:
             api.llama_model_is_recurrent(self.handle) or api.llama_model_is_hybrid(self.handle)
         )
         self._newline: list[int] = []
+        if fault := self._fault_for_embedding() if embedding else self._fault_for_chat():
+            self.close()
+            raise ModelError(f"{path} {fault}")
+
+    def _fault_for_chat(self) -> str | None:
+        if embeds(self.metadata):
+            return "is an embedding model, which cannot generate text; this needs a chat model"
         if api.llama_model_has_encoder(self.handle) or not self.tokens:
-            raise ModelError(f"{path} is not a model that generates text from a prompt")
+            return "is not a model that generates text from a prompt"
+        return None
+
+    def _fault_for_embedding(self) -> str | None:
+        if api.llama_model_has_encoder(self.handle) and api.llama_model_has_decoder(self.handle):
+            return "has both an encoder and a decoder, so it cannot be served as an embedding model"
+        if not self.tokens or api.llama_vocab_type(self._vocab) == api.LLAMA_VOCAB_TYPE_NONE:
+            return "has no tokenizer, so it cannot embed text"
+        return None
+
+    @property
+    def has_word_pieces(self) -> bool:
+        """Whether its tokenizer is BERT's, WordPiece."""
+        return bool(api.llama_vocab_type(self._vocab) == api.LLAMA_VOCAB_TYPE_WPM)
 
     def metadata(self, key: str) -> str | None:
         buffer = ctypes.create_string_buffer(256)
@@ -160,9 +184,22 @@ class Model:
         )
 
     def _tokenize(self, text: str, continues: bool) -> list[int]:
-        return tokens_after(self._newline if continues else [], text, self._raw_tokens)
+        return tokens_after(self._newline if continues else [], text, self.raw_tokens)
 
-    def _raw_tokens(self, text: str) -> list[int]:
+    def special_tokens(self) -> tuple[list[int], list[int]]:
+        """The tokens that the model expects before a whole text, and those after it."""
+        vocab = self._vocab
+        bos, eos = api.llama_vocab_bos(vocab), api.llama_vocab_eos(vocab)
+        opening = [bos] * api.llama_vocab_get_add_bos(vocab)
+        closing = [eos] * api.llama_vocab_get_add_eos(vocab)
+        if self.has_word_pieces:
+            opening, closing = [bos], [api.llama_vocab_sep(vocab)]
+        if not all(0 <= token < self.tokens for token in opening + closing):
+            raise ModelError(f"{self._path} asks for a special token that is not in its vocabulary")
+        return opening, closing
+
+    def raw_tokens(self, text: str) -> list[int]:
+        """No special token is added, but text that spells one becomes that token."""
         data = text.encode(errors="replace")
         buffer = (ctypes.c_int32 * (len(data) * 3 + 8))()
         count = api.llama_tokenize(self._vocab, data, len(data), buffer, len(buffer), False, True)
