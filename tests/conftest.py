@@ -48,5 +48,5 @@ def command(monkeypatch, capfd, tmp_path):
         return (1, code) if isinstance(code, str) else (code, out if not code else out + err)
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("proxy.cli._start_logging", lambda: None)
+    monkeypatch.setattr("proxy.cli.start_logging", lambda: None)
     return run

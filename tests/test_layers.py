@@ -14,7 +14,8 @@ LAYERS = {name.strip(" `"): depth for depth, row in enumerate(ROWS) for name in 
 
 INNER_LAYERS = {
     "api": [
-        "app",
+        "app processes",
+        "assembly",
         "protocols",
         "chat completions embeddings llama_server messages responses inspector model_list",
         "common",

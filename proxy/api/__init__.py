@@ -4,5 +4,6 @@
 - `common/` holds what two or more protocols share.
 - Each protocol has a folder with `request.py`, `reply.py` and `routes.py`, and imports from no
   other protocol's folder.
-- `app.py` lists the protocols and builds the application.
+- `protocols.py` lists the protocols, and `assembly.py` makes an application of them: for `app.py`,
+  whose model is in this process, and for `processes/`, whose models each have their own.
 """

@@ -12,17 +12,17 @@ from pydantic import Field
 from proxy.api.common.toolset import ToolList
 from proxy.api.http.bodies import LenientModel, parse_body, read_body, refuse
 from proxy.api.http.refusals import Listener, Refusal
-from proxy.api.http.replies import Failure, Json, json_response
+from proxy.api.http.replies import Json, json_response
 from proxy.cases.case import Case
+from proxy.core.errors import RequestError
 from proxy.core.events import FinishReason
 from proxy.core.tools import read_tools
-from proxy.formats import builtin_formats
+from proxy.formats import Format, builtin_formats
 from proxy.inspector.output import describe_pasted
-from proxy.inspector.prompts import describe_prompt
 from proxy.inspector.refusals import Refused
-from proxy.inspector.saving import CaseWriter
 from proxy.inspector.traces import Traces
-from proxy.runtime.model import LoadedModel
+from proxy.inspector.views import TraceViews, View
+from proxy.runtime.catalog import Catalog
 
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _HEADERS = {
@@ -31,7 +31,10 @@ _HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-store",
 }
-_GONE = Failure(404, "this request is no longer kept")
+
+
+class _NotKeptError(RequestError):
+    status = 404
 
 
 class _Pasted(LenientModel):
@@ -55,66 +58,62 @@ def refusal_listener(traces: Traces) -> Listener:
     return listen
 
 
-def inspector_routes(model: LoadedModel, traces: Traces) -> APIRouter:
+def inspector_routes(catalog: Catalog, views: TraceViews) -> APIRouter:
     router = APIRouter(include_in_schema=False)
     _add_static_routes(router)
-    formats, info = builtin_formats() | {model.format.name: model.format}, model.info
-    cases = CaseWriter(model)
-    server = {
-        "started": time.time(),
-        "model": info.name,
-        "device": info.device,
-        "context_size": info.context_size,
-        "format": model.format.name,
-        "formats": list(formats),
-        "tracing": bool(traces.limit),
-    }
+    started, refusals = time.time(), views.traces.refusals.kept
+
+    def all_formats() -> dict[str, Format]:
+        return builtin_formats() | views.formats()
+
+    async def viewed(id: int, view: View) -> Json:
+        if (body := await views.view(id, view)) is None:
+            raise _NotKeptError("this request is no longer kept")
+        return body
 
     @router.get("/inspector/requests")
     async def requests() -> Response:
         """`bench replay` takes the first of `requests` for the newest turn."""
-        turns = [trace.summary() for trace in reversed(traces.kept.values())]
-        refusals = [refused.summary() for refused in reversed(traces.refusals.kept.values())]
-        return _json(server | {"requests": turns, "refusals": refusals})
+        default = catalog.choose(None)
+        models = [
+            {"name": name, "kind": card.kind, "loaded": name in catalog.loaded}
+            for name, card in catalog.cards.items()
+        ]
+        server = {
+            "started": started,
+            "model": default.name,
+            "device": default.device,
+            "context_size": default.context_size,
+            "format": default.format,
+            "models": models,
+            "formats": list(all_formats()),
+            "tracing": bool(views.traces.limit),
+        }
+        refused = [each.summary() for each in reversed(refusals.values())]
+        return _json(server | {"requests": await views.rows(), "refusals": refused})
 
     @router.get("/inspector/requests/{id:int}/output")
     async def output(id: int) -> Response:
-        """All that changes while a turn runs. It costs no tokenizing, so the page may poll it."""
-        if refused := traces.refusals.kept.get(id):
+        if refused := refusals.get(id):
             return _json(refused.summary() | {"body": refused.body})
-        if not (trace := traces.kept.get(id)):
-            return json_response(_GONE.body(), 404)
-        return _json(trace.summary() | trace.output())
+        return _json(await viewed(id, "output"))
 
     @router.get("/inspector/requests/{id:int}")
     async def request(id: int) -> Response:
-        if not (trace := traces.kept.get(id)):
-            return json_response(_GONE.body(), 404)
-        body = trace.summary() | trace.output()
-        earlier = {other.id: other.texts() for other in traces.kept.values() if other.id < id}
-        given = (trace.texts(), trace.usage.diverged_at, earlier, model)
-        return _json(body | await asyncio.to_thread(describe_prompt, *given))
+        return _json(await viewed(id, "whole"))
 
     @router.get("/inspector/requests/{id:int}/case")
     async def case(id: int) -> Response:
-        if not (trace := traces.kept.get(id)):
-            return json_response(_GONE.body(), 404)
-        name, ended = f"saved-{int(trace.time)}-{id}", trace.status in ("stop", "tool_calls")
-        text = await asyncio.to_thread(cases.text, name, trace.texts(), trace.tools, ended=ended)
-        return _json({"case": text})
+        return _json(await viewed(id, "case"))
 
     @router.get("/inspector/requests/{id:int}/run.jsonl")
     async def run(id: int) -> Response:
-        if not (trace := traces.kept.get(id)):
-            return json_response(_GONE.body(), 404)
-        conversation = traces.conversation(trace)
-        lines = await asyncio.to_thread(lambda: "".join(sent.line() for sent in conversation))
         headers = _HEADERS | {"content-disposition": 'attachment; filename="run.jsonl"'}
-        return Response(lines, 200, headers, "application/jsonl")
+        return Response((await viewed(id, "run"))["run"], 200, headers, "application/jsonl")
 
     @router.post("/inspector/parse")
     async def parse(http: HttpRequest) -> Response:
-        pasted = parse_body(await read_body(http), _Pasted)
+        pasted, formats = parse_body(await read_body(http), _Pasted), all_formats()
         if pasted.format not in formats:
             refuse("format", "is not a known format")
         format, tools = formats[pasted.format], read_tools(pasted.tools)

@@ -4,7 +4,6 @@ Each command imports the heavy packages inside its function, so that `--help` an
 start quickly, and work without llama.cpp.
 """
 
-import logging
 import os
 import sys
 from importlib.metadata import version
@@ -23,6 +22,7 @@ from proxy.cli.run import run
 from proxy.cli.serve import pull, serve
 from proxy.core.errors import ProxyError
 from proxy.support.files import printable
+from proxy.support.logs import start_logging
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (serve, pull, fit, formats, parse, connect, run):
@@ -43,19 +43,12 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Structured tool calls from a local GGUF model, behind the OpenAI and Anthropic APIs."""
-
-
-def _start_logging() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    logging.getLogger("proxy").addHandler(handler)
-    logging.getLogger("proxy").setLevel(logging.INFO)
+    """Structured tool calls from a local GGUF model, behind the OpenAI, Anthropic and Ollama APIs."""
 
 
 def main() -> None:
     """An error that we expect ends the program with one line, and no traceback."""
-    _start_logging()
+    start_logging()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         with whole_bash_words():

@@ -241,8 +241,8 @@ def speed(
         typer.Option(
             help="Run only this section: plain (decode and prefill), streams (four at once), calls "
             "(short tool calls), drafts (speculative decoding), turn (the prefix cache), restart "
-            "(the cache on disk), constraint, sampling, python (its time for each token) or "
-            "memory. Repeatable."
+            "(the cache on disk), constraint, sampling, python (its time for each token), "
+            "memory or hop (a model in its own process). Repeatable."
         ),
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="How many rounds each comparison takes.")] = 5,

@@ -19,13 +19,16 @@ def flag(name: str, help: str, panel: str | None = None, **limits: Any) -> Any:
     )
 
 
+MODEL_HELP = (
+    "A GGUF file, a folder, a Hugging Face repository (owner/name) or URL, or a model that "
+    "Ollama has stored. A suffix such as :Q4_K_M chooses the quantisation."
+)
 Model = Annotated[
     str | None,
     typer.Argument(
         envvar="TOOLCALL_PROXY_MODEL",
         show_envvar=False,
-        help="A GGUF file, a folder, a Hugging Face repository (owner/name) or URL, or a model that "
-        "Ollama has stored. A suffix such as :Q4_K_M chooses the quantisation.",
+        help=MODEL_HELP,
         autocompletion=complete_model,
     ),
 ]

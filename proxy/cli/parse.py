@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from proxy.cli.completion import complete_format
 from proxy.core.errors import InputError
 from proxy.support.files import decode
 
@@ -16,7 +17,10 @@ if TYPE_CHECKING:
 
 
 def parse(
-    format: Annotated[str | None, typer.Option(help="A format's name or a grammar file.")] = None,
+    format: Annotated[
+        str | None,
+        typer.Option(help="A format's name or a grammar file.", autocompletion=complete_format),
+    ] = None,
     tools: Annotated[Path | None, typer.Option(help="The declared tools, as JSON.")] = None,
     cases: Annotated[
         Path | None, typer.Option(help="Parse each line of this case file instead.")

@@ -1,10 +1,13 @@
-"""`serve` and `pull`. The flags become settings here, and `server.py` starts the server."""
+"""`serve` and `pull`. `settings.py` reads the flags, and `server.py` starts the server."""
 
-import secrets
 from pathlib import Path
 from typing import Annotated, Literal
 
+import typer
+
+from proxy.cli.completion import complete_format, complete_model
 from proxy.cli.options import (
+    MODEL_HELP,
     CacheDir,
     CacheType,
     CpuMoe,
@@ -17,24 +20,17 @@ from proxy.cli.options import (
     SplitMode,
     TensorSplit,
     Threads,
-    draft_model_name,
     flag,
-    tensor_shares,
 )
-from proxy.core.errors import InputError
-from proxy.core.request import Sampling
 from proxy.core.settings import (
     CACHE_DIR,
-    Access,
     ModelSettings,
-    Placement,
     ServerSettings,
     Upstream,
 )
-from proxy.support.machine import is_loopback
 
 _NET, _ENGINE, _CALLS, _CACHE = "Network", "Engine", "Tool calls", "Cache"
-_UPSTREAM, _DEFAULTS = "Upstream", "Defaults for requests"
+_MODELS, _UPSTREAM, _DEFAULTS = "Several models", "Upstream", "Defaults for requests"
 
 
 def pull(model: Model = None, cache_dir: CacheDir = CACHE_DIR) -> None:
@@ -45,7 +41,34 @@ def pull(model: Model = None, cache_dir: CacheDir = CACHE_DIR) -> None:
 
 
 def serve(
-    model: Model = None,
+    context: typer.Context,
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL]...",
+            help=f"{MODEL_HELP} Of several, a request gets the one that it names, or else the first.",
+            autocompletion=complete_model,
+        ),
+    ] = None,
+    config: Annotated[
+        Path | None,
+        flag(
+            "--config",
+            "A TOML file of these flags, which can give each model its own, and aliases.",
+            _MODELS,
+        ),
+    ] = None,
+    idle_unload: Annotated[
+        float,
+        flag(
+            "--idle-unload",
+            "Free a model's memory when it has been unused for this long; 0 never does.",
+            _MODELS,
+            min=0,
+            max=1e9,
+            metavar="SECONDS",
+        ),
+    ] = ModelSettings.idle_unload,
     host: Annotated[str, flag("--host", "The address to listen on.", _NET)] = ServerSettings.host,
     port: Annotated[
         int, flag("--port", "The port to listen on; 0 takes any free one.", _NET, min=0, max=65535)
@@ -114,6 +137,7 @@ def serve(
             "The tool-call format: a name that the formats command lists, or a grammar file. By "
             "default, it is detected from the chat template.",
             _CALLS,
+            autocompletion=complete_format,
         ),
     ] = None,
     chat_template: Annotated[
@@ -328,76 +352,20 @@ def serve(
         ),
     ] = None,
 ) -> None:
-    """Serve a model behind the OpenAI and Anthropic APIs.
+    """Serve models behind the OpenAI, Anthropic and Ollama APIs.
 
     Every flag is also an environment variable: --ctx-size is TOOLCALL_PROXY_CTX_SIZE.
     """
+    flags = dict(locals())
+    from proxy.cli.config import Config, read_config
     from proxy.cli.server import run_server
+    from proxy.cli.settings import Lineup, server_settings
 
-    sampling = Sampling(
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        min_p=min_p,
-        repeat_penalty=repeat_penalty,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-        seed=seed,
-    )
-    access = Access(
-        _api_key(api_key, host, no_auth=no_auth),
-        tuple(origin.rstrip("/") for origin in _split_at_commas(allow_origin)),
-        (host, *_split_at_commas(allow_host)),
-    )
-    upstream_settings = (
-        Upstream(upstream, upstream_kind, upstream_key, upstream_model or model, upstream_timeout)
-        if upstream
-        else None
-    )
-    if not upstream and (upstream_kind or upstream_model):
-        raise InputError("--upstream-kind and --upstream-model need --upstream URL")
-    server_settings = ServerSettings(host, port, access, max_queue, traces)
-    settings = ModelSettings(
-        placement=Placement(split_mode, tensor_shares(tensor_split), cpu_moe),
-        cache_type=cache_type,
-        upstream=upstream_settings,
-        tool_budget=tool_budget,
-        ctx_size=ctx_size,
-        threads=threads,
-        gpu_layers=gpu_layers,
-        parallel=parallel,
-        format=format,
-        chat_template=chat_template,
-        cache_dir=cache_dir.expanduser(),
-        cache_ram=cache_ram,
-        cache_disk=cache_disk,
-        read_ahead=not no_read_ahead,
-        keep_reasoning=keep_reasoning,
-        stable_prefix=stable_prefix,
-        stream_arguments=stream_arguments,
-        constrain=not no_constrain,
-        strict_tools=strict_tools,
-        loop_limit=loop_limit,
-        draft=not no_draft,
-        draft_model=draft_model_name(draft_model, no_draft=no_draft),
-        sampling=sampling,
-        max_tokens=max_tokens,
-        thinking=thinking,
-        reasoning_budget=reasoning_budget,
-    )
-    key_is_generated = access.key != (api_key or None)
-    run_server(model, server_settings, settings, key_is_generated=key_is_generated)
-
-
-def _api_key(given: str | None, host: str, *, no_auth: bool) -> str | None:
-    """A server that other machines can reach gets a random key, unless the flags say otherwise."""
-    if given and no_auth:
-        raise InputError("--api-key and --no-auth contradict each other")
-    if given and (given != given.strip() or not given.isascii() or not given.isprintable()):
-        raise InputError("--api-key must be printable ASCII, with no space at its ends")
-    return given or (None if no_auth or is_loopback(host) else f"sk-{secrets.token_urlsafe(24)}")
-
-
-def _split_at_commas(values: list[str] | None) -> list[str]:
-    """The values of a repeatable flag, each of which may be a list such as "a,b"."""
-    return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
+    file = read_config(config, serve) if config else Config()
+    for name, value in file.flags.items():
+        source = context.get_parameter_source(name)
+        if source and source.name == "DEFAULT":
+            flags[name] = value
+    settings = server_settings(flags)
+    key_is_generated = settings.access.key != (flags["api_key"] or None)
+    run_server(Lineup(models or [], file, flags), settings, key_is_generated=key_is_generated)

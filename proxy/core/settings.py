@@ -60,6 +60,8 @@ class ModelSettings:
     """Everything that can differ between two models. None leaves the choice to the server."""
 
     ctx_size: int | None = None
+    ctx_limit: int | None = None
+    """The most context that the planner may choose by itself. No flag sets it."""
     threads: int | None = None
     gpu_layers: int | None = None
     placement: Placement = field(default_factory=Placement)
@@ -87,3 +89,5 @@ class ModelSettings:
     max_tokens: int | None = None
     thinking: bool | None = None
     reasoning_budget: int | None = None
+    idle_unload: float = 0
+    """In seconds. With 0, the model is not unloaded for being idle."""

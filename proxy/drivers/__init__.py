@@ -214,6 +214,9 @@ class Caching(Protocol):
     def stored_records(self) -> list[bytes]:
         """The lines that earlier runs of this model stored, oldest first. Any may have been lost."""
 
+    def expect_return(self) -> None:
+        """Have `close` save every conversation, and not only the long ones, for they will go on."""
+
 
 @runtime_checkable
 class Interruptible(Protocol):

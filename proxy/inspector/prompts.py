@@ -15,17 +15,20 @@ _EXCERPT_CHARACTERS = 120
 
 
 def describe_prompt(
-    texts: Texts, diverged_at: int, earlier: dict[int, Texts], model: LoadedModel
+    texts: Texts, diverged_at: int, earlier: dict[int, Texts], model: LoadedModel | None
 ) -> Json:
-    """It tokenizes, so it runs on a worker thread. `earlier` are the older traces, by their ids."""
-    if texts.shares is None:
+    """It tokenizes, so it runs on a worker thread. `earlier` are the older traces, by their ids.
+
+    Without a `model`, as after an unload, whatever needs the tokenizer is left out.
+    """
+    if model and texts.shares is None:
         with suppress(ProxyError):  # an upstream that is down cannot count tokens
             texts.shares = _shares(texts, model)
     return {
         "prompt": texts.prompt,
         "context": texts.shares and [asdict(share) for share in texts.shares],
         "divergence": _divergence(texts.prompt, earlier),
-        "matched_characters": _matched_characters(texts, diverged_at, model),
+        "matched_characters": model and _matched_characters(texts, diverged_at, model),
     }
 
 

@@ -58,6 +58,7 @@ class Trace:
         request = chat.request
         self.id = lineage.id
         self.lineage = lineage
+        self.model = chat.info.name
         self.request_id = chat.prepared.id
         self.sent = None if choice else sent
         self.time = time.time()
@@ -76,6 +77,8 @@ class Trace:
         self._summary: Json = {
             "id": self.id,
             "request_id": self.request_id,
+            "model": self.model,
+            "context_size": chat.info.context_size,
             "conversation": lineage.conversation,
             "choice": choice,
             "time": self.time,

@@ -1,6 +1,6 @@
 """Recent and running turns, and recent refusals, in bounded memory."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 from itertools import count
 
@@ -23,15 +23,23 @@ class Traces:
     the event loop changes `kept`.
     """
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, on_close: Callable[[Trace], None] = lambda _: None) -> None:
+        """`on_close` gets each trace when its turn has ended. From then on a trace is plain data."""
         self.limit = limit
+        self._on_close = on_close
         self.kept: dict[int, Trace] = {}
-        self._ids = count(1)
-        self.refusals = Refusals(limit, self._ids)
+        self.ids: Iterator[int] = count(1)
+        self.refusals = Refusals(limit, self.ids)
 
-    def traced(self, chat: Chat, sent: Sent, choice: int) -> AsyncGenerator[list[TurnEvent]]:
+    def traced(
+        self, chat: Chat, sent: Sent, choice: int, id: int | None = None
+    ) -> AsyncGenerator[list[TurnEvent]]:
         """The turn's events. Its trace begins when they are first iterated, and not before."""
-        return self._recorded(chat, sent, choice) if self.limit else chat.run()
+        return self._recorded(chat, sent, choice, id) if self.limit else chat.run()
+
+    def keep(self, trace: Trace) -> None:
+        self.kept[trace.id] = trace
+        self._evict()
 
     def conversation(self, trace: Trace) -> list[Sent]:
         """The requests of the trace's conversation that are still kept, oldest first."""
@@ -39,9 +47,9 @@ class Traces:
         return [t.sent for t in self.kept.values() if t.sent and t.lineage.conversation == own]
 
     async def _recorded(
-        self, chat: Chat, sent: Sent, choice: int
+        self, chat: Chat, sent: Sent, choice: int, id: int | None
     ) -> AsyncGenerator[list[TurnEvent]]:
-        trace = self._begin(chat, sent, choice)
+        trace = self._begin(chat, sent, choice, id or next(self.ids))
         try:
             async with aclosing(chat.run()) as turn:
                 async for events in turn:
@@ -54,19 +62,19 @@ class Traces:
             raise
         finally:
             trace.close()
+            self._on_close(trace)
             self._evict()
 
-    def _begin(self, chat: Chat, sent: Sent, choice: int) -> Trace:
+    def _begin(self, chat: Chat, sent: Sent, choice: int, id: int) -> Trace:
         """The later choices of a request join the conversation of its first."""
         firsts = [trace for trace in self.kept.values() if trace.sent]
-        lineage = Lineage(next(self._ids), chat.request, (trace.lineage for trace in firsts))
+        lineage = Lineage(id, chat.request, (trace.lineage for trace in firsts))
         for first in firsts if choice else ():
             if first.request_id == chat.prepared.id:
                 lineage.conversation = first.lineage.conversation
         parent = self.kept.get(lineage.parent or 0)
         trace = Trace(chat, sent, choice, lineage, parent.as_previous() if parent else None)
-        self.kept[trace.id] = trace
-        self._evict()
+        self.keep(trace)
         return trace
 
     def _evict(self) -> None:

@@ -17,6 +17,11 @@ _HOW_TO_ADD = {
 }
 
 
+def is_pattern(alias: str) -> bool:
+    """In a pattern, `*` stands for any text and `?` for one character."""
+    return "*" in alias or "?" in alias
+
+
 class Catalog:
     """Owns the card of each model by its name, and the aliases that lead to those names.
 
@@ -28,12 +33,12 @@ class Catalog:
     def __init__(
         self, cards: Iterable[ModelCard], aliases: Mapping[str, str] | None = None
     ) -> None:
-        """An alias may be a pattern, in which `*` stands for any text and `?` for one character."""
+        """`aliases` gives the name that each alias or pattern means."""
         self.cards = {card.name: card for card in sorted(cards, key=lambda c: c.kind != "chat")}
         self.loaded: dict[str, float | None] = {}
         self._names = dict(aliases or {}) | {name: name for name in self.cards}
         self._lowered = {alias.lower(): name for alias, name in self._names.items()}
-        patterns = (alias for alias in aliases or () if {"*", "?"} & {*alias})
+        patterns = (alias for alias in aliases or () if is_pattern(alias))
         self._patterns = sorted(map(str.lower, patterns), key=lambda p: -len(p.replace("*", "")))
 
     def choose(self, name: object, kind: Kind | None = None) -> ModelCard:
@@ -52,7 +57,9 @@ class Catalog:
             filter(None, map(self._lowered.get, spellings)), ""
         ):
             return self._of_kind(self.cards[own], kind, able)
-        matches = (self._lowered[p] for p in self._patterns if fnmatchcase(bare, p))
+        matches = (
+            self._lowered[p] for p in self._patterns if fnmatchcase(bare, p.replace("[", "[[]"))
+        )
         return next((self.cards[each] for each in matches if self.cards[each] in able), able[0])
 
     @staticmethod

@@ -53,6 +53,7 @@ class Chat:
         self.record = TurnRecord(lambda: transcript.text)
         self.usage = Usage(prepared.size)
         self._model = model
+        self.info = model.driver.info
         self._steering = Steering(
             request, model.format, guided=model.driver.info.capabilities.guides_tokens
         )

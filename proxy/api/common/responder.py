@@ -7,8 +7,8 @@ from dataclasses import replace
 from starlette.types import Message, Receive, Scope, Send
 
 from proxy.api.http.app import received
-from proxy.api.http.metrics import Metrics
 from proxy.api.http.replies import Choice, Json, Reply, Writer
+from proxy.api.http.tallies import Observer, observed
 from proxy.inspector.conversations import Sent
 from proxy.inspector.traces import Traces
 from proxy.runtime.model import LoadedModel
@@ -36,9 +36,9 @@ class Responder:
     runs the `Reply`.
     """
 
-    def __init__(self, model: LoadedModel, metrics: Metrics, traces: Traces) -> None:
+    def __init__(self, model: LoadedModel, observer: Observer, traces: Traces) -> None:
         self.model = model
-        self._metrics = metrics
+        self._observer = observer
         self._traces = traces
 
     def chat(
@@ -60,7 +60,12 @@ class Responder:
         writer.request_id = prepared.id
         sent = Sent(path, body, json.dumps(resolved or {}))
         choices = [
-            self._traces.traced(self.model.chat(prepared, choice), sent, choice)
+            self._traces.traced(
+                self.model.chat(prepared, choice),
+                sent,
+                choice,
+                handover.trace_id + choice if handover else None,
+            )
             for choice in range(count)
         ]
         return self.reply(writer, choices, stream)
@@ -73,7 +78,7 @@ class Responder:
             may_refuse &= not handover.frames  # it is too late for an error's status
         return _NamedReply(
             writer,
-            [self._metrics.observed(choice) for choice in choices],
+            [observed(choice, self._observer) for choice in choices],
             stream=bool(stream),
             may_refuse=may_refuse,
         )

@@ -126,13 +126,17 @@ def _add_post_route(app: FastAPI, route: PostRoute | RawRoute) -> None:
     app.post(route.path, name=name, openapi_extra=extra)(endpoint)
 
 
-def add_monitoring_routes(app: FastAPI, metrics: Metrics) -> None:
+def add_monitoring_routes(
+    app: FastAPI, metrics: Metrics, before_scrape: Callable[[], Awaitable[None]] | None = None
+) -> None:
     @app.get("/health")
     async def health() -> Json:
         return {"status": "ok"}
 
     @app.get("/metrics")
     async def prometheus() -> Response:
+        if before_scrape:
+            await before_scrape()
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 

@@ -1,17 +1,13 @@
 """What `GET /metrics` reports. No label holds text from a request."""
 
-import time
-from contextlib import aclosing
+from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from proxy.api.http.replies import Choice
-from proxy.core.events import Repair, ToolCall
-from proxy.drivers import Caching
-from proxy.turn.events import Finished, TurnEvent
+from proxy.api.http.tallies import Tally
 
 _BUCKET_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
@@ -19,11 +15,11 @@ _BUCKET_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 class _ReadAheadCollector(Collector):
     """Reading ahead belongs to no answer, so its figures are asked of the driver at each scrape."""
 
-    def __init__(self, cache: Caching) -> None:
-        self._cache = cache
+    def __init__(self, progress: Callable[[], tuple[int, int]]) -> None:
+        self._progress = progress
 
     def collect(self) -> list[Metric]:
-        done, pending = self._cache.read_ahead_progress()
+        done, pending = self._progress()
         name = "toolcall_proxy_read_ahead"
         return [
             CounterMetricFamily(f"{name}_tokens", "Tokens prefilled ahead of a request.", done),
@@ -39,11 +35,11 @@ class Metrics:
     loop updates the series.
     """
 
-    def __init__(self, cache: Caching | None = None) -> None:
+    def __init__(self, read_ahead_progress: Callable[[], tuple[int, int]] | None = None) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        if cache:
-            registry.register(_ReadAheadCollector(cache))
+        if read_ahead_progress:
+            registry.register(_ReadAheadCollector(read_ahead_progress))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"toolcall_proxy_{name}", meaning, labels, registry=registry)
@@ -82,32 +78,19 @@ class Metrics:
 
         return counted
 
-    async def observed(self, choice: Choice) -> Choice:
-        """The same events, counted and timed as they pass."""
-        began, awaits_output, finish = time.perf_counter(), True, "unfinished"
+    def answer_began(self) -> None:
         self._active.inc()
-        try:
-            async with aclosing(choice):
-                async for events in choice:
-                    if awaits_output and any(not isinstance(event, Repair) for event in events):
-                        awaits_output = False
-                        self._first_output_seconds.observe(time.perf_counter() - began)
-                    for event in events:
-                        self._count(event)
-                    if events and isinstance(last := events[-1], Finished):
-                        finish = last.reason
-                        self._answer_seconds.observe(time.perf_counter() - began)
-                    yield events
-        finally:
-            self._active.dec()
-            self._answers.labels(finish).inc()
 
-    def _count(self, event: TurnEvent) -> None:
-        if isinstance(event, ToolCall):
-            self._calls.inc()
-        elif isinstance(event, Repair):
-            self._repairs.labels(event.kind).inc()
-        elif isinstance(event, Finished):
-            self._prompt.inc(event.usage.prompt_tokens)
-            self._cached.inc(event.usage.cached_tokens)
-            self._generated.inc(event.usage.completion_tokens)
+    def answer_ended(self, tally: Tally) -> None:
+        self._active.dec()
+        self._answers.labels(tally.finish).inc()
+        self._calls.inc(tally.calls)
+        for kind, count in tally.repairs.items():
+            self._repairs.labels(kind).inc(count)
+        if tally.first_output_seconds is not None:
+            self._first_output_seconds.observe(tally.first_output_seconds)
+        if usage := tally.usage:
+            self._answer_seconds.observe(tally.seconds)
+            self._prompt.inc(usage.prompt_tokens)
+            self._cached.inc(usage.cached_tokens)
+            self._generated.inc(usage.completion_tokens)

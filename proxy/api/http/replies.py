@@ -119,13 +119,14 @@ class Handover:
     """The response's id without its prefix."""
     created: int = field(default_factory=lambda: int(time.time()))
     frames: int = 0
+    trace_id: int = 0
+    """The number under which the inspector lists the first choice. The others follow it."""
 
 
 class StreamWriter(ABC):
     """The frames of a protocol's stream that need no model: its opening, keep-alives and errors."""
 
     media_type = "text/event-stream; charset=utf-8"
-    frame_end = b"\n\n"
 
     def adopt(self, handover: Handover) -> None:  # noqa: B027 - not every protocol has ids
         """Use the handover's ids. If it has frames, `begin` must leave out those that were sent."""
@@ -203,6 +204,12 @@ class Writer(StreamWriter):
         """The response as one object, once every choice has finished."""
 
 
+async def disconnected(receive: Receive) -> None:
+    """Returns when the client has gone. The request's body must have been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 class Reply(Response):
     """Runs one request's choices, and sends what the writer makes of them.
 
@@ -231,13 +238,9 @@ class Reply(Response):
         self._sent_at = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def disconnected() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
         generation = asyncio.create_task(self._generate(scope))
         response = asyncio.create_task(self._respond(generation, scope, receive, send))
-        disconnect = asyncio.create_task(disconnected())
+        disconnect = asyncio.create_task(disconnected(receive))
         try:
             await asyncio.wait([response, disconnect], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:

@@ -33,7 +33,7 @@ class ResponseStore:
     """Owns recent responses, by their ids.
 
     An entry is the JSON of a `Stored`, so it stays usable when earlier responses are evicted or
-    deleted. The cache enforces `MAX_BYTES`, and `save` `MAX_RESPONSES`. The event loop saves and
+    deleted. The cache enforces `MAX_BYTES`, and `write` `MAX_RESPONSES`. The event loop saves and
     worker threads look up. Even a lookup reorders the cache, so both take the lock.
     """
 
@@ -42,14 +42,20 @@ class ResponseStore:
         self._lock = threading.Lock()
 
     def save(self, stored: Stored) -> None:
+        self.write(stored.response["id"], json.dumps(stored).encode())
+
+    def write(self, id: str, entry: bytes) -> None:
         """A conversation that alone is over `MAX_BYTES` is not kept."""
-        data = json.dumps(stored).encode()
         with self._lock:
-            if len(data) > self._cache.maxsize:
+            if len(entry) > self._cache.maxsize:
                 return
-            self._cache[stored.response["id"]] = data
+            self._cache[id] = entry
             if len(self._cache) > MAX_RESPONSES:
                 self._cache.popitem()
+
+    def read(self, id: str) -> bytes | None:
+        with self._lock:
+            return self._cache.get(id)
 
     def get(self, id: str) -> Stored:
         if not (stored := self._find(id)):
@@ -77,6 +83,5 @@ class ResponseStore:
         raise NotStoredError(id, where)
 
     def _find(self, id: str) -> Stored | None:
-        with self._lock:
-            data = self._cache.get(id)
-        return None if data is None else Stored(*json.loads(data))
+        entry = self.read(id)
+        return None if entry is None else Stored(*json.loads(entry))

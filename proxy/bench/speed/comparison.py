@@ -46,6 +46,12 @@ def speculative_gain(name: str, rates: Rates) -> Figure:
     return _ratio(name, rates, NO_DRAFT, _LEAST_AGAINST_NO_DRAFT)
 
 
+def added_milliseconds(name: str, seconds: Rates, other: str, most: float) -> Figure:
+    """The median of how much longer we took than `other` in each round."""
+    added = (ours - theirs for ours, theirs in zip(seconds[OURS], seconds[other], strict=True))
+    return Figure(name, 1000 * statistics.median(added), "ms added", most=most)
+
+
 def _ratio(name: str, rates: Rates, other: str, least: float) -> Figure:
     """The median of each round's own ratio. A slow moment hits both sides, and so cancels out."""
     ratios = [ours / theirs for ours, theirs in zip(rates[OURS], rates[other], strict=True)]

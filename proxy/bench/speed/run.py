@@ -17,6 +17,7 @@ from proxy.bench.speed.comparison import (
     OTHER,
     OURS,
     Contender,
+    added_milliseconds,
     rate_and_ratios,
     run_rounds,
     speculative_gain,
@@ -41,6 +42,7 @@ SECTIONS = (
     "sampling",
     "python",
     "memory",
+    "hop",
 )
 """The values of `--only`. Each is the name of a method of `SpeedBenchmark`."""
 
@@ -51,6 +53,9 @@ _DECODE_SECONDS = 2.5
 _MEMORY_CACHE_MIB = 32
 """The `--cache-ram` of the memory section. It is small, so that the cache fills up early."""
 _MEMORY_REQUESTS = 1000
+_IN_PROCESS = "the server's process"
+_HOP_ROUNDS = 20
+"""For each repeat. The difference is small beside the time of a pass, so it takes many rounds."""
 
 
 class SpeedBenchmark(ExitStack):
@@ -174,6 +179,25 @@ class SpeedBenchmark(ExitStack):
         growth = sizes[-1] - sizes[len(sizes) // 2]
         yield Figure("Memory growth from request 500 to 1,000", growth, "MiB", most=5)
 
+    def hop(self) -> Iterator[Figure]:
+        """What it costs that a model runs in a process of its own, as each of several models does."""
+        with self._serving("--cache-disk", 0, "--no-draft", "--idle-unload", 86400) as child:
+            servers = {OURS: Client(child.url), _IN_PROCESS: self._ours_without_drafts}
+            for name, body in workloads.cached_first_tokens().items():
+                first = _contenders(partial(_first_token_seconds, body), servers)
+                yield added_milliseconds(
+                    f"First token from a model's own process, {name}",
+                    run_rounds(first, _HOP_ROUNDS * self._repeats),
+                    _IN_PROCESS,
+                    most=3,
+                )
+            for name, rate in {
+                "Decoding": self._decode_rate,
+                "Four streams": self._four_streams_rate,
+            }.items():
+                rates = run_rounds(_contenders(rate, servers), self._repeats)
+                yield from rate_and_ratios(f"{name} in a model's own process", rates, least=0.97)
+
     def _decode_rate(self, client: Client, number: int) -> float:
         """Tokens a second after the first token, which leaves out the prefill."""
         answer = _complete(client, workloads.story(number, self._decode_tokens))
@@ -238,6 +262,10 @@ def _ask(client: Client, body: Json, path: str = "/chat/completions") -> Answer:
 
 def _complete(client: Client, body: Json) -> Answer:
     return _ask(client, body, "/completions")
+
+
+def _first_token_seconds(body: Json, client: Client, _number: int) -> float:
+    return _ask(client, body).first_seconds
 
 
 def _generated(answer: Answer, skipped: int = 0) -> int:

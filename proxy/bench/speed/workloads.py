@@ -50,6 +50,12 @@ def short_calls() -> list[Json]:
     return [chat(task.messages[-1]["content"], 80, tools=task.tools) for task in tasks]
 
 
+def cached_first_tokens() -> dict[str, Json]:
+    """Requests for one token. The large one has an agent's size in a field that no prompt shows."""
+    small = chat("Say hello.", 1)
+    return {"small request": small, "200 KB request": small | {"user": filler(36_000)}}
+
+
 def copying() -> Json:
     """A request for a call whose argument is already in the prompt, the best case for drafts."""
     tool = _suite_tools()["write_file"]

@@ -173,6 +173,30 @@ class PromptCache:
             self._write_to_disk(slot, _growth_worth_writing(slot))
         return slot is not None
 
+    def persist_everything(self) -> None:
+        """Write out every conversation that is faster to load than to prefill, however short.
+
+        This is for a model that is unloaded while its clients are at work. It empties the context.
+        """
+        if not (disk := self._disk):
+            return
+
+        def write(slot: Slot) -> None:
+            size = self._backend.state_size(slot.sequence)
+            if self._is_worth_copying(self._length_beyond(slot, disk.entries), size):
+                disk.write(slot.sequence, slot)
+
+        for slot in sorted(self.slots, key=lambda slot: slot.priority):
+            if slot.tokens and not slot.superseded:
+                write(slot)
+        for slot in self.slots:
+            self.discard(slot)
+        for entry in self._ram.entries:
+            if entry.priority >= 0 and self._backend.load(slot.sequence, entry.state):
+                slot.copy_from(entry, len(entry.tokens))
+                write(slot)
+            self.discard(slot)
+
     def _entries(self) -> list[RamEntry | DiskEntry]:
         """The prefixes outside the context."""
         return [*self._ram.entries, *(self._disk.entries if self._disk else ())]

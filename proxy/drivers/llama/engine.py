@@ -71,6 +71,7 @@ class Engine:
         self._backend = backend
         self._banned = options.banned
         self._on_close = on_close
+        self._returns = False
         self._inbox: queue.SimpleQueue[_Arrival] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._thread.start()
@@ -114,6 +115,9 @@ class Engine:
 
     def stored_records(self) -> list[bytes]:
         return self._disk.journal.read() if self._disk else []
+
+    def expect_return(self) -> None:
+        self._returns = True
 
     def close(self) -> None:
         """Block until the cache is saved and the thread has ended. Unfinished requests fail."""
@@ -160,6 +164,9 @@ class Engine:
         try:
             if self._disk:
                 self._disk.write_journal()
+            if closing and self._returns:
+                self.cache.persist_everything()
+                return False
             return self.cache.persist(closing=closing)
         except Exception:
             _log.exception("the prompt cache could not be saved")

@@ -70,11 +70,18 @@ def checked_planner(shape: ModelShape, machine: Machine, settings: ModelSettings
 
 
 def load_fitted(
-    path: Path, name: str, settings: ModelSettings, draft: Path | None = None
+    path: Path,
+    name: str,
+    settings: ModelSettings,
+    draft: Path | None = None,
+    machine: Machine | None = None,
 ) -> FittedModel:
-    """Plan, say what was chosen and why, and load. `draft` is the file of `--draft-model`."""
+    """Plan, say what was chosen and why, and load. `draft` is the file of `--draft-model`.
+
+    The plan is for `machine`, or else for all the memory that is free.
+    """
     with binding.measured(path, name, draft, head=settings.draft) as shape:
-        first = checked_planner(shape, this_machine(settings), settings)
+        first = checked_planner(shape, machine or this_machine(settings), settings)
         failure = None
         for planner, plan in _attempts(first):
             if failure:
@@ -89,16 +96,32 @@ def load_fitted(
     raise ModelError(f"{failure}; free some memory, or lower --ctx-size or --gpu-layers")
 
 
+def first_plan(planner: Planner) -> Plan:
+    """The best plan. Where there is none, this raises an error that names what would fit."""
+    if plan := planner.best():
+        return plan
+    # A user who gives both --ctx-size and --gpu-layers has tuned them, and may know that less
+    # headroom will do. So those are tried, and not refused.
+    if not (planner.gpus and planner.settings.ctx_size and planner.settings.gpu_layers):
+        raise report.refusal(planner)
+    _log.warning("%s. Trying the flags as they were given", report.refusal(planner))
+    return planner.nearest()
+
+
+def device_of(planner: Planner, plan: Plan) -> str:
+    if names := [share.gpu.name for share in plan.allocation.gpus]:
+        return ", ".join([*names, report.layers_on_gpu(planner, plan)])
+    threads = planner.settings.threads or usable_cores()
+    return f"CPU, {threads} {'thread' if threads == 1 else 'threads'}"
+
+
+def memory_of(plan: Plan) -> Memory:
+    return Memory(plan.allocation.ram.total, plan.allocation.gpu_bytes)
+
+
 def _attempts(planner: Planner) -> Iterator[tuple[Planner, Plan]]:
     """The best plan, then ever smaller ones, since a GPU driver may need more than was left for it."""
-    machine, settings, plan = planner.machine, planner.settings, planner.best()
-    if not plan:
-        # A user who gives both --ctx-size and --gpu-layers has tuned them, and may know that less
-        # headroom will do. So those are tried, and not refused.
-        if not (planner.gpus and settings.ctx_size and settings.gpu_layers):
-            raise report.refusal(planner)
-        _log.warning("%s. Trying the flags as they were given", report.refusal(planner))
-        plan = planner.nearest()
+    machine, settings, plan = planner.machine, planner.settings, first_plan(planner)
     yield planner, plan
     for share in _RETRY_SHARES:
         smaller = replace(machine, ram=int(machine.ram * share))
@@ -131,9 +154,6 @@ def _load(path: Path, draft_path: Path | None, planner: Planner, plan: Plan) -> 
     layers = -1 if offload.gpu_layers == shape.layer_count else offload.gpu_layers
     threads = settings.threads or usable_cores()
     names = tuple(share.gpu.name for share in plan.allocation.gpus)
-    device = f"CPU, {threads} {'thread' if threads == 1 else 'threads'}"
-    if names:
-        device = ", ".join([*names, report.layers_on_gpu(planner, plan)])
     with ExitStack() as stack:
         own_head = bool(plan.draft) and not draft_path
         model = stack.enter_context(
@@ -154,7 +174,7 @@ def _load(path: Path, draft_path: Path | None, planner: Planner, plan: Plan) -> 
                 context.keep_hidden_states()
             tokens = min(model.tokens, source.tokens)
             draft = DraftContext(backend, tokens, context if layout.head else None)
-        memory = Memory(plan.allocation.ram.total, plan.allocation.gpu_bytes)
+        device, memory = device_of(planner, plan), memory_of(plan)
         return FittedModel(model, context, device, names, memory, draft, stack.pop_all())
 
 

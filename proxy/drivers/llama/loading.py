@@ -2,21 +2,23 @@
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings
-from proxy.drivers import ModelInfo
+from proxy.drivers import Memory, ModelInfo
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.disk import DiskStore
 from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.engine import Engine, EngineOptions
-from proxy.drivers.llama.fit.shape import MIB
-from proxy.drivers.llama.fitting import load_fitted
+from proxy.drivers.llama.fit.planner import Plan, Planner
+from proxy.drivers.llama.fit.shape import MIB, Machine
+from proxy.drivers.llama.fitting import FittedModel, device_of, load_fitted, memory_of
 from proxy.drivers.llama.scheduler import Drafting
 
 _T = TypeVar("_T")
@@ -44,26 +46,35 @@ def on_temporary_thread(work: Callable[[], _T]) -> _T:
 
 
 def load_engine(
-    path: Path, name: str, settings: ModelSettings, draft: Path | None = None
+    path: Path,
+    name: str,
+    settings: ModelSettings,
+    draft: Path | None = None,
+    machine: Machine | None = None,
 ) -> Engine:
-    """`draft` is the file of `--draft-model`."""
-    return on_temporary_thread(lambda: _load(path, name, settings, draft))
-
-
-def _load(path: Path, name: str, settings: ModelSettings, draft: Path | None) -> Engine:
-    fitted = load_fitted(path, name, settings, draft)
-    model, context = fitted.model, fitted.context
-    vocabulary = model.vocabulary()
-    info = ModelInfo(
-        name,
-        fitted.device,
-        context.size,
-        vocabulary,
-        model.template(),
-        _recommended(model),
-        file=model.file(),
-        memory=fitted.memory,
+    """`draft` is the file of `--draft-model`. `machine` is the memory that it may use, if not all."""
+    return on_temporary_thread(
+        lambda: _started(load_fitted(path, name, settings, draft, machine), path, name, settings)
     )
+
+
+@contextmanager
+def planned_info(path: Path, planner: Planner, plan: Plan) -> Iterator[ModelInfo]:
+    """What the engine would say of itself under `plan`. No weight is read."""
+    with closing(binding.Model(path, 0, binding.Devices(), layout_only=True)) as model:
+        device, memory = device_of(planner, plan), memory_of(plan)
+        yield _info(model, planner.shape.name, device, plan.layout.size, memory)
+
+
+def _info(model: binding.Model, name: str, device: str, size: int, memory: Memory) -> ModelInfo:
+    facts = (model.vocabulary(), model.template(), _recommended(model))
+    return ModelInfo(name, device, size, *facts, file=model.file(), memory=memory)
+
+
+def _started(fitted: FittedModel, path: Path, name: str, settings: ModelSettings) -> Engine:
+    model, context = fitted.model, fitted.context
+    info = _info(model, name, fitted.device, context.size, fitted.memory)
+    vocabulary = info.vocabulary
     costs = Costs()
     costs.calibrate(context, vocabulary.bos or 0)
     draft_model = None

@@ -6,14 +6,14 @@ import { activity, clock, counted, duration } from "./words.js";
 export const flag = ({ label, fatal }) => span(fatal ? "flag fatal" : "flag", label);
 
 /** `rows` are newest first. The list is one stop of the Tab key, which leads to the `current` row. */
-export function listView(rows, current) {
+export function listView(rows, current, namesModels) {
   const tabStop = rows.includes(current) ? current : rows[0];
   const groups = Map.groupBy(rows, (row) => row.conversation ?? `refused ${row.id}`);
   return [...groups].map(([key, members]) => {
     const topic = members.at(-1).topic;
     const items = members.map((row) => {
       const attributes = { href: `#${row.id}`, "aria-current": row === current && "true", tabindex: row === tabStop ? 0 : -1 };
-      return element("li", { "data-key": row.id }, element("a", attributes, row.status === "refused" ? refusalRow(row) : turnRow(row, topic)));
+      return element("li", { "data-key": row.id }, element("a", attributes, row.status === "refused" ? refusalRow(row) : turnRow(row, topic, namesModels)));
     });
     const heading = topic != null && element("h2", { title: topic }, span("clipped", topic || "(no text)"), span("quiet", counted(members.length, "request")));
     return element("section", { "data-key": key }, heading, element("ol", {}, items));
@@ -32,7 +32,7 @@ function refusalRow(row) {
 }
 
 /** What the model answered, and below that what it answered to, unless the heading already says so. */
-function turnRow(row, topic) {
+function turnRow(row, topic, namesModel) {
   const running = row.status === "running";
   const more = row.call_count > 1 && span("quiet", `${row.call_count} calls: `);
   const nothing = running ? "…" : "(no answer)";
@@ -40,6 +40,7 @@ function turnRow(row, topic) {
   return [
     row.call_count ? line("code", more, row.first_call) : line(row.first_text ? "" : "quiet", row.first_text || nothing),
     (row.speaker !== "user" || row.said !== topic) && line("quiet", `after ${row.speaker}: ${row.said}`),
+    namesModel && line("quiet", row.model),
     footer(row, row.choice ? `choice ${row.choice + 1}` : "", duration(row.seconds), repairs),
     running && line("running", activity(row)),
   ];

@@ -31,7 +31,7 @@ async function showRequests(server) {
   const id = chosenId();
   const current = id ? all.find((row) => row.id === id) : !narrow.matches && rows[0];
   const whyEmpty = all.length ? "No request has a problem." : server.tracing ? "No request yet. Send one from a client or the playground." : "Traces are off (--traces 0).";
-  render(byId("list"), rows.length ? listView(rows, current) : paragraph("quiet", whyEmpty));
+  render(byId("list"), rows.length ? listView(rows, current, server.models.length > 1) : paragraph("quiet", whyEmpty));
   if (current) await pane.show(current, server);
   else if (id !== shownId || !id) pane.showInstead(id && paragraph("quiet", `Request ${id} is no longer kept.`));
   // A request that is evicted while someone reads it stays on the page.
@@ -40,10 +40,16 @@ async function showRequests(server) {
   shownId = current?.id ?? id;
 }
 
+function serverText({ model, device, format, models }) {
+  if (models.length === 1) return [model, device, format, !models[0].loaded && "unloaded"].filter(Boolean).join(" · ");
+  const loaded = models.filter((each) => each.loaded).map((each) => each.name);
+  return `${models.length} models · loaded: ${loaded.join(", ") || "none"}`;
+}
+
 async function poll() {
   try {
     const server = await fetched("inspector/requests");
-    render(byId("server"), `${server.model} · ${server.device} · ${server.format}`);
+    render(byId("server"), serverText(server));
     await (byId("playground-view").hidden ? showRequests(server) : showPlayground(server));
   } catch (error) {
     render(byId("server"), span("error", `No answer from the server: ${error.message}`));

@@ -14,11 +14,18 @@ let underWay = null;
 
 export async function showPlayground(server) {
   tracing = server.tracing;
-  if (!byId("format").length) {
-    byId("format").append(...server.formats.map((name) => element("option", { selected: name === server.format && "" }, name)));
-  }
+  const models = server.models.filter((each) => each.kind === "chat").map((each) => each.name);
+  offer(byId("format"), server.formats, server.format);
+  offer(byId("model"), models, server.model);
+  byId("model-label").hidden = models.length < 2;
   const own = server.requests.find((row) => row.request_id === requestId);
   if (own) await pane.show(own, server);
+}
+
+/** Adds the names that `select` lacks, and leaves the user's choice as it is. */
+function offer(select, names, first) {
+  const added = names.filter((name) => ![...select.options].some((option) => option.value === name));
+  select.append(...added.map((name) => element("option", { value: name, selected: name === first && "" }, name)));
 }
 
 function tools() {
@@ -32,7 +39,7 @@ function tools() {
 /** The answer is streamed only so that its id comes at once. The pane shows it from its trace. */
 async function ask(signal, refresh) {
   const messages = [{ role: "user", content: byId("prompt").value }];
-  const body = { messages, tools: tools(), tool_choice: byId("choice").value, max_tokens: MAX_TOKENS, stream: tracing };
+  const body = { model: byId("model").value, messages, tools: tools(), tool_choice: byId("choice").value, max_tokens: MAX_TOKENS, stream: tracing };
   const response = await send("v1/chat/completions", body, signal);
   if (!body.stream) {
     const { choices } = await response.json();

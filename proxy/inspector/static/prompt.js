@@ -18,7 +18,7 @@ function contextView({ context, prompt_tokens: total }) {
     if (!parts.length) return row("div", name, tokens);
     return element("details", { "data-key": name }, row("summary", name, tokens), parts.map((part) => row("div", ...part)));
   };
-  const body = context ? element("div", { class: "shares" }, context.map(shareView)) : paragraph("quiet", "The upstream could not count the tokens.");
+  const body = context ? element("div", { class: "shares" }, context.map(shareView)) : paragraph("quiet", "The tokens cannot be counted while the model is unloaded or its upstream is down.");
   return section("Where the context went, in estimated tokens", body);
 }
 

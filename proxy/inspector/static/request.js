@@ -28,7 +28,7 @@ export class RequestPane {
 
   async show(row, server) {
     const key = `${server.started} ${row.id}`;
-    const shown = (this.#shown = this.#shown.key === key ? this.#shown : { key, server });
+    const shown = (this.#shown = this.#shown.key === key ? this.#shown : { key });
     const state = JSON.stringify(row);
     if (state !== shown.state) {
       shown.output = await fetched(`inspector/requests/${row.id}/output`);
@@ -55,14 +55,14 @@ export class RequestPane {
 
   #draw(shown) {
     if (shown !== this.#shown) return;
-    const { key, output, prompt, server } = shown;
-    const body = output.status === "refused" ? refusalView(output) : [figures(output, server), inputView(output), outputView(output), prompt && promptView(prompt)];
+    const { key, output, prompt } = shown;
+    const body = output.status === "refused" ? refusalView(output) : [figures(output), inputView(output), outputView(output), prompt && promptView(prompt)];
     render(this.#node, element("div", { "data-key": key }, heading(output), problemsView(output), body));
   }
 }
 
 function heading(request) {
-  const about = [`POST ${request.path}`, clock(request.time), request.choice && `choice ${request.choice + 1}`, request.request_id];
+  const about = [`POST ${request.path}`, request.model, clock(request.time), request.choice && `choice ${request.choice + 1}`, request.request_id];
   return [
     element("h2", {}, element("a", { href: `#${request.id}` }, `Request ${request.id}`), " ", span("status", statusText(request))),
     paragraph("quiet", about.filter(Boolean).join(" · ")),
@@ -86,13 +86,13 @@ function figureList(figures) {
   return element("dl", {}, items.map(([name, value]) => element("div", { "data-key": name }, element("dt", {}, name), element("dd", {}, value))));
 }
 
-function figures(turn, server) {
+function figures(turn) {
   const { completion_tokens: generated, first_seconds: first, queued_seconds: queued, seconds } = turn;
   // After a rewind or a note, the time also holds a prefill, and tokens that no longer count.
   const wasSteered = turn.events.some(({ type, kind }) => type === "note" || kind === "regenerated");
   const decoding = first == null || wasSteered ? 0 : seconds - first;
   return figureList({
-    "prompt tokens": `${number(turn.prompt_tokens)} of ${number(server.context_size)}`,
+    "prompt tokens": `${number(turn.prompt_tokens)} of ${number(turn.context_size)}`,
     "from the cache": number(turn.cached_tokens),
     generated: number(generated),
     "model passes": turn.passes && number(turn.passes),

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +11,22 @@ from proxy.core.errors import ModelError
 from proxy.drivers.llama.backend import Feed, HiddenState, Logits
 from proxy.drivers.llama.binding.library import api, cause, forget_errors
 from proxy.drivers.llama.binding.model import Model
+from proxy.support.cores import core_share
 
 _NO_ROOM = 1
 """The status with which llama.cpp says that its KV cache has no room for a batch."""
 _FLOATS, _FLOAT_BYTES = ctypes.POINTER(ctypes.c_float), ctypes.sizeof(ctypes.c_float)
+
+
+def process(handle: Any, kind: int, batch: Any, threads: int) -> int:
+    """One forward pass, on as many of `threads` as the server's other models leave. Gives its status."""
+    share = core_share.begin_pass(threads)
+    try:
+        api.llama_set_n_threads(handle, share, share)
+        status: int = api.llama_process(handle, kind, batch)
+    finally:
+        core_share.end_pass()
+    return status
 
 
 class Context:
@@ -60,6 +73,7 @@ class Context:
         self._batch = api.llama_batch_ext_init(self._handle)
         self._row = ctypes.c_float * model.tokens
         self._width = model.width
+        self._threads = threads
         self._rolled_back: dict[int, int] = {}
         """For each sequence, the length to which it was last truncated by a snapshot."""
         self.size = size
@@ -96,7 +110,7 @@ class Context:
             wanted.append(range(index + 1 - feed.outputs, index + 1))
             for row in wanted[-1]:
                 api.llama_batch_ext_set_output_logits(batch, row, True)
-        status = api.llama_process(self._handle, api.LLAMA_PROCESS_TYPE_DECODE, batch)
+        status = process(self._handle, api.LLAMA_PROCESS_TYPE_DECODE, batch, self._threads)
         if status == _NO_ROOM:
             forget_errors()
             return None

@@ -7,6 +7,7 @@ import numpy as np
 
 from proxy.core.errors import ModelError
 from proxy.drivers.embedding import Tokens, Vectors
+from proxy.drivers.llama.binding.context import process
 from proxy.drivers.llama.binding.library import api, cause
 from proxy.drivers.llama.binding.model import Model
 from proxy.drivers.llama.fit.shape import ContextLayout
@@ -34,6 +35,7 @@ class EmbeddingContext:
         self._memory = api.llama_get_memory(self._handle)
         self._batch = api.llama_batch_ext_init(self._handle)
         self._layout = layout
+        self._threads = threads
         self._model = model
 
     def embed(self, texts: Sequence[Tokens]) -> Vectors:
@@ -50,7 +52,7 @@ class EmbeddingContext:
         if self._memory:
             kind = api.LLAMA_PROCESS_TYPE_DECODE
             api.llama_memory_clear(self._memory, False)
-        if status := api.llama_process(self._handle, kind, batch):
+        if status := process(self._handle, kind, batch, self._threads):
             raise ModelError(f"llama.cpp failed with status {status}: {cause()}")
         return np.stack([self._pooled(sequence) for sequence in range(len(texts))])
 

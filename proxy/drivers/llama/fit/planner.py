@@ -62,7 +62,8 @@ class Planner:
         self.gpus = usable_gpus(machine.gpus, settings.placement)
         self.offloads = self._offloads()
         """Ordered from the fastest to the one that takes the least GPU memory."""
-        size = settings.ctx_size or min(AGENT_CONTEXT, shape.trained_size or AGENT_CONTEXT)
+        self._most = min(filter(None, (_LARGEST_CONTEXT, shape.trained_size, settings.ctx_limit)))
+        size = settings.ctx_size or min(AGENT_CONTEXT, self._most)
         self.target = ContextLayout(size, settings.parallel, _BATCH_SIZE, settings.cache_type)
         self._draft_model = shape.draft if shape.draft and shape.draft.name else None
         """The user asked for it, so it is in every plan."""
@@ -144,8 +145,7 @@ class Planner:
         reached = (plan.layout.size, plan.layout.sequences, plan.offload)
         if self.settings.ctx_size or reached != wanted:
             return plan
-        most = min(_LARGEST_CONTEXT, self.shape.trained_size or _LARGEST_CONTEXT)
-        sizes = range(plan.layout.size + _CONTEXT_STEP, most + 1, _CONTEXT_STEP)
+        sizes = range(plan.layout.size + _CONTEXT_STEP, self._most + 1, _CONTEXT_STEP)
         return self._grown(plan, sizes, lambda size: replace(plan.layout, size=size))
 
     def _with_head(self, plan: Plan) -> Plan:

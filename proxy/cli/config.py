@@ -1,0 +1,150 @@
+"""The file of `serve --config`. Its keys are the flags' names, and are checked as the flags are."""
+
+import difflib
+import json
+import os
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, NoReturn, get_args, get_type_hints
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from proxy.core.errors import InputError
+from proxy.support.files import read_text
+
+Flags = dict[str, Any]
+"""Values by the names of `serve`'s parameters."""
+
+SERVER_FLAGS = frozenset(
+    ("host", "port", "api_key", "no_auth", "allow_origin", "allow_host", "max_queue", "traces")
+)
+"""These hold for the whole server. Every other flag can differ between its models."""
+_NAMES_OR_PATHS = ("model", "draft_model", "format")
+_TABLE_TYPES = {"model": Annotated[str, Field(min_length=1)], "aliases": list[str] | None}
+
+
+@dataclass(frozen=True)
+class ModelEntry:
+    """One model to serve. `where` is its table in the file, for an error's message."""
+
+    model: str | None
+    name: str | None = None
+    aliases: tuple[str, ...] = ()
+    flags: Flags = field(default_factory=dict)
+    where: str = ""
+
+
+@dataclass(frozen=True)
+class Config:
+    """The file's top-level keys, and its `[models.NAME]` tables in their order."""
+
+    flags: Flags = field(default_factory=dict)
+    models: tuple[ModelEntry, ...] = ()
+
+
+def read_config(path: Path, command: Callable[..., None]) -> Config:
+    """`command` is the function whose parameters are the flags."""
+    text = read_text(path)
+    try:
+        document = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from None
+    return _Reader(path, _flag_types(command)).config(document)
+
+
+def _flag_types(command: Callable[..., None]) -> dict[str, Any]:
+    """Each flag's type, with the limits that it has on the command line."""
+    types = {}
+    for name, hint in get_type_hints(command, include_extras=True).items():
+        if get_args(hint) and name not in ("models", "config"):
+            kind, option = get_args(hint)
+            types[name] = Annotated[kind, Field(ge=option.min, le=option.max)]
+    return types
+
+
+class _Reader:
+    """Checks one file against `types`, which has the type of each flag."""
+
+    def __init__(self, path: Path, types: dict[str, Any]) -> None:
+        self._path = path
+        self._folder = path.expanduser().absolute().parent
+        self._types = types
+
+    def config(self, document: dict[str, Any]) -> Config:
+        tables = document.pop("models", {})
+        if not isinstance(tables, dict):
+            self._refuse("models", "give each model a table of its own, such as [models.small]")
+        flags = self._values(document, self._types, "")
+        return Config(flags, tuple(self._entry(name, table) for name, table in tables.items()))
+
+    def _entry(self, name: str, table: object) -> ModelEntry:
+        where = f"models.{_as_key(name)}"
+        if not isinstance(table, dict):
+            self._refuse(where, f'it must be a table: [{where}], and below that model = "..."')
+        if not name.strip():
+            self._refuse(where, "a model needs a name")
+        own = {key: kind for key, kind in self._types.items() if key not in SERVER_FLAGS}
+        flags = self._values(table, own | _TABLE_TYPES, f"{where}.")
+        model = flags.pop("model", None) or self._beside_file(name)
+        aliases = tuple(flags.pop("aliases", ()))
+        return ModelEntry(model, name, aliases, flags, f"{self._path}: {where}")
+
+    def _values(self, table: dict[str, Any], types: Mapping[str, Any], prefix: str) -> Flags:
+        values: Flags = {}
+        for key, value in table.items():
+            name, where = key.replace("-", "_"), prefix + _as_key(key)
+            if name not in types:
+                self._refuse(where, _advice(name, value, types, in_table=bool(prefix)))
+            if name in values:
+                self._refuse(where, "it is given twice")
+            values[name] = self._checked(name, value, types[name], where)
+        return values
+
+    def _checked(self, name: str, value: object, kind: Any, where: str) -> object:
+        if isinstance(value, str) and list[str] in get_args(kind) + get_args(get_args(kind)[0]):
+            value = [value]
+        if name == "tensor_split" and isinstance(value, list):
+            value = ",".join(map(str, value))
+        try:
+            # Read as JSON, a text is a valid path even in strict mode, where "8" is no number.
+            checked = TypeAdapter(kind).validate_json(json.dumps(value, default=repr), strict=True)
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"].replace("Input", "it", 1)
+            self._refuse(
+                where, problem if name.endswith("key") else f"{problem}, not {value!r:.80}"
+            )
+        if isinstance(checked, Path):
+            return self._folder / checked.expanduser()
+        return self._beside_file(checked) if name in _NAMES_OR_PATHS else checked
+
+    def _beside_file(self, text: str) -> str:
+        """A name as it is, but a relative path from the file's folder, with any `:QUANTISATION`."""
+        is_there = any(
+            os.path.lexists(self._folder / each) for each in (text, text.rpartition(":")[0]) if each
+        )
+        return str(self._folder / text) if is_there or text.startswith(("./", "../")) else text
+
+    def _refuse(self, where: str, why: str) -> NoReturn:
+        raise InputError(f"{self._path}: {where}: {why}")
+
+
+def _advice(name: str, value: object, types: Mapping[str, Any], *, in_table: bool) -> str:
+    if in_table and name in SERVER_FLAGS:
+        return "it holds for the whole server, so put it above the first table"
+    if in_table and isinstance(value, dict):
+        return 'unknown table; a name with a dot in it needs quotes, as in [models."qwen3.5"]'
+    if not in_table and name in _TABLE_TYPES:
+        return "it belongs in a model's table, such as [models.small]"
+    close = difflib.get_close_matches(
+        name.lower(), [*types, *([] if in_table else ["models"])], n=1
+    )
+    if close:
+        return f"unknown key; did you mean {close[0].replace('_', '-')}?"
+    return "unknown key; the keys are the flags that `toolcall-proxy serve --help` lists"
+
+
+def _as_key(name: str) -> str:
+    return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else json.dumps(name, ensure_ascii=False)

@@ -1,0 +1,128 @@
+"""From the flags of `serve`, and its configuration file, to settings and models."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+
+from proxy.cli.config import Config, Flags, ModelEntry
+from proxy.cli.options import draft_model_name, tensor_shares
+from proxy.core.errors import InputError, ProxyError
+from proxy.core.request import Sampling
+from proxy.core.settings import Access, ModelSettings, Placement, ServerSettings, Upstream
+from proxy.runtime.catalog import is_pattern
+from proxy.runtime.spec import ModelSpec, check_files, resolved
+from proxy.support.machine import is_loopback
+
+
+class Lineup:
+    """The models to serve with their settings, all checked. The first chat model is the default.
+
+    Those of the command line come first, where the name of one of the file's tables means that table.
+    """
+
+    def __init__(self, models: list[str], config: Config, flags: Flags) -> None:
+        """A model's own table overrides `flags`."""
+        # The variable is one model, whose path may have spaces in it.
+        models = models or [*filter(None, [os.environ.get("TOOLCALL_PROXY_MODEL")])]
+        tables = {entry.name: entry for entry in config.models}
+        named = [tables.pop(model, ModelEntry(model)) for model in models]
+        self._entries = [*named, *tables.values()] or [ModelEntry(None)]
+        self._aliases = _aliases(self._entries)
+        self._settings = []
+        for entry in self._entries:
+            with _naming(entry):
+                self._settings.append(_model_settings(entry.model, flags | entry.flags))
+                check_files(self._settings[-1])
+
+    def resolve(self) -> tuple[list[ModelSpec], dict[str, str]]:
+        """Each model with its files, which are downloaded now, and the name that each alias means."""
+        specs: dict[str, ModelSpec] = {}
+        typed: dict[str, str] = {}
+        for entry, settings in zip(self._entries, self._settings, strict=True):
+            with _naming(entry):
+                spec = resolved(entry.model, settings, entry.name)
+            if spec.name in specs:
+                raise InputError(
+                    f"two models would have the name {spec.name}; give each its own in a --config file"
+                )
+            specs[spec.name] = spec
+            if entry.model and not is_pattern(entry.model):  # as a URL with a query would be
+                typed.setdefault(entry.model, spec.name)
+        for alias, name in self._aliases.items():
+            if alias != name and alias in specs:
+                raise InputError(f"the alias {alias} of {name} is the name of another model")
+        return list(specs.values()), typed | self._aliases
+
+
+def server_settings(flags: Flags) -> ServerSettings:
+    host = flags["host"]
+    access = Access(
+        _api_key(flags["api_key"], host, no_auth=flags["no_auth"]),
+        tuple(origin.rstrip("/") for origin in _split_at_commas(flags["allow_origin"])),
+        (host, *_split_at_commas(flags["allow_host"])),
+    )
+    return ServerSettings(host, flags["port"], access, flags["max_queue"], flags["traces"])
+
+
+def _model_settings(model: str | None, flags: Flags) -> ModelSettings:
+    def named_alike(settings: type) -> Flags:
+        return {each.name: flags[each.name] for each in fields(settings) if each.name in flags}
+
+    derived = {
+        "placement": Placement(
+            flags["split_mode"], tensor_shares(flags["tensor_split"]), flags["cpu_moe"]
+        ),
+        "upstream": _upstream(model, flags),
+        "cache_dir": flags["cache_dir"].expanduser(),
+        "read_ahead": not flags["no_read_ahead"],
+        "constrain": not flags["no_constrain"],
+        "draft": not flags["no_draft"],
+        "draft_model": draft_model_name(flags["draft_model"], no_draft=flags["no_draft"]),
+        "sampling": Sampling(**named_alike(Sampling)),
+    }
+    return ModelSettings(**named_alike(ModelSettings) | derived)
+
+
+def _upstream(model: str | None, flags: Flags) -> Upstream | None:
+    kind, name = flags["upstream_kind"], flags["upstream_model"]
+    if url := flags["upstream"]:
+        return Upstream(url, kind, flags["upstream_key"], name or model, flags["upstream_timeout"])
+    if kind or name:
+        raise InputError("--upstream-kind and --upstream-model need --upstream URL")
+    return None
+
+
+def _aliases(entries: list[ModelEntry]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for entry in entries:
+        for alias in entry.aliases:
+            if (other := names.setdefault(alias.lower(), entry.name or "")) != entry.name:
+                raise InputError(f"{entry.where}.aliases: {alias} is also an alias of {other}")
+    return names
+
+
+@contextmanager
+def _naming(entry: ModelEntry) -> Iterator[None]:
+    """An error about a model of the configuration file begins with its table."""
+    try:
+        yield
+    except ProxyError as error:
+        if not entry.where:
+            raise
+        raise InputError(f"{entry.where}: {error}") from None
+
+
+def _api_key(given: str | None, host: str, *, no_auth: bool) -> str | None:
+    """A server that other machines can reach gets a random key, unless the flags say otherwise."""
+    if given and no_auth:
+        raise InputError("--api-key and --no-auth contradict each other")
+    if given and (given != given.strip() or not given.isascii() or not given.isprintable()):
+        raise InputError("--api-key must be printable ASCII, with no space at its ends")
+    return given or (None if no_auth or is_loopback(host) else f"sk-{secrets.token_urlsafe(24)}")
+
+
+def _split_at_commas(values: list[str] | None) -> list[str]:
+    """The values of a repeatable flag, each of which may be a list such as "a,b"."""
+    return [part.strip() for value in values or () for part in value.split(",") if part.strip()]

@@ -1,0 +1,95 @@
+"""From a `ModelSpec` to a model that is loaded in this process."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from proxy.core.errors import ProxyError
+from proxy.core.settings import ModelSettings, Upstream
+from proxy.drivers import Driver
+from proxy.drivers.llama.fit.shape import Machine
+from proxy.models.hub import download, tokenizer_config
+from proxy.models.ollama_checks import ollama_checks
+from proxy.runtime.embedding import EmbeddingModel
+from proxy.runtime.model import LoadedModel
+from proxy.runtime.spec import ModelSpec
+from proxy.support.files import read_text
+
+_log = logging.getLogger("proxy")
+
+ServedModel = LoadedModel | EmbeddingModel
+
+
+@contextmanager
+def opened(spec: ModelSpec, machine: Machine | None = None) -> Iterator[ServedModel]:
+    """The model, until the block ends. It is fitted to `machine`, or else to what is free now."""
+    if spec.local:
+        from proxy.drivers.llama.embedding import is_embedding_model, load_embedder
+
+        if is_embedding_model(spec.local.path):
+            with closing(load_embedder(spec.local.path, spec.name, spec.settings, machine)) as each:
+                yield _logged(EmbeddingModel(each))
+            return
+    with closing(_driver(spec, machine)) as driver:
+        yield _logged(LoadedModel(driver, spec.settings))
+
+
+def connected(spec: ModelSpec, upstream: Upstream) -> Driver:
+    from proxy.drivers.upstream.connecting import connect
+
+    driver = connect(upstream, spec.settings, _from_hub)
+    driver.info = replace(driver.info, name=spec.name or driver.info.name)
+    return driver
+
+
+def _driver(spec: ModelSpec, machine: Machine | None) -> Driver:
+    settings, local = spec.settings, spec.local
+    if settings.upstream:
+        _warn_of_engine_flags(settings)
+        return connected(spec, settings.upstream)
+    from proxy.drivers.llama.loading import load_engine
+
+    assert local, "a model without an upstream has a file"
+    with ollama_checks(local, settings.chat_template):
+        return load_engine(local.path, spec.name, settings, spec.draft, machine)
+
+
+def _logged(model: ServedModel) -> ServedModel:
+    card = model.card
+    _log.info("model    %s%s", card.name, " (embeddings)" * (card.kind == "embedding"))
+    _log.info("device   %s", card.device)
+    _log.info("context  %d tokens", card.context_size)
+    if isinstance(model, LoadedModel):
+        _log.info("format   %s (%s)", card.format, model.detection.reason)
+    return model
+
+
+def _from_hub(repository: str, kind: str) -> dict[str, Any]:
+    """A repository's "tokenizer" or "generation" configuration. Empty if the hub lacks it."""
+    if kind == "tokenizer":
+        return tokenizer_config(repository)
+    with suppress(ProxyError, ValueError, TypeError):
+        return dict(json.loads(read_text(download(repository, ["generation_config.json"])[0])))
+    return {}
+
+
+def _warn_of_engine_flags(settings: ModelSettings) -> None:
+    defaults = ModelSettings()
+    given = {
+        "--threads": settings.threads,
+        "--gpu-layers": settings.gpu_layers is not None,
+        "--split-mode": settings.placement.split_mode != defaults.placement.split_mode,
+        "--tensor-split": settings.placement.tensor_split,
+        "--cpu-moe": settings.placement.cpu_moe,
+        "--cache-type": settings.cache_type != defaults.cache_type,
+        "--cache-ram": settings.cache_ram != defaults.cache_ram,
+        "--cache-disk": settings.cache_disk != defaults.cache_disk,
+        "--no-read-ahead": not settings.read_ahead,
+        "--no-draft": not settings.draft,
+        "--draft-model": settings.draft_model,
+    }
+    if flags := [flag for flag, is_given in given.items() if is_given]:
+        _log.warning("no effect with --upstream, which runs the model: %s", ", ".join(flags))

@@ -1,0 +1,204 @@
+"""Whether a model has room beside others. A model's process asks this of the fit plan.
+
+Each model is surveyed once, as if it had the machine to itself. Later it has room if a plan for the
+memory that the others leave is as good: the same context, with as much on the GPU.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from proxy.core.errors import ModelError
+from proxy.drivers import Memory
+from proxy.drivers.llama.fit.placement import Offload
+from proxy.drivers.llama.fit.planner import AGENT_CONTEXT, Plan, Planner, plan_for
+from proxy.drivers.llama.fit.shape import MIB, Machine, ModelShape
+from proxy.models.ollama_checks import ollama_checks
+from proxy.models.resolve import LocalModel
+from proxy.runtime.card import Kind, ModelCard
+from proxy.runtime.describing import describe
+from proxy.runtime.embedding import embedding_card
+from proxy.runtime.opening import connected
+from proxy.runtime.spec import ModelSpec
+
+Shortage = Literal["gpu", "ram"]
+
+_PROCESS = Memory(ram=256 * MIB, gpu=384 * MIB)
+"""What a model's process takes beyond its plan: Python, and the GPU driver's context."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a model gets on `machine`, which is the memory that was free when the server started."""
+
+    card: ModelCard
+    machine: Machine | None = None
+    offload: Offload | None = None
+    """Only a chat model that runs here has one."""
+    on_cpu: bool = False
+    """Whether the CPU does any of its layers' work."""
+    has_failed: bool = False
+    """Then the card has only a name and a kind."""
+
+
+def free_memory(specs: Iterable[ModelSpec]) -> Machine | None:
+    """It is None if an upstream runs every model, for then llama.cpp need not be usable."""
+    if not (local := [spec.settings for spec in specs if spec.local]):
+        return None
+    from proxy.drivers.llama.fitting import this_machine
+
+    return this_machine(max(local, key=lambda settings: settings.gpu_layers != 0))
+
+
+def kind_of(spec: ModelSpec) -> Kind:
+    """A file that cannot be read counts as a chat model."""
+    if not spec.local:
+        return "chat"
+    from proxy.drivers.llama.embedding import is_embedding_model
+
+    return "embedding" if is_embedding_model(spec.local.path) else "chat"
+
+
+def survey(spec: ModelSpec, machine: Machine | None, others: list[Memory] | None) -> Survey:
+    """The model gets more than an agent's context only from what is left beside all `others`.
+
+    If that is None, it gets no more.
+    """
+    if upstream := spec.settings.upstream:
+        with closing(connected(spec, upstream)) as driver:
+            return Survey(describe(driver.info, spec.settings).card)
+    from proxy.drivers.llama.embedding import plan_embedder
+
+    local = _file(spec)
+    assert machine, "the memory is measured if any model runs here"
+    if kind_of(spec) == "chat":
+        with ollama_checks(local, spec.settings.chat_template):
+            return _survey_chat_model(spec, machine, others)
+    if not (info := plan_embedder(local.path, spec.name, spec.settings, machine)):
+        raise ModelError(f"too little memory for {spec.name}; a lower --ctx-size takes less")
+    return Survey(embedding_card(info), machine, on_cpu=not info.memory.gpu)
+
+
+def shortage(spec: ModelSpec, surveyed: Survey, loaded: list[Memory]) -> Shortage | None:
+    """Which memory is too short for the model beside those that are `loaded`, if any is."""
+    if not (at_start := surveyed.machine):
+        return None
+    now = _left(spec, at_start, loaded)
+    with _judge(spec, surveyed) as judge:
+        if judge.has_room(now):
+            return None
+        return "ram" if not now.gpus or judge.has_room(replace(now, ram=at_start.ram)) else "gpu"
+
+
+def allotted(
+    spec: ModelSpec, surveyed: Survey, loaded: list[Memory], unloaded: list[Memory]
+) -> tuple[ModelSpec, Machine | None]:
+    """What to load the model with. Its extras, such as idle sequences, yield to `unloaded` models."""
+    if not (at_start := surveyed.machine):
+        return spec, None
+    now = _left(spec, at_start, loaded)
+    limited = _with_limit(spec, surveyed.card.context_size)
+    if not (unloaded and surveyed.offload):
+        return limited, now
+    with _judge(spec, surveyed) as judge:
+        spared = _without(now, unloaded)
+        return limited, spared if judge.has_room(spared) else now
+
+
+@dataclass(frozen=True)
+class _Judge:
+    """Compares plans with the survey's. `shape` is None for an embedding model."""
+
+    spec: ModelSpec
+    surveyed: Survey
+    shape: ModelShape | None
+
+    def has_room(self, machine: Machine) -> bool:
+        from proxy.drivers.llama.embedding import plan_embedder
+
+        spec, card = self.spec, self.surveyed.card
+        if not (self.shape and self.surveyed.offload):
+            return bool(plan_embedder(_file(spec).path, spec.name, spec.settings, machine))
+        plan = plan_for(self.shape, machine, _with_limit(spec, card.context_size).settings)
+        return _is_as_good(plan, card.context_size, self.surveyed.offload)
+
+
+@contextmanager
+def _judge(spec: ModelSpec, surveyed: Survey) -> Iterator[_Judge]:
+    if not surveyed.offload:
+        yield _Judge(spec, surveyed, None)
+        return
+    with _measured(spec) as shape:
+        yield _Judge(spec, surveyed, shape)
+
+
+def _survey_chat_model(spec: ModelSpec, machine: Machine, others: list[Memory] | None) -> Survey:
+    from proxy.drivers.llama.fitting import first_plan
+    from proxy.drivers.llama.loading import planned_info
+
+    with _measured(spec) as shape:
+        planner = Planner(shape, machine, _with_limit(spec, AGENT_CONTEXT).settings)
+        plan = first_plan(planner)
+        if others is not None:
+            # One more process is left room for, so that a small change in the free memory is borne.
+            spare = _without(machine, [*others, _PROCESS]) if others else machine
+            grown = plan_for(shape, spare, spec.settings)
+            if grown and _is_as_good(grown, plan.layout.size, plan.offload):
+                plan = grown
+        on_cpu = not plan.allocation.gpus or plan.allocation.streamed > 0
+        with planned_info(_file(spec).path, planner, plan) as info:
+            return Survey(describe(info, spec.settings).card, machine, plan.offload, on_cpu)
+
+
+def _is_as_good(plan: Plan | None, context_size: int, offload: Offload) -> bool:
+    return (
+        plan is not None
+        and plan.layout.size >= context_size
+        and plan.offload.gpu_layers >= offload.gpu_layers
+        and plan.offload.cpu_moe_layers <= offload.cpu_moe_layers
+    )
+
+
+def _left(spec: ModelSpec, at_start: Machine, loaded: list[Memory]) -> Machine:
+    """The less of what is free now, and of what the `loaded` models leave by their plans.
+
+    Measuring alone would not do: mapped weights count as free RAM, and some GPU drivers tell a
+    process only of its own memory. Of several GPUs we do not know which holds a model, so those are
+    only measured.
+    """
+    now, planned = free_memory([spec]) or at_start, _without(at_start, loaded)
+    gpus = now.gpus
+    if len(gpus) == len(planned.gpus) == 1:
+        gpus = (min(*gpus, *planned.gpus, key=lambda gpu: gpu.free),)
+    return Machine(min(now.ram, planned.ram), gpus)
+
+
+def _without(machine: Machine, models: list[Memory]) -> Machine:
+    """The GPUs give up their memory in the order in which the planner fills them."""
+    ram = sum(memory.ram + _PROCESS.ram for memory in models if memory.ram)
+    on_gpu = sum(memory.gpu + _PROCESS.gpu for memory in models if memory.gpu)
+    if any(gpu.integrated for gpu in machine.gpus):
+        ram = on_gpu = ram + on_gpu
+    left = {}
+    for gpu in sorted(machine.gpus, key=lambda gpu: -gpu.free):
+        left[gpu], on_gpu = max(gpu.free - on_gpu, 0), max(on_gpu - gpu.free, 0)
+    gpus = tuple(replace(gpu, free=left[gpu]) for gpu in machine.gpus)
+    return Machine(max(machine.ram - ram, 0), gpus)
+
+
+def _with_limit(spec: ModelSpec, context_size: int) -> ModelSpec:
+    return replace(spec, settings=replace(spec.settings, ctx_limit=context_size))
+
+
+@contextmanager
+def _measured(spec: ModelSpec) -> Iterator[ModelShape]:
+    from proxy.drivers.llama.binding import measured
+
+    with measured(_file(spec).path, spec.name, spec.draft, head=spec.settings.draft) as shape:
+        yield shape
+
+
+def _file(spec: ModelSpec) -> LocalModel:
+    assert spec.local, "a model without an upstream has a file"
+    return spec.local
