@@ -12,7 +12,9 @@ from typing import Annotated, Any, NoReturn, get_args, get_type_hints
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from proxy.core.errors import InputError
+from proxy.core.errors import InputError, ProxyError
+from proxy.core.settings import ModelSettings
+from proxy.runtime.spec import check_files
 from proxy.support.files import read_text
 
 Flags = dict[str, Any]
@@ -22,8 +24,10 @@ SERVER_FLAGS = frozenset(
     ("host", "port", "api_key", "no_auth", "allow_origin", "allow_host", "max_queue", "traces")
 )
 """These hold for the whole server. Every other flag can differ between its models."""
-_NAMES_OR_PATHS = ("model", "draft_model", "format")
-_TABLE_TYPES = {"model": Annotated[str, Field(min_length=1)], "aliases": list[str] | None}
+_TABLE_TYPES = {
+    "model": Annotated[str, Field(min_length=1)],
+    "aliases": Annotated[list[str], Field()],
+}
 
 
 @dataclass(frozen=True)
@@ -104,21 +108,31 @@ class _Reader:
         return values
 
     def _checked(self, name: str, value: object, kind: Any, where: str) -> object:
-        if isinstance(value, str) and list[str] in get_args(kind) + get_args(get_args(kind)[0]):
+        bare = get_args(kind)[0]
+        allowed = (bare, *get_args(bare))
+        if isinstance(value, str) and list[str] in allowed:
             value = [value]
         if name == "tensor_split" and isinstance(value, list):
             value = ",".join(map(str, value))
+        if names_file := Path in allowed:
+            kind = str
         try:
-            # Read as JSON, a text is a valid path even in strict mode, where "8" is no number.
-            checked = TypeAdapter(kind).validate_json(json.dumps(value, default=repr), strict=True)
+            checked = TypeAdapter(kind).validate_python(value, strict=True)
         except ValidationError as error:
             problem = error.errors()[0]["msg"].replace("Input", "it", 1)
             self._refuse(
                 where, problem if name.endswith("key") else f"{problem}, not {value!r:.80}"
             )
-        if isinstance(checked, Path):
-            return self._folder / checked.expanduser()
-        return self._beside_file(checked) if name in _NAMES_OR_PATHS else checked
+        if names_file:
+            checked = self._folder / os.path.expanduser(checked)  # noqa: PTH111 - it never raises
+        elif name in ("model", "draft_model") or (name == "format" and checked.endswith(".lark")):
+            checked = self._beside_file(checked)
+        if name in ("format", "chat_template"):
+            try:
+                check_files(ModelSettings(**{name: checked}))
+            except ProxyError as error:
+                self._refuse(where, str(error))
+        return checked
 
     def _beside_file(self, text: str) -> str:
         """A name as it is, but a relative path from the file's folder, with any `:QUANTISATION`."""

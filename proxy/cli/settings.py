@@ -50,9 +50,6 @@ class Lineup:
             specs[spec.name] = spec
             if entry.model and not is_pattern(entry.model):  # as a URL with a query would be
                 typed.setdefault(entry.model, spec.name)
-        for alias, name in self._aliases.items():
-            if alias != name and alias in specs:
-                raise InputError(f"the alias {alias} of {name} is the name of another model")
         return list(specs.values()), typed | self._aliases
 
 
@@ -97,7 +94,10 @@ def _upstream(model: str | None, flags: Flags) -> Upstream | None:
 def _aliases(entries: list[ModelEntry]) -> dict[str, str]:
     names: dict[str, str] = {}
     for entry in entries:
+        others = {other.name.lower() for other in entries if other.name and other is not entry}
         for alias in entry.aliases:
+            if alias.lower() in others:
+                raise InputError(f"{entry.where}.aliases: {alias} is the name of another model")
             if (other := names.setdefault(alias.lower(), entry.name or "")) != entry.name:
                 raise InputError(f"{entry.where}.aliases: {alias} is also an alias of {other}")
     return names

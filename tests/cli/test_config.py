@@ -1,0 +1,130 @@
+"""`serve --config`, up to the point at which a model would be loaded."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.common import ROOT
+
+GOOD = """\
+port = 9000
+ctx_size = 1024
+allow-origin = "https://example.org"
+idle-unload = 300
+
+[models.large]
+model = "weights/a b.gguf"
+temperature = 1
+tensor-split = [3, 1]
+chat-template = "plain.jinja"
+aliases = "claude-*"
+
+[models."small-0.5"]
+model = "weights/c.gguf"
+ctx-size = 512
+idle-unload = 0
+thinking = false
+no-draft = true
+aliases = ["Claude-*haiku*", "title"]
+"""
+
+
+@pytest.fixture
+def serve(command, monkeypatch, tmp_path):
+    """Gives what the server would be started with, or the error. The file is in another folder."""
+    (folder := tmp_path / "etc" / "weights").mkdir(parents=True)
+    for name in ("a b", "c", "d"):
+        (folder / f"{name}.gguf").write_bytes(b"GGUF")
+    (folder.parent / "plain.jinja").write_text("{{ messages }}")
+
+    def run(text, *arguments):
+        started = []
+        monkeypatch.setattr(
+            "proxy.cli.server.run_server",
+            lambda lineup, settings, **_: started.extend((*lineup.resolve(), settings)),
+        )
+        if text is not None:
+            Path("etc/models.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+            arguments = ("--config", "etc/models.toml", *arguments)
+        status, output = command("serve", *arguments)
+        return output if status else started
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "saved", [GOOD, GOOD.replace("\n", "\r\n").encode("utf-8-sig"), GOOD.encode("utf-16")]
+)
+def test_each_model_gets_its_own_settings(serve, tmp_path, saved):
+    (large, small), aliases, server = serve(saved)
+    assert (server.port, server.access.origins) == (9000, ("https://example.org",))
+    assert (large.name, large.local.path) == ("large", tmp_path / "etc/weights/a b.gguf")
+    first, second = large.settings, small.settings
+    assert (first.ctx_size, first.idle_unload, first.sampling.temperature) == (1024, 300, 1)
+    assert first.placement.tensor_split == (3, 1)
+    assert first.chat_template == tmp_path / "etc/plain.jinja"
+    assert (second.ctx_size, second.idle_unload, second.thinking) == (512, 0, False)
+    assert (first.draft, second.draft, second.sampling.temperature) == (True, False, None)
+    assert (aliases["claude-*"], aliases["claude-*haiku*"]) == ("large", "small-0.5")
+
+
+def test_a_flag_overrides_the_top_of_the_file_but_not_a_models_table(serve, monkeypatch):
+    monkeypatch.setenv("TOOLCALL_PROXY_PORT", "8080")
+    specs, _, server = serve(GOOD, "small-0.5", "etc/weights/d.gguf", "--ctx-size", 2048)
+    sizes = [(spec.name, spec.settings.ctx_size) for spec in specs]
+    assert (sizes, server.port) == ([("small-0.5", 512), ("d", 2048), ("large", 2048)], 8080)
+
+
+def test_the_variable_is_one_model_even_with_a_space(serve, monkeypatch):
+    monkeypatch.setenv("TOOLCALL_PROXY_MODEL", "etc/weights/a b.gguf")
+    assert [spec.name for spec in serve(None)[0]] == ["a b"]
+    assert [spec.name for spec in serve(None, "etc/weights/c.gguf")[0]] == ["c"]
+
+
+def test_two_models_cannot_have_one_name(serve):
+    assert "two models would have the name c" in serve(None, *["etc/weights/c.gguf"] * 2)
+
+
+TABLE = '[models.a]\nmodel = "weights/c.gguf"\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("port = ", "not valid TOML"),
+        ("prot = 1", "prot: unknown key; did you mean port?"),
+        ("port = 70000", "port: it should be less than or equal to 65535, not 70000"),
+        ('model = "a"', "model: it belongs in a model's table"),
+        ('[[models]]\nmodel = "a"', "models: give each model a table of its own"),
+        ('[models]\na = "b"', "models.a: it must be a table"),
+        ("[models.qwen3.5]", "models.qwen3.5: unknown table; a name with a dot in it needs quotes"),
+        ('[models."a b"]\nctx = 1', 'models."a b".ctx: unknown key'),
+        (f"{TABLE}port = 1", "models.a.port: it holds for the whole server"),
+        (f'{TABLE}ctx-size = "512"', "models.a.ctx-size: it should be a valid integer, not '512'"),
+        (f"{TABLE}ctx-size = true", "models.a.ctx-size: it should be a valid integer"),
+        (f"{TABLE}ctx-size = 64\nctx_size = 64", "models.a.ctx_size: it is given twice"),
+        (f"{TABLE}temperature = nan", "models.a.temperature: it should be"),
+        (f"{TABLE}format = 2027-01-01", "models.a.format: it should be a valid string"),
+        (f'{TABLE}cache-type = "q5"', "models.a.cache-type: it should be 'f16', 'q8_0' or 'q4_0'"),
+        (f"{TABLE}aliases = [1]", "models.a.aliases: it should be a valid string"),
+        (f'{TABLE}format = "hermez"', "models.a.format: unknown format 'hermez'"),
+        (f'{TABLE}chat-template = "none"', "models.a.chat-template: cannot read"),
+        (f'{TABLE}tensor-split = "x"', "models.a: --tensor-split takes shares"),
+        ('[models.a]\nmodel = "./none.gguf"', "models.a: no such model"),
+        (f'{TABLE}aliases = ["x"]\n[models.b]\naliases = ["X"]', "models.b.aliases: X is also an alias of a"),
+        (f'{TABLE}[models.b]\naliases = ["A"]', "models.b.aliases: A is the name of another model"),
+    ],
+)  # fmt: skip
+def test_a_mistake_is_reported_with_its_key(serve, text, message):
+    assert f"error: etc/models.toml: {message}" in serve(text)
+
+
+def test_a_faulty_key_is_not_shown(serve):
+    assert serve("api-key = 123456").endswith("api-key: it should be a valid string")
+
+
+def test_the_manuals_example_is_valid(serve, monkeypatch):
+    monkeypatch.setattr("proxy.cli.settings.Lineup.resolve", lambda lineup: ([], lineup._aliases))
+    example = re.search(r"```toml\n(.*?)```", (ROOT / "docs/several-models.md").read_text(), re.S)
+    assert serve(example[1])[1]["claude-*haiku*"] == "small"

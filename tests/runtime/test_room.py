@@ -1,0 +1,82 @@
+"""Whether a model has room beside others, by the plans of generated weights on imagined machines."""
+
+import pytest
+
+from proxy.core.errors import ModelError
+from proxy.core.settings import ModelSettings
+from proxy.drivers import Memory
+from proxy.drivers.llama.fit.shape import GIB, MIB, Gpu, Machine
+from proxy.models.resolve import LocalModel
+from proxy.runtime import room
+from proxy.runtime.spec import ModelSpec
+from tests.tiny import write_model
+from tests.tiny_embedding import write_embedding_model
+
+CPU = Machine(8 * GIB)
+CARD = Machine(8 * GIB, (Gpu(0, "card", 4 * GIB),))
+SHARED = Machine(8 * GIB, (Gpu(0, "chip", 8 * GIB, integrated=True),))
+
+
+def spec(path, **settings):
+    return ModelSpec("model", ModelSettings(**settings), LocalModel("model", path))
+
+
+@pytest.fixture(scope="module")
+def long(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("room") / "long.gguf", context=1 << 17)
+
+
+@pytest.fixture
+def free(monkeypatch):
+    return lambda machine: monkeypatch.setattr(room, "free_memory", lambda _: machine)
+
+
+def test_a_model_gets_more_than_an_agents_context_only_from_what_the_others_leave(long):
+    others = (None, [], [Memory(GIB)], [Memory(8 * GIB)])
+    sizes = [room.survey(spec(long), CPU, each).card.context_size for each in others]
+    assert sizes == [32768, 65536, 65536, 32768]
+
+
+@pytest.mark.parametrize(
+    ("at_start", "now", "loaded", "short"),
+    [
+        (CPU, CPU, Memory(GIB), None),
+        (CPU, CPU, Memory(int(7.7 * GIB)), "ram"),
+        (CPU, Machine(64 * MIB), Memory(MIB), "ram"),
+        (CARD, CARD, Memory(GIB, GIB), None),
+        (CARD, CARD, Memory(GIB, int(3.6 * GIB)), "gpu"),
+        (CARD, Machine(8 * GIB, (Gpu(0, "card", 32 * MIB),)), Memory(GIB, MIB), "gpu"),
+        (CARD, CARD, Memory(int(7.75 * GIB), GIB), "ram"),
+        (SHARED, SHARED, Memory(GIB, GIB), None),
+        (SHARED, SHARED, Memory(4 * GIB, 4 * GIB), "gpu"),
+    ],
+)
+def test_less_context_or_fewer_layers_on_the_gpu_is_no_room(
+    long, free, at_start, now, loaded, short
+):
+    free(now)
+    assert room.shortage(spec(long), room.survey(spec(long), at_start, None), [loaded]) == short
+
+
+def test_a_model_on_the_cpu_needs_no_room_on_the_gpu(long, free, tmp_path):
+    free(CARD)
+    full, embedder = [Memory(GIB, 4 * GIB)], write_embedding_model(tmp_path / "embedder.gguf")
+    for model, short in [
+        (spec(long, gpu_layers=0), None),
+        (spec(embedder), None),
+        (spec(embedder, gpu_layers=-1), "gpu"),
+    ]:
+        assert room.shortage(model, room.survey(model, CARD, None), full) == short
+
+
+def test_a_load_keeps_the_listed_context_and_spares_the_room_of_unloaded_models(long, free):
+    free(CPU)
+    surveyed = room.survey(spec(long), CPU, None)
+    limited, spared = room.allotted(spec(long), surveyed, [], [Memory(4 * GIB)])
+    assert (limited.settings.ctx_limit, spared.ram < 4 * GIB) == (32768, True)
+    assert room.allotted(spec(long), surveyed, [], [Memory(8 * GIB)])[1] == CPU
+
+
+def test_a_model_that_could_never_fit_fails_its_survey(long):
+    with pytest.raises(ModelError, match="too little memory for model"):
+        room.survey(spec(long, ctx_size=1 << 24), CPU, None)
