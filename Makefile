@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 TWO_STAND_INS := $(BIN)/python -m scripts.stand_in --mib 4096,4096
 export CMAKE_ARGS
 
-.PHONY: run install engine test lint test-model test-gpu test-clients test-image fuzz
+.PHONY: run install engine test lint test-model test-models test-gpu test-clients test-image fuzz
 
 run: install
 	$(BIN)/toolcall-proxy serve $(if $(MODEL),"$(MODEL)") $(ARGS)
@@ -35,6 +35,9 @@ lint: install
 
 test-model: install
 	$(BIN)/pytest -m 'real_model and not clients'
+
+test-models: install
+	$(BIN)/python -m scripts.convert_test_models
 
 test-gpu: install
 	@$(if $(filter-out 0,$(STAND_IN)),$(TWO_STAND_INS)) \
