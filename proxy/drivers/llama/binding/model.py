@@ -15,6 +15,7 @@ from proxy.drivers.llama.pooling import embeds
 
 EXPERTS = r"\.ffn_\w+_(ch)?exps"
 """What the names of the experts' tensors have after their layer's number."""
+_STRIP_ACCENTS = "tokenizer.ggml.normalizer.strip_accents"
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,15 @@ def _keep_in_ram(parameters: Any, pattern: str) -> object:
     return overrides
 
 
+def _keep_accents(parameters: Any) -> object:
+    """Returns the array that `parameters` now points to, which must stay alive."""
+    overrides = (api.llama_model_kv_override * 2)()  # the empty one ends the list
+    overrides[0].tag, overrides[0].key = api.LLAMA_KV_OVERRIDE_TYPE_BOOL, _STRIP_ACCENTS.encode()
+    overrides[0].value.val_bool = False
+    parameters.kv_overrides = overrides
+    return overrides
+
+
 class Model:
     """Owns a model in llama.cpp, and the arrays that its load parameters point to.
 
@@ -78,6 +88,8 @@ class Model:
         parameters.n_gpu_layers = gpu_layers
         parameters.vocab_only = vocabulary_only
         parameters.load_mtp = with_head
+        if embedding:
+            self._arrays.append(_keep_accents(parameters))
         if layout_only:
             parameters.no_alloc, parameters.load_mode = True, api.LLAMA_LOAD_MODE_NONE
             # This makes llama.cpp log every tensor that it uses, with the kind of buffer it chose.
@@ -197,6 +209,18 @@ class Model:
         if not all(0 <= token < self.tokens for token in opening + closing):
             raise ModelError(f"{self._path} asks for a special token that is not in its vocabulary")
         return opening, closing
+
+    def unknown_token(self) -> int:
+        """WordPiece gives it for a word that it cannot spell. The C API has no getter for it."""
+        token = int(self.metadata("tokenizer.ggml.unknown_token_id") or 100)
+        if not 0 <= token < self.tokens:
+            raise ModelError(f"{self._path} has no token for unknown words in its vocabulary")
+        return token
+
+    def strips_accents(self) -> bool:
+        """Whether WordPiece needs text without accents. With `embedding`, the caller must strip them."""
+        lowercase = self.metadata("tokenizer.ggml.normalizer.lowercase")
+        return (self.metadata(_STRIP_ACCENTS) or lowercase) != "false"
 
     def raw_tokens(self, text: str) -> list[int]:
         """No special token is added, but text that spells one becomes that token."""
