@@ -62,7 +62,10 @@ class _EmbeddingReply(Response):
             disconnect.cancel()
             await asyncio.gather(answer, disconnect, return_exceptions=True)
         if not answer.cancelled():
-            await answer.result()(scope, receive, send)
+            response = answer.result()
+            start = {"status": response.status_code, "headers": response.raw_headers}
+            await send({"type": "http.response.start", **start})
+            await send({"type": "http.response.body", "body": response.body})
 
     async def _answer(self, scope: Scope) -> Response:
         try:
