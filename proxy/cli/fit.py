@@ -57,7 +57,7 @@ def fit(
 
     The plan is for this machine, or for the one that --gpu-memory and --ram describe.
     """
-    from proxy.drivers.llama import binding, fitting
+    from proxy.drivers.llama import binding, embedding, embedding_report, fitting
     from proxy.drivers.llama.fit import report
     from proxy.drivers.llama.fit.shape import GIB, Gpu, Machine
     from proxy.models.resolve import resolve
@@ -78,9 +78,17 @@ def fit(
         cards = enumerate(numbers(gpu_memory, "--gpu-memory takes GiB, such as 12 or 24,12"))
         gpus = tuple(Gpu(index, f"card {index}", int(size * GIB)) for index, size in cards if size)
     local = resolve(model, cache_dir.expanduser())
+    machine = Machine(free_ram, gpus)
+    if embedding.is_embedding_model(local.path):
+        best = embedding.fitting_plans(local.path, local.name, settings, machine)[0]
+        if as_json:
+            print(json.dumps(embedding_report.as_json(best, machine), indent=2))
+        else:
+            _print_lines(embedding_report.summary(best, machine))
+        return
     draft = resolve(draft_model, cache_dir.expanduser()).path if draft_model else None
     with binding.measured(local.path, local.name, draft, head=settings.draft) as shape:
-        planner = fitting.checked_planner(shape, Machine(free_ram, gpus), settings)
+        planner = fitting.checked_planner(shape, machine, settings)
         if not (plan := planner.best()):
             raise report.refusal(planner)
         if as_json:
@@ -95,6 +103,10 @@ def fit(
         lines += report.summary(planner, plan)
         for flag, other in report.alternatives(planner, plan):
             lines.append(("option", report.gain(planner, plan, flag, other)))
+    _print_lines(lines)
+
+
+def _print_lines(lines: list[tuple[str, str]]) -> None:
     for heading, text in lines:
         print(printable(f"{heading:8} {text}"))
 

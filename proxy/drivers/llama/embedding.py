@@ -9,13 +9,21 @@ from proxy.core.settings import ModelSettings
 from proxy.drivers.embedding import Embedder, EmbeddingInfo
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.embedding_engine import EmbeddingEngine, PassLimits
-from proxy.drivers.llama.embedding_plan import EmbeddingPlan, candidate_plans, refusal
+from proxy.drivers.llama.embedding_plan import EmbeddingPlan, candidate_plans
+from proxy.drivers.llama.embedding_report import refusal
 from proxy.drivers.llama.embedding_tokenizer import EmbeddingTokenizer
 from proxy.drivers.llama.fit.shape import Machine
 from proxy.drivers.llama.fitting import this_machine
 from proxy.drivers.llama.pooling import embeds
 
-__all__ = ["Embedder", "EmbeddingInfo", "is_embedding_model", "load_embedder", "plan_embedder"]
+__all__ = [
+    "Embedder",
+    "EmbeddingInfo",
+    "fitting_plans",
+    "is_embedding_model",
+    "load_embedder",
+    "plan_embedder",
+]
 
 _log = logging.getLogger(__name__)
 
@@ -40,13 +48,20 @@ def plan_embedder(
     return next((plan.info for plan in plans if plan.fits(machine)), None)
 
 
+def fitting_plans(
+    path: Path, name: str, settings: ModelSettings, machine: Machine
+) -> list[EmbeddingPlan]:
+    """The plans that fit, with the best first. If there is none, the error says what is short."""
+    plans = candidate_plans(path, name, settings, machine)
+    if not (fitting := [plan for plan in plans if plan.fits(machine)]):
+        raise refusal(plans[-1], machine)
+    return fitting
+
+
 def load_embedder(
     path: Path, name: str, settings: ModelSettings, machine: Machine | None = None
 ) -> Embedder:
-    machine = machine or this_machine(settings)
-    plans = candidate_plans(path, name, settings, machine)
-    if not (fitting := [plan for plan in plans if plan.fits(machine)]):
-        raise refusal(plans, machine)
+    fitting = fitting_plans(path, name, settings, machine or this_machine(settings))
     for plan in fitting[:-1]:
         try:
             return _load(path, plan)

@@ -9,7 +9,7 @@ from proxy.drivers import Memory
 from proxy.drivers.embedding import EmbeddingInfo
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.fit.placement import Allocation, Offload, allocate, usable_gpus
-from proxy.drivers.llama.fit.shape import ContextLayout, Gpu, Machine, ModelShape, format_bytes
+from proxy.drivers.llama.fit.shape import ContextLayout, Gpu, Machine, ModelShape
 from proxy.drivers.llama.pooling import is_causal, pooling
 from proxy.support.machine import usable_cores
 
@@ -54,19 +54,6 @@ def candidate_plans(
         if shape.trained_size < 1:
             raise ModelError(f"{name} does not say how many tokens it was trained on")
         return [_plan(model, shape, method, settings, gpu) for gpu in devices]
-
-
-def refusal(plans: list[EmbeddingPlan], machine: Machine) -> ModelError:
-    """The error for a model none of whose plans fit."""
-    plan, remedy = plans[-1], "free some memory, or lower --ctx-size"
-    where, needed, usable = "RAM", plan.allocation.system.total, machine.usable_ram
-    if plan.gpu and plan.allocation.gpu_bytes > plan.gpu.usable:
-        where, needed, usable = plan.gpu.name, plan.allocation.gpu_bytes, plan.gpu.usable
-        remedy += ", or leave out --gpu-layers so that it may run on the CPU"
-    return ModelError(
-        f"too little memory for {plan.info.name}: with texts of {plan.info.context_size} tokens it "
-        f"needs {format_bytes(needed)} of {where}, and {format_bytes(usable)} can be used; {remedy}"
-    )
 
 
 def _checked_pooling(path: Path, name: str) -> str:
