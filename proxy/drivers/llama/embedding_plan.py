@@ -16,8 +16,8 @@ from proxy.support.machine import usable_cores
 DEFAULT_CONTEXT = 2048
 """The attention mask of a whole text grows with the square of its length, so more must be asked for."""
 _CPU_PASS, _GPU_PASS = 512, 2048
-"""The tokens in a pass of several texts. Attention spans the whole pass, masked or not, and on a CPU
-a larger pass loses more by that than it gains."""
+"""The tokens in a pass of several texts. A new request waits for the running pass, and the cost of
+attention grows with the square of its size, so a CPU gets small ones."""
 _TEXTS_IN_A_PASS = 64
 _PADDING = 256
 """llama.cpp rounds the size of a context up to a multiple of this."""

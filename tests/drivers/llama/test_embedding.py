@@ -115,6 +115,15 @@ def test_a_decoder_ends_each_text_with_its_eos(tmp_path):
         assert model.tokenize("xyz", 3).tolist() == [*b"xy", 258]
 
 
+@pytest.mark.parametrize("run", ["x", " ", "/\n"])
+def test_a_long_run_does_not_overflow_the_stack_of_the_tokenizer(tmp_path, monkeypatch, run):
+    add = gguf.GGUFWriter.add_tokenizer_pre
+    monkeypatch.setattr(gguf.GGUFWriter, "add_tokenizer_pre", lambda self, _: add(self, "tekken"))
+    text = run * 50_000
+    with loaded(write_embedding_model(tmp_path / "m.gguf", "decoder", pooling="last")) as model:
+        assert model.tokenize(text).tolist() == [*text.encode(), 258]
+
+
 @pytest.mark.parametrize(
     ("text", "pieces"),
     [
