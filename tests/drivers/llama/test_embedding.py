@@ -121,7 +121,7 @@ def test_a_long_run_does_not_overflow_the_stack_of_the_tokenizer(tmp_path, monke
     monkeypatch.setattr(gguf.GGUFWriter, "add_tokenizer_pre", lambda self, _: add(self, "tekken"))
     text = run * 50_000
     with loaded(write_embedding_model(tmp_path / "m.gguf", "decoder", pooling="last")) as model:
-        assert model.tokenize(text).tolist() == [*text.encode(), 258]
+        assert model.tokenize(text).tolist() == [257, *text.encode(), 258]
 
 
 @pytest.mark.parametrize(
