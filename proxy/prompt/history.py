@@ -5,10 +5,11 @@ keep their order, except that results are sorted into the order of their calls.
 """
 
 import json
+from collections import defaultdict, deque
 from dataclasses import replace
 from functools import cache
 
-from proxy.core.request import Message, leading_system
+from proxy.core.request import Message, PastCall, leading_system
 from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.formats.writing import short_id, write_calls, write_id
@@ -112,8 +113,7 @@ def _result_as_text(result: Message) -> Message:
 def _pair_results(messages: list[Message]) -> list[Message]:
     """Results in the order of their calls, each with its tool's name.
 
-    A result without an id answers the first call that has no other. A result that matches no call
-    becomes a user message.
+    A result that matches no call becomes a user message.
     """
     turns: list[Message] = []
     at = 0
@@ -125,14 +125,34 @@ def _pair_results(messages: list[Message]) -> list[Message]:
         while turn.calls and at < len(messages) and messages[at].role == "tool":
             results.append(messages[at])
             at += 1
-        for call in turn.calls:
-            found = next((r for r in results if r.call_id == call.id), None)
-            found = found or next((r for r in results if not r.call_id), None)
-            if found:
-                results.remove(found)
-                turns.append(replace(found, call_id=call.id, name=call.name))
-        turns += map(_result_as_text, results)
+        paired = _pairs(turn.calls, results)
+        for index, call in enumerate(turn.calls):
+            if index in paired:
+                turns.append(replace(results[paired[index]], call_id=call.id, name=call.name))
+        used = set(paired.values())
+        turns += (_result_as_text(r) for index, r in enumerate(results) if index not in used)
     return turns
+
+
+def _pairs(calls: tuple[PastCall, ...], results: list[Message]) -> dict[int, int]:
+    """For the index of each call that has a result, the index of that result.
+
+    Ids are matched first. A result without one answers the first open call of the tool that it
+    names. Those that name none of the called tools answer the remaining calls in order.
+    """
+    names = {call.name for call in calls}
+    waiting: defaultdict[tuple[str, str], deque[int]] = defaultdict(deque)
+    for index, result in enumerate(results):
+        name = result.name if result.name in names and not result.call_id else ""
+        waiting[result.call_id, name].append(index)
+    by_id = [(index, (call.id, "")) for index, call in enumerate(calls) if call.id]
+    by_name = [(index, ("", call.name)) for index, call in enumerate(calls)]
+    by_order = [(index, ("", "")) for index in range(len(calls))]
+    paired: dict[int, int] = {}
+    for index, key in (*by_id, *by_name, *by_order):
+        if index not in paired and waiting[key]:
+            paired[index] = waiting[key].popleft()
+    return paired
 
 
 def _with_system_in_results(turns: list[Message]) -> list[Message]:
@@ -153,24 +173,24 @@ def _with_ids(turns: list[Message], format: Format, quirks: Quirks) -> list[Mess
     """Gives calls and results ids of the shape that the model expects.
 
     An id depends only on the messages up to its own, so a growing history keeps its cached prefix.
-    `unanswered` pairs the client's id with ours, for each call of the last assistant message.
+    `unanswered` pairs the call as it was sent with our id, for each call of the last assistant message.
     """
     result: list[Message] = []
-    unanswered: list[tuple[str, str]] = []
+    unanswered: list[tuple[PastCall, str]] = []
     count = 0
     for turn in turns:
         if turn.calls:
             calls, unanswered = [], []
             for call in turn.calls:
-                taken = any(call.id == old for old, _ in unanswered)
+                taken = any(call.id == old.id for old, _ in unanswered)
                 fits = not quirks.short_ids or (len(call.id) == 9 and call.id.isalnum())
                 plain = call.id if call.id and fits and not taken else short_id(f"{call.id}{count}")
                 calls.append(replace(call, id=write_id(format, call.name, count) or plain))
-                unanswered.append((call.id, calls[-1].id))
+                unanswered.append((call, calls[-1].id))
                 count += 1
             turn = replace(turn, calls=tuple(calls))
         elif turn.role == "tool":
-            pair = next(pair for pair in unanswered if pair[0] == turn.call_id)
+            pair = next(p for p in unanswered if (p[0].id, p[0].name) == (turn.call_id, turn.name))
             unanswered.remove(pair)
             turn = replace(turn, call_id=pair[1])
         result.append(turn)
