@@ -22,12 +22,13 @@ from proxy.parsing import AnswerReader, Scanner, SpanScanner
 from proxy.turn.context import Prepared, TurnModel, logged, logprob_events
 from proxy.turn.deferral import Deferral
 from proxy.turn.emitter import EventEmitter
-from proxy.turn.events import Finished, TurnEvent, Usage
+from proxy.turn.events import Durations, Finished, TurnEvent, Usage
 from proxy.turn.reader import TurnReader
 from proxy.turn.record import Place, TurnRecord
 from proxy.turn.review import Reviewer
 from proxy.turn.steering import Steering
 from proxy.turn.steps import Finish, Inject, Rewind, Step, Steps
+from proxy.turn.stopwatch import Stopwatch
 from proxy.turn.transcript import Transcript
 
 _Scanner = TypeVar("_Scanner", bound=Scanner)
@@ -82,6 +83,7 @@ class Chat:
     async def run(self) -> AsyncGenerator[list[TurnEvent]]:
         """The turn's events, in batches as the driver gives its outputs. The last is `Finished`."""
         self._report_request()
+        stopwatch = Stopwatch(self._model.driver.info.capabilities)
         if self.request.max_tokens == 0:
             yield await self._warm_cache()
             return
@@ -94,10 +96,11 @@ class Chat:
             else:
                 async with aclosing(self._generate(job)) as stream:
                     async for outputs in stream:
+                        stopwatch.observe(outputs)
                         if steps := self._on_outputs(outputs):
                             break
                         yield self._emitter.take()
-        yield await self._finish(finish)
+        yield await self._finish(finish, stopwatch.read())
 
     async def _warm_cache(self) -> list[TurnEvent]:
         """Evaluate the prompt. Not every driver can stop there, so one token is sampled and dropped."""
@@ -368,7 +371,7 @@ class Chat:
         prefill = len(self.prepared.prefill)
         self.usage.prompt_tokens = len(self.prompt.tokens) + prefill + self.transcript.aside_tokens
 
-    async def _finish(self, finish: Finish) -> list[TurnEvent]:
+    async def _finish(self, finish: Finish, durations: Durations) -> list[TurnEvent]:
         emitter = self._emitter
         if finish.repair:
             emitter.report(finish.repair)
@@ -382,7 +385,8 @@ class Chat:
         reason = "tool_calls" if emitter.calls and finish.reason == "stop" else finish.reason
         used = self.usage.prompt_tokens + self.usage.completion_tokens
         is_full = reason == "length" and used >= self._model.driver.info.context_size
-        return [*events, logged(Finished(reason, self.usage, emitter.stops.found, is_full))]
+        finished = Finished(reason, self.usage, emitter.stops.found, is_full, durations)
+        return [*events, logged(finished)]
 
     async def _cache_turn(self, reason: FinishReason) -> None:
         """Keep the turn's tokens for the next request, if they match what the client will send back.

@@ -1,6 +1,6 @@
 """What a turn adds to the parser's events."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from proxy.core.events import Event
@@ -34,6 +34,14 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Durations:
+    """The seconds from the end of a turn's wait in the queue to its first token, and from there on."""
+
+    prefill: float = 0.0
+    decode: float = 0.0
+
+
+@dataclass(frozen=True)
 class Finished:
     """The last event of a turn."""
 
@@ -42,6 +50,7 @@ class Finished:
     stop_string: str | None = None
     context_is_full: bool = False
     """Whether the reason is "length" because the prompt and the answer have filled the context."""
+    durations: Durations = field(default=Durations(), compare=False)
 
 
 TurnEvent = Event | TokenLogprob | Finished

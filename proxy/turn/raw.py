@@ -8,11 +8,13 @@ from proxy.drivers import Ended, Job, Piece, Started
 from proxy.turn.context import Prepared, TurnModel, logged, logprob_events
 from proxy.turn.events import Finished, TurnEvent, Usage
 from proxy.turn.stops import StopFilter
+from proxy.turn.stopwatch import Stopwatch
 
 
 async def complete(model: TurnModel, prepared: Prepared) -> AsyncGenerator[list[TurnEvent]]:
     request, usage = prepared.request, Usage(prepared.size)
     stops = StopFilter(request.stop)
+    stopwatch = Stopwatch(model.driver.info.capabilities)
     reason: FinishReason = "stop"
     job = Job(
         prepared.prompt.tokens,
@@ -23,6 +25,7 @@ async def complete(model: TurnModel, prepared: Prepared) -> AsyncGenerator[list[
     )
     async with aclosing(model.driver.generate(job)) as stream:
         async for outputs in stream:
+            stopwatch.observe(outputs)
             events: list[TurnEvent] = []
             for output in outputs:
                 if isinstance(output, Started):
@@ -41,4 +44,5 @@ async def complete(model: TurnModel, prepared: Prepared) -> AsyncGenerator[list[
             yield events
             if stops.found:
                 break
-    yield [Text(stops.flush()), logged(Finished(reason, usage, stops.found))]
+    finished = Finished(reason, usage, stops.found, durations=stopwatch.read())
+    yield [*request.notes, Text(stops.flush()), logged(finished)]
