@@ -16,7 +16,7 @@ INNER_LAYERS = {
     "api": [
         "app",
         "protocols",
-        "chat completions llama_server messages responses inspector model_list",
+        "chat completions llama_server messages ollama responses inspector model_list",
         "common",
         "http",
     ],

@@ -6,6 +6,7 @@ from proxy.api.completions.routes import COMPLETIONS_ROUTES
 from proxy.api.http.app import Route
 from proxy.api.llama_server.routes import TOKENIZER_ROUTES, llama_server_routes
 from proxy.api.messages.routes import MESSAGES_ROUTES
+from proxy.api.ollama.routes import ollama_routes
 from proxy.api.responses.routes import responses_routes
 from proxy.api.responses.store import ResponseStore
 from proxy.runtime.catalog import Catalog
@@ -17,6 +18,7 @@ def protocol_routes(catalog: Catalog, store: ResponseStore) -> list[ModelRoute |
         *COMPLETIONS_ROUTES,
         *responses_routes(store),
         *MESSAGES_ROUTES,
+        *ollama_routes(catalog),
         *llama_server_routes(catalog),
         *TOKENIZER_ROUTES,
     ]

@@ -37,11 +37,9 @@ class Thinking(LenientModel):
         return self.type in ("enabled", "adaptive")
 
 
-class SamplingBody(LenientModel):
-    """The fields that every protocol's body has."""
+class SamplingFields(LenientModel):
+    """The sampling parameters, under the names that every protocol gives them."""
 
-    model: str | None = None
-    stream: bool | None = None
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
@@ -56,6 +54,18 @@ class SamplingBody(LenientModel):
     seed: int | None = None
 
     def sampling(self) -> Sampling:
+        given = self.model_dump(include=set(Sampling.__dataclass_fields__))
+        # As in llama-server, a seed of -1 asks for a random one.
+        return replace(Sampling(**given), seed=None if self.seed == -1 else self.seed)
+
+
+class SamplingBody(SamplingFields):
+    """The fields that the bodies of OpenAI's and Anthropic's protocols all have."""
+
+    model: str | None = None
+    stream: bool | None = None
+
+    def sampling(self) -> Sampling:
         self.refuse_fields(dict.fromkeys(_UNSUPPORTED_SAMPLERS, ""))
         self.refuse_fields(
             dict.fromkeys(_UNSUPPORTED_CONSTRAINTS, "use a JSON schema as the response format")
@@ -64,9 +74,7 @@ class SamplingBody(LenientModel):
         for name in ("typical_p", "tfs_z", "length_penalty", "best_of"):
             if (self.model_extra or {}).get(name) not in (None, 1):
                 refuse(name, "is not supported")
-        given = self.model_dump(include=set(Sampling.__dataclass_fields__))
-        # As in llama-server, a seed of -1 asks for a random one.
-        return replace(Sampling(**given), seed=None if self.seed == -1 else self.seed)
+        return super().sampling()
 
 
 def with_effort(request: Request, effort: Effort | None) -> Request:

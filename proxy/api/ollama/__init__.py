@@ -1,0 +1,1 @@
+"""Ollama's API: the routes under `/api/`."""

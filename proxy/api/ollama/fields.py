@@ -1,0 +1,98 @@
+"""What the bodies of Ollama's routes share: `model`, `keep_alive` and `options`."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from pydantic import model_validator
+
+from proxy.api.common.fields import SamplingFields, Stop, Stops
+from proxy.api.common.skips import Skips
+from proxy.api.http.bodies import LenientModel
+from proxy.api.ollama.keep_alive import keep_alive_seconds
+from proxy.core.request import Request
+
+_WITHOUT_EFFECT = frozenset(
+    (
+        # These say where and how fast a model runs, which the flags of `serve` decide here.
+        *("numa", "num_batch", "num_gpu", "main_gpu", "low_vram", "f16_kv", "logits_all"),
+        *("vocab_only", "use_mmap", "use_mlock", "embedding_only", "num_thread"),
+        "draft_num_predict",
+        # These say how to cut a prompt or to tune Mirostat, and we do neither.
+        *("num_keep", "mirostat_tau", "mirostat_eta"),
+    )
+)
+_NEUTRAL = {"mirostat": 0, "tfs_z": 1, "typical_p": 1, "penalize_newline": True}
+"""The samplers that we lack, each with the value that turns it off.
+
+Other values are reported and not refused, since Ollama too accepts those that it has dropped.
+"""
+_MAX_NAMES_SHOWN = 300
+
+
+class OllamaOptions(SamplingFields):
+    num_predict: int | None = None
+    num_ctx: int | None = None
+    stop: Stop | Stops | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, data: Any) -> Any:
+        """Settings forms send null or an empty text for whatever the user has left alone."""
+        if not isinstance(data, dict):
+            return data
+        return {name: value for name, value in data.items() if value not in (None, "")}
+
+    def base_request(self) -> Request:
+        """A `num_predict` of -1, -2 or 0 sets no limit but the context's and the server's."""
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return Request(
+            sampling=self.sampling(),
+            stop=tuple(filter(None, stops)),
+            max_tokens=max(self.num_predict or 0, 0) or None,
+        )
+
+    def report(self, skips: Skips, context_size: int | None) -> None:
+        """A smaller `num_ctx` would only make Ollama cut the prompt, so it needs no report."""
+        extra = self.model_extra or {}
+        if context_size and (self.num_ctx or 0) > context_size:
+            why = f"the model is served with a context of {context_size} tokens"
+            skips.field("options.num_ctx", f"{why}; see --ctx-size")
+        for name, neutral in _NEUTRAL.items():
+            if extra.get(name, neutral) != neutral:
+                skips.field(f"options.{name}", "this server has no such sampler")
+        unknown = (name for name in extra if name not in _WITHOUT_EFFECT and name not in _NEUTRAL)
+        _report_unknown(skips, (f"options.{name}" for name in unknown))
+
+
+class OllamaBody(LenientModel):
+    """The fields of every request that runs a model."""
+
+    INPUT: ClassVar[str]
+    """The field that holds the model's input. A request in which it is empty only loads the model."""
+
+    model: str | None = None
+    options: OllamaOptions | None = None
+    keep_alive: Any = None
+
+    @property
+    def only_loads(self) -> bool:
+        return not getattr(self, self.INPUT)
+
+    def skips(self, context_size: int | None) -> Skips:
+        """Check `keep_alive`, and begin the request's reports with those of these fields."""
+        skips = Skips()
+        if keep_alive_seconds(self.keep_alive) == 0 and self.only_loads:
+            # A server that can unload answers such a request before it gets to a handler.
+            why = "the model runs in the server's own process, and stays loaded"
+            skips.field("keep_alive", f"{why}; start the server with --idle-unload to change that")
+        if self.options:
+            self.options.report(skips, context_size)
+        extra = self.model_extra or {}
+        _report_unknown(skips, (name for name in extra if extra[name] not in (None, "", [], {})))
+        return skips
+
+
+def _report_unknown(skips: Skips, names: Iterable[str]) -> None:
+    """They share one report, since a client can send any number of them."""
+    if listed := ", ".join(names):
+        skips.field(listed[:_MAX_NAMES_SHOWN], "this server knows no such field in that place")

@@ -1,0 +1,171 @@
+"""`/api/chat` and `/api/generate`: from events to lines of JSON, and to the whole answer."""
+
+import json
+import re
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Literal
+
+from starlette.responses import Response
+
+from proxy.api.common.logprobs import logprob_entry
+from proxy.api.http.replies import EXTENSION, Failure, Json, StreamWriter, Writer, json_response
+from proxy.api.ollama.context import write_context
+from proxy.core.events import Reasoning, Repair, Text, ToolCall
+from proxy.core.request import Message
+from proxy.turn.call_ids import new_call_id
+from proxy.turn.events import TokenLogprob, TurnEvent
+
+Shape = Literal["message", "response"]
+"""Where the answer stands: in a `message` for `/api/chat`, and as `response` for `/api/generate`."""
+
+_NOT_PLAIN = re.compile(r"[\r\n]|[^\x00-\x7f]+")
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
+
+
+def nanoseconds(seconds: float) -> int:
+    return round(seconds * 1e9)
+
+
+def reports(notes: Iterable[Repair]) -> Json:
+    """Our extension field, for an answer that has no turn behind it."""
+    return {
+        EXTENSION: {"repairs": [{"choice": 0, "kind": n.kind, "detail": n.detail} for n in notes]}
+    }
+
+
+def without_answer(model: str, shape: Shape, reason: str, notes: Iterable[Repair] = ()) -> Response:
+    """For a request that only loads or unloads. It is one line, so it serves as a stream too."""
+    fields = {"done": True, "done_reason": reason} | reports(notes)
+    return json_response(LineWriter(model, shape).line(fields))
+
+
+class LineWriter(StreamWriter):
+    """Makes the lines of one stream. By itself it is the stream until the model is loaded."""
+
+    media_type = "application/x-ndjson"
+    frame_end = b"\n"
+
+    def __init__(self, model: str, shape: Shape) -> None:
+        super().__init__()
+        self._model = model
+        self._shape = shape
+
+    def begin(self) -> Iterable[str]:
+        return self.keep_alive()
+
+    def keep_alive(self) -> Iterable[str]:
+        """Clients parse every line, even an empty one, so this is a piece without text."""
+        return (self.line({"done": False}),)
+
+    def fail(self, failure: Failure) -> Iterable[str]:
+        return (json.dumps({"error": failure.message}) + "\n",)
+
+    def line(
+        self, fields: Json, text: str = "", thinking: str = "", calls: Sequence[str] = ()
+    ) -> str:
+        """Each of `calls` is JSON already."""
+        head = {"model": self._model, "created_at": timestamp(time.time())} | fields
+        said = {"thinking": thinking} if thinking else {}
+        listed = {"tool_calls": f"[{', '.join(calls)}]"} if calls else {}
+        if self._shape == "response":
+            return _object(head | {"response": text} | said, **listed) + "\n"
+        message = _object({"role": "assistant", "content": text} | said, **listed)
+        return _object(head, message=message) + "\n"
+
+
+class OllamaWriter(Writer, LineWriter):
+    """Owns what one answer has produced so far. Once it is made, only the event loop uses it.
+
+    The first `_logprobs_sent` of `_logprobs` have been streamed, and the rest go with the next line.
+    `total_duration` counts from the moment at which the writer is made.
+    """
+
+    def __init__(self, model: str, shape: Shape, history: Sequence[Message] = ()) -> None:
+        """With a `history`, the last line has a `context` that holds it and the answer."""
+        Writer.__init__(self)
+        LineWriter.__init__(self, model, shape)
+        self._history = history
+        self._began = time.perf_counter()
+        self._texts: list[str] = []
+        self._thoughts: list[str] = []
+        self._calls: list[str] = []
+        self._logprobs: list[Json] = []
+        self._logprobs_sent = 0
+
+    def begin(self) -> Iterable[str]:
+        return ()
+
+    def write(self, choice: int, event: TurnEvent) -> Iterator[str]:
+        """The protocol has no part of a call, so each is sent when it is whole."""
+        match event:
+            case Text(text) if text:
+                self._texts.append(text)
+                yield self.line({"done": False} | self._new_logprobs(), text)
+            case Reasoning(text) if text:
+                self._thoughts.append(text)
+                yield self.line({"done": False} | self._new_logprobs(), thinking=text)
+            case ToolCall():
+                self._calls.append(self._call(event))
+                yield self.line({"done": False} | self._new_logprobs(), calls=self._calls[-1:])
+            case TokenLogprob():
+                self._logprobs.append(logprob_entry(event))
+
+    def end(self) -> Iterable[str]:
+        return (self.line(self._closing_fields() | self._new_logprobs()),)
+
+    def whole(self) -> Json:
+        """All but the answer itself, which `body` adds."""
+        return self._closing_fields() | ({"logprobs": self._logprobs} if self._logprobs else {})
+
+    def body(self) -> str:
+        return self.line(self.whole(), "".join(self._texts), "".join(self._thoughts), self._calls)
+
+    def _closing_fields(self) -> Json:
+        """Ollama has no reason for calls: an answer that ends in one has stopped like any other."""
+        finished = self.finished[0]
+        usage = finished.usage
+        fields: Json = {
+            "done": True,
+            "done_reason": "length" if finished.reason == "length" else "stop",
+            "total_duration": nanoseconds(time.perf_counter() - self._began),
+            "load_duration": 0,
+            "prompt_eval_count": usage.prompt_tokens,
+            "prompt_eval_cached_count": usage.cached_tokens,
+            "prompt_eval_duration": nanoseconds(finished.durations.prefill),
+            "eval_count": usage.completion_tokens,
+            # Clients divide by it.
+            "eval_duration": max(nanoseconds(finished.durations.decode), 1),
+        }
+        if self._history:
+            answer = Message("assistant", "".join(self._texts))
+            fields["context"] = write_context((*self._history, answer))
+        return fields | self.extension()
+
+    def _new_logprobs(self) -> Json:
+        new, self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)
+        return {"logprobs": new} if new else {}
+
+    def _call(self, call: ToolCall) -> str:
+        """To parse the arguments and serialise them again would round their numbers."""
+        named = {"index": len(self._calls), "name": call.name}
+        function = _object(named, arguments=_on_one_line(call.arguments_json))
+        return _object({"id": new_call_id("call_", self.request_id)}, function=function)
+
+
+def _object(fields: Json, **spliced: str) -> str:
+    """The JSON of `fields`, which is not empty, with more members whose values are JSON already."""
+    more = "".join(f', "{name}": {text}' for name, text in spliced.items())
+    return f"{json.dumps(fields)[:-1]}{more}}}"
+
+
+def _on_one_line(text: str) -> str:
+    """The same JSON in ASCII, since some clients also end a line at characters such as U+2028.
+
+    In valid JSON a line break can only stand between values, and the other characters in strings.
+    """
+    return _NOT_PLAIN.sub(lambda m: " " if m[0].isascii() else json.dumps(m[0])[1:-1], text)

@@ -1,0 +1,118 @@
+"""`/api/chat` and `/api/generate`: from the request body to a `Request`."""
+
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, get_args
+
+from pydantic import Field, StrictInt
+
+from proxy.api.common.fields import Effort, with_effort, with_prefill
+from proxy.api.common.skips import Skips
+from proxy.api.common.toolset import ToolList, Toolset
+from proxy.api.http.bodies import refuse
+from proxy.api.ollama.context import read_context
+from proxy.api.ollama.fields import OllamaBody
+from proxy.api.ollama.history import NO_IMAGES, OllamaMessage, read_history
+from proxy.core.request import AnswerSchema, Message, Request, leading_system
+
+_LEVELS: dict[str, Effort] = {level: level for level in get_args(Effort)}
+
+
+class AnswerBody(OllamaBody):
+    """The fields of the two requests that generate text."""
+
+    stream: bool | None = None
+    format: str | dict[str, Any] | None = None
+    think: bool | str | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=20)
+    # These two let Ollama cut a prompt that is too long. We refuse such a prompt either way.
+    truncate: bool | None = None
+    shift: bool | None = None
+
+    @property
+    def streams(self) -> bool:
+        return self.stream is not False
+
+    def _base_request(self, skips: Skips) -> Request:
+        self.refuse_fields({"_debug_render_only": "use /apply-template"})
+        if self.top_logprobs and not self.logprobs:
+            skips.field("top_logprobs", "it needs logprobs to be true")
+        request = replace(
+            self.options.base_request() if self.options else Request(),
+            answer_schema=self._answer_schema(),
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+        )
+        if isinstance(self.think, bool):
+            return replace(request, thinking=self.think)
+        if self.think and self.think not in _LEVELS:
+            refuse("think", f"must be true, false or a level: {', '.join(_LEVELS)}")
+        return with_effort(request, _LEVELS.get(self.think or ""))
+
+    def _answer_schema(self) -> AnswerSchema | None:
+        if self.format in ("json", {}):
+            return AnswerSchema({"type": "object"})
+        if isinstance(self.format, dict):
+            return AnswerSchema(self.format)
+        if self.format:
+            refuse("format", 'must be "json", or a JSON schema as an object')
+        return None
+
+
+class OllamaChatBody(AnswerBody):
+    INPUT: ClassVar[str] = "messages"
+
+    messages: list[OllamaMessage] | None = None
+    tools: ToolList | None = None
+
+    def translated(self, context_size: int | None = None) -> Request:
+        """As in Ollama, a last message that is the assistant's and has no call is continued."""
+        skips = self.skips(context_size)
+        request, toolset = self._base_request(skips), Toolset(skips)
+        toolset.add(self.tools)
+        messages = read_history(self.messages, skips) if self.messages else ()
+        request = replace(request, messages=messages, notes=tuple(skips.repairs))
+        request = toolset.apply(request, None)
+        if messages and messages[-1].role == "assistant" and not messages[-1].calls:
+            return with_prefill(request, "messages")
+        return request
+
+
+class OllamaGenerateBody(AnswerBody):
+    INPUT: ClassVar[str] = "prompt"
+
+    prompt: str | None = None
+    system: str | None = None
+    raw: bool | None = None
+    context: Annotated[list[StrictInt], Field(fail_fast=True)] | None = None
+    images: list[Any] | None = None
+
+    def translated(self, context_size: int | None = None) -> Request:
+        """With `raw` it has no messages, and the prompt goes to the model as it is."""
+        self._refuse_unsupported()
+        skips = self.skips(context_size)
+        if self.raw and self.think not in (None, ""):
+            skips.field("think", "a raw prompt has no template that could switch it")
+        request = self._base_request(skips)
+        messages = () if self.raw else self._messages()
+        return replace(request, messages=messages, notes=tuple(skips.repairs))
+
+    def _messages(self) -> tuple[Message, ...]:
+        """A `system` takes the place of the one that the context holds."""
+        earlier = read_context(self.context) if self.context else []
+        if self.system:
+            earlier[: leading_system(earlier)] = [Message("system", self.system)]
+        return (*earlier, Message("user", self.prompt or ""))
+
+    def _refuse_unsupported(self) -> None:
+        if self.images:
+            refuse("images", NO_IMAGES)
+        self.refuse_fields(
+            {
+                "suffix": "write the model's fill-in-the-middle prompt yourself, and set raw",
+                "template": "set raw, or start the server with --chat-template",
+            }
+            | dict.fromkeys(("width", "height", "steps"), "this server writes only text")
+        )
+        for name in ("system", "context", "format"):
+            if self.raw and getattr(self, name):
+                refuse(name, "is not supported together with raw")
