@@ -248,3 +248,21 @@ def test_a_bad_line_is_named(tmp_path, line, error):
 def test_a_bad_flag_is_named(command, tiny, tmp_path, arguments, error):
     status, shown = command("bench", "replay", written(tmp_path, LINE), tiny, *arguments)
     assert (status, error in shown) == (1, True), shown
+
+
+def test_a_conversation_in_ollamas_api_is_exported_and_replayed(tmp_path):
+    served = Served("At noon.")
+    for messages in ([USER], [USER, ANSWER, USER]):
+        served.post("/api/chat", json={"messages": messages, "keep_alive": 0})
+    served.post("/api/generate", json={"prompt": "And low tide?", "options": {"num_predict": 99}})
+    exports = (served.get(f"/inspector/requests/{id}/run.jsonl").text for id in (1, 3))
+    (tmp_path / "run.jsonl").write_text("".join(exports))
+    sizes = [len(job.tokens) for job in served.driver.jobs]
+    with listening(served.app) as url:
+        outcomes = replay_run(
+            read_run(tmp_path / "run.jsonl"), OtherServer(url, None, ()), Pace(2, 0)
+        )
+    assert [(each.prompt_tokens, each.error) for each in outcomes] == [(n, None) for n in sizes]
+    assert [job.max_tokens for job in served.driver.jobs[3:]] == [2, 2, 2]
+    with pytest.raises(InputError, match="only loads the model"):
+        read_run(written(tmp_path, {"path": "/api/chat", "body": {}}))

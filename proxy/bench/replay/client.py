@@ -1,4 +1,4 @@
-"""Sends a recorded request in any of the three APIs, and reads what the server says of its cache."""
+"""Sends a recorded request in the API that it used, and reads what the server says of its cache."""
 
 import json
 import time
@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from proxy.bench.replay.recording import CHAT, MESSAGES, RESPONSES, Recorded
+from proxy.bench.replay.recording import CHAT, MESSAGES, OLLAMA, RESPONSES, Recorded
 from proxy.support.client import Answer, Client, Json, ServerError
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
 _TEXT_FIELDS = ("text", "thinking", "partial_json", "stop_reason")
 """Those of a Messages delta that show that the model has begun, or ended."""
+_OLLAMA_OUTPUT = ("content", "response", "thinking", "tool_calls", "done")
+"""The same for a line of Ollama's stream."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,13 @@ class ReadAhead:
 
 
 class ReplayClient(Client):
-    """A client that also speaks the Messages and Responses APIs, as far as their usage goes."""
+    """A client that also speaks Messages, Responses and Ollama's API, as far as their usage goes."""
 
     def measure(self, recorded: Recorded, max_tokens: int) -> Measured:
         """The request is streamed, so that the time to its first token is known."""
         path = recorded.path
+        if path in OLLAMA:
+            return self._measure_ollama(recorded, max_tokens)
         body = {key: value for key, value in recorded.body.items() if key not in _LIMITS}
         body["max_output_tokens" if path == RESPONSES else "max_tokens"] = max_tokens
         body |= {"model": self.model_name, "stream": True}
@@ -56,8 +60,30 @@ class ReplayClient(Client):
                     usage |= {k: v for k, v in (given or {}).items() if v is not None}
             counts = _counts(path, usage)
         if counts is None:
-            raise ServerError(f"{self.url} did not say how many prompt tokens it had cached", 200)
+            raise self._uncounted()
         return Measured(*counts, first_seconds or time.perf_counter() - began)
+
+    def _measure_ollama(self, recorded: Recorded, max_tokens: int) -> Measured:
+        """The recorded `keep_alive` is left out, since it could unload the model in mid-run."""
+        body = {key: value for key, value in recorded.body.items() if key != "keep_alive"}
+        options = (body.get("options") or {}) | {"num_predict": max_tokens}
+        body |= {"model": self.model_name, "stream": True, "options": options}
+        piece: Json = {}
+        began, first_seconds = time.perf_counter(), 0.0
+        with self._request("POST", self.url + recorded.path, body) as response:
+            for piece in map(json.loads, response.iter_lines()):
+                if piece.get("error"):
+                    raise self._error_for(500, piece)
+                said = piece | (piece.get("message") or {})
+                if not first_seconds and any(said.get(name) for name in _OLLAMA_OUTPUT):
+                    first_seconds = time.perf_counter() - began
+            counts = [piece.get(f"prompt_eval_{name}") for name in ("count", "cached_count")]
+            if counts[0] is None or counts[1] is None:
+                raise self._uncounted()
+            return Measured(int(counts[0]), int(counts[1]), first_seconds)
+
+    def _uncounted(self) -> ServerError:
+        return ServerError(f"{self.url} did not say how many prompt tokens it had cached", 200)
 
     def read_ahead(self) -> ReadAhead:
         """A server without these metrics is taken not to read ahead."""

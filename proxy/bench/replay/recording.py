@@ -9,6 +9,7 @@ from typing import Any
 from proxy.api.chat.request import ChatBody
 from proxy.api.http.bodies import load_json, validated
 from proxy.api.messages.request import MessagesBody
+from proxy.api.ollama.request import OllamaChatBody, OllamaGenerateBody
 from proxy.api.responses.request import ResponsesBody
 from proxy.api.responses.store import ResponseStore
 from proxy.core.errors import InputError, RequestError
@@ -16,7 +17,12 @@ from proxy.core.request import Request
 from proxy.support.client import Json
 from proxy.support.files import read_json_values
 
-CHAT, MESSAGES, RESPONSES = PATHS = ("/v1/chat/completions", "/v1/messages", "/v1/responses")
+CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
+OLLAMA: dict[str, type[OllamaChatBody | OllamaGenerateBody]] = {
+    "/api/chat": OllamaChatBody,
+    "/api/generate": OllamaGenerateBody,
+}
+PATHS = (CHAT, MESSAGES, RESPONSES, *OLLAMA)
 RESTART, NEXT_DAY = "after-restart", "next-day"
 """The phases that the replay acts on. Any other is only a label."""
 
@@ -71,6 +77,11 @@ def _translated(path: str, body: Json) -> Request:
         return validated(body, ChatBody).translated()[0]
     if path == MESSAGES:
         return validated(body, MessagesBody).translated(thinks_by_default=False)
+    if path in OLLAMA:
+        ollama = validated(body, OLLAMA[path])
+        if ollama.only_loads or body.get("raw"):
+            raise ValueError("a request that is raw, or only loads the model, cannot be replayed")
+        return ollama.translated()
     responses = validated(body, ResponsesBody)
     if responses.previous_response_id:
         raise ValueError("previous_response_id cannot be replayed; give the whole history as input")
