@@ -13,6 +13,9 @@ if [ ! -e .clients/installed ]; then
     .clients/python/bin/pip install -q openai-agents 'pydantic-ai-slim[openai]' langchain-openai
     touch .clients/installed
 fi
+if ! .clients/python/bin/pip show -q langchain-ollama 2>/dev/null; then
+    .clients/python/bin/pip install -q langchain-ollama
+fi
 if [ ! -e .clients/hermes/bin/hermes ]; then # it pins its dependencies, so it gets its own venv
     .venv/bin/python -m venv .clients/hermes
     .clients/hermes/bin/pip install -q hermes-agent

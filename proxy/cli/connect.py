@@ -4,7 +4,7 @@ import json
 import shlex
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -20,6 +20,7 @@ _ALIASES = {
     "vercel-ai-sdk": "ai-sdk",
     "hermes": "hermes-agent",
     "langchain-openai": "langchain",
+    "langchain-ollama": "ollama",
     "python": "openai",
 }
 _LONG_PROMPTS = ("opencode", "codex", "claude-code", "qwen-code")
@@ -30,13 +31,18 @@ _LEAST_CONTEXT = {"hermes-agent": 64_000}
 
 
 @dataclass(frozen=True)
-class _Server:
-    """What the templates are told of the running server. They use these names."""
+class _Model:
+    """One model that the server lists. `kind` and `size` are empty if the server is not ours."""
 
-    url: str
-    model: str
+    name: str
     context: int
-    key: str
+    kind: str
+    size: int
+
+    @staticmethod
+    def of(card: dict[str, Any]) -> "_Model":
+        meta = card.get("meta") or {}
+        return _Model(card["id"], card["context_length"], meta.get("kind", ""), meta.get("size", 0))
 
     @property
     def output(self) -> int:
@@ -59,14 +65,40 @@ def connect(
     if name not in CLIENTS:
         raise InputError(f"unknown client {client!r}; choose from {', '.join(CLIENTS)}")
     running = Client(url, api_key)
-    card = running.model()
-    server = _Server(running.url, card["id"], card["context_length"], api_key or "none")
+    variables = _variables(running.url, api_key, [*map(_Model.of, running.models())])
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
     environment.filters.update(q=lambda text: json.dumps(text, ensure_ascii=False), sh=shlex.quote)
     template = environment.from_string((_FOLDER / f"{name}.jinja").read_text())
-    print(template.render(vars(server), v1=f"{server.url}/v1", output=server.output), end="")
-    if advice := _context_advice(name, server.context):
+    print(template.render(variables), end="")
+    if advice := _context_advice(name, variables["context"]):
         typer.echo(advice, err=True)
+
+
+def _variables(url: str, key: str | None, models: list[_Model]) -> dict[str, Any]:
+    """What the templates are told. `model`, `context` and `output` are the default model's."""
+    default, *rest = models
+    if default.kind == "embedding":
+        raise InputError(
+            f"{url} serves no chat model, only embeddings ({default.name}); name a chat model too, "
+            "as in `toolcall-proxy serve CHAT_MODEL EMBEDDING_MODEL`"
+        )
+    others = [model for model in rest if model.kind == "chat"]
+    smaller = [model for model in others if 0 < model.size < default.size]
+    is_taken = any(model.name.lower().removesuffix(":latest") == "local" for model in rest)
+    return {
+        "url": url,
+        "v1": f"{url}/v1",
+        "key": key or "none",
+        "has_key": bool(key),
+        "model": default.name,
+        # Agents adapt to a name that they know. The server gives an unknown one the default model.
+        "alias": default.name if is_taken else "local",
+        "context": default.context,
+        "output": default.output,
+        "others": others,
+        "small": min(smaller, key=lambda model: model.size, default=None),
+        "embedding": next((model for model in rest if model.kind == "embedding"), None),
+    }
 
 
 def _context_advice(client: str, context: int) -> str | None:

@@ -102,11 +102,15 @@ class Client:
         except (httpx2.InvalidURL, UnicodeError) as error:
             raise InputError(f"the server's URL or key is malformed: {error}") from None
 
-    def model(self) -> Json:
-        """The first listed model. Its `context_length` is None if the server does not say."""
+    def models(self) -> list[Json]:
+        """There is at least one. A `context_length` is None if the server does not say."""
         with self._request("GET", "/models") as response:
-            card: Json = json.loads(response.read())["data"][0]
-            return {"context_length": card.get("max_model_len")} | card
+            first, *others = json.loads(response.read())["data"]
+            return [{"context_length": c.get("max_model_len")} | c for c in (first, *others)]
+
+    def model(self) -> Json:
+        """The first listed model, which on our own server is the default."""
+        return self.models()[0]
 
     @cached_property
     def model_name(self) -> str:

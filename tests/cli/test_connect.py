@@ -1,10 +1,17 @@
-"""What `connect` says about the context size. It goes to stderr, so that stdout can be pasted."""
+"""What `connect` makes of a server's models. Advice goes to stderr, so that stdout can be pasted."""
 
+import json
+import shlex
+import sys
+from unittest.mock import Mock
+
+import ollama
 import pytest
 import yaml
 from typer.testing import CliRunner
 
 from proxy.cli import app
+from proxy.support.client import Client
 from tests.serving import Served, listening
 
 
@@ -26,3 +33,70 @@ def test_hermes_agent_needs_64000_tokens(context, too_small):
 def test_only_a_long_first_prompt_is_too_much_for_a_small_context():
     assert "can fill a context of 8192" in connect("codex", 8192).stderr
     assert connect("pi", 8192).stderr == ""
+
+
+def card(name, size, context=4096, kind="chat"):
+    return {"id": name, "context_length": context, "meta": {"kind": kind, "size": size}}
+
+
+SMALL = 'org/it\'s "$small"'
+SEARCH = card("search", 1, 512, "embedding")
+SEVERAL = [card("big", 50, 65536), card("mid", 20), card(SMALL, 10, 2048), card("huge", 90), SEARCH]
+
+
+@pytest.fixture
+def printed(monkeypatch, command):
+    """What `connect` prints for a server that lists these models."""
+
+    def run(client, models, *flags):
+        monkeypatch.setattr(Client, "models", lambda _: models)
+        return command("connect", client, "--url", "http://localhost:1", *flags)[1]
+
+    return run
+
+
+def test_the_smallest_other_chat_model_is_the_small_one(printed):
+    opencode, pi, qwen = (
+        json.loads(printed(name, SEVERAL).partition("\n")[2]) for name in ("opencode", "pi", "qwen")
+    )
+    contexts = {"local": 65536, "mid": 4096, SMALL: 2048, "huge": 4096}
+    assert (opencode["model"], opencode["small_model"]) == ("local/local", f"local/{SMALL}")
+    listed = opencode["provider"]["local"]["models"]
+    assert {name: each["limit"]["context"] for name, each in listed.items()} == contexts
+    assert {m["id"]: m["contextWindow"] for m in pi["providers"]["local"]["models"]} == contexts
+    assert qwen["fastModel"] == SMALL
+    listed = qwen["modelProviders"]["openai"]
+    assert {m["id"]: m["generationConfig"]["contextWindowSize"] for m in listed} == contexts
+    exported = shlex.split(printed("claude-code", SEVERAL), comments=True)
+    assert f"ANTHROPIC_DEFAULT_HAIKU_MODEL={SMALL}" in exported
+    hermes = yaml.safe_load(printed("hermes-agent", SEVERAL))
+    assert hermes["auxiliary"]["title_generation"]["model"] == SMALL
+
+
+@pytest.mark.parametrize("other", [card("same", 50), card("upstream", 0), SEARCH])
+def test_a_model_that_is_not_a_smaller_chat_model_changes_nothing(printed, other):
+    for client in ("claude-code", "hermes-agent"):
+        assert printed(client, [SEVERAL[0], other]) == printed(client, SEVERAL[:1])
+
+
+def test_the_default_goes_by_its_own_name_if_another_model_is_called_local(printed):
+    assert "ANTHROPIC_MODEL=big\n" in printed("claude-code", [SEVERAL[0], card("local", 1)])
+
+
+def test_a_server_with_only_embeddings_is_an_error(printed):
+    assert "serves no chat model, only embeddings (search)" in printed("ollama", [SEARCH])
+
+
+@pytest.mark.parametrize(("models", "key"), [(SEVERAL, 'k"$y'), (SEVERAL[:1], "")])
+def test_the_ollama_configuration_runs(printed, monkeypatch, models, key):
+    text, names, langchain = printed("ollama", models, "--api-key", key), {}, Mock()
+    monkeypatch.setitem(sys.modules, "langchain_ollama", langchain)
+    monkeypatch.setattr(ollama, "Client", official := Mock())
+    exec(text, names)
+    url, headers = "http://localhost:1", {"headers": {"Authorization": f"Bearer {key}"}}
+    official.assert_called_once_with(url, **headers if key else {})
+    more = {"client_kwargs": headers} if key else {}
+    langchain.ChatOllama.assert_called_once_with(model="big", base_url=url, **more)
+    assert names.get("embedding_model") == ("search" if key else None)
+    assert f"export OLLAMA_HOST={url}\n" in text
+    assert ("""OLLAMA_API_KEY='k"$y'""" in text) == bool(key)
