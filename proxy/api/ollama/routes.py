@@ -11,7 +11,7 @@ from proxy.api.common.routes import KeepAlive, ModelRoute
 from proxy.api.http.app import PostRoute, QueryRoute, Route
 from proxy.api.http.bodies import LenientModel
 from proxy.api.http.replies import EXTENSION, Json, json_response
-from proxy.api.ollama import cards
+from proxy.api.ollama import cards, embedding
 from proxy.api.ollama.fields import OllamaBody
 from proxy.api.ollama.keep_alive import keep_alive_seconds
 from proxy.api.ollama.reply import LineWriter, OllamaWriter, Shape, without_answer
@@ -57,6 +57,10 @@ def ollama_routes(catalog: Catalog) -> list[ModelRoute | Route]:
     return [
         _answering("/api/chat", OllamaChatBody, chat, "message"),
         _answering("/api/generate", OllamaGenerateBody, generate, "response"),
+        _embedding("/api/embed", embedding.OllamaEmbedBody, embedding.embed, "embeddings"),
+        _embedding(
+            "/api/embeddings", embedding.OllamaEmbeddingsBody, embedding.embeddings, "embedding"
+        ),
         PostRoute("/api/show", OllamaShowBody, show),
         QueryRoute("GET", "/api/ps", ps),
         *(QueryRoute(method, "/api/tags", tags) for method in ("GET", "HEAD")),
@@ -99,6 +103,14 @@ def _answering(
 
     keep_alive = partial(_keep_alive, body, lambda name: without_answer(name, shape, "unload"))
     return ModelRoute(path, body, handler, stream_writer=stream_writer, keep_alive=keep_alive)
+
+
+def _embedding(
+    path: str, body: type[OllamaBody], handler: Callable[..., Response], field: str
+) -> ModelRoute:
+    unloaded = partial(embedding.without_vectors, field, reason="unload")
+    keep_alive = partial(_keep_alive, body, unloaded)
+    return ModelRoute(path, body, handler, "embedding", keep_alive=keep_alive)
 
 
 def _keep_alive(

@@ -12,12 +12,13 @@ from ollama import _types as client
 from pydantic import BaseModel
 
 from proxy.api.http.bodies import validated
+from proxy.api.ollama.embedding import OllamaEmbedBody, OllamaEmbeddingsBody
 from proxy.api.ollama.request import OllamaChatBody, OllamaGenerateBody
 from tests.api.sdk_walk import HONOURED, LISTED, REFUSED, SKIPPED, Walk
 from tests.serving import HELLO
 
 NO_EFFECT = {
-    "They choose the model, and how the answer is sent.": "model stream",
+    "They choose the model, how long it stays, and how the answer is sent.": "model keep_alive stream",
     "They say where and how fast the model runs.": """
         options.numa options.num_batch options.num_gpu options.main_gpu options.low_vram
         options.f16_kv options.logits_all options.vocab_only options.use_mmap options.use_mlock
@@ -28,6 +29,8 @@ NO_EFFECT = {
         messages<system>.tool_name messages<user>.tool_name messages<assistant>.tool_name""",
 }
 PATTERNS = [pattern for patterns in NO_EFFECT.values() for pattern in patterns.split()]
+VALID = {"keep_alive": typing.Literal[60, "5m"], "think": typing.Literal[True, "high"]}
+"""For these fields, the walk's own sample texts would be refused."""
 
 
 def plain(hint):
@@ -58,7 +61,7 @@ def typed_dict(model, **required):
     """`required` has the fields that make no sense if left out, each with its hint or with None."""
     hints = {}
     for name, field in model.model_fields.items():
-        hint = required.get(name) or plain(field.annotation)
+        hint = required.get(name) or VALID.get(name) or plain(field.annotation)
         hints[name] = typing.Required[hint] if field.is_required() or name in required else hint
     return typing.TypedDict(model.__name__, hints, total=False)
 
@@ -94,3 +97,12 @@ def test_all_is_honoured_refused_by_name_reported_or_listed(name):
 def test_nothing_is_listed_that_the_client_lacks_or_that_has_an_effect():
     listed = [path for name in REQUEST_TYPES for path, v in verdicts(name).items() if v == LISTED]
     assert [p for p in PATTERNS if not any(fnmatchcase(path, p) for path in listed)] == []
+
+
+@pytest.mark.parametrize(
+    ("sent", "ours"),
+    [(client.EmbedRequest, OllamaEmbedBody), (client.EmbeddingsRequest, OllamaEmbeddingsBody)],
+)
+def test_each_field_of_an_embedding_request_is_declared(sent, ours):
+    """These make no `Request` for the walk to compare, so `test_embed.py` shows their effects."""
+    assert sent.model_fields.keys() == ours.model_fields.keys()

@@ -41,6 +41,17 @@ def test_only_an_empty_request_with_no_time_is_an_unload(path):
     assert (answer.model, answer.done, answer.done_reason) == ("big", True, "unload")
 
 
+@pytest.mark.parametrize(
+    ("path", "input", "output"),
+    [("/api/embed", "input", "embeddings"), ("/api/embeddings", "prompt", "embedding")],
+)
+def test_an_embedding_model_is_unloaded_in_the_same_way(path, input, output):
+    read = ROUTES[path].keep_alive
+    assert read({input: "Hello", "keep_alive": 0}) == KeepAlive(0)
+    answer = json.loads(read({input: "", "keep_alive": 0}).unloaded("search").body)
+    assert answer == {"model": "search", output: [], "done_reason": "unload"}
+
+
 @pytest.mark.parametrize("path", INPUTS)
 def test_a_model_in_the_servers_own_process_says_that_it_stays(path):
     served = Served("Hi")

@@ -1,0 +1,75 @@
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+import ollama
+import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+
+from proxy.api.embeddings.routes import EMBEDDINGS_ROUTES
+from proxy.api.http.app import PostRoute, add_error_handlers, add_routes
+from proxy.api.ollama.routes import ollama_routes
+from proxy.core.settings import ModelSettings
+from proxy.drivers.llama.embedding import load_embedder
+from proxy.runtime.catalog import Catalog
+from proxy.runtime.embedding import EmbeddingModel
+from tests.api.ollama.asking import error, ollama_client, reports
+from tests.serving import Served
+from tests.tiny_embedding import WIDTH, write_embedding_model
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """The embedding routes of both APIs, on generated weights that take 16 tokens."""
+    path = write_embedding_model(tmp_path_factory.mktemp("embedding") / "e.gguf", context=16)
+    every = [*EMBEDDINGS_ROUTES, *ollama_routes(Catalog([]))]
+    routes = [route for route in every if getattr(route, "kind", None) == "embedding"]
+    with closing(load_embedder(path, "tiny", ModelSettings(threads=1))) as embedder:
+        app, model = FastAPI(), EmbeddingModel(embedder)
+        for route in routes:
+            handler = partial(route.handler, model)
+            handler.__name__ = route.handler.__name__
+            add_routes(app, [PostRoute(route.path, route.body, handler)])
+        add_error_handlers(app, lambda _: None)
+        with TestClient(app) as http:
+            yield http
+
+
+def test_both_routes_give_the_vectors_of_the_openai_route(served):
+    client, texts = ollama_client(served), ["one", "and two"]
+    expected = served.post("/v1/embeddings", json={"input": texts}).json()
+    vectors = np.array([each["embedding"] for each in expected["data"]])
+    answer = client.embed("any:latest", texts, options={"num_ctx": None, "num_gpu": 1})
+    assert (answer.model, answer.prompt_eval_count) == ("tiny", expected["usage"]["prompt_tokens"])
+    assert np.allclose(answer.embeddings, vectors, atol=1e-3)
+    assert np.allclose(client.embed("any", "one").embeddings, vectors[:1], atol=1e-3)
+    assert np.allclose(client.embeddings("any", "one").embedding, vectors[0], atol=1e-3)
+    widths = [len(client.embed("any", "one", dimensions=n).embeddings[0]) for n in (8, 0)]
+    assert widths == [8, WIDTH]
+
+
+def test_a_long_text_is_cut_only_on_request(served):
+    client, texts = ollama_client(served), ["one", "a" * 40]
+    for truncate in (None, False):
+        with pytest.raises(ollama.ResponseError, match=r"input\[1\] is too long"):
+            client.embed("any", texts, truncate=truncate)
+    assert client.embed("any", texts[1], truncate=True).prompt_eval_count == 16
+    assert error(served.post("/api/embeddings", json={"prompt": texts[1]})).startswith("prompt is")
+
+
+def test_an_empty_request_only_loads(served):
+    client = ollama_client(served)
+    assert (client.embed("any").embeddings, client.embeddings("any").embedding) == ([], [])
+    (report,) = reports(served.post("/api/embed", json={"input": [], "keep_alive": 0}))
+    assert "--idle-unload" in report
+
+
+def test_a_bad_request_is_refused_by_name(served):
+    for fields in ({"keep_alive": "soon"}, {"input": [{"image": "aGk="}]}, {"dimensions": 999}):
+        response = served.post("/api/embed", json={"input": "one"} | fields)
+        assert error(response).startswith(next(iter(fields)))
+
+
+def test_a_server_without_an_embedding_model_says_how_to_add_one():
+    assert "no embedding model" in error(Served("Hi").post("/api/embed", json={"input": "one"}))
