@@ -1,5 +1,6 @@
 """Real agent clients, each configured by what `connect` prints. See scripts/test-clients.sh."""
 
+import json
 import os
 import re
 import socket
@@ -8,6 +9,7 @@ import sys
 from contextlib import nullcontext
 
 import pytest
+from starlette.responses import JSONResponse
 
 from proxy.core.settings import Access
 from proxy.support.child import serving
@@ -60,6 +62,15 @@ from langchain_core.tools import tool
 reader = tool(read_note)
 bound = model.bind_tools([reader])
 first = sum((chunks := list(bound.stream(task)))[1:], chunks[0])
+print(bound.invoke([task, first, reader.invoke(first.tool_calls[0])]).content)
+""",
+    "ollama": """
+from langchain_core.tools import tool
+assert [each.model for each in client.list().models] == [model]
+reader = tool(read_note)
+bound = chat.bind_tools([reader])
+first = sum((chunks := list(bound.stream(task)))[1:], chunks[0])
+assert first.usage_metadata["input_tokens"] > first.usage_metadata["output_tokens"] > 0
 print(bound.invoke([task, first, reader.invoke(first.tool_calls[0])]).content)
 """,
     "ellmer": """
@@ -177,6 +188,38 @@ def test_a_round_trip_on_damaged_text(name, tmp_path):
     assert f'["{tmp_path}' not in second  # ellmer sends each argument back inside a list
 
 
+def with_small_model(served, asked):
+    """The application, but it lists a smaller model too. `asked` gets each POST's path and model."""
+    meta = {"kind": "chat", "size": 2}
+    big = served.get("/v1/models", headers={"x-api-key": KEY}).json()["data"][0] | {"meta": meta}
+    models = JSONResponse({"data": [big, big | {"id": "org/Small", "meta": meta | {"size": 1}}]})
+
+    async def app(scope, receive, send):
+        body = bytearray()
+
+        async def noting():
+            message = await receive()
+            body.extend(message.get("body", b""))
+            if message.get("body") and not message.get("more_body"):
+                asked.append((scope["path"], json.loads(body).get("model")))
+            return message
+
+        await (models if scope["path"] == "/v1/models" else served.app)(scope, noting, send)
+
+    return app
+
+
+@pytest.mark.parametrize("name", ["opencode", "claude-code", "qwen-code", "pi", "hermes-agent"])
+def test_a_round_trip_with_a_small_model_configured(name, tmp_path):
+    served, asked = scripted(CLIENTS[name][2].replace("NOTE", str(tmp_path / "note.txt"))), []
+    with listening(with_small_model(served, asked)) as url:
+        assert "It is marmalade, I read." in run(name, url, tmp_path, "Read the note.")
+    models = [model for path, model in asked if path.startswith("/v1/")]
+    assert models.count("scripted" if name == "hermes-agent" else "local") >= 2
+    assert name != "opencode" or "org/Small" in models  # it asks for a title
+    assert name != "hermes-agent" or "/api/show" in dict(asked)  # it takes us for Ollama
+
+
 @pytest.mark.parametrize("context", [63_999, 64_000])
 def test_hermes_agent_needs_the_context_that_connect_names(context, tmp_path):
     served = scripted("Hello.", context=context)
@@ -202,7 +245,7 @@ def test_codex_declares_its_tools_in_an_input_item(tmp_path):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("name", ["pi", "openai-agents"])
+@pytest.mark.parametrize("name", ["pi", "openai-agents", "ollama"])
 def test_a_round_trip_on_the_real_model(name, tmp_path):
     with serving(
         "HuggingFaceTB/SmolLM2-1.7B-Instruct",
