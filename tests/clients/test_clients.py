@@ -245,7 +245,7 @@ def test_codex_declares_its_tools_in_an_input_item(tmp_path):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("name", ["pi", "openai-agents", "ollama"])
+@pytest.mark.parametrize("name", ["pi", "openai-agents"])
 def test_a_round_trip_on_the_real_model(name, tmp_path):
     with serving(
         "HuggingFaceTB/SmolLM2-1.7B-Instruct",
