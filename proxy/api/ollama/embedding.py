@@ -1,6 +1,5 @@
 """`/api/embed` and the older `/api/embeddings`: their bodies and their handlers."""
 
-import time
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -8,8 +7,9 @@ from starlette.responses import Response
 
 from proxy.api.common.embedding import embedding_response
 from proxy.api.http.replies import Json, json_response
+from proxy.api.ollama.durations import RequestTimer
 from proxy.api.ollama.fields import OllamaBody
-from proxy.api.ollama.reply import nanoseconds, reports
+from proxy.api.ollama.reply import reports
 from proxy.drivers.embedding import Vectors
 from proxy.runtime.embedding import EmbeddingModel
 
@@ -30,15 +30,14 @@ class OllamaEmbeddingsBody(OllamaBody):
 
 def embed(model: EmbeddingModel, body: OllamaEmbedBody) -> Response:
     """Ollama cuts a long text unless it is told not to. We cut one only when we are told to."""
-    began, name = time.perf_counter(), model.card.name
+    timer, name = RequestTimer(), model.card.name
     reported = reports(body.skips(model.card.context_size).repairs)
     if not body.input:
         return without_vectors("embeddings", name, "load", reported)
 
     def render(vectors: Vectors, tokens: int) -> Json:
-        durations = {"total_duration": nanoseconds(time.perf_counter() - began), "load_duration": 0}
         fields = {"model": name, "embeddings": vectors, "prompt_eval_count": tokens}
-        return fields | durations | reported
+        return fields | timer.fields() | reported
 
     return embedding_response(
         model,

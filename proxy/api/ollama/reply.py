@@ -12,6 +12,7 @@ from starlette.responses import Response
 from proxy.api.common.logprobs import logprob_entry
 from proxy.api.http.replies import EXTENSION, Failure, Json, StreamWriter, Writer, json_response
 from proxy.api.ollama.context import write_context
+from proxy.api.ollama.durations import RequestTimer, nanoseconds
 from proxy.core.events import Reasoning, Repair, Text, ToolCall
 from proxy.core.request import Message
 from proxy.turn.call_ids import new_call_id
@@ -25,10 +26,6 @@ _NOT_PLAIN = re.compile(r"[\r\n]|[^\x00-\x7f]+")
 
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
-
-
-def nanoseconds(seconds: float) -> int:
-    return round(seconds * 1e9)
 
 
 def reports(notes: Iterable[Repair]) -> Json:
@@ -48,7 +45,6 @@ class LineWriter(StreamWriter):
     """Makes the lines of one stream. By itself it is the stream until the model is loaded."""
 
     media_type = "application/x-ndjson"
-    frame_end = b"\n"
 
     def __init__(self, model: str, shape: Shape) -> None:
         super().__init__()
@@ -90,7 +86,7 @@ class OllamaWriter(Writer, LineWriter):
         Writer.__init__(self)
         LineWriter.__init__(self, model, shape)
         self._history = history
-        self._began = time.perf_counter()
+        self._timer = RequestTimer()
         self._texts: list[str] = []
         self._thoughts: list[str] = []
         self._calls: list[str] = []
@@ -132,8 +128,7 @@ class OllamaWriter(Writer, LineWriter):
         fields: Json = {
             "done": True,
             "done_reason": "length" if finished.reason == "length" else "stop",
-            "total_duration": nanoseconds(time.perf_counter() - self._began),
-            "load_duration": 0,
+            **self._timer.fields(),
             "prompt_eval_count": usage.prompt_tokens,
             "prompt_eval_cached_count": usage.cached_tokens,
             "prompt_eval_duration": nanoseconds(finished.durations.prefill),

@@ -1,18 +1,13 @@
 from contextlib import closing
-from functools import partial
 
 import numpy as np
 import ollama
 import pytest
-from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from proxy.api.embeddings.routes import EMBEDDINGS_ROUTES
-from proxy.api.http.app import PostRoute, add_error_handlers, add_routes
-from proxy.api.ollama.routes import ollama_routes
-from proxy.core.settings import ModelSettings
+from proxy.api.app import create_app
+from proxy.core.settings import ModelSettings, ServerSettings
 from proxy.drivers.llama.embedding import load_embedder
-from proxy.runtime.catalog import Catalog
 from proxy.runtime.embedding import EmbeddingModel
 from tests.api.ollama.asking import error, ollama_client, reports
 from tests.serving import Served
@@ -21,18 +16,11 @@ from tests.tiny_embedding import WIDTH, write_embedding_model
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    """The embedding routes of both APIs, on generated weights that take 16 tokens."""
+    """A server on generated weights that take 16 tokens."""
     path = write_embedding_model(tmp_path_factory.mktemp("embedding") / "e.gguf", context=16)
-    every = [*EMBEDDINGS_ROUTES, *ollama_routes(Catalog([]))]
-    routes = [route for route in every if getattr(route, "kind", None) == "embedding"]
     with closing(load_embedder(path, "tiny", ModelSettings(threads=1))) as embedder:
-        app, model = FastAPI(), EmbeddingModel(embedder)
-        for route in routes:
-            handler = partial(route.handler, model)
-            handler.__name__ = route.handler.__name__
-            add_routes(app, [PostRoute(route.path, route.body, handler)])
-        add_error_handlers(app, lambda _: None)
-        with TestClient(app) as http:
+        app = create_app(EmbeddingModel(embedder), ServerSettings())
+        with TestClient(app, base_url="http://localhost") as http:
             yield http
 
 

@@ -76,6 +76,6 @@ def test_the_stream_can_be_kept_alive_and_ended_without_the_model(path):
         assert route.stream_writer("big", route.body(**unstreamed)) is None
     writer = route.stream_writer("big", route.body(**INPUTS[path]))
     text = "".join([*writer.begin(), *writer.keep_alive(), *writer.fail(Failure(500, "it\ndied"))])
-    *waiting, last, rest = text.encode().split(writer.frame_end)
+    *waiting, last, rest = text.encode().split(b"\n")
     assert [ANSWERS[path](**json.loads(line)).done for line in waiting] == [False, False]
     assert (json.loads(last), rest) == ({"error": "it\ndied"}, b"")
