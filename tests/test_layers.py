@@ -17,7 +17,7 @@ INNER_LAYERS = {
         "app processes",
         "assembly",
         "protocols",
-        "chat completions embeddings llama_server messages responses inspector model_list",
+        "chat completions embeddings llama_server messages ollama responses inspector model_list",
         "common",
         "http",
     ],

@@ -7,6 +7,7 @@ from proxy.api.embeddings.routes import EMBEDDINGS_ROUTES
 from proxy.api.http.app import Route
 from proxy.api.llama_server.routes import TOKENIZER_ROUTES, llama_server_routes
 from proxy.api.messages.routes import MESSAGES_ROUTES
+from proxy.api.ollama.routes import ollama_routes
 from proxy.api.responses.routes import responses_routes
 from proxy.api.responses.store import ResponseStore
 from proxy.runtime.catalog import Catalog
@@ -19,6 +20,7 @@ def protocol_routes(catalog: Catalog, store: ResponseStore) -> list[ModelRoute |
         *responses_routes(store),
         *MESSAGES_ROUTES,
         *EMBEDDINGS_ROUTES,
+        *ollama_routes(catalog),
         *llama_server_routes(catalog),
         *TOKENIZER_ROUTES,
     ]
