@@ -1,7 +1,6 @@
 """A text's tokens as an embedding model saw them in training."""
 
 import unicodedata
-from itertools import pairwise
 
 import numpy as np
 import regex
@@ -18,8 +17,6 @@ _IDEOGRAPHS = (
 _LETTER = rf"[^\s\p{{P}}$+<=>^`|~{_IDEOGRAPHS}]"
 """To WordPiece, each punctuation mark, ASCII symbol and ideograph is a word by itself."""
 _LONG_WORD = regex.compile(rf"(?<!{_LETTER}){_LETTER}{{101,}}")
-_LONGEST_RUN = 4096
-_RUNS = regex.compile(r"\S+"), regex.compile(r"[^\p{L}\p{N}]+")
 _DECOMPOSED_AT_ONCE = 256
 """Python sorts a run of accents in quadratic time, and holds the GIL meanwhile."""
 
@@ -40,7 +37,7 @@ class EmbeddingTokenizer:
 
     def tokenize(self, text: str, limit: int | None = None) -> Tokens:
         if self._unknown is None:
-            tokens = [token for part in _parts(text) for token in self._model.raw_tokens(part)]
+            tokens = self._model.raw_tokens(text)
         else:
             tokens = self._word_pieces(text, self._unknown)
         if limit is not None:
@@ -64,16 +61,3 @@ class EmbeddingTokenizer:
         for part in others:
             tokens += [unknown, *self._model.raw_tokens(part)]
         return tokens
-
-
-def _parts(text: str) -> list[str]:
-    """The text, cut inside each very long run that has no space, or no letter or digit.
-
-    llama.cpp splits words for some tokenizers with C++'s regular expressions. Those recurse for each
-    character of a match, so such a run would overflow the stack and end the process.
-    """
-    if len(text) <= _LONGEST_RUN:
-        return [text]
-    runs = (run.span() for pattern in _RUNS for run in pattern.finditer(text))
-    cuts = {cut for start, end in runs for cut in range(start + _LONGEST_RUN, end, _LONGEST_RUN)}
-    return [text[start:end] for start, end in pairwise([0, *sorted(cuts), len(text)])]

@@ -11,6 +11,7 @@ from proxy.core.errors import ModelError
 from proxy.core.vocabulary import Vocabulary, tokens_after
 from proxy.drivers import ModelFile
 from proxy.drivers.llama.binding.library import api, cause, device_handle, ggml_function, start
+from proxy.drivers.llama.binding.long_runs import safe_parts
 from proxy.drivers.llama.pooling import embeds
 
 EXPERTS = r"\.ffn_\w+_(ch)?exps"
@@ -224,6 +225,11 @@ class Model:
 
     def raw_tokens(self, text: str) -> list[int]:
         """No special token is added, but text that spells one becomes that token."""
+        if api.llama_vocab_type(self._vocab) != api.LLAMA_VOCAB_TYPE_BPE:
+            return self._tokens_of_part(text)
+        return [token for part in safe_parts(text) for token in self._tokens_of_part(part)]
+
+    def _tokens_of_part(self, text: str) -> list[int]:
         data = text.encode(errors="replace")
         buffer = (ctypes.c_int32 * (len(data) * 3 + 8))()
         count = api.llama_tokenize(self._vocab, data, len(data), buffer, len(buffer), False, True)
