@@ -41,31 +41,36 @@ class Catalog:
         patterns = (alias for alias in aliases or () if is_pattern(alias))
         self._patterns = sorted(map(str.lower, patterns), key=lambda p: -len(p.replace("*", "")))
 
+    def named(self, name: object) -> ModelCard | None:
+        """The model with this very name or alias, in any case, and with or without `:latest`."""
+        if not isinstance(name, str):
+            return None
+        bare = _bare(name)
+        spellings = map(self._lowered.get, (name.lower(), bare, f"{bare}:latest"))
+        return self.cards.get(self._names.get(name) or next(filter(None, spellings), ""))
+
     def choose(self, name: object, kind: Kind | None = None) -> ModelCard:
-        """The model of that name or alias, or of the longest pattern, or else the first of `kind`.
+        """The model that is `named` so, or that of the longest pattern, or else the first of `kind`.
 
         A name is only ever compared, so no request can make the server open or fetch anything.
         """
-        able = [card for card in self.cards.values() if kind in (None, card.kind)]
+        able = {key: card for key, card in self.cards.items() if kind in (None, card.kind)}
         if kind and not able:
             raise RequestError(_HOW_TO_ADD[kind], "model", "model_not_found")
-        if not isinstance(name, str) or len(name) > _LONGEST_NAME:
-            return able[0]
-        bare = name.lower().removesuffix(":latest")
-        spellings = (name.lower(), bare, f"{bare}:latest")
-        if own := self._names.get(name) or next(
-            filter(None, map(self._lowered.get, spellings)), ""
-        ):
-            return self._of_kind(self.cards[own], kind, able)
-        matches = (
-            self._lowered[p] for p in self._patterns if fnmatchcase(bare, p.replace("[", "[[]"))
-        )
-        return next((self.cards[each] for each in matches if self.cards[each] in able), able[0])
+        if card := self.named(name):
+            if kind and card.kind != kind:
+                wrong = (
+                    f"{card.name} is {_A_MODEL[card.kind]}, and this route needs {_A_MODEL[kind]}"
+                )
+                raise RequestError(f"{wrong}: {', '.join(able)}", "model")
+            return card
+        if isinstance(name, str) and len(name) <= _LONGEST_NAME:
+            for pattern in self._patterns:
+                card = able.get(self._lowered[pattern])
+                if card and fnmatchcase(_bare(name), pattern.replace("[", "[[]")):
+                    return card
+        return next(iter(able.values()))
 
-    @staticmethod
-    def _of_kind(card: ModelCard, kind: Kind | None, able: list[ModelCard]) -> ModelCard:
-        if kind and card.kind != kind:
-            names = ", ".join(each.name for each in able)
-            message = f"{card.name} is {_A_MODEL[card.kind]}, and this route needs {_A_MODEL[kind]}"
-            raise RequestError(f"{message}: {names}", "model")
-        return card
+
+def _bare(name: str) -> str:
+    return name.lower().removesuffix(":latest")

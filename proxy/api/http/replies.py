@@ -119,6 +119,8 @@ class Handover:
     """The response's id without its prefix."""
     created: int = field(default_factory=lambda: int(time.time()))
     frames: int = 0
+    load_seconds: float = 0
+    """How long the request has waited for its model."""
     trace_id: int = 0
     """The number under which the inspector lists the first choice. The others follow it."""
 

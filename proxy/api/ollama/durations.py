@@ -2,6 +2,7 @@
 
 import time
 
+from proxy.api.http.app import received
 from proxy.api.http.replies import Json
 
 
@@ -10,11 +11,13 @@ def nanoseconds(seconds: float) -> int:
 
 
 class RequestTimer:
-    """Owns the moment at which a handler began. By then the model is loaded."""
+    """Owns the moment at which a handler began, and how long its request had waited for a load."""
 
     def __init__(self) -> None:
         self._began = time.perf_counter()
+        request = received.get(None)
+        self._waited = request.handover.load_seconds if request and request.handover else 0
 
     def fields(self) -> Json:
-        elapsed = time.perf_counter() - self._began
-        return {"total_duration": nanoseconds(elapsed), "load_duration": 0}
+        elapsed = time.perf_counter() - self._began + self._waited
+        return {"total_duration": nanoseconds(elapsed), "load_duration": nanoseconds(self._waited)}

@@ -1,6 +1,7 @@
 """One request in the front: waiting for its model, and relaying that process's response."""
 
 import asyncio
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -47,6 +48,7 @@ class Relay(Response):
         self._pool = pool
         self._on_refusal = on_refusal
         self._handover = Handover(trace_id=request.trace_id)
+        self._arrived = time.monotonic()
         self._has_begun = False
         self._events = 0
 
@@ -94,6 +96,7 @@ class Relay(Response):
         """A stream begins as late as it may, since until then an error can still have a status."""
         while not lease.done():
             await asyncio.wait([lease], timeout=replies.KEEP_ALIVE_SECONDS)
+            self._handover = replace(self._handover, load_seconds=time.monotonic() - self._arrived)
             if lease.done() or not (writer := self._writer):
                 continue
             if self._has_begun:

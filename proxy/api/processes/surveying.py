@@ -25,12 +25,14 @@ async def survey_all(
     surveys: dict[ModelSpec, Survey] = {}
     child, default = await start(), None
     try:
-        machine = launcher.machine = await child.ask(ToHost.free_memory, specs)
+        launcher.machine = await child.ask(ToHost.free_memory, specs)
         for spec in specs:
             kind: Kind = "chat"
             try:
                 kind = await child.ask(ToHost.kind_of, spec)
-                surveyed = await child.ask(ToHost.survey, spec, machine, None if specs[1:] else [])
+                surveyed = await child.ask(
+                    ToHost.survey, spec, launcher.machine, None if specs[1:] else []
+                )
             except ModelError as error:
                 if kind == "chat" and not default:
                     raise ModelError(f"{spec.name} could not be loaded: {error}") from None
@@ -42,7 +44,7 @@ async def survey_all(
             default = default or (spec if kind == "chat" else None)
         if default and default.local and specs[1:] and not default.settings.ctx_size:
             others = [each.card.memory for spec, each in surveys.items() if spec is not default]
-            surveys[default] = await child.ask(ToHost.survey, default, machine, others)
+            surveys[default] = await child.ask(ToHost.survey, default, launcher.machine, others)
     finally:
         await child.stop()
     if len({spec.name for spec in surveys}) < len(specs):
