@@ -18,6 +18,7 @@ from proxy.runtime.room import Shortage, Survey
 from proxy.runtime.spec import ModelSpec
 
 _log = logging.getLogger("proxy")
+_ASKED = "a request asked for it"
 _LOAD_ATTEMPTS = 2
 """A process that dies while it loads may have been killed from outside, so it gets a second try."""
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 15, 600
@@ -145,7 +146,7 @@ class Pool(Generic[_P]):
         if process := model.process:
             model.idle_seconds = 0
             if not model.users:
-                self._unload(model, "a request asked for it")
+                self._unload(model, _ASKED)
                 await asyncio.wait([process.ended])
 
     async def close(self) -> None:
@@ -280,7 +281,7 @@ class Pool(Generic[_P]):
     def _begin_idling(self, model: _Model[_P]) -> None:
         if not (model.users or model.is_stopping) and math.isfinite(seconds := model.idle_seconds):
             self.catalog.loaded[model.spec.name] = time.time() + seconds
-            why = f"it has been idle for {seconds:g} seconds"
+            why = f"it has been idle for {seconds:g} seconds" if seconds else _ASKED
             model.timer = asyncio.get_running_loop().call_later(seconds, self._unload, model, why)
 
     def _end_idling(self, model: _Model[_P]) -> None:

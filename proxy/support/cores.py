@@ -18,9 +18,9 @@ _BUSY_SECONDS = 0.02
 class BusyTable:
     """Owns a mapping of a file that the server's processes share, with one slot for each model.
 
-    A slot holds the time until which that model counts as busy. Only the model's own process writes
-    it, or the server once that process has ended. A stale value costs one slow pass, so there is
-    no lock.
+    A slot holds the time until which that model counts as busy. The model's own process writes it,
+    and so does the server while that process starts, and when it has ended. A stale value costs one
+    slow pass, so there is no lock.
     """
 
     def __init__(self, descriptor: int, models: int) -> None:

@@ -1,6 +1,7 @@
 """The front's hold on one model's process: starting it, talking to it, and seeing it end."""
 
 import asyncio
+import math
 import os
 import secrets
 import signal
@@ -8,7 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -143,10 +144,10 @@ class Child(ToFront):
             raise ProcessEndedError(f"its process {await asyncio.shield(self.ended)}") from None
 
     async def survey(self) -> Survey:
-        return await self.ask(ToHost.survey, self._spec, self._launcher.machine, None)
+        return await self._busy(self.ask(ToHost.survey, self._spec, self._launcher.machine, None))
 
     async def shortage(self, surveyed: Survey, loaded: list[Memory]) -> Shortage | None:
-        return await self.ask(ToHost.shortage, self._spec, surveyed, loaded)
+        return await self._busy(self.ask(ToHost.shortage, self._spec, surveyed, loaded))
 
     async def load(
         self, surveyed: Survey, loaded: list[Memory], unloaded: list[Memory]
@@ -154,7 +155,8 @@ class Child(ToFront):
         views, name = self._records.views, self._spec.name
         earlier = [trace for trace in views.traces.kept.values() if trace.model == name]
         self._link.notify(ToHost.restore_traces, views.traces.limit, earlier)
-        card, case_writer = await self.ask(ToHost.load, self._spec, surveyed, loaded, unloaded)
+        loading = self.ask(ToHost.load, self._spec, surveyed, loaded, unloaded)
+        card, case_writer = await self._busy(loading)
         if case_writer:
             views.case_writers[name] = case_writer
         self._is_loaded = True
@@ -207,6 +209,14 @@ class Child(ToFront):
 
     async def read_response(self, id: str) -> bytes | None:
         return self._records.store.read(id)
+
+    async def _busy(self, work: Awaitable[_T]) -> _T:
+        """Starting and loading take a core too, which the running models must leave."""
+        self._launcher.table.until[self._slot] = math.inf
+        try:
+            return await work
+        finally:
+            self._launcher.table.until[self._slot] = 0
 
     async def _watch(self) -> None:
         process, records = self._process, self._records

@@ -54,8 +54,8 @@ _MEMORY_CACHE_MIB = 32
 """The `--cache-ram` of the memory section. It is small, so that the cache fills up early."""
 _MEMORY_REQUESTS = 1000
 _IN_PROCESS = "the server's process"
-_HOP_ROUNDS = 20
-"""For each repeat. The difference is small beside the time of a pass, so it takes many rounds."""
+_HOP_ROUNDS, _HOP_TOKENS = 20, 24
+"""The hop costs less than a machine's speed drifts in a second. So each repeat has many short rounds."""
 
 
 class SpeedBenchmark(ExitStack):
@@ -183,24 +183,23 @@ class SpeedBenchmark(ExitStack):
         """What it costs that a model runs in a process of its own, as each of several models does."""
         with self._serving("--cache-disk", 0, "--no-draft", "--idle-unload", 86400) as child:
             servers = {OURS: Client(child.url), _IN_PROCESS: self._ours_without_drafts}
+            rounds = _HOP_ROUNDS * self._repeats
             for name, body in workloads.cached_first_tokens().items():
-                first = _contenders(partial(_first_token_seconds, body), servers)
-                yield added_milliseconds(
-                    f"First token from a model's own process, {name}",
-                    run_rounds(first, _HOP_ROUNDS * self._repeats),
-                    _IN_PROCESS,
-                    most=3,
+                seconds = run_rounds(
+                    _contenders(partial(_first_token_seconds, body), servers), rounds
                 )
-            for name, rate in {
-                "Decoding": self._decode_rate,
-                "Four streams": self._four_streams_rate,
-            }.items():
-                rates = run_rounds(_contenders(rate, servers), self._repeats)
+                name = f"First token from a model's own process, {name}"
+                yield added_milliseconds(name, seconds, _IN_PROCESS, most=3)
+            for name, rate in (
+                ("Decoding", self._decode_rate),
+                ("Four streams", self._four_streams_rate),
+            ):
+                rates = run_rounds(_contenders(partial(rate, tokens=_HOP_TOKENS), servers), rounds)
                 yield from rate_and_ratios(f"{name} in a model's own process", rates, least=0.97)
 
-    def _decode_rate(self, client: Client, number: int) -> float:
+    def _decode_rate(self, client: Client, number: int, tokens: int = 0) -> float:
         """Tokens a second after the first token, which leaves out the prefill."""
-        answer = _complete(client, workloads.story(number, self._decode_tokens))
+        answer = _complete(client, workloads.story(number, tokens or self._decode_tokens))
         return _generated(answer, skipped=1) / max(answer.seconds - answer.first_seconds, 1e-6)
 
     def _prefill_rate(self, client: Client, _number: int) -> float:
@@ -208,8 +207,9 @@ class SpeedBenchmark(ExitStack):
         answer = _complete(client, {"prompt": prompt, "max_tokens": 1})
         return float(answer.usage["prompt_tokens"] - answer.cached) / answer.seconds
 
-    def _four_streams_rate(self, client: Client, number: int) -> float:
-        bodies = [workloads.story(100 + 4 * number + i, self._decode_tokens) for i in range(4)]
+    def _four_streams_rate(self, client: Client, number: int, tokens: int = 0) -> float:
+        tokens = tokens or self._decode_tokens
+        bodies = [workloads.story(100 + 4 * number + i, tokens) for i in range(4)]
         began = perf_counter()
         with ThreadPoolExecutor(4) as pool:
             answers = list(pool.map(partial(_complete, client), bodies))
