@@ -56,6 +56,8 @@ def read_config(path: Path, command: Callable[..., None]) -> Config:
         document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path}: not valid TOML: {error}") from None
+    if not document:
+        raise InputError(f"{path}: the file has no settings and no models")
     return _Reader(path, _flag_types(command)).config(document)
 
 

@@ -51,7 +51,12 @@ class _Model:
 
 
 def connect(
-    client: Annotated[str, typer.Argument(help=f"The client to configure: {', '.join(CLIENTS)}.")],
+    client: Annotated[
+        str,
+        typer.Argument(
+            help=f"The client to configure: {', '.join(CLIENTS)}.", autocompletion=lambda: CLIENTS
+        ),
+    ],
     url: ServerUrl = None,
     api_key: ServerKey = None,
 ) -> None:
@@ -65,7 +70,11 @@ def connect(
     if name not in CLIENTS:
         raise InputError(f"unknown client {client!r}; choose from {', '.join(CLIENTS)}")
     running = Client(url, api_key)
-    variables = _variables(running.url, api_key, [*map(_Model.of, running.models())])
+    default, *rest = map(_Model.of, running.models())
+    # Agents adapt to a name that they know, so they get "local" if that means the default model.
+    is_taken = default.kind and rest and running.name_of("local") != default.name
+    variables = _variables(running.url, api_key, default, rest)
+    variables["alias"] = default.name if is_taken else "local"
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
     environment.filters.update(q=lambda text: json.dumps(text, ensure_ascii=False), sh=shlex.quote)
     template = environment.from_string((_FOLDER / f"{name}.jinja").read_text())
@@ -74,9 +83,8 @@ def connect(
         typer.echo(advice, err=True)
 
 
-def _variables(url: str, key: str | None, models: list[_Model]) -> dict[str, Any]:
+def _variables(url: str, key: str | None, default: _Model, rest: list[_Model]) -> dict[str, Any]:
     """What the templates are told. `model`, `context` and `output` are the default model's."""
-    default, *rest = models
     if default.kind == "embedding":
         raise InputError(
             f"{url} serves no chat model, only embeddings ({default.name}); name a chat model too, "
@@ -84,15 +92,12 @@ def _variables(url: str, key: str | None, models: list[_Model]) -> dict[str, Any
         )
     others = [model for model in rest if model.kind == "chat"]
     smaller = [model for model in others if 0 < model.size < default.size]
-    is_taken = any(model.name.lower().removesuffix(":latest") == "local" for model in rest)
     return {
         "url": url,
         "v1": f"{url}/v1",
         "key": key or "none",
         "has_key": bool(key),
         "model": default.name,
-        # Agents adapt to a name that they know. The server gives an unknown one the default model.
-        "alias": default.name if is_taken else "local",
         "context": default.context,
         "output": default.output,
         "others": others,

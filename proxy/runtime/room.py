@@ -81,14 +81,15 @@ def survey(spec: ModelSpec, machine: Machine | None, others: list[Memory] | None
 
 
 def shortage(spec: ModelSpec, surveyed: Survey, loaded: list[Memory]) -> Shortage | None:
-    """Which memory is too short for the model beside those that are `loaded`, if any is."""
+    """Which memory is too short for the model beside those that are `loaded`. If both are, the RAM."""
     if not (at_start := surveyed.machine):
         return None
     now = _left(spec, at_start, loaded)
     with _judge(spec, surveyed) as judge:
         if judge.has_room(now):
             return None
-        return "ram" if not now.gpus or judge.has_room(replace(now, ram=at_start.ram)) else "gpu"
+        has_own_memory = now.gpus and not any(gpu.integrated for gpu in now.gpus)
+        return "gpu" if has_own_memory and judge.has_room(replace(at_start, ram=now.ram)) else "ram"
 
 
 def allotted(

@@ -112,6 +112,11 @@ class Client:
         """The first listed model, which on our own server is the default."""
         return self.models()[0]
 
+    def name_of(self, alias: str) -> str:
+        """The model that would answer a request for `alias`."""
+        with self._request("GET", f"/models/{alias}") as response:
+            return str(json.loads(response.read())["id"])
+
     @cached_property
     def model_name(self) -> str:
         return str(self.model()["id"])

@@ -92,6 +92,7 @@ TABLE = '[models.a]\nmodel = "weights/c.gguf"\n'
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("# nothing", "the file has no settings and no models"),
         ("port = ", "not valid TOML"),
         ("prot = 1", "prot: unknown key; did you mean port?"),
         ("port = 70000", "port: it should be less than or equal to 65535, not 70000"),

@@ -11,6 +11,8 @@ import yaml
 from typer.testing import CliRunner
 
 from proxy.cli import app
+from proxy.runtime.card import ModelCard
+from proxy.runtime.catalog import Catalog
 from proxy.support.client import Client
 from tests.serving import Served, listening
 
@@ -50,6 +52,8 @@ def printed(monkeypatch, command):
 
     def run(client, models, *flags):
         monkeypatch.setattr(Client, "models", lambda _: models)
+        catalog = Catalog(ModelCard(model["id"], "chat") for model in models)
+        monkeypatch.setattr(Client, "name_of", lambda _, alias: catalog.choose(alias).name)
         return command("connect", client, "--url", "http://localhost:1", *flags)[1]
 
     return run

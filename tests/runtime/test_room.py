@@ -47,8 +47,9 @@ def test_a_model_gets_more_than_an_agents_context_only_from_what_the_others_leav
         (CARD, CARD, Memory(GIB, int(3.6 * GIB)), "gpu"),
         (CARD, Machine(8 * GIB, (Gpu(0, "card", 32 * MIB),)), Memory(GIB, MIB), "gpu"),
         (CARD, CARD, Memory(int(7.75 * GIB), GIB), "ram"),
+        (CARD, CARD, Memory(8 * GIB, 4 * GIB), "ram"),
         (SHARED, SHARED, Memory(GIB, GIB), None),
-        (SHARED, SHARED, Memory(4 * GIB, 4 * GIB), "gpu"),
+        (SHARED, SHARED, Memory(4 * GIB, 4 * GIB), "ram"),
     ],
 )
 def test_less_context_or_fewer_layers_on_the_gpu_is_no_room(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from proxy.api.http.replies import Failure, Json, json_response
+from proxy.api.http.replies import Failure, Json, disconnected, json_response
 from proxy.drivers.embedding import Tokens, Vectors
 from proxy.runtime.embedding import EmbeddingModel, Inputs
 
@@ -49,12 +49,8 @@ class _EmbeddingReply(Response):
         self._render = render
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def disconnected() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
         answer = asyncio.create_task(self._answer(scope))
-        disconnect = asyncio.create_task(disconnected())
+        disconnect = asyncio.create_task(disconnected(receive))
         try:
             await asyncio.wait([answer, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -62,10 +58,7 @@ class _EmbeddingReply(Response):
             disconnect.cancel()
             await asyncio.gather(answer, disconnect, return_exceptions=True)
         if not answer.cancelled():
-            response = answer.result()
-            start = {"status": response.status_code, "headers": response.raw_headers}
-            await send({"type": "http.response.start", **start})
-            await send({"type": "http.response.body", "body": response.body})
+            await answer.result()(scope, receive, send)
 
     async def _answer(self, scope: Scope) -> Response:
         try:

@@ -61,7 +61,7 @@ async def ask(backend, texts, gone=None, dimensions=None):
         dimensions=dimensions,
         render=lambda vectors, tokens: {"vectors": vectors, "tokens": tokens},
     )
-    await response({"method": "POST", "path": "/v1/embeddings"}, receive, send)
+    await response({"type": "http", "method": "POST", "path": "/v1/embeddings"}, receive, send)
     return (sent[0]["status"], json.loads(sent[1]["body"])) if sent else None
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from proxy.core.errors import ModelError
 from proxy.support.child import serving
-from tests.api.processes.site import APIS, started
+from tests.api.processes.site import APIS, KEY, started
 from tests.serving import HELLO, eventually
 from tests.tiny import write_model
 from tests.tiny_embedding import write_embedding_model
@@ -31,7 +31,7 @@ model = "large.gguf"
 [models.small]
 model = "small.gguf"
 ctx-size = 4096
-aliases = ["claude-*haiku*"]
+aliases = ["claude-*haiku*", "loc*"]
 [models.hybrid]
 model = "hybrid.gguf"
 [models.broken]
@@ -82,6 +82,11 @@ def test_all_models_are_listed_and_only_the_default_is_loaded(site, folder):
     assert "not valid JSON" in site.http.post(CHAT, content="{").text
     assert "search is an embedding model" in ask(site, "search").text
     assert site.loaded() == site.children().keys() == {"large"}
+
+
+def test_connect_avoids_a_name_that_leads_to_another_model(site, command):
+    printed = command("connect", "claude-code", "--url", site.url, "--api-key", KEY)[1]
+    assert "ANTHROPIC_MODEL=large\n" in printed
 
 
 @pytest.mark.parametrize("api", APIS)
