@@ -349,3 +349,24 @@ def test_text_stays_text_behind_a_key_on_a_phone(visit, command, tmp_path):
     assert json.loads(case.read_text())["output"] == turn
     assert [each.request.messages[0].content for each in read_run(run)] == [HOSTILE]
     assert command("bench", "parsers", "--cases", "case.jsonl", "--check")[0] == 0
+
+
+def test_of_several_models_a_row_names_its_own_and_the_playground_offers_each(visit):
+    def with_more_models(route):
+        server = route.fetch().json()
+        more = [(HOSTILE, "chat"), ("search", "embedding")]
+        server["models"] += [{"name": name, "kind": kind, "loaded": False} for name, kind in more]
+        route.fulfill(json=server)
+
+    site = visit(Served("Hi"), "#playground")
+    page, default = site.page, site.served.driver.info.name
+    page.route("**/inspector/requests", with_more_models)
+    expect(page.locator("#server")).to_have_text(f"3 models · loaded: {default}")
+    expect(page.locator("#model option")).to_have_text([default, HOSTILE])
+    page.locator("#model").select_option(index=1)
+    with page.expect_request("**/v1/chat/completions") as sent:
+        page.get_by_role("button", name="Send").click()
+    assert sent.value.post_data_json["model"] == HOSTILE
+    page.get_by_role("link", name="Requests", exact=True).click()
+    expect(site.rows).to_contain_text([default])
+    page.unroute_all(behavior="ignoreErrors")

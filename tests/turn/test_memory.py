@@ -113,6 +113,7 @@ def records(monkeypatch):
         "store_record": lambda _, record: stored.append(record),
         "stored_records": lambda _: stored.copy(),
         "read_ahead": lambda *_: None,
+        "expect_return": lambda _: None,
         "read_ahead_progress": lambda _: (0, 0),
     }
     for name, method in methods.items():

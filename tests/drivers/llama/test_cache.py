@@ -179,3 +179,12 @@ def test_a_fault_in_taking_a_sequence_does_not_lose_it(new_rig):
     rig.finish()
     assert isinstance(failed.error, ZeroDivisionError)
     rig.check_nothing_leaks()
+
+
+@on(*FAKES, *STATES)
+def test_an_unload_saves_short_conversations_and_those_in_ram(new_rig, tmp_path):
+    rig, prompts = new_rig(disk=tmp_path, sequences=2), [text(seed, 60) for seed in range(4)]
+    histories = [prompt + rig.ask(prompt).tokens for prompt in prompts]
+    rig.cache.persist_everything()
+    later = new_rig(disk=tmp_path)
+    assert [later.ask(history + [200] * 5).cached for history in histories] == [63] * 4
