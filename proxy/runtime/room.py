@@ -4,12 +4,11 @@ Each model is surveyed once, as if it had the machine to itself. Later it has ro
 memory that the others leave is as good: the same context, with as much on the GPU.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from proxy.core.errors import ModelError
 from proxy.drivers import Memory
 from proxy.drivers.llama.fit.placement import Offload
 from proxy.drivers.llama.fit.planner import AGENT_CONTEXT, Plan, Planner, plan_for
@@ -68,15 +67,14 @@ def survey(spec: ModelSpec, machine: Machine | None, others: list[Memory] | None
     if upstream := spec.settings.upstream:
         with closing(connected(spec, upstream)) as driver:
             return Survey(describe(driver.info, spec.settings).card)
-    from proxy.drivers.llama.embedding import plan_embedder
+    from proxy.drivers.llama.embedding import fitting_plans
 
     local = _file(spec)
     assert machine, "the memory is measured if any model runs here"
     if kind_of(spec) == "chat":
         with ollama_checks(local, spec.settings.chat_template):
             return _survey_chat_model(spec, machine, others)
-    if not (info := plan_embedder(local.path, spec.name, spec.settings, machine)):
-        raise ModelError(f"too little memory for {spec.name}; a lower --ctx-size takes less")
+    info = fitting_plans(local.path, spec.name, spec.settings, machine)[0].info
     return Survey(embedding_card(info), machine, on_cpu=not info.memory.gpu)
 
 
@@ -85,11 +83,11 @@ def shortage(spec: ModelSpec, surveyed: Survey, loaded: list[Memory]) -> Shortag
     if not (at_start := surveyed.machine):
         return None
     now = _left(spec, at_start, loaded)
-    with _judge(spec, surveyed) as judge:
-        if judge.has_room(now):
+    with _room_test(spec, surveyed) as has_room:
+        if has_room(now):
             return None
         has_own_memory = now.gpus and not any(gpu.integrated for gpu in now.gpus)
-        return "gpu" if has_own_memory and judge.has_room(replace(at_start, ram=now.ram)) else "ram"
+        return "gpu" if has_own_memory and has_room(replace(at_start, ram=now.ram)) else "ram"
 
 
 def allotted(
@@ -102,36 +100,24 @@ def allotted(
     limited = _with_limit(spec, surveyed.card.context_size)
     if not (unloaded and surveyed.offload):
         return limited, now
-    with _judge(spec, surveyed) as judge:
+    with _room_test(spec, surveyed) as has_room:
         spared = _without(now, unloaded)
-        return limited, spared if judge.has_room(spared) else now
-
-
-@dataclass(frozen=True)
-class _Judge:
-    """Compares plans with the survey's. `shape` is None for an embedding model."""
-
-    spec: ModelSpec
-    surveyed: Survey
-    shape: ModelShape | None
-
-    def has_room(self, machine: Machine) -> bool:
-        from proxy.drivers.llama.embedding import plan_embedder
-
-        spec, card = self.spec, self.surveyed.card
-        if not (self.shape and self.surveyed.offload):
-            return bool(plan_embedder(_file(spec).path, spec.name, spec.settings, machine))
-        plan = plan_for(self.shape, machine, _with_limit(spec, card.context_size).settings)
-        return _is_as_good(plan, card.context_size, self.surveyed.offload)
+        return limited, spared if has_room(spared) else now
 
 
 @contextmanager
-def _judge(spec: ModelSpec, surveyed: Survey) -> Iterator[_Judge]:
-    if not surveyed.offload:
-        yield _Judge(spec, surveyed, None)
+def _room_test(spec: ModelSpec, surveyed: Survey) -> Iterator[Callable[[Machine], bool]]:
+    """Says whether a machine gives the model a plan as good as its survey's, until the block ends."""
+    from proxy.drivers.llama.embedding import plan_embedder
+
+    if not (offload := surveyed.offload):
+        path = _file(spec).path
+        yield lambda machine: bool(plan_embedder(path, spec.name, spec.settings, machine))
         return
+    size = surveyed.card.context_size
+    settings = _with_limit(spec, size).settings
     with _measured(spec) as shape:
-        yield _Judge(spec, surveyed, shape)
+        yield lambda machine: _is_as_good(plan_for(shape, machine, settings), size, offload)
 
 
 def _survey_chat_model(spec: ModelSpec, machine: Machine, others: list[Memory] | None) -> Survey:

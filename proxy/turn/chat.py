@@ -56,7 +56,7 @@ class Chat:
         self._model = model
         self.info = model.driver.info
         self._steering = Steering(
-            request, model.format, guided=model.driver.info.capabilities.guides_tokens
+            request, model.format, guided=self.info.capabilities.guides_tokens
         )
         self._emitter = EventEmitter(request, self._prefill_events(), self.record)
         self._reviewer = Reviewer(
@@ -73,7 +73,7 @@ class Chat:
         self._notes: tuple[str, ...] = ()
         self._job_count = self._rewind_count = self._passes_of_earlier_jobs = 0
         self._deferral: Deferral | None = None
-        if model.driver.info.capabilities.defers_grammar and model.format.reasoning.openers:
+        if self.info.capabilities.defers_grammar and model.format.reasoning.openers:
             self._deferral = Deferral(model, self.transcript, self.prompt.ending)
 
     @property
@@ -84,7 +84,7 @@ class Chat:
     async def run(self) -> AsyncGenerator[list[TurnEvent]]:
         """The turn's events, in batches as the driver gives its outputs. The last is `Finished`."""
         self._report_request()
-        stopwatch = Stopwatch(self._model.driver.info.capabilities)
+        stopwatch = Stopwatch(self.info.capabilities)
         if self.request.max_tokens == 0:
             yield await self._warm_cache()
             return
@@ -156,7 +156,7 @@ class Chat:
         """How many more tokens the request's limit and the context allow. Asides take only context."""
         taken = len(self.prompt.tokens) + self.transcript.aside_tokens
         limit = self.prepared.max_tokens + len(self.prepared.prefill)
-        longest_turn = min(limit, self._model.driver.info.context_size - taken)
+        longest_turn = min(limit, self.info.context_size - taken)
         return longest_turn - len(self.transcript.pieces)
 
     async def _next_job(self) -> Job:
@@ -170,13 +170,13 @@ class Chat:
         self._job_count += 1
         self._passes_of_earlier_jobs = self.usage.passes
         tokens = self.prompt.tokens + so_far.tokens
-        self.record.begin_job(len(tokens), observed=model.driver.info.capabilities.reports_progress)
+        self.record.begin_job(len(tokens), observed=self.info.capabilities.reports_progress)
         return Job(
             tokens,
             sampling,
             # An upstream's piece may hold several tokens, so `_tokens_left` can be more than the
             # context has room for, and SGLang refuses such a limit.
-            min(self._tokens_left, model.driver.info.context_size - len(tokens)),
+            min(self._tokens_left, self.info.context_size - len(tokens)),
             self.request.logprobs,
             guide=None if isinstance(constraint, str) else constraint,
             grammar=constraint if isinstance(constraint, str) else None,
@@ -385,7 +385,7 @@ class Chat:
             await self._read_ahead(complete=finish.reason == "stop" and emitter.has_text)
         reason = "tool_calls" if emitter.calls and finish.reason == "stop" else finish.reason
         used = self.usage.prompt_tokens + self.usage.completion_tokens
-        is_full = reason == "length" and used >= self._model.driver.info.context_size
+        is_full = reason == "length" and used >= self.info.context_size
         finished = Finished(reason, self.usage, emitter.stops.found, is_full, durations)
         return [*events, logged(finished)]
 

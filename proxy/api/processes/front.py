@@ -89,16 +89,14 @@ class _Front:
 
     async def _answer(self, route: ModelRoute, body: bytes) -> Response:
         fields = _fields(route, body)
-        catalog, keep_alive = self.pool.catalog, route.keep_alive(fields)
+        catalog, wanted = self.pool.catalog, fields.get("model")
+        keep_alive = route.keep_alive(fields)
         if keep_alive and keep_alive.unloaded:
             # Any route can unload a model of either kind.
-            name = (
-                catalog.named(fields.get("model"))
-                or catalog.choose(fields.get("model"), route.kind)
-            ).name
+            name = (catalog.named(wanted) or catalog.choose(wanted, route.kind)).name
             await self.pool.unload(name)
             return keep_alive.unloaded(name)
-        name = catalog.choose(fields.get("model"), route.kind).name
+        name = catalog.choose(wanted, route.kind).name
         seconds = keep_alive.seconds if keep_alive else None
         trace_id = self._trace_id(fields.get("n")) if route.kind == "chat" else 0
         return Relay(Routed(route, body, name, seconds, trace_id), self.pool, self._on_refusal)

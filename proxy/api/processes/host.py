@@ -146,9 +146,8 @@ class Host(ToHost):
 
         route = self._routes[request.path]
         try:
-            self._catalog.choose(
-                None, route.kind
-            )  # the file may have been replaced by another kind
+            # The file may have been replaced by a model of the other kind, which this refuses.
+            self._catalog.choose(None, route.kind)
             response = await handle(request, route.body, partial(route.handler, self._service))
             await response({"type": "http", "method": "POST", "path": route.path}, receive, send)
         except Exception as error:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from proxy.core.errors import ModelError
 from proxy.core.settings import ModelSettings
-from proxy.drivers import Memory
 from proxy.drivers.embedding import EmbeddingInfo
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.fit.placement import Allocation, Offload, allocate, usable_gpus
+from proxy.drivers.llama.fit.report import on_cpu
 from proxy.drivers.llama.fit.shape import ContextLayout, Gpu, Machine, ModelShape
 from proxy.drivers.llama.pooling import is_causal, pooling
 from proxy.support.machine import usable_cores
@@ -89,8 +89,7 @@ def _plan(
     cost = shape.context_cost(layout)
     allocation = allocate(shape, cost, offload, {gpu: 0} if gpu else {}, "none")
     threads = settings.threads or usable_cores()
-    device = gpu.name if gpu else f"CPU, {threads} {'thread' if threads == 1 else 'threads'}"
-    memory = Memory(allocation.ram.total, allocation.gpu_bytes)
+    device, memory = gpu.name if gpu else on_cpu(threads), allocation.memory
     info = EmbeddingInfo(shape.name, device, limit, model.file(), memory, method, model.tokens)
     return EmbeddingPlan(
         info, shape.trained_size, shape.layer_count, layout, pass_tokens, threads, gpu, allocation

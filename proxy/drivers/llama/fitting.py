@@ -111,12 +111,7 @@ def first_plan(planner: Planner) -> Plan:
 def device_of(planner: Planner, plan: Plan) -> str:
     if names := [share.gpu.name for share in plan.allocation.gpus]:
         return ", ".join([*names, report.layers_on_gpu(planner, plan)])
-    threads = planner.settings.threads or usable_cores()
-    return f"CPU, {threads} {'thread' if threads == 1 else 'threads'}"
-
-
-def memory_of(plan: Plan) -> Memory:
-    return Memory(plan.allocation.ram.total, plan.allocation.gpu_bytes)
+    return report.on_cpu(planner.settings.threads or usable_cores())
 
 
 def _attempts(planner: Planner) -> Iterator[tuple[Planner, Plan]]:
@@ -174,7 +169,7 @@ def _load(path: Path, draft_path: Path | None, planner: Planner, plan: Plan) -> 
                 context.keep_hidden_states()
             tokens = min(model.tokens, source.tokens)
             draft = DraftContext(backend, tokens, context if layout.head else None)
-        device, memory = device_of(planner, plan), memory_of(plan)
+        device, memory = device_of(planner, plan), plan.allocation.memory
         return FittedModel(model, context, device, names, memory, draft, stack.pop_all())
 
 

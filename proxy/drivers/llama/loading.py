@@ -18,7 +18,7 @@ from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.drivers.llama.fit.planner import Plan, Planner
 from proxy.drivers.llama.fit.shape import MIB, Machine
-from proxy.drivers.llama.fitting import FittedModel, device_of, load_fitted, memory_of
+from proxy.drivers.llama.fitting import FittedModel, device_of, load_fitted
 from proxy.drivers.llama.scheduler import Drafting
 
 _T = TypeVar("_T")
@@ -62,7 +62,7 @@ def load_engine(
 def planned_info(path: Path, planner: Planner, plan: Plan) -> Iterator[ModelInfo]:
     """What the engine would say of itself under `plan`. No weight is read."""
     with closing(binding.Model(path, 0, binding.Devices(), layout_only=True)) as model:
-        device, memory = device_of(planner, plan), memory_of(plan)
+        device, memory = device_of(planner, plan), plan.allocation.memory
         yield _info(model, planner.shape.name, device, plan.layout.size, memory)
 
 

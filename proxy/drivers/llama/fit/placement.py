@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 from itertools import accumulate
 
 from proxy.core.settings import Placement
+from proxy.drivers import Memory
 from proxy.drivers.llama.fit.shape import ContextCost, DraftShape, Gpu, ModelShape
 
 
@@ -61,6 +62,10 @@ class Allocation:
     @property
     def gpu_bytes(self) -> int:
         return sum(share.footprint.total for share in self.gpus)
+
+    @property
+    def memory(self) -> Memory:
+        return Memory(self.ram.total, self.gpu_bytes)
 
     @property
     def system(self) -> Footprint:

@@ -33,6 +33,11 @@ def summary(planner: Planner, plan: Plan) -> list[tuple[str, str]]:
     ]
 
 
+def on_cpu(threads: int) -> str:
+    """The device of a model that uses no GPU."""
+    return f"CPU, {threads} {'thread' if threads == 1 else 'threads'}"
+
+
 def layers_on_gpu(planner: Planner, plan: Plan) -> str:
     text, offload = f"{plan.offload.gpu_layers} of {planner.shape.layer_count} layers", plan.offload
     return (
