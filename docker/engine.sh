@@ -6,7 +6,7 @@ apt-get install -y --no-install-recommends ca-certificates g++ make python3-dev 
 python3 -m venv /opt/venv
 
 # A native build would use every instruction of the building machine, and crash on older CPUs.
-flags="-DGGML_NATIVE=OFF -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=/src/trim-llama.cmake"
+flags="-DGGML_NATIVE=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=/src/trim-llama.cmake"
 if [ "$(uname -m)" = x86_64 ]; then
     flags="$flags -DGGML_SSE42=ON -DGGML_AVX=ON -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON -DGGML_BMI2=ON"
 fi

@@ -26,6 +26,7 @@ class Conversion(NamedTuple):
 
 MODELS = [
     Conversion("minilm", "sentence-transformers/all-MiniLM-L6-v2"),
+    Conversion("smolvlm", "HuggingFaceTB/SmolVLM-256M-Instruct", projector=True),
 ]
 
 ROOT = Path(__file__).parents[1] / ".models"

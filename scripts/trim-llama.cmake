@@ -3,6 +3,9 @@
 # Leave out llama.cpp's `common` library, which we never load and which is half of the build.
 set(LLAMA_BUILD_COMMON OFF)
 
+# libmtmd encodes images for us. With video it could also start ffmpeg, which we never ask for.
+set(MTMD_VIDEO OFF CACHE BOOL "" FORCE)
+
 # GCC 12's `_tile_loadconfig` declares that it reads 8 bytes of a 64-byte structure, so the optimiser
 # drops the stores to the rest. On a CPU with AMX, the first quantised model then crashes the process.
 # Turning off dead store elimination in the one file that calls it keeps the stores.

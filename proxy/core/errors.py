@@ -13,6 +13,10 @@ class InputError(ProxyError):
     """A file or value that the user gave cannot be read."""
 
 
+class ImageError(ProxyError):
+    """A model cannot be given an image. The message has no subject: it follows the image's place."""
+
+
 class ModelError(ProxyError):
     """A model cannot be found, converted, loaded or run."""
 

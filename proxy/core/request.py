@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from proxy.core.events import Repair
+from proxy.core.images import Image
 from proxy.core.schema import Schema
 from proxy.core.tools import Tool
 
@@ -32,6 +33,8 @@ class Message:
     call_id: str = ""
     """In a tool message, the id of the call whose result this is."""
     name: str = ""
+    images: tuple[tuple[int, Image], ...] = ()
+    """Those of a user or a tool, in order, each with the number of characters of `content` before it."""
 
 
 def leading_system(messages: Sequence[Message]) -> int:

@@ -84,6 +84,8 @@ class ModelSettings:
     draft: bool = True
     draft_model: str | None = None
     """Its name as the user typed it."""
+    mmproj: str | None = None
+    """The vision projector's file, or "none". By default it is the one that comes with the model."""
     tool_budget: int | None = None
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None

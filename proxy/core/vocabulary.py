@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
+from proxy.core.images import Image
+
 
 @dataclass(frozen=True)
 class Markup:
@@ -38,7 +40,19 @@ class Generated:
     tokens: tuple[int, ...]
 
 
-Segment = Markup | Plain | Generated
+@dataclass(frozen=True)
+class Shown:
+    """An image. The model gets its tokens, and `text` is only a label for those who read the prompt."""
+
+    text: str
+    image: Image
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return self.image.tokens
+
+
+Segment = Markup | Plain | Generated | Shown
 
 
 @dataclass(frozen=True)
@@ -49,12 +63,16 @@ class Prompt:
     def text(self) -> str:
         return "".join(segment.text for segment in self.segments)
 
+    @property
+    def images(self) -> tuple[Image, ...]:
+        return tuple(segment.image for segment in self.segments if isinstance(segment, Shown))
+
     @cached_property
     def _ends(self) -> list[int]:
         return list(accumulate(len(segment.text) for segment in self.segments))
 
     def slice(self, start: int, end: int) -> list[Segment]:
-        """The segments of `text[start:end]`, which must not cut generated text."""
+        """The segments of `text[start:end]`, which must not cut generated text or an image."""
         found = []
         for index in range(bisect(self._ends, start), len(self.segments)):
             segment = self.segments[index]
@@ -133,7 +151,7 @@ class Vocabulary:
 
         for segment in prompt.segments:
             end = offset + len(segment.text)
-            if isinstance(segment, Generated):
+            if isinstance(segment, Generated | Shown):
                 tokens += [*tokenize(offset), *segment.tokens]
                 start = end
             elif isinstance(segment, Plain):

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from proxy.core.events import FinishReason, Repair
+from proxy.core.images import Image
 from proxy.core.request import Sampling
 from proxy.core.vocabulary import Vocabulary
 
@@ -73,6 +74,13 @@ class ModelInfo:
     capabilities: Capabilities = Capabilities()
     file: ModelFile = ModelFile()
     memory: Memory = Memory()
+    projector: str = ""
+    """The name of its vision projector's file. It is empty for a model that takes no images."""
+    image_tokens: Callable[[str, int, int], tuple[int, ...]] | None = None
+    """With a projector that is loaded: `Image.tokens`, from an image's digest, width and height.
+
+    It is quick, and any thread may call it. It raises `ImageError` for a size that the model cannot take.
+    """
 
 
 class Guide(Protocol):
@@ -128,6 +136,8 @@ class Job:
     """The tokens that end a message in the prompt without being stops."""
     branch_points: frozenset[int] = frozenset()
     """The lengths of the prompt at which a much later prompt is likely to diverge from it."""
+    images: Sequence[Image] = ()
+    """Those whose tokens are among `tokens`, in that order."""
 
 
 @dataclass(frozen=True)

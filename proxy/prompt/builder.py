@@ -16,6 +16,7 @@ from proxy.formats import Format
 from proxy.prompt.cache_probing import with_reasoning_kept, with_tools_first
 from proxy.prompt.escaping import ControlTokenEscaper
 from proxy.prompt.history import split_reasoning
+from proxy.prompt.images import ImageTags
 from proxy.prompt.probing import USER, probe
 from proxy.prompt.quirks import Quirks
 from proxy.prompt.reordering import tools_first
@@ -91,7 +92,13 @@ class PromptBuilder:
 
     def build(self, request: Request) -> Prompt:
         """The prompt, in which no text of the request can become a control token."""
-        messages = tuple(split_reasoning(message, self._format) for message in request.messages)
+        tags = ImageTags()
+        messages = tuple(split_reasoning(tags.tagged(m), self._format) for m in request.messages)
+        if not self.quirks.images_in_results:
+            messages = tags.out_of_results(messages)
+        return tags.restore(self._build_text(messages, request))
+
+    def _build_text(self, messages: tuple[Message, ...], request: Request) -> Prompt:
         if self.quirks.tools_first and request.tools:
             messages = paths_last(messages)
         data = (

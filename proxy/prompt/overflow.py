@@ -9,7 +9,7 @@ from itertools import groupby
 
 from proxy.core.errors import ContextOverflowError
 from proxy.core.request import Request
-from proxy.core.vocabulary import Generated, Prompt, Vocabulary
+from proxy.core.vocabulary import Generated, Prompt, Shown, Vocabulary
 from proxy.formats import Format
 from proxy.prompt.excerpt import excerpt
 
@@ -45,9 +45,9 @@ def _chunks(vocabulary: Vocabulary, prompt: Prompt) -> Iterator[tuple[int, int]]
 
     Plain text is tokenized as if it were markup, which can only give fewer tokens.
     """
-    for generated, run in groupby(prompt.segments, lambda s: isinstance(s, Generated)):
-        if generated:
-            yield from ((len(s.text), len(s.tokens)) for s in run if isinstance(s, Generated))
+    for has_tokens, run in groupby(prompt.segments, lambda s: isinstance(s, Generated | Shown)):
+        if has_tokens:
+            yield from ((len(s.text), len(s.tokens)) for s in run if isinstance(s, Generated | Shown))
             continue
         text = "".join(segment.text for segment in run)
         for start in range(0, len(text), _CHUNK_CHARACTERS):

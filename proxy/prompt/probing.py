@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from proxy.core.errors import TemplateError
+from proxy.core.images import Image
 from proxy.core.request import Message, PastCall
 from proxy.core.tools import Tool
 from proxy.formats import Format
@@ -40,6 +41,7 @@ FOLLOW_UP = Message("user", "probe-again")
 
 _CALLING = Message("assistant", calls=CALLS[:1])
 _ROUND = (USER, _CALLING, RESULTS[0])
+_IMAGE = Image("", 1, 1, "", b"", ())
 
 _SWITCHES: tuple[tuple[str, Any, Any], ...] = (
     ("enable_thinking", True, False),
@@ -80,17 +82,21 @@ class _Prober:
         followed = (*_ROUND, FOLLOW_UP)
         self._probe_flag("user_after_result", followed, ["probe-result-0", "probe-again"])
         self._probe_system_after_result()
+        self._probe_images_in_results()
         return self._quirks
 
     def _probe_user_message(self) -> None:
         """Raises `TemplateError` if the template cannot show even one question."""
         question = ["probe-question"]
-        if self._adopt_first((USER,), question, {}, {"tools_must_be_list": True}, tools=()):
-            return
-        if not self._adopt_first((USER,), question, {}):
-            # If the template itself fails, this raises its error, which says more than ours.
-            render(self._template, (USER,), (), self._format, self._quirks)
-            raise TemplateError("the chat template does not show the user's message")
+        for content in ({}, {"content_as_parts": True}):
+            listed = content | {"tools_must_be_list": True}
+            if self._adopt_first((USER,), question, content, listed, tools=()):
+                return
+            if self._adopt_first((USER,), question, content):
+                return
+        # If the template itself fails, this raises its error, which says more than ours.
+        render(self._template, (USER,), (), self._format, self._quirks)
+        raise TemplateError("the chat template does not show the user's message")
 
     def _probe_conversation(self) -> None:
         """The roles that it accepts in a conversation without calls, and where the tools go."""
@@ -213,6 +219,16 @@ class _Prober:
         head = plain.partition(RESULTS[0].content)[0]
         shown = followed.startswith(head) and SYSTEM.content in followed[len(head) :]
         self._quirks = replace(self._quirks, system_after_result=shown and self._quirks.late_system)
+
+    def _probe_images_in_results(self) -> None:
+        """A model knows images in results only if its template writes a marker for each of them."""
+        results = (replace(RESULTS[0], images=((0, _IMAGE),) * count) for count in (1, 2))
+        one, two = (self._render((*_ROUND[:2], result), {}) or "" for result in results)
+        printed_as_data = re.search(r"""['"]type['"]: ?['"]image""", two)
+        is_marked = len("".join(two.split())) > len("".join(one.split())) and not printed_as_data
+        # A result that becomes a user message has its images where they belong.
+        shown = is_marked or not self._quirks.native_results
+        self._quirks = replace(self._quirks, images_in_results=shown)
 
     def _probe_thinking_switch(self) -> None:
         """Adopts the first switch whose two values give different prompts."""

@@ -50,6 +50,8 @@ class Quirks:
     """Where the tools go: in a variable, in a field of the system message, or in our own prompt."""
     tools_must_be_list: bool = False
     """Whether a request without tools needs `tools=[]`, because the template fails on None."""
+    content_as_parts: bool = False
+    """Whether a message's content must be a list of parts, and not a string."""
     system: bool = True
     """Whether it shows a system message at the start."""
     late_system: bool = True
@@ -66,6 +68,8 @@ class Quirks:
     """Whether it writes `tool_calls`. If not, we write the calls into the message's content."""
     native_results: bool = True
     """Whether it shows the role `tool`. If not, a result becomes a user message."""
+    images_in_results: bool = True
+    """Whether a tool's result may hold an image. If not, the image follows in a user message."""
     parallel_calls: bool = True
     """Whether one message may hold several calls."""
     arguments_as_text: bool = False

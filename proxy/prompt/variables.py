@@ -105,4 +105,8 @@ def _message(turn: Message, quirks: Quirks) -> dict[str, Any]:
         message["content"] = {"blocks": [{"type": k, "text": text} for k, text in blocks if text]}
     elif turn.reasoning or (turn.role == "assistant" and quirks.reasoning_required):
         message.setdefault(quirks.reasoning, turn.reasoning)
+    if isinstance(message["content"], str) and (quirks.content_as_parts or turn.images):
+        # Only a probe still has images here, to see what the template makes of such a part.
+        images = [{"type": "image"} for _ in turn.images]
+        message["content"] = [{"type": "text", "text": message["content"]}, *images]
     return message

@@ -25,6 +25,7 @@ class ModelCard:
     format: str = ""
     template: str = ""
     thinks: bool = False
+    takes_images: bool = False
     bos: str = ""
     eos: str = ""
     sampling: Sampling = field(default_factory=Sampling)

@@ -43,6 +43,7 @@ def describe(info: ModelInfo, settings: ModelSettings, format: Format | None = N
         format=detection.format.name,
         template=source,
         thinks=any(closer.strip() in source for closer in detection.format.reasoning.closers),
+        takes_images=bool(info.projector),
         bos=bos,
         eos=eos,
         sampling=settings.sampling.with_defaults(info.sampling),

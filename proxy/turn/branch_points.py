@@ -33,6 +33,8 @@ _BEFORE_END = 512
 """A long text gets a branch point this many tokens before its end."""
 _MIN_GAIN = 256
 """A guessed branch point is dropped if another lies at most this many tokens before it."""
+_EMBEDDING = b"\0"
+"""What stands for each embedding of an image in the prompt's text."""
 _SAMPLE = 60
 """A message is found in the prompt by this many characters at each of its ends."""
 
@@ -49,7 +51,7 @@ class BranchPointFinder:
 
     def find(self, messages: Sequence[Message], tokens: Sequence[int]) -> frozenset[int]:
         """As lengths of `tokens`, which are the prompt for `messages`."""
-        pieces = [self._pieces[token] for token in tokens]
+        pieces = [self._pieces[token] if token >= 0 else _EMBEDDING for token in tokens]
         text, ends = b"".join(pieces), list(accumulate(map(len, pieces)))
         lead = leading_system(messages)
         opening = takewhile(lambda message: message.role != "assistant", messages[lead:])

@@ -186,6 +186,7 @@ class Chat:
             generated=[piece.token for piece in transcript.pieces[len(self.prepared.prefill) :]],
             message_ends=model.prompt_encoder.message_ends,
             branch_points=self.prompt.branch_points,
+            images=self.prompt.images,
         )
 
     async def _guide_or_grammar(self, so_far: TurnPrefix) -> Guide | str | None:
@@ -434,6 +435,7 @@ class Chat:
             stops=model.vocabulary.stops,
             message_ends=encoder.message_ends,
             branch_points=prompt.branch_points,
+            images=prompt.images,
         )
 
 

@@ -23,5 +23,7 @@ def history_digests(messages: Iterable[Message]) -> list[str]:
     for message in messages:
         calls = [(call.name, call.arguments) for call in message.calls]
         history.update(meaning(message.content, calls).encode())
+        for _, image in message.images:
+            history.update(image.digest.encode())
         digests.append(history.hexdigest())
     return digests

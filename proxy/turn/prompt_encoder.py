@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from proxy.constraint.decoding.plan import TurnPrefix
 from proxy.core.errors import RequestError
+from proxy.core.images import Image
 from proxy.core.request import Message, Request
 from proxy.core.settings import ModelSettings
 from proxy.core.tools import Tool
@@ -43,6 +44,8 @@ class EncodedPrompt:
     """The request as the template got it, with its notes and under the tool budget."""
     notes: tuple[str, ...] = ()
     """Those that this turn has added to the last message."""
+    images: tuple[Image, ...] = ()
+    """See `Job.images`. In `text`, each is its label."""
 
     @property
     def ending(self) -> str:
@@ -127,7 +130,9 @@ class PromptEncoder:
         unseen = self._budget.missing(indexed, prompt.text) if self._budget else frozenset()
         tokens = vocabulary.encode(prompt)
         points = self._branch_points(request.messages, tokens)
-        return EncodedPrompt(template_text, prompt.text, tokens, unseen, points, shown, notes)
+        return EncodedPrompt(
+            template_text, prompt.text, tokens, unseen, points, shown, notes, prompt.images
+        )
 
     def render_next(self, request: Request, answer: Message) -> EncodedPrompt | None:
         """The prompt that follows if the user replies to `answer`, up to the user's own words.
@@ -149,7 +154,8 @@ class PromptEncoder:
             return None
         known = Prompt(tuple(prompt.slice(0, end)))
         tokens = vocabulary.encode(known)[:-1]  # the last may merge with the words that follow
-        return EncodedPrompt("", "", tokens, branch_points=self._branch_points(history, tokens))
+        points = self._branch_points(history, tokens)
+        return EncodedPrompt("", "", tokens, branch_points=points, images=known.images)
 
     def _branch_points(self, messages: tuple[Message, ...], tokens: list[int]) -> frozenset[int]:
         return self._finder.find(messages, tokens) if self._finder else frozenset()

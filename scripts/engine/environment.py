@@ -15,7 +15,7 @@ WHEELS = "https://abetlen.github.io/llama-cpp-python/whl"
 
 _HERE = Path(__file__).parent
 _CONSTRAINTS = _HERE.parents[1] / "constraints.txt"
-_TRIM = ["-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={_HERE.parent}/trim-llama.cmake"]
+_TRIM = [f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={_HERE.parent}/trim-llama.cmake"]
 _CPU_FLAGS = {
     "AVX": "avx",
     "AVX2": "avx2",

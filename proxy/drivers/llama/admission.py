@@ -7,6 +7,7 @@ from itertools import pairwise
 from proxy.drivers.llama.backend import Backend
 from proxy.drivers.llama.cache import PromptCache
 from proxy.drivers.llama.generation import Generation
+from proxy.drivers.llama.image_tokens import before_chunk
 from proxy.drivers.llama.prefixes import MIN_SHARED_PREFIX, shared_length
 
 _OUTPUT_RESERVE = 256
@@ -62,6 +63,7 @@ class Admission:
         whole_prompt = shared == len(generation.tokens)
         if whole_prompt and shared < len(other.tokens):
             shared -= 1  # the other keeps no logits there, so this one evaluates its last token
+        shared = before_chunk(generation.tokens, shared)
         if shared <= other.evaluated:
             return 0
         gain = shared - self._cache.reusable_length(generation.tokens)

@@ -1,20 +1,50 @@
-"""What the scheduler and the cache need of a model's context."""
+"""What the scheduler and the cache need of a model's context, and of its image encoder."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from proxy.support.images import Pixels
 
 Logits = NDArray[np.float32]
 HiddenState = NDArray[np.float32]
 
 
+class ChunkShape(NamedTuple):
+    size: int
+    """Its embeddings, each of which takes a cell."""
+    positions: int
+    """How far it moves the position on. Under M-RoPE that is less than `size`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """What the encoder makes of an image, or of one tile of it. Each array has a row for each cell."""
+
+    embeddings: NDArray[np.float32]
+    offsets: NDArray[np.int32]
+    """M-RoPE's four coordinates, for a chunk at position 0. Other models read only the first."""
+    relative: NDArray[np.int32]
+    """1 for each coordinate to which the chunk's position is added, and else 0."""
+    causal: bool
+    """If not, each embedding attends to the later ones too, so all must be in one pass."""
+
+
+class Embeddings(NamedTuple):
+    """Some rows of a `Chunk`, with the coordinates that they have in one sequence."""
+
+    rows: NDArray[np.float32]
+    positions: NDArray[np.int32]
+    causal: bool
+
+
 @dataclass(slots=True)
 class Feed:
-    """One sequence's part of a batch: `tokens`, of which the first goes at `position`.
+    """One sequence's part of a batch: `tokens`, which follow the `position` tokens that it has.
 
     Logits are wanted for the last `outputs` of them.
     """
@@ -25,6 +55,23 @@ class Feed:
     outputs: int
     states: Sequence[HiddenState] = ()
     """Only for an MTP head: for each token, the hidden state from which it was predicted."""
+    lag: int = 0
+    """How many of the earlier tokens take no position; see `image_tokens`."""
+    image: Embeddings | None = None
+    """What the model gets in place of `tokens`. Such a feed is alone in its pass."""
+
+
+class ImageEncoder(Protocol):
+    """A vision projector. Any thread may call `layout`, and only the engine thread the rest."""
+
+    def layout(self, width: int, height: int) -> list[int | ChunkShape]:
+        """The tokens and chunks of an image of this size. Raises `ImageError` if it can have none."""
+
+    def prepare(self, pixels: Pixels) -> Any:
+        """Resize and tile an image for `encode`."""
+
+    def encode(self, prepared: Any, index: int) -> Chunk:
+        """Run the encoder on one of the image's chunks."""
 
 
 class Backend(Protocol):
@@ -79,7 +126,7 @@ class Backend(Protocol):
         """
 
     def truncate(self, sequence: int, length: int) -> None:
-        """Truncate the sequence to `length` tokens. Any model can be truncated to 0."""
+        """Truncate the sequence to `length` positions. Any model can be truncated to 0."""
 
     def state_size(self, sequence: int, *, partial: bool = False) -> int:
         """In bytes. Here and below, `partial` means a checkpoint: what cannot be truncated."""

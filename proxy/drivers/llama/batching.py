@@ -1,7 +1,7 @@
 """What goes into one pass: a token of each decoding request, then prefill chunks or else drafts."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from proxy.drivers.llama.backend import Backend, Feed
 from proxy.drivers.llama.costs import Costs
@@ -24,14 +24,18 @@ class BatchItem:
     draft: list[int] = field(default_factory=list)
     checkpoint: bytearray | None = None
     """The recurrent state before the pass, if nothing else could undo this draft."""
+    image: Feed | None = None
+    """The feed, if the tokens are an image's."""
 
     def feed(self) -> Feed:
         """Logits are wanted only for the request's last token, and for each draft token."""
         generation, start = self.generation, self.generation.evaluated
         assert generation.slot
-        tokens = generation.tokens[start : start + self.count].tolist() + self.draft
         outputs = 1 + len(self.draft) if self.count == generation.unevaluated else 0
-        return Feed(generation.slot.sequence, start, tokens, outputs)
+        if self.image:
+            return replace(self.image, outputs=outputs)
+        tokens = generation.tokens[start : start + self.count].tolist() + self.draft
+        return Feed(generation.slot.sequence, start, tokens, outputs, lag=generation.slot.lag)
 
 
 class Batcher:
@@ -57,7 +61,8 @@ class Batcher:
         full_drafts: bool,
         draft_model: DraftModel | None = None,
     ) -> list[BatchItem]:
-        queue = _in_serving_order(running)
+        """The pass of the requests whose next tokens are text."""
+        queue = [each for each in _in_serving_order(running) if not each.image_is_next]
         decoding = [generation for generation in queue if _is_decoding(generation)]
         prefilling = [generation for generation in queue if not _is_decoding(generation)]
         batch_size = self._backend.batch_size
@@ -69,11 +74,26 @@ class Batcher:
         self._add_drafts(batch, None if full_drafts else self._costs, draft_model)
         return [item for item in batch if item.generation.slot]  # without any that failed just now
 
+    def next_with_image(self, running: Sequence[Generation]) -> Generation | None:
+        """Of the requests whose next tokens are an image's, the one whose turn it is."""
+        chosen = next((each for each in _in_serving_order(running) if each.image_is_next), None)
+        if chosen:
+            self._mark_served(chosen)
+        return chosen
+
+    def build_image(self, generation: Generation, running: Sequence[Generation]) -> BatchItem:
+        """The pass of a request whose next chunk is encoded. It is as long as one of prefill."""
+        assert generation.slot
+        alone = not any(map(_is_decoding, running))
+        size = self._costs.chunk_size(generation.images.left(generation.evaluated), alone=alone)
+        feed = generation.images.feed(generation.slot, min(size, self._backend.batch_size))
+        return BatchItem(generation, len(feed.tokens), prefill=True, image=feed)
+
     def _schedule_prefill(
         self, queue: list[Generation], room: int, *, alone: bool
     ) -> list[BatchItem]:
         """Split one pass's prefill evenly. `alone` says that no decoding request waits for it."""
-        remaining = sum(generation.unevaluated for generation in queue)
+        remaining = sum(each.images.text_ahead(each.evaluated) for each in queue)
         budget = min(self._costs.chunk_size(remaining, alone=alone), room)
         chosen = _first_that_fit(queue, budget)
         batch = []
@@ -201,9 +221,10 @@ def _first_that_fit(queue: list[Generation], budget: int) -> list[Generation]:
 
 
 def _max_chunk(generation: Generation) -> int:
-    """The tokens up to the next checkpoint position, since a checkpoint is taken between passes."""
+    """The tokens up to the next image or checkpoint, since a checkpoint is taken between passes."""
+    text = generation.images.text_ahead(generation.evaluated)
     ahead = (position - generation.evaluated for position in generation.checkpoint_positions)
-    return min([generation.unevaluated, *(distance for distance in ahead if distance > 0)])
+    return min([text, *(distance for distance in ahead if distance > 0)])
 
 
 def _before_checkpoint_token(draft: list[int], checkpoint_tokens: frozenset[int]) -> list[int]:

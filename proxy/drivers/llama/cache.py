@@ -14,11 +14,14 @@ from collections.abc import Callable, Iterable
 
 from proxy.drivers.llama.backend import Backend
 from proxy.drivers.llama.disk import DiskEntry, DiskStore
+from proxy.drivers.llama.image_tokens import has_image
 from proxy.drivers.llama.prefixes import Prefix, Slot, shared_length
 from proxy.drivers.llama.ram import RamEntry, RamStore
 
 _MIN_DISK_PREFIX = 256
 """Shorter prefixes are not written to disk."""
+_IMAGE_WORK = _MIN_DISK_PREFIX
+"""Prefill with an image in it counts as this many tokens more, since the image must be encoded."""
 _FEW_TOKENS = 8
 """Prefilling this many tokens again is too cheap to be worth avoiding."""
 _MIN_READ_AHEAD = 16
@@ -183,7 +186,7 @@ class PromptCache:
 
         def write(slot: Slot) -> None:
             size = self._backend.state_size(slot.sequence)
-            if self._is_worth_copying(self._length_beyond(slot, disk.entries), size):
+            if self._is_worth_copying(self._work_beyond(slot, disk.entries), size):
                 disk.write(slot.sequence, slot)
 
         for slot in sorted(self.slots, key=lambda slot: slot.priority):
@@ -262,25 +265,25 @@ class PromptCache:
             if not evict():
                 slot.copy_from(slot, 0)  # no room for the checkpoint, so prefill from the start
                 break
-        backend.truncate(slot.sequence, len(slot.tokens))
+        backend.truncate(slot.sequence, slot.positions)
 
     def _swap_out(self, slot: Slot) -> None:
         """Save a slot's state to RAM and perhaps to disk, unless prefilling it again is faster."""
         size = self._backend.state_size(slot.sequence)
-        if not self._is_worth_copying(self._unique_length(slot), size):
+        if not self._is_worth_copying(self._unique_work(slot), size):
             return
         in_ram = self._ram.add(slot, below=slot.priority)
         if slot.priority >= 0:
             # Without a copy in RAM the disk is the last chance, so almost any growth is written.
             self._write_to_disk(slot, _growth_worth_writing(slot) if in_ram else _FEW_TOKENS)
 
-    def _unique_length(self, slot: Slot) -> int:
-        """How many of the slot's tokens no other slot or entry in RAM could give back."""
+    def _unique_work(self, slot: Slot) -> int:
+        """The prefill of what no other slot or entry in RAM could give back."""
         others = (other for other in (*self.slots, *self._ram.entries) if other is not slot)
-        return self._length_beyond(slot, others)
+        return self._work_beyond(slot, others)
 
-    def _length_beyond(self, slot: Slot, holders: Iterable[Prefix]) -> int:
-        """How many of the slot's tokens lie beyond the most that one of `holders` can restore."""
+    def _work_beyond(self, slot: Slot, holders: Iterable[Prefix]) -> int:
+        """The prefill of the slot's tokens beyond the most that one of `holders` can restore."""
         can_truncate = self._backend.can_truncate
         lengths = (
             holder.restorable_length(
@@ -288,11 +291,11 @@ class PromptCache:
             )
             for holder in holders
         )
-        return len(slot.tokens) - max(lengths, default=0)
+        return _work(slot.tokens[max(lengths, default=0) :])
 
     def _write_to_disk(self, slot: Slot, min_new_tokens: int) -> None:
-        if self._disk and len(slot.tokens) >= _MIN_DISK_PREFIX and not slot.superseded:
-            if self._length_beyond(slot, self._disk.entries) >= min_new_tokens:
+        if self._disk and _work(slot.tokens) >= _MIN_DISK_PREFIX and not slot.superseded:
+            if self._work_beyond(slot, self._disk.entries) >= min_new_tokens:
                 self._disk.write(slot.sequence, slot)
 
     def _load_best_entry(self, prompt: "array[int]") -> None:
@@ -308,8 +311,11 @@ class PromptCache:
         """The entry that saves the most prefill, of those that fit and are worth loading."""
         in_context = max(self._reusable(slot, prompt) for slot in self.slots)
         entries = [entry for entry in self._entries() if entry not in tried]
-        gains = [(self._reusable(entry, prompt) - in_context, entry) for entry in entries]
-        for gain, entry in sorted(gains, key=lambda pair: -pair[0]):
+        lengths = [(self._reusable(entry, prompt), entry) for entry in entries]
+        for length, entry in sorted(lengths, key=lambda pair: -pair[0]):
+            if length <= in_context:
+                break
+            gain = _work(prompt[in_context:length])
             size = len(entry.state) if isinstance(entry, RamEntry) else entry.size
             if self._is_worth_copying(gain, size) and len(entry.tokens) <= self._backend.size:
                 return entry
@@ -349,6 +355,11 @@ class PromptCache:
             backend.truncate(slot.sequence, 0)
             if not self.evict():
                 return False
+
+
+def _work(tokens: "array[int]") -> int:
+    """What it takes to prefill these tokens, in tokens of text."""
+    return len(tokens) + _IMAGE_WORK * has_image(tokens)
 
 
 def _growth_worth_writing(slot: Slot) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from itertools import pairwise
 
 from proxy.drivers import Job
+from proxy.drivers.llama.image_tokens import before_chunk
 from proxy.drivers.llama.prefixes import MIN_SHARED_PREFIX
 
 _SPACING = 2048
@@ -42,7 +43,7 @@ def checkpoint_positions(
     # A note may be added to the text of a recent message, which is a little before its end.
     insertion_points = [at for at, token in enumerate(tokens) if token in job.checkpoint_tokens]
     positions.update(at - _MESSAGE_TAIL for at in insertion_points[-2:])
-    return positions
+    return {before_chunk(tokens, min(at, len(tokens))) for at in positions}
 
 
 def _at_intervals(positions: set[int], ends: list[int], stretch: int) -> set[int]:

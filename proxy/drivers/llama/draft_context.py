@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from time import perf_counter
 
 from proxy.core.errors import ModelError
+from proxy.core.images import without_embeddings
 from proxy.drivers.llama.backend import Backend, Feed, HiddenState
 from proxy.drivers.llama.costs import blend
 from proxy.drivers.llama.drafts import MAX_DRAFT
@@ -81,8 +82,9 @@ class DraftContext:
         else:
             start = max(self._seen, len(tokens) - LEAD_IN)
             new = tokens[start:]
-        self._tokens.extend(token if token < self._shared_tokens else 0 for token in new)
-        self._seen, self.unread = start + len(new), self.unread + len(new)
+        text = without_embeddings(new)  # a draft model has no projector
+        self._tokens.extend(token if token < self._shared_tokens else 0 for token in text)
+        self._seen, self.unread = start + len(new), self.unread + len(text)
         if self.unread >= LEAD_IN or self._length + self.unread + MAX_DRAFT > self._backend.size:
             self._clear()
 
@@ -104,7 +106,7 @@ class DraftContext:
         states = [self._states[index] for index in indices] if self._target else []
         if not (self._length or self._target):
             # Many models go astray in a text that does not begin with their first token.
-            tokens[0] = min(self._generation.tokens[0], self._shared_tokens - 1)
+            tokens[0] = min(max(self._generation.tokens[0], 0), self._shared_tokens - 1)
         predicted = self._predict(self._length, tokens, outputs, states)
         self._length, self.unread = self._length + count, self.unread - count
         return predicted

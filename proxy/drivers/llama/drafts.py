@@ -97,7 +97,7 @@ class Drafter:
         self._vocabulary = vocabulary
         self._rates = AcceptanceRates(rates)
         self._guide = guide
-        self._text = bytearray().join(vocabulary.pieces[token] for token in prompt)
+        self._text = bytearray().join(vocabulary.pieces[token] for token in prompt if token >= 0)
         self._corpus = Corpus(self._text)
         self._prompt_size = len(self._text)
         self._looked_up: Guess | None = None

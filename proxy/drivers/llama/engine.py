@@ -19,6 +19,7 @@ from proxy.drivers.llama.disk import DiskStore
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.read_ahead import Reader
 from proxy.drivers.llama.scheduler import Drafting, Scheduler
+from proxy.drivers.llama.vision import Vision
 
 _log = logging.getLogger(__name__)
 _IDLE_SECONDS = 0.1
@@ -39,6 +40,7 @@ class EngineOptions:
     disk: DiskStore | None = None
     banned: Sequence[int] = ()
     """Tokens that are never sampled."""
+    vision: Vision | None = None
 
 
 class Engine:
@@ -59,14 +61,16 @@ class Engine:
         on_close: Callable[[], None] = lambda: None,
     ) -> None:
         capabilities = replace(info.capabilities, takes_checkpoints=not backend.can_truncate)
-        self.info = replace(info, capabilities=capabilities)
+        vision = options.vision
+        image_tokens = vision.tokens if vision else None
+        self.info = replace(info, capabilities=capabilities, image_tokens=image_tokens)
         self.cache = PromptCache(
             backend, options.cache_bytes, options.disk, lambda: costs.per_token
         )
         self.scheduler = Scheduler(
-            backend, info.vocabulary, self.cache, costs, options.parallel, options.drafting
+            backend, info.vocabulary, self.cache, costs, options.parallel, options.drafting, vision
         )
-        self._reader = Reader(backend, self.cache, costs, info.vocabulary.stops)
+        self._reader = Reader(backend, self.cache, costs, info.vocabulary.stops, vision)
         self._disk = options.disk
         self._backend = backend
         self._banned = options.banned

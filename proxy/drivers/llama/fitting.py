@@ -35,6 +35,7 @@ class FittedModel:
     memory: Memory
     draft: DraftContext | None
     resources: ExitStack
+    projector: binding.Projector | None = None
 
     def close(self) -> None:
         self.resources.close()
@@ -75,6 +76,7 @@ def load_fitted(
     settings: ModelSettings,
     draft: Path | None = None,
     machine: Machine | None = None,
+    projector: Path | None = None,
 ) -> FittedModel:
     """Plan, say what was chosen and why, and load. `draft` is the file of `--draft-model`.
 
@@ -88,7 +90,7 @@ def load_fitted(
                 _log.warning("%s; trying again with less", failure)
             _log_plan(planner, plan)
             try:
-                return _load(path, draft, planner, plan)
+                return _load(path, draft, projector, planner, plan)
             except ModelError as error:
                 if "alloc" not in str(error):
                     raise
@@ -139,7 +141,9 @@ def _log_plan(planner: Planner, plan: Plan) -> None:
                 _log.info("%-8s %s", "option", report.gain(planner, plan, flag, other))
 
 
-def _load(path: Path, draft_path: Path | None, planner: Planner, plan: Plan) -> FittedModel:
+def _load(
+    path: Path, draft_path: Path | None, projector_path: Path | None, planner: Planner, plan: Plan
+) -> FittedModel:
     shape, settings, offload = planner.shape, planner.settings, plan.offload
     devices = binding.Devices(
         {share.gpu.index: share.share for share in plan.allocation.gpus},
@@ -169,8 +173,12 @@ def _load(path: Path, draft_path: Path | None, planner: Planner, plan: Plan) -> 
                 context.keep_hidden_states()
             tokens = min(model.tokens, source.tokens)
             draft = DraftContext(backend, tokens, context if layout.head else None)
+        projector = None
+        if projector_path:
+            projector = binding.Projector(projector_path, model, threads, context.batch_size)
+            stack.callback(projector.close)
         device, memory = device_of(planner, plan), plan.allocation.memory
-        return FittedModel(model, context, device, names, memory, draft, stack.pop_all())
+        return FittedModel(model, context, device, names, memory, draft, stack.pop_all(), projector)
 
 
 def _snapshots_are_cheap(model: binding.Model, layout: ContextLayout, threads: int) -> bool:

@@ -5,12 +5,14 @@ from array import array
 from collections.abc import Callable, Sequence
 
 from proxy.core.events import FinishReason
+from proxy.core.images import without_embeddings
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Ended, Job, Output, Piece
 from proxy.drivers.llama.backend import Logits
 from proxy.drivers.llama.drafts import Drafter
 from proxy.drivers.llama.prefixes import Slot
 from proxy.drivers.llama.sampling import Sampler, logprobs
+from proxy.drivers.llama.vision import PromptImages
 
 Deliver = Callable[[list[Output] | Exception], None]
 """Passes outputs, or the error that ends them, from the engine thread to the event loop."""
@@ -32,7 +34,9 @@ class Generation:
     ) -> None:
         self.job = job
         self.tokens = array("i", job.tokens)
-        self.sampler = Sampler(job.sampling, job.tokens, banned, job.generated)
+        self.images = PromptImages(self.tokens, job.images)
+        text = without_embeddings(job.tokens) if job.images else job.tokens
+        self.sampler = Sampler(job.sampling, text, banned, job.generated)
         self.stops = vocabulary.stops | job.stops
         self.deliver = deliver
         self.outputs: list[Output] = []
@@ -60,6 +64,10 @@ class Generation:
     @property
     def unevaluated(self) -> int:
         return len(self.tokens) - self.evaluated
+
+    @property
+    def image_is_next(self) -> bool:
+        return self.images.is_next(self.evaluated)
 
     @property
     def isolated(self) -> bool:

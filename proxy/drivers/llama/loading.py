@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,8 +21,11 @@ from proxy.drivers.llama.fit.planner import Plan, Planner
 from proxy.drivers.llama.fit.shape import MIB, Machine
 from proxy.drivers.llama.fitting import FittedModel, device_of, load_fitted
 from proxy.drivers.llama.scheduler import Drafting
+from proxy.drivers.llama.vision import Vision
 
 _T = TypeVar("_T")
+_ENCODED_IMAGES_SHARE = 8
+"""Encoded images are kept in as much RAM as `--cache-ram` divided by this."""
 
 # Our sampling fields, each with its key under `general.sampling` in a GGUF file, and its type.
 _RECOMMENDATIONS = {
@@ -51,11 +55,15 @@ def load_engine(
     settings: ModelSettings,
     draft: Path | None = None,
     machine: Machine | None = None,
+    projector: Path | None = None,
 ) -> Engine:
     """`draft` is the file of `--draft-model`. `machine` is the memory that it may use, if not all."""
-    return on_temporary_thread(
-        lambda: _started(load_fitted(path, name, settings, draft, machine), path, name, settings)
-    )
+
+    def load() -> Engine:
+        fitted = load_fitted(path, name, settings, draft, machine, projector)
+        return _started(fitted, path, name, settings, projector)
+
+    return on_temporary_thread(load)
 
 
 @contextmanager
@@ -71,7 +79,9 @@ def _info(model: binding.Model, name: str, device: str, size: int, memory: Memor
     return ModelInfo(name, device, size, *facts, file=model.file(), memory=memory)
 
 
-def _started(fitted: FittedModel, path: Path, name: str, settings: ModelSettings) -> Engine:
+def _started(
+    fitted: FittedModel, path: Path, name: str, settings: ModelSettings, projector: Path | None
+) -> Engine:
     model, context = fitted.model, fitted.context
     info = _info(model, name, fitted.device, context.size, fitted.memory)
     vocabulary = info.vocabulary
@@ -87,9 +97,14 @@ def _started(fitted: FittedModel, path: Path, name: str, settings: ModelSettings
         # and a saved state does not depend on it.
         key = _fingerprint(path, f"{settings.cache_type} {', '.join(fitted.gpu_names) or None}")
         disk = DiskStore(settings.cache_dir / "prompts", key, settings.cache_disk * MIB, context)
+    vision = None
+    if fitted.projector and projector:
+        key = _fingerprint(projector, str(fitted.projector.max_tokens))
+        vision = Vision(fitted.projector, key, settings.cache_ram * MIB // _ENCODED_IMAGES_SHARE)
+        info = replace(info, projector=projector.name)
     drafting: Drafting = "measured" if settings.draft else "off"
     options = EngineOptions(
-        settings.parallel, drafting, settings.cache_ram * MIB, disk, model.suppressed()
+        settings.parallel, drafting, settings.cache_ram * MIB, disk, model.suppressed(), vision
     )
     engine = Engine(context, info, costs, options, fitted.close)
     engine.scheduler.draft_model = draft_model

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from proxy.drivers.llama.backend import Logits
+from proxy.drivers.llama.backend import Feed, Logits
+from proxy.drivers.llama.image_tokens import before_chunk, count_without_position
 
 MIN_SHARED_PREFIX = 16
 """A shorter common prefix is not worth waiting for another request, or taking a checkpoint."""
@@ -42,7 +43,10 @@ class Prefix:
 
         With 900 tokens, checkpoints at 400 and 700, and no truncation, a limit of 650 gives 400.
         """
-        if can_truncate or limit == len(self.tokens):
+        if limit == len(self.tokens):
+            return limit
+        limit = before_chunk(self.tokens, limit)
+        if can_truncate:
             return limit
         return max((at for at in self.checkpoints if at <= limit), default=0)
 
@@ -83,3 +87,24 @@ class Slot(Prefix):
     """Those of that prompt. The checkpoints there are kept in preference to others."""
     superseded: bool = False
     """Whether it is a spare that its conversation has left behind, and so not worth a file."""
+    lag: int = 0
+    """How many of its tokens take no position; see `image_tokens`."""
+
+    @property
+    def positions(self) -> int:
+        """The length of the sequence, as `Backend.truncate` counts it."""
+        return len(self.tokens) - self.lag
+
+    def position_at(self, length: int) -> int:
+        """The position that follows the first `length` tokens."""
+        return length - count_without_position(self.tokens[:length])
+
+    def copy_from(self, other: Prefix, length: int) -> None:
+        super().copy_from(other, length)
+        self.lag = count_without_position(self.tokens)
+
+    def extend(self, feed: Feed, count: int) -> None:
+        """Note that the first `count` tokens of `feed` have been evaluated."""
+        self.tokens.extend(feed.tokens[:count])
+        if feed.image:
+            self.lag = count_without_position(self.tokens)

@@ -17,6 +17,7 @@ from proxy.drivers.llama.cache import PromptCache
 from proxy.drivers.llama.checkpoints import checkpoint_positions
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.prefixes import Slot, shared_length
+from proxy.drivers.llama.vision import PromptImages, Vision
 
 _log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class _Reading:
     answer: ReadAhead
     tokens_left: int
     prompt: "array[int]" = field(default_factory=lambda: array("i"))
+    images: PromptImages = field(default_factory=lambda: PromptImages(array("i"), ()))
     checkpoint_positions: set[int] = field(default_factory=set)
     diverged_at: int = 0
     """How far the prompt agreed with a cached one when the reading began."""
@@ -45,13 +47,19 @@ class Reader:
     """
 
     def __init__(
-        self, backend: Backend, cache: PromptCache, costs: Costs, stops: frozenset[int]
+        self,
+        backend: Backend,
+        cache: PromptCache,
+        costs: Costs,
+        stops: frozenset[int],
+        vision: Vision | None = None,
     ) -> None:
         self.tokens_read = 0
         self._backend = backend
         self._cache = cache
         self._costs = costs
         self._stops = stops
+        self._vision = vision
         # No more conversations than this can be in the context, and only those are read ahead.
         self._readings: deque[_Reading] = deque(maxlen=backend.sequences)
 
@@ -87,6 +95,7 @@ class Reader:
         if not (answered and job and len(job.tokens) < backend.size):
             return False
         reading.prompt = array("i", job.tokens)
+        reading.images = PromptImages(reading.prompt, job.images)
         reading.diverged_at = self._cache.longest_match(reading.prompt)
         slot = self._cache.acquire_ahead(
             reading.prompt, job.branch_points, answered, complete=reading.answer.complete
@@ -110,23 +119,32 @@ class Reader:
     def _prefill(self, reading: _Reading, slot: Slot) -> bool:
         """Evaluate one chunk. False if it was the last, or found no room."""
         start = len(slot.tokens)
-        size = self._costs.chunk_size(reading.tokens_left, alone=True)
-        ahead = (position for position in reading.checkpoint_positions if position > start)
-        end = min([start + size, start + self._backend.batch_size, *ahead])
-        tokens = reading.prompt[start:end].tolist()
+        if self._vision and reading.images.is_next(start):
+            if reading.images.encode(self._vision, start):
+                return True
+        feed = self._next_feed(reading, slot)
         slot.busy = True
         try:
-            if has_room := self._decode(Feed(slot.sequence, start, tokens, 0), reading.answer):
-                slot.tokens.extend(tokens)
-                self.tokens_read += len(tokens)
-                reading.tokens_left -= len(tokens)
-                if end in reading.checkpoint_positions:
+            if has_room := self._decode(feed, reading.answer):
+                slot.extend(feed, len(feed.tokens))
+                self.tokens_read += len(feed.tokens)
+                reading.tokens_left -= len(feed.tokens)
+                if len(slot.tokens) in reading.checkpoint_positions:
                     self._cache.checkpoint(slot, reading_ahead=True)
         except Exception:
             self._cache.discard(slot)
             raise
         self._cache.release(slot)
         return has_room and reading.tokens_left > 0
+
+    def _next_feed(self, reading: _Reading, slot: Slot) -> Feed:
+        start, images = len(slot.tokens), reading.images
+        size = min(self._costs.chunk_size(reading.tokens_left, alone=True), self._backend.batch_size)
+        if images.is_next(start):
+            return images.feed(slot, size)
+        ahead = (position for position in reading.checkpoint_positions if position > start)
+        end = min([start + size, start + images.text_ahead(start), *ahead])
+        return Feed(slot.sequence, start, reading.prompt[start:end].tolist(), 0, lag=slot.lag)
 
     def _decode(self, feed: Feed, answer: ReadAhead) -> bool:
         """False if the context has no room that another conversation would not pay for."""

@@ -16,6 +16,7 @@ from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.drafts import AcceptanceRates, Drafter
 from proxy.drivers.llama.generation import Generation
+from proxy.drivers.llama.vision import Vision
 
 Drafting = Literal["off", "measured", "full"]
 """How long drafts are: none, as long as measured costs say pays, or as long as possible."""
@@ -43,6 +44,7 @@ class Scheduler:
         costs: Costs,
         parallel: int,
         drafting: Drafting,
+        vision: Vision | None = None,
     ) -> None:
         self.waiting: list[Generation] = []
         self.running: list[Generation] = []
@@ -52,6 +54,7 @@ class Scheduler:
         self._backend = backend
         self._vocabulary = vocabulary
         self._cache = cache
+        self._vision = vision
         self._costs = costs
         self._parallel = min(parallel, backend.sequences, backend.max_outputs)
         self._admission = Admission(backend, cache, self._parallel)
@@ -69,6 +72,9 @@ class Scheduler:
             self._retire_and_deliver()  # a prompt that was cached whole may have ended without a pass
         full = self.drafting == "full"
         self._run(self._batcher.build(self.running, full_drafts=full, draft_model=self.draft_model))
+        if self._vision and (generation := self._batcher.next_with_image(self.running)):
+            self._retire_and_deliver(everything=True)
+            self._advance_image(generation, self._vision)
         self._retire_and_deliver()
         self._check_progress()
 
@@ -102,7 +108,20 @@ class Scheduler:
             _log.error("%s", error)
             self.fail(stuck[0], error)
 
-    def _retire_and_deliver(self) -> None:
+    def _advance_image(self, generation: Generation, vision: Vision) -> None:
+        """Encode one chunk, or else run one pass of it. The other requests get a pass in between."""
+        if not generation.slot:
+            return  # it was cancelled just now
+        try:
+            has_encoded = generation.images.encode(vision, generation.evaluated)
+        except Exception as error:
+            return self.fail(generation, error)
+        if has_encoded:
+            self._stalls = 0
+        else:
+            self._run([self._batcher.build_image(generation, self.running)])
+
+    def _retire_and_deliver(self, *, everything: bool = False) -> None:
         """Remove finished requests, and send the outputs that cannot wait for another pass."""
         now = time.perf_counter()
         for generation in self.running.copy():
@@ -110,7 +129,7 @@ class Scheduler:
             if generation.ended or generation.cancelled:
                 self._release_slot(generation, keep_state=True)
                 self._stalls = 0
-            if generation.outputs and (due or generation.ended):
+            if generation.outputs and (everything or due or generation.ended):
                 outputs, generation.outputs = generation.outputs, []
                 # A prefill's outputs do not start the clock, so the first token is never held back.
                 generation.delivered_at = now if generation.passes else 0.0
@@ -200,7 +219,7 @@ class Scheduler:
         """Bring a request's slot up to date with the pass, and sample from its logits."""
         generation, slot = item.generation, item.generation.slot
         assert slot
-        slot.tokens.extend(feed.tokens[: item.count])
+        slot.extend(feed, item.count)
         # After a draft the sequence is ahead of `slot.tokens`, so a checkpoint would be wrong.
         if len(slot.tokens) in generation.checkpoint_positions and not item.draft:
             self._cache.checkpoint(slot)
@@ -212,7 +231,7 @@ class Scheduler:
             slot.logits = (len(slot.tokens), rows[0].copy())  # the next pass overwrites the row
         accepted = generation.advance(rows, item.draft)
         slot.tokens.extend(item.draft[:accepted])
-        if self.draft_model and alone and generation.drafter:
+        if self.draft_model and alone and generation.drafter and not feed.image:
             self.draft_model.record(generation, feed, accepted, self._last_pass_seconds)
         if accepted < len(item.draft):
             self._roll_back(item, feed.position)
@@ -228,18 +247,18 @@ class Scheduler:
         generation, slot, backend = item.generation, item.generation.slot, self._backend
         assert slot
         if item.checkpoint is None:
-            return backend.truncate(slot.sequence, len(slot.tokens))
+            return backend.truncate(slot.sequence, slot.positions)
         if generation.checkpoint_token_is_next:
             generation.checkpoint_positions.add(len(slot.tokens))
         kept = slot.tokens[start:].tolist()
         loaded = backend.load(slot.sequence, item.checkpoint, partial=True)
         slot.copy_from(slot, start if loaded else 0)
-        backend.truncate(slot.sequence, len(slot.tokens))
+        backend.truncate(slot.sequence, slot.positions)
         if generation.ended and loaded:
             # No next token comes, so they get a pass after all, for which the client need not wait.
             outputs, generation.outputs = generation.outputs, []
             generation.deliver(outputs)
-            if backend.decode([Feed(slot.sequence, start, kept, 0)]) is not None:
+            if backend.decode([Feed(slot.sequence, start, kept, 0, lag=slot.lag)]) is not None:
                 slot.tokens.extend(kept)
 
     def _isolate(self, batch: list[BatchItem], feeds: list[Feed], error: Exception) -> None:
@@ -250,7 +269,7 @@ class Scheduler:
             item.generation.isolated_until = feed.position + item.count
             # The failed pass may have left some of its tokens in the sequence.
             if self._backend.can_roll_back:
-                self._backend.truncate(feed.sequence, feed.position)
+                self._backend.truncate(feed.sequence, feed.position - feed.lag)
             else:
                 self._requeue(item.generation, keep_state=False)
 

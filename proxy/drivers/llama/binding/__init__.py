@@ -6,6 +6,7 @@ from proxy.drivers.llama.binding.header import open_header
 from proxy.drivers.llama.binding.library import VERSION, find_gpus, quantize
 from proxy.drivers.llama.binding.measuring import measured, measured_for_embedding, open_context
 from proxy.drivers.llama.binding.model import Devices, Model
+from proxy.drivers.llama.binding.projector import Projector
 
 __all__ = [
     "VERSION",
@@ -13,6 +14,7 @@ __all__ = [
     "Devices",
     "EmbeddingContext",
     "Model",
+    "Projector",
     "find_gpus",
     "measured",
     "measured_for_embedding",

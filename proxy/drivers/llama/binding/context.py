@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from proxy.core.errors import ModelError
-from proxy.drivers.llama.backend import Feed, HiddenState, Logits
+from proxy.drivers.llama.backend import Embeddings, Feed, HiddenState, Logits
 from proxy.drivers.llama.binding.library import api, cause, forget_errors
 from proxy.drivers.llama.binding.model import Model
 from proxy.support.cores import core_share
@@ -95,22 +95,17 @@ class Context:
         if (count := sum(feed.outputs for feed in feeds)) > self.max_outputs:
             # llama.cpp asserts this limit, and a failed assertion would end the process.
             raise ModelError(f"a pass asks for {count} rows of logits, of {self.max_outputs}")
-        batch, position = self._batch, ctypes.c_int32()
+        batch = self._batch
         api.llama_batch_ext_clear(batch)
         wanted = []
         for feed in feeds:
-            for offset, token in enumerate(feed.tokens):
-                index = api.llama_batch_ext_add_token(batch, feed.sequence, token)
-                if index < 0:
-                    raise ModelError(f"llama.cpp refused token {token}")
-                position.value = feed.position + offset
-                api.llama_batch_ext_set_pos(batch, index, position)
+            index = self._add_image(feed, feed.image) if feed.image else self._add_tokens(feed)
             if feed.states:
                 self._set_states(index + 1 - len(feed.tokens), feed.states)
             wanted.append(range(index + 1 - feed.outputs, index + 1))
             for row in wanted[-1]:
                 api.llama_batch_ext_set_output_logits(batch, row, True)
-        status = process(self._handle, api.LLAMA_PROCESS_TYPE_DECODE, batch, self._threads)
+        status = self._process(causal=not (image := feeds[0].image) or image.causal)
         if status == _NO_ROOM:
             forget_errors()
             return None
@@ -119,6 +114,36 @@ class Context:
         if not any(wanted):
             api.llama_synchronize(self._handle)
         return [[self._logits(row) for row in rows] for rows in wanted]
+
+    def _add_tokens(self, feed: Feed) -> int:
+        """Returns the index of the last in the batch, as does `_add_image`."""
+        batch, position, index = self._batch, ctypes.c_int32(), -1
+        for at, token in enumerate(feed.tokens, feed.position - feed.lag):
+            index = api.llama_batch_ext_add_token(batch, feed.sequence, token)
+            if index < 0:
+                raise ModelError(f"llama.cpp refused token {token}")
+            position.value = at
+            api.llama_batch_ext_set_pos(batch, index, position)
+        return index
+
+    def _add_image(self, feed: Feed, image: Embeddings) -> int:
+        index = -1
+        for row, position in zip(image.rows, image.positions, strict=True):
+            embedding = api.llama_embd(row.ctypes.data_as(_FLOATS), 1, len(row))
+            index = api.llama_batch_ext_add_embd(self._batch, feed.sequence, embedding)
+            if index < 0:
+                raise ModelError(f"llama.cpp refused an image's embedding: {cause()}")
+            api.llama_batch_ext_set_pos(self._batch, index, (ctypes.c_int32 * 4)(*position))
+        return index
+
+    def _process(self, *, causal: bool) -> int:
+        if not causal:
+            api.llama_set_causal_attn(self._handle, False)
+        try:
+            return process(self._handle, api.LLAMA_PROCESS_TYPE_DECODE, self._batch, self._threads)
+        finally:
+            if not causal:
+                api.llama_set_causal_attn(self._handle, True)
 
     def _logits(self, row: int) -> Logits:
         address = ctypes.addressof(api.llama_get_logits_ith(self._handle, row).contents)

@@ -1,0 +1,148 @@
+"""A vision projector, through libmtmd: how an image is laid out in a prompt, and its embeddings."""
+
+import ctypes
+import os
+import weakref
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from proxy.core.errors import ImageError, ModelError
+from proxy.drivers.llama.backend import Chunk, ChunkShape
+from proxy.drivers.llama.binding.library import api, cause, device_handle, start
+from proxy.drivers.llama.binding.model import Model
+from proxy.support.cores import core_share
+from proxy.support.images import Pixels
+
+_LARGE_SIDE = 4096
+"""A square image of this side gets as many tokens as the projector gives to any."""
+
+
+@cache
+def mtmd() -> Any:
+    """libmtmd's C API. It is loaded only when wanted, so an install without it still serves text."""
+    try:
+        from llama_cpp import mtmd_cpp
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        raise ModelError(
+            f"this build of llama.cpp has no usable libmtmd, which images need ({error})"
+        ) from None
+    mtmd_cpp.mtmd_log_set(start(), None)
+    return mtmd_cpp
+
+
+class _Chunks:
+    """Owns libmtmd's chunks for one image, with the pixels of each resized for the encoder.
+
+    `all` has those of text too, in the order of the prompt. Without `rgb` they hold only their sizes.
+    """
+
+    def __init__(self, projector: Any, width: int, height: int, rgb: bytes | None) -> None:
+        lib = mtmd()
+        handle = lib.mtmd_input_chunks_init()
+        weakref.finalize(self, lib.mtmd_input_chunks_free, handle)
+        data = ctypes.cast(ctypes.c_char_p(rgb), ctypes.POINTER(ctypes.c_uint8))
+        bitmap = lib.mtmd_bitmap_init(width, height, data)
+        marker = lib.mtmd_default_marker()
+        text = lib.mtmd_input_text(marker, len(marker), False, True)
+        status = lib.mtmd_tokenize(projector, handle, text, (ctypes.c_void_p * 1)(bitmap), 1)
+        lib.mtmd_bitmap_free(bitmap)
+        if status:
+            raise ImageError(f"is refused by the model's projector: {cause()}")
+        count = lib.mtmd_input_chunks_size(handle)
+        self.all = [lib.mtmd_input_chunks_get(handle, index) for index in range(count)]
+        self.of_image = [chunk for chunk in self.all if not _is_text(chunk)]
+
+
+class Projector:
+    """The `ImageEncoder` of a real model. It owns a context of libmtmd, to be closed before the model.
+
+    It runs on the GPU with the index `gpu`, or else on the CPU. `batch_size` is that of the model's
+    context. Any thread may call `layout`, and only the engine thread calls `prepare` and `encode`.
+    """
+
+    def __init__(
+        self, path: Path, model: Model, threads: int, batch_size: int, gpu: int | None = None
+    ) -> None:
+        self._lib = lib = mtmd()
+        self._threads = threads
+        self._width: int = api.llama_model_n_embd_inp(model.handle)
+        parameters = lib.mtmd_context_params_default()
+        parameters.n_threads, parameters.print_timings = threads, False
+        parameters.use_gpu = gpu is not None
+        parameters.device = None if gpu is None else device_handle(gpu)
+        self._handle = self._open(path, model, parameters)
+        self.causal = not lib.mtmd_decode_use_non_causal(self._handle, None)
+        self._largest_chunk = batch_size
+        if not self.causal and not self._takes_large_image():
+            # Such a chunk must fit into one pass, so the projector is to scale images down further.
+            self.close()
+            parameters.image_max_tokens = batch_size
+            self._handle = self._open(path, model, parameters)
+        self.max_tokens: int = parameters.image_max_tokens
+        """The limit that was put on an image's tokens, or -1 if the projector keeps its own."""
+
+    def _open(self, path: Path, model: Model, parameters: Any) -> Any:
+        handle = self._lib.mtmd_init_from_file(os.fsencode(path), model.handle, parameters)
+        if not handle:
+            raise ModelError(f"cannot load the projector {path}: {cause()}")
+        if not self._lib.mtmd_support_vision(handle):
+            self._lib.mtmd_free(handle)
+            raise ModelError(f"cannot load the projector {path}: it has no encoder for images")
+        return handle
+
+    def _takes_large_image(self) -> bool:
+        try:
+            self.layout(_LARGE_SIDE, _LARGE_SIDE)
+        except ImageError:
+            return False
+        return True
+
+    def layout(self, width: int, height: int) -> list[int | ChunkShape]:
+        lib, parts = self._lib, list[int | ChunkShape]()
+        chunks = _Chunks(self._handle, width, height, None)
+        for chunk in chunks.all:
+            size = lib.mtmd_input_chunk_get_n_tokens(chunk)
+            if _is_text(chunk):
+                parts += lib.mtmd_input_chunk_get_tokens_text(chunk, ctypes.c_size_t())[:size]
+            elif size < 1 or (size > self._largest_chunk and not self.causal):
+                raise ImageError(f"would take {size} tokens in one pass, which this model cannot run")
+            else:
+                parts.append(ChunkShape(size, lib.mtmd_input_chunk_get_n_pos(chunk)))
+        return parts
+
+    def prepare(self, pixels: Pixels) -> _Chunks:
+        return _Chunks(self._handle, *pixels)
+
+    def encode(self, prepared: _Chunks, index: int) -> Chunk:
+        lib, chunk = self._lib, prepared.of_image[index]
+        core_share.begin_pass(self._threads)  # libmtmd's threads are fixed, but other models yield
+        try:
+            status = lib.mtmd_encode_chunk(self._handle, chunk)
+        finally:
+            core_share.end_pass()
+        if status:
+            raise ModelError(f"the projector failed to encode an image: {cause()}")
+        shape = (lib.mtmd_input_chunk_get_n_tokens(chunk), self._width)
+        embeddings = np.ctypeslib.as_array(lib.mtmd_get_output_embd(self._handle), shape).copy()
+        # Some coordinates count from the chunk's own position and others from 0. Two starts tell which.
+        at_one, at_two = (self._positions(chunk, start) for start in (1, 2))
+        relative = at_two - at_one
+        return Chunk(embeddings, at_one - relative, relative, self.causal)
+
+    def _positions(self, chunk: Any, start: int) -> Any:
+        lib = self._lib
+        image = lib.mtmd_input_chunk_get_tokens_image(chunk)
+        indexes = range(lib.mtmd_input_chunk_get_n_tokens(chunk))
+        found = (lib.mtmd_image_tokens_get_decoder_pos(image, start, index) for index in indexes)
+        return np.array([(each.t, each.y, each.x, each.z) for each in found], np.int32)
+
+    def close(self) -> None:
+        self._lib.mtmd_free(self._handle)
+        self._handle = None
+
+
+def _is_text(chunk: Any) -> bool:
+    return bool(mtmd().mtmd_input_chunk_get_type(chunk) == mtmd().MTMD_INPUT_CHUNK_TYPE_TEXT)
