@@ -81,14 +81,18 @@ def write_model(
     template=CHATML,
     controls=CONTROLS,
     says=None,
+    m_rope=False,
 ):
-    """`experts` makes an attention model a mixture of that many experts.
+    """`experts` makes an attention model a mixture of that many experts, and `m_rope` gives it the
+    positions of Qwen's vision models.
 
     Each byte is one token, and so is each of `controls`, whose last two are BOS and EOS. With a
     sliding window, the last of the `layers` attends to the whole context. A model that `says` a
     token prefers it after any text.
     """
-    writer = gguf.GGUFWriter(path, KINDS[kind], split_max_tensors=split)
+    writer = gguf.GGUFWriter(path, "qwen2vl" if m_rope else KINDS[kind], split_max_tensors=split)
+    if m_rope:
+        writer.add_rope_dimension_sections([6, 5, 5, 0])
     writer.add_context_length(context)
     writer.add_embedding_length(WIDTH)
     writer.add_block_count(layers)

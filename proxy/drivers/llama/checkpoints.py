@@ -9,7 +9,7 @@ from collections.abc import Collection
 from itertools import pairwise
 
 from proxy.drivers import Job
-from proxy.drivers.llama.image_tokens import before_chunk
+from proxy.drivers.llama.image_tokens import before_chunk, chunks_in
 from proxy.drivers.llama.prefixes import MIN_SHARED_PREFIX
 
 _SPACING = 2048
@@ -39,6 +39,10 @@ def checkpoint_positions(
     # Where one prompt has diverged, the next may too, as at a date in the system prompt.
     if diverged_at >= MIN_SHARED_PREFIX:
         positions.add(diverged_at)
+
+    # Another question may follow the same image. A pass ends there in any case.
+    if job.images:
+        positions.add(chunks_in(tokens)[-1].stop)
 
     # A note may be added to the text of a recent message, which is a little before its end.
     insertion_points = [at for at, token in enumerate(tokens) if token in job.checkpoint_tokens]

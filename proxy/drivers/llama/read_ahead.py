@@ -139,7 +139,9 @@ class Reader:
 
     def _next_feed(self, reading: _Reading, slot: Slot) -> Feed:
         start, images = len(slot.tokens), reading.images
-        size = min(self._costs.chunk_size(reading.tokens_left, alone=True), self._backend.batch_size)
+        size = min(
+            self._costs.chunk_size(reading.tokens_left, alone=True), self._backend.batch_size
+        )
         if images.is_next(start):
             return images.feed(slot, size)
         ahead = (position for position in reading.checkpoint_positions if position > start)

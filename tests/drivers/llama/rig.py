@@ -38,9 +38,9 @@ class TinyContext(binding.Context):
 class Running:
     """A submitted request, and what has been delivered for it."""
 
-    def __init__(self, job, banned):
+    def __init__(self, job, banned, words=WORDS):
         self.outputs, self.error = [], None
-        self.generation = Generation(job, WORDS, self._deliver, banned)
+        self.generation = Generation(job, words, self._deliver, banned)
 
     def _deliver(self, item):
         if isinstance(item, Exception):
@@ -86,6 +86,8 @@ class Rig:
         batch_size=128,
         max_outputs=32,
         snapshots=3,
+        words=WORDS,
+        vision=None,
     ):
         self.model, self.real = model, model not in FAKES
         shape = {"batch_size": batch_size, "max_outputs": max_outputs}
@@ -99,7 +101,9 @@ class Rig:
         self.costs.record = lambda *_, **__: None
         store = disk and DiskStore(disk, key, disk_limit, self.backend)
         self.cache = PromptCache(self.backend, memory, store, lambda: 1.0)
-        self.scheduler = Scheduler(self.backend, WORDS, self.cache, self.costs, parallel, drafting)
+        self.scheduler = Scheduler(
+            self.backend, words, self.cache, self.costs, parallel, drafting, vision
+        )
 
     def _watched(self, feeds):
         assert 0 < sum(len(feed.tokens) for feed in feeds) <= self.backend.batch_size
@@ -166,7 +170,7 @@ class Rig:
     def check_nothing_leaks(self):
         assert not any(slot.busy for slot in self.cache.slots)
         for slot in self.cache.slots:
-            assert self.backend.length(slot.sequence) == len(slot.tokens)
+            assert self.backend.length(slot.sequence) == slot.positions
 
     def close(self):
         if self.real:

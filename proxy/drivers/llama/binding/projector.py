@@ -83,6 +83,11 @@ class Projector:
             self._handle = self._open(path, model, parameters)
         self.max_tokens: int = parameters.image_max_tokens
         """The limit that was put on an image's tokens, or -1 if the projector keeps its own."""
+        try:
+            self.layout(_LARGE_SIDE, _LARGE_SIDE)
+        except ImageError as error:
+            self.close()
+            raise ModelError(f"cannot use the projector {path}: an image {error}") from None
 
     def _open(self, path: Path, model: Model, parameters: Any) -> Any:
         handle = self._lib.mtmd_init_from_file(os.fsencode(path), model.handle, parameters)
@@ -106,9 +111,14 @@ class Projector:
         for chunk in chunks.all:
             size = lib.mtmd_input_chunk_get_n_tokens(chunk)
             if _is_text(chunk):
-                parts += lib.mtmd_input_chunk_get_tokens_text(chunk, ctypes.c_size_t())[:size]
+                tokens = lib.mtmd_input_chunk_get_tokens_text(chunk, ctypes.c_size_t())[:size]
+                if min(tokens, default=0) < 0:
+                    raise ImageError("needs a token that the model does not have")
+                parts += tokens
             elif size < 1 or (size > self._largest_chunk and not self.causal):
-                raise ImageError(f"would take {size} tokens in one pass, which this model cannot run")
+                raise ImageError(
+                    f"would take {size} tokens in one pass, which this model cannot run"
+                )
             else:
                 parts.append(ChunkShape(size, lib.mtmd_input_chunk_get_n_pos(chunk)))
         return parts
