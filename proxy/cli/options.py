@@ -104,6 +104,16 @@ DraftModel = Annotated[
         autocompletion=complete_model,
     ),
 ]
+Mmproj = Annotated[
+    str | None,
+    flag(
+        "--mmproj",
+        "The vision projector's GGUF file, or 'none' to serve text only. By default, the one that "
+        "comes with the model.",
+        "Engine",
+        metavar="FILE",
+    ),
+]
 ServerUrl = Annotated[
     str | None, flag("--url", "The running server's URL. By default, http://127.0.0.1:8080.")
 ]

@@ -14,6 +14,7 @@ from proxy.cli.options import (
     CtxSize,
     DraftModel,
     GpuLayers,
+    Mmproj,
     Model,
     NoDraft,
     Parallel,
@@ -130,6 +131,7 @@ def serve(
     parallel: Parallel = ModelSettings.parallel,
     no_draft: NoDraft = False,
     draft_model: DraftModel = None,
+    mmproj: Mmproj = None,
     format: Annotated[
         str | None,
         flag(

@@ -54,7 +54,7 @@ def _driver(spec: ModelSpec, machine: Machine | None) -> Driver:
 
     assert local, "a model without an upstream has a file"
     with ollama_checks(local, settings.chat_template):
-        return load_engine(local.path, spec.name, settings, spec.draft, machine)
+        return load_engine(local.path, spec.name, settings, spec.draft, machine, spec.projector)
 
 
 def _logged(model: ServedModel) -> ServedModel:

@@ -20,6 +20,7 @@ class ModelSpec:
     local: LocalModel | None = None
     """It is None for a model that an upstream runs."""
     draft: Path | None = None
+    projector: Path | None = None
 
 
 def check_files(settings: ModelSettings) -> None:
@@ -39,4 +40,10 @@ def resolved(model: str | None, settings: ModelSettings, name: str | None = None
 
     local = resolve(model, settings.cache_dir)
     draft = resolve(settings.draft_model, settings.cache_dir).path if settings.draft_model else None
-    return ModelSpec(name or local.name, settings, local, draft)
+    return ModelSpec(name or local.name, settings, local, draft, _projector(local, settings.mmproj))
+
+
+def _projector(local: LocalModel, mmproj: str | None) -> Path | None:
+    if mmproj:
+        return None if mmproj == "none" else Path(mmproj).expanduser().absolute()
+    return next(iter(sorted(local.path.parent.glob("*mmproj*.gguf"))), None)
