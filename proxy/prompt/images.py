@@ -64,7 +64,9 @@ class ImageTags:
         """The prompt with an image in the place of each tag."""
         if not self._images:
             return prompt
-        restored = Prompt(tuple(part for segment in prompt.segments for part in self._split(segment)))
+        restored = Prompt(
+            tuple(part for segment in prompt.segments for part in self._split(segment))
+        )
         if self._prefix.lower() in restored.text.lower():
             raise RequestError("the chat template changes the text around an image", "messages")
         return restored

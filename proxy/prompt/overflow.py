@@ -47,7 +47,9 @@ def _chunks(vocabulary: Vocabulary, prompt: Prompt) -> Iterator[tuple[int, int]]
     """
     for has_tokens, run in groupby(prompt.segments, lambda s: isinstance(s, Generated | Shown)):
         if has_tokens:
-            yield from ((len(s.text), len(s.tokens)) for s in run if isinstance(s, Generated | Shown))
+            yield from (
+                (len(s.text), len(s.tokens)) for s in run if isinstance(s, Generated | Shown)
+            )
             continue
         text = "".join(segment.text for segment in run)
         for start in range(0, len(text), _CHUNK_CHARACTERS):

@@ -115,7 +115,8 @@ class Scheduler:
         try:
             has_encoded = generation.images.encode(vision, generation.evaluated)
         except Exception as error:
-            return self.fail(generation, error)
+            self.fail(generation, error)
+            return
         if has_encoded:
             self._stalls = 0
         else:

@@ -241,9 +241,10 @@ def test_an_image_that_cannot_be_encoded_fails_only_its_own_request(new_rig):
     [({"kind": "tiled"}, "needs a token that the model does not have"), ({"width": 32}, "n_embd")],
 )
 def test_the_projector_of_another_model_is_refused(tmp_path, options, cause):
-    with closing(binding.Model(write_model(tmp_path / "tiny.gguf"), 0)) as model:
-        with pytest.raises(ModelError, match=cause):
-            binding.Projector(write_projector(tmp_path / "mmproj.gguf", **options), model, 1, 512)
+    path = write_model(tmp_path / "tiny.gguf")
+    projector = write_projector(tmp_path / "mmproj.gguf", **options)
+    with closing(binding.Model(path, 0)) as model, pytest.raises(ModelError, match=cause):
+        binding.Projector(projector, model, 1, 512)
 
 
 @on(*SEEING)
