@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
+from proxy.api.common.attachments import Attachments
 from proxy.api.common.choices import ChoicesBody
 from proxy.api.common.fields import (
     Effort,
@@ -13,12 +14,10 @@ from proxy.api.common.fields import (
     Verbosity,
     answer_schema,
     past_arguments,
-    text_of,
     with_effort,
     with_prefill,
     with_verbosity,
 )
-from proxy.api.common.reminders import fold_reminders
 from proxy.api.common.skips import Skips
 from proxy.api.common.toolset import ToolList, Toolset
 from proxy.api.http.bodies import LenientModel, refuse
@@ -52,23 +51,24 @@ class _Message(LenientModel):
     tool_call_id: str | None = None
     audio: Any = None
 
-    def translated(self, where: str, skips: Skips) -> Message:
+    def translated(self, where: str, skips: Skips, attachments: Attachments) -> Message:
         if self.role in ("tool", "function"):
-            content = text_of(self.content, f"{where}.content", skips=skips)
+            content = attachments.text_of(self.content, f"{where}.content", "tool")
             return Message("tool", content, call_id=self.tool_call_id or "", name=self.name or "")
         if self.audio:
             skips.input(where, "audio")
         if self.role == "assistant":
-            return self._assistant_message(where)
+            return self._assistant_message(where, attachments)
         role: Role = "user" if self.role == "user" else "system"
-        return Message(role, self._text(self.content, where), name=self.name or "")
+        content = attachments.text_of(self.content, f"{where}.content", role)
+        return Message(role, self._with_refusal(content), name=self.name or "")
 
-    def _assistant_message(self, where: str) -> Message:
+    def _assistant_message(self, where: str, attachments: Attachments) -> Message:
         """Clients send reasoning back in one of two fields, or as parts of the content."""
         parts = self.content if isinstance(self.content, list) else []
         thinking = [part for part in parts if part.get("type") in ("thinking", "reasoning")]
         answer = [part for part in parts if part not in thinking] if thinking else self.content
-        content = self._text(answer, where)
+        content = self._with_refusal(attachments.text_of(answer, f"{where}.content", "assistant"))
         calls = [call.function.translated(call.id) for call in self.tool_calls or ()]
         if self.function_call:
             calls.append(self.function_call.translated(None))
@@ -76,8 +76,8 @@ class _Message(LenientModel):
         reasoning = self.reasoning_content or self.reasoning or in_parts
         return Message("assistant", content, reasoning, tuple(calls), name=self.name or "")
 
-    def _text(self, content: str | Objects | None, where: str) -> str:
-        return "\n".join(filter(None, (text_of(content, f"{where}.content"), self.refusal)))
+    def _with_refusal(self, content: str) -> str:
+        return "\n".join(filter(None, (content, self.refusal)))
 
 
 class _Reasoning(LenientModel):
@@ -115,14 +115,17 @@ class ChatBody(ChoicesBody):
     def translated(self) -> tuple[Request, Toolset]:
         self._refuse_unsupported()
         base, skips = self.base_request(), Skips()
-        toolset = Toolset(skips)
+        toolset, attachments = Toolset(skips), Attachments(skips)
         toolset.add(self.tools)
-        messages = [m.translated(f"messages[{i}]", skips) for i, m in enumerate(self.messages)]
+        messages = attachments.resolve(
+            message.translated(f"messages[{index}]", skips, attachments)
+            for index, message in enumerate(self.messages)
+        )
         if (self.model_extra or {}).get("moderation"):
             skips.field("moderation", "this server has no model that moderates")
         request = replace(
             base,
-            messages=fold_reminders(messages),
+            messages=messages,
             generation_prompt=self.continue_final_message
             or self.add_generation_prompt is not False,
             parallel_calls=self.parallel_tool_calls is not False,

@@ -1,11 +1,10 @@
-"""What the protocols have in common: sampling, content parts, past arguments and formats."""
+"""What the protocols have in common: sampling, past arguments and formats."""
 
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from proxy.api.common.skips import Skips
 from proxy.api.http.bodies import LenientModel, load_json, refuse, validated
 from proxy.core.request import AnswerSchema, Message, Request, Sampling, leading_system
 
@@ -15,7 +14,6 @@ Objects = list[dict[str, Any]]
 Stop = Annotated[str, Field(max_length=1024)]
 Stops = Annotated[list[Stop], Field(max_length=64)]
 
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 _UNSUPPORTED_SAMPLERS = (
     *("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a", "top_n_sigma"),
     *("min_tokens", "ignore_eos", "stop_token_ids", "use_beam_search"),
@@ -108,42 +106,6 @@ def with_prefill(request: Request, param: str) -> Request:
     if content and (request.answer_schema or request.tool_choice == "required"):
         refuse(param, "cannot ask for a prefill when a tool or a format is demanded")
     return replace(request, messages=tuple(history), prefill=content, prefill_reasoning=reasoning)
-
-
-def text_of(
-    content: str | Objects | None, where: str, *, skips: Skips | None = None, first: int = 0
-) -> str:
-    """A message's content, which may be a list of parts, as one text.
-
-    A part that is not text is refused. With `skips` it becomes a placeholder instead, and is reported.
-    That is for a tool's result, since the user did not choose to send it and the conversation should
-    go on. `first` is the index of the first part in the client's list, for error messages.
-    """
-    if not isinstance(content, list):
-        return content or ""
-    texts = []
-    for index, part in enumerate(content, first):
-        kind = str(part.get("type", "text"))
-        text = part.get("refusal" if kind == "refusal" else "text")
-        name = "image" if "image" in kind else "audio" if "audio" in kind else kind[:40]
-        if kind in _TEXT_PARTS and isinstance(text, str):
-            texts.append(text)
-        elif kind in _TEXT_PARTS:
-            refuse(f"{where}[{index}].text", "must be a string")
-        elif skips:
-            skips.input(f"{where}[{index}]", kind)
-            texts.append(placeholder(name))
-        else:
-            refuse(
-                f"{where}[{index}]",
-                f"is of type {kind[:40]!r}: {name} input is not supported, only text",
-            )
-    return "\n".join(texts)
-
-
-def placeholder(name: str) -> str:
-    """What the model reads in place of a part that is not text."""
-    return f"[{name} left out: this model reads only text]"
 
 
 def past_arguments(arguments: Any) -> dict[str, Any]:

@@ -4,11 +4,12 @@ import re
 from dataclasses import replace
 from typing import Any, Literal
 
-from proxy.api.common.fields import Effort, Objects, past_arguments, placeholder, text_of
+from proxy.api.common.attachments import Attachments
+from proxy.api.common.fields import Effort, Objects, past_arguments
 from proxy.api.common.skips import Skips
 from proxy.api.common.toolset import Toolset
 from proxy.api.http.bodies import LenientModel, refuse, validated
-from proxy.core.request import Message, PastCall
+from proxy.core.request import Message, PastCall, Role
 
 _HOSTED_BLOCK = re.compile(r"redacted_thinking|(server|mcp)_tool_use|\w+_tool_result")
 """Blocks that only Anthropic's own servers make. They are left out of the history."""
@@ -80,13 +81,14 @@ class _ToolChangeBlock(LenientModel):
 class HistoryReader:
     """Translates the messages of one request, in order, on a worker thread.
 
-    It owns nothing. Blocks that add or remove a tool change `toolset`, and blocks that the model
-    cannot be given are reported to `skips`.
+    It owns nothing. Blocks that add or remove a tool change `toolset`, images and files go to
+    `attachments`, and other blocks that the model cannot be given are reported to `skips`.
     """
 
-    def __init__(self, toolset: Toolset, skips: Skips) -> None:
+    def __init__(self, toolset: Toolset, skips: Skips, attachments: Attachments) -> None:
         self._toolset = toolset
         self._skips = skips
+        self._attachments = attachments
 
     def read(self, sent: list[SentMessage]) -> list[Message]:
         last_user = max((i for i, each in enumerate(sent) if each.role == "user"), default=0)
@@ -123,7 +125,8 @@ class HistoryReader:
             elif kind == "thinking" or _HOSTED_BLOCK.fullmatch(kind):
                 self._skips.input(place, kind)
             elif kind != "fallback":  # it only marks where Anthropic changed models
-                texts.append(text_of([self._as_text(block, place)], where, first=index))
+                part = self._as_text(block, place, rest.role)
+                texts.append(self._attachments.text_of([part], where, rest.role, first=index))
         # An assistant's text blocks are pieces of one text that calls interrupted, so they are joined
         # with nothing between them.
         content = ("" if rest.role == "assistant" else "\n").join(texts)
@@ -135,42 +138,31 @@ class HistoryReader:
         if isinstance(blocks, list):
             blocks = [self._result_part(part, f"{where}[{i}]") for i, part in enumerate(blocks)]
         label = _RESULT_LABELS["failed" if result.is_error else result.status or "completed"]
-        content = text_of(blocks, where, skips=self._skips)
+        content = self._attachments.text_of(blocks, where, "tool")
         return Message("tool", label + content, call_id=result.tool_use_id)
 
     def _result_part(self, block: dict[str, Any], where: str) -> dict[str, Any]:
         """A `tool_reference` is how a tool search names a hit. It becomes that tool's definition."""
         if block.get("type") != "tool_reference":
-            return self._as_text(block, where, self._skips)
+            return self._as_text(block, where, "tool")
         found = self._toolset.tools.get(str(block.get("tool_name")))
         return {"text": self._toolset.search_result([found] if found else [])}
 
-    def _as_text(
-        self, block: dict[str, Any], where: str, skips: Skips | None = None
-    ) -> dict[str, Any]:
-        """A search result or a document becomes a text block. Any other stays as it is.
-
-        As in `text_of`, what is not text is refused, unless `skips` is given.
-        """
+    def _as_text(self, block: dict[str, Any], where: str, sender: Role) -> dict[str, Any]:
+        """A search result or a document of text becomes a text block. Any other stays as it is."""
         kind, source = block.get("type"), block.get("source")
         is_text = isinstance(source, dict) and source.get("type") in ("text", "content")
         if kind == "search_result":
             result = validated(block, _SearchResultBlock, where)
             labels = {"Search result": result.title, "Source": result.source}
-            text = text_of(result.content, f"{where}.content", skips=skips)
+            text = self._attachments.text_of(result.content, f"{where}.content", sender)
             citations = result.citations
         elif kind == "document" and is_text:
             document = validated(block, _DocumentBlock, where)
             labels = {"Document": document.title, "Context": document.context}
             content = document.source.data or document.source.content
-            text = text_of(content, f"{where}.source.content", skips=skips)
+            text = self._attachments.text_of(content, f"{where}.source.content", sender)
             citations = document.citations
-        elif kind == "document" and isinstance(source, dict):
-            if not skips:
-                why = f"is of type {str(source.get('type'))[:40]!r}: a document must be text"
-                refuse(f"{where}.source", why)
-            skips.input(f"{where}.source", source.get("type"))
-            return {"text": placeholder("document")}
         else:
             return block
         if citations and citations.enabled:

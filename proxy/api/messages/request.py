@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from proxy.api.common.attachments import Attachments
 from proxy.api.common.fields import (
     Effort,
     Objects,
@@ -12,10 +13,8 @@ from proxy.api.common.fields import (
     Stops,
     Thinking,
     answer_schema,
-    text_of,
     with_prefill,
 )
-from proxy.api.common.reminders import fold_reminders
 from proxy.api.common.skips import Skips
 from proxy.api.common.toolset import ToolList, Toolset
 from proxy.api.http.bodies import LenientModel
@@ -69,18 +68,18 @@ class MessagesBody(SamplingBody):
     def translated(self, *, thinks_by_default: bool) -> Request:
         self._refuse_unsupported()
         config, skips = self.output_config or _OutputConfig.model_validate({}), Skips()
-        toolset = Toolset(skips, define)
+        toolset, attachments = Toolset(skips, define), Attachments(skips)
         toolset.add(self.tools)
         # We skip Anthropic's hosted tool search. If the request relies on that, the model has no
         # way to find a deferred tool.
         toolset.searchable = not any("tool_search" in str(t.get("type")) for t in self.tools or ())
-        system = _BILLING_LINE.sub("", text_of(self.system, "system"))
+        system = _BILLING_LINE.sub("", attachments.text_of(self.system, "system", "system"))
         messages = [Message("system", system)] if system else []
-        messages += HistoryReader(toolset, skips).read(self.messages)
+        messages += HistoryReader(toolset, skips, attachments).read(self.messages)
         self._report_unsupported(config, skips)
         choice, effort = self.tool_choice or _Choice(type="auto"), self._effort(config)
         request = Request(
-            fold_reminders(messages),
+            attachments.resolve(messages),
             parallel_calls=not choice.disable_parallel_tool_use,
             answer_schema=answer_schema(
                 config.format or self.output_format, "output_config.format"

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from proxy.api.common.fields import Objects, past_arguments, placeholder, text_of
-from proxy.api.common.reminders import fold_reminders
+from proxy.api.common.attachments import Attachments
+from proxy.api.common.fields import Objects, past_arguments
+from proxy.api.common.parts import Attachment
 from proxy.api.common.skips import Skips
 from proxy.api.http.bodies import LenientModel, refuse
 from proxy.core.request import Message, PastCall, Role
@@ -15,7 +16,6 @@ _ROLES: dict[str, Role] = {
     "assistant": "assistant",
     "tool": "tool",
 }
-NO_IMAGES = "holds an image: image input is not supported, only text"
 
 
 class OllamaFunction(LenientModel):
@@ -41,30 +41,41 @@ class OllamaMessage(LenientModel):
     tool_name: str | None = None
     name: str | None = None  # clients that are older than `tool_name` send this
 
-    def result(self, ids: set[str], where: str, skips: Skips) -> Message:
+    def result(self, ids: set[str], where: str, attachments: Attachments) -> Message:
         """`ids` are those of the calls before it, among which "" stands for a call without one.
 
         Some clients keep a result's id and drop its call's. That id can then pair nothing.
         """
-        texts = [text_of(self.content, f"{where}.content", skips=skips)]
-        if self.images:
-            skips.input(f"{where}.images", "image")
-            texts.append(placeholder("image"))
+        text = attachments.text_of(self.content, f"{where}.content", "tool")
+        images = attach(self.images, f"{where}.images", "tool", attachments)
+        content = "\n".join(filter(None, (text, *images)))
         id = "" if "" in ids and self.tool_call_id not in ids else self.tool_call_id or ""
         name = self.tool_name or self.name or ""
-        return Message("tool", "\n".join(filter(None, texts)), call_id=id, name=name)
+        return Message("tool", content, call_id=id, name=name)
 
-    def said(self, role: Role, where: str) -> Message:
-        if self.images:
-            refuse(f"{where}.images", NO_IMAGES)
-        content = text_of(self.content, f"{where}.content")
+    def said(self, role: Role, where: str, attachments: Attachments) -> Message:
+        images = attach(self.images, f"{where}.images", role, attachments)
+        text = attachments.text_of(self.content, f"{where}.content", role)
+        content = "\n".join(filter(None, (*images, text)))
         if role != "assistant":
             return Message(role, content)
         calls = tuple(call.translated() for call in self.tool_calls or ())
         return Message(role, content, self.thinking or "", calls)
 
 
-def read_history(sent: list[OllamaMessage], skips: Skips) -> tuple[Message, ...]:
+def attach(
+    images: list[Any] | None, where: str, sender: Role, attachments: Attachments
+) -> list[str]:
+    """The text that stands for each image in a field named `images`."""
+    return [
+        attachments.add(Attachment(f"{where}[{index}]", "image", "image"), sender)
+        for index, image in enumerate(images or ())
+    ]
+
+
+def read_history(
+    sent: list[OllamaMessage], skips: Skips, attachments: Attachments
+) -> tuple[Message, ...]:
     """Ollama takes any role, and leaves it to the template. One that we lack is reported."""
     messages: list[Message] = []
     call_ids: set[str] = set()
@@ -77,10 +88,10 @@ def read_history(sent: list[OllamaMessage], skips: Skips) -> tuple[Message, ...]
             if role != "assistant" and getattr(message, name):
                 skips.field(f"{where}.{name}", "only the assistant's messages can have it")
         if role == "tool":
-            messages.append(message.result(call_ids, where, skips))
+            messages.append(message.result(call_ids, where, attachments))
         else:
-            messages.append(message.said(role, where))
+            messages.append(message.said(role, where, attachments))
             call_ids = {call.id for call in messages[-1].calls}
     if not messages:
         refuse("messages[0].role", f"must be one of {', '.join(_ROLES)}")
-    return fold_reminders(messages)
+    return attachments.resolve(messages)

@@ -5,13 +5,14 @@ from typing import Annotated, Any, ClassVar, get_args
 
 from pydantic import Field, StrictInt
 
+from proxy.api.common.attachments import Attachments
 from proxy.api.common.fields import Effort, with_effort, with_prefill
 from proxy.api.common.skips import Skips
 from proxy.api.common.toolset import ToolList, Toolset
 from proxy.api.http.bodies import refuse
 from proxy.api.ollama.context import read_context
 from proxy.api.ollama.fields import OllamaBody
-from proxy.api.ollama.history import NO_IMAGES, OllamaMessage, read_history
+from proxy.api.ollama.history import OllamaMessage, attach, read_history
 from proxy.core.request import AnswerSchema, Message, Request, leading_system
 
 _LEVELS: dict[str, Effort] = {level: level for level in get_args(Effort)}
@@ -69,7 +70,7 @@ class OllamaChatBody(AnswerBody):
         skips = self.skips(context_size)
         request, toolset = self._base_request(skips), Toolset(skips)
         toolset.add(self.tools)
-        messages = read_history(self.messages, skips) if self.messages else ()
+        messages = read_history(self.messages, skips, Attachments(skips)) if self.messages else ()
         request = replace(request, messages=messages, notes=tuple(skips.repairs))
         request = toolset.apply(request, None)
         if messages and messages[-1].role == "assistant" and not messages[-1].calls:
@@ -86,6 +87,10 @@ class OllamaGenerateBody(AnswerBody):
     context: Annotated[list[StrictInt], Field(fail_fast=True)] | None = None
     images: list[Any] | None = None
 
+    @property
+    def only_loads(self) -> bool:
+        return not (self.prompt or self.images)
+
     def translated(self, context_size: int | None = None) -> Request:
         """With `raw` it has no messages, and the prompt goes to the model as it is."""
         self._refuse_unsupported()
@@ -93,19 +98,19 @@ class OllamaGenerateBody(AnswerBody):
         if self.raw and self.think not in (None, ""):
             skips.field("think", "a raw prompt has no template that could switch it")
         request = self._base_request(skips)
-        messages = () if self.raw else self._messages()
+        messages = () if self.raw else self._messages(Attachments(skips))
         return replace(request, messages=messages, notes=tuple(skips.repairs))
 
-    def _messages(self) -> tuple[Message, ...]:
+    def _messages(self, attachments: Attachments) -> tuple[Message, ...]:
         """A `system` takes the place of the one that the context holds."""
         earlier = read_context(self.context) if self.context else []
         if self.system:
             earlier[: leading_system(earlier)] = [Message("system", self.system)]
-        return (*earlier, Message("user", self.prompt or ""))
+        images = attach(self.images, "images", "user", attachments)
+        asked = Message("user", "\n".join(filter(None, (*images, self.prompt))))
+        return attachments.resolve((*earlier, asked))
 
     def _refuse_unsupported(self) -> None:
-        if self.images:
-            refuse("images", NO_IMAGES)
         self.refuse_fields(
             {
                 "suffix": "write the model's fill-in-the-middle prompt yourself, and set raw",
@@ -113,6 +118,6 @@ class OllamaGenerateBody(AnswerBody):
             }
             | dict.fromkeys(("width", "height", "steps"), "this server writes only text")
         )
-        for name in ("system", "context", "format"):
+        for name in ("system", "context", "format", "images"):
             if self.raw and getattr(self, name):
                 refuse(name, "is not supported together with raw")

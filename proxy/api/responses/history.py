@@ -4,7 +4,8 @@ import json
 from dataclasses import replace
 from typing import Any, Literal
 
-from proxy.api.common.fields import Effort, Objects, past_arguments, text_of
+from proxy.api.common.attachments import Attachments
+from proxy.api.common.fields import Effort, Objects, past_arguments
 from proxy.api.common.skips import Skips
 from proxy.api.common.toolset import ToolList, Toolset, qualified
 from proxy.api.http.bodies import LenientModel, refuse, validated
@@ -97,15 +98,16 @@ class HistoryReader:
     """Owns the messages of one request, and the settings that its items have changed so far.
 
     A worker thread gives it the items in order. Those that add or remove a tool change `toolset`, and
-    those that the model cannot be given are reported to `skips`.
+    those that the model cannot be given are reported to `skips`. Images and files go to `attachments`.
     """
 
-    def __init__(self, toolset: Toolset, skips: Skips) -> None:
+    def __init__(self, toolset: Toolset, skips: Skips, attachments: Attachments) -> None:
         self.messages: list[Message] = []
         self.effort: Effort | None = None
         self.format: dict[str, Any] | None = None
         self._toolset = toolset
         self._skips = skips
+        self._attachments = attachments
         self._call_ids: dict[str, str] = {}
         """For each call so far, the `call_id` that goes with its item's `id`."""
 
@@ -114,7 +116,8 @@ class HistoryReader:
         if kind == "message":
             message = validated(item, _Message, where)
             role = "system" if message.role == "developer" else message.role
-            self._append(Message(role, text_of(message.content, f"{where}.content")))
+            content = self._attachments.text_of(message.content, f"{where}.content", role)
+            self._append(Message(role, content))
         elif kind == "agent_message":
             self._read_agent_message(validated(item, _AgentMessage, where), where)
         elif kind == "reasoning":
@@ -143,11 +146,11 @@ class HistoryReader:
     def _read_agent_message(self, item: _AgentMessage, where: str) -> None:
         """Codex's sub-agents get their tasks and give their results in these."""
         parts = [_unwrapped(part) for part in item.content]
-        text = text_of(parts, f"{where}.content", skips=self._skips)
+        text = self._attachments.text_of(parts, f"{where}.content", "tool")
         self._append(Message("user", f"Message from {item.author} to {item.recipient}:\n{text}"))
 
     def _read_reasoning(self, item: _ReasoningItem, where: str) -> None:
-        text = text_of(item.content or item.summary, where)
+        text = self._attachments.text_of(item.content or item.summary, where, "assistant")
         if item.encrypted_content and not item.content:
             self._skips.input(where, "encrypted_content")
         self._append(Message("assistant", reasoning=text))
@@ -171,7 +174,7 @@ class HistoryReader:
         elif kind == "shell_call_output" and isinstance(result.output, list):
             content = shell_output(result.output, f"{where}.output")
         else:
-            content = text_of(result.output, f"{where}.output", skips=self._skips)
+            content = self._attachments.text_of(result.output, f"{where}.output", "tool")
         if kind == "apply_patch_call_output":
             outcome = "The patch failed." if result.status == "failed" else "The patch was applied."
             content = f"{outcome}\n{content}".rstrip()

@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
+from proxy.api.common.attachments import Attachments
 from proxy.api.common.fields import (
     Objects,
     SamplingBody,
@@ -12,7 +13,6 @@ from proxy.api.common.fields import (
     with_effort,
     with_verbosity,
 )
-from proxy.api.common.reminders import fold_reminders
 from proxy.api.common.skips import Skips
 from proxy.api.common.toolset import ToolList, Toolset
 from proxy.api.http.bodies import LenientModel, refuse
@@ -74,9 +74,9 @@ class ResponsesBody(SamplingBody):
             }
         )
         skips = Skips()
-        toolset = Toolset(skips, define)
+        toolset, attachments = Toolset(skips, define), Attachments(skips)
         toolset.add(self.tools)
-        history = HistoryReader(toolset, skips)
+        history = HistoryReader(toolset, skips, attachments)
         # Stored items count up to -1, so that errors give the client's own indexes for the rest.
         for index, item in enumerate([*earlier, *added], -len(earlier)):
             history.read(item, f"input[{index}]")
@@ -90,7 +90,7 @@ class ResponsesBody(SamplingBody):
         self._report_unsupported(skips)
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         request = Request(
-            fold_reminders(messages),
+            attachments.resolve(messages),
             parallel_calls=self.parallel_tool_calls is not False,
             answer_schema=answer_schema(history.format or text.format, "text.format"),
             template_kwargs=self.chat_template_kwargs or {},

@@ -53,7 +53,7 @@ def test_search_results_and_documents_reach_the_model(placed, block, seen):
 
 def test_a_pdf_is_refused_in_a_message_and_reported_in_a_result():
     pdf = {"type": "document", "source": {"type": "url", "url": "https://example.org/a.pdf"}}
-    with pytest.raises(anthropic.BadRequestError, match=r"content\[0\].source .* must be text"):
+    with pytest.raises(anthropic.BadRequestError, match=r"content\[0\].source .* document input"):
         create(Served("Hi"), in_a_message(pdf))
     assert [kind for kind, _ in repairs(create(Served("Hi"), in_a_result(pdf)))] == [
         "skipped-input"

@@ -173,7 +173,7 @@ def test_what_has_no_effect_is_reported():
     response = chat(served, messages=messages, options=options, temperature=0, top_logprobs=2)
     assert [detail.split()[0] for detail in reports(response)] == [
         *("options.num_ctx", "options.mirostat", "options.max_tokens", "temperature"),
-        *("top_logprobs", "messages[1].role:", "messages[3].images:"),
+        *("top_logprobs", "messages[1].role:", "messages[3].images[0]:"),
     ]
     assert "Noon\n[image left out" in served.driver.prompt()
 
@@ -181,7 +181,7 @@ def test_what_has_no_effect_is_reported():
 @pytest.mark.parametrize(
     ("fields", "start"),
     [
-        ({"messages": [HELLO[0] | {"images": ["aGk="]}]}, "messages[0].images holds an image"),
+        ({"messages": [HELLO[0] | {"images": ["aGk="]}]}, "messages[0].images[0] is of type"),
         ({"messages": [{"role": "robot"}]}, "messages[0].role must be"),
         ({"messages": "Hello"}, "messages: "),
         ({"think": "deeply"}, "think must be true, false or a level"),

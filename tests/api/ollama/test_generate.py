@@ -56,7 +56,7 @@ def test_empty_fields_ask_for_nothing():
     [
         {"suffix": "end"},
         {"template": "{{ .Prompt }}"},
-        {"images": ["aGk="]},
+        {"images": ["aGk="], "raw": True},
         {"context": [1, 128006]},
         {"context": list(b'[["tool", "x"]]')},
         {"system": "Be brief.", "raw": True},
