@@ -15,6 +15,7 @@ from fastapi.testclient import TestClient
 from proxy.api.app import create_app
 from proxy.constraint.decoding.llguidance_backend import LlguidanceBackend
 from proxy.core.settings import ModelSettings, ServerSettings
+from proxy.drivers.llama.image_tokens import chunk_tokens
 from proxy.prompt.probing import probe
 from proxy.prompt.template import Template
 from proxy.runtime.model import LoadedModel
@@ -44,10 +45,20 @@ def _loaded_model(driver, settings):
         return LoadedModel(driver, settings)
 
 
+def image_tokens(digest, width, height):
+    """A projector's part: an embedding for each tile of 16 by 16 pixels, and one more."""
+    size = 1 + (width // 16) * (height // 16)
+    return tuple(chunk_tokens(digest, size, size))
+
+
 class Served(TestClient):
-    def __init__(self, *scripts, format="hermes", control=True, driver=None, **settings):
+    def __init__(
+        self, *scripts, format="hermes", control=True, driver=None, sees=False, **settings
+    ):
         options = {"words": vocabulary_for(format, control)} | (driver or {})
         self.driver = ScriptedDriver(*scripts, **options)
+        if sees:
+            self.driver.info = dataclasses.replace(self.driver.info, image_tokens=image_tokens)
         server = {
             f.name: settings.pop(f.name)
             for f in dataclasses.fields(ServerSettings)
@@ -59,6 +70,19 @@ class Served(TestClient):
     def ask(self, **fields):
         body = {"messages": HELLO, "tools": [FIND, NOW], "max_tokens": 2000} | fields
         return self.post("/v1/chat/completions", json=body)
+
+    def seen(self):
+        """The last job's prompt, with the size of each image in the place of its tokens."""
+        job, pieces = self.driver.jobs[-1], self.driver.info.vocabulary.pieces
+        images, text, at = iter(job.images), b"", 0
+        while at < len(job.tokens):
+            if job.tokens[at] >= 0:
+                text, at = text + pieces[job.tokens[at]], at + 1
+                continue
+            image = next(images)
+            assert tuple(job.tokens[at : at + len(image.tokens)]) == image.tokens
+            text, at = text + f"<{image.width}x{image.height}>".encode(), at + len(image.tokens)
+        return text.decode()
 
     def chat(self, **fields):
         """The first choice as plain data."""

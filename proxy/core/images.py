@@ -17,12 +17,14 @@ class Image:
     digest: str
     """The SHA-256 of `data`, in hexadecimal."""
     width: int
-    """In pixels, once it is upright, as is `height`."""
+    """In pixels, once it is upright and, if it was huge, scaled down. So is `height`."""
     height: int
     media_type: str = field(repr=False)
     data: bytes = field(repr=False, compare=False)
     tokens: tuple[int, ...] = field(repr=False, compare=False)
     """Its embeddings, with the real tokens that the model expects around and between its chunks."""
+    thumbnail: bytes = field(default=b"", repr=False, compare=False)
+    """A small JPEG file of it, for the inspector."""
 
     @property
     def label(self) -> str:

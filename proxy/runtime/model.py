@@ -18,6 +18,7 @@ from proxy.formats import Format
 from proxy.formats.rules import is_tag
 from proxy.prompt.overflow import OverflowCheck
 from proxy.runtime.describing import describe
+from proxy.runtime.images import ImageCache, ImageReader
 from proxy.turn.chat import Chat
 from proxy.turn.context import Prepared, pieces_of
 from proxy.turn.events import TurnEvent
@@ -35,8 +36,8 @@ class LoadedModel:
 
     The vocabulary is the driver's, with the tags of the template and the format made control tokens.
     No field changes after construction. `prepare` can take long, so worker threads call it, several
-    at once; the caches in the encoder and the grammar backend have their own locks. The turns that
-    `chat` and `complete` return run on the event loop. Whoever made the driver closes it.
+    at once; the caches of the encoder, the images and the grammar backend have their own locks. The
+    turns that `chat` and `complete` return run on the event loop. Whoever made the driver closes it.
     """
 
     def __init__(
@@ -67,12 +68,19 @@ class LoadedModel:
         for warning in self.prompt_encoder.warnings:
             _log.warning("%s", warning)
         self._overflow = OverflowCheck(vocabulary, format, info.context_size)
+        self._images = ImageCache(info.image_tokens) if info.image_tokens else None
         self.checkpoint_tokens = _checkpoint_tokens(vocabulary, format)
         self.grammar_backend: GrammarBackend[Any] = (
             GbnfBackend(format)
             if info.capabilities.takes_grammar
             else LlguidanceBackend(vocabulary, format)
         )
+
+    def image_reader(self, *, only_counting: bool = False) -> ImageReader | None:
+        """A reader for one request, or None if the model takes no images. See `ImageReader`."""
+        if not self._images:
+            return None
+        return ImageReader(self._images, self.info.context_size, only_counting=only_counting)
 
     def prepare(self, request: Request) -> Prepared:
         """Everything that can refuse a request happens here, before any answer begins."""

@@ -22,6 +22,7 @@ from proxy.api.common.skips import Skips
 from proxy.api.common.toolset import ToolList, Toolset
 from proxy.api.http.bodies import LenientModel, refuse
 from proxy.core.request import Message, PastCall, Request, Role
+from proxy.runtime.images import ImageReader
 
 
 class _Function(LenientModel):
@@ -112,10 +113,10 @@ class ChatBody(ChoicesBody):
     add_generation_prompt: bool | None = None
     echo: Any = None
 
-    def translated(self) -> tuple[Request, Toolset]:
+    def translated(self, reader: ImageReader | None = None) -> tuple[Request, Toolset]:
         self._refuse_unsupported()
         base, skips = self.base_request(), Skips()
-        toolset, attachments = Toolset(skips), Attachments(skips)
+        toolset, attachments = Toolset(skips), Attachments(skips, reader)
         toolset.add(self.tools)
         messages = attachments.resolve(
             message.translated(f"messages[{index}]", skips, attachments)

@@ -13,7 +13,7 @@ from proxy.api.http.replies import json_response
 
 def chat_completions(responder: Responder, body: ChatBody) -> Response:
     model = responder.model
-    request, toolset = body.translated()
+    request, toolset = body.translated(model.image_reader())
     prepared, count = model.prepare(request), body.n or 1
     writer = ChatWriter(
         model.info.name,
@@ -27,8 +27,9 @@ def chat_completions(responder: Responder, body: ChatBody) -> Response:
 
 
 def apply_template(responder: Responder, body: ChatBody) -> Response:
-    request, _ = body.translated()
-    text, _ = responder.model.preview(request)
+    model = responder.model
+    request, _ = body.translated(model.image_reader(only_counting=True))
+    text, _ = model.preview(request)
     return json_response({"prompt": text})
 
 

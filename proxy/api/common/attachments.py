@@ -9,6 +9,7 @@ import re
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from io import StringIO
 from itertools import takewhile
 
 from proxy.api.common.fields import Objects
@@ -16,7 +17,12 @@ from proxy.api.common.parts import Attachment, read_part
 from proxy.api.common.reminders import fold_reminders
 from proxy.api.common.skips import Skips
 from proxy.api.http.bodies import refuse
+from proxy.core.errors import ImageError
+from proxy.core.images import Image
 from proxy.core.request import Message, Role
+from proxy.runtime.images import ImageReader
+
+MAX_PER_MESSAGE = 100
 
 _ONLY_TEXT = "this model reads only text"
 _HOW_TO_SEE = (
@@ -28,13 +34,16 @@ class Attachments:
     """Owns the attachments of one request while a worker thread translates it.
 
     What becomes of one depends on the messages after it. So until `resolve`, a tag stands for it in
-    its message's text. The tags are random, and no text of the client's can be taken for one.
+    its message's text. The tags are random, and no text of the client's can be taken for one. `_gap`
+    is the tag between an attachment and the next part: a line break beside a note, and nothing beside
+    an image, as in llama-server. Without a `reader`, the model takes only text.
     """
 
-    def __init__(self, skips: Skips) -> None:
+    def __init__(self, skips: Skips, reader: ImageReader | None) -> None:
         self._skips = skips
+        self._reader = reader
         self._prefix = secrets.token_hex(12)
-        self._tags = re.compile(rf"({self._prefix}\d+;)")
+        self._gap = f"{self._prefix};"
         self._tagged: dict[str, tuple[Attachment, Role]] = {}
 
     def text_of(
@@ -47,37 +56,93 @@ class Attachments:
         if not isinstance(content, list):
             return content or ""
         parts = (read_part(part, f"{where}[{index}]") for index, part in enumerate(content, first))
-        return "\n".join(p if isinstance(p, str) else self.add(p, sender) for p in parts)
+        return self.joined(p if isinstance(p, str) else self.add(p, sender) for p in parts)
+
+    def joined(self, texts: Iterable[str]) -> str:
+        """The texts of a message's parts, each on a line of its own."""
+        pieces: list[str] = []
+        for text in texts:
+            if pieces:
+                has_tag = self._tagged and (
+                    self._ends_in_tag(pieces[-1]) or text.startswith(self._prefix)
+                )
+                pieces.append(self._gap if has_tag else "\n")
+            pieces.append(text)
+        return "".join(pieces)
 
     def add(self, attachment: Attachment, sender: Role) -> str:
         """The text that stands for it. Only what a user or a tool has sent gets a tag."""
         if sender not in ("user", "tool"):
-            return self._note(attachment)
+            return self.note(attachment, "only a user's message or a tool's result can show one")
         tag = f"{self._prefix}{len(self._tagged)};"
         self._tagged[tag] = attachment, sender
         return tag
+
+    def note(self, attachment: Attachment, why: str) -> str:
+        """Report that it is left out, and give the words that the model reads in its place."""
+        why = why if self._reader else _ONLY_TEXT
+        self._skips.input(attachment.where, attachment.kind, why)
+        return f"[{attachment.name} left out: {why}]"
 
     def resolve(self, messages: Iterable[Message]) -> tuple[Message, ...]:
         """The finished history: its reminders are folded, and no tag is left in it."""
         folded = fold_reminders(messages)
         if not self._tagged:
             return folded
-        newest = _awaiting_answer(folded)
-        return tuple(self._resolved(each, index == newest) for index, each in enumerate(folded))
+        newest, resolved = _awaiting_answer(folded), list(folded)
+        # The newest comes first, so that a refusal does not wait for the history's images.
+        for index in sorted(range(len(folded)), key=lambda index: index != newest):
+            resolved[index] = self._resolved(folded[index], may_refuse=index == newest)
+        return tuple(resolved)
 
-    def _resolved(self, message: Message, may_refuse: bool) -> Message:
-        def outcome(tag: re.Match[str]) -> str:
-            attachment, sender = self._tagged[tag[0]]
+    def _ends_in_tag(self, text: str) -> bool:
+        start = text.rfind(self._prefix)
+        return start >= 0 and text[start:] in self._tagged
+
+    def _resolved(self, message: Message, *, may_refuse: bool) -> Message:
+        if self._prefix not in message.content:
+            return message
+        pieces = [each for each in re.split(rf"({self._prefix}\d*;)", message.content) if each]
+        count = sum(piece in self._tagged for piece in pieces)
+        outcomes = [
+            self._outcome(piece, count, may_refuse) if piece in self._tagged else piece
+            for piece in pieces
+        ]
+        content, images = StringIO(), []
+        for index, outcome in enumerate(outcomes):
+            if isinstance(outcome, Image):
+                images.append((content.tell(), outcome))
+            elif outcome != self._gap:
+                content.write(outcome)
+            elif not any(
+                isinstance(each, Image) for each in outcomes[max(index - 1, 0) : index + 2]
+            ):
+                content.write("\n")
+        return replace(message, content=content.getvalue(), images=tuple(images))
+
+    def _outcome(self, tag: str, count: int, may_refuse: bool) -> Image | str:
+        """The image, or its note. Its message has `count` attachments."""
+        attachment, sender = self._tagged[tag]
+        try:
+            return self._image(attachment, count)
+        except ImageError as error:
             if may_refuse and sender == "user":
-                what = f"is of type {attachment.kind!r}: {attachment.name} input is not supported"
-                refuse(attachment.where, f"{what}, since {_ONLY_TEXT}; {_HOW_TO_SEE}")
-            return self._note(attachment)
+                refuse(attachment.where, str(error))
+            return self.note(attachment, f"it {error}")
 
-        return replace(message, content=self._tags.sub(outcome, message.content))
-
-    def _note(self, attachment: Attachment) -> str:
-        self._skips.input(attachment.where, attachment.kind)
-        return f"[{attachment.name} left out: {_ONLY_TEXT}]"
+    def _image(self, attachment: Attachment, count: int) -> Image:
+        if not self._reader:
+            what = f"is of type {attachment.kind!r}: {attachment.name} input is not supported"
+            raise ImageError(f"{what}, since {_ONLY_TEXT}; {_HOW_TO_SEE}")
+        if count > MAX_PER_MESSAGE:
+            # None of them is shown, or a message that was refused would now overflow the context.
+            raise ImageError(
+                f"is one of {count} in its message, and the limit is {MAX_PER_MESSAGE}"
+            )
+        image = self._reader.read(attachment.data())
+        for name in attachment.scaling_options():
+            self._skips.field(f"{attachment.where}: {name}", "the projector scales every image")
+        return image
 
 
 def _awaiting_answer(messages: Sequence[Message]) -> int | None:

@@ -20,8 +20,9 @@ class Skips:
     def edit(self, where: str, kind: object) -> None:
         self._add(RepairKind.SKIPPED_EDIT, f"{where}: {_quoted(kind)} was not run")
 
-    def input(self, where: str, kind: object) -> None:
-        self._add(RepairKind.SKIPPED_INPUT, f"{where}: the model was not given {_quoted(kind)}")
+    def input(self, where: str, kind: object, why: str = "") -> None:
+        detail = f"{where}: the model was not given {_quoted(kind)}"
+        self._add(RepairKind.SKIPPED_INPUT, f"{detail}: {why}" if why else detail)
 
     def field(self, where: str, why: str) -> None:
         self._add(RepairKind.SKIPPED_FIELD, f"{where} has no effect: {why}")

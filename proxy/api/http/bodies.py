@@ -12,8 +12,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
 from proxy.core.errors import RequestError
+from proxy.support.base64_files import size_without_files
 
 MAX_BODY_BYTES = 32 << 20
+MAX_BODY_BYTES_WITH_FILES = 128 << 20
+"""A history of screenshots is far larger than any text, and far cheaper to parse for its size."""
 MAX_BODY_SECONDS = 120
 MAX_DEPTH = 100
 """How deep a body may nest. Schemas and arguments are later walked by recursion."""
@@ -21,8 +24,8 @@ MAX_DEPTH = 100
 _Body = TypeVar("_Body", bound=BaseModel)
 _BODY_KEY = "toolcall_proxy.body"
 _CONTAINERS = frozenset({dict, list})
-_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]|[\ud800-\udfff]")
-"""A UTF-16 surrogate, as a JSON escape or as the character itself."""
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+"""A UTF-16 surrogate. Text that was decoded from UTF-8 can hold one only as a JSON escape."""
 
 
 class LenientModel(BaseModel):
@@ -50,22 +53,28 @@ def refuse(param: str, why: str) -> NoReturn:
 
 
 async def read_body(http: HttpRequest) -> bytes:
-    too_large = BodyTooLargeError(f"the request body is over {MAX_BODY_BYTES >> 20} MiB")
+    too_large = BodyTooLargeError(f"the request body is over {MAX_BODY_BYTES_WITH_FILES >> 20} MiB")
     declared = http.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
+    if declared.isdecimal() and int(declared) > MAX_BODY_BYTES_WITH_FILES:
         raise too_large
     body = bytearray()
     try:
         async with asyncio.timeout(MAX_BODY_SECONDS):
             async for chunk in http.stream():
                 body += chunk
-                if len(body) > MAX_BODY_BYTES:
+                if len(body) > MAX_BODY_BYTES_WITH_FILES:
                     raise too_large
     except TimeoutError:
         raise RequestError(f"the request body took more than {MAX_BODY_SECONDS} seconds") from None
     except ClientDisconnect:
         raise RequestError("the client hung up before its request was whole") from None
-    whole = http.scope[_BODY_KEY] = bytes(body)
+    whole = bytes(body)
+    if len(whole) > MAX_BODY_BYTES:
+        if await asyncio.to_thread(size_without_files, whole) > MAX_BODY_BYTES:
+            raise BodyTooLargeError(
+                f"the request body is over {MAX_BODY_BYTES >> 20} MiB, not counting its images"
+            )
+    http.scope[_BODY_KEY] = whole
     return whole
 
 

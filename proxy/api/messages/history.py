@@ -129,7 +129,7 @@ class HistoryReader:
                 texts.append(self._attachments.text_of([part], where, rest.role, first=index))
         # An assistant's text blocks are pieces of one text that calls interrupted, so they are joined
         # with nothing between them.
-        content = ("" if rest.role == "assistant" else "\n").join(texts)
+        content = "".join(texts) if rest.role == "assistant" else self._attachments.joined(texts)
         has_rest = content or rest.calls or not results
         return results + ([replace(rest, content=content)] if has_rest else [])
 

@@ -22,6 +22,7 @@ from proxy.api.messages.client_tools import define
 from proxy.api.messages.history import HistoryReader, SentMessage
 from proxy.core.errors import RequestError
 from proxy.core.request import Message, Request
+from proxy.runtime.images import ImageReader
 
 _BILLING_LINE = re.compile(r"(?m)^x-anthropic-billing-header:.*\n*")
 """Claude Code begins its system prompt with this line, which differs in each conversation.
@@ -65,10 +66,10 @@ class MessagesBody(SamplingBody):
     chat_template_kwargs: dict[str, Any] | None = None
     thread: Any = None
 
-    def translated(self, *, thinks_by_default: bool) -> Request:
+    def translated(self, reader: ImageReader | None = None, *, thinks_by_default: bool) -> Request:
         self._refuse_unsupported()
         config, skips = self.output_config or _OutputConfig.model_validate({}), Skips()
-        toolset, attachments = Toolset(skips, define), Attachments(skips)
+        toolset, attachments = Toolset(skips, define), Attachments(skips, reader)
         toolset.add(self.tools)
         # We skip Anthropic's hosted tool search. If the request relies on that, the model has no
         # way to find a deferred tool.

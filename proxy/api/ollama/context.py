@@ -3,33 +3,60 @@
 Ollama sends the prompt's tokens. Ours are the bytes of the messages as JSON, so the next prompt is
 rendered like any other history, and nothing in them can become a control token. Clients only send
 the numbers back.
+
+An image would be millions of numbers. So a context has only its digest, and the model keeps the files
+of recent ones.
 """
 
 import json
 from collections.abc import Iterable
 
+from proxy.api.common.attachments import Attachments
+from proxy.api.common.parts import Attachment
 from proxy.api.http.bodies import load_json, refuse
 from proxy.core.request import Message
+from proxy.runtime.images import ImageReader
+
+
+def keep_images(messages: Iterable[Message], reader: ImageReader) -> None:
+    """Have the model keep the images that a context of these messages will name."""
+    for message in messages:
+        for _, image in message.images:
+            reader.cache.keep(image)
 
 
 def write_context(messages: Iterable[Message]) -> list[int]:
-    pairs = [(message.role, message.content) for message in messages]
-    text = json.dumps(pairs, ensure_ascii=False, separators=(",", ":"))
+    rows = [(m.role, m.content, *(image.digest for _, image in m.images)) for m in messages]
+    text = json.dumps(rows, ensure_ascii=False, separators=(",", ":"))
     return list(text.encode(errors="replace"))
 
 
-def read_context(numbers: list[int]) -> list[Message]:
+def read_context(
+    numbers: list[int], attachments: Attachments, reader: ImageReader | None
+) -> list[Message]:
+    def attached(digest: str) -> str:
+        data = reader.cache.kept(digest) if reader else None
+        image = Attachment.image("context", data)
+        if data is None:
+            return attachments.note(image, "the server no longer has it")
+        return attachments.add(image, "user")
+
     try:
-        pairs = load_json(bytes(numbers).decode())
+        rows = load_json(bytes(numbers).decode())
     except ValueError:
-        pairs = None
-    if not isinstance(pairs, list) or not all(map(_is_message, pairs)):
+        rows = None
+    if not isinstance(rows, list) or not all(map(_is_message, rows)):
         refuse("context", "is not one that this server returned; leave it out, or use /api/chat")
-    return [Message(role, content) for role, content in pairs]
+    return [
+        Message(role, attachments.joined(filter(None, (*map(attached, digests), content))))
+        for role, content, *digests in rows
+    ]
 
 
-def _is_message(pair: object) -> bool:
-    match pair:
-        case ["system" | "user" | "assistant", str()]:
+def _is_message(row: object) -> bool:
+    match row:
+        case ["system" | "assistant", str()]:
             return True
+        case ["user", str(), *digests]:
+            return all(isinstance(digest, str) for digest in digests)
     return False

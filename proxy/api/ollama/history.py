@@ -48,7 +48,7 @@ class OllamaMessage(LenientModel):
         """
         text = attachments.text_of(self.content, f"{where}.content", "tool")
         images = attach(self.images, f"{where}.images", "tool", attachments)
-        content = "\n".join(filter(None, (text, *images)))
+        content = attachments.joined(filter(None, (text, *images)))
         id = "" if "" in ids and self.tool_call_id not in ids else self.tool_call_id or ""
         name = self.tool_name or self.name or ""
         return Message("tool", content, call_id=id, name=name)
@@ -56,7 +56,7 @@ class OllamaMessage(LenientModel):
     def said(self, role: Role, where: str, attachments: Attachments) -> Message:
         images = attach(self.images, f"{where}.images", role, attachments)
         text = attachments.text_of(self.content, f"{where}.content", role)
-        content = "\n".join(filter(None, (*images, text)))
+        content = attachments.joined(filter(None, (*images, text)))
         if role != "assistant":
             return Message(role, content)
         calls = tuple(call.translated() for call in self.tool_calls or ())
@@ -68,7 +68,7 @@ def attach(
 ) -> list[str]:
     """The text that stands for each image in a field named `images`."""
     return [
-        attachments.add(Attachment(f"{where}[{index}]", "image", "image"), sender)
+        attachments.add(Attachment.image(f"{where}[{index}]", image), sender)
         for index, image in enumerate(images or ())
     ]
 

@@ -14,6 +14,7 @@ from proxy.api.ollama.context import read_context
 from proxy.api.ollama.fields import OllamaBody
 from proxy.api.ollama.history import OllamaMessage, attach, read_history
 from proxy.core.request import AnswerSchema, Message, Request, leading_system
+from proxy.runtime.images import ImageReader
 
 _LEVELS: dict[str, Effort] = {level: level for level in get_args(Effort)}
 
@@ -65,12 +66,16 @@ class OllamaChatBody(AnswerBody):
     messages: list[OllamaMessage] | None = None
     tools: ToolList | None = None
 
-    def translated(self, context_size: int | None = None) -> Request:
+    def translated(
+        self, context_size: int | None = None, reader: ImageReader | None = None
+    ) -> Request:
         """As in Ollama, a last message that is the assistant's and has no call is continued."""
         skips = self.skips(context_size)
         request, toolset = self._base_request(skips), Toolset(skips)
         toolset.add(self.tools)
-        messages = read_history(self.messages, skips, Attachments(skips)) if self.messages else ()
+        messages = (
+            read_history(self.messages, skips, Attachments(skips, reader)) if self.messages else ()
+        )
         request = replace(request, messages=messages, notes=tuple(skips.repairs))
         request = toolset.apply(request, None)
         if messages and messages[-1].role == "assistant" and not messages[-1].calls:
@@ -91,23 +96,26 @@ class OllamaGenerateBody(AnswerBody):
     def only_loads(self) -> bool:
         return not (self.prompt or self.images)
 
-    def translated(self, context_size: int | None = None) -> Request:
+    def translated(
+        self, context_size: int | None = None, reader: ImageReader | None = None
+    ) -> Request:
         """With `raw` it has no messages, and the prompt goes to the model as it is."""
         self._refuse_unsupported()
         skips = self.skips(context_size)
         if self.raw and self.think not in (None, ""):
             skips.field("think", "a raw prompt has no template that could switch it")
         request = self._base_request(skips)
-        messages = () if self.raw else self._messages(Attachments(skips))
+        messages = () if self.raw else self._messages(skips, reader)
         return replace(request, messages=messages, notes=tuple(skips.repairs))
 
-    def _messages(self, attachments: Attachments) -> tuple[Message, ...]:
+    def _messages(self, skips: Skips, reader: ImageReader | None) -> tuple[Message, ...]:
         """A `system` takes the place of the one that the context holds."""
-        earlier = read_context(self.context) if self.context else []
+        attachments = Attachments(skips, reader)
+        earlier = read_context(self.context, attachments, reader) if self.context else []
         if self.system:
             earlier[: leading_system(earlier)] = [Message("system", self.system)]
         images = attach(self.images, "images", "user", attachments)
-        asked = Message("user", "\n".join(filter(None, (*images, self.prompt))))
+        asked = Message("user", attachments.joined(filter(None, (*images, self.prompt))))
         return attachments.resolve((*earlier, asked))
 
     def _refuse_unsupported(self) -> None:

@@ -12,6 +12,7 @@ from proxy.api.http.app import PostRoute, QueryRoute, Route
 from proxy.api.http.bodies import LenientModel
 from proxy.api.http.replies import EXTENSION, Json, json_response
 from proxy.api.ollama import cards, embedding
+from proxy.api.ollama.context import keep_images
 from proxy.api.ollama.fields import OllamaBody
 from proxy.api.ollama.keep_alive import keep_alive_seconds
 from proxy.api.ollama.reply import LineWriter, OllamaWriter, Shape, without_answer
@@ -71,7 +72,7 @@ def ollama_routes(catalog: Catalog) -> list[ModelRoute | Route]:
 
 def chat(responder: Responder, body: OllamaChatBody) -> Response:
     model = responder.model
-    request = body.translated(model.card.context_size)
+    request = body.translated(model.card.context_size, model.image_reader())
     if body.only_loads:
         return without_answer(model.card.name, "message", "load", request.notes)
     writer = OllamaWriter(model.card.name, "message")
@@ -79,10 +80,12 @@ def chat(responder: Responder, body: OllamaChatBody) -> Response:
 
 
 def generate(responder: Responder, body: OllamaGenerateBody) -> Response:
-    model = responder.model
-    request = body.translated(model.card.context_size)
+    model, reader = responder.model, responder.model.image_reader()
+    request = body.translated(model.card.context_size, reader)
     if body.only_loads:
         return without_answer(model.card.name, "response", "load", request.notes)
+    if reader:
+        keep_images(request.messages, reader)
     writer = OllamaWriter(model.card.name, "response", request.messages)
     if body.raw:
         prepared = model.prepare_raw(body.prompt or "", request)

@@ -20,6 +20,7 @@ from proxy.api.responses.client_tools import define
 from proxy.api.responses.history import HistoryReader, ReasoningOptions
 from proxy.api.responses.store import ResponseStore
 from proxy.core.request import Message, Request
+from proxy.runtime.images import ImageReader
 
 
 class _Text(LenientModel):
@@ -63,7 +64,9 @@ class ResponsesBody(SamplingBody):
             for index, item in enumerate(self.input)
         ]
 
-    def translated(self, earlier: Objects, added: Objects) -> tuple[Request, Toolset]:
+    def translated(
+        self, earlier: Objects, added: Objects, reader: ImageReader | None = None
+    ) -> tuple[Request, Toolset]:
         self.refuse_fields(
             {
                 "background": "use stream",
@@ -74,7 +77,7 @@ class ResponsesBody(SamplingBody):
             }
         )
         skips = Skips()
-        toolset, attachments = Toolset(skips, define), Attachments(skips)
+        toolset, attachments = Toolset(skips, define), Attachments(skips, reader)
         toolset.add(self.tools)
         history = HistoryReader(toolset, skips, attachments)
         # Stored items count up to -1, so that errors give the client's own indexes for the rest.

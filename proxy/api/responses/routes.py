@@ -23,12 +23,12 @@ def responses_routes(store: ResponseStore) -> list[ModelRoute | Route]:
     def responses(responder: Responder, body: ResponsesBody) -> Response:
         model = responder.model
         earlier, added = body.items(store)
-        request, toolset = body.translated(earlier, added)
 
         def save(response: Json) -> None:
             store.save(Stored(response, [*earlier, *added]))
 
         try:
+            request, toolset = body.translated(earlier, added, model.image_reader())
             prepared = model.prepare(request)
         except ContextOverflowError as error:
             if body.truncation == "auto":
@@ -41,8 +41,9 @@ def responses_routes(store: ResponseStore) -> list[ModelRoute | Route]:
         return responder.chat(writer, prepared, body.stream, resolved=whole if uses_store else None)
 
     def input_tokens(responder: Responder, body: ResponsesBody) -> Response:
-        request, _ = body.translated(*body.items(store))
-        _, size = responder.model.preview(request)
+        model = responder.model
+        request, _ = body.translated(*body.items(store), model.image_reader(only_counting=True))
+        _, size = model.preview(request)
         return json_response({"object": "response.input_tokens", "input_tokens": size})
 
     def compact(_: LenientModel) -> Response:

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
@@ -9,15 +10,27 @@ from cachetools import LRUCache
 from proxy.api.common.fields import Objects
 from proxy.api.responses.input_items import listed_items
 from proxy.core.errors import RequestError
+from proxy.support.base64_files import split_at_files
 
 MAX_RESPONSES = 1000
 MAX_BYTES = 64 << 20
+MAX_FILE_BYTES = 256 << 20
 
 
 class Stored(NamedTuple):
     response: dict[str, Any]
     input: Objects
     """All the items before the response's output, with those of the responses that it continues."""
+
+
+class _Entry(NamedTuple):
+    """JSON without its large files. The key of one of those stands between each two `texts`."""
+
+    texts: list[bytes]
+    files: list[int]
+
+    def size(self) -> int:
+        return sum(map(len, self.texts))
 
 
 class NotStoredError(RequestError):
@@ -33,29 +46,40 @@ class ResponseStore:
     """Owns recent responses, by their ids.
 
     An entry is the JSON of a `Stored`, so it stays usable when earlier responses are evicted or
-    deleted. The cache enforces `MAX_BYTES`, and `write` `MAX_RESPONSES`. The event loop saves and
-    worker threads look up. Even a lookup reorders the cache, so both take the lock.
+    deleted. Only its images are shared with other entries: `_files` has each once, by its hash, and an
+    entry that has lost one has expired. The caches enforce the limits in bytes, and `write`
+    `MAX_RESPONSES`. The event loop saves and worker threads look up. Even a lookup reorders a cache, so
+    both take the lock.
     """
 
     def __init__(self) -> None:
-        self._cache: LRUCache[str, bytes] = LRUCache(MAX_BYTES, getsizeof=len)
+        self._cache: LRUCache[str, _Entry] = LRUCache(MAX_BYTES, getsizeof=_Entry.size)
+        self._files: LRUCache[int, bytes] = LRUCache(MAX_FILE_BYTES, getsizeof=len)
         self._lock = threading.Lock()
 
     def save(self, stored: Stored) -> None:
         self.write(stored.response["id"], json.dumps(stored).encode())
 
     def write(self, id: str, entry: bytes) -> None:
-        """A conversation that alone is over `MAX_BYTES` is not kept."""
+        """A conversation that alone is over a limit is not kept."""
+        pieces = split_at_files(entry)
+        files = {hash(file): file for file in pieces[1::2]}
+        kept = _Entry(pieces[::2], [hash(file) for file in pieces[1::2]])
         with self._lock:
-            if len(entry) > self._cache.maxsize:
+            if kept.size() > self._cache.maxsize or len(entry) - kept.size() > self._files.maxsize:
                 return
-            self._cache[id] = entry
+            self._files.update(files)
+            self._cache[id] = kept
             if len(self._cache) > MAX_RESPONSES:
                 self._cache.popitem()
 
     def read(self, id: str) -> bytes | None:
         with self._lock:
-            return self._cache.get(id)
+            entry = self._cache.get(id)
+            if entry is None or not all(key in self._files for key in entry.files):
+                return None
+            files = [self._files[key] for key in entry.files]
+        return b"".join(chain.from_iterable(zip_longest(entry.texts, files, fillvalue=b"")))
 
     def get(self, id: str) -> Stored:
         if not (stored := self._find(id)):
