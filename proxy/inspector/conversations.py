@@ -11,7 +11,7 @@ from proxy.core.request import Request
 
 @dataclass(frozen=True, eq=False)
 class Sent:
-    """A request's path and its JSON, as the client sent them. No header is kept."""
+    """A request's path and its JSON, as sent but for its large files. No header is kept."""
 
     path: str
     body: bytes
@@ -59,4 +59,4 @@ def _marks(request: Request) -> Iterator[object]:
         ids = tuple(call.id for call in message.calls if call.id)
         has_ids |= bool(ids)
         if message.role == "assistant" or (message.role != "system" and not has_ids):
-            yield ids if has_ids else (message.role, message.content.strip())
+            yield ids if has_ids else (message.role, message.content.strip(), message.images)

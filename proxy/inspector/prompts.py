@@ -1,13 +1,17 @@
 """A trace's prompt as the page shows it. It is computed on request, so that tracing stays cheap."""
 
+import base64
+import re
 from bisect import bisect_left
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 
 from proxy.core.errors import ProxyError
+from proxy.core.vocabulary import Vocabulary, any_of
 from proxy.inspector.output import Json
 from proxy.inspector.trace import Texts
-from proxy.prompt.contents import Share
+from proxy.prompt.contents import ImageSummary, Share
 from proxy.runtime.model import LoadedModel
 
 _EXCERPT_CHARACTERS = 120
@@ -26,10 +30,17 @@ def describe_prompt(
             texts.shares = _shares(texts, model)
     return {
         "prompt": texts.prompt,
+        "images": [_described(image) for image in texts.contents.images],
         "context": texts.shares and [asdict(share) for share in texts.shares],
         "divergence": _divergence(texts.prompt, earlier),
         "matched_characters": model and _matched_characters(texts, diverged_at, model),
     }
+
+
+def _described(image: ImageSummary) -> Json:
+    """The page may load pictures only from data URLs. This is our own JPEG, never a client's file."""
+    url = f"data:image/jpeg;base64,{base64.b64encode(image.thumbnail).decode()}"
+    return asdict(image) | {"thumbnail": url}
 
 
 def _shares(texts: Texts, model: LoadedModel) -> list[Share]:
@@ -51,9 +62,18 @@ def _matched_characters(texts: Texts, diverged_at: int, model: LoadedModel) -> i
         return None
     if diverged_at >= texts.prompt_tokens:
         return len(texts.prompt)
-    new = vocabulary.tokenize(texts.prompt, False)[diverged_at - texts.prompt_tokens :]
-    text = b"".join(vocabulary.pieces[token] for token in new).decode(errors="ignore")
-    return max(len(texts.prompt) - len(text), 0)
+    new = [*_pieces(texts, vocabulary)][diverged_at - texts.prompt_tokens :]
+    return max(len(texts.prompt) - len(b"".join(new).decode(errors="ignore")), 0)
+
+
+def _pieces(texts: Texts, vocabulary: Vocabulary) -> Iterator[bytes]:
+    """The text of each of the prompt's tokens. An image's last token has all of its label."""
+    sizes = {image.label: image.tokens for image in texts.contents.images}
+    for index, part in enumerate(re.split(f"({any_of(sizes).pattern})", texts.prompt)):
+        if index % 2:
+            yield from [b""] * (sizes[part] - 1) + [part.encode()]
+        elif part:
+            yield from (vocabulary.pieces[token] for token in vocabulary.tokenize(part, index > 0))
 
 
 def _divergence(prompt: str, earlier: dict[int, Texts]) -> Json | None:

@@ -1,5 +1,6 @@
 """Requests that were refused before a turn began."""
 
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,8 @@ _STRANGERS = (401, 403)
 """Anyone who can reach the port can cause these, so they take no row from those who were let in."""
 _MAX_BODY_BYTES = 100_000
 _MAX_CHARACTERS = 1000
+_BASE64 = re.compile(rb"(?:[A-Za-z0-9+/_-]++|\\[nr/])++")
+_MAX_BASE64_BYTES, _BASE64_START_BYTES = 1000, 40
 
 
 @dataclass(frozen=True)
@@ -68,4 +71,12 @@ def _shown(body: bytes | None) -> str | None:
     half, left_out = _MAX_BODY_BYTES // 2, len(body) - _MAX_BODY_BYTES
     if left_out > 0:
         body = body[:half] + f"\n[{left_out:,} bytes are left out]\n".encode() + body[-half:]
-    return body.decode(errors="replace")
+    return _BASE64.sub(_shortened, body).decode(errors="replace")
+
+
+def _shortened(run: re.Match[bytes]) -> bytes:
+    """The start of a file's base64 says what kind of file it is, and the rest says nothing."""
+    if len(run[0]) <= _MAX_BASE64_BYTES:
+        return run[0]
+    left_out = len(run[0]) - _BASE64_START_BYTES
+    return run[0][:_BASE64_START_BYTES] + f"[{left_out:,} bytes of base64 are left out]".encode()

@@ -30,15 +30,19 @@ def news(messages: Sequence[Message]) -> tuple[str, str]:
         return "user", said
     called = {call.id: call.name for call in messages[answers[-1]].calls} if answers else {}
     names = dict.fromkeys(called.get(each.call_id) or each.name or "tool" for each in results)
-    return one_line(", ".join(names)), one_line(" · ".join(one_line(r.content) for r in results))
+    return one_line(", ".join(names)), one_line(" · ".join(one_line(_text(r)) for r in results))
 
 
 def _said(messages: Iterable[Message]) -> str:
     """Where the user's messages are long together, the last one is the likeliest to be the task."""
-    texts = [message.content for message in messages if message.role == "user"]
+    texts = [_text(message) for message in messages if message.role == "user"]
     own = [words for text in texts if (words := one_line(_unwrapped(text)))]
     joined = " ".join(own or map(one_line, texts[-1:]))
     return joined if len(joined) <= _MAX_CHARACTERS or not own else own[-1]
+
+
+def _text(message: Message) -> str:
+    return message.content or " ".join(image.label for _, image in message.images)
 
 
 def _unwrapped(text: str) -> str:

@@ -196,4 +196,5 @@ class Trace:
         reasoning = sum(len(message.reasoning) for message in texts.contents.messages)
         sent = len(self.sent.body) + len(self.sent.resolved) if self.sent else 0
         kept = (self.tools, self._output, texts.output, texts.output_with_asides)
-        return sent + reasoning + 2 * len(texts.prompt) + sum(map(len, kept))
+        thumbnails = sum(len(image.thumbnail) for image in texts.contents.images)
+        return sent + reasoning + thumbnails + 2 * len(texts.prompt) + sum(map(len, kept))

@@ -13,8 +13,10 @@ from playwright.sync_api import expect, sync_playwright
 from proxy.bench.replay.recording import read_run
 from proxy.core.settings import Access
 from proxy.drivers import Capabilities, Progress, Started
+from tests.api.conversations import CALL, File, send
 from tests.common import FIND, ROOT, tool
 from tests.inspector.site import Site
+from tests.pictures import plain
 from tests.serving import Served, eventually, hermes, listening
 
 CHROMIUM = shutil.which("chromium")
@@ -51,7 +53,7 @@ def visit(browser):
             page = stack.enter_context(browser.new_page(**options))
             page.on("pageerror", lambda error: problems.append(error))
             page.on("console", on_console)
-            own = (url, f"blob:{url}")
+            own = (url, f"blob:{url}", "data:image/jpeg")
             page.on("request", lambda sent: sent.url.startswith(own) or problems.append(sent.url))
             page.goto(f"{url}/{at}")
             return Site(served, url, page, stack)
@@ -370,3 +372,15 @@ def test_of_several_models_a_row_names_its_own_and_the_playground_offers_each(vi
     page.get_by_role("link", name="Requests", exact=True).click()
     expect(site.rows).to_contain_text([default])
     page.unroute_all(behavior="ignoreErrors")
+
+
+def test_images_are_shown_with_their_sizes_and_tokens(visit):
+    site = visit(Served("Hi", sees=True), **PHONE)
+    files = [File(plain(480, 160)), File(plain(32, 48, "blue"))]
+    send(site.served, "chat", ("user", files[0]), CALL, ("tool", files[1], files[1]))
+    site.rows.first.click()
+    captions = [*["32 × 48 · 7 tokensresult of now"] * 2, "480 × 160 · 301 tokensuser message"]
+    expect(site.detail.locator("figcaption")).to_have_text(captions)
+    expect(site.detail.locator("img").last).to_have_js_property("naturalWidth", 240)
+    expect(site.detail.locator("summary.share").first).to_have_text("images315")
+    assert fits_width(site.page)

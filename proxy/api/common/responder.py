@@ -10,6 +10,7 @@ from proxy.api.http.app import received
 from proxy.api.http.replies import Choice, Json, Reply, Writer
 from proxy.api.http.tallies import Observer, observed
 from proxy.inspector.conversations import Sent
+from proxy.inspector.stand_ins import with_stand_ins
 from proxy.inspector.traces import Traces
 from proxy.runtime.model import LoadedModel
 from proxy.turn.context import Prepared
@@ -58,7 +59,10 @@ class Responder:
         if handover:
             prepared = replace(prepared, id=handover.request_id)
         writer.request_id = prepared.id
-        sent = Sent(path, body, json.dumps(resolved or {}))
+        messages, fields = prepared.request.messages, json.dumps(resolved or {}).encode()
+        if self._traces.limit:
+            body, fields = with_stand_ins(body, messages), with_stand_ins(fields, messages)
+        sent = Sent(path, body, fields.decode())
         choices = [
             self._traces.traced(
                 self.model.chat(prepared, choice),

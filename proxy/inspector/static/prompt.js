@@ -1,10 +1,22 @@
-// A request's prompt: where its tokens went, and how much of it the cache had.
+// A request's prompt: its images, where its tokens went, and how much of it the cache had.
 
 import { element, folded, pair, paragraph, section, span } from "./dom.js";
-import { number } from "./words.js";
+import { counted, number } from "./words.js";
 
 export function promptView(trace) {
-  return [contextView(trace), cacheView(trace), folded("Rendered prompt", element("pre", { tabindex: 0 }, trace.prompt))];
+  return [imagesView(trace), contextView(trace), cacheView(trace), folded("Rendered prompt", element("pre", { tabindex: 0 }, trace.prompt))];
+}
+
+/** The newest comes first, since the model is most likely answering that one. */
+function imagesView({ images }) {
+  const imageView = ({ label, width, height, tokens, source, thumbnail }) =>
+    element(
+      "figure",
+      { "data-key": label, title: label },
+      element("img", { src: thumbnail, alt: label }),
+      element("figcaption", {}, `${width} × ${height} · ${counted(tokens, "token")}`, span("quiet clipped", source)),
+    );
+  return images.length > 0 && section(images.length > 1 ? "Images, the newest first" : "Image", element("div", { class: "images", tabindex: 0 }, images.toReversed().map(imageView)));
 }
 
 function contextView({ context, prompt_tokens: total }) {
