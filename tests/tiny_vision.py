@@ -1,12 +1,10 @@
 """Tiny vision projectors with random weights, and the tiny models that they belong to."""
 
-from io import BytesIO
-
 import gguf
 import numpy as np
-from PIL import Image
 
 from tests.drivers.llama.headed import write_headed
+from tests.pictures import saved, speckled
 from tests.tiny import CONTROLS, WIDTH, write_model
 
 PROJECTORS = {"tiled": "idefics3", "non-causal": "gemma4uv", "m-rope": "qwen2vl_merger"}
@@ -105,6 +103,4 @@ def write_seeing_model(folder, kind="attention", **options):
 
 def noise(seed, width=64, height=48):
     """A PNG file of random pixels."""
-    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
-    Image.fromarray(pixels).save(file := BytesIO(), "PNG")
-    return file.getvalue()
+    return saved(speckled(width, height, seed))
