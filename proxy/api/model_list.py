@@ -37,6 +37,10 @@ def _listed(card: ModelCard, now: datetime) -> Json:
         "context_length": card.context_size,
         "max_model_len": card.context_size,
         "meta": {"n_ctx": card.context_size, "size": card.file.size, "kind": card.kind},
+        "architecture": {
+            "input_modalities": ["text", "image"] if card.takes_images else ["text"],
+            "output_modalities": ["text" if card.kind == "chat" else "embeddings"],
+        },
         "type": "model",
         "display_name": card.name,
         "created_at": now.isoformat().replace("+00:00", "Z"),
@@ -53,7 +57,8 @@ def _capabilities(card: ModelCard) -> Json:
     types = ("enabled", "adaptive", "disabled", "between_tools")
     efforts = ("low", "medium", "high", "xhigh", "max")
     lacking = ("batch", "citations", "code_execution", "context_management")
-    return dict.fromkeys((*lacking, "image_input", "pdf_input"), _NO) | {
+    return dict.fromkeys((*lacking, "pdf_input"), _NO) | {
+        "image_input": {"supported": card.takes_images},
         "async_tools": _YES,
         "structured_outputs": _YES,
         "server_tools": _NO | {"code_execution": _NO, "web_search": _NO},

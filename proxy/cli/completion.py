@@ -26,12 +26,12 @@ _WORD_BREAKS = (":", "@")
 
 def complete_model(context: typer.Context, incomplete: str) -> list[str]:
     """Offer the names of the models on disk, with GGUF files and folders."""
-    return _with_files(_stored(context, leave_out="unfinished"), incomplete, ".gguf")
+    return _with_files(_stored(context, "unfinished", "hub projector"), incomplete, ".gguf")
 
 
 def complete_removable(context: typer.Context, incomplete: str) -> list[str]:
     """Offer the names that `models rm` can remove, with folders, whose conversions it can."""
-    return _with_files(_stored(context, leave_out="Ollama"), incomplete, None)
+    return _with_files(_stored(context, "Ollama"), incomplete, None)
 
 
 def complete_format(incomplete: str) -> list[str]:
@@ -83,14 +83,14 @@ def _joined(pieces: list[str]) -> tuple[list[str], str]:
     return words, standing
 
 
-def _stored(context: typer.Context, leave_out: str) -> set[str]:
+def _stored(context: typer.Context, *leave_out: str) -> set[str]:
     from proxy.models.inventory import Inventory
 
     try:
         models = Inventory(Path(context.params.get("cache_dir") or CACHE_DIR)).models
     except (ProxyError, RuntimeError):  # the second is for a tilde that names no user
         return set()
-    return {model.name for model in models if model.kind != leave_out}
+    return {model.name for model in models if model.kind not in leave_out}
 
 
 def _with_files(names: set[str], incomplete: str, suffix: str | None) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Annotated, Any, NoReturn, get_args, get_type_hints
 from pydantic import Field, TypeAdapter, ValidationError
 
 from proxy.core.errors import InputError, ProxyError
-from proxy.core.settings import ModelSettings
+from proxy.core.settings import NO_PROJECTOR, ModelSettings
 from proxy.runtime.spec import check_files
 from proxy.support.files import read_text
 
@@ -127,6 +127,8 @@ class _Reader:
             )
         if names_file:
             checked = self._folder / os.path.expanduser(checked)  # noqa: PTH111 - it never raises
+        elif name == "mmproj" and checked not in ("", NO_PROJECTOR):
+            checked = str(self._folder / os.path.expanduser(checked))  # noqa: PTH111
         elif name in ("model", "draft_model") or (name == "format" and checked.endswith(".lark")):
             checked = self._beside_file(checked)
         if name in ("format", "chat_template"):

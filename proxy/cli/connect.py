@@ -38,11 +38,14 @@ class _Model:
     context: int
     kind: str
     size: int
+    takes_images: bool
 
     @staticmethod
     def of(card: dict[str, Any]) -> "_Model":
         meta = card.get("meta") or {}
-        return _Model(card["id"], card["context_length"], meta.get("kind", ""), meta.get("size", 0))
+        kind, size = meta.get("kind", ""), meta.get("size", 0)
+        inputs = (card.get("architecture") or {}).get("input_modalities") or ()
+        return _Model(card["id"], card["context_length"], kind, size, "image" in inputs)
 
     @property
     def output(self) -> int:
@@ -84,7 +87,7 @@ def connect(
 
 
 def _variables(url: str, key: str | None, default: _Model, rest: list[_Model]) -> dict[str, Any]:
-    """What the templates are told. `model`, `context` and `output` are the default model's."""
+    """What the templates are told. Those from `model` to `takes_images` are the default model's."""
     if default.kind == "embedding":
         raise InputError(
             f"{url} serves no chat model, only embeddings ({default.name}); name a chat model too, "
@@ -100,6 +103,7 @@ def _variables(url: str, key: str | None, default: _Model, rest: list[_Model]) -
         "model": default.name,
         "context": default.context,
         "output": default.output,
+        "takes_images": default.takes_images,
         "others": others,
         "small": min(smaller, key=lambda model: model.size, default=None),
         "embedding": next((model for model in rest if model.kind == "embedding"), None),

@@ -12,6 +12,7 @@ from proxy.cli.options import (
     CtxSize,
     DraftModel,
     GpuLayers,
+    Mmproj,
     Model,
     NoDraft,
     Parallel,
@@ -51,6 +52,7 @@ def fit(
     parallel: Parallel = ModelSettings.parallel,
     no_draft: NoDraft = False,
     draft_model: DraftModel = None,
+    mmproj: Mmproj = None,
     cache_dir: CacheDir = CACHE_DIR,
 ) -> None:
     """Show how a model would fit in memory, without loading it.
@@ -60,7 +62,9 @@ def fit(
     from proxy.drivers.llama import binding, embedding, embedding_report, fitting
     from proxy.drivers.llama.fit import report
     from proxy.drivers.llama.fit.shape import GIB, Gpu, Machine
+    from proxy.models.projectors import find_projectors
     from proxy.models.resolve import resolve
+    from proxy.runtime.projector import choose_projector, refuse_for_embedding
 
     settings = ModelSettings(
         ctx_size=ctx_size,
@@ -78,8 +82,10 @@ def fit(
         cards = enumerate(numbers(gpu_memory, "--gpu-memory takes GiB, such as 12 or 24,12"))
         gpus = tuple(Gpu(index, f"card {index}", int(size * GIB)) for index, size in cards if size)
     local = resolve(model, cache_dir.expanduser())
+    candidates = find_projectors(local, mmproj, cache_dir)
     machine = Machine(free_ram, gpus)
     if embedding.is_embedding_model(local.path):
+        refuse_for_embedding(local.name, candidates)
         best = embedding.fitting_plans(local.path, local.name, settings, machine)[0]
         if as_json:
             print(json.dumps(embedding_report.as_json(best, machine), indent=2))
@@ -87,7 +93,8 @@ def fit(
             _print_lines(embedding_report.summary(best, machine))
         return
     draft = resolve(draft_model, cache_dir.expanduser()).path if draft_model else None
-    with binding.measured(local.path, local.name, draft, head=settings.draft) as shape:
+    projector = choose_projector(local.path, candidates)
+    with binding.measured(local.path, local.name, draft, projector, head=settings.draft) as shape:
         planner = fitting.checked_planner(shape, machine, settings)
         if not (plan := planner.best()):
             raise report.refusal(planner)

@@ -9,7 +9,7 @@ import typer
 
 from proxy.cli.options import CacheDir, ServerKey, ServerUrl
 from proxy.core.errors import InputError
-from proxy.core.settings import CACHE_DIR
+from proxy.core.settings import CACHE_DIR, NO_PROJECTOR
 from proxy.support.files import printable
 
 
@@ -55,7 +55,8 @@ def run(
     with ExitStack() as stack:
         if model:
             resolve(model, cache_dir)  # a download shows its progress here, not in the server's log
-            url = stack.enter_context(serving(model, "--cache-dir", cache_dir)).url
+            flags = ("--cache-dir", cache_dir, "--mmproj", NO_PROJECTOR)  # the agent sends no image
+            url = stack.enter_context(serving(model, *flags)).url
         client = Client(url, api_key)
         name = client.model_name
         tools = stack.enter_context(connected(servers, tool_timeout))

@@ -10,7 +10,14 @@ from proxy.cli.config import Config, Flags, ModelEntry
 from proxy.cli.options import draft_model_name, tensor_shares
 from proxy.core.errors import InputError, ProxyError
 from proxy.core.request import Sampling
-from proxy.core.settings import Access, ModelSettings, Placement, ServerSettings, Upstream
+from proxy.core.settings import (
+    NO_PROJECTOR,
+    Access,
+    ModelSettings,
+    Placement,
+    ServerSettings,
+    Upstream,
+)
 from proxy.runtime.catalog import is_pattern
 from proxy.runtime.spec import ModelSpec, check_files, resolved
 from proxy.support.machine import is_loopback
@@ -23,7 +30,7 @@ class Lineup:
     """
 
     def __init__(self, models: list[str], config: Config, flags: Flags) -> None:
-        """A model's own table overrides `flags`."""
+        """A model's own table overrides `flags`. A projector's file in those is the first model's."""
         # The variable is one model, whose path may have spaces in it.
         models = models or [*filter(None, [os.environ.get("TOOLCALL_PROXY_MODEL")])]
         tables = {entry.name: entry for entry in config.models}
@@ -35,6 +42,8 @@ class Lineup:
             with _naming(entry):
                 self._settings.append(_model_settings(entry.model, flags | entry.flags))
                 check_files(self._settings[-1])
+            if flags["mmproj"] != NO_PROJECTOR:
+                flags = flags | {"mmproj": None}
 
     def resolve(self) -> tuple[list[ModelSpec], dict[str, str]]:
         """Each model with its files, which are downloaded now, and the name that each alias means."""
@@ -85,6 +94,10 @@ def _model_settings(model: str | None, flags: Flags) -> ModelSettings:
 def _upstream(model: str | None, flags: Flags) -> Upstream | None:
     kind, name = flags["upstream_kind"], flags["upstream_model"]
     if url := flags["upstream"]:
+        if flags["mmproj"] not in (None, "", NO_PROJECTOR):
+            raise InputError(
+                "--mmproj FILE cannot be used with --upstream, which is sent only text"
+            )
         return Upstream(url, kind, flags["upstream_key"], name or model, flags["upstream_timeout"])
     if kind or name:
         raise InputError("--upstream-kind and --upstream-model need --upstream URL")

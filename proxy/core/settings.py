@@ -8,6 +8,7 @@ from platformdirs import user_cache_path
 from proxy.core.request import Sampling
 
 CACHE_DIR = user_cache_path("toolcall-proxy")
+NO_PROJECTOR = "none"
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class ModelSettings:
     draft_model: str | None = None
     """Its name as the user typed it."""
     mmproj: str | None = None
-    """The vision projector's file, or "none". By default it is the one that comes with the model."""
+    """The vision projector's file, or `NO_PROJECTOR`. By default, the one that comes with the model."""
     tool_budget: int | None = None
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None

@@ -15,6 +15,7 @@ from proxy.models.conversions import Conversion, conversions_in
 from proxy.models.fetching import address_stem
 from proxy.models.files import is_gguf, part_names
 from proxy.models.hub_cache import HubCache, Snapshot
+from proxy.models.projector_names import is_projector
 from proxy.models.quantisation import quantisation_of
 from proxy.models.resolve import models_folder
 
@@ -23,6 +24,7 @@ class Kind(StrEnum):
     CONVERSION = "conversion"
     HUB_GGUF = "hub GGUF"
     HUB_SAFETENSORS = "hub safetensors"
+    HUB_PROJECTOR = "hub projector"
     OLLAMA = "Ollama"
     UNFINISHED = "unfinished"
 
@@ -105,7 +107,9 @@ def _in_snapshot(snapshot: Snapshot) -> Iterator[StoredModel]:
     whole = Address(snapshot.repository, revision=snapshot.revisions[0])
     for first in {part_names(name)[0] for name in snapshot.names if is_gguf(name)}:
         files = [snapshot.path / name for name in part_names(first) if name in snapshot.names]
-        kind = Kind.HUB_GGUF if len(files) == len(part_names(first)) else Kind.UNFINISHED
+        kind = Kind.HUB_PROJECTOR if is_projector(first) else Kind.HUB_GGUF
+        if len(files) < len(part_names(first)):
+            kind = Kind.UNFINISHED
         yield StoredModel(str(_address(whole, first, snapshot.names)), kind, files[0], files)
     if any(name.endswith(".safetensors") for name in snapshot.names):
         files = [snapshot.path / name for name in snapshot.names if not is_gguf(name)]

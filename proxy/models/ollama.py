@@ -31,6 +31,7 @@ _HUB_HOSTS = ("hf.co", "huggingface.co")
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _WEIGHTS = "application/vnd.ollama.image.model"
 _ADAPTER = "application/vnd.ollama.image.adapter"
+_PROJECTOR = "application/vnd.ollama.image.projector"
 _LARGEST_MANIFEST = 16 << 20
 
 
@@ -67,6 +68,15 @@ def find(name: str, links: Path) -> Path | None:
     if any(layer.media_type == _ADAPTER for layer in layers):
         _log.warning("the LoRA adapter of %s is not applied: this is its base model", name)
     return blobs[0] if len(blobs) == 1 else _linked(blobs, links)
+
+
+def projectors(name: str) -> list[Path]:
+    """Give the files of the vision projectors that Ollama has with this model."""
+    with contextlib.suppress(ModelError):
+        if entry := _entry(name):
+            layers = (layer for layer in _layers(entry) if layer.media_type == _PROJECTOR)
+            return [_blob(entry.store, layer.digest) for layer in layers]
+    return []
 
 
 def stored(unreadable: list[Path]) -> dict[str, list[Path]]:

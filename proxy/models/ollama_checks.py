@@ -27,7 +27,8 @@ def ollama_checks(model: LocalModel, chat_template: Path | None) -> Iterator[Non
         yield
     except ModelError as error:
         cause = str(error)
-        if model.from_ollama and cause.startswith("cannot load") and "alloc" not in cause:
+        is_of_weights = cause.startswith("cannot load") and "the projector" not in cause
+        if model.from_ollama and is_of_weights and "alloc" not in cause:
             raise ModelError(
                 f"{cause}; some of Ollama's files load only in Ollama, so {_FROM_HUB}"
             ) from None

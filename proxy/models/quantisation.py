@@ -23,6 +23,11 @@ def quantisation_of(name: str) -> str | None:
     return tags[-1] if tags else None
 
 
+def without_quantisation(name: str) -> str:
+    """The name in upper case, with a space in place of each tag."""
+    return _TAG.sub(" ", name.upper())
+
+
 def is_quantised(name: str) -> bool:
     """Say whether the name states a type that is narrower than 16 bits."""
     tag = quantisation_of(name)

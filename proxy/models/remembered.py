@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from proxy.core.errors import ModelError
@@ -18,6 +18,11 @@ class Choice:
     confirmed: bool
     """It was chosen from the hub's whole list of files, or named by the user. A choice made offline
     is not confirmed, nor is one from a release that did not yet know of draft heads."""
+    projector: str | None = None
+    """The name of its vision projector in the repository. It is empty if there is none, and None until
+    the hub has said."""
+    was_offline: bool = False
+    """The hub could not be reached when it was asked for that, so a start does not wait for it again."""
 
     @property
     def wrong(self) -> bool:
@@ -38,7 +43,13 @@ def recall(pointer: Path) -> Choice | None:
     """Read a choice. The result is None if there is none, or its files are gone or damaged."""
     try:
         stored = json.loads(pointer.read_text())
-        return Choice(checked(Path(stored["path"])), stored.get("confirmed") is True)
+        path, projector = checked(Path(stored["path"])), stored.get("projector")
+        return Choice(
+            path,
+            stored.get("confirmed") is True,
+            projector if isinstance(projector, str) else None,
+            stored.get("was_offline") is True,
+        )
     except (OSError, ValueError, KeyError, TypeError, ModelError):
         return None
 
@@ -55,4 +66,4 @@ def pointers_in(folder: Path) -> dict[Path, Path]:
 def remember(pointer: Path, choice: Choice) -> None:
     """Write a choice down."""
     pointer.parent.mkdir(parents=True, exist_ok=True)
-    pointer.write_text(json.dumps({"path": str(choice.path), "confirmed": choice.confirmed}))
+    pointer.write_text(json.dumps(asdict(choice) | {"path": str(choice.path)}))

@@ -27,6 +27,8 @@ class LocalModel:
     name: str
     path: Path
     from_ollama: bool = False
+    address: Address | None = None
+    """Where on the hub it came from."""
 
 
 def resolve(model: str | None, cache_dir: Path) -> LocalModel:
@@ -69,7 +71,7 @@ def _resolve(model: str, folder: Path) -> LocalModel:
     model = model.strip()
     address = parse_address(model)
     if address and (path := fetched(address, folder)):
-        return LocalModel(_served_name(address), path)
+        return LocalModel(_served_name(address), path, address=address)
     if stored := _from_ollama(model, folder):
         return stored
     hint = ollama.hint(model)
@@ -79,7 +81,7 @@ def _resolve(model: str, folder: Path) -> LocalModel:
             f"(owner/name or its URL) nor one that Ollama has stored{f'; {hint}' if hint else ''}"
         )
     try:
-        return LocalModel(_served_name(address), fetch(address, folder))
+        return LocalModel(_served_name(address), fetch(address, folder), address=address)
     except hub.HubError as error:
         if address.names_gguf and not names_hub(model):
             raise hub.HubError(f"no such model: {model} is not a file, and {error}") from None

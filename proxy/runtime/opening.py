@@ -15,6 +15,7 @@ from proxy.models.hub import download, tokenizer_config
 from proxy.models.ollama_checks import ollama_checks
 from proxy.runtime.embedding import EmbeddingModel
 from proxy.runtime.model import LoadedModel
+from proxy.runtime.projector import choose_projector, refuse_for_embedding
 from proxy.runtime.spec import ModelSpec
 from proxy.support.files import read_text
 
@@ -30,6 +31,7 @@ def opened(spec: ModelSpec, machine: Machine | None = None) -> Iterator[ServedMo
         from proxy.drivers.llama.embedding import is_embedding_model, load_embedder
 
         if is_embedding_model(spec.local.path):
+            refuse_for_embedding(spec.name, spec.candidates)
             with closing(load_embedder(spec.local.path, spec.name, spec.settings, machine)) as each:
                 yield _logged(EmbeddingModel(each))
             return
@@ -54,7 +56,8 @@ def _driver(spec: ModelSpec, machine: Machine | None) -> Driver:
 
     assert local, "a model without an upstream has a file"
     with ollama_checks(local, settings.chat_template):
-        return load_engine(local.path, spec.name, settings, spec.draft, machine, spec.projector)
+        projector = spec.projector or choose_projector(local.path, spec.candidates)
+        return load_engine(local.path, spec.name, settings, spec.draft, machine, projector)
 
 
 def _logged(model: ServedModel) -> ServedModel:
@@ -62,6 +65,8 @@ def _logged(model: ServedModel) -> ServedModel:
     _log.info("model    %s%s", card.name, " (embeddings)" * (card.kind == "embedding"))
     _log.info("device   %s", card.device)
     _log.info("context  %d tokens", card.context_size)
+    if card.takes_images:
+        _log.info("input    text and images")
     if isinstance(model, LoadedModel):
         _log.info("format   %s (%s)", card.format, model.detection.reason)
     return model

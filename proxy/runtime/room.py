@@ -1,7 +1,8 @@
 """Whether a model has room beside others. A model's process asks this of the fit plan.
 
 Each model is surveyed once, as if it had the machine to itself. Later it has room if a plan for the
-memory that the others leave is as good: the same context, with as much on the GPU.
+memory that the others leave is as good: the same context, with as much on the GPU, and with
+its vision projector.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -12,13 +13,15 @@ from typing import Literal
 from proxy.drivers import Memory
 from proxy.drivers.llama.fit.placement import Offload
 from proxy.drivers.llama.fit.planner import AGENT_CONTEXT, Plan, Planner, plan_for
-from proxy.drivers.llama.fit.shape import MIB, Machine, ModelShape
+from proxy.drivers.llama.fit.shape import MIB, Machine, ModelShape, ProjectorShape
 from proxy.models.ollama_checks import ollama_checks
+from proxy.models.projectors import Candidates
 from proxy.models.resolve import LocalModel
 from proxy.runtime.card import Kind, ModelCard
 from proxy.runtime.describing import describe
 from proxy.runtime.embedding import embedding_card
 from proxy.runtime.opening import connected
+from proxy.runtime.projector import choose_projector, refuse_for_embedding
 from proxy.runtime.spec import ModelSpec
 
 Shortage = Literal["gpu", "ram"]
@@ -39,6 +42,9 @@ class Survey:
     """Whether the CPU does any of its layers' work."""
     has_failed: bool = False
     """Then the card has only a name and a kind."""
+    projector: ProjectorShape | None = None
+    """The one that it is loaded with."""
+    projector_rank: int = 0
 
 
 def free_memory(specs: Iterable[ModelSpec]) -> Machine | None:
@@ -74,6 +80,7 @@ def survey(spec: ModelSpec, machine: Machine | None, others: list[Memory] | None
     if kind_of(spec) == "chat":
         with ollama_checks(local, spec.settings.chat_template):
             return _survey_chat_model(spec, machine, others)
+    refuse_for_embedding(spec.name, spec.candidates)
     info = fitting_plans(local.path, spec.name, spec.settings, machine)[0].info
     return Survey(embedding_card(info), machine, on_cpu=not info.memory.gpu)
 
@@ -97,12 +104,17 @@ def allotted(
     if not (at_start := surveyed.machine):
         return spec, None
     now = _left(spec, at_start, loaded)
-    limited = _with_limit(spec, surveyed.card.context_size)
+    limited = _with_limit(as_surveyed(spec, surveyed), surveyed.card.context_size)
     if not (unloaded and surveyed.offload):
         return limited, now
     with _room_test(spec, surveyed) as has_room:
         spared = _without(now, unloaded)
         return limited, spared if has_room(spared) else now
+
+
+def as_surveyed(spec: ModelSpec, surveyed: Survey) -> ModelSpec:
+    """The model with the projector that its survey chose, so that no file is tried again."""
+    return replace(spec, candidates=Candidates(), projector=surveyed.projector)
 
 
 @contextmanager
@@ -116,34 +128,48 @@ def _room_test(spec: ModelSpec, surveyed: Survey) -> Iterator[Callable[[Machine]
         return
     size = surveyed.card.context_size
     settings = _with_limit(spec, size).settings
-    with _measured(spec) as shape:
-        yield lambda machine: _is_as_good(plan_for(shape, machine, settings), size, offload)
+    wanted = (size, offload, surveyed.projector_rank)
+    with _measured(spec, surveyed.projector) as shape:
+        yield lambda machine: _is_as_good(plan_for(shape, machine, settings), *wanted)
 
 
 def _survey_chat_model(spec: ModelSpec, machine: Machine, others: list[Memory] | None) -> Survey:
-    from proxy.drivers.llama.fitting import first_plan
+    from proxy.drivers.llama.fitting import first_plan, warn_if_projector_is_left_out
     from proxy.drivers.llama.loading import planned_info
 
-    with _measured(spec) as shape:
+    projector = spec.projector or choose_projector(_file(spec).path, spec.candidates)
+    with _measured(spec, projector) as shape:
         planner = Planner(shape, machine, _with_limit(spec, AGENT_CONTEXT).settings)
         plan = first_plan(planner)
         if others is not None:
             # One more process is left room for, so that a small change in the free memory is borne.
             spare = _without(machine, [*others, _PROCESS]) if others else machine
             grown = plan_for(shape, spare, spec.settings)
-            if grown and _is_as_good(grown, plan.layout.size, plan.offload):
+            if grown and _is_as_good(grown, plan.layout.size, plan.offload, plan.projector_rank):
                 plan = grown
+        warn_if_projector_is_left_out(planner, plan)
         on_cpu = not plan.allocation.gpus or plan.allocation.streamed > 0
         with planned_info(_file(spec).path, planner, plan) as info:
-            return Survey(describe(info, spec.settings).card, machine, plan.offload, on_cpu)
+            card = describe(info, spec.settings).card
+    return Survey(
+        card,
+        machine,
+        plan.offload,
+        on_cpu,
+        projector=projector if plan.projector_place else None,
+        projector_rank=plan.projector_rank,
+    )
 
 
-def _is_as_good(plan: Plan | None, context_size: int, offload: Offload) -> bool:
+def _is_as_good(
+    plan: Plan | None, context_size: int, offload: Offload, projector_rank: int
+) -> bool:
     return (
         plan is not None
         and plan.layout.size >= context_size
         and plan.offload.gpu_layers >= offload.gpu_layers
         and plan.offload.cpu_moe_layers <= offload.cpu_moe_layers
+        and plan.projector_rank >= projector_rank
     )
 
 
@@ -179,10 +205,11 @@ def _with_limit(spec: ModelSpec, context_size: int) -> ModelSpec:
 
 
 @contextmanager
-def _measured(spec: ModelSpec) -> Iterator[ModelShape]:
+def _measured(spec: ModelSpec, projector: ProjectorShape | None) -> Iterator[ModelShape]:
     from proxy.drivers.llama.binding import measured
 
-    with measured(_file(spec).path, spec.name, spec.draft, head=spec.settings.draft) as shape:
+    path, head = _file(spec).path, spec.settings.draft
+    with measured(path, spec.name, spec.draft, projector, head=head) as shape:
         yield shape
 
 

@@ -1,10 +1,12 @@
 """A model that the server was given: its name, its files and its settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from proxy.core.settings import ModelSettings
+from proxy.drivers.llama.fit.shape import ProjectorShape
 from proxy.formats import load_format
+from proxy.models.projectors import Candidates, find_projectors
 from proxy.models.resolve import LocalModel, resolve
 from proxy.prompt.template import Template
 from proxy.support.files import read_text
@@ -20,7 +22,10 @@ class ModelSpec:
     local: LocalModel | None = None
     """It is None for a model that an upstream runs."""
     draft: Path | None = None
-    projector: Path | None = None
+    candidates: Candidates = field(default_factory=Candidates)
+    """The files that may be its vision projector."""
+    projector: ProjectorShape | None = None
+    """It takes the place of `candidates` once a survey has chosen among them."""
 
 
 def check_files(settings: ModelSettings) -> None:
@@ -40,10 +45,5 @@ def resolved(model: str | None, settings: ModelSettings, name: str | None = None
 
     local = resolve(model, settings.cache_dir)
     draft = resolve(settings.draft_model, settings.cache_dir).path if settings.draft_model else None
-    return ModelSpec(name or local.name, settings, local, draft, _projector(local, settings.mmproj))
-
-
-def _projector(local: LocalModel, mmproj: str | None) -> Path | None:
-    if mmproj:
-        return None if mmproj == "none" else Path(mmproj).expanduser().absolute()
-    return next(iter(sorted(local.path.parent.glob("*mmproj*.gguf"))), None)
+    candidates = find_projectors(local, settings.mmproj, settings.cache_dir)
+    return ModelSpec(name or local.name, settings, local, draft, candidates)

@@ -82,6 +82,17 @@ def test_the_variable_is_one_model_even_with_a_space(serve, monkeypatch):
     assert [spec.name for spec in serve(None, "etc/weights/c.gguf")[0]] == ["c"]
 
 
+def test_a_projectors_file_is_one_models_and_none_is_every_models(serve, tmp_path, monkeypatch):
+    def projectors(*arguments):
+        return [[file.name for file in spec.candidates.files] for spec in serve(*arguments)[0]]
+
+    (tmp_path / "etc/weights/mmproj-c.gguf").write_bytes(b"GGUF")
+    assert projectors(GOOD, "--mmproj", "etc/weights/d.gguf") == [["d.gguf"], ["mmproj-c.gguf"]]
+    assert projectors(f'mmproj = "none"\n{GOOD}') == [[], []]
+    monkeypatch.setenv("TOOLCALL_PROXY_MMPROJ", "none")
+    assert projectors(f'{GOOD}mmproj = "weights/d.gguf"') == [[], ["d.gguf"]]
+
+
 def test_two_models_cannot_have_one_name(serve):
     assert "two models would have the name c" in serve(None, *["etc/weights/c.gguf"] * 2)
 
@@ -112,6 +123,8 @@ TABLE = '[models.a]\nmodel = "weights/c.gguf"\n'
         (f'{TABLE}format = "hermez"', "models.a.format: unknown format 'hermez'"),
         (f'{TABLE}chat-template = "none"', "models.a.chat-template: cannot read"),
         (f'{TABLE}tensor-split = "x"', "models.a: --tensor-split takes shares"),
+        (f'{TABLE}mmproj = "gone.gguf"', "models.a: --mmproj /"),
+        (f'{TABLE}mmproj = "x"\nupstream = "http://localhost:1"', "models.a: --mmproj FILE cannot be used with --upstream"),
         ('[models.a]\nmodel = "./none.gguf"', "models.a: no such model"),
         (f'{TABLE}aliases = ["x"]\n[models.b]\naliases = ["X"]', "models.b.aliases: X is also an alias of a"),
         (f'{TABLE}[models.b]\naliases = ["A"]', "models.b.aliases: A is the name of another model"),

@@ -83,6 +83,34 @@ def test_a_model_that_is_not_a_smaller_chat_model_changes_nothing(printed, other
         assert printed(client, [SEVERAL[0], other]) == printed(client, SEVERAL[:1])
 
 
+def test_clients_are_told_which_models_take_images(printed):
+    sees = {"architecture": {"input_modalities": ["text", "image"]}}
+    for models, seeing in [
+        ([SEVERAL[0] | sees, SEVERAL[1]], "local"),
+        ([SEVERAL[0], SEVERAL[1] | sees], "mid"),
+    ]:
+        opencode, pi, qwen = (
+            json.loads(printed(name, models).partition("\n")[2])
+            for name in ("opencode", "pi", "qwen")
+        )
+        listed = opencode["provider"]["local"]["models"]
+        told = {
+            n: (m["attachment"], m["modalities"]["input"])
+            for n, m in listed.items()
+            if "modalities" in m
+        }
+        assert told == {seeing: (True, ["text", "image"])}
+        listed = pi["providers"]["local"]["models"]
+        assert {m["id"]: m["input"] for m in listed if "input" in m} == {seeing: ["text", "image"]}
+        configs = {m["id"]: m["generationConfig"] for m in qwen["modelProviders"]["openai"]}
+        assert {n: c["modalities"] for n, c in configs.items() if "modalities" in c} == {
+            seeing: {"image": True}
+        }
+        assert qwen["model"]["generationConfig"] == configs["local"]
+        hermes = yaml.safe_load(printed("hermes-agent", models))["model"]
+        assert hermes.get("supports_vision", False) == (seeing == "local")
+
+
 def test_the_default_goes_by_its_own_name_if_another_model_is_called_local(printed):
     assert "ANTHROPIC_MODEL=big\n" in printed("claude-code", [SEVERAL[0], card("local", 1)])
 

@@ -68,6 +68,11 @@ def test_the_list_has_every_place_with_its_size(command, disk):
     assert "The models take 10 MiB.\nThe prompt cache takes 5 MiB" in output
 
 
+def test_a_projector_is_not_listed_as_a_model(command, disk):
+    disk.download("mmproj-F16.gguf")
+    assert rows(command("models")[1])[0][::2] == ["owner/name/mmproj-F16.gguf", "hub projector"]
+
+
 def test_serve_and_rm_take_every_listed_name(command, disk, rm, monkeypatch):
     for name in (Q4, "other/name-Q4_K_M.gguf", "no tag.gguf", "name-UD-Q2_K_XL.gguf"):
         disk.download(name)

@@ -74,7 +74,7 @@ def _properties(card: ModelCard) -> Json:
         "total_slots": card.parallel,
         "model_alias": card.name,
         "model_path": card.name,
-        "modalities": {"vision": False, "video": False, "audio": False},
+        "modalities": {"vision": card.takes_images, "video": False, "audio": False},
         "chat_template": card.template,
         # The server makes up for whatever of these the template lacks.
         "chat_template_caps": {

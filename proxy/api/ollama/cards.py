@@ -78,7 +78,8 @@ def _capabilities(card: ModelCard) -> list[str]:
     """Every chat model can call tools here, whether or not its template knows of them."""
     if card.kind == "embedding":
         return ["embedding"]
-    return ["completion", "tools", *(["thinking"] if card.thinks else [])]
+    optional = {"vision": card.takes_images, "thinking": card.thinks}
+    return ["completion", "tools", *(name for name, has in optional.items() if has)]
 
 
 def _family(card: ModelCard) -> str:

@@ -183,6 +183,7 @@ def _log_models(catalog: Catalog) -> None:
             facts = [
                 card.kind,
                 f"{card.context_size} tokens",
+                *(["images"] if card.takes_images else []),
                 *([format_bytes(size)] if size else []),
             ]
             when = "the default" if card.name in catalog.loaded else "loads when it is asked for"

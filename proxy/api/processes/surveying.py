@@ -12,7 +12,7 @@ from proxy.api.processes.child import Child, Launcher
 from proxy.api.processes.messages import ToHost
 from proxy.core.errors import InputError, ModelError
 from proxy.runtime.card import Kind, ModelCard
-from proxy.runtime.room import Survey
+from proxy.runtime.room import Survey, as_surveyed
 from proxy.runtime.spec import ModelSpec
 
 _log = logging.getLogger("proxy")
@@ -44,7 +44,8 @@ async def survey_all(
             default = default or (spec if kind == "chat" else None)
         if default and default.local and specs[1:] and not default.settings.ctx_size:
             others = [each.card.memory for spec, each in surveys.items() if spec is not default]
-            surveys[default] = await child.ask(ToHost.survey, default, launcher.machine, others)
+            settled = as_surveyed(default, surveys[default])
+            surveys[default] = await child.ask(ToHost.survey, settled, launcher.machine, others)
     finally:
         await child.stop()
     if len({spec.name for spec in surveys}) < len(specs):

@@ -14,7 +14,7 @@ from proxy.drivers.llama.draft_context import DraftContext
 from proxy.drivers.llama.fit import report
 from proxy.drivers.llama.fit.placement import usable_gpus
 from proxy.drivers.llama.fit.planner import Plan, Planner
-from proxy.drivers.llama.fit.shape import ContextLayout, Machine, ModelShape
+from proxy.drivers.llama.fit.shape import ContextLayout, Machine, ModelShape, ProjectorShape
 from proxy.drivers.llama.snapshot_cost import MAX_SLOWDOWN, slowdown
 from proxy.support.machine import available_memory, usable_cores
 
@@ -76,13 +76,13 @@ def load_fitted(
     settings: ModelSettings,
     draft: Path | None = None,
     machine: Machine | None = None,
-    projector: Path | None = None,
+    projector: ProjectorShape | None = None,
 ) -> FittedModel:
     """Plan, say what was chosen and why, and load. `draft` is the file of `--draft-model`.
 
     The plan is for `machine`, or else for all the memory that is free.
     """
-    with binding.measured(path, name, draft, head=settings.draft) as shape:
+    with binding.measured(path, name, draft, projector, head=settings.draft) as shape:
         first = checked_planner(shape, machine or this_machine(settings), settings)
         failure = None
         for planner, plan in _attempts(first):
@@ -90,7 +90,7 @@ def load_fitted(
                 _log.warning("%s; trying again with less", failure)
             _log_plan(planner, plan)
             try:
-                return _load(path, draft, projector, planner, plan)
+                return _load(path, draft, planner, plan)
             except ModelError as error:
                 if "alloc" not in str(error):
                     raise
@@ -111,9 +111,19 @@ def first_plan(planner: Planner) -> Plan:
 
 
 def device_of(planner: Planner, plan: Plan) -> str:
-    if names := [share.gpu.name for share in plan.allocation.gpus]:
+    if names := [share.gpu.name for share in plan.allocation.layer_gpus]:
         return ", ".join([*names, report.layers_on_gpu(planner, plan)])
     return report.on_cpu(planner.settings.threads or usable_cores())
+
+
+def warn_if_projector_is_left_out(planner: Planner, plan: Plan) -> None:
+    if (projector := planner.shape.projector) and not plan.projector_place:
+        _log.warning(
+            "serving text only: %s does not fit beside a context of %d tokens. Lower --ctx-size, "
+            "or name it with --mmproj to have the context cut for it",
+            projector.path.name,
+            planner.target.size,
+        )
 
 
 def _attempts(planner: Planner) -> Iterator[tuple[Planner, Plan]]:
@@ -127,32 +137,36 @@ def _attempts(planner: Planner) -> Iterator[tuple[Planner, Plan]]:
             smaller = replace(machine, gpus=tuple(gpus))
         planner = Planner(planner.shape, smaller, settings)
         other = planner.best()
-        if other and replace(other, allocation=plan.allocation) != plan:
+        if other and _choices(other) != _choices(plan):
             plan = other
             yield planner, plan
+
+
+def _choices(plan: Plan) -> object:
+    return plan.layout, plan.offload, plan.draft, plan.projector_place
 
 
 def _log_plan(planner: Planner, plan: Plan) -> None:
     for heading, text in report.summary(planner, plan):
         _log.info("%-8s %s", heading, text)
+    warn_if_projector_is_left_out(planner, plan)
     if report.concessions(planner, plan):
         for flag, other in report.alternatives(planner, plan):
             if report.is_better(other, plan):
                 _log.info("%-8s %s", "option", report.gain(planner, plan, flag, other))
 
 
-def _load(
-    path: Path, draft_path: Path | None, projector_path: Path | None, planner: Planner, plan: Plan
-) -> FittedModel:
+def _load(path: Path, draft_path: Path | None, planner: Planner, plan: Plan) -> FittedModel:
     shape, settings, offload = planner.shape, planner.settings, plan.offload
+    shares = plan.allocation.layer_gpus
     devices = binding.Devices(
-        {share.gpu.index: share.share for share in plan.allocation.gpus},
-        settings.placement.split_mode == "tensor" and len(plan.allocation.gpus) > 1,
+        {share.gpu.index: share.share for share in shares},
+        settings.placement.split_mode == "tensor" and len(shares) > 1,
         shape.expert_layers[: offload.cpu_moe_layers],
     )
     layers = -1 if offload.gpu_layers == shape.layer_count else offload.gpu_layers
     threads = settings.threads or usable_cores()
-    names = tuple(share.gpu.name for share in plan.allocation.gpus)
+    names = tuple(share.gpu.name for share in shares)
     with ExitStack() as stack:
         own_head = bool(plan.draft) and not draft_path
         model = stack.enter_context(
@@ -173,12 +187,29 @@ def _load(
                 context.keep_hidden_states()
             tokens = min(model.tokens, source.tokens)
             draft = DraftContext(backend, tokens, context if layout.head else None)
-        projector = None
-        if projector_path:
-            projector = binding.Projector(projector_path, model, threads, context.batch_size)
+        if projector := _load_projector(shape.projector, model, threads, plan):
             stack.callback(projector.close)
         device, memory = device_of(planner, plan), plan.allocation.memory
         return FittedModel(model, context, device, names, memory, draft, stack.pop_all(), projector)
+
+
+def _load_projector(
+    shape: ProjectorShape | None, model: binding.Model, threads: int, plan: Plan
+) -> binding.Projector | None:
+    size, gpu = plan.allocation.projector, plan.allocation.projector_gpu
+    if not (shape and size):
+        return None
+    # libmtmd ends the process where an allocation fails, so the room is checked first.
+    if gpu and any(now.index == gpu.index and now.free < size.total for now in binding.find_gpus()):
+        raise ModelError(f"cannot allocate the projector on {gpu.name}")
+    try:
+        index = gpu.index if gpu else None
+        return binding.Projector(shape.path, model, threads, plan.layout.batch_size, index)
+    except ModelError as error:
+        if not shape.optional:
+            raise
+        _log.warning("serving text only: %s", error)
+        return None
 
 
 def _snapshots_are_cheap(model: binding.Model, layout: ContextLayout, threads: int) -> bool:

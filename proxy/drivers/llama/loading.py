@@ -18,7 +18,7 @@ from proxy.drivers.llama.disk import DiskStore
 from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.drivers.llama.fit.planner import Plan, Planner
-from proxy.drivers.llama.fit.shape import MIB, Machine
+from proxy.drivers.llama.fit.shape import MIB, Machine, ProjectorShape
 from proxy.drivers.llama.fitting import FittedModel, device_of, load_fitted
 from proxy.drivers.llama.scheduler import Drafting
 from proxy.drivers.llama.vision import Vision
@@ -55,7 +55,7 @@ def load_engine(
     settings: ModelSettings,
     draft: Path | None = None,
     machine: Machine | None = None,
-    projector: Path | None = None,
+    projector: ProjectorShape | None = None,
 ) -> Engine:
     """`draft` is the file of `--draft-model`. `machine` is the memory that it may use, if not all."""
 
@@ -71,7 +71,9 @@ def planned_info(path: Path, planner: Planner, plan: Plan) -> Iterator[ModelInfo
     """What the engine would say of itself under `plan`. No weight is read."""
     with closing(binding.Model(path, 0, binding.Devices(), layout_only=True)) as model:
         device, memory = device_of(planner, plan), plan.allocation.memory
-        yield _info(model, planner.shape.name, device, plan.layout.size, memory)
+        info = _info(model, planner.shape.name, device, plan.layout.size, memory)
+        projector = planner.shape.projector if plan.projector_place else None
+        yield replace(info, projector=projector.path.name) if projector else info
 
 
 def _info(model: binding.Model, name: str, device: str, size: int, memory: Memory) -> ModelInfo:
@@ -80,7 +82,11 @@ def _info(model: binding.Model, name: str, device: str, size: int, memory: Memor
 
 
 def _started(
-    fitted: FittedModel, path: Path, name: str, settings: ModelSettings, projector: Path | None
+    fitted: FittedModel,
+    path: Path,
+    name: str,
+    settings: ModelSettings,
+    projector: ProjectorShape | None,
 ) -> Engine:
     model, context = fitted.model, fitted.context
     info = _info(model, name, fitted.device, context.size, fitted.memory)
@@ -99,9 +105,9 @@ def _started(
         disk = DiskStore(settings.cache_dir / "prompts", key, settings.cache_disk * MIB, context)
     vision = None
     if fitted.projector and projector:
-        key = _fingerprint(projector, str(fitted.projector.max_tokens))
+        key = _fingerprint(projector.path, str(fitted.projector.max_tokens))
         vision = Vision(fitted.projector, key, settings.cache_ram * MIB // _ENCODED_IMAGES_SHARE)
-        info = replace(info, projector=projector.name)
+        info = replace(info, projector=projector.path.name)
     drafting: Drafting = "measured" if settings.draft else "off"
     options = EngineOptions(
         settings.parallel, drafting, settings.cache_ram * MIB, disk, model.suppressed(), vision

@@ -7,6 +7,8 @@ from proxy.drivers.llama.binding.library import VERSION, find_gpus, quantize
 from proxy.drivers.llama.binding.measuring import measured, measured_for_embedding, open_context
 from proxy.drivers.llama.binding.model import Devices, Model
 from proxy.drivers.llama.binding.projector import Projector
+from proxy.drivers.llama.binding.projector import mtmd as require_mtmd
+from proxy.drivers.llama.binding.projector_measuring import measure_projector
 
 __all__ = [
     "VERSION",
@@ -16,9 +18,11 @@ __all__ = [
     "Model",
     "Projector",
     "find_gpus",
+    "measure_projector",
     "measured",
     "measured_for_embedding",
     "open_context",
     "open_header",
     "quantize",
+    "require_mtmd",
 ]

@@ -24,6 +24,7 @@ from proxy.drivers.llama.fit.shape import (
     DraftShape,
     Layer,
     ModelShape,
+    ProjectorShape,
 )
 
 _PLACED_LAYER = re.compile(r"load_tensors: layer +\d+ assigned to ")
@@ -44,7 +45,12 @@ _MAX_PADDING = 128
 
 @contextmanager
 def measured(
-    path: Path, name: str, draft: Path | None = None, *, head: bool = True
+    path: Path,
+    name: str,
+    draft: Path | None = None,
+    projector: ProjectorShape | None = None,
+    *,
+    head: bool = True,
 ) -> Iterator[ModelShape]:
     """The model's shape. Its `context_cost` needs the model open, so it works only in this block.
 
@@ -55,7 +61,7 @@ def measured(
             shape = replace(shape, draft=_draft_model(draft, model))
         elif head:
             shape = replace(shape, draft=_own_head(path, model, shape))
-        yield shape
+        yield replace(shape, projector=projector)
 
 
 def measured_for_embedding(

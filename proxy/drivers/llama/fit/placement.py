@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from itertools import accumulate
 
 from proxy.core.settings import Placement
@@ -43,7 +43,10 @@ def combined(parts: Iterable[Footprint]) -> Footprint:
 
 @dataclass(frozen=True)
 class GpuShare:
-    """What one GPU holds. `share` is its entry in llama.cpp's tensor split."""
+    """What one GPU holds. `share` is its entry in llama.cpp's tensor split.
+
+    It is 0 for a GPU that holds only the projector.
+    """
 
     gpu: Gpu
     share: float
@@ -58,6 +61,13 @@ class Allocation:
     gpus: tuple[GpuShare, ...]
     streamed: int
     """The layers' weights in RAM, which each prefill pass copies to the first GPU."""
+    projector: Footprint | None = None
+    """It is also counted in the footprint of `projector_gpu`, or else in that of the RAM."""
+    projector_gpu: Gpu | None = None
+
+    @property
+    def layer_gpus(self) -> list[GpuShare]:
+        return [share for share in self.gpus if share.share]
 
     @property
     def gpu_bytes(self) -> int:
@@ -135,6 +145,21 @@ def allocate(
         if share
     )
     return Allocation(ram, shares, sum(part.weights for part in in_ram))
+
+
+def with_projector(allocation: Allocation, size: Footprint, gpus: Sequence[Gpu]) -> Allocation:
+    """Put a projector on the first of `gpus` that has room, or else in RAM.
+
+    Those that hold layers are tried first. If none has room, the result does not fit.
+    """
+    if not gpus:
+        return replace(allocation, ram=combined([allocation.ram, size]), projector=size)
+    shares = {share.gpu: share for share in allocation.gpus}
+    offers = [*allocation.gpus, *(GpuShare(g, 0, Footprint()) for g in gpus if g not in shares)]
+    fitting = (each for each in offers if each.footprint.total + size.total <= each.gpu.usable)
+    host = next(fitting, offers[0])
+    shares[host.gpu] = replace(host, footprint=combined([host.footprint, size]))
+    return replace(allocation, gpus=tuple(shares.values()), projector=size, projector_gpu=host.gpu)
 
 
 _Split = list[tuple[float, Footprint]]

@@ -4,15 +4,26 @@ The target is a context large enough for an agent, with the whole model on the G
 fit, the planner first drops the idle sequences (which keep other conversations' prompts cached), then
 moves experts to RAM layer by layer, then moves whole layers, and only then shortens the context.
 The model's MTP head and its rollback snapshots get only the memory that is left after all else.
+
+A vision projector goes on a GPU only where that costs no layer, expert or target context, since those
+speed up every token and it speeds up only images. It does come before the idle sequences.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from proxy.core.settings import ModelSettings
 from proxy.drivers.llama.drafts import MAX_DRAFT
-from proxy.drivers.llama.fit.placement import Allocation, Offload, allocate, usable_gpus
+from proxy.drivers.llama.fit.placement import (
+    Allocation,
+    Footprint,
+    Offload,
+    allocate,
+    usable_gpus,
+    with_projector,
+)
 from proxy.drivers.llama.fit.shape import MIB, ContextLayout, DraftShape, Machine, ModelShape
 
 AGENT_CONTEXT = 32768
@@ -32,6 +43,8 @@ _SNAPSHOT_SHARE = 0.25
 _GPU_SNAPSHOT_BYTES = 512 * MIB
 """A GPU writes so fast that a small model may have this much."""
 
+ProjectorPlace = Literal["gpu", "ram"] | None
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -41,6 +54,17 @@ class Plan:
     offload: Offload
     allocation: Allocation
     draft: DraftShape | None = None
+
+    @property
+    def projector_place(self) -> ProjectorPlace:
+        if not self.allocation.projector:
+            return None
+        return "gpu" if self.allocation.projector_gpu else "ram"
+
+    @property
+    def projector_rank(self) -> int:
+        """The higher it is, the better images are served."""
+        return (None, "ram", "gpu").index(self.projector_place)
 
 
 def plan_for(shape: ModelShape, machine: Machine, settings: ModelSettings) -> Plan | None:
@@ -70,6 +94,8 @@ class Planner:
 
     def best(self) -> Plan | None:
         plan = self._first_fit(self.target)
+        if not plan and self.shape.projector and self.shape.projector.optional:
+            return self.without_projector().best()
         if not plan and not self.settings.ctx_size:
             sizes = range(_CONTEXT_STEP, self.target.size, _CONTEXT_STEP)
             plan = _largest(sizes, lambda size: self._first_fit(replace(self.target, size=size)))
@@ -80,8 +106,16 @@ class Planner:
 
     def nearest(self) -> Plan:
         """The target context with as much on the GPUs as they hold, even if the rest exceeds the RAM."""
-        plans = [self._place(self.target, offload) for offload in self.offloads]
-        return next((plan for plan in plans if fits_gpus(plan.allocation)), plans[-1])
+        projector = self.shape.projector
+        place: ProjectorPlace = "ram" if projector else None
+        plans = [self._place(self.target, offload, None, place) for offload in self.offloads]
+        plan = next((plan for plan in plans if fits_gpus(plan.allocation)), plans[-1])
+        if projector and projector.optional and self.ram_needed(plan) > self.machine.usable_ram:
+            return self.without_projector().nearest()
+        return plan
+
+    def without_projector(self) -> "Planner":
+        return Planner(replace(self.shape, projector=None), self.machine, self.settings)
 
     def ram_needed(self, plan: Plan) -> int:
         """The RAM that the plan takes, plus the headroom kept where the user set no context size."""
@@ -103,22 +137,43 @@ class Planner:
         return offloads
 
     def _place(
-        self, layout: ContextLayout, offload: Offload, draft: DraftShape | None = None
+        self,
+        layout: ContextLayout,
+        offload: Offload,
+        draft: DraftShape | None,
+        place: ProjectorPlace,
     ) -> Plan:
         cost, mode = self.shape.context_cost(layout), self.settings.placement.split_mode
         draft = draft or self._draft_model
         allocation = allocate(self.shape, cost, offload, self.gpus, mode, draft)
+        if place and (projector := self.shape.projector):
+            size = Footprint(projector.weights, buffers=projector.compute(layout.batch_size))
+            allocation = with_projector(allocation, size, list(self.gpus) if place == "gpu" else [])
         return Plan(layout, offload, allocation, draft)
 
     def _fit(
-        self, layout: ContextLayout, offload: Offload, draft: DraftShape | None = None
+        self,
+        layout: ContextLayout,
+        offload: Offload,
+        draft: DraftShape | None,
+        place: ProjectorPlace,
     ) -> Plan | None:
-        plan = self._place(layout, offload, draft)
+        plan = self._place(layout, offload, draft, place)
         fits = fits_gpus(plan.allocation) and self.ram_needed(plan) <= self.machine.usable_ram
         return plan if fits else None
 
     def _first_fit(self, layout: ContextLayout) -> Plan | None:
-        return next(filter(None, (self._fit(layout, each) for each in self.offloads)), None)
+        plans = (
+            self._fit(layout, offload, None, place)
+            for offload in self.offloads
+            for place in self._projector_places(offload)
+        )
+        return next(filter(None, plans), None)
+
+    def _projector_places(self, offload: Offload) -> list[ProjectorPlace]:
+        if not self.shape.projector:
+            return [None]
+        return ["gpu", "ram"] if offload.gpu_layers else ["ram"]
 
     def _with_large_batch(self, plan: Plan) -> Plan:
         """Weights in RAM are copied to the GPU once for each prefill pass, however large it is."""
@@ -153,7 +208,7 @@ class Planner:
         by_tensor = self.settings.placement.split_mode == "tensor" and len(self.gpus) > 1
         if not self.shape.draft or plan.allocation.streamed or by_tensor:
             return plan
-        return self._fit(plan.layout, plan.offload, self.shape.draft) or plan
+        return self._fit(plan.layout, plan.offload, self.shape.draft, plan.projector_place) or plan
 
     def _with_snapshots(self, plan: Plan) -> Plan:
         """Each is one more copy of the recurrent state of every sequence."""
@@ -173,8 +228,8 @@ class Planner:
         return self._grown(plan, range(1, most + 1), layout)
 
     def _grown(self, plan: Plan, values: range, layout: Callable[[int], ContextLayout]) -> Plan:
-        grown = _largest(values, lambda value: self._fit(layout(value), plan.offload, plan.draft))
-        return grown or plan
+        kept = (plan.offload, plan.draft, plan.projector_place)
+        return _largest(values, lambda value: self._fit(layout(value), *kept)) or plan
 
 
 def fits_gpus(allocation: Allocation) -> bool:

@@ -27,6 +27,8 @@ def summary(planner: Planner, plan: Plan) -> list[tuple[str, str]]:
     )
     if drafts := _drafts(planner, plan):
         lines.append(("drafts", drafts))
+    if projector := planner.shape.projector:
+        lines.append(("vision", f"{projector.path.name} {_projector(plan)}"))
     return lines + [
         ("why", reason)
         for reason in concessions(planner, plan) or [_why_nothing_was_given_up(planner)]
@@ -57,6 +59,10 @@ def concessions(planner: Planner, plan: Plan) -> list[str]:
         found.append(f"the experts of {offload.cpu_moe_layers} layers stay in RAM {room}")
     if moved := first.gpu_layers - offload.gpu_layers:
         found.append(f"{moved} of {planner.shape.layer_count} layers stay in RAM {room}")
+    if plan.projector_place == "ram" and plan.allocation.gpus:
+        found.append(f"the projector stays in RAM {room}, so images are slow")
+    if planner.shape.projector and not plan.projector_place:
+        found.append(f"the projector is left out {room}, so only text is served")
     if plan.layout.size < target.size:
         found.append(f"the context is cut to what fits, since {_shortage(planner)}")
     return found
@@ -74,12 +80,17 @@ def alternatives(planner: Planner, plan: Plan | None) -> Iterator[tuple[str, Pla
     other = _plan_with(planner, replace(settings, parallel=1))
     if other and (not plan or is_better(other, plan)):
         yield "--parallel 1", other
+    projector = planner.shape.projector
+    has_projector = plan.projector_place if plan else projector and not projector.optional
+    if has_projector and (other := planner.without_projector().best()):
+        yield "--mmproj none", other
 
 
 def is_better(other: Plan, plan: Plan) -> bool:
-    """Whether `other` has more context, or more of the model on the GPU."""
+    """Whether `other` has more context, more of the model on the GPU, or a better placed projector."""
     ranks = [
-        (p.layout.size, p.offload.gpu_layers, -p.offload.cpu_moe_layers) for p in (other, plan)
+        (p.layout.size, p.offload.gpu_layers, -p.offload.cpu_moe_layers, p.projector_rank)
+        for p in (other, plan)
     ]
     return ranks[0] > ranks[1]
 
@@ -93,6 +104,8 @@ def gain(planner: Planner, plan: Plan, flag: str, other: Plan) -> str:
         gains.append(f"{layers} more of the layers on the GPU")
     if (experts := plan.offload.cpu_moe_layers - other.offload.cpu_moe_layers) > 0:
         gains.append(f"the experts of {experts} more of the layers on the GPU")
+    if other.projector_rank > plan.projector_rank:
+        gains.append(f"room for the projector{' on the GPU' * (other.projector_place == 'gpu')}")
     if other.draft and not plan.draft:
         gains.append("room for the MTP head")
     if (snapshots := other.layout.snapshots - plan.layout.snapshots) > 0:
@@ -114,6 +127,7 @@ def as_json(planner: Planner, plan: Plan) -> dict[str, Any]:
         "cache_type": plan.layout.cache_type,
         "snapshots": plan.layout.snapshots,
         "draft_bytes": _draft_bytes(plan),
+        "projector": _projector_json(planner, plan),
         "gpus": [
             {"name": share.gpu.name, "free": share.gpu.free, **asdict(share.footprint)}
             for share in allocation.gpus
@@ -181,6 +195,26 @@ def _drafts(planner: Planner, plan: Plan) -> str:
     elif shape.recurrent:
         parts.append("no rollback snapshots, so a draft needs a checkpoint")
     return "; ".join(parts) if planner.settings.draft else ""
+
+
+def _projector(plan: Plan) -> str:
+    if not (size := plan.allocation.projector):
+        return "is left out"
+    gpu = plan.allocation.projector_gpu
+    parts = f"weights {format_bytes(size.weights)}, buffers {format_bytes(size.buffers)}"
+    return f"takes {format_bytes(size.total)} {f'on {gpu.name}' if gpu else 'of RAM'} ({parts})"
+
+
+def _projector_json(planner: Planner, plan: Plan) -> dict[str, Any] | None:
+    size, gpu = plan.allocation.projector, plan.allocation.projector_gpu
+    if not (size and planner.shape.projector):
+        return None
+    return {
+        "file": str(planner.shape.projector.path),
+        "gpu": gpu and gpu.name,
+        "weights": size.weights,
+        "buffers": size.buffers,
+    }
 
 
 def _draft_bytes(plan: Plan) -> int:

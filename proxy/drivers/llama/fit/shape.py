@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -61,6 +62,28 @@ class DraftShape:
 
 
 @dataclass(frozen=True)
+class ProjectorShape:
+    """The bytes of a vision projector, which encodes an image in one chunk or in several."""
+
+    path: Path
+    weights: int
+    warm_up_compute: int
+    """The compute buffer as it is first allocated, for a chunk of `warm_up_tokens`."""
+    warm_up_tokens: int
+    most_tokens: int
+    """Those of the largest chunk. They are more where a chunk's size follows the image's."""
+    causal: bool = True
+    """If not, images are scaled down until a chunk fits into one of the model's batches."""
+    optional: bool = False
+    """The user did not name it, so the model is served without it rather than with less context."""
+
+    def compute(self, batch_size: int) -> int:
+        """The compute buffer once the largest chunk has made it grow."""
+        tokens = self.most_tokens if self.causal else min(self.most_tokens, batch_size)
+        return self.warm_up_compute * max(tokens, self.warm_up_tokens) // self.warm_up_tokens
+
+
+@dataclass(frozen=True)
 class ModelShape:
     """The sizes of a model's parts, in bytes, and what any context for it would take."""
 
@@ -78,6 +101,7 @@ class ModelShape:
     context_cost: Callable[[ContextLayout], ContextCost]
     recurrent: bool = False
     draft: DraftShape | None = None
+    projector: ProjectorShape | None = None
 
     @property
     def weights(self) -> int:

@@ -11,15 +11,15 @@ from proxy.drivers.llama.fit.shape import MIB
 from proxy.drivers.llama.fitting import checked_planner, load_fitted, this_machine
 
 
-def planned_and_allocated(path, settings, draft=None):
+def planned_and_allocated(path, settings, draft=None, projector=None):
     """The plan, and the bytes of all buffers by the name of their device."""
-    with binding.measured(path, "model", draft) as shape:
+    with binding.measured(path, "model", draft, projector) as shape:
         plan = checked_planner(shape, this_machine(settings), settings).best()
     log = []
     with (
         patch("proxy.drivers.llama.fitting._snapshots_are_cheap", return_value=True),
         listening(log.append),
-        closing(load_fitted(path, path.name, settings, draft)),
+        closing(load_fitted(path, path.name, settings, draft, None, projector)),
     ):
         start = [index for index, line in enumerate(log) if "loaded meta data" in line][
             -1 - bool(draft)

@@ -45,7 +45,8 @@ def test_snapshots_that_slow_every_pass_are_dropped(tmp_path, monkeypatch, caplo
 
     monkeypatch.setattr(binding.Context, "decode", timed)
     monkeypatch.setattr("proxy.drivers.llama.snapshot_cost.perf_counter", lambda: now[0])
-    path, settings = write_model(tmp_path / "m.gguf", "hybrid"), ModelSettings(512, 1, 0)
+    path = write_model(tmp_path / "m.gguf", "hybrid")
+    settings = ModelSettings(ctx_size=512, threads=1, gpu_layers=0)
     with (
         caplog.at_level(logging.INFO, "proxy"),
         closing(fitting.load_fitted(path, "model", settings)) as fitted,
