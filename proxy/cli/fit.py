@@ -93,7 +93,7 @@ def fit(
             _print_lines(embedding_report.summary(best, machine))
         return
     draft = resolve(draft_model, cache_dir.expanduser()).path if draft_model else None
-    projector = choose_projector(local.path, candidates)
+    projector = choose_projector(local.path, local.name, candidates)
     with binding.measured(local.path, local.name, draft, projector, head=settings.draft) as shape:
         planner = fitting.checked_planner(shape, machine, settings)
         if not (plan := planner.best()):

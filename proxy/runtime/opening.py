@@ -56,7 +56,7 @@ def _driver(spec: ModelSpec, machine: Machine | None) -> Driver:
 
     assert local, "a model without an upstream has a file"
     with ollama_checks(local, settings.chat_template):
-        projector = spec.projector or choose_projector(local.path, spec.candidates)
+        projector = spec.projector or choose_projector(local.path, spec.name, spec.candidates)
         return load_engine(local.path, spec.name, settings, spec.draft, machine, projector)
 
 

@@ -28,7 +28,7 @@ class _Header:
     encodes_images: bool
 
 
-def choose_projector(model: Path, candidates: Candidates) -> ProjectorShape | None:
+def choose_projector(model: Path, name: str, candidates: Candidates) -> ProjectorShape | None:
     """A fault in the file that `--mmproj` names is an error. In any other, it is a warning."""
     from proxy.drivers.llama.projector_trial import try_projector
 
@@ -38,6 +38,8 @@ def choose_projector(model: Path, candidates: Candidates) -> ProjectorShape | No
         _check_kind(path := candidates.files[0], _read(path))
         return try_projector(model, path)
     own, faults = _read(model), list[str]()
+    if own.is_projector:  # the load will say that this is no model
+        return None
     passed: dict[Path, int] = {}
     for path in candidates.files:
         try:
@@ -52,10 +54,11 @@ def choose_projector(model: Path, candidates: Candidates) -> ProjectorShape | No
             faults.insert(0, str(error))
         else:
             why = "it is named after the model" if passed[path] else "it comes with the model"
-            _log.info("%-8s taking %s: %s", "vision", printable(path.name), why)
+            _log.info("%-8s %s gets %s: %s", "vision", name, printable(path.name), why)
             return replace(shape, optional=True)
     _log.warning(
-        "serving text only: %s. Name a projector with --mmproj FILE, or give --mmproj none",
+        "%s takes only text: %s. Name a projector with --mmproj FILE, or give --mmproj none",
+        name,
         printable("; ".join(list(dict.fromkeys(faults))[:_MOST_FAULTS_SHOWN])),
     )
     return None

@@ -137,7 +137,7 @@ def _survey_chat_model(spec: ModelSpec, machine: Machine, others: list[Memory] |
     from proxy.drivers.llama.fitting import first_plan, warn_if_projector_is_left_out
     from proxy.drivers.llama.loading import planned_info
 
-    projector = spec.projector or choose_projector(_file(spec).path, spec.candidates)
+    projector = spec.projector or choose_projector(_file(spec).path, spec.name, spec.candidates)
     with _measured(spec, projector) as shape:
         planner = Planner(shape, machine, _with_limit(spec, AGENT_CONTEXT).settings)
         plan = first_plan(planner)

@@ -43,7 +43,7 @@ def in_this_process(monkeypatch):
 
 
 def chosen(spec):
-    return choose_projector(spec.local.path, spec.candidates)
+    return choose_projector(spec.local.path, spec.name, spec.candidates)
 
 
 def write_header(path, name=None, width=WIDTH, kind="mmproj", sees=True, architecture="clip"):
@@ -89,7 +89,7 @@ def test_only_the_models_own_projector_is_taken(
     if outcome.endswith(".gguf"):
         assert (shape.path.name.endswith(outcome), shape.optional) == (True, True)
     else:
-        assert (shape, "serving text only" in caplog.text) == (None, True)
+        assert (shape, "takes only text" in caplog.text) == (None, True)
         assert outcome in caplog.text
 
 
@@ -139,7 +139,7 @@ def test_a_projector_that_fails_after_its_trial_leaves_a_text_model(tmp_path, sp
     path.unlink()
     with opened(model) as loaded:
         assert not loaded.card.takes_images
-    assert "serving text only: cannot load the projector" in caplog.text
+    assert "takes only text: cannot load the projector" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_a_projector_that_does_not_fit_is_left_out_with_a_warning(tmp_path, spec
     assert not room.survey(model, Machine(GIB), None).card.takes_images
     with opened(model, Machine(GIB)) as loaded:
         assert not loaded.card.takes_images
-    assert caplog.text.count("serving text only: mmproj.gguf does not fit") == 2
+    assert caplog.text.count("takes only text: mmproj.gguf does not fit") == 2
 
 
 def test_an_embedding_model_refuses_a_named_projector_and_ignores_another(tmp_path):
@@ -200,4 +200,4 @@ def test_an_install_without_libmtmd_serves_text(tmp_path, spec, monkeypatch):
     command = [sys.executable, "-c", WITHOUT_LIBRARY, spec().local.path]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.stdout == "200 False\n", done.stderr
-    assert "serving text only: this build of llama.cpp has no usable libmtmd" in done.stderr
+    assert "takes only text: this build of llama.cpp has no usable libmtmd" in done.stderr

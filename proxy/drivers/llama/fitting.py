@@ -119,8 +119,9 @@ def device_of(planner: Planner, plan: Plan) -> str:
 def warn_if_projector_is_left_out(planner: Planner, plan: Plan) -> None:
     if (projector := planner.shape.projector) and not plan.projector_place:
         _log.warning(
-            "serving text only: %s does not fit beside a context of %d tokens. Lower --ctx-size, "
+            "%s takes only text: %s does not fit beside a context of %d tokens. Lower --ctx-size, "
             "or name it with --mmproj to have the context cut for it",
+            planner.shape.name,
             projector.path.name,
             planner.target.size,
         )
@@ -187,28 +188,30 @@ def _load(path: Path, draft_path: Path | None, planner: Planner, plan: Plan) -> 
                 context.keep_hidden_states()
             tokens = min(model.tokens, source.tokens)
             draft = DraftContext(backend, tokens, context if layout.head else None)
-        if projector := _load_projector(shape.projector, model, threads, plan):
+        if projector := _load_projector(shape, model, threads, plan):
             stack.callback(projector.close)
         device, memory = device_of(planner, plan), plan.allocation.memory
         return FittedModel(model, context, device, names, memory, draft, stack.pop_all(), projector)
 
 
 def _load_projector(
-    shape: ProjectorShape | None, model: binding.Model, threads: int, plan: Plan
+    shape: ModelShape, model: binding.Model, threads: int, plan: Plan
 ) -> binding.Projector | None:
     size, gpu = plan.allocation.projector, plan.allocation.projector_gpu
-    if not (shape and size):
+    if not (shape.projector and size):
         return None
     # libmtmd ends the process where an allocation fails, so the room is checked first.
     if gpu and any(now.index == gpu.index and now.free < size.total for now in binding.find_gpus()):
         raise ModelError(f"cannot allocate the projector on {gpu.name}")
     try:
         index = gpu.index if gpu else None
-        return binding.Projector(shape.path, model, threads, plan.layout.batch_size, index)
+        return binding.Projector(
+            shape.projector.path, model, threads, plan.layout.batch_size, index
+        )
     except ModelError as error:
-        if not shape.optional:
+        if not shape.projector.optional:
             raise
-        _log.warning("serving text only: %s", error)
+        _log.warning("%s takes only text: %s", shape.name, error)
         return None
 
 
