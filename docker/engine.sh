@@ -11,3 +11,6 @@ if [ "$(uname -m)" = x86_64 ]; then
     flags="$flags -DGGML_SSE42=ON -DGGML_AVX=ON -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON -DGGML_BMI2=ON"
 fi
 CMAKE_ARGS="$flags $1" /opt/venv/bin/pip install --no-cache-dir -c /src/constraints.txt llama-cpp-python
+
+# Without libmtmd the server would still start, and quietly serve only text.
+ls /opt/venv/lib/python3*/site-packages/llama_cpp/lib/libmtmd.so

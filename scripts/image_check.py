@@ -1,4 +1,4 @@
-"""Runs inside the image: it serves a call, reports its health, stops cleanly and has no compiler."""
+"""Runs inside the image: it has libmtmd and no compiler, serves a call, is healthy and stops cleanly."""
 
 import os
 import shutil
@@ -6,6 +6,7 @@ import subprocess
 import time
 
 from proxy.bench.speed.workloads import short_calls
+from proxy.drivers.llama.binding import require_mtmd
 from proxy.support.client import Client
 
 
@@ -15,6 +16,7 @@ def healthy() -> bool:
 
 assert os.getuid() != 0, "the image runs as root"
 assert not any(map(shutil.which, ["cc", "gcc", "g++", "nvcc"])), "the image holds a compiler"
+require_mtmd()
 os.environ["TOOLCALL_PROXY_PORT"] = "18080"
 assert not healthy(), "healthy before the model was loaded"
 server = subprocess.Popen(["toolcall-proxy", "serve", "/model.gguf", "--api-key", "check"])

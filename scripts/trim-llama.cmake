@@ -18,3 +18,18 @@ function(keep_amx_tile_configuration)
     endif()
 endfunction()
 cmake_language(DEFER CALL keep_amx_tile_configuration)
+
+# Most of libmtmd only reads a file or builds a graph, which ggml then runs, so optimising it would
+# nearly double its build time and gain nothing. The two files that loop over an image's pixels stay optimised.
+function(optimise_only_pixel_loops)
+    if(CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" AND NOT MSVC AND TARGET mtmd)
+        get_target_property(folder mtmd SOURCE_DIR)
+        target_compile_options(mtmd PRIVATE -O0)
+        set_source_files_properties(
+            ${folder}/mtmd-image.cpp ${folder}/mtmd-subcontext.cpp TARGET_DIRECTORY mtmd
+            PROPERTIES COMPILE_OPTIONS -O3
+        )
+    endif()
+endfunction()
+# llama-cpp-python adds that target after llama.cpp's own project has ended.
+cmake_language(DEFER DIRECTORY ${CMAKE_SOURCE_DIR} CALL optimise_only_pixel_loops)

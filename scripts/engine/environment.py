@@ -39,12 +39,14 @@ def pinned_version() -> str:
 class Environment:
     """One virtual environment, and the ways to put llama-cpp-python into it and to check it.
 
-    All state is in `folder`. pip and the checks run as child processes, so that a build which crashes
-    on import cannot take the installer with it.
+    All lasting state is in `folder`. pip and the checks run as child processes, so that a build which
+    crashes on import cannot take the installer with it.
     """
 
     def __init__(self, folder: Path, wheels: str = WHEELS) -> None:
         self.folder = folder
+        self.is_new = False
+        """Whether this object has installed a package that cannot have come from pip's cache."""
         self._python = str(folder / "bin/python")
         self._wheels = wheels.rstrip("/")
 
@@ -55,11 +57,20 @@ class Environment:
     def has_pinned_version(self) -> bool:
         return (self._packages / f"llama_cpp_python-{pinned_version()}.dist-info").is_dir()
 
+    def has_libmtmd(self) -> bool:
+        return any(self._packages.glob("llama_cpp/lib/*mtmd*"))
+
+    def forget_cached_builds(self) -> None:
+        """This fails, harmlessly, where pip's cache is turned off."""
+        wheels = f"llama_cpp_python-{pinned_version()}-"
+        subprocess.run([self._python, "-m", "pip", "cache", "remove", wheels], capture_output=True)
+
     def install_source(self, flags: str, nvcc: Path | None = None, *, again: bool = False) -> None:
         # pip reuses a wheel that it built before, whatever the flags were.
         options = ["--no-cache-dir"] * bool(flags) + ["--force-reinstall"] * (again or bool(flags))
         variables = _building(Build(flags, nvcc))
         self._pip("the build failed", "install", "--no-deps", *options, PACKAGE, env=variables)
+        self.is_new = bool(flags)
 
     def install_checked(self, route: Wheel | Build, cpu: set[str], homes: list[Path]) -> None:
         """Replaces what is installed only when the new package is seen to find a GPU.
@@ -81,6 +92,7 @@ class Environment:
             forced = ("--no-deps", "--force-reinstall")
             self._pip(f"{name} cannot be installed", "install", "-q", *forced, wheel)
             _link(links, self._packages)
+            self.is_new = True
 
     def fault(self, cpu: set[str], packages: Path | None = None) -> str | None:
         """Why the package cannot use a GPU. `packages` is searched before the environment."""

@@ -45,6 +45,8 @@ def build_wheel(wheel_directory, config_settings=None, metadata_directory=None):
     with zipfile.ZipFile(shutil.copy(name, wheel_directory), "a") as wheel:
         built = {"gpu": "CUDA=on" in flags, "flags": flags, "nvcc": nvcc}
         wheel.writestr("llama_cpp/built.json", json.dumps(built))
+        if "LLAVA_BUILD=OFF" not in flags:
+            wheel.writestr("llama_cpp/lib/libmtmd.so", "")
     return name
 """
 
@@ -126,9 +128,10 @@ class Index(ThreadingHTTPServer):
         with tarfile.open(archive, "w:gz") as packed:
             packed.add(source, stem)
 
-    def prebuilt(self, tag, version=PINNED, **built):
+    def prebuilt(self, tag, version=PINNED, mtmd=True, **built):
         about = json.dumps({"gpu": True, "tag": tag} | built)
-        name, data = _llama(version, **{"llama_cpp/built.json": about})
+        library = {"llama_cpp/lib/libmtmd.so": ""} if mtmd else {}
+        name, data = _llama(version, **{"llama_cpp/built.json": about} | library)
         write(self.folder / "whl" / tag / "llama-cpp-python" / name, data)
 
     def package(self, project, version, *paths):
