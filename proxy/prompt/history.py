@@ -13,6 +13,7 @@ from proxy.core.request import Message, PastCall, leading_system
 from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.formats.writing import short_id, write_calls, write_id
+from proxy.prompt.images import holds_image
 from proxy.prompt.quirks import Quirks
 
 _RESULT_NAME = "tool result"
@@ -26,6 +27,8 @@ _AFTER_RESULTS = (
     "Give me the answer in plain text, without JSON or tags."
 )
 """If it is only asked for an answer, a small reasoning model mostly repeats its call instead."""
+_AFTER_IMAGES = "Go on with my request, using what you see in the image."
+"""Unless it is pointed to the image, a small vision model replies to the instruction itself."""
 
 
 def split_reasoning(message: Message, format: Format) -> Message:
@@ -251,7 +254,8 @@ def _with_supported_roles(turns: list[Message], system: list[str], quirks: Quirk
 def _with_result_instruction(turn: Message) -> Message:
     """A user message that holds results ends with what to do next, and loses its temporary name."""
     if turn.name == _RESULT_NAME and turn.role == "user":
-        return replace(turn, content=_joined(turn.content, _AFTER_RESULTS), name="")
+        instruction = _AFTER_IMAGES if holds_image(turn.content) else _AFTER_RESULTS
+        return replace(turn, content=_joined(turn.content, instruction), name="")
     return turn
 
 

@@ -14,8 +14,14 @@ from proxy.core.images import Image
 from proxy.core.request import Message
 from proxy.core.vocabulary import Markup, Prompt, Segment, Shown
 
+_TAG_START = f"i{secrets.token_hex(8)}"
 _FOLLOWS = "[image {} follows]"
 _RESULT_IMAGES = "These are the images that the tool results above refer to."
+
+
+def holds_image(text: str) -> bool:
+    """Whether the text of a tagged message has an image's tag in it."""
+    return _TAG_START in text
 
 
 class ImageTags:
@@ -25,7 +31,7 @@ class ImageTags:
     """
 
     def __init__(self) -> None:
-        self._prefix = f"i{secrets.token_hex(12)}n"
+        self._prefix = f"{_TAG_START}{secrets.token_hex(8)}n"
         self._images: dict[str, Image] = {}
 
     def tagged(self, message: Message) -> Message:

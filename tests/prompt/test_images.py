@@ -55,6 +55,13 @@ def test_a_template_that_takes_only_lists_of_parts_shows_text_results_and_images
     assert "find_bird" in prompt.text and "seen-a" in prompt.text
 
 
+def test_a_result_that_becomes_a_user_message_points_to_its_image_only_if_it_has_one():
+    history = (Message("user", "Look"), *step("a"), *screenshot("b", BLUE))
+    first, _, second = build(own_builder(ONLY_PARTS), *history).text.partition(BLUE.label)
+    assert "in plain text" in first.partition("seen-a")[2] and "the image" not in first
+    assert second.startswith("\n\nGo on with my request, using what you see in the image.")
+
+
 def test_a_result_holds_its_image_if_the_template_marks_images_there():
     prompt = build(own_builder(MARKS_IMAGES), Message("user", "Look"), *screenshot("a", RED))
     assert f"tool\nseen-a{RED.label}<|im_end|><|im_start|>assistant" in prompt.text
