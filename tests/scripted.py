@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 
 from proxy.core.request import Sampling
+from proxy.core.images import without_embeddings
 from proxy.core.vocabulary import Vocabulary, any_of
 from proxy.drivers import ModelInfo, Started
 from proxy.drivers.llama.generation import Generation
@@ -69,7 +70,8 @@ class ScriptedDriver:
         """Enough for the next token, and for a control token that begins inside it."""
 
     def prompt(self, index=-1):
-        return b"".join(self.info.vocabulary.pieces[t] for t in self.jobs[index].tokens).decode()
+        tokens = without_embeddings(self.jobs[index].tokens)
+        return b"".join(self.info.vocabulary.pieces[t] for t in tokens).decode()
 
     async def generate(self, job):
         self.jobs.append(job)

@@ -58,7 +58,8 @@ class Served(TestClient):
         options = {"words": vocabulary_for(format, control)} | (driver or {})
         self.driver = ScriptedDriver(*scripts, **options)
         if sees:
-            self.driver.info = dataclasses.replace(self.driver.info, image_tokens=image_tokens)
+            seeing = {"projector": "mmproj.gguf", "image_tokens": image_tokens}
+            self.driver.info = dataclasses.replace(self.driver.info, **seeing)
         server = {
             f.name: settings.pop(f.name)
             for f in dataclasses.fields(ServerSettings)

@@ -29,7 +29,7 @@ def served():
 def test_the_newest_message_is_refused_with_its_place_and_a_remedy(served, api, turns):
     message = refusal(send(served, api, *turns))
     assert message.startswith(f"{place(api, turns.index(ASKED))} is of type")
-    assert "--mmproj" in message
+    assert "--mmproj" in message and message.endswith("(could not process image)")
 
 
 @pytest.mark.parametrize("api", APIS)

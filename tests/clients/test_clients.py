@@ -13,7 +13,9 @@ from starlette.responses import JSONResponse
 
 from proxy.core.settings import Access
 from proxy.support.child import serving
+from tests.api.conversations import File
 from tests.common import ROOT
+from tests.pictures import plain
 from tests.serving import Served, hermes, listening
 
 pytestmark = pytest.mark.clients
@@ -226,6 +228,52 @@ def test_hermes_agent_needs_the_context_that_connect_names(context, tmp_path):
     refusal = pytest.raises(AssertionError, match="below the minimum 64,000")
     with listening(served.app) as url, refusal if context < 64_000 else nullcontext():
         assert "Hello." in run("hermes-agent", url, tmp_path, "Say hello.")
+
+
+VIEWERS = {
+    "opencode": ("read", "filePath"),
+    "codex": ("view_image", "path"),
+    "claude-code": ("Read", "file_path"),
+    "qwen-code": ("read_file", "file_path"),
+    "pi": ("read", "path"),
+}
+"""For each agent, the tool that shows it an image file, and that tool's parameter."""
+
+
+@pytest.mark.parametrize("name", VIEWERS)
+@pytest.mark.parametrize("sees", [True, False])
+def test_an_agent_reads_a_picture_and_goes_on(name, sees, tmp_path):
+    (picture := tmp_path / "picture.png").write_bytes(plain(96, 64))
+    tool, parameter = VIEWERS[name]
+
+    def script(prompt):
+        if "<tools>" not in prompt:
+            return "A title"
+        has_result = "is done and returned" in prompt
+        return "I have looked." if has_result else hermes(tool, **{parameter: str(picture)})
+
+    served = Served(script, constrain=False, access=Access(KEY), sees=sees)
+    with listening(served.app) as url:
+        assert "I have looked." in run(name, url, tmp_path, "Look at the picture.")
+    shown = {(image.width, image.height) for job in served.driver.jobs for image in job.images}
+    assert shown == ({(96, 64)} if sees else set())
+
+
+@pytest.mark.parametrize(
+    ("kind", "media_type", "data"),
+    [("image", "image/png", plain()), ("document", "application/pdf", b"%PDF-1.4\n%%EOF\n")],
+    ids=["image", "pdf"],
+)
+def test_claude_code_goes_on_after_an_attachment_was_refused(kind, media_type, data, tmp_path):
+    source = {"type": "base64", "media_type": media_type, "data": File(data).plain}
+    content = [{"type": "text", "text": "What is this?"}, {"type": kind, "source": source}]
+    line = {"type": "user", "message": {"role": "user", "content": content}}
+    (tmp_path / "pasted.jsonl").write_text(json.dumps(line) + "\n")
+    pasting = "--input-format stream-json --output-format stream-json --verbose < pasted.jsonl"
+    with listening(Served(lambda _: "Going on.", constrain=False, access=Access(KEY)).app) as url:
+        then = "claude -c -p 'Never mind.'"
+        printed = run("claude-code", url, tmp_path, "", f"{pasting}; {then}")
+    assert "API Error" in printed and printed.endswith("\nGoing on.\n")
 
 
 def test_codex_applies_a_patch_under_its_own_grammar(tmp_path):

@@ -25,6 +25,9 @@ from proxy.runtime.images import ImageReader
 MAX_PER_MESSAGE = 100
 
 _ONLY_TEXT = "this model reads only text"
+_REFUSAL_ENDINGS = {"image": " (could not process image)", "document": " (could not process PDF)"}
+"""Do not reword these: Claude Code looks for them, and then drops the attachment. Otherwise it adds the
+user's next words to the refused message, which is then refused for ever."""
 _HOW_TO_SEE = (
     "for images, serve a GGUF model that has a vision projector (see --mmproj), with no --upstream"
 )
@@ -127,7 +130,7 @@ class Attachments:
             return self._image(attachment, count)
         except ImageError as error:
             if may_refuse and sender == "user":
-                refuse(attachment.where, str(error))
+                refuse(attachment.where, f"{error}{_REFUSAL_ENDINGS.get(attachment.name, '')}")
             return self.note(attachment, f"it {error}")
 
     def _image(self, attachment: Attachment, count: int) -> Image:
