@@ -27,7 +27,7 @@ from proxy.bench.speed.in_process import InProcessModel
 from proxy.bench.speed.python_time import python_time_figures
 from proxy.bench.speed.sampling import sampling_figures
 from proxy.core.errors import ModelError
-from proxy.core.settings import ModelSettings
+from proxy.core.settings import NO_PROJECTOR, ModelSettings
 from proxy.support.child import Child, serving
 from proxy.support.client import Answer, Client, Json
 
@@ -240,6 +240,7 @@ class SpeedBenchmark(ExitStack):
             if value is not None:
                 common += [flag, value]
         common += ["--ctx-size", _CONTEXT_TOKENS, "--cache-dir", self._folder]
+        common += ["--mmproj", NO_PROJECTOR]  # it would count as memory beyond the weights
         with serving(self._model, *common, *flags) as child:
             # The log's `device` line says where the model went, with its layers on the GPU.
             if f" {self.in_process.device}\n" not in child.log.read_text(errors="replace"):

@@ -109,15 +109,15 @@ class Scheduler:
             self.fail(stuck[0], error)
 
     def _advance_image(self, generation: Generation, vision: Vision) -> None:
-        """Encode one chunk, or else run one pass of it. The other requests get a pass in between."""
+        """One step of encoding a chunk, or else one pass of it. Other requests get a pass in between."""
         if not generation.slot:
             return  # it was cancelled just now
         try:
-            has_encoded = generation.images.encode(vision, generation.evaluated)
+            was_encoding = generation.images.encode(vision, generation.evaluated)
         except Exception as error:
             self.fail(generation, error)
             return
-        if has_encoded:
+        if was_encoding:
             self._stalls = 0
         else:
             self._run([self._batcher.build_image(generation, self.running)])

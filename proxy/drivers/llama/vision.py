@@ -94,7 +94,10 @@ class PromptImages:
         return self._place(evaluated).span.stop - evaluated
 
     def encode(self, vision: Vision, evaluated: int) -> bool:
-        """Get the embeddings of the next chunk. True if that took a run of the encoder."""
+        """Take one slow step towards the next chunk's embeddings. False once none is needed.
+
+        Preparing the image is one step, and each run of the encoder another.
+        """
         place = self._place(evaluated)
         if self._chunk and self._chunk[0] is place:
             return False
@@ -103,6 +106,7 @@ class PromptImages:
             return False
         if not self._prepared or self._prepared[0] is not place.image:
             self._prepared = (place.image, vision.prepare(place.image))
+            return True
         chunk = vision.encode(place.image, self._prepared[1], place.number)
         if len(chunk.embeddings) != len(place.span):
             raise ModelError("the projector gave an image another size than it had announced")
