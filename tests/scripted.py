@@ -7,8 +7,8 @@ from functools import cache
 
 import numpy as np
 
-from proxy.core.request import Sampling
 from proxy.core.images import without_embeddings
+from proxy.core.request import Sampling
 from proxy.core.vocabulary import Vocabulary, any_of
 from proxy.drivers import ModelInfo, Started
 from proxy.drivers.llama.generation import Generation

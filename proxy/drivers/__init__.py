@@ -79,7 +79,7 @@ class ModelInfo:
     image_tokens: Callable[[str, int, int], tuple[int, ...]] | None = None
     """With a projector that is loaded: `Image.tokens`, from an image's digest, width and height.
 
-    It is quick, and any thread may call it. It raises `ImageError` for a size that the model cannot take.
+    It is quick, and any thread may call it. A size that the model cannot take raises `ImageError`.
     """
 
 
