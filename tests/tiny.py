@@ -33,6 +33,14 @@ def add_tokenizer(writer, controls=CONTROLS, template=CHATML):
     return tokens
 
 
+def write_file(writer):
+    """Writes all that the writer was given, and closes it."""
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def _layer(kind, index, experts, heads):
     square, wide, head = (WIDTH, WIDTH), 2 * WIDTH, (WIDTH // heads,)
     shapes = {"attn_norm.weight": (WIDTH,)}
@@ -131,8 +139,5 @@ def write_model(
         writer.add_tensor(
             name, (-np.abs(values) if name.endswith("ssm_a") else values).astype(np.float32)
         )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_file(writer)
     return path

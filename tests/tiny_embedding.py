@@ -5,7 +5,7 @@ import string
 import gguf
 import numpy as np
 
-from tests.tiny import add_tokenizer
+from tests.tiny import add_tokenizer, write_file
 
 WIDTH, HEADS, LAYERS = 64, 2, 2
 _LETTERS = [*string.ascii_lowercase, *string.digits, *"\u1112\u1161\u11ab\u0915\u093e"]
@@ -85,8 +85,5 @@ def write_embedding_model(path, kind="encoder", *, pooling="mean", context=128, 
         if "norm" in name:
             values = np.full(shape, name.endswith("weight"))
         writer.add_tensor(name, values.astype(np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_file(writer)
     return path

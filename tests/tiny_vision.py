@@ -5,7 +5,7 @@ import numpy as np
 
 from tests.drivers.llama.headed import write_headed
 from tests.pictures import saved, speckled
-from tests.tiny import CONTROLS, WIDTH, write_model
+from tests.tiny import CONTROLS, WIDTH, write_file, write_model
 
 PROJECTORS = {"tiled": "idefics3", "non-causal": "gemma4uv", "m-rope": "qwen2vl_merger"}
 """The first cuts an image into tiles of 16 embeddings. The others give it one chunk, with an
@@ -81,10 +81,7 @@ def write_projector(path, kind="non-causal", *, width=WIDTH, seed=0):
         is_scale = len(shape) == 1 and name.endswith("weight")
         values = np.ones(shape) if is_scale else random.normal(size=shape) / shape[-1] ** 0.5
         writer.add_tensor(name, values.astype(np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_file(writer)
     return path
 
 

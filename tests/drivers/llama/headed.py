@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from tests.tiny import add_tokenizer
+from tests.tiny import add_tokenizer, write_file
 
 HEADS = ["delta-net", "head-reads-state", "head-reads-token"]
 """The first has random weights. The others recite the alphabet, and their heads foresee it: one from
@@ -84,8 +84,5 @@ def write_headed(path, kind="delta-net", *, trunk=True, head=True):
     for name, values in _tensors(kind, len(tokens), trunk=trunk, head=head).items():
         whole = name if name.endswith((".bias", "ssm_a")) else f"{name}.weight"
         writer.add_tensor(whole, values.astype(np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_file(writer)
     return path
