@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from proxy.core.images import without_embeddings
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import GRAMMAR, Guide
 from proxy.drivers.llama.corpus import Corpus
@@ -97,7 +98,8 @@ class Drafter:
         self._vocabulary = vocabulary
         self._rates = AcceptanceRates(rates)
         self._guide = guide
-        self._text = bytearray().join(vocabulary.pieces[token] for token in prompt if token >= 0)
+        text = without_embeddings(prompt)
+        self._text = bytearray().join(vocabulary.pieces[token] for token in text)
         self._corpus = Corpus(self._text)
         self._prompt_size = len(self._text)
         self._looked_up: Guess | None = None

@@ -61,7 +61,7 @@ def load_engine(
 
     def load() -> Engine:
         fitted = load_fitted(path, name, settings, draft, machine, projector)
-        return _started(fitted, path, name, settings, projector)
+        return _started(fitted, path, name, settings)
 
     return on_temporary_thread(load)
 
@@ -81,13 +81,7 @@ def _info(model: binding.Model, name: str, device: str, size: int, memory: Memor
     return ModelInfo(name, device, size, *facts, file=model.file(), memory=memory)
 
 
-def _started(
-    fitted: FittedModel,
-    path: Path,
-    name: str,
-    settings: ModelSettings,
-    projector: ProjectorShape | None,
-) -> Engine:
+def _started(fitted: FittedModel, path: Path, name: str, settings: ModelSettings) -> Engine:
     model, context = fitted.model, fitted.context
     info = _info(model, name, fitted.device, context.size, fitted.memory)
     vocabulary = info.vocabulary
@@ -104,9 +98,9 @@ def _started(
         key = _fingerprint(path, f"{settings.cache_type} {', '.join(fitted.gpu_names) or None}")
         disk = DiskStore(settings.cache_dir / "prompts", key, settings.cache_disk * MIB, context)
     vision = None
-    if fitted.projector and projector:
-        key = _fingerprint(projector.path, str(fitted.projector.max_tokens))
-        vision = Vision(fitted.projector, key, settings.cache_ram * MIB // _ENCODED_IMAGES_SHARE)
+    if projector := fitted.projector:
+        key = _fingerprint(projector.path, str(projector.max_tokens))
+        vision = Vision(projector, key, settings.cache_ram * MIB // _ENCODED_IMAGES_SHARE)
         info = replace(info, projector=projector.path.name)
     drafting: Drafting = "measured" if settings.draft else "off"
     options = EngineOptions(

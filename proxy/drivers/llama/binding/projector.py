@@ -16,7 +16,7 @@ from proxy.drivers.llama.binding.model import Model
 from proxy.support.cores import core_share
 from proxy.support.images import Pixels
 
-_LARGE_SIDE = 4096
+LARGE_SIDE = 4096
 """A square image of this side gets as many tokens as the projector gives to any."""
 
 
@@ -66,6 +66,7 @@ class Projector:
     def __init__(
         self, path: Path, model: Model, threads: int, batch_size: int, gpu: int | None = None
     ) -> None:
+        self.path = path
         self._lib = lib = mtmd()
         self._threads = threads
         self._width: int = api.llama_model_n_embd_inp(model.handle)
@@ -75,19 +76,19 @@ class Projector:
         parameters.device = None if gpu is None else device_handle(gpu)
         self._handle = self._open(path, model, parameters)
         self.causal = not lib.mtmd_decode_use_non_causal(self._handle, None)
-        self._largest_chunk = batch_size
-        if not self.causal and not self._takes_large_image():
+        self._batch_size = batch_size
+        fault = self._fault_with_large_image()
+        if fault and not self.causal:
             # Such a chunk must fit into one pass, so the projector is to scale images down further.
             self.close()
             parameters.image_max_tokens = batch_size
             self._handle = self._open(path, model, parameters)
+            fault = self._fault_with_large_image()
+        if fault:
+            self.close()
+            raise ModelError(f"cannot use the projector {path}: an image {fault}")
         self.max_tokens: int = parameters.image_max_tokens
         """The limit that was put on an image's tokens, or -1 if the projector keeps its own."""
-        try:
-            self.layout(_LARGE_SIDE, _LARGE_SIDE)
-        except ImageError as error:
-            self.close()
-            raise ModelError(f"cannot use the projector {path}: an image {error}") from None
 
     def _open(self, path: Path, model: Model, parameters: Any) -> Any:
         handle = self._lib.mtmd_init_from_file(os.fsencode(path), model.handle, parameters)
@@ -98,12 +99,12 @@ class Projector:
             raise ModelError(f"cannot load the projector {path}: it has no encoder for images")
         return handle
 
-    def _takes_large_image(self) -> bool:
+    def _fault_with_large_image(self) -> str | None:
         try:
-            self.layout(_LARGE_SIDE, _LARGE_SIDE)
-        except ImageError:
-            return False
-        return True
+            self.layout(LARGE_SIDE, LARGE_SIDE)
+        except ImageError as error:
+            return str(error)
+        return None
 
     def layout(self, width: int, height: int) -> list[int | ChunkShape]:
         lib, parts = self._lib, list[int | ChunkShape]()
@@ -115,7 +116,7 @@ class Projector:
                 if min(tokens, default=0) < 0:
                     raise ImageError("needs a token that the model does not have")
                 parts += tokens
-            elif size < 1 or (size > self._largest_chunk and not self.causal):
+            elif size < 1 or (size > self._batch_size and not self.causal):
                 raise ImageError(
                     f"would take {size} tokens in one pass, which this model cannot run"
                 )

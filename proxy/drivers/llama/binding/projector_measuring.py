@@ -9,12 +9,11 @@ from proxy.drivers.llama.backend import ChunkShape
 from proxy.drivers.llama.binding.header import open_header
 from proxy.drivers.llama.binding.library import listening
 from proxy.drivers.llama.binding.model import Devices, Model
-from proxy.drivers.llama.binding.projector import Projector
+from proxy.drivers.llama.binding.projector import LARGE_SIDE, Projector
 from proxy.drivers.llama.fit.shape import MIB, ProjectorShape
 
 _COMPUTE_SIZE = re.compile(r"compute buffer size = +([\d.]+) MiB")
 _WARM_UP_SIDE = re.compile(r"warmup with image size = (\d+) x")
-_LARGE_SIDE = 4096
 _ANY_BATCH_SIZE = 1 << 20
 
 
@@ -33,9 +32,9 @@ def measure_projector(model_path: Path, path: Path) -> ProjectorShape:
             projector = Projector(path, model, 1, _ANY_BATCH_SIZE)
         with closing(projector):
             text = "\n".join(log)
-            side = int(found[1]) if (found := _WARM_UP_SIDE.search(text)) else _LARGE_SIDE
+            side = int(found[1]) if (found := _WARM_UP_SIDE.search(text)) else LARGE_SIDE
             try:
-                tokens = [_largest_chunk(projector, each) for each in (side, _LARGE_SIDE)]
+                tokens = [_largest_chunk(projector, each) for each in (side, LARGE_SIDE)]
             except ImageError as error:
                 raise ModelError(f"cannot use the projector {path}: an image {error}") from None
             compute = int(sum(map(float, _COMPUTE_SIZE.findall(text))) * MIB)
