@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from proxy.drivers.llama.backend import Backend
-from proxy.drivers.llama.cache import PromptCache
+from proxy.drivers.llama.cache.prompt_cache import PromptCache
+from proxy.drivers.llama.cache.slots import MIN_SHARED_PREFIX, shared_length
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.image_tokens import before_chunk
-from proxy.drivers.llama.prefixes import MIN_SHARED_PREFIX, shared_length
 
 _OUTPUT_RESERVE = 256
 """The cells set aside for each request's output. Preemption deals with answers that need more."""

@@ -13,11 +13,11 @@ from typing import Literal
 from proxy.core.errors import ModelError
 from proxy.drivers import Ended, Job, ModelInfo, Output, ReadAhead
 from proxy.drivers.llama.backend import Backend
-from proxy.drivers.llama.cache import PromptCache
+from proxy.drivers.llama.cache.disk import DiskStore
+from proxy.drivers.llama.cache.prompt_cache import PromptCache
+from proxy.drivers.llama.cache.read_ahead import Reader
 from proxy.drivers.llama.costs import Costs
-from proxy.drivers.llama.disk import DiskStore
 from proxy.drivers.llama.generation import Generation
-from proxy.drivers.llama.read_ahead import Reader
 from proxy.drivers.llama.scheduler import Drafting, Scheduler
 from proxy.drivers.llama.vision import Vision
 

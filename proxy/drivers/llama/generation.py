@@ -9,8 +9,8 @@ from proxy.core.images import without_embeddings
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Ended, Job, Output, Piece
 from proxy.drivers.llama.backend import Logits
+from proxy.drivers.llama.cache.slots import Slot
 from proxy.drivers.llama.drafts import Drafter
-from proxy.drivers.llama.prefixes import Slot
 from proxy.drivers.llama.sampling import Sampler, logprobs
 from proxy.drivers.llama.vision import PromptImages
 

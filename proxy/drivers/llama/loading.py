@@ -13,8 +13,8 @@ from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings
 from proxy.drivers import Memory, ModelInfo
 from proxy.drivers.llama import binding
+from proxy.drivers.llama.cache.disk import DiskStore
 from proxy.drivers.llama.costs import Costs
-from proxy.drivers.llama.disk import DiskStore
 from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.drivers.llama.fit.planner import Plan, Planner

@@ -10,8 +10,8 @@ from proxy.drivers import Progress, Started
 from proxy.drivers.llama.admission import Admission
 from proxy.drivers.llama.backend import Backend, Feed, Logits
 from proxy.drivers.llama.batching import Batcher, BatchItem
-from proxy.drivers.llama.cache import PromptCache
-from proxy.drivers.llama.checkpoints import checkpoint_positions
+from proxy.drivers.llama.cache.checkpoints import checkpoint_positions
+from proxy.drivers.llama.cache.prompt_cache import PromptCache
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.drafts import AcceptanceRates, Drafter

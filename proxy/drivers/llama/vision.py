@@ -10,8 +10,8 @@ from cachetools import LRUCache
 from proxy.core.errors import ModelError
 from proxy.core.images import Image
 from proxy.drivers.llama.backend import Chunk, ChunkShape, Embeddings, Feed, ImageEncoder
+from proxy.drivers.llama.cache.slots import Slot
 from proxy.drivers.llama.image_tokens import chunk_tokens, chunks_in
-from proxy.drivers.llama.prefixes import Slot
 from proxy.support.images import decode
 
 

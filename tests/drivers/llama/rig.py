@@ -10,9 +10,9 @@ from proxy.core.request import Sampling
 from proxy.drivers import Job, Piece, Started
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.binding.library import api
-from proxy.drivers.llama.cache import PromptCache
+from proxy.drivers.llama.cache.disk import DiskStore
+from proxy.drivers.llama.cache.prompt_cache import PromptCache
 from proxy.drivers.llama.costs import Costs
-from proxy.drivers.llama.disk import DiskStore
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.scheduler import Scheduler
 from tests.drivers.llama.fake import WORDS, FakeBackend, cold

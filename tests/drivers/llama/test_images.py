@@ -11,10 +11,10 @@ import pytest
 from proxy.core.errors import ImageError, ModelError
 from proxy.drivers import ReadAhead
 from proxy.drivers.llama import binding
+from proxy.drivers.llama.cache.read_ahead import Reader
 from proxy.drivers.llama.draft_context import DraftContext
 from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.image_tokens import chunks_in
-from proxy.drivers.llama.read_ahead import Reader
 from tests.drivers.llama.rig import on
 from tests.drivers.llama.seeing import BATCH_SIZE, SeeingRig
 from tests.tiny import write_model

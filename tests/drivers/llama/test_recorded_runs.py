@@ -12,8 +12,8 @@ from proxy.bench.replay.recording import RESTART, read_run
 from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings, ServerSettings
 from proxy.drivers import ModelInfo
+from proxy.drivers.llama.cache.disk import DiskStore
 from proxy.drivers.llama.costs import Costs
-from proxy.drivers.llama.disk import DiskStore
 from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.runtime.model import LoadedModel
 from tests.common import FAMILIES, ROOT, TEMPLATES, needs_templates

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from proxy.drivers.llama.backend import Backend
-from proxy.drivers.llama.journal import Journal
-from proxy.drivers.llama.prefixes import Prefix
+from proxy.drivers.llama.cache.journal import Journal
+from proxy.drivers.llama.cache.slots import Prefix
 
 _log = logging.getLogger(__name__)
 _FOOTER = struct.Struct("<QI8s")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from proxy.drivers.llama.backend import Backend
-from proxy.drivers.llama.checkpoints import least_useful
-from proxy.drivers.llama.prefixes import Prefix, Slot
+from proxy.drivers.llama.cache.checkpoints import least_useful
+from proxy.drivers.llama.cache.slots import Prefix, Slot
 
 _USUAL_CHECKPOINTS, _MAX_CHECKPOINTS = 8, 16
 """For each slot. It gets more than the usual number only while they take at most half the limit."""

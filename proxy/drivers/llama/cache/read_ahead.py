@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 
 from proxy.drivers import ReadAhead
 from proxy.drivers.llama.backend import Backend, Feed
-from proxy.drivers.llama.cache import PromptCache
-from proxy.drivers.llama.checkpoints import checkpoint_positions
+from proxy.drivers.llama.cache.checkpoints import checkpoint_positions
+from proxy.drivers.llama.cache.prompt_cache import PromptCache
+from proxy.drivers.llama.cache.slots import Slot, shared_length
 from proxy.drivers.llama.costs import Costs
-from proxy.drivers.llama.prefixes import Slot, shared_length
 from proxy.drivers.llama.vision import PromptImages, Vision
 
 _log = logging.getLogger(__name__)

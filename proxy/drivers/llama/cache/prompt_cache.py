@@ -13,10 +13,10 @@ from array import array
 from collections.abc import Callable, Iterable
 
 from proxy.drivers.llama.backend import Backend
-from proxy.drivers.llama.disk import DiskEntry, DiskStore
+from proxy.drivers.llama.cache.disk import DiskEntry, DiskStore
+from proxy.drivers.llama.cache.ram import RamEntry, RamStore
+from proxy.drivers.llama.cache.slots import Prefix, Slot, shared_length
 from proxy.drivers.llama.image_tokens import has_image
-from proxy.drivers.llama.prefixes import Prefix, Slot, shared_length
-from proxy.drivers.llama.ram import RamEntry, RamStore
 
 _MIN_DISK_PREFIX = 256
 """Shorter prefixes are not written to disk."""

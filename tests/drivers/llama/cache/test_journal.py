@@ -1,6 +1,6 @@
 """The records beside the cache on disk are as private and as bounded as the cache."""
 
-from proxy.drivers.llama.disk import DiskStore
+from proxy.drivers.llama.cache.disk import DiskStore
 from tests.drivers.llama.fake import FakeBackend
 from tests.drivers.llama.rig import text
 

@@ -2,7 +2,7 @@
 
 from proxy.core.request import Sampling
 from proxy.drivers import Job
-from proxy.drivers.llama.checkpoints import least_useful
+from proxy.drivers.llama.cache.checkpoints import least_useful
 from tests.drivers.llama.rig import on, text
 
 
