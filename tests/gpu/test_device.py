@@ -70,7 +70,9 @@ def loaded(path, **settings):
     with listening(lines.append):
         engine = load_engine(path, "model", ModelSettings(**defaults | settings))
     with closing(engine):
-        engine.cache._seconds_per_token = lambda: 1.0  # as for a model that is worth caching
+        engine.cache.restorer.seconds_per_token = lambda: (
+            1.0
+        )  # as for a model that is worth caching
         last_load = "\n".join(lines).rpartition("loaded meta data")[2]
         yield Loaded(engine, _BUFFER.findall(last_load))
 

@@ -4,13 +4,12 @@ import re
 import time
 from collections.abc import Sequence
 from itertools import islice, product
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from proxy.core.vocabulary import Vocabulary, any_of
-from proxy.drivers.llama.backend import Feed, Logits
+from proxy.drivers.llama.backend import Feed, Logits, State, StateSizes
 
 VOCABULARY_SIZE = 262_144
 ANY_WORD = -1
@@ -97,23 +96,32 @@ class FreeBackend:
     def hidden_state(self, index: int) -> NDArray[np.float32]:
         return np.zeros(0, np.float32)
 
-    def copy(self, source: int, target: int) -> None:
-        """There is no state to copy, to truncate or to save."""
-
     def truncate(self, sequence: int, length: int) -> None:
+        """There is no state to truncate, to share or to save."""
+
+    def measure_state(self) -> StateSizes:
+        return StateSizes(0, 0)
+
+    def reserve_buffers(self, size: int) -> None:
         pass
 
-    def state_size(self, sequence: int, *, partial: bool = False) -> int:
-        return 0
+    def buffer(self, size: int) -> State:
+        return np.empty(size, np.uint8)
 
-    def save(self, sequence: int, *, partial: bool = False) -> bytearray:
-        return bytearray()
+    def share_cells(self, source: int, target: int, length: int) -> None:
+        pass
 
-    def load(self, sequence: int, state: bytearray, *, partial: bool = False) -> bool:
+    def save_cells(self, sequence: int, positions: range) -> State:
+        return self.buffer(0)
+
+    def load_cells(self, sequence: int, state: State, positions: range) -> bool:
         return True
 
-    def save_file(self, sequence: int, path: Path) -> bool:
-        return False
+    def checkpoint_size(self, sequence: int) -> int:
+        return 0
 
-    def load_file(self, sequence: int, path: Path) -> bool:
-        return False
+    def save_checkpoint(self, sequence: int, *, for_undo: bool = False) -> State:
+        return self.buffer(0)
+
+    def load_checkpoint(self, sequence: int, state: State, *, for_undo: bool = False) -> bool:
+        return True

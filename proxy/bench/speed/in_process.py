@@ -76,9 +76,8 @@ class InProcessModel(ExitStack):
         fitted = self.enter_context(closing(load_fitted(path, path.name, self._settings)))
         self.device, self._context = fitted.device, fitted.context
         self._vocabulary = fitted.model.vocabulary()
-        # The KV cache of the whole context is estimated from the state of 16 tokens.
-        self.bare_prefill_rate(16)
-        self.kv_cache_bytes = self._context.state_size(0) // 16 * context_size
+        sizes = on_temporary_thread(self._context.measure_state)
+        self.kv_cache_bytes = sizes.cell * context_size + sizes.checkpoint * self._context.sequences
 
     def filler(self, tokens: int) -> str:
         """Random text of that many tokens, which no prefix cache holds."""

@@ -5,8 +5,7 @@ Start at `engine`, which owns the thread, and go on to `scheduler`, which runs e
     admission   whether a waiting request can start
     batching    which tokens go into the next forward pass ("pass" for short)
     generation  one request's tokens, with its `sampling` and its `drafts`
-    cache       which sequence of the context a request gets, and what moves to `ram` or `disk`
-    read_ahead  prefilling a conversation's next prompt while there is nothing else to do
+    cache       which sequence of the context a request gets, and what moves to RAM and disk
     draft_model when a second model or an MTP head drafts, in its `draft_context`
     vision      encoding the images of a prompt, which stand in it as `image_tokens`
     costs       the measured time of a pass, which sizes prefill chunks and drafts

@@ -1,12 +1,10 @@
 """Whether a waiting request can start: it must fit, and must not prefill what another is about to."""
 
-from array import array
 from collections.abc import Sequence
-from itertools import pairwise
 
 from proxy.drivers.llama.backend import Backend
 from proxy.drivers.llama.cache.prompt_cache import PromptCache
-from proxy.drivers.llama.cache.slots import MIN_SHARED_PREFIX, shared_length
+from proxy.drivers.llama.cache.slots import MIN_SHARED_PREFIX, shared_cells, shared_length
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.image_tokens import before_chunk
 
@@ -27,7 +25,7 @@ class Admission:
         self._output_reserve = max(min(_OUTPUT_RESERVE, backend.size // (2 * parallel)), 1)
 
     def awaits_prefix(self, generation: Generation, running: Sequence[Generation]) -> bool:
-        """Whether a running request is about to prefill a prefix that this one can then share.
+        """Whether a running request is about to prefill or load a prefix that this one can then share.
 
         If so, that request is told to end a pass and take a checkpoint where the two diverge.
         """
@@ -37,6 +35,11 @@ class Admission:
                 return True
             generation.awaited_prefix = None
         for other in running:
+            if other.is_restoring:  # what it loads from the store can then be shared too
+                shared = shared_length(other.tokens, generation.tokens)
+                if shared >= self._cache.length_in_context(generation.tokens) + MIN_SHARED_PREFIX:
+                    return True
+                continue
             if length := self._prefix_worth_awaiting(generation, other):
                 other.checkpoint_positions.add(length)
                 generation.awaited_prefix = (other, length)
@@ -51,9 +54,10 @@ class Admission:
         )
         if not running or needed <= self._backend.size:
             return True
-        if generation.preempted:  # a state that is loaded again shares no cells with others
+        if generation.preempted:  # the estimate of shared cells has just proved too high
             return False
-        return needed - self._shared_cells([each.tokens for each in group]) <= self._backend.size
+        shared = shared_cells([each.tokens for each in group], self._backend.window)
+        return needed - shared <= self._backend.size
 
     def _prefix_worth_awaiting(self, generation: Generation, other: Generation) -> int:
         """The length of the common prefix, if waiting for `other` to prefill it pays; else 0."""
@@ -68,9 +72,3 @@ class Admission:
             return 0
         gain = shared - self._cache.reusable_length(generation.tokens)
         return shared if gain >= (1 if whole_prompt else MIN_SHARED_PREFIX) else 0
-
-    def _shared_cells(self, sequences: "list[array[int]]") -> int:
-        """The cells that sharing prefixes saves. A sliding window is never shared."""
-        # In sorted order, no earlier sequence shares more with a sequence than the one before it.
-        lengths = (shared_length(left, right) for left, right in pairwise(sorted(sequences)))
-        return sum(max(length - self._backend.window, 0) for length in lengths)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,6 +11,17 @@ from proxy.support.images import Pixels
 
 Logits = NDArray[np.float32]
 HiddenState = NDArray[np.float32]
+State = NDArray[np.uint8]
+"""A part of a sequence's state, as llama.cpp writes it."""
+
+
+class StateSizes(NamedTuple):
+    """About how many bytes a sequence's state takes outside the context."""
+
+    cell: int
+    """For each token. It is 0 for a model whose checkpoints hold all of its state."""
+    checkpoint: int
+    """It is 0 for a model that can truncate, which needs none."""
 
 
 class ChunkShape(NamedTuple):
@@ -77,6 +87,10 @@ class ImageEncoder(Protocol):
 class Backend(Protocol):
     """A llama.cpp context: numbered sequences in one KV cache, which has a cell for each token.
 
+    A sequence's state has two parts. Its *cells* hold full attention's keys and values, and can be
+    shared, cut and saved at any token. The rest is a sliding window or a recurrent state, which is
+    valid only at the sequence's end. A copy of that is a *checkpoint*.
+
     It is not thread-safe. Once an engine has it, only the engine thread calls it.
     """
 
@@ -117,25 +131,36 @@ class Backend(Protocol):
         Only an MTP head, and the model that it drafts for, have one.
         """
 
-    def copy(self, source: int, target: int) -> None:
-        """Share the source's cells. With a `window`, load a checkpoint over the target next.
-
-        llama.cpp reuses a cell that has slid out of the window only if one sequence holds it. A
-        copy shares all such cells, which are most of the window's cache, so no pass would find room.
-        Loading a checkpoint gives the target a window of its own.
-        """
-
     def truncate(self, sequence: int, length: int) -> None:
         """Truncate the sequence to `length` positions. Any model can be truncated to 0."""
 
-    def state_size(self, sequence: int, *, partial: bool = False) -> int:
-        """In bytes. Here and below, `partial` means a checkpoint: what cannot be truncated."""
+    def measure_state(self) -> StateSizes:
+        """Call this once, while the context is empty, before the methods that move cells."""
 
-    def save(self, sequence: int, *, partial: bool = False) -> bytearray: ...
+    def reserve_buffers(self, size: int) -> None:
+        """Set `size` bytes aside for `buffer`, in the memory to which the device copies fastest."""
 
-    def load(self, sequence: int, state: bytearray, *, partial: bool = False) -> bool:
-        """False if it failed, usually because the KV cache has no room."""
+    def buffer(self, size: int) -> State:
+        """A reserved buffer if one is free, and else a new one. Dropping it makes it free again.
 
-    def save_file(self, sequence: int, path: Path) -> bool: ...
+        The methods that save return such a buffer, so a state that is to last should be copied.
+        """
 
-    def load_file(self, sequence: int, path: Path) -> bool: ...
+    def share_cells(self, source: int, target: int, length: int) -> None:
+        """Give `target`, which is empty or the source itself, the cells of the first positions.
+
+        It gets nothing else. Unless the model can truncate, load a checkpoint before its next pass.
+        """
+
+    def save_cells(self, sequence: int, positions: range) -> State: ...
+
+    def load_cells(self, sequence: int, state: State, positions: range) -> bool:
+        """Add those of the saved cells that lie at `positions`. False if the KV cache has no room."""
+
+    def checkpoint_size(self, sequence: int) -> int: ...
+
+    def save_checkpoint(self, sequence: int, *, for_undo: bool = False) -> State:
+        """One `for_undo` is only loaded back into this sequence, with its earlier tokens in place."""
+
+    def load_checkpoint(self, sequence: int, state: State, *, for_undo: bool = False) -> bool:
+        """False if it failed, usually because the KV cache has no room for a window."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from proxy.drivers.llama.backend import Backend, Feed
+from proxy.drivers.llama.backend import Backend, Feed, State
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.draft_pricing import Pricing
@@ -22,7 +22,7 @@ class BatchItem:
     count: int
     prefill: bool = False
     draft: list[int] = field(default_factory=list)
-    checkpoint: bytearray | None = None
+    checkpoint: State | None = None
     """The recurrent state before the pass, if nothing else could undo this draft."""
     image: Feed | None = None
     """The feed, if the tokens are an image's."""
@@ -60,8 +60,12 @@ class Batcher:
         *,
         full_drafts: bool,
         draft_model: DraftModel | None = None,
+        others_wait: bool = False,
     ) -> list[BatchItem]:
-        """The pass of the requests whose next tokens are text."""
+        """The pass of the requests whose next tokens are text.
+
+        `others_wait` says that requests outside the pass have work to do between passes.
+        """
         queue = [each for each in _in_serving_order(running) if not each.image_is_next]
         decoding = [generation for generation in queue if _is_decoding(generation)]
         prefilling = [generation for generation in queue if not _is_decoding(generation)]
@@ -69,7 +73,8 @@ class Batcher:
         if prefilling:
             batch = _schedule_decode(decoding, batch_size - 1)  # prefill gets at least one token
             room = batch_size - _token_count(batch)
-            return batch + self._schedule_prefill(prefilling, room, alone=not decoding)
+            alone = not (decoding or others_wait)
+            return batch + self._schedule_prefill(prefilling, room, alone=alone)
         batch = _schedule_decode(decoding, batch_size)
         self._add_drafts(batch, None if full_drafts else self._costs, draft_model)
         return [item for item in batch if item.generation.slot]  # without any that failed just now
@@ -92,7 +97,7 @@ class Batcher:
     def _schedule_prefill(
         self, queue: list[Generation], room: int, *, alone: bool
     ) -> list[BatchItem]:
-        """Split one pass's prefill evenly. `alone` says that no decoding request waits for it."""
+        """Split one pass's prefill evenly. `alone` says that no other request waits for it."""
         remaining = sum(each.images.text_ahead(each.evaluated) for each in queue)
         budget = min(self._costs.chunk_size(remaining, alone=alone), room)
         chosen = _first_that_fit(queue, budget)
@@ -131,7 +136,9 @@ class Batcher:
                 draft, gain = _best_draft(generation, pricing, limit, draft_model)
                 item.draft = _before_checkpoint_token(draft, generation.job.checkpoint_tokens)
                 if len(item.draft) > pricing.free and generation.slot:
-                    item.checkpoint = backend.save(generation.slot.sequence, partial=True)
+                    item.checkpoint = backend.save_checkpoint(
+                        generation.slot.sequence, for_undo=True
+                    )
             except Exception as error:
                 self._fail(generation, error)
                 continue

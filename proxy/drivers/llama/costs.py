@@ -11,6 +11,12 @@ _CALIBRATION_SECONDS = 1.0
 """No further round of calibration starts after this long."""
 _BASELINE_LIFETIME = 32
 """For this many passes, a one-token pass is a fair baseline. Passes slow down as a context grows."""
+_BACKGROUND_SECONDS, _BACKGROUND_PASSES = 0.05, 3
+"""A pass that a request may have to wait for takes this long, or as long as so many of one token."""
+_FREE_CHECKPOINT_SECONDS = 0.002
+"""Nobody notices a checkpoint that takes less than this."""
+_CHECKPOINTS_PER_USE = 4
+"""About one checkpoint in this many is ever loaded."""
 
 
 class Costs:
@@ -27,6 +33,8 @@ class Costs:
         self._baseline = 0.0
         """The time of a recent decode pass of one token."""
         self._baseline_age = _BASELINE_LIFETIME
+        self.pass_seconds = 0.0
+        """The time of a pass of one token in an empty context."""
         self.save_ratio = self.load_ratio = 0.0
         """The time to save and to load a checkpoint of a recurrent state, as ratios likewise."""
 
@@ -55,7 +63,7 @@ class Costs:
         if not backend.can_roll_back:
             self.save_ratio, self.load_ratio = (t / best[1] for t in _time_checkpoint(backend))
         backend.truncate(0, 0)
-        self.per_token = best[size] / size
+        self.pass_seconds, self.per_token = best[1], best[size] / size
         self._prefill.set_batch_size(backend.batch_size)
         self.set_ratios({size: max(1.0, seconds / best[1]) for size, seconds in best.items()})
 
@@ -83,6 +91,18 @@ class Costs:
         """
         return self._prefill.chunk_size(remaining, alone=alone)
 
+    def background_chunk_size(self, last: tuple[int, float] | None = None) -> int:
+        """The tokens in a pass that nobody has asked for. `last` has those of the last, and its time."""
+        seconds = max(_BACKGROUND_SECONDS, _BACKGROUND_PASSES * self.pass_seconds)
+        return self._prefill.background_chunk_size(seconds, last)
+
+    def min_checkpoint_gain(self) -> int:
+        """The prefill that a checkpoint must be able to save, to pay for its copy and its extra pass."""
+        seconds = self.pass_seconds * (1 + self.save_ratio) + self._prefill.fixed
+        if seconds < _FREE_CHECKPOINT_SECONDS:
+            return 0
+        return round(_CHECKPOINTS_PER_USE * seconds / self.per_token)
+
     def record(self, size: int, seconds: float, *, has_prefill: bool) -> None:
         self._baseline_age += 1
         if has_prefill:
@@ -101,9 +121,10 @@ def _time_checkpoint(backend: Backend) -> tuple[float, float]:
     save = load = float("inf")
     for _ in range(3):
         start = perf_counter()
-        state = backend.save(0, partial=True)
+        state = backend.save_checkpoint(0, for_undo=True)
         saved = perf_counter()
-        backend.load(0, state, partial=True)
+        backend.load_checkpoint(0, state, for_undo=True)
+        del state  # so that the next round gets the same buffer
         save, load = min(save, saved - start), min(load, perf_counter() - saved)
     return save, load
 

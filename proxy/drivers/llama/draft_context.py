@@ -115,11 +115,11 @@ class DraftContext:
         """A greedy draft of up to `length` tokens. `first` is the last one that `read` returned."""
         backend, draft, checkpoint = self._backend, [first], None
         if length > 1 and not backend.can_roll_back:
-            checkpoint = backend.save(0, partial=True)
+            checkpoint = backend.save_checkpoint(0, for_undo=True)
         while len(draft) < length and draft[-1] not in stops:
             states = [backend.hidden_state(self._last_index)] if self._target else []
             draft += self._predict(self._length + len(draft) - 1, draft[-1:], 1, states)
-        if checkpoint is not None and not backend.load(0, checkpoint, partial=True):
+        if checkpoint is not None and not backend.load_checkpoint(0, checkpoint, for_undo=True):
             self._clear()
         backend.truncate(0, self._length)
         return draft[:-1] if draft[-1] in stops else draft

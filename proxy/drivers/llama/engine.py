@@ -7,28 +7,37 @@ import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from proxy.core.errors import ModelError
 from proxy.drivers import Ended, Job, ModelInfo, Output, ReadAhead
 from proxy.drivers.llama.backend import Backend
+from proxy.drivers.llama.cache.blocks import span_size_for
 from proxy.drivers.llama.cache.disk import DiskStore
 from proxy.drivers.llama.cache.prompt_cache import PromptCache
 from proxy.drivers.llama.cache.read_ahead import Reader
+from proxy.drivers.llama.cache.slots import Step, Task
+from proxy.drivers.llama.cache.store import READERS, BlockStore, Workers
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.scheduler import Drafting, Scheduler
 from proxy.drivers.llama.vision import Vision
 
 _log = logging.getLogger(__name__)
-_IDLE_SECONDS = 0.1
-"""Reading ahead and writing to disk begin once no request has run for this long."""
+_PAUSE_SECONDS = 30.0
+"""After this long with no request, the disk gets the checkpoints that were too large for each step."""
+_POLL_SECONDS = 0.05
+"""How often the engine looks at a thread that it waits for, in case that is stuck."""
+_CHECKPOINT_BUFFERS = 3
+"""One for a draft, and two for checkpoints that follow each other closely."""
 _CLOSING_SECONDS = 3.0
 """How long reading ahead may go on at shutdown, so that its result reaches the disk."""
 
 _Arrival = Generation | Literal["wake", "close"]
-"""What the inbox holds. "wake" says that there is new work for idle times."""
+"""What the inbox holds. "wake" says that another thread has work for the engine."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +57,8 @@ class Engine:
 
     `generate` runs on the event loop. It puts a `Generation` in the inbox, gets its outputs back
     through an asyncio queue, and sets its `cancelled` flag when the caller stops listening. Work
-    for idle times goes into queues of the reader and the journal. Nothing else passes between the
-    two threads, so there are no locks.
+    for idle times goes into the reader's queue. The store's threads, and the one that renders what
+    is read ahead, hand back their results as futures.
     """
 
     def __init__(
@@ -64,19 +73,30 @@ class Engine:
         vision = options.vision
         image_tokens = vision.tokens if vision else None
         self.info = replace(info, capabilities=capabilities, image_tokens=image_tokens)
-        self.cache = PromptCache(
-            backend, options.cache_bytes, options.disk, lambda: costs.per_token
-        )
+        self._inbox: queue.SimpleQueue[_Arrival] = queue.SimpleQueue()
+        wake = partial(self._inbox.put, "wake")
+        sizes = backend.measure_state()
+        span_size = span_size_for(sizes)
+        wanted = (READERS + 1) * span_size * sizes.cell + _CHECKPOINT_BUFFERS * sizes.checkpoint
+        backend.reserve_buffers(reserved := min(wanted, options.cache_bytes // 4))
+        limit = options.cache_bytes - reserved
+        self._store = BlockStore(limit, options.disk, span_size, Workers.start(), wake)
+        self.cache = PromptCache(backend, sizes, self._store, lambda: costs.per_token)
         self.scheduler = Scheduler(
             backend, info.vocabulary, self.cache, costs, options.parallel, options.drafting, vision
         )
-        self._reader = Reader(backend, self.cache, costs, info.vocabulary.stops, vision)
+        self._renderer = ThreadPoolExecutor(1, "read-ahead")
+        self._reader = Reader(
+            backend, self.cache, costs, info.vocabulary.stops, self._renderer, vision, wake
+        )
         self._disk = options.disk
         self._backend = backend
         self._banned = options.banned
         self._on_close = on_close
         self._returns = False
-        self._inbox: queue.SimpleQueue[_Arrival] = queue.SimpleQueue()
+        self._idle_since = 0.0
+        self._writing_out: Task | None = None
+        """What is left to do for the present pause, once it has lasted."""
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._thread.start()
 
@@ -115,7 +135,7 @@ class Engine:
     def store_record(self, record: bytes) -> None:
         if self._disk:
             self._disk.journal.add(record)
-            self._inbox.put("wake")
+            self._store.write_journal()
 
     def stored_records(self) -> list[bytes]:
         return self._disk.journal.read() if self._disk else []
@@ -131,26 +151,45 @@ class Engine:
             self._on_close()
 
     def _serve(self) -> None:
-        """Take in all new requests before each step. When idle, read ahead, save, and then sleep."""
-        scheduler = self.scheduler
+        """Take in all new requests before each step, and each slice of the work for idle times."""
         timeout: float | None = None
-        while True:
+        while (arrival := self._receive(timeout)) != "close":
+            timeout = 0
             try:
-                if (scheduler.running or scheduler.waiting) and self._inbox.empty():
-                    scheduler.step()
-                elif (arrival := self._receive(timeout)) is None:
-                    timeout = 0 if self._reader.step() or self._persist() else None
-                elif arrival == "close":
-                    break
-                else:
-                    timeout = _IDLE_SECONDS
-                    if isinstance(arrival, Generation):
-                        scheduler.waiting.append(arrival)
+                if isinstance(arrival, Generation):
+                    self.scheduler.waiting.append(arrival)
+                elif arrival is None:
+                    timeout = self._work()
             except Exception as error:  # no one request is to blame, so all fail, and we serve on
                 self._fail_all(error)
-        self._finish_reading()
-        self._persist(closing=True)
+        self._save_at_close()
         self._fail_all(ModelError("the server is shutting down"))
+
+    def _work(self) -> float | None:
+        """Do one step or slice. Returns how long there is then nothing to do, or None for ever."""
+        scheduler = self.scheduler
+        if scheduler.running or scheduler.waiting:
+            step = scheduler.step()
+            self._idle_since, self._writing_out = time.monotonic(), self.cache.write_out()
+            return 0 if step == "worked" else _POLL_SECONDS
+        idle, waits = time.monotonic() - self._idle_since, []
+        for work, due in (
+            (self.cache.save, 0.0),
+            (self._reader.step, self._reader.idle_seconds),
+            (self._write_out, _PAUSE_SECONDS if self._writing_out else None),
+        ):
+            if due is not None and due > idle:
+                waits.append(due - idle)
+            elif due is not None and (done := work()):
+                if done == "worked":
+                    return 0
+                waits.append(_POLL_SECONDS)
+        return min(waits, default=None)
+
+    def _write_out(self) -> Step | None:
+        if not (step := next(self._writing_out or iter(()), None)):
+            self._writing_out = None
+        return step
 
     def _receive(self, timeout: float | None) -> _Arrival | None:
         try:
@@ -158,23 +197,17 @@ class Engine:
         except queue.Empty:
             return None
 
-    def _finish_reading(self) -> None:
-        if self._disk and not self.scheduler.running:
-            deadline = time.monotonic() + _CLOSING_SECONDS
-            while time.monotonic() < deadline and self._reader.step():
-                pass
-
-    def _persist(self, *, closing: bool = False) -> bool:
+    def _save_at_close(self) -> None:
         try:
-            if self._disk:
-                self._disk.write_journal()
-            if closing and self._returns:
-                self.cache.persist_everything()
-                return False
-            return self.cache.persist(closing=closing)
+            deadline = time.monotonic() + _CLOSING_SECONDS
+            if self._disk and not self.scheduler.running:
+                while time.monotonic() < deadline and (step := self._reader.step()):
+                    if step == "waiting":
+                        self._receive(_POLL_SECONDS)
+            self._renderer.shutdown(cancel_futures=True)
+            self.cache.close(short_ones=self._returns)
         except Exception:
             _log.exception("the prompt cache could not be saved")
-            return False
 
     def _fail_all(self, error: Exception) -> None:
         for generation in [*self.scheduler.running, *self.scheduler.waiting]:

@@ -45,6 +45,8 @@ class Generation:
         self.drafter: Drafter | None = None
         self.checkpoint_positions: set[int] = set()
         """The lengths at which a checkpoint is wanted."""
+        self.diverged_at = 0
+        """How far its prompt agreed with a cached one when it got its slot."""
         self.passes = 0
         """How often logits have been sampled from. It is 0 until the prompt's prefill is over."""
         self.started = self.ended = self.cancelled = self.preempted = False
@@ -64,6 +66,11 @@ class Generation:
     @property
     def unevaluated(self) -> int:
         return len(self.tokens) - self.evaluated
+
+    @property
+    def is_restoring(self) -> bool:
+        """Whether it has a slot that cannot run yet."""
+        return bool(self.slot and self.slot.restoring)
 
     @property
     def image_is_next(self) -> bool:

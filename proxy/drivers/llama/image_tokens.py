@@ -17,6 +17,8 @@ _CONTINUED = 1
 """The next token belongs to the same chunk."""
 _NO_POSITION = 2
 """It does not move the position on."""
+_IMAGE_WORK = 256
+"""Prefill with an image in it counts as this many tokens more, since the image must be encoded."""
 
 
 def chunk_tokens(key: str, size: int, positions: int) -> list[int]:
@@ -44,11 +46,25 @@ def before_chunk(tokens: Sequence[int], length: int) -> int:
     return length
 
 
+def after_chunk(tokens: Sequence[int], length: int) -> int:
+    """`length`, or the end of the chunk within which that many tokens would end."""
+    while length < len(tokens) and tokens[length - 1] < 0 and tokens[length - 1] & _CONTINUED:
+        length += 1
+    return length
+
+
+def position_at(tokens: "array[int]", length: int) -> int:
+    """The position that follows the first `length` tokens."""
+    return length - count_without_position(tokens[:length])
+
+
 def count_without_position(tokens: "array[int]") -> int:
     """How far the positions lag behind the tokens. That is 0 except after an image under M-RoPE."""
     values = np.asarray(tokens, np.int32)
     return int(np.count_nonzero(values[values < 0] & _NO_POSITION))
 
 
-def has_image(tokens: "array[int]") -> bool:
-    return bool(np.asarray(tokens, np.int32).min(initial=0) < 0)
+def prefill_work(tokens: "array[int]") -> int:
+    """What it takes to prefill these tokens, in tokens of text."""
+    has_image = np.asarray(tokens, np.int32).min(initial=0) < 0
+    return len(tokens) + _IMAGE_WORK * bool(has_image)

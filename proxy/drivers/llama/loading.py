@@ -96,7 +96,7 @@ def _started(fitted: FittedModel, path: Path, name: str, settings: ModelSettings
         # The number of layers on the GPU is left out of the key. It changes with the free memory,
         # and a saved state does not depend on it.
         key = _fingerprint(path, f"{settings.cache_type} {', '.join(fitted.gpu_names) or None}")
-        disk = DiskStore(settings.cache_dir / "prompts", key, settings.cache_disk * MIB, context)
+        disk = DiskStore(settings.cache_dir / "prompts", key, settings.cache_disk * MIB)
     vision = None
     if projector := fitted.projector:
         key = _fingerprint(projector.path, str(projector.max_tokens))

@@ -69,6 +69,14 @@ class PrefillCost:
         slack = max(_TILE, size // 4 if self.fixed else 0)
         return remaining if remaining < size + slack else size
 
+    def background_chunk_size(self, seconds: float, last: tuple[int, float] | None) -> int:
+        """See `Costs.background_chunk_size`. The pass is to take about `seconds`."""
+        # The first guess is cautious, and no later one is more than twice the last.
+        size = min(seconds / last[1], 2) * last[0] if last else seconds / self.per_token / 2
+        if self.fixed > seconds / 2:
+            size = min(size, _MIN_OFFLOADED_BATCH - 1)
+        return max(round(size), 1)
+
     def record(self, size: int, seconds: float) -> None:
         if size < (_MIN_OFFLOADED_BATCH if self.fixed else MIN_CHUNK):
             return  # too small to say what a chunk costs

@@ -10,8 +10,9 @@ from proxy.drivers import Progress, Started
 from proxy.drivers.llama.admission import Admission
 from proxy.drivers.llama.backend import Backend, Feed, Logits
 from proxy.drivers.llama.batching import Batcher, BatchItem
-from proxy.drivers.llama.cache.checkpoints import checkpoint_positions
+from proxy.drivers.llama.cache.checkpoints import checkpoint_positions, those_that_pay
 from proxy.drivers.llama.cache.prompt_cache import PromptCache
+from proxy.drivers.llama.cache.slots import Slot, Step
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.drafts import AcceptanceRates, Drafter
@@ -26,6 +27,8 @@ _DELIVERY_SECONDS = 0.04
 """Waking the event loop takes a core from the model, so tokens that come faster go out together."""
 _MAX_STALLS = 8
 """The steps in a row that may go by with no token evaluated and no request ended."""
+_SAVING_SHARE = 0.05
+"""While requests run, copying state to the store takes at most this share of their passes' time."""
 
 
 class Scheduler:
@@ -62,21 +65,35 @@ class Scheduler:
         self._acceptance_rates = AcceptanceRates()
         self._last_pass_seconds = 0.0
         self._stalls = 0
+        self._saving_seconds = 0.0
+        """The time that saving may still take. It is negative after a slice that took more."""
 
-    def step(self) -> None:
+    def step(self) -> Step:
+        """It is "waiting" if no request can go on until a thread of the store has finished."""
         self._stalls += 1
         self.waiting = [generation for generation in self.waiting if not generation.cancelled]
         self._retire_and_deliver()  # frees the slots of cancelled requests for those that wait
-        if self.waiting:
-            self._admit()
-            self._retire_and_deliver()  # a prompt that was cached whole may have ended without a pass
+        restoring = [self._restore(each) for each in self.running.copy() if each.is_restoring]
+        steps = [step for step in (*restoring, *self._admit()) if step]
+        self._retire_and_deliver()  # a prompt that was cached whole may have ended without a pass
+        ready = [generation for generation in self.running if not generation.is_restoring]
         full = self.drafting == "full"
-        self._run(self._batcher.build(self.running, full_drafts=full, draft_model=self.draft_model))
-        if self._vision and (generation := self._batcher.next_with_image(self.running)):
+        self._run(
+            self._batcher.build(
+                ready, full_drafts=full, draft_model=self.draft_model, others_wait=bool(steps)
+            )
+        )
+        ready = [generation for generation in ready if generation.slot]
+        if self._vision and (generation := self._batcher.next_with_image(ready)):
             self._retire_and_deliver(everything=True)
-            self._advance_image(generation, self._vision)
+            self._advance_image(generation, self._vision, ready)
         self._retire_and_deliver()
+        if steps:
+            self._stalls = 0  # the cache has its own limits on waiting
         self._check_progress()
+        if ready and self.running:
+            self._save_beside_requests()
+        return "waiting" if steps and not ready and "worked" not in steps else "worked"
 
     def fail(self, generation: Generation, error: Exception) -> None:
         """End one request with an error. Its state is dropped, since it may be damaged."""
@@ -108,7 +125,20 @@ class Scheduler:
             _log.error("%s", error)
             self.fail(stuck[0], error)
 
-    def _advance_image(self, generation: Generation, vision: Vision) -> None:
+    def _save_beside_requests(self) -> None:
+        """A request that has no token yet is spared, unless an eviction is near."""
+        if all(each.passes > 1 for each in self.running) or self._cache.is_crowded():
+            earned = self._last_pass_seconds * _SAVING_SHARE
+            self._saving_seconds = min(self._saving_seconds, 0) + earned
+            while self._saving_seconds > 0:
+                began = time.perf_counter()
+                if self._cache.save() != "worked":
+                    break
+                self._saving_seconds -= time.perf_counter() - began
+
+    def _advance_image(
+        self, generation: Generation, vision: Vision, ready: list[Generation]
+    ) -> None:
         """One step of encoding a chunk, or else one pass of it. Other requests get a pass in between."""
         if not generation.slot:
             return  # it was cancelled just now
@@ -120,7 +150,7 @@ class Scheduler:
         if was_encoding:
             self._stalls = 0
         else:
-            self._run([self._batcher.build_image(generation, self.running)])
+            self._run([self._batcher.build_image(generation, ready)])
 
     def _retire_and_deliver(self, *, everything: bool = False) -> None:
         """Remove finished requests, and send the outputs that cannot wait for another pass."""
@@ -146,40 +176,59 @@ class Scheduler:
             else:
                 self._cache.discard(slot)
 
-    def _admit(self) -> None:
+    def _admit(self) -> list[Step | None]:
+        """Give slots to waiting requests. Returns a step for each that the cache is still busy with."""
+        steps: list[Step | None] = []
         for generation in self.waiting.copy():
             if len(self.running) >= self._parallel:
-                return
+                break
             if self._admission.awaits_prefix(generation, self.running):
                 continue
             if not self._admission.fits(generation, self.running):
-                return  # later requests may not overtake it, or short ones could starve a long one
+                break  # later requests may not overtake it, or short ones could starve a long one
             try:
-                self._start(generation)
+                generation.diverged_at = self._cache.longest_match(generation.tokens)
+                slot = self._cache.acquire(generation.tokens, generation.job.branch_points)
             except Exception as error:
                 self.fail(generation, error)
+                continue
+            if not isinstance(slot, Slot):
+                return [*steps, slot]
+            generation.slot = slot
+            self.waiting.remove(generation)
+            self.running.append(generation)
+            steps.append(self._restore(generation))
+        return steps
 
-    def _start(self, generation: Generation) -> None:
-        """Give a slot to a request that is new, or that resumes after losing its slot."""
-        diverged_at = self._cache.longest_match(generation.tokens)
-        slot = generation.slot = self._cache.acquire(
-            generation.tokens, generation.job.branch_points
-        )
-        self.waiting.remove(generation)
-        self.running.append(generation)
-        if not generation.started:
-            generation.started = True
-            generation.outputs.append(Started(len(slot.tokens), diverged_at))
-            self._set_up(generation, diverged_at)
-        if slot.logits and not generation.unevaluated:
-            generation.advance([slot.logits[1]], [])  # the whole prompt is cached, logits and all
+    def _restore(self, generation: Generation) -> Step | None:
+        """Do a slice of what a request's slot needs, and start the request once that is done.
 
-    def _set_up(self, generation: Generation, diverged_at: int) -> None:
+        The request is new, or it resumes after losing its slot.
+        """
+        slot = generation.slot
+        assert slot
+        try:
+            if step := self._cache.restore(slot):
+                return step
+            if not generation.started:
+                generation.started = True
+                generation.outputs.append(Started(len(slot.tokens), generation.diverged_at))
+                self._set_up(generation)
+            if slot.logits and not generation.unevaluated:
+                generation.advance([slot.logits[1]], [])  # the prompt is cached, logits and all
+        except Exception as error:
+            self.fail(generation, error)
+        return None
+
+    def _set_up(self, generation: Generation) -> None:
         """Plan a new request's checkpoints, and give it a drafter if it may have one."""
         backend = self._backend
         if not backend.can_truncate:
-            generation.checkpoint_positions |= checkpoint_positions(
-                generation.job, generation.stops, diverged_at, backend.batch_size
+            wanted = checkpoint_positions(
+                generation.job, generation.stops, backend.batch_size, generation.diverged_at
+            )
+            generation.checkpoint_positions |= those_that_pay(
+                wanted, generation.evaluated, self._costs.min_checkpoint_gain()
             )
         # Drafts vary the shape of a batch, which changes logits in their last digits. A seeded
         # request might then not give the same answer twice.
@@ -252,7 +301,7 @@ class Scheduler:
         if generation.checkpoint_token_is_next:
             generation.checkpoint_positions.add(len(slot.tokens))
         kept = slot.tokens[start:].tolist()
-        loaded = backend.load(slot.sequence, item.checkpoint, partial=True)
+        loaded = backend.load_checkpoint(slot.sequence, item.checkpoint, for_undo=True)
         slot.copy_from(slot, start if loaded else 0)
         backend.truncate(slot.sequence, slot.positions)
         if generation.ended and loaded:
@@ -277,7 +326,7 @@ class Scheduler:
     def _preempt(self) -> None:
         """Running requests fill the context, so send the newest back to wait.
 
-        Its slot becomes idle, and the eviction that follows swaps its state out.
+        Its slot becomes idle, and the eviction that follows leaves its state to the store.
         """
         newest = self.running[-1]
         if len(self.running) == 1:

@@ -11,7 +11,7 @@ from proxy.core.errors import ModelError
 from proxy.core.images import Image
 from proxy.drivers.llama.backend import Chunk, ChunkShape, Embeddings, Feed, ImageEncoder
 from proxy.drivers.llama.cache.slots import Slot
-from proxy.drivers.llama.image_tokens import chunk_tokens, chunks_in
+from proxy.drivers.llama.image_tokens import chunk_tokens, chunks_in, position_at
 from proxy.support.images import decode
 
 
@@ -122,7 +122,7 @@ class PromptImages:
         first = place.span.start
         end = min(start + limit, place.span.stop) if chunk.causal else place.span.stop
         rows = slice(start - first, end - first)
-        origin = slot.position_at(first)
+        origin = position_at(slot.tokens, first)
         positions = chunk.offsets[rows] + origin * chunk.relative[rows]
         embeddings = Embeddings(chunk.embeddings[rows], positions, chunk.causal)
         return Feed(slot.sequence, start, self._tokens[start:end].tolist(), 0, image=embeddings)

@@ -1,7 +1,6 @@
 """A model whose every logit depends on all of its sequence, so that a wrong cache shows."""
 
 import itertools
-import pickle
 import re
 import zlib
 from array import array
@@ -10,6 +9,7 @@ import numpy as np
 
 from proxy.core.errors import ModelError
 from proxy.core.vocabulary import Vocabulary
+from proxy.drivers.llama.backend import StateSizes
 
 _CONTROLS = {"<|im_start|>": 257, "<|im_end|>": 258}
 
@@ -44,13 +44,20 @@ def cold(prompt, count):
 
 
 class FakeBackend:
-    """Each sequence is a list of cells, and a cell is an id and a token. A copy shares the ids."""
+    """Each sequence is a list of cells, and a cell is an id and a token. A copy shares the ids.
+
+    A model that cannot truncate also has a state, which is the checksum of the tokens that it is valid
+    for. A cell takes four bytes, and a checkpoint `checkpoint_bytes`.
+    """
+
+    checkpoint_bytes = 16
 
     def __init__(self, size=4096, sequences=6, can_truncate=True, batch_size=128, max_outputs=32):
         self.size, self.sequences, self.batch_size = size, sequences, batch_size
         self.max_outputs, self.window, self.snapshots = max_outputs, 0, 0
         self.can_truncate = self.can_roll_back = can_truncate
         self.cells = [[] for _ in range(sequences)]
+        self.states = [0] * sequences
         self._ids = itertools.count()
 
     def length(self, sequence):
@@ -69,7 +76,9 @@ class FakeBackend:
         results = []
         for feed in feeds:
             assert feed.position == len(self.cells[feed.sequence])
+            assert self.can_truncate or self.states[feed.sequence] == self._checksum(feed.sequence)
             self.cells[feed.sequence] += [(next(self._ids), token) for token in feed.tokens]
+            self.states[feed.sequence] = self._checksum(feed.sequence)
             if POISON in feed.tokens:
                 raise ModelError("poisoned")
             tokens = self._tokens(feed.sequence)
@@ -79,33 +88,45 @@ class FakeBackend:
             results.append(list(rows))
         return results
 
-    def copy(self, source, target):
-        assert not self.cells[target]
-        self.cells[target] = self.cells[source].copy()
-
     def truncate(self, sequence, length):
-        assert self.can_truncate or length in (0, len(self.cells[sequence]))
+        self.states[sequence] = self.states[sequence] if length else 0
         del self.cells[sequence][length:]
 
-    def state_size(self, sequence, *, partial=False):
-        return len(self.save(sequence, partial=partial))
+    def measure_state(self):
+        return StateSizes(4, 0 if self.can_truncate else self.checkpoint_bytes)
 
-    def save(self, sequence, *, partial=False):
-        return bytearray(pickle.dumps(self._tokens(sequence)))
+    def reserve_buffers(self, size):
+        pass
 
-    def load(self, sequence, state, *, partial=False):
-        tokens = pickle.loads(state)
-        if partial:
-            assert self._tokens(sequence)[: len(tokens)] == tokens
-            del self.cells[sequence][len(tokens) :]
-        elif len(tokens) > self._free():
+    def buffer(self, size):
+        return np.empty(size, np.uint8)
+
+    def share_cells(self, source, target, length):
+        assert source == target or not self.cells[target]
+        self.cells[target], self.states[target] = self.cells[source][:length], 0
+
+    def save_cells(self, sequence, positions):
+        """Each cell has its position in its upper half."""
+        tokens = self._tokens(sequence)
+        return np.array([at << 16 | tokens[at] for at in positions], np.uint32).view(np.uint8)
+
+    def load_cells(self, sequence, state, positions):
+        assert positions.start == len(self.cells[sequence])
+        if len(state) // 4 > self._free():
             return False
-        else:
-            self.cells[sequence] = [(next(self._ids), token) for token in tokens]
+        tokens = dict(divmod(cell, 1 << 16) for cell in state.view(np.uint32).tolist())
+        self.cells[sequence] += [(next(self._ids), tokens[at]) for at in positions]
         return True
 
-    def save_file(self, sequence, path):
-        return bool(path.write_bytes(self.save(sequence)))
+    def checkpoint_size(self, sequence):
+        return self.checkpoint_bytes
 
-    def load_file(self, sequence, path):
-        return self.load(sequence, path.read_bytes())
+    def save_checkpoint(self, sequence, *, for_undo=False):
+        return np.full(self.checkpoint_bytes // 4, self.states[sequence], np.uint32).view(np.uint8)
+
+    def load_checkpoint(self, sequence, state, *, for_undo=False):
+        self.states[sequence] = int(state.view(np.uint32)[0])
+        return True
+
+    def _checksum(self, sequence):
+        return zlib.crc32(array("i", self._tokens(sequence)).tobytes())

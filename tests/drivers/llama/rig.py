@@ -1,5 +1,7 @@
 """A scheduler and its cache, stepped by hand, on the fake model or on real tiny weights."""
 
+from array import array
+from concurrent.futures import Executor, Future
 from contextlib import closing
 from functools import lru_cache
 
@@ -12,6 +14,7 @@ from proxy.drivers.llama import binding
 from proxy.drivers.llama.binding.library import api
 from proxy.drivers.llama.cache.disk import DiskStore
 from proxy.drivers.llama.cache.prompt_cache import PromptCache
+from proxy.drivers.llama.cache.store import BlockStore, Workers
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.scheduler import Scheduler
@@ -33,6 +36,34 @@ def on(*kinds):
 class TinyContext(binding.Context):
     def length(self, sequence):
         return api.llama_memory_seq_pos_max(self._memory, sequence) + 1
+
+
+class AtOnce(Executor):
+    """Does its work on the caller's thread."""
+
+    def submit(self, work, *arguments):
+        future = Future()
+        try:
+            future.set_result(work(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+class Held(Executor):
+    """Does its work when it is told to, like a slow disk."""
+
+    def __init__(self):
+        self.jobs = []
+
+    def submit(self, work, *arguments):
+        self.jobs.append((Future(), work, arguments))
+        return self.jobs[-1][0]
+
+    def run(self):
+        while self.jobs:
+            future, work, arguments = self.jobs.pop(0)
+            future.set_result(work(*arguments))
 
 
 class Running:
@@ -88,6 +119,10 @@ class Rig:
         snapshots=3,
         words=WORDS,
         vision=None,
+        span_size=64,
+        checkpoint_bytes=16,
+        writer=None,
+        readers=None,
     ):
         self.model, self.real = model, model not in FAKES
         shape = {"batch_size": batch_size, "max_outputs": max_outputs}
@@ -95,12 +130,19 @@ class Rig:
             self.backend = TinyContext(model, size, sequences, 1, snapshots=snapshots, **shape)
         else:
             self.backend = FakeBackend(size, sequences, model == "fake", **shape)
+            self.backend.checkpoint_bytes = checkpoint_bytes
+        self.sizes = self.backend.measure_state()
+        self.backend.reserve_buffers(1 << 20)
         self.batches = []
         self._decode, self.backend.decode = self.backend.decode, self._watched
         self.costs = Costs()
         self.costs.record = lambda *_, **__: None
-        store = disk and DiskStore(disk, key, disk_limit, self.backend)
-        self.cache = PromptCache(self.backend, memory, store, lambda: 1.0)
+        self.costs.background_chunk_size = lambda last=None: 64
+        workers = Workers(AtOnce(), writer or AtOnce(), readers or AtOnce())
+        self.store = BlockStore(
+            memory, disk and DiskStore(disk, key, disk_limit), span_size, workers
+        )
+        self.cache = PromptCache(self.backend, self.sizes, self.store, lambda: 1.0)
         self.scheduler = Scheduler(
             self.backend, words, self.cache, self.costs, parallel, drafting, vision
         )
@@ -141,6 +183,14 @@ class Rig:
                 return
             self.scheduler.step()
         raise AssertionError("the scheduler is stuck")
+
+    def checkpoints(self, tokens):
+        return list(self.store.index.match(array("i", tokens)).checkpoints)
+
+    def rest(self):
+        """Do the saving of an idle engine, as far as it goes without waiting."""
+        while self.cache.save() == "worked":
+            pass
 
     def ask(self, prompt, count=4):
         running = self.start(prompt, count)

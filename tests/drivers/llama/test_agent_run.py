@@ -88,7 +88,9 @@ def serve(request, tmp_path):
         fixed = {"ctx_size": 4096, "threads": 1, "format": "hermes", "chat_template": template}
         settings = ModelSettings(cache_dir=tmp_path, **fixed | changes)
         engine = load_engine(model, "tiny", settings)
-        engine.cache._seconds_per_token = lambda: 1.0  # as for a model that is worth caching
+        engine.cache.restorer.seconds_per_token = lambda: (
+            1.0
+        )  # as for a model that is worth caching
         try:
             app = create_app(LoadedModel(engine, settings), ServerSettings())
             yield Server(TestClient(app, base_url="http://localhost"), engine)

@@ -129,7 +129,7 @@ def test_a_state_that_was_just_rolled_back_can_be_reused(new_rig, guessed, reuse
         while rig.cache.evict():
             pass
     elif reuse == "disk":
-        rig.cache.persist(closing=True)
+        rig.cache.close()
         rig = new_rig(disk=disk, snapshots=0)
     elif reuse == "moved":  # llama.cpp gathers the states of a pass, and moves any between them
         for each in neighbours:
@@ -149,7 +149,7 @@ def test_a_checkpoint_is_taken_before_its_token_in_spite_of_drafts(new_rig, gues
         running = guessed(rig, prompt, 40, right=0.6, checkpoint_tokens=[token])
         while running.generation.evaluated <= len(prompt) + at and not running.generation.ended:
             rig.scheduler.step()
-        assert any(len(prompt) + at in slot.checkpoints for slot in rig.cache.slots)
+        assert len(prompt) + at in rig.checkpoints(prompt + answer)
 
 
 @on("fake-recurrent", "recurrent")
@@ -168,7 +168,7 @@ def test_an_answer_that_stops_within_a_draft_is_cached_whole(new_rig, guessed):
 @on("fake-recurrent")
 def test_a_checkpoint_that_cannot_be_loaded_costs_only_a_prefill(new_rig, guessed):
     rig = new_rig(drafting="full")
-    rig.backend.load = lambda *_, **__: False
+    rig.backend.load_checkpoint = lambda *_, **__: False
     running = guessed(rig, text(0, 30), 6, right=0)
     run_checking_lengths(rig)
     rig.check(running)
@@ -201,11 +201,10 @@ def test_drafts_cost_under_3_percent_even_right_after_a_text_that_was_easy(new_r
     rig, copies, speeds = new_rig(drafting="measured", memory=0), [], []
     rig.costs.set_ratios({1: 1, 16: 1 + 15 * token})
     rig.costs.save_ratio = rig.costs.load_ratio = save
-    for name in ("save", "load"):
+    for name in ("save_checkpoint", "load_checkpoint"):
         method = getattr(rig.backend, name)
         setattr(rig.backend, name, lambda *a, _m=method, **k: copies.append(1) or _m(*a, **k))
     rig.cache.checkpoint = lambda slot: None
-    rig.backend.state_size = lambda *_, **__: 1
     for _, (job,) in workloads(WORDS, 250, [], [1]):
         running = rig.submit(job)
         running.generation.sampler._random = np.random.default_rng(0)

@@ -41,7 +41,9 @@ def model(request, tmp_path_factory):
 def engine_of(model, **settings):
     defaults = {"ctx_size": 2048, "threads": 1, "cache_disk": 0}
     with closing(load_engine(model, "tiny", ModelSettings(**defaults | settings))) as engine:
-        engine.cache._seconds_per_token = lambda: 1.0  # as for a model that is worth caching
+        engine.cache.restorer.seconds_per_token = lambda: (
+            1.0
+        )  # as for a model that is worth caching
         yield engine
 
 
@@ -138,7 +140,7 @@ def answered(engine, prompt):
 
 def test_a_fault_in_saving_prefixes_does_not_stop_the_engine(caplog):
     with fake_engine(FakeBackend()) as engine:
-        engine.cache.persist = lambda closing=False: 1 / 0
+        engine._backend.save_cells = lambda *_: 1 / 0
         assert answered(engine, [97, 98])
         eventually(lambda: "division by zero" in caplog.text)
         assert answered(engine, [98, 99])

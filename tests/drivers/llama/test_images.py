@@ -15,7 +15,7 @@ from proxy.drivers.llama.cache.read_ahead import Reader
 from proxy.drivers.llama.draft_context import DraftContext
 from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.image_tokens import chunks_in
-from tests.drivers.llama.rig import on
+from tests.drivers.llama.rig import AtOnce, on
 from tests.drivers.llama.seeing import BATCH_SIZE, SeeingRig
 from tests.tiny import write_model
 from tests.tiny_vision import SEEING, write_projector, write_seeing_model
@@ -89,7 +89,7 @@ def test_the_next_turn_evaluates_only_its_new_tokens(new_rig, tier, tmp_path):
     if tier == "ram":
         rig.ask(["Something else entirely."])
     elif tier == "disk":
-        rig.cache.persist()
+        rig.cache.close()
         rig = new_rig(**options)
     encodings = rig.projector.encodings
     assert rig.ask([*parts, AGAIN]).cached == len(rig.tokens(parts)) - 1
@@ -102,7 +102,7 @@ def test_two_images_of_one_size_share_only_the_text_before_them(new_rig, tmp_pat
     first, second = rig.image(0), rig.image(1)
     before = len(rig.tokens([OPENING])) + chunks_in(first.tokens)[0].start
     one = rig.ask([OPENING, first, QUESTION])
-    rig.cache.persist()
+    rig.cache.close()
     for asked in (rig, new_rig(disk=tmp_path)):
         other = asked.ask([OPENING, second, QUESTION])
         assert other.cached <= before
@@ -115,7 +115,7 @@ def test_a_state_on_disk_is_not_taken_for_that_of_another_projector(new_rig, tmp
         rig = new_rig(disk=tmp_path, projector_key=key)
         image = rig.image(0)
         rig.ask([OPENING, image, QUESTION])
-        rig.cache.persist()
+        rig.cache.close()
         assert rig.projector.encodings == chunks(image)
 
 
@@ -217,7 +217,7 @@ def test_a_prompt_with_an_image_is_read_ahead(new_rig):
     first = [OPENING, "Some reasoning that will be dropped.", image, QUESTION]
     following = [OPENING, image, QUESTION, "An answer."]
     prompt, answer = rig.tokens(first), rig.ask(first).tokens
-    reader = Reader(rig.backend, rig.cache, rig.costs, rig.words.stops, rig.vision)
+    reader = Reader(rig.backend, rig.cache, rig.costs, rig.words.stops, AtOnce(), rig.vision)
     reader.add(ReadAhead(prompt + answer, len(prompt), True, lambda: rig.job(following, 0)))
     while reader.step():
         pass
@@ -273,7 +273,7 @@ def test_any_traffic_in_a_small_context_gives_the_cold_answers(new_rig, seed, tm
         earlier = rng.choice(asked)
         known.append([*earlier.parts, earlier.tokens])
         rng.choice(asked[-4:]).generation.cancelled |= rng.random() < 0.2
-        rig.cache.persist()
+        rig.rest()
     rig.finish()
     for running in asked:
         rig.check(running)

@@ -35,8 +35,11 @@ class CountingBackend(FakeBackend):
     def decode(self, feeds):
         return [[self._logits] * feed.outputs for feed in feeds]
 
-    def truncate(self, sequence, length):
-        pass
+    def save_cells(self, sequence, positions):
+        return self.buffer(0)
+
+    def load_cells(self, sequence, state, positions):
+        return True
 
 
 def replay(client, template, folder, *, can_truncate, **settings):
@@ -48,9 +51,11 @@ def replay(client, template, folder, *, can_truncate, **settings):
     def start():
         backend = CountingBackend(words, can_truncate)
         info = ModelInfo("none", "CPU", backend.size, words, source, Sampling(temperature=0))
-        options = EngineOptions(drafting="off", disk=DiskStore(folder, "key", 1 << 30, backend))
+        options = EngineOptions(drafting="off", disk=DiskStore(folder, "key", 1 << 30))
         engine = stack.enter_context(closing(Engine(backend, info, Costs(), options)))
-        engine.cache._seconds_per_token = lambda: 1.0  # as for a model that is worth caching
+        engine.cache.restorer.seconds_per_token = lambda: (
+            1.0
+        )  # as for a model that is worth caching
         app = create_app(LoadedModel(engine, settings), ServerSettings())
         return engine, TestClient(app, base_url="http://localhost")
 

@@ -40,8 +40,8 @@ def run_traffic(new_rig, seed, folder, requests):
         earlier = rng.choice(asked).generation
         known.append(earlier.tokens.tolist())
         rng.choice(asked[-4:]).generation.cancelled |= rng.random() < 0.2
-        rig.cache.persist()
-        assert rig.cache.ram_bytes <= memory
+        rig.rest()
+        assert rig.store.ram_bytes <= memory
     rig.finish()
     rig.check_nothing_leaks()
     for running in asked:

@@ -1,21 +1,27 @@
-"""A llama.cpp context: running batches, and copying, truncating and saving its sequences."""
+"""A llama.cpp context: running batches, and sharing, truncating and saving its sequences."""
 
 import ctypes
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from proxy.core.errors import ModelError
-from proxy.drivers.llama.backend import Embeddings, Feed, HiddenState, Logits
-from proxy.drivers.llama.binding.library import api, cause, forget_errors
+from proxy.drivers.llama.backend import Embeddings, Feed, HiddenState, Logits, State, StateSizes
+from proxy.drivers.llama.binding.buffers import BufferPool
+from proxy.drivers.llama.binding.library import api, cause, forget_errors, holding_gil
 from proxy.drivers.llama.binding.model import Model
 from proxy.support.cores import core_share
 
 _NO_ROOM = 1
 """The status with which llama.cpp says that its KV cache has no room for a batch."""
 _FLOATS, _FLOAT_BYTES = ctypes.POINTER(ctypes.c_float), ctypes.sizeof(ctypes.c_float)
+_BYTES = ctypes.POINTER(ctypes.c_uint8)
+_LAST_SEQUENCE = 255
+"""A unified KV cache lets this sequence hold cells, however few sequences the context has."""
+
+_add_token = holding_gil(api.llama_batch_ext_add_token)
+_set_position = holding_gil(api.llama_batch_ext_set_pos)
 
 
 def process(handle: Any, kind: int, batch: Any, threads: int) -> int:
@@ -36,6 +42,9 @@ class Context:
     llama.cpp's own buffer, so they hold only until the next `decode`. A context is not thread-safe:
     the thread that loads the model uses it first, and from then on only the engine thread does.
     It must be closed before its model. With `head`, it runs the model's MTP head and nothing else.
+
+    llama.cpp saves and loads only whole sequences, so a range of cells goes through a scratch
+    sequence. That costs no memory, except on a recurrent model, where it needs a state of its own.
     """
 
     def __init__(
@@ -54,12 +63,14 @@ class Context:
         parameters = api.llama_context_default_params()
         parameters.n_ctx = size
         parameters.n_batch = parameters.n_ubatch = batch_size
-        parameters.n_seq_max = sequences
+        has_scratch = model.recurrent and not head
+        self._scratch = sequences if has_scratch else _LAST_SEQUENCE
+        parameters.n_seq_max = sequences + has_scratch
         # llama.cpp asserts that a batch is longer than a feed that can be rolled back.
         parameters.n_rs_seq = max(min(snapshots, batch_size - 2, size - 2), 0)
         if head:
             parameters.ctx_type = api.LLAMA_CONTEXT_TYPE_MTP
-        parameters.n_outputs_max = max(min(max_outputs, batch_size, size), sequences)
+        parameters.n_outputs_max = max(min(max_outputs, batch_size, size), parameters.n_seq_max)
         parameters.n_threads = parameters.n_threads_batch = threads
         parameters.kv_unified = parameters.no_perf = True
         parameters.swa_full = False
@@ -74,8 +85,14 @@ class Context:
         self._row = ctypes.c_float * model.tokens
         self._width = model.width
         self._threads = threads
-        self._rolled_back: dict[int, int] = {}
-        """For each sequence, the length to which it was last truncated by a snapshot."""
+        self._gpu = model.first_gpu
+        self._buffers = BufferPool()
+        self._blanks: list[State] = []
+        """Checkpoints that hold next to nothing; see `_keep_only_cells`."""
+        # DeepSeek V4 keeps each sequence's compressed state apart, and can cut none of it. It also
+        # only queues a copy, which the next pass carries out over whatever was loaded meanwhile.
+        # So it counts as having no cells, and its checkpoints hold its whole state.
+        self._has_cells: bool = api.llama_memory_seq_rm(self._memory, 0, 0, 1)
         self.size = size
         self.sequences = sequences
         self.batch_size: int = min(api.llama_n_ubatch(self._handle), size)
@@ -119,11 +136,11 @@ class Context:
         """Returns the index of the last in the batch, as does `_add_image`."""
         batch, position, index = self._batch, ctypes.c_int32(), -1
         for at, token in enumerate(feed.tokens, feed.position - feed.lag):
-            index = api.llama_batch_ext_add_token(batch, feed.sequence, token)
+            index = _add_token(batch, feed.sequence, token)
             if index < 0:
                 raise ModelError(f"llama.cpp refused token {token}")
             position.value = at
-            api.llama_batch_ext_set_pos(batch, index, position)
+            _set_position(batch, index, position)
         return index
 
     def _add_image(self, feed: Feed, image: Embeddings) -> int:
@@ -160,48 +177,104 @@ class Context:
             raise ModelError(f"llama.cpp kept no hidden state: {cause()}")
         return np.frombuffer(ctypes.string_at(row, self._width * _FLOAT_BYTES), np.float32)
 
-    def copy(self, source: int, target: int) -> None:
-        # Until its next pass, a rollback is only a note on the source that names a snapshot. A copy
-        # would share the state without the note, whereas saving follows it.
-        length = api.llama_memory_seq_pos_max(self._memory, source) + 1
-        state = self.save(source, partial=True) if self._rolled_back.get(source) == length else None
-        api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
-        if state and not self.load(target, state, partial=True):
-            raise ModelError("llama.cpp cannot copy a sequence that was rolled back")
-
     def truncate(self, sequence: int, length: int) -> None:
-        if self.snapshots and 0 < length <= api.llama_memory_seq_pos_max(self._memory, sequence):
-            self._rolled_back[sequence] = length
         if not api.llama_memory_seq_rm(self._memory, sequence, length or -1, -1):
             raise ModelError(f"llama.cpp cannot cut a sequence back to {length} tokens")
 
-    def state_size(self, sequence: int, *, partial: bool = False) -> int:
+    def measure_state(self) -> StateSizes:
+        empty = self.save_checkpoint(0)
+        self.decode([Feed(0, 0, [0], 1)])
+        checkpoint = self.checkpoint_size(0)
+        cell = self._state_size(0, partial=False) - checkpoint
+        if not self.can_truncate and self._has_cells:
+            self._blanks = [empty]
+            if self.window:
+                self.load_checkpoint(0, empty)
+                self._blanks.append(self.save_checkpoint(0))
+                checkpoint += (len(self._blanks[1]) - len(empty)) * min(self.window, self.size)
+        self.truncate(0, 0)
+        return StateSizes(cell, 0 if self.can_truncate else checkpoint)
+
+    def reserve_buffers(self, size: int) -> None:
+        self._buffers = BufferPool(size, self._gpu)
+
+    def buffer(self, size: int) -> State:
+        return self._buffers.take(size)
+
+    def share_cells(self, source: int, target: int, length: int) -> None:
+        if not (length and self._has_cells):
+            return self.truncate(target, 0)
+        api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        self._keep_only_cells(target, range(length))
+
+    def save_cells(self, sequence: int, positions: range) -> State:
+        if not self._has_cells:
+            return self.buffer(0)
+        scratch = self._scratch
+        # A sequence beyond the context's own cannot be saved. So it only holds on to the cells,
+        # while the sequence itself is cut down, saved, and then given them back.
+        cut = sequence if scratch == _LAST_SEQUENCE else scratch
+        api.llama_memory_seq_cp(self._memory, sequence, scratch, -1, -1)
+        try:
+            self._keep_only_cells(cut, positions)
+            return self._save(cut, partial=False)
+        finally:
+            if cut == sequence:
+                self.truncate(sequence, 0)
+                api.llama_memory_seq_cp(self._memory, scratch, sequence, -1, -1)
+            self.truncate(scratch, 0)
+
+    def load_cells(self, sequence: int, state: State, positions: range) -> bool:
+        if not self._has_cells:
+            return True
+        if loaded := self._load(self._scratch, state, partial=False):
+            self._cut_to(self._scratch, positions)
+            api.llama_memory_seq_cp(self._memory, self._scratch, sequence, -1, -1)
+        self.truncate(self._scratch, 0)
+        return loaded
+
+    def checkpoint_size(self, sequence: int) -> int:
+        return self._state_size(sequence, partial=self._has_cells)
+
+    def save_checkpoint(self, sequence: int, *, for_undo: bool = False) -> State:
+        return self._save(sequence, partial=for_undo or self._has_cells)
+
+    def load_checkpoint(self, sequence: int, state: State, *, for_undo: bool = False) -> bool:
+        return self._load(sequence, state, partial=for_undo or self._has_cells)
+
+    def _keep_only_cells(self, sequence: int, positions: range) -> None:
+        """No call removes a window or a recurrent state alone, but loading a checkpoint replaces it.
+
+        An empty checkpoint removes a recurrent state. llama.cpp skips an empty window, so a second
+        checkpoint has a window of one token, which stays until a real checkpoint replaces it.
+        """
+        for blank in self._blanks:
+            self.load_checkpoint(sequence, blank)
+        self._cut_to(sequence, positions)
+
+    def _cut_to(self, sequence: int, positions: range) -> None:
+        if positions.start:
+            api.llama_memory_seq_rm(self._memory, sequence, 0, positions.start)
+        self.truncate(sequence, positions.stop)
+
+    def _state_size(self, sequence: int, *, partial: bool) -> int:
         size: int = api.llama_state_seq_get_size_ext(self._handle, sequence, int(partial))
         return size
 
-    def save(self, sequence: int, *, partial: bool = False) -> bytearray:
-        state = bytearray(self.state_size(sequence, partial=partial))
-        view = (ctypes.c_uint8 * len(state)).from_buffer(state)
-        api.llama_state_seq_get_data_ext(self._handle, view, len(state), sequence, int(partial))
+    def _save(self, sequence: int, *, partial: bool) -> State:
+        state = self.buffer(self._state_size(sequence, partial=partial))
+        address = ctypes.cast(state.ctypes.data, _BYTES)
+        if not api.llama_state_seq_get_data_ext(
+            self._handle, address, len(state), sequence, int(partial)
+        ):
+            raise ModelError(f"llama.cpp cannot save a sequence: {cause()}")
         return state
 
-    def load(self, sequence: int, state: bytearray, *, partial: bool = False) -> bool:
-        view = (ctypes.c_uint8 * len(state)).from_buffer(state)
+    def _load(self, sequence: int, state: State, *, partial: bool) -> bool:
+        address = ctypes.cast(state.ctypes.data, _BYTES)
         read = api.llama_state_seq_set_data_ext(
-            self._handle, view, len(state), sequence, int(partial)
+            self._handle, address, len(state), sequence, int(partial)
         )
-        forget_errors()
-        return bool(read)
-
-    def save_file(self, sequence: int, path: Path) -> bool:
-        no_tokens = (ctypes.c_int32 * 1)()
-        written = api.llama_state_seq_save_file(self._handle, bytes(path), sequence, no_tokens, 0)
-        forget_errors()
-        return bool(written) and written == path.stat().st_size
-
-    def load_file(self, sequence: int, path: Path) -> bool:
-        tokens, count = (ctypes.c_int32 * 1)(), ctypes.c_size_t()
-        read = api.llama_state_seq_load_file(self._handle, bytes(path), sequence, tokens, 1, count)
         forget_errors()
         return bool(read)
 

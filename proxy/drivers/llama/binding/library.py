@@ -88,6 +88,14 @@ def ggml_function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)((name, library))
 
 
+def holding_gil(function: Any) -> Any:
+    """`function`, called without releasing the GIL, for one that is trivial and called per token.
+
+    While another thread is busy, each release would cost 5 ms until the GIL comes back.
+    """
+    return ctypes.cast(function, ctypes.PYFUNCTYPE(function.restype, *function.argtypes))
+
+
 def device_handle(index: int) -> int:
     handle: int = ggml_function("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t)(index)
     return handle

@@ -100,6 +100,8 @@ class Model:
             raise ModelError(f"cannot load {path}: {cause()}")
         self._path = path
         self.embedding = embedding
+        self.first_gpu = next(iter(devices.shares), None) if devices else None
+        """Its index among llama.cpp's devices."""
         self._vocab = api.llama_model_get_vocab(self.handle)
         self.trained_size: int = api.llama_model_n_ctx_train(self.handle)
         self.layers: int = api.llama_model_n_layer(self.handle)

@@ -8,6 +8,8 @@ from bisect import bisect
 from collections.abc import Collection
 from itertools import pairwise
 
+import numpy as np
+
 from proxy.drivers import Job
 from proxy.drivers.llama.cache.slots import MIN_SHARED_PREFIX
 from proxy.drivers.llama.image_tokens import before_chunk, chunks_in
@@ -21,12 +23,12 @@ _RAW_TAIL = 4
 
 
 def checkpoint_positions(
-    job: Job, stops: frozenset[int], diverged_at: int, batch_size: int
+    job: Job, stops: frozenset[int], batch_size: int, diverged_at: int = 0
 ) -> set[int]:
     """The prompt lengths at which to take one. This prompt left an earlier one at `diverged_at`."""
     tokens = job.tokens
-    end_tokens = stops | job.message_ends
-    ends = [at + 1 for at, token in enumerate(tokens) if token in end_tokens]
+    values = np.asarray(tokens, np.int32)
+    ends = (np.flatnonzero(np.isin(values, list(stops | job.message_ends))) + 1).tolist()
 
     # Another conversation shares the system prompt, which some templates spread over two messages.
     # A retry or an edit changes the last messages.
@@ -45,9 +47,22 @@ def checkpoint_positions(
         positions.add(chunks_in(tokens)[-1].stop)
 
     # A note may be added to the text of a recent message, which is a little before its end.
-    insertion_points = [at for at, token in enumerate(tokens) if token in job.checkpoint_tokens]
+    insertion_points = np.flatnonzero(np.isin(values, list(job.checkpoint_tokens))).tolist()
     positions.update(at - _MESSAGE_TAIL for at in insertion_points[-2:])
     return {before_chunk(tokens, min(at, len(tokens))) for at in positions}
+
+
+def those_that_pay(positions: set[int], cached: int, min_gain: int) -> set[int]:
+    """A pass has to end at each checkpoint, which pays only if that can save `min_gain` tokens.
+
+    Of several that lie close together the first is kept, since it serves every prompt that the others
+    would. The last costs nothing, as the prompt's last pass ends there in any case.
+    """
+    kept = [cached]
+    for at in sorted(positions):
+        if at - kept[-1] >= max(min_gain, 1):
+            kept.append(at)
+    return {*kept[1:], max(positions)}
 
 
 def _at_intervals(positions: set[int], ends: list[int], stretch: int) -> set[int]:
@@ -65,8 +80,17 @@ def _at_intervals(positions: set[int], ends: list[int], stretch: int) -> set[int
     return found
 
 
-def least_useful(positions: Collection[int], branch_points: Collection[int]) -> int:
-    """The checkpoint to give up first: the one whose loss costs the fewest tokens.
+def by_usefulness(positions: Collection[int], branch_points: Collection[int]) -> list[int]:
+    """The checkpoints of one conversation, with the one to give up first at the end."""
+    left, given_up = set(positions), []
+    while left:
+        given_up.append(_least_useful(left, branch_points))
+        left.remove(given_up[-1])
+    return given_up[::-1]
+
+
+def _least_useful(positions: Collection[int], branch_points: Collection[int]) -> int:
+    """The one whose loss costs the fewest tokens.
 
     The last two go last, since the next request of the conversation needs them. Before them go
     the two that precede them, and those at branch points. Without any branch points the first

@@ -1,179 +1,211 @@
-"""Long prefixes on disk, so that they survive a restart. Nothing here can fail a request.
+"""Blocks on disk, so that they survive a restart. Nothing here can fail a request.
 
-A file is llama.cpp's state, then the checkpoints, then a JSON index, then a fixed footer. It is a
-cache: a file that is damaged, or from another model or engine, is ignored.
+A file is one block: a header, its span's tokens, and llama.cpp's state. It is a cache, so a file that
+is damaged, or from another model or engine, is ignored. A file's modification time is its last use.
 """
 
 import contextlib
-import json
 import logging
 import os
+import shutil
 import struct
 import tempfile
 import time
-import zlib
 from array import array
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
-from proxy.drivers.llama.backend import Backend
+import xxhash
+
+from proxy.drivers.llama.backend import State
+from proxy.drivers.llama.cache.blocks import Block
 from proxy.drivers.llama.cache.journal import Journal
-from proxy.drivers.llama.cache.slots import Prefix
 
 _log = logging.getLogger(__name__)
-_FOOTER = struct.Struct("<QI8s")
-"""The index's size, the checksum of all that comes before the footer, and `_MAGIC`."""
-_MAGIC = b"tcproxy1"
-_MAX_INDEX_BYTES = 1 << 26
-"""Bounds what a damaged footer can make us read into memory."""
-_INDEX_BYTES, _INDEX_BYTES_PER_TOKEN = 1024, 9
-"""An upper bound on the index's size, which is needed before the file is written."""
-_STALE_SECONDS = 3600
+_MAGIC = b"tcproxy2"
+_HEADER = struct.Struct("<8s32sIIIQ")
+"""`_MAGIC`, the block's parent, start and end, the number of its tokens, and the state's checksum."""
+_MAX_TOKENS = 1 << 20
+"""Bounds what a damaged header can make us read into memory."""
+_SUFFIXES = (".state", ".turns", ".partial")
+_MAX_FILES = 20_000
+"""The header of each is read at the start."""
+_FREE_BYTES = 2 << 30
+"""The disk keeps this much free, or half of what it would have without the cache if that is less."""
+_STALE_SECONDS = 600
 """An unfinished file of this age was left by a crash. A newer one may be another server's."""
-_DAMAGE = (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError, struct.error)
+_LISTING_SECONDS = 1.0
+"""A listing of the folder is trusted for this long, or a hundred times as long as it took."""
 
 
-@dataclass(eq=False)
-class DiskEntry(Prefix):
-    """A file of `size` bytes. Its checkpoints have no bytes here; `DiskStore.read` fetches them."""
-
-    path: Path = Path()
-    size: int = 0
+class _File(NamedTuple):
+    used: int
+    size: int
 
 
 class DiskStore:
-    """Owns this model's files in the cache folder: its `journal`, and the states in `entries`.
+    """Owns this model's files in the cache folder: its `journal`, and its blocks.
 
-    The list is read once, at the start. Other servers may share the folder, so a listed file may be
-    gone by the time that it is wanted. A file gets its final name only when it is complete, and its
-    modification time is its last use. The loading thread makes the store, and after that only the
-    engine thread uses it.
+    Other servers may share the folder, so a listed file may be gone by the time that it is wanted. A
+    file gets its final name only when it is complete. Any thread may call `has` and `read`. After
+    `stored_blocks`, one thread calls all else.
     """
 
-    def __init__(self, folder: Path, key: str, limit: int, backend: Backend) -> None:
+    def __init__(self, folder: Path, key: str, limit: int) -> None:
         """`key` stands for the model and the engine. `limit` is in bytes, for the whole folder."""
-        self._folder = folder
-        self._key = key
-        self._limit = limit
-        self._backend = backend
-        self._warned = False
+        self.key = key
+        self.limit = limit
         self.journal = Journal(folder / f"{key}.turns", limit)
-        self.entries: list[DiskEntry] = []
-        with contextlib.suppress(OSError):
-            for path in sorted(folder.glob(f"{key}-*.state")):
-                with contextlib.suppress(*_DAMAGE), path.open("rb") as file:
-                    self.entries.append(self._read_index(file, path)[0])
-            self._make_room(0)
+        self._folder = folder
+        self._files: dict[str, _File] = {}
+        """All that count towards the limit, whichever model wrote them."""
+        self._listed_until = 0.0
+        self._warned = False
 
-    def write(self, sequence: int, prefix: Prefix) -> None:
-        """Save a sequence, which holds `prefix`, and delete the files that it extends."""
-        size = self._backend.state_size(sequence) + sum(map(len, prefix.checkpoints.values()))
-        size += _INDEX_BYTES_PER_TOKEN * len(prefix.tokens) + _INDEX_BYTES
-        if size > self._limit - self.journal.max_size:
-            return None
+    def stored_blocks(self) -> list[Block]:
+        """Those that earlier runs left, without their data."""
+        with contextlib.suppress(OSError):
+            self._make_room(0)
+        blocks = []
+        for name, file in list(self._files.items()):
+            if name.startswith(f"{self.key}-") and name.endswith(".state"):
+                try:
+                    with (self._folder / name).open("rb") as opened:
+                        blocks.append(self._read_header(opened, name)[0])
+                    blocks[-1].used = file.used + blocks[-1].end
+                except (OSError, ValueError, struct.error):
+                    self._delete(name)
+        return blocks
+
+    def has(self, block: Block) -> bool:
+        return self._name(block) in self._files
+
+    def read(self, block: Block, buffer: State) -> bool:
+        """Fill `buffer` with the block's data. False if the file is no longer there, or not whole."""
+        name = self._name(block)
         try:
-            path = self._create_file(sequence, prefix, size)
-        except Exception as error:  # whatever went wrong, the request can do without the file
-            return self._warn(error)
-        for old in [entry for entry in self.entries if entry.is_prefix_of(prefix)]:
-            self._delete(old)
-        empty = {at: bytearray() for at in prefix.checkpoints}
-        self.entries.append(DiskEntry(prefix.tokens[:], empty, path=path, size=size))
+            with (self._folder / name).open("rb") as file:
+                checksum = self._read_header(file, name)[1]
+                if file.readinto(buffer.data) != block.size or _checksum(buffer) != checksum:
+                    raise ValueError("its checksum is wrong")
+        except (OSError, ValueError, struct.error) as error:
+            _log.info("ignoring the cache file %s: %s", name, error)
+            return False
+        return True
+
+    def write(self, block: Block, data: State) -> None:
+        """Only files that were used before the block are deleted to make room for it."""
+        fields = (block.parent, block.start, block.end, len(block.tokens), _checksum(data))
+        header = _HEADER.pack(_MAGIC, *fields) + block.tokens.tobytes()
+        file = _File(_last_use(block), len(header) + len(data))
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if self._make_room(file.size, file.used):
+                self._create(self._name(block), [header, data.data], file.used)
+                self._files[self._name(block)] = file
+        except OSError as error:
+            self._warn(error)
+
+    def touch(self, blocks: Iterable[Block]) -> None:
+        """Give the blocks' files their new time of use."""
+        for block in blocks:
+            name, used = self._name(block), _last_use(block)
+            if file := self._files.get(name):
+                self._files[name] = file._replace(used=used)
+                with contextlib.suppress(OSError):  # a folder that is read-only can still be read
+                    os.utime(self._folder / name, ns=(used, used))
+
+    def delete(self, block: Block) -> None:
+        self._delete(self._name(block))
 
     def write_journal(self) -> None:
         """Write the records that have been added to the journal since the last time."""
         try:
             if self.journal.flush():
+                status = self.journal.path.stat()
+                self._files[self.journal.path.name] = _File(status.st_mtime_ns, status.st_size)
                 self._make_room(0)
         except OSError as error:
             self._warn(error)
 
-    def read(self, entry: DiskEntry) -> Prefix | None:
-        """The prefix with its checkpoints, if the file is still whole."""
-        try:
-            with entry.path.open("rb") as file:
-                prefix, spans, checksum = self._read_index(file, entry.path)
-                if _checksum(file, prefix.size - _FOOTER.size) != checksum:
-                    raise ValueError("its checksum is wrong")
-                for at, (offset, size) in spans.items():
-                    file.seek(offset)
-                    prefix.checkpoints[at] = bytearray(file.read(size))
-            os.utime(entry.path)  # it is now the most recently used
-        except _DAMAGE as error:
-            _log.info("ignoring the cache file %s: %s", entry.path.name, error)
-            self._delete(entry)
-            return None
-        return prefix if prefix.tokens == entry.tokens else None
+    def _name(self, block: Block) -> str:
+        return f"{self.key}-{block.name}.state"
 
     def _warn(self, error: Exception) -> None:
         if not self._warned:
             _log.warning("the prompt cache cannot be written to %s: %s", self._folder, error)
         self._warned = True
 
-    def _delete(self, entry: DiskEntry) -> None:
-        self.entries.remove(entry)
+    def _delete(self, name: str) -> None:
+        self._files.pop(name, None)
         with contextlib.suppress(OSError):
-            entry.path.unlink()
+            (self._folder / name).unlink()
 
-    def _create_file(self, sequence: int, prefix: Prefix, size: int) -> Path:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        handle, name = tempfile.mkstemp(".partial", f"{self._key}-", self._folder)
-        os.close(handle)
-        partial = Path(name)
+    def _create(self, name: str, pieces: list[bytes | memoryview], used: int) -> None:
+        handle, partial = tempfile.mkstemp(".partial", f"{self.key}-", self._folder)
         try:
-            self._make_room(size)
-            self._fill(partial, sequence, prefix)
-            return partial.replace(partial.with_suffix(".state"))
+            with os.fdopen(handle, "wb") as file:
+                file.writelines(pieces)
+            os.utime(Path(partial).replace(self._folder / name), ns=(used, used))
         finally:
-            partial.unlink(missing_ok=True)
+            Path(partial).unlink(missing_ok=True)
 
-    def _fill(self, path: Path, sequence: int, prefix: Prefix) -> None:
-        if not self._backend.save_file(sequence, path):
-            raise OSError("the disk is full or refused the write")
-        with path.open("r+b") as file:
-            file.seek(0, os.SEEK_END)
-            spans = [(at, file.tell(), file.write(s)) for at, s in prefix.checkpoints.items()]
-            index = {"key": self._key, "tokens": prefix.tokens.tolist(), "checkpoints": spans}
-            size = file.write(json.dumps(index).encode())
-            file.write(_FOOTER.pack(size, _checksum(file, file.tell()), _MAGIC))
-
-    def _read_index(
-        self, file: BinaryIO, path: Path
-    ) -> tuple[DiskEntry, dict[int, tuple[int, int]], int]:
-        """The entry, the offset and size of each of its checkpoints, and the stored checksum."""
-        end = file.seek(-_FOOTER.size, os.SEEK_END)
-        size, checksum, magic = _FOOTER.unpack(file.read())
-        if magic != _MAGIC or size > min(end, _MAX_INDEX_BYTES):
+    def _read_header(self, file: BinaryIO, name: str) -> tuple[Block, int]:
+        """The block and its data's checksum. The header's own check is that it gives the file's name."""
+        magic, parent, start, end, count, checksum = _HEADER.unpack(file.read(_HEADER.size))
+        if magic != _MAGIC or count > _MAX_TOKENS:
             raise ValueError("it is not a cache file")
-        file.seek(end - size)
-        index = json.loads(file.read(size))
-        if index["key"] != self._key:
-            raise ValueError("it is from another model or engine")
-        spans = {int(at): (offset, size) for at, offset, size in index["checkpoints"]}
-        empty = {at: bytearray() for at in spans}
-        entry = DiskEntry(array("i", index["tokens"]), empty, path=path, size=end + _FOOTER.size)
-        return entry, spans, checksum
+        block = Block(parent, array("i", file.read(4 * count)), start, end, written=True)
+        block.size = os.fstat(file.fileno()).st_size - file.tell()
+        if self._name(block) != name:
+            raise ValueError("its header is damaged")
+        return block, checksum
 
-    def _make_room(self, wanted: int) -> None:
-        """Remove the least recently used files, of any model, and what a crash left behind."""
-        for path in self._folder.glob("*.partial"):
-            if path.stat().st_mtime < time.time() - _STALE_SECONDS:
-                path.unlink(missing_ok=True)
-        paths = (path for path in self._folder.iterdir() if path.suffix in (".state", ".turns"))
-        files = [(path.stat(), path) for path in paths]
-        # Our own journal is small, and our states are of little use without it, so it goes last.
-        files.sort(key=lambda file: (file[1] != self.journal.path, -file[0].st_mtime))
-        for status, path in files:
-            wanted += status.st_size
-            if wanted > self._limit:
-                path.unlink(missing_ok=True)
-                self.entries = [entry for entry in self.entries if entry.path != path]
+    def _make_room(self, wanted: int, used: float = float("inf")) -> bool:
+        """Delete the least recently used files, of any model, but none if that would not be enough."""
+        if time.monotonic() > self._listed_until:
+            self._list_files()
+        taken = sum(file.size for file in self._files.values())
+        available = taken + shutil.disk_usage(self._folder).free
+        excess = taken + wanted - min(self.limit, available - min(_FREE_BYTES, available // 2))
+        if excess <= 0 and len(self._files) < _MAX_FILES:
+            return True
+        if not os.access(self._folder, os.W_OK):
+            raise PermissionError("it is read-only")
+        # Our own journal is small, and our states are of little use without it, so it stays.
+        older = (n for n, f in self._files.items() if f.used < used and n != self.journal.path.name)
+        chosen = []
+        for name in sorted(older, key=self._files.__getitem__):
+            chosen.append(name)
+            excess -= self._files[name].size
+            if excess <= 0:
+                break
+        else:
+            return False
+        for name in chosen:
+            self._delete(name)
+        return True
+
+    def _list_files(self) -> None:
+        began, files = time.monotonic(), {}
+        for entry in os.scandir(self._folder):
+            if entry.name.endswith(_SUFFIXES):
+                with contextlib.suppress(OSError):
+                    status = entry.stat()
+                    if entry.name.endswith(".partial"):
+                        if status.st_mtime < time.time() - _STALE_SECONDS:
+                            Path(entry).unlink()
+                            continue
+                    files[entry.name] = _File(status.st_mtime_ns, status.st_size)
+        self._files = files
+        self._listed_until = began + max(_LISTING_SECONDS, 100 * (time.monotonic() - began))
 
 
-def _checksum(file: BinaryIO, size: int) -> int:
-    file.seek(0)
-    checksum = 0
-    while size and (block := file.read(min(size, 1 << 20))):
-        checksum, size = zlib.crc32(block, checksum), size - len(block)
-    return checksum
+def _last_use(block: Block) -> int:
+    """A later block counts as a little older, so that what is left of a conversation is a prefix."""
+    return block.used - block.end
+
+
+def _checksum(data: State) -> int:
+    return xxhash.xxh3_64_intdigest(data.data)

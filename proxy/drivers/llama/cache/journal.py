@@ -18,7 +18,7 @@ _SHARE = 16
 class Journal:
     """Owns one file of records, which hold no line break, and those that wait to be written to it.
 
-    Any thread may `add` and `read`. Only the engine thread calls `flush`. Another server on the same
+    Any thread may `add` and `read`. Only one calls `flush`. Another server on the same
     model may append to the file too, and at worst one of them loses a few records.
     """
 

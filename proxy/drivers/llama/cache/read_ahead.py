@@ -9,41 +9,43 @@ import logging
 import time
 from array import array
 from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
-from proxy.drivers import ReadAhead
+from proxy.drivers import Job, ReadAhead
 from proxy.drivers.llama.backend import Backend, Feed
 from proxy.drivers.llama.cache.checkpoints import checkpoint_positions
 from proxy.drivers.llama.cache.prompt_cache import PromptCache
-from proxy.drivers.llama.cache.slots import Slot, shared_length
+from proxy.drivers.llama.cache.slots import Slot, Step, Task, shared_length
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.vision import PromptImages, Vision
 
 _log = logging.getLogger(__name__)
+_IDLE_SECONDS, _IDLE_SECONDS_IF_CUT = 0.1, 0.5
+"""How long no request must have run. A client that has a cut answer continued asks at once."""
 
 
 @dataclass(eq=False)
 class _Reading:
-    """One conversation's reading. It has a prompt and a slot from its first step on."""
+    """One conversation's reading."""
 
     answer: ReadAhead
     tokens_left: int
-    prompt: "array[int]" = field(default_factory=lambda: array("i"))
-    images: PromptImages = field(default_factory=lambda: PromptImages(array("i"), ()))
-    checkpoint_positions: set[int] = field(default_factory=set)
-    diverged_at: int = 0
-    """How far the prompt agreed with a cached one when the reading began."""
-    slot: Slot | None = None
-    acquired_at: int = 0
-    """The slot's own value. Once the two differ, a request has taken the slot, or evicted it."""
+    task: Task = field(init=False)
+
+    @property
+    def idle_seconds(self) -> float:
+        return _IDLE_SECONDS if self.answer.complete else _IDLE_SECONDS_IF_CUT
 
 
 class Reader:
-    """Owns the readings that are not finished, and runs the newest, one pass at a time.
+    """Owns the readings that are not finished, and runs the newest, one short pass at a time.
 
     The engine thread calls `step`, and only while no request runs or waits. Between steps a
     reading's slot is idle like any other, so a request finds in it whatever has been read so far.
-    Any thread may call `add` and look at the two counts.
+    Any thread may call `add` and look at the two counts. Prompts are rendered by `renderer`, and
+    `wake` is called when one is ready.
     """
 
     def __init__(
@@ -52,14 +54,18 @@ class Reader:
         cache: PromptCache,
         costs: Costs,
         stops: frozenset[int],
+        renderer: Executor,
         vision: Vision | None = None,
+        wake: Callable[[], None] = lambda: None,
     ) -> None:
         self.tokens_read = 0
         self._backend = backend
         self._cache = cache
         self._costs = costs
         self._stops = stops
+        self._renderer = renderer
         self._vision = vision
+        self._wake = wake
         # No more conversations than this can be in the context, and only those are read ahead.
         self._readings: deque[_Reading] = deque(maxlen=backend.sequences)
 
@@ -68,95 +74,107 @@ class Reader:
         """Until a reading has begun, it counts with the length of its conversation."""
         return sum(reading.tokens_left for reading in self._readings.copy())
 
-    def add(self, answer: ReadAhead) -> None:
-        self._readings.append(_Reading(answer, len(answer.tokens)))
+    @property
+    def idle_seconds(self) -> float | None:
+        """How long the engine should have been idle before the next step. None if there is none."""
+        return self._readings[-1].idle_seconds if self._readings else None
 
-    def step(self) -> bool:
-        """Run at most one pass. False if nothing was left to read. A failure only ends a reading."""
+    def add(self, answer: ReadAhead) -> None:
+        reading = _Reading(answer, len(answer.tokens))
+        reading.task = self._read(reading)
+        self._readings.append(reading)
+
+    def step(self) -> Step | None:
+        """Run at most one pass. None if nothing was left to read. A failure only ends a reading."""
         if not self._readings:
-            return False
-        reading, goes_on = self._readings[-1], False
+            return None
+        reading = self._readings[-1]
         try:
-            if not (slot := reading.slot):
-                goes_on = self._begin(reading)
-            elif self._is_still_wanted(reading, slot):
-                goes_on = self._prefill(reading, slot)
+            if step := next(reading.task, None):
+                return step
         except Exception:
             _log.exception("reading ahead failed")
-        if not goes_on:
-            with contextlib.suppress(ValueError):  # newer ones may have pushed it out meanwhile
-                self._readings.remove(reading)
-        return True
+        with contextlib.suppress(ValueError):  # newer ones may have pushed it out meanwhile
+            self._readings.remove(reading)
+        return "worked"
 
-    def _begin(self, reading: _Reading) -> bool:
-        """Render the prompt and get a slot. False if there is nothing to read, or no room."""
-        backend, answered = self._backend, self._slot_of(reading.answer)
-        job = answered and reading.answer.next_job()
-        if not (answered and job and len(job.tokens) < backend.size):
-            return False
-        reading.prompt = array("i", job.tokens)
-        reading.images = PromptImages(reading.prompt, job.images)
-        reading.diverged_at = self._cache.longest_match(reading.prompt)
-        slot = self._cache.acquire_ahead(
-            reading.prompt, job.branch_points, answered, complete=reading.answer.complete
-        )
-        if not slot:
-            return False
-        self._cache.release(slot)
-        reading.slot, reading.acquired_at = slot, slot.acquired_at
-        reading.tokens_left = len(job.tokens) - len(slot.tokens)
-        if not backend.can_truncate:
-            stops = self._stops | job.stops
-            reading.checkpoint_positions = checkpoint_positions(job, stops, 0, backend.batch_size)
-        return True
-
-    def _is_still_wanted(self, reading: _Reading, slot: Slot) -> bool:
-        """False once a request or a later reading has taken the slot, or has got further than it."""
-        is_ours = slot.acquired_at == reading.acquired_at
-        furthest = max(len(slot.tokens), reading.diverged_at)
-        return is_ours and self._cache.longest_match(reading.prompt) <= furthest
-
-    def _prefill(self, reading: _Reading, slot: Slot) -> bool:
-        """Evaluate one chunk. False if it was the last, or found no room."""
-        start = len(slot.tokens)
-        if self._vision and reading.images.is_next(start):
-            if reading.images.encode(self._vision, start):
-                return True
-        feed = self._next_feed(reading, slot)
-        slot.busy = True
+    def _read(self, reading: _Reading) -> Task:
+        cache, answer = self._cache, reading.answer
+        job = yield from self._render(answer)
+        if not job or len(job.tokens) >= self._backend.size:
+            return
+        prompt = array("i", job.tokens)
+        diverged_at = cache.longest_match(prompt)
+        if not (slot := (yield from self._acquire(answer, prompt, job))):
+            return
+        acquired_at = slot.acquired_at
         try:
-            if has_room := self._decode(feed, reading.answer):
-                slot.extend(feed, len(feed.tokens))
-                self.tokens_read += len(feed.tokens)
-                reading.tokens_left -= len(feed.tokens)
-                if len(slot.tokens) in reading.checkpoint_positions:
-                    self._cache.checkpoint(slot, reading_ahead=True)
+            for step in self._prefill(reading, slot, prompt, job):
+                yield step
+                if slot.acquired_at != acquired_at:
+                    return  # a request has taken the slot, or evicted it
+                if cache.length_in_context(prompt) > max(len(slot.tokens), diverged_at):
+                    break  # a request or a later reading has got further
         except Exception:
-            self._cache.discard(slot)
+            cache.discard(slot)
             raise
-        self._cache.release(slot)
-        return has_room and reading.tokens_left > 0
+        cache.release(slot)
 
-    def _next_feed(self, reading: _Reading, slot: Slot) -> Feed:
-        start, images = len(slot.tokens), reading.images
-        size = min(
-            self._costs.chunk_size(reading.tokens_left, alone=True), self._backend.batch_size
-        )
-        if images.is_next(start):
-            return images.feed(slot, size)
-        ahead = (position for position in reading.checkpoint_positions if position > start)
-        end = min([start + size, start + images.text_ahead(start), *ahead])
-        return Feed(slot.sequence, start, reading.prompt[start:end].tolist(), 0, lag=slot.lag)
+    def _render(self, answer: ReadAhead) -> Generator[Step, None, Job | None]:
+        if not self._slot_of(answer):
+            return None
+        rendering = self._renderer.submit(answer.next_job)
+        rendering.add_done_callback(lambda _: self._wake())
+        while not rendering.done():
+            yield "waiting"
+        return rendering.result()
 
-    def _decode(self, feed: Feed, answer: ReadAhead) -> bool:
-        """False if the context has no room that another conversation would not pay for."""
-        while True:
+    def _acquire(
+        self, answer: ReadAhead, prompt: "array[int]", job: Job
+    ) -> Generator[Step, None, Slot | None]:
+        """None if the conversation has gone on, or there is nothing to read, or no room."""
+        while answered := self._slot_of(answer):
+            slot = self._cache.acquire_ahead(
+                prompt, job.branch_points, answered, complete=answer.complete
+            )
+            if not isinstance(slot, str):
+                return slot
+            yield slot
+        return None
+
+    def _prefill(self, reading: _Reading, slot: Slot, prompt: "array[int]", job: Job) -> Task:
+        """It ends early if the context has no room that a conversation would not pay for."""
+        backend, cache, costs = self._backend, self._cache, self._costs
+        while step := cache.restore(slot):
+            yield step
+        images, checkpoints = PromptImages(prompt, job.images), set()
+        if not backend.can_truncate:
+            checkpoints = checkpoint_positions(job, self._stops | job.stops, backend.batch_size)
+        size = costs.background_chunk_size()
+        while (start := len(slot.tokens)) < len(prompt):
+            reading.tokens_left = len(prompt) - start
+            yield "worked"
+            if self._vision and images.is_next(start) and images.encode(self._vision, start):
+                continue
+            size = min(size, backend.batch_size)
+            if images.is_next(start):
+                feed = images.feed(slot, size)
+            else:
+                ahead = (position for position in checkpoints if position > start)
+                end = min([start + size, start + images.text_ahead(start), *ahead])
+                feed = Feed(slot.sequence, start, prompt[start:end].tolist(), 0, lag=slot.lag)
             began = time.perf_counter()
-            if self._backend.decode([feed]) is not None:
-                self._costs.record(len(feed.tokens), time.perf_counter() - began, has_prefill=True)
-                return True
-            if not self._cache.evict_for_read_ahead(self._slot_of(answer)):
-                return False
+            if backend.decode([feed]) is None:
+                if not (step := cache.evict_some(slot, only_spares=True)):
+                    return
+                yield step
+                continue
+            if len(feed.tokens) == size:
+                size = costs.background_chunk_size((size, time.perf_counter() - began))
+            slot.extend(feed, len(feed.tokens))
+            self.tokens_read += len(feed.tokens)
+            if len(slot.tokens) in checkpoints:
+                cache.checkpoint(slot)
 
     def _slot_of(self, answer: ReadAhead) -> Slot | None:
         """The slot that generated the answer, unless it has been evicted or continued since."""
@@ -166,6 +184,7 @@ class Reader:
         own = (
             slot
             for slot, length in shared.items()
-            if not slot.busy and answer.prompt_length <= slot.prompt_length <= length
+            if not (slot.busy or slot.restoring)
+            and answer.prompt_length <= slot.prompt_length <= length
         )
         return max(own, key=lambda slot: shared[slot], default=None)

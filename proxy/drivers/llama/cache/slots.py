@@ -1,7 +1,10 @@
-"""A run of tokens whose state is kept somewhere, and how much of it a prompt can reuse."""
+"""A sequence of the context, and the tokens whose state it holds."""
 
 from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Literal
 
 import numpy as np
 
@@ -10,6 +13,10 @@ from proxy.drivers.llama.image_tokens import before_chunk, count_without_positio
 
 MIN_SHARED_PREFIX = 16
 """A shorter common prefix is not worth waiting for another request, or taking a checkpoint."""
+
+Step = Literal["worked", "waiting"]
+"""How a slice of a longer task went. "waiting" says that a thread of the store has to finish first."""
+Task = Iterator[Step]
 
 
 def shared_length(left: "array[int]", right: "array[int]") -> int:
@@ -22,86 +29,73 @@ def shared_length(left: "array[int]", right: "array[int]") -> int:
     return first if differs[first] else size
 
 
-@dataclass(eq=False)
-class Prefix:
-    """Tokens that have been evaluated. A subclass says where their state is.
-
-    Neither a checkpoint nor the logits lie beyond the end of `tokens`. A checkpoint's bytes never
-    change, so prefixes share them. Only the engine thread uses a prefix.
-    """
-
-    tokens: "array[int]" = field(default_factory=lambda: array("i"))
-    checkpoints: dict[int, bytearray] = field(default_factory=dict)
-    """By the length at which each was taken. Only a model that cannot truncate has any."""
-    logits: tuple[int, Logits] | None = None
-    """The last prompt's length and final logits, so that the same prompt again needs no pass."""
-    priority: int = 0
-    """The prefix with the lowest is evicted first."""
-
-    def restorable_length(self, limit: int, *, can_truncate: bool) -> int:
-        """The greatest length, up to `limit`, at which this prefix's state can be had.
-
-        With 900 tokens, checkpoints at 400 and 700, and no truncation, a limit of 650 gives 400.
-        """
-        if limit == len(self.tokens):
-            return limit
-        limit = before_chunk(self.tokens, limit)
-        if can_truncate:
-            return limit
-        return max((at for at in self.checkpoints if at <= limit), default=0)
-
-    def reusable_length(self, prompt: "array[int]", *, can_truncate: bool) -> int:
-        """How many of the prompt's tokens need no prefill if it starts from this prefix."""
-        shared = shared_length(self.tokens, prompt)
-        if shared == len(prompt) and not (self.logits and self.logits[0] == shared):
-            shared -= 1  # the last token must be evaluated again, to get logits to sample from
-        return self.restorable_length(shared, can_truncate=can_truncate)
-
-    def copy_from(self, other: "Prefix", length: int) -> None:
-        """Describe the first `length` tokens of `other`. The caller moves the state itself."""
-        self.tokens = other.tokens[:length]
-        self.checkpoints = {at: state for at, state in other.checkpoints.items() if at <= length}
-        self.logits = other.logits if other.logits and other.logits[0] <= length else None
-
-    def is_prefix_of(self, other: "Prefix") -> bool:
-        return shared_length(self.tokens, other.tokens) == len(self.tokens)
+def shared_cells(sequences: "Sequence[array[int]]", window: int = 0) -> int:
+    """The cells that these sequences save by sharing their prefixes, apart from a `window` each."""
+    # In sorted order, no earlier sequence shares more with a sequence than the one before it.
+    lengths = (shared_length(left, right) for left, right in pairwise(sorted(sequences)))
+    return sum(max(length - window, 0) for length in lengths)
 
 
 @dataclass(eq=False)
-class Slot(Prefix):
-    """One sequence of the context. Between steps it holds the state of exactly `tokens`.
+class Slot:
+    """Between steps its sequence holds the state of exactly `tokens`, unless it is `restoring`.
 
     While it is `busy`, a running request owns it, the scheduler extends `tokens` after each pass,
     and it cannot be evicted. An idle slot keeps its tokens for the next prompt that shares them.
     """
 
-    sequence: int = 0
+    sequence: int
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    logits: tuple[int, Logits] | None = None
+    """The last prompt's length and final logits, so that the same prompt again needs no pass."""
+    lag: int = 0
+    """How many of its tokens take no position; see `image_tokens`."""
     busy: bool = False
-    unsaved: bool = False
-    """Whether a request has used it since `PromptCache.persist` last considered it."""
+    priority: int = 0
+    """The slot with the lowest is evicted first, and so are its blocks."""
+    spare: bool = False
+    """Whether it is the less likely of the two states that a conversation has after reading ahead."""
     prompt_length: int = 0
     """The length of the prompt for which it was last acquired."""
     acquired_at: int = 0
     """The cache's clock at that time, or 0 if the slot has been emptied since."""
+    used: int = 0
+    """The same time in nanoseconds, which other servers on the cache folder can compare."""
     branch_points: frozenset[int] = frozenset()
     """Those of that prompt. The checkpoints there are kept in preference to others."""
-    superseded: bool = False
-    """Whether it is a spare that its conversation has left behind, and so not worth a file."""
-    lag: int = 0
-    """How many of its tokens take no position; see `image_tokens`."""
+    restoring: Task | None = None
+    """What is left to do before it can run. Until then it has only the cells of `tokens`."""
+    saving: Task | None = None
+    """What is left to copy to the store of the first `saving_to` tokens."""
+    saving_to: int = 0
+    leaving: Literal["no", "if stored", "anyway"] = "no"
+    """Whether it is to be evicted once `saving` is over."""
 
     @property
     def positions(self) -> int:
         """The length of the sequence, as `Backend.truncate` counts it."""
         return len(self.tokens) - self.lag
 
-    def position_at(self, length: int) -> int:
-        """The position that follows the first `length` tokens."""
-        return length - count_without_position(self.tokens[:length])
+    @property
+    def rank(self) -> tuple[bool, int]:
+        """A spare is evicted before any conversation."""
+        return not self.spare, self.priority
 
-    def copy_from(self, other: Prefix, length: int) -> None:
-        super().copy_from(other, length)
-        self.lag = count_without_position(self.tokens)
+    def shared_with(self, prompt: "array[int]") -> int:
+        """How many of the prompt's tokens can use this slot's cells."""
+        shared = shared_length(self.tokens, prompt)
+        if shared == len(prompt) and not (self.logits and self.logits[0] == shared):
+            shared -= 1  # the last token must be evaluated again, to get logits to sample from
+        return shared if shared == len(self.tokens) else before_chunk(prompt, shared)
+
+    def copy_from(self, other: "Slot", length: int) -> None:
+        """Describe the first `length` tokens of `other`. The caller moves the state itself."""
+        self.logits = other.logits if other.logits and other.logits[0] <= length else None
+        self.set_tokens(other.tokens[:length])
+
+    def set_tokens(self, tokens: "array[int]") -> None:
+        self.tokens, self.lag = tokens, count_without_position(tokens)
+        self.saving, self.saving_to, self.leaving = None, min(self.saving_to, len(tokens)), "no"
 
     def extend(self, feed: Feed, count: int) -> None:
         """Note that the first `count` tokens of `feed` have been evaluated."""

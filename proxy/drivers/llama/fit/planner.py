@@ -3,14 +3,15 @@
 The target is a context large enough for an agent, with the whole model on the GPU. Where that does not
 fit, the planner first drops the idle sequences (which keep other conversations' prompts cached), then
 moves experts to RAM layer by layer, then moves whole layers, and only then shortens the context.
-The model's MTP head and its rollback snapshots get only the memory that is left after all else.
+The model's MTP head and its rollback snapshots get only the memory that is left after all else, and
+a larger batch for a model that is wholly on the GPU gets what they leave.
 
 A vision projector goes on a GPU only where that costs no layer, expert or target context, since those
 speed up every token and it speeds up only images. It does come before the idle sequences.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -27,11 +28,12 @@ from proxy.drivers.llama.fit.placement import (
 from proxy.drivers.llama.fit.shape import MIB, ContextLayout, DraftShape, Machine, ModelShape
 
 AGENT_CONTEXT = 32768
-IDLE_SEQUENCES = 4
 
+_IDLE_SEQUENCES = 4
 _LARGEST_CONTEXT = 65536
 _CONTEXT_STEP = 256
 _BATCH_SIZE = 512
+_GPU_BATCH_SIZES = (1024, 2048)
 _LARGE_BATCH_SIZES = (4096, 2048, 1024)
 _LARGE_BATCH_SPILL = 1.15
 """A large batch speeds up prefill, but its buffers push weights into RAM, which slows decoding. It is
@@ -89,6 +91,8 @@ class Planner:
         self._most = min(filter(None, (_LARGEST_CONTEXT, shape.trained_size, settings.ctx_limit)))
         size = settings.ctx_size or min(AGENT_CONTEXT, self._most)
         self.target = ContextLayout(size, settings.parallel, _BATCH_SIZE, settings.cache_type)
+        self.idle_sequences = _IDLE_SEQUENCES - shape.recurrent
+        """On a recurrent model, the context's scratch sequence takes the memory of one."""
         self._draft_model = shape.draft if shape.draft and shape.draft.name else None
         """The user asked for it, so it is in every plan."""
 
@@ -102,7 +106,9 @@ class Planner:
         if not plan:
             return None
         plan = self._with_more_context(self._with_idle_sequences(self._with_large_batch(plan)))
-        return self._with_snapshots(self._with_head(plan)) if self.settings.draft else plan
+        if self.settings.draft:
+            plan = self._with_snapshots(self._with_head(plan))
+        return self._with_gpu_batch(plan)
 
     def nearest(self) -> Plan:
         """The target context with as much on the GPUs as they hold, even if the rest exceeds the RAM."""
@@ -190,13 +196,20 @@ class Planner:
                 return larger
         return plan
 
+    def _with_gpu_batch(self, plan: Plan) -> Plan:
+        """A GPU that holds the whole model also prefills faster in larger batches."""
+        if not plan.offload.gpu_layers or plan.allocation.streamed:
+            return plan
+        sizes = [size for size in _GPU_BATCH_SIZES if size < plan.layout.size]
+        return self._grown(plan, sizes, lambda size: replace(plan.layout, batch_size=size))
+
     def _with_idle_sequences(self, plan: Plan) -> Plan:
         """Add idle sequences from the memory that is left, so they never cost a layer or any context."""
-        counts = range(plan.layout.sequences + 1, plan.layout.sequences + IDLE_SEQUENCES + 1)
+        counts = range(plan.layout.sequences + 1, plan.layout.sequences + self.idle_sequences + 1)
         return self._grown(plan, counts, lambda count: replace(plan.layout, sequences=count))
 
     def _with_more_context(self, plan: Plan) -> Plan:
-        wanted = (self.target.size, self.settings.parallel + IDLE_SEQUENCES, self.offloads[0])
+        wanted = (self.target.size, self.settings.parallel + self.idle_sequences, self.offloads[0])
         reached = (plan.layout.size, plan.layout.sequences, plan.offload)
         if self.settings.ctx_size or reached != wanted:
             return plan
@@ -227,7 +240,9 @@ class Planner:
         most = min(round(MAX_DRAFT * allowed / (full - bare)), MAX_DRAFT)
         return self._grown(plan, range(1, most + 1), layout)
 
-    def _grown(self, plan: Plan, values: range, layout: Callable[[int], ContextLayout]) -> Plan:
+    def _grown(
+        self, plan: Plan, values: Sequence[int], layout: Callable[[int], ContextLayout]
+    ) -> Plan:
         kept = (plan.offload, plan.draft, plan.projector_place)
         return _largest(values, lambda value: self._fit(layout(value), *kept)) or plan
 
@@ -236,7 +251,7 @@ def fits_gpus(allocation: Allocation) -> bool:
     return all(share.footprint.total <= share.gpu.usable for share in allocation.gpus)
 
 
-def _largest(values: range, fit: Callable[[int], Plan | None]) -> Plan | None:
+def _largest(values: Sequence[int], fit: Callable[[int], Plan | None]) -> Plan | None:
     """The plan of the largest value that has one, where all smaller values have one too."""
     if values and (plan := fit(values[-1])):
         return plan

@@ -7,7 +7,7 @@ from typing import Any
 from proxy.core.errors import ModelError
 from proxy.core.settings import ModelSettings
 from proxy.drivers.llama.fit.placement import Footprint
-from proxy.drivers.llama.fit.planner import IDLE_SEQUENCES, Plan, Planner, fits_gpus, plan_for
+from proxy.drivers.llama.fit.planner import Plan, Planner, fits_gpus, plan_for
 from proxy.drivers.llama.fit.shape import format_bytes
 
 _CACHE_TYPES = ("f16", "q8_0", "q4_0")
@@ -53,8 +53,8 @@ def concessions(planner: Planner, plan: Plan) -> list[str]:
     """What the plan gave up to fit, in the order in which the planner gives things up."""
     target, first, offload, found = planner.target, planner.offloads[0], plan.offload, []
     room = f"to make room for {plan.layout.size} tokens"
-    if dropped := target.sequences + IDLE_SEQUENCES - plan.layout.sequences:
-        found.append(f"{dropped} of {IDLE_SEQUENCES} idle sequences are given up {room}")
+    if dropped := target.sequences + planner.idle_sequences - plan.layout.sequences:
+        found.append(f"{dropped} of {planner.idle_sequences} idle sequences are given up {room}")
     if offload.cpu_moe_layers > first.cpu_moe_layers:
         found.append(f"the experts of {offload.cpu_moe_layers} layers stay in RAM {room}")
     if moved := first.gpu_layers - offload.gpu_layers:

@@ -1,12 +1,11 @@
 """The records beside the cache on disk are as private and as bounded as the cache."""
 
 from proxy.drivers.llama.cache.disk import DiskStore
-from tests.drivers.llama.fake import FakeBackend
 from tests.drivers.llama.rig import text
 
 
 def store_in(folder, *records, limit=1 << 20, key="key"):
-    store = DiskStore(folder, key, limit, FakeBackend())
+    store = DiskStore(folder, key, limit)
     for record in records:
         store.journal.add(record)
         store.write_journal()
@@ -39,7 +38,7 @@ def test_the_journal_counts_towards_the_folders_limit(new_rig, tmp_path):
     rig = new_rig(disk=tmp_path, disk_limit=16_000)
     for seed in range(6):
         rig.ask(text(seed, 400))
-    rig.cache.persist(closing=True)
+    rig.cache.close()
     size = sum(path.stat().st_size for path in tmp_path.iterdir())
     store_in(tmp_path, b"x" * 200, limit=size + 100)
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= size + 100

@@ -1,12 +1,14 @@
 """Reading ahead: what it gains, and what it must never cost."""
 
+from array import array
+
 import pytest
 
 from proxy.core.request import Sampling
 from proxy.drivers import Job, ReadAhead
 from proxy.drivers.llama.cache.read_ahead import Reader
 from tests.drivers.llama.fake import POISON, WORDS
-from tests.drivers.llama.rig import FAKES, STATES, on, text
+from tests.drivers.llama.rig import FAKES, STATES, AtOnce, Held, on, text
 
 SYSTEM, TASK = text(0, 300), text(1, 60)
 WORK = [ord("<"), *text(2, 499)]
@@ -19,7 +21,7 @@ ALL = (*FAKES, *STATES)
 
 
 def reader_of(rig):
-    return Reader(rig.backend, rig.cache, rig.costs, WORDS.stops)
+    return Reader(rig.backend, rig.cache, rig.costs, WORDS.stops, AtOnce())
 
 
 def answer(rig, reader, *, complete=True, prompt=SYSTEM + TASK + WORK, following=NEXT):
@@ -39,8 +41,7 @@ def read_all(rig, reader):
 
 
 @on(*ALL)
-@pytest.mark.parametrize("complete", [True, False])
-@pytest.mark.parametrize("sequences", [1, 6])
+@pytest.mark.parametrize(("complete", "sequences"), [(True, 1), (True, 6), (False, 6)])
 def test_the_next_message_waits_only_for_itself(new_rig, complete, sequences):
     rig = new_rig(sequences=sequences)
     reader = reader_of(rig)
@@ -82,38 +83,60 @@ def test_reading_goes_on_after_another_conversation_has_had_its_turn(new_rig):
 @on(*ALL)
 @pytest.mark.parametrize("room", [{"size": 1536}, {"sequences": 2}], ids=["cells", "sequences"])
 def test_without_room_it_replaces_its_own_answer_and_no_other_conversation(new_rig, kind, room):
-    # Only checkpoints fit into RAM, so whatever left the context would be lost.
     rig, other = new_rig(**room), text(9, 550)
-    rig.cache._ram.add = lambda *_, **__: False
     reader = reader_of(rig)
-    rig.ask(other)
-    answer(rig, reader)
+    others = rig.ask(other).generation.tokens[:-1]
+    tokens = answer(rig, reader)
     read_all(rig, reader)
+    assert rig.cache.length_in_context(others) == len(others)
     assert rig.ask(NEXT + REPLY).cached == len(NEXT)
-    assert rig.ask(other + REPLY).cached >= len(other)
+    assert rig.ask(tokens + REPLY).cached == len(tokens) - 1
 
 
 @on(*FAKES)
 @pytest.mark.parametrize("room", [{"size": 1000}, {"sequences": 1}], ids=["cells", "sequences"])
-@pytest.mark.parametrize("has_ram", [True, False])
-def test_an_answer_that_was_cut_can_always_be_continued(new_rig, room, has_ram):
-    rig = new_rig(**room)
-    if not has_ram:
-        rig.cache._ram.add = lambda *_, **__: False
+@pytest.mark.parametrize(("complete", "memory"), [(False, 1 << 26), (False, 200), (True, 200)])
+def test_an_answer_that_was_cut_or_cannot_be_stored_stays_in_the_context(
+    new_rig, room, complete, memory
+):
+    rig = new_rig(**room, memory=memory)
     reader = reader_of(rig)
-    tokens = answer(rig, reader, complete=False)
+    tokens = answer(rig, reader, complete=complete)
     read_all(rig, reader)
-    assert (reader.tokens_read == 400) == has_ram
+    assert reader.tokens_read < 400
+    assert rig.cache.length_in_context(array("i", tokens)) == len(tokens) - 1
     assert rig.ask(tokens + REPLY).cached == len(tokens) - 1
 
 
+@on("fake-recurrent")
+def test_a_reading_gets_its_checkpoints_although_ram_is_full_of_others(new_rig):
+    """Without the one before the answer, all that was read is lost if the answer comes back changed."""
+    rig = new_rig(checkpoint_bytes=10_000, memory=80_000)
+    reader = reader_of(rig)
+    for seed in range(9, 14):
+        rig.ask(text(seed, 20) + text(seed, 20))
+    answer(rig, reader, complete=False, following=NEXT + [200] * 9)
+    read_all(rig, reader)
+    assert rig.ask(NEXT + REPLY).cached == len(NEXT)
+
+
+def test_a_request_does_not_wait_for_the_next_prompt_to_be_rendered(new_rig):
+    rig = new_rig()
+    reader = Reader(rig.backend, rig.cache, rig.costs, WORDS.stops, renderer := Held())
+    answer(rig, reader)
+    assert reader.step() == "waiting"
+    rig.ask(text(9, 100))
+    renderer.run()
+    read_all(rig, reader)
+    assert reader.tokens_read == 400
+
+
 def test_it_takes_no_other_conversations_place_in_ram(new_rig):
-    rig, other = new_rig(sequences=1, memory=2400), text(9, 700)
+    rig, other = new_rig(sequences=1, memory=4000), text(9, 700)
     reader = reader_of(rig)
     rig.ask(other)
     answer(rig, reader)
     read_all(rig, reader)
-    assert reader.tokens_read == 400
     assert rig.cache.reusable_length(rig.start(other + REPLY).generation.tokens) >= len(other)
 
 
@@ -160,13 +183,12 @@ def test_nothing_is_read_for_a_conversation_that_has_gone_on(new_rig):
 
 
 @on(*ALL)
-def test_what_was_read_goes_to_disk_in_place_of_the_answer(new_rig, tmp_path):
+def test_what_was_read_goes_to_disk(new_rig, tmp_path):
     rig = new_rig(disk=tmp_path)
     reader = reader_of(rig)
     answer(rig, reader)
     read_all(rig, reader)
-    rig.cache.persist(closing=True)
-    assert len(list(tmp_path.iterdir())) == 1
+    rig.cache.close()
     assert new_rig(disk=tmp_path).ask(NEXT + REPLY).cached == len(NEXT)
 
 

@@ -60,6 +60,12 @@ def test_a_30b_mixture_gets_an_agents_context_on_a_small_card(plan, card):
     assert chosen.layout.batch_size >= 2048
 
 
+def test_a_model_that_is_all_on_a_gpu_gets_a_larger_batch_from_what_is_left(plan):
+    assert plan(DENSE, machine(32, 24)).layout.batch_size == 2048
+    assert plan(DENSE, machine(32)).layout.batch_size == 512
+    assert plan(GEMMA, machine(32, 24)).layout.batch_size == 512
+
+
 def test_idle_sequences_give_way_before_any_layer(plan):
     chosen = plan(GEMMA, machine(32, 24))
     assert (chosen.layout.size, chosen.layout.sequences, chosen.offload) == (32768, 4, Offload(60))
@@ -108,12 +114,14 @@ def test_snapshots_and_a_head_take_only_what_is_left(shapes, name):
             plan_for(shape, machine(32, card), ModelSettings(draft=draft))
             for draft in (True, False)
         )
-        assert (replace(chosen.layout, snapshots=0), chosen.offload) == (bare.layout, bare.offload)
+        same = replace(chosen.layout, snapshots=0, batch_size=bare.layout.batch_size)
+        assert (same, chosen.offload) == (bare.layout, bare.offload)
         assert (bare.layout.snapshots, bare.draft) == (0, None)
         (ours,), (theirs,) = chosen.allocation.gpus, bare.allocation.gpus
         assert ours.footprint.total <= ours.gpu.usable
         assert ours.footprint.weights - theirs.footprint.weights == 200 * MIB * bool(chosen.draft)
         added = ours.footprint.state - theirs.footprint.state
+        added += chosen.allocation.ram.state - bare.allocation.ram.state
         assert chosen.layout.snapshots * 400 * MIB <= added < 0.3 * shape.weights
         seen.add((chosen.layout.snapshots, bool(chosen.draft)))
     assert {(0, False), (3, True)} <= seen
