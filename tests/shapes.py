@@ -91,16 +91,16 @@ def _qwen3_30b():
     return Design("qwen3moe", 151936, 2048, 40960, [layer] * 48, metadata)
 
 
-def _gpt_oss_20b():
-    layer = _attention(2880, 64, 8, 64) | _experts(2880, 2880, 32)
+def _gpt_oss(width, heads, experts):
+    layer = _attention(width, heads, 8, 64) | _experts(width, width, experts)
     del layer["attn_q_norm"], layer["attn_k_norm"]
     layer |= {f"{name}.bias": shape[:-1] for name, shape in layer.items() if len(shape) > 1}
-    layer |= {"post_attention_norm": (2880,), "attn_sinks": (64,)}
-    metadata = _heads(64, 8, 64) | _routing(2880, 32, 4)
-    metadata |= {"feed_forward_length": 2880, "attention.sliding_window": 128}
+    layer |= {"post_attention_norm": (width,), "attn_sinks": (heads,)}
+    metadata = _heads(heads, 8, 64) | _routing(width, experts, 4)
+    metadata |= {"feed_forward_length": width, "attention.sliding_window": 128}
     types = dict.fromkeys(("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"), Type.MXFP4)
     types[""] = Type.Q8_0
-    return Design("gpt-oss", 201088, 2880, 131072, [layer] * 24, metadata, types=types)
+    return Design("gpt-oss", 201088, width, 131072, [layer] * 24, metadata, types=types)
 
 
 def _gemma4_31b():
@@ -177,11 +177,17 @@ def lfm2(count, attending, vocabulary, width, inner):
 DESIGNS = {
     "Qwen3-8B": qwen3(36, 151936, 4096, 12288, 32, 8),
     "Qwen3.5-9B": _qwen35(32, 4096, 12288, 16, 32),
-    "gpt-oss-20b": _gpt_oss_20b(),
+    "gpt-oss-20b": _gpt_oss(2880, 64, 32),
     "Qwen3.5-27B": _qwen35(64, 5120, 17408, 24, 48),
     "Qwen3-30B-A3B": _qwen3_30b(),
     "Gemma 4 31B": _gemma4_31b(),
 }
+THIN = {
+    "Qwen3-8B": qwen3(36, 151936, 256, 256, 8, 8),
+    "Qwen3.5-9B": _qwen35(32, 256, 256, 4, 32),
+    "gpt-oss-20b": _gpt_oss(256, 8, 4),
+}
+"""Each has the state of the model that it is named after, and few enough weights for two cores."""
 
 
 def described(path, design):

@@ -14,27 +14,30 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from proxy.prompt.template import CHATML
-from tests.shapes import DESIGNS, described, lfm2
+from tests.shapes import DESIGNS, THIN, described, lfm2
 from tests.tiny import CONTROLS, byte_tokens
 
 SHAPES = DESIGNS | {"LFM2-1.2B": lfm2(16, (2, 5, 8, 10, 12, 14), 65536, 2048, 8192)}
+SHAPES |= {f"{name}-thin": design for name, design in THIN.items()}
 
 
-def write_random(path, design):
+def write_random(path, design, template=CHATML, controls=CONTROLS):
     writer, random = described(path, design), np.random.default_rng(0)
-    _add_tokenizer(writer, design.vocabulary)
+    _add_tokenizer(writer, design.vocabulary, template, controls)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for name, shape in design.tensors.items():
         kind = design.type_of(name, shape)
         data = _floats(random, name, shape) if kind == Type.F32 else _blocks(random, kind, shape)
+        if name == "output.weight":  # llama-server fails an answer with half a UTF-8 character
+            data.reshape(design.vocabulary, -1)[:256] = 0
         writer.write_tensor_data(data)
     writer.close()
     return path
 
 
-def _add_tokenizer(writer, size):
+def _add_tokenizer(writer, size, template, controls):
     """After the bytes come all runs of letters, shortest first, with and without a leading space."""
     singles = byte_tokens()
     runs = (
@@ -43,16 +46,16 @@ def _add_tokenizer(writer, size):
         for first in singles[ord(" ")] + ascii_lowercase
         for rest in itertools.product(ascii_lowercase, repeat=length)
     )
-    merged = list(itertools.islice(runs, size - len(singles) - len(CONTROLS)))
+    merged = list(itertools.islice(runs, size - len(singles) - len(controls)))
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([*singles, *merged, *CONTROLS])
-    normal = [gguf.TokenType.NORMAL] * (size - len(CONTROLS))
-    writer.add_token_types(normal + [gguf.TokenType.CONTROL] * len(CONTROLS))
+    writer.add_token_list([*singles, *merged, *controls])
+    normal = [gguf.TokenType.NORMAL] * (size - len(controls))
+    writer.add_token_types(normal + [gguf.TokenType.CONTROL] * len(controls))
     writer.add_token_merges([f"{run[:-1]} {run[-1]}" for run in merged])
     writer.add_bos_token_id(size - 2)
     writer.add_eos_token_id(size - 1)
-    writer.add_chat_template(CHATML)
+    writer.add_chat_template(template)
 
 
 def _floats(random, name, shape):

@@ -33,6 +33,8 @@ _LAYER_TENSOR = re.compile(r"blk\.(\d+)\.")
 _EMBEDDINGS = re.compile(r"\w*(_embd|token_types)\.")
 _STATE_LAYER = re.compile(r"llama_\w+[:,] layer +(\d+): dev = ")
 _STATE_SIZE = re.compile(r"llama_\w+: (?:.*, )?size = +([\d.]+) MiB")
+_COMPRESSOR = re.compile(r".*state = (\d+) x (\d+), streams = (\d+), rs_seq = (\d+), layers = (\d+)")
+"""DeepSeek V4's compressor logs a size of 0 unless it is allocated, so its shape is read."""
 _COMPUTE_SIZE = re.compile(r"sched_reserve: .* compute buffer size = +([\d.]+) MiB")
 _FLOAT_BYTES = 4
 _LARGEST_MEASURED = 1 << 20
@@ -179,8 +181,12 @@ def _context_cost(model: Model, layers: int, layout: ContextLayout) -> ContextCo
         if found := _STATE_LAYER.match(line):
             cache_layers.append(int(found[1]))
         elif found := _STATE_SIZE.match(line):  # it ends the list of one cache's layers
+            size = float(found[1]) * MIB
+            if compressor := _COMPRESSOR.match(line):
+                rows, width, streams, snapshots, count = map(int, compressor.groups())
+                size = 2 * _FLOAT_BYTES * rows * width * streams * (1 + snapshots) * count
             for layer in (among := cache_layers or range(layers)):
-                state[layer] += int(float(found[1]) * MIB / len(among))
+                state[layer] += int(size / len(among))
             cache_layers = []
         elif found := _COMPUTE_SIZE.match(line):
             compute += int(float(found[1]) * MIB)

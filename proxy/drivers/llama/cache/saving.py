@@ -53,9 +53,9 @@ class Saver:
     def begin(self, slot: Slot, *, whole: bool = False) -> None:
         """Have the slot's new cells saved. If `whole`, it gets a checkpoint at its end too.
 
-        Only a slot that is leaving anyway may push the last copy of an older conversation out of RAM.
+        Only a slot that is leaving may push the last copy of an older conversation out of RAM.
         """
-        priority = slot.priority if slot.leaving == "anyway" else _NOTHING
+        priority = _NOTHING if slot.leaving == "no" else slot.priority
         slot.saving, slot.saving_to = self._save(slot, priority, whole=whole), len(slot.tokens)
 
     def has_all_of(self, slot: Slot) -> bool:
@@ -163,14 +163,19 @@ class Saver:
     ) -> bool:
         """Put a block into RAM, or else with `may_write` straight onto the disk. False if neither."""
         store = self._store
-        in_ram = store.make_room(size, priority, partial(self._held_in_context, slot, block))
+        held = partial(self._held_in_context, slot, block)
         fits_disk = store.disk and block.end * self._sizes.cell <= store.disk.limit
-        if not (in_ram or (may_write and fits_disk and store.can_write())):
+        may_write = bool(may_write and fits_disk and store.can_write())
+        if not (may_write or store.make_room(size, priority, held)):
             return False
         try:
-            store.add(block, save())
+            data = save()
         except MemoryError:
             return False
+        in_ram = store.make_room(len(data), priority, held)  # `size` was an estimate
+        if not (in_ram or may_write):
+            return False
+        store.add(block, data)
         if not in_ram:
             self._write(block)
         return True

@@ -131,13 +131,18 @@ def test_a_request_does_not_wait_for_the_next_prompt_to_be_rendered(new_rig):
     assert reader.tokens_read == 400
 
 
-def test_it_takes_no_other_conversations_place_in_ram(new_rig):
-    rig, other = new_rig(sequences=1, memory=4000), text(9, 700)
+@pytest.mark.parametrize("complete", [True, False])
+def test_it_still_runs_once_old_conversations_fill_the_context_and_ram(new_rig, complete):
+    rig = new_rig(sequences=3, memory=6000)
     reader = reader_of(rig)
-    rig.ask(other)
-    answer(rig, reader)
+    for seed in range(9, 20):
+        rig.ask(text(seed, 300))
+        rig.rest()
+    tokens = answer(rig, reader, complete=complete)
     read_all(rig, reader)
-    assert rig.cache.reusable_length(rig.start(other + REPLY).generation.tokens) >= len(other)
+    assert reader.tokens_read == 400
+    for prompt, length in ((tokens, 862), (text(19, 300), 300), (text(18, 300), 300)):
+        assert rig.cache.reusable_length(array("i", prompt + REPLY)) == length
 
 
 @pytest.mark.parametrize("complete", [True, False])
