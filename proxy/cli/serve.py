@@ -233,10 +233,10 @@ def serve(
     ] = Upstream.timeout,
     cache_dir: CacheDir = CACHE_DIR,
     cache_ram: Annotated[
-        int,
+        int | None,
         flag(
             "--cache-ram",
-            "MiB of RAM for cached prompts that were evicted from the KV cache.",
+            "MiB of RAM for cached prompts. By default, a share of what the model leaves.",
             _CACHE,
             min=0,
         ),

@@ -72,7 +72,7 @@ class ModelSettings:
     format: str | None = None
     chat_template: Path | None = None
     cache_dir: Path = CACHE_DIR
-    cache_ram: int = 2048
+    cache_ram: int | None = None
     """In MiB, as is `cache_disk`."""
     cache_disk: int = 10240
     read_ahead: bool = True

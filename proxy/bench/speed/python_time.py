@@ -24,7 +24,7 @@ from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings, ServerSettings
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import ModelInfo
-from proxy.drivers.llama.costs import Costs
+from proxy.drivers.llama.costs import Costs, time_passes
 from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.prompt.template import CHATML
 from proxy.runtime.model import LoadedModel
@@ -97,7 +97,7 @@ def _serving(backend: FreeBackend, vocabulary: Vocabulary) -> Iterator[Client]:
     """The server, on a thread. It does not read ahead, since that is no work for a token."""
     info = ModelInfo("free", "none", backend.size, vocabulary, CHATML, Sampling())
     costs = Costs()
-    costs.calibrate(backend, 0)
+    costs.calibrate(time_passes(backend, 0), backend.batch_size)
     with (
         closing(Engine(backend, info, costs, EngineOptions())) as engine,
         socket.create_server(("127.0.0.1", 0)) as listener,

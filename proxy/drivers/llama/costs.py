@@ -1,6 +1,7 @@
 """What a pass costs on this machine, as measured while it runs."""
 
 import bisect
+from dataclasses import dataclass
 from time import perf_counter
 
 from proxy.drivers.llama.backend import Backend, Feed
@@ -17,6 +18,33 @@ _FREE_CHECKPOINT_SECONDS = 0.002
 """Nobody notices a checkpoint that takes less than this."""
 _CHECKPOINTS_PER_USE = 4
 """About one checkpoint in this many is ever loaded."""
+
+
+@dataclass(frozen=True)
+class Timings:
+    """In seconds: a pass by its tokens, and saving and loading a checkpoint of a recurrent state."""
+
+    passes: dict[int, float]
+    save: float = 0.0
+    load: float = 0.0
+
+
+def time_passes(backend: Backend, token: int) -> Timings:
+    """The context must be empty."""
+    backend.decode([Feed(0, 0, [token], 1)])  # which brings the weights into memory
+    best: dict[int, float] = {}
+    began = perf_counter()
+    for _ in range(5):
+        for size in _CALIBRATED_SIZES:
+            backend.truncate(0, 0)
+            start = perf_counter()
+            backend.decode([Feed(0, 0, [token] * size, min(size, backend.max_outputs))])
+            best[size] = min(best.get(size, float("inf")), perf_counter() - start)
+        if perf_counter() - began > _CALIBRATION_SECONDS:
+            break
+    timings = Timings(best) if backend.can_roll_back else Timings(best, *_time_checkpoint(backend))
+    backend.truncate(0, 0)
+    return timings
 
 
 class Costs:
@@ -47,25 +75,12 @@ class Costs:
     def per_token(self, seconds: float) -> None:
         self._prefill.per_token = seconds
 
-    def calibrate(self, backend: Backend, token: int) -> None:
-        """Time small passes, which also brings the weights into memory."""
-        backend.decode([Feed(0, 0, [token], 1)])
-        best: dict[int, float] = {}
-        began = perf_counter()
-        for _ in range(5):
-            for size in _CALIBRATED_SIZES:
-                backend.truncate(0, 0)
-                start = perf_counter()
-                backend.decode([Feed(0, 0, [token] * size, min(size, backend.max_outputs))])
-                best[size] = min(best.get(size, float("inf")), perf_counter() - start)
-            if perf_counter() - began > _CALIBRATION_SECONDS:
-                break
-        if not backend.can_roll_back:
-            self.save_ratio, self.load_ratio = (t / best[1] for t in _time_checkpoint(backend))
-        backend.truncate(0, 0)
-        self.pass_seconds, self.per_token = best[1], best[size] / size
-        self._prefill.set_batch_size(backend.batch_size)
-        self.set_ratios({size: max(1.0, seconds / best[1]) for size, seconds in best.items()})
+    def calibrate(self, timings: Timings, batch_size: int) -> None:
+        passes, largest = timings.passes, max(timings.passes)
+        self.pass_seconds, self.per_token = passes[1], passes[largest] / largest
+        self.save_ratio, self.load_ratio = timings.save / passes[1], timings.load / passes[1]
+        self._prefill.set_batch_size(batch_size)
+        self.set_ratios({size: max(1.0, seconds / passes[1]) for size, seconds in passes.items()})
 
     def set_ratios(self, ratios: dict[int, float]) -> None:
         self._ratios = ratios
@@ -119,6 +134,7 @@ class Costs:
 def _time_checkpoint(backend: Backend) -> tuple[float, float]:
     """The seconds to save the recurrent state of sequence 0, and to load it."""
     save = load = float("inf")
+    backend.reserve_buffers(backend.checkpoint_size(0))
     for _ in range(3):
         start = perf_counter()
         state = backend.save_checkpoint(0, for_undo=True)

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from proxy.core.errors import InputError, ModelError
@@ -14,7 +15,14 @@ from proxy.drivers.llama.draft_context import DraftContext
 from proxy.drivers.llama.fit import report
 from proxy.drivers.llama.fit.placement import usable_gpus
 from proxy.drivers.llama.fit.planner import Plan, Planner
-from proxy.drivers.llama.fit.shape import ContextLayout, Machine, ModelShape, ProjectorShape
+from proxy.drivers.llama.fit.shape import (
+    ContextCost,
+    ContextLayout,
+    Machine,
+    ModelShape,
+    ProjectorShape,
+)
+from proxy.drivers.llama.measurements import Measurements, fingerprint
 from proxy.drivers.llama.snapshot_cost import MAX_SLOWDOWN, slowdown
 from proxy.support.machine import available_memory, usable_cores
 
@@ -33,6 +41,8 @@ class FittedModel:
     device: str
     gpu_names: tuple[str, ...]
     memory: Memory
+    setup: str
+    """All that the time of a pass depends on, apart from the model and the machine."""
     draft: DraftContext | None
     resources: ExitStack
     projector: binding.Projector | None = None
@@ -77,12 +87,14 @@ def load_fitted(
     draft: Path | None = None,
     machine: Machine | None = None,
     projector: ProjectorShape | None = None,
+    measurements: Measurements | None = None,
 ) -> FittedModel:
     """Plan, say what was chosen and why, and load. `draft` is the file of `--draft-model`.
 
     The plan is for `machine`, or else for all the memory that is free.
     """
-    with binding.measured(path, name, draft, projector, head=settings.draft) as shape:
+    measurements = measurements or Measurements(path, None)
+    with _recalled_shape(path, name, settings, draft, projector, measurements) as shape:
         first = checked_planner(shape, machine or this_machine(settings), settings)
         failure = None
         for planner, plan in _attempts(first):
@@ -90,7 +102,7 @@ def load_fitted(
                 _log.warning("%s; trying again with less", failure)
             _log_plan(planner, plan)
             try:
-                return _load(path, draft, planner, plan)
+                return _load(path, draft, planner, plan, measurements)
             except ModelError as error:
                 if "alloc" not in str(error):
                     raise
@@ -127,6 +139,33 @@ def warn_if_projector_is_left_out(planner: Planner, plan: Plan) -> None:
         )
 
 
+@contextmanager
+def _recalled_shape(
+    path: Path,
+    name: str,
+    settings: ModelSettings,
+    draft: Path | None,
+    projector: ProjectorShape | None,
+    measurements: Measurements,
+) -> Iterator[ModelShape]:
+    """Like `binding.measured`, but the model is laid out only for what has not been measured before."""
+    with ExitStack() as stack:
+
+        @cache
+        def measure() -> ModelShape:
+            return stack.enter_context(binding.measured(path, name, draft, head=settings.draft))
+
+        @cache
+        def cost(layout: ContextLayout) -> ContextCost:
+            return measurements.recall(
+                repr(layout), ContextCost, lambda: measure().context_cost(layout)
+            )
+
+        key = f"shape {settings.draft} {draft and fingerprint(draft, draft.name)}"
+        shape = measurements.recall(key, ModelShape, measure, context_cost=cost)
+        yield replace(shape, name=name, context_cost=cost, projector=projector)
+
+
 def _attempts(planner: Planner) -> Iterator[tuple[Planner, Plan]]:
     """The best plan, then ever smaller ones, since a GPU driver may need more than was left for it."""
     machine, settings, plan = planner.machine, planner.settings, first_plan(planner)
@@ -157,7 +196,9 @@ def _log_plan(planner: Planner, plan: Plan) -> None:
                 _log.info("%-8s %s", "option", report.gain(planner, plan, flag, other))
 
 
-def _load(path: Path, draft_path: Path | None, planner: Planner, plan: Plan) -> FittedModel:
+def _load(
+    path: Path, draft_path: Path | None, planner: Planner, plan: Plan, measurements: Measurements
+) -> FittedModel:
     shape, settings, offload = planner.shape, planner.settings, plan.offload
     shares = plan.allocation.layer_gpus
     devices = binding.Devices(
@@ -174,7 +215,10 @@ def _load(path: Path, draft_path: Path | None, planner: Planner, plan: Plan) -> 
             closing(binding.Model(path, layers, devices, with_head=own_head))
         )
         layout = plan.layout
-        if layout.snapshots and not _snapshots_are_cheap(model, layout, threads):
+        setup = repr((names, offload, threads, settings.placement))
+        if layout.snapshots and not _snapshots_are_cheap(
+            model, layout, threads, measurements, setup
+        ):
             layout = replace(layout, snapshots=0)
         context = stack.enter_context(closing(binding.open_context(model, layout, threads)))
         draft = None
@@ -191,7 +235,10 @@ def _load(path: Path, draft_path: Path | None, planner: Planner, plan: Plan) -> 
         if projector := _load_projector(shape, model, threads, plan):
             stack.callback(projector.close)
         device, memory = device_of(planner, plan), plan.allocation.memory
-        return FittedModel(model, context, device, names, memory, draft, stack.pop_all(), projector)
+        setup += repr((layout.cache_type, context.snapshots))
+        return FittedModel(
+            model, context, device, names, memory, setup, draft, stack.pop_all(), projector
+        )
 
 
 def _load_projector(
@@ -215,14 +262,23 @@ def _load_projector(
         return None
 
 
-def _snapshots_are_cheap(model: binding.Model, layout: ContextLayout, threads: int) -> bool:
-    """Time two small contexts, while the memory of the real one is still free."""
-    small = replace(layout, size=_TRIAL_SIZE, sequences=1, batch_size=_TRIAL_SIZE)
-    with (
-        closing(binding.open_context(model, small, threads)) as with_snapshots,
-        closing(binding.open_context(model, replace(small, snapshots=0), threads)) as without,
-    ):
-        ratio = slowdown(with_snapshots, without)
+def _snapshots_are_cheap(
+    model: binding.Model,
+    layout: ContextLayout,
+    threads: int,
+    measurements: Measurements,
+    setup: str,
+) -> bool:
+    def measure() -> float:
+        """Time two small contexts, while the memory of the real one is still free."""
+        small = replace(layout, size=_TRIAL_SIZE, sequences=1, batch_size=_TRIAL_SIZE)
+        with (
+            closing(binding.open_context(model, small, threads)) as with_snapshots,
+            closing(binding.open_context(model, replace(small, snapshots=0), threads)) as without,
+        ):
+            return slowdown(with_snapshots, without)
+
+    ratio = measurements.recall(f"{layout.snapshots} snapshots {setup}", float, measure)
     if ratio > MAX_SLOWDOWN:
         text = f"snapshots slow each pass by {ratio - 1:.0%} here, so checkpoints take their place"
         _log.info("%-8s %s", "drafts", text)

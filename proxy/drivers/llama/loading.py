@@ -1,11 +1,12 @@
 """From a GGUF file to a running engine, sized to this machine."""
 
-import hashlib
+import logging
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,16 +15,20 @@ from proxy.core.settings import ModelSettings
 from proxy.drivers import Memory, ModelInfo
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.cache.disk import DiskStore
-from proxy.drivers.llama.costs import Costs
+from proxy.drivers.llama.costs import Costs, Timings, time_passes
 from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.drivers.llama.fit.planner import Plan, Planner
-from proxy.drivers.llama.fit.shape import MIB, Machine, ProjectorShape
-from proxy.drivers.llama.fitting import FittedModel, device_of, load_fitted
+from proxy.drivers.llama.fit.shape import GIB, MIB, Machine, ProjectorShape, format_bytes
+from proxy.drivers.llama.fitting import FittedModel, device_of, load_fitted, this_machine
+from proxy.drivers.llama.measurements import Measurements, fingerprint
 from proxy.drivers.llama.scheduler import Drafting
 from proxy.drivers.llama.vision import Vision
 
 _T = TypeVar("_T")
+_log = logging.getLogger(__name__)
+_USUAL_CACHE_BYTES, _MOST_CACHE_BYTES = 4 * GIB, 16 * GIB
+"""The first holds 29,000 tokens of an 8B model. A machine gets less only if it has little to spare."""
 _ENCODED_IMAGES_SHARE = 8
 """Encoded images are kept in as much RAM as `--cache-ram` divided by this."""
 
@@ -60,8 +65,13 @@ def load_engine(
     """`draft` is the file of `--draft-model`. `machine` is the memory that it may use, if not all."""
 
     def load() -> Engine:
-        fitted = load_fitted(path, name, settings, draft, machine, projector)
-        return _started(fitted, path, name, settings)
+        measurements = Measurements(path, settings.cache_dir / "measurements")
+        free = machine or this_machine(settings)
+        fitted = load_fitted(path, name, settings, draft, free, projector, measurements)
+        cache_bytes = _cache_bytes(settings, free.usable_ram - fitted.memory.ram)
+        engine = _started(fitted, path, name, settings, cache_bytes, measurements)
+        measurements.save()
+        return engine
 
     return on_temporary_thread(load)
 
@@ -81,12 +91,31 @@ def _info(model: binding.Model, name: str, device: str, size: int, memory: Memor
     return ModelInfo(name, device, size, *facts, file=model.file(), memory=memory)
 
 
-def _started(fitted: FittedModel, path: Path, name: str, settings: ModelSettings) -> Engine:
+def _cache_bytes(settings: ModelSettings, left: int) -> int:
+    """`--cache-ram`, or else a share of the RAM that is `left` beside the model."""
+    if settings.cache_ram is not None:
+        return settings.cache_ram * MIB
+    size = max(min(left // 4, _MOST_CACHE_BYTES), min(left // 2, _USUAL_CACHE_BYTES), 0)
+    _log.info("%-8s up to %s of RAM for prompts", "cache", format_bytes(size))
+    return size
+
+
+def _started(
+    fitted: FittedModel,
+    path: Path,
+    name: str,
+    settings: ModelSettings,
+    cache_bytes: int,
+    measurements: Measurements,
+) -> Engine:
     model, context = fitted.model, fitted.context
     info = _info(model, name, fitted.device, context.size, fitted.memory)
     vocabulary = info.vocabulary
     costs = Costs()
-    costs.calibrate(context, vocabulary.bos or 0)
+    measure = partial(time_passes, context, vocabulary.bos or 0)
+    costs.calibrate(
+        measurements.recall(f"passes {fitted.setup}", Timings, measure), context.batch_size
+    )
     draft_model = None
     if fitted.draft:
         fitted.draft.calibrate(vocabulary.bos or 0)
@@ -95,16 +124,16 @@ def _started(fitted: FittedModel, path: Path, name: str, settings: ModelSettings
     if settings.cache_disk:
         # The number of layers on the GPU is left out of the key. It changes with the free memory,
         # and a saved state does not depend on it.
-        key = _fingerprint(path, f"{settings.cache_type} {', '.join(fitted.gpu_names) or None}")
+        key = fingerprint(path, f"{settings.cache_type} {', '.join(fitted.gpu_names) or None}")
         disk = DiskStore(settings.cache_dir / "prompts", key, settings.cache_disk * MIB)
     vision = None
     if projector := fitted.projector:
-        key = _fingerprint(projector.path, str(projector.max_tokens))
-        vision = Vision(projector, key, settings.cache_ram * MIB // _ENCODED_IMAGES_SHARE)
+        key = fingerprint(projector.path, str(projector.max_tokens))
+        vision = Vision(projector, key, cache_bytes // _ENCODED_IMAGES_SHARE)
         info = replace(info, projector=projector.path.name)
     drafting: Drafting = "measured" if settings.draft else "off"
     options = EngineOptions(
-        settings.parallel, drafting, settings.cache_ram * MIB, disk, model.suppressed(), vision
+        settings.parallel, drafting, cache_bytes, disk, model.suppressed(), vision
     )
     engine = Engine(context, info, costs, options, fitted.close)
     engine.scheduler.draft_model = draft_model
@@ -121,16 +150,3 @@ def _recommended(model: binding.Model) -> Sampling:
         if math.isfinite(value) and value >= 0 and (value <= 1 or not field.endswith("_p")):
             values[field] = kind(value)
     return Sampling(**values)
-
-
-def _fingerprint(path: Path, layout: str) -> str:
-    """A key for these weights on this llama.cpp. It hashes 64 samples, as the file may be huge."""
-    status = path.stat()
-    digest = hashlib.sha256(
-        repr((binding.VERSION, layout, status.st_size, status.st_mtime_ns)).encode()
-    )
-    with path.open("rb") as file:
-        for part in range(64):
-            file.seek(status.st_size * part // 64)
-            digest.update(file.read(1 << 16))
-    return digest.hexdigest()[:24]

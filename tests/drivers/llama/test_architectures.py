@@ -108,6 +108,8 @@ def test_the_plan_counts_all_state(path, model):
     with listening(log.append):
         binding.open_context(model, layout, 1).close()
     buffers = (line for line in log if "buffer size" in line and line.endswith("MiB"))
-    state = (line for line in buffers if not any(w in line for w in ("compute", "output", "rotation")))
+    state = (
+        line for line in buffers if not any(w in line for w in ("compute", "output", "rotation"))
+    )
     allocated = sum(float(line.split()[-2]) for line in state) * MIB
     assert planned == pytest.approx(allocated, rel=0.002, abs=0.05 * MIB)

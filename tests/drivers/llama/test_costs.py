@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from proxy.drivers.llama.costs import Costs
+from proxy.drivers.llama.costs import Costs, time_passes
 from tests.drivers.llama.fake import FakeBackend
 
 CPU_PASSES = {1: 0.137, 2: 0.210, 4: 0.410, 8: 0.858, 16: 1.219, 32: 2.430}
@@ -49,7 +49,7 @@ def calibrated(machine, monkeypatch, **shape):
 
     backend.decode = decode
     monkeypatch.setattr("proxy.drivers.llama.costs.perf_counter", lambda: now[0])
-    costs.calibrate(backend, 0)
+    costs.calibrate(time_passes(backend, 0), backend.batch_size)
     return costs
 
 

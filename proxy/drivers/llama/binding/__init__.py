@@ -3,7 +3,7 @@
 from proxy.drivers.llama.binding.context import Context
 from proxy.drivers.llama.binding.embedding import EmbeddingContext
 from proxy.drivers.llama.binding.header import open_header
-from proxy.drivers.llama.binding.library import VERSION, find_gpus, quantize
+from proxy.drivers.llama.binding.library import VERSION, build_stamp, find_gpus, quantize
 from proxy.drivers.llama.binding.measuring import measured, measured_for_embedding, open_context
 from proxy.drivers.llama.binding.model import Devices, Model
 from proxy.drivers.llama.binding.projector import Projector
@@ -17,6 +17,7 @@ __all__ = [
     "EmbeddingContext",
     "Model",
     "Projector",
+    "build_stamp",
     "find_gpus",
     "measure_projector",
     "measured",

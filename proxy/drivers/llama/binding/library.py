@@ -52,6 +52,12 @@ def start() -> object:
     return callback
 
 
+def build_stamp() -> float:
+    """It changes when llama.cpp is built again, or when this package's way of calling it changes."""
+    files = [Path(api._lib._name), *Path(__file__).parent.glob("*.py")]
+    return max(file.stat().st_mtime for file in files)
+
+
 def cause() -> str:
     """The first error that llama.cpp has logged since the last call. Later ones only follow from it."""
     cause = " ".join(_errors[0].split(": ", 1)[-1].split()) if _errors else "no cause was given"

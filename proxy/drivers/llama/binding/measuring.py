@@ -33,7 +33,9 @@ _LAYER_TENSOR = re.compile(r"blk\.(\d+)\.")
 _EMBEDDINGS = re.compile(r"\w*(_embd|token_types)\.")
 _STATE_LAYER = re.compile(r"llama_\w+[:,] layer +(\d+): dev = ")
 _STATE_SIZE = re.compile(r"llama_\w+: (?:.*, )?size = +([\d.]+) MiB")
-_COMPRESSOR = re.compile(r".*state = (\d+) x (\d+), streams = (\d+), rs_seq = (\d+), layers = (\d+)")
+_COMPRESSOR = re.compile(
+    r".*state = (\d+) x (\d+), streams = (\d+), rs_seq = (\d+), layers = (\d+)"
+)
 """DeepSeek V4's compressor logs a size of 0 unless it is allocated, so its shape is read."""
 _COMPUTE_SIZE = re.compile(r"sched_reserve: .* compute buffer size = +([\d.]+) MiB")
 _FLOAT_BYTES = 4

@@ -10,7 +10,14 @@ from typing import Any
 from proxy.core.errors import ModelError
 from proxy.core.vocabulary import Vocabulary, tokens_after
 from proxy.drivers import ModelFile
-from proxy.drivers.llama.binding.library import api, cause, device_handle, ggml_function, start
+from proxy.drivers.llama.binding.library import (
+    api,
+    cause,
+    device_handle,
+    ggml_function,
+    holding_gil,
+    start,
+)
 from proxy.drivers.llama.binding.long_runs import safe_parts
 from proxy.drivers.llama.pooling import embeds
 
@@ -165,22 +172,27 @@ class Model:
     def pieces(self) -> list[bytes]:
         if api.llama_vocab_type(self._vocab) == api.LLAMA_VOCAB_TYPE_NONE:
             return [b""] * self.tokens  # asking for a piece would end the process
-        buffer, pieces = ctypes.create_string_buffer(1 << 16), []
-        for token in range(self.tokens):
-            size = api.llama_token_to_piece(self._vocab, token, buffer, len(buffer), 0, True)
-            pieces.append(ctypes.string_at(buffer, max(size, 0)))
-        return pieces
+        buffer, to_piece = (
+            ctypes.create_string_buffer(1 << 16),
+            holding_gil(api.llama_token_to_piece),
+        )
+        view, room = memoryview(buffer), len(buffer)
+        sizes = (
+            to_piece(self._vocab, token, buffer, room, 0, True) for token in range(self.tokens)
+        )
+        return [view[: max(size, 0)].tobytes() for size in sizes]
 
     def vocabulary(self) -> Vocabulary:
         vocab, pieces = self._vocab, self.pieces()
         controls, added, stops = {}, {}, set()
+        kind_of, is_stop = map(holding_gil, (api.llama_vocab_get_attr, api.llama_vocab_is_eog))
         for token, piece in enumerate(pieces):
-            kind = api.llama_vocab_get_attr(vocab, token)
+            kind = kind_of(vocab, token)
             if kind & (api.LLAMA_TOKEN_ATTR_CONTROL | api.LLAMA_TOKEN_ATTR_UNKNOWN):
                 controls[piece.decode(errors="replace")] = token
             elif kind & api.LLAMA_TOKEN_ATTR_USER_DEFINED:
                 added[piece.decode(errors="replace")] = token
-            if api.llama_vocab_is_eog(vocab, token):
+            if is_stop(vocab, token):
                 stops.add(token)
         controls.pop("", None)
         # A SentencePiece tokenizer adds a space before any text; see `tokens_after`.
