@@ -318,7 +318,7 @@ def replay(
     json_file: JsonFile = Path("bench-replay.json"),
     html_file: HtmlFile = None,
 ) -> None:
-    """Replay an agent's requests: the prompt tokens that each waits for, and why.
+    """Replay an agent's requests: how long each waits for its first token, and why.
 
     The server starts with an empty prompt cache, in a temporary folder.
     """
@@ -339,12 +339,16 @@ def replay(
     command = _words(against_command or "", "--against-command")
     other = OtherServer(against, api_key, command) if against else None
     path = resolve(model, cache_dir).path
-    with tempfile.TemporaryDirectory() as folder:
-        ours = replay_run(run, OwnServer(path, flags, Path(folder)), pace)
+    # The system's temporary folder may be in RAM, where a real server's cache is not.
+    cache_dir.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="replay-", dir=cache_dir) as folder:
+        ours = replay_run(run, own := OwnServer(path, flags, Path(folder)), pace)
     theirs = replay_run(run, other, pace) if other else None
     setup = f"{file.name} on {shlex.join([path.name, *flags])}."
     setup += f" The other server is {other.url}." if other else ""
-    found = report(run, ours, theirs, pace, setup)
+    found = report(
+        run, ours, theirs, pace, setup, (own.footprint, other.footprint if other else None)
+    )
     found.publish(json_file, html_file or json_file.with_suffix(".html"))
     if any(outcome.error for outcome in ours):
         raise typer.Exit(1)

@@ -55,8 +55,10 @@ class ControlTokenEscaper:
                     self._placeholder, _SURROGATE.sub("\ufffd", value)
                 )
         elif isinstance(value, Message):  # a fast path, since a history may hold thousands
-            texts = (value.content, value.reasoning, value.call_id, value.name)
-            if value.calls or any(map(self._needs_escaping.search, texts)):
+            texts = [value.content, value.reasoning, value.call_id, value.name]
+            for call in value.calls:
+                texts += (call.id, call.name, *_strings_in(call.arguments))
+            if self._needs_escaping.search("".join(texts)):
                 escaped = self._escape_fields(value)
         elif isinstance(value, dict):
             escaped = {self.escape(key): self.escape(item) for key, item in value.items()}
@@ -94,6 +96,15 @@ class ControlTokenEscaper:
                 "the messages hold every Egyptian hieroglyph; leave some out", "messages"
             )
         return self._placeholders[character]
+
+
+def _strings_in(value: Any) -> list[str]:
+    """The keys and the strings of JSON data."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in _strings_in(item)]
+    return [value] if isinstance(value, str) else []
 
 
 def _json_escape(character: str) -> str:

@@ -131,10 +131,14 @@ def _pair_results(messages: list[Message]) -> list[Message]:
         paired = _pairs(turn.calls, results)
         for index, call in enumerate(turn.calls):
             if index in paired:
-                turns.append(replace(results[paired[index]], call_id=call.id, name=call.name))
+                turns.append(_as_result_of(results[paired[index]], call.id, call.name))
         used = set(paired.values())
         turns += (_result_as_text(r) for index, r in enumerate(results) if index not in used)
     return turns
+
+
+def _as_result_of(result: Message, id: str, name: str) -> Message:
+    return Message("tool", result.content, call_id=id, name=name, images=result.images)
 
 
 def _pairs(calls: tuple[PastCall, ...], results: list[Message]) -> dict[int, int]:
@@ -143,6 +147,8 @@ def _pairs(calls: tuple[PastCall, ...], results: list[Message]) -> dict[int, int
     Ids are matched first. A result without one answers the first open call of the tool that it
     names. Those that name none of the called tools answer the remaining calls in order.
     """
+    if all(call.id for call in calls) and [c.id for c in calls] == [r.call_id for r in results]:
+        return {index: index for index in range(len(calls))}
     names = {call.name for call in calls}
     waiting: defaultdict[tuple[str, str], deque[int]] = defaultdict(deque)
     for index, result in enumerate(results):
@@ -188,14 +194,15 @@ def _with_ids(turns: list[Message], format: Format, quirks: Quirks) -> list[Mess
                 taken = any(call.id == old.id for old, _ in unanswered)
                 fits = not quirks.short_ids or (len(call.id) == 9 and call.id.isalnum())
                 plain = call.id if call.id and fits and not taken else short_id(f"{call.id}{count}")
-                calls.append(replace(call, id=write_id(format, call.name, count) or plain))
+                id = write_id(format, call.name, count) or plain
+                calls.append(call if id == call.id else PastCall(id, call.name, call.arguments))
                 unanswered.append((call, calls[-1].id))
                 count += 1
-            turn = replace(turn, calls=tuple(calls))
+            turn = turn if tuple(calls) == turn.calls else replace(turn, calls=tuple(calls))
         elif turn.role == "tool":
             pair = next(p for p in unanswered if (p[0].id, p[0].name) == (turn.call_id, turn.name))
             unanswered.remove(pair)
-            turn = replace(turn, call_id=pair[1])
+            turn = turn if pair[1] == turn.call_id else _as_result_of(turn, pair[1], turn.name)
         result.append(turn)
     return result
 

@@ -8,18 +8,22 @@ import threading
 import time
 from collections.abc import Iterator
 from datetime import datetime
+from functools import lru_cache
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.meta
-from jinja2 import nodes
+from jinja2 import Undefined, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.runtime import Context
-from jinja2.sandbox import SandboxedEnvironment
+from jinja2.runtime import Context, LoopContext, Macro
+from jinja2.sandbox import SandboxedEnvironment, safe_range
+from jinja2.utils import Namespace
 
 from proxy.core.errors import TemplateError
+from proxy.prompt.scans import RESUME, ScanMemory, rewrite_loops
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -34,6 +38,12 @@ _MAX_CHARACTERS = 1 << 27
 _MAX_REPEATED = 1 << 20
 """The bound on `*`, `**` and padding. It is checked first, since one such step can fill the memory."""
 _PADDING_METHODS = ("center", "ljust", "rjust", "zfill", "expandtabs")
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_HARMLESS_ATTRIBUTES = frozenset(
+    [(dict, name) for name in ("get", "items")]
+    + [(str, name) for name in ("endswith", "lstrip", "rstrip", "split", "startswith", "strip")]
+    + [(LoopContext, name) for name in ("first", "index", "index0", "last")]
+)
 _clock = threading.local()
 """Holds the deadline of the rendering that this thread is running."""
 
@@ -43,8 +53,14 @@ class TemplateLimitError(TemplateError):
 
 
 def _check_time() -> None:
-    if time.thread_time() > _clock.deadline:
+    """The thread's CPU time takes a system call, and cannot be up before that much real time is."""
+    if time.monotonic() > _clock.earliest and time.thread_time() > _clock.deadline:
         raise SecurityError(f"it ran for more than {_MAX_SECONDS:.0f} seconds")
+
+
+def _start_clock() -> None:
+    _clock.earliest = time.monotonic() + _MAX_SECONDS
+    _clock.deadline = time.thread_time() + _MAX_SECONDS
 
 
 def _timed(items: Any) -> Iterator[Any]:
@@ -54,7 +70,7 @@ def _timed(items: Any) -> Iterator[Any]:
 
 
 def _sized(value: Any) -> Any:
-    if isinstance(value, str | list) and len(value) > _MAX_CHARACTERS:
+    if isinstance(value, (str, list)) and len(value) > _MAX_CHARACTERS:
         raise SecurityError("it built too large a value")
     return value
 
@@ -68,17 +84,38 @@ class _Sandbox(SandboxedEnvironment):
 
     intercepted_binops = frozenset({"*", "**", "+"})
 
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """The commonest cases give what the general code would, in a fraction of its time."""
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else Undefined(obj=obj, name=attribute)
+        if kind is Namespace and attribute[0] != "_" and attribute in obj._Namespace__attrs:
+            return obj._Namespace__attrs[attribute]
+        if (kind, attribute) in _HARMLESS_ATTRIBUTES:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
     def call(self, context: Context, target: Any, /, *args: Any, **kwargs: Any) -> Any:
         _check_time()
         if getattr(target, "__name__", "") in _PADDING_METHODS and args and args[0] > _MAX_REPEATED:
             raise SecurityError("it built too large a value")
+        # None of these asks for Jinja's context.
+        if (
+            type(target) in (BuiltinMethodType, Macro)
+            or target is Namespace
+            or target is safe_range
+        ):
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            return _sized(target(*args, **kwargs))
         return _sized(super().call(context, target, *args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if operator != "+":
-            sizes = [len(x) if isinstance(x, str | list | tuple) else abs(x) for x in (left, right)]
-            if sizes[0] * sizes[1] > _MAX_REPEATED or (operator == "**" and sizes[1] > 64):
-                raise SecurityError("it built too large a value")
+        if operator == "+":
+            return _sized(left + right)
+        sizes = [len(x) if isinstance(x, str | list | tuple) else abs(x) for x in (left, right)]
+        if sizes[0] * sizes[1] > _MAX_REPEATED or (operator == "**" and sizes[1] > 64):
+            raise SecurityError("it built too large a value")
         return _sized(super().call_binop(context, operator, left, right))
 
 
@@ -100,13 +137,17 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """`tojson` as transformers defines it. Jinja's own would escape HTML and sort the keys."""
-    return json.dumps(
-        value,
+    return _encoder(ensure_ascii, indent, separators and tuple(separators), sort_keys).encode(value)
+
+
+@lru_cache(16)
+def _encoder(ensure_ascii: bool, indent: Any, separators: Any, sort_keys: bool) -> json.JSONEncoder:
+    return json.JSONEncoder(
         ensure_ascii=ensure_ascii,
         indent=indent,
         separators=separators,
         sort_keys=sort_keys,
-        default=lambda other: None if isinstance(other, jinja2.Undefined) else list(other),
+        default=lambda other: None if isinstance(other, Undefined) else list(other),
     )
 
 
@@ -128,14 +169,17 @@ def _add_limit_checks(tree: nodes.Template) -> None:
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, "_timed", [], [], None, None, lineno=loop.lineno)
     for step in list(tree.find_all(nodes.Assign)):
-        step.node = nodes.Filter(step.node, "_sized", [], [], None, None, lineno=step.lineno)
+        if not isinstance(
+            step.node, nodes.Const | nodes.Name | nodes.Call
+        ):  # `call` checks its own
+            step.node = nodes.Filter(step.node, "_sized", [], [], None, None, lineno=step.lineno)
 
 
 class Template:
     """Owns one compiled chat template. `variables` are the names that it reads from outside.
 
-    Nothing changes after construction, and each thread has its own deadline, so several threads may
-    render at once.
+    Only the memory of its scans changes after construction, which has a lock. Each thread has its own
+    deadline, so several threads may render at once.
     """
 
     def __init__(self, source: str, bos: str = "", eos: str = "", origin: str = "template") -> None:
@@ -143,10 +187,11 @@ class Template:
         self.source = source
         self._tokens = {"bos_token": bos, "eos_token": eos}
         self.eos = eos
-        _clock.deadline = time.thread_time() + _MAX_SECONDS
+        _start_clock()
         try:
             tree = _ENVIRONMENT.parse(source)
             self.variables = jinja2.meta.find_undeclared_variables(tree)
+            self._scans = ScanMemory() if rewrite_loops(tree) else None
             _add_limit_checks(tree)
             self._compiled = _ENVIRONMENT.from_string(tree.set_environment(_ENVIRONMENT))  # type: ignore[arg-type]
         except jinja2.TemplateSyntaxError as error:
@@ -155,7 +200,13 @@ class Template:
             raise TemplateError(f"{origin}: the template is nested too deeply") from None
 
     def render(self, variables: dict[str, Any]) -> str:
-        _clock.deadline = time.thread_time() + _MAX_SECONDS
+        if not self._scans:
+            return self._render(variables)
+        with self._scans.rendering(variables.get("messages", [])) as scans:
+            return self._render(variables | {RESUME: scans.resume})
+
+    def _render(self, variables: dict[str, Any]) -> str:
+        _start_clock()
         parts, size = [], 0
         try:
             for part in self._compiled.generate(self._tokens | variables):

@@ -3,7 +3,6 @@
 Everything is copied on its way in, because a template may change its variables.
 """
 
-import copy
 import json
 from datetime import datetime
 from typing import Any
@@ -19,6 +18,7 @@ from proxy.prompt.template import Template
 
 RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 """The variables that the server sets, and that `chat_template_kwargs` therefore cannot."""
+_as_text = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def render(
@@ -44,7 +44,7 @@ def render(
     variables = _variables(template, turns, listed, quirks) | _clock(
         template, now or datetime.now()
     )
-    text = template.render(quirks.variables | variables | copy.deepcopy(options or {}))
+    text = template.render(quirks.variables | variables | _copied(options or {}))
     return keeper.put_back(splicer.put_back(text))
 
 
@@ -74,16 +74,19 @@ def _clock(template: Template, now: datetime) -> dict[str, Any]:
     return variables
 
 
+def _copied(value: Any) -> Any:
+    """A deep copy of JSON data, which `copy.deepcopy` takes five times as long to make."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    return list(map(_copied, value)) if isinstance(value, list) else value
+
+
 def _tool(tool: Tool) -> dict[str, Any]:
-    return {"type": "function", "function": copy.deepcopy(tool.definition)}
+    return {"type": "function", "function": _copied(tool.definition)}
 
 
 def _call(call: PastCall, quirks: Quirks) -> dict[str, Any]:
-    arguments = (
-        json.dumps(call.arguments, ensure_ascii=False)
-        if quirks.arguments_as_text
-        else copy.deepcopy(call.arguments)
-    )
+    arguments = _as_text(call.arguments) if quirks.arguments_as_text else _copied(call.arguments)
     function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}
 

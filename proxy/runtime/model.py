@@ -25,6 +25,7 @@ from proxy.turn.events import TurnEvent
 from proxy.turn.prefill import prefill_text
 from proxy.turn.prompt_encoder import EncodedPrompt, PromptEncoder
 from proxy.turn.raw import complete
+from proxy.turn.tokenizing import CachingTokenizer
 
 _log = logging.getLogger(__name__)
 _SEED_STRIDE = 0x9E3779B97F4A7C15
@@ -36,8 +37,8 @@ class LoadedModel:
 
     The vocabulary is the driver's, with the tags of the template and the format made control tokens.
     No field changes after construction. `prepare` can take long, so worker threads call it, several
-    at once; the caches of the encoder, the images and the grammar backend have their own locks. The
-    turns that `chat` and `complete` return run on the event loop. Whoever made the driver closes it.
+    at once; each cache that they share has its own lock. The turns that `chat` and `complete` return run
+    on the event loop. Whoever made the driver closes it.
     """
 
     def __init__(
@@ -51,9 +52,13 @@ class LoadedModel:
         source = self.card.template
         self.format = format = self.detection.format
         markup = "\n".join([source, *format.tags])
-        self.vocabulary = vocabulary = plain.with_controls_in(markup).promote(
+        vocabulary = plain.with_controls_in(markup).promote(
             lambda t: is_tag(t) and t in markup, format.stops
         )
+        self._overflow = OverflowCheck(vocabulary, format, info.context_size)
+        if not vocabulary.discover:  # an upstream would get a request for each piece
+            vocabulary = replace(vocabulary, tokenize=CachingTokenizer(vocabulary))
+        self.vocabulary = vocabulary
         self.cache: Caching | None = driver if isinstance(driver, Caching) else None
         self.prompt_encoder = PromptEncoder(
             template,
@@ -67,7 +72,6 @@ class LoadedModel:
             _log.warning("the model has no chat template, so ChatML is used; see --chat-template")
         for warning in self.prompt_encoder.warnings:
             _log.warning("%s", warning)
-        self._overflow = OverflowCheck(vocabulary, format, info.context_size)
         self._images = ImageCache(info.image_tokens) if info.image_tokens else None
         self.checkpoint_tokens = _checkpoint_tokens(vocabulary, format)
         self.grammar_backend: GrammarBackend[Any] = (

@@ -12,10 +12,13 @@ further places follow from what the messages are:
 """
 
 import re
+from array import array
 from bisect import bisect
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, islice, takewhile
+from itertools import islice, takewhile
 from os.path import commonprefix
+
+import numpy as np
 
 from proxy.core.errors import RequestError
 from proxy.core.request import Message, Request, leading_system
@@ -43,7 +46,8 @@ class BranchPointFinder:
     """Knows how one template begins a message. It never changes, so any thread may call `find`."""
 
     def __init__(self, builder: PromptBuilder, vocabulary: Vocabulary) -> None:
-        self._pieces = vocabulary.pieces
+        self._pieces = np.array([*vocabulary.pieces, _EMBEDDING], object)
+        self._sizes = np.array([len(piece) for piece in self._pieces])
         self._user_header, self._answer_header = map(_encoded, _headers(builder))
         controls = _encoded(vocabulary.control_pattern.pattern)
         self._control = re.compile(controls)
@@ -51,8 +55,8 @@ class BranchPointFinder:
 
     def find(self, messages: Sequence[Message], tokens: Sequence[int]) -> frozenset[int]:
         """As lengths of `tokens`, which are the prompt for `messages`."""
-        pieces = [self._pieces[token] if token >= 0 else _EMBEDDING for token in tokens]
-        text, ends = b"".join(pieces), list(accumulate(map(len, pieces)))
+        indexes = np.maximum(array("i", tokens), -1)
+        text, ends = b"".join(self._pieces[indexes].tolist()), self._sizes[indexes].cumsum().data
         lead = leading_system(messages)
         opening = takewhile(lambda message: message.role != "assistant", messages[lead:])
         system = "\n\n".join(message.content for message in messages[:lead] if message.content)

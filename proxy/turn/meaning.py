@@ -3,17 +3,25 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from typing import Any
 
 from proxy.core.request import Message
 from proxy.formats.writing import Call
 
+_encoded = json.JSONEncoder(sort_keys=True).encode
+
 
 def meaning(content: str, calls: list[Call]) -> str:
     """Text is stripped, keys are sorted, and 7.0 is 7."""
-    numbers = calls and json.loads(
-        json.dumps(calls), parse_float=lambda t: int(f) if (f := float(t)).is_integer() else f
-    )
-    return json.dumps([content.strip(), numbers], sort_keys=True)
+    return _encoded([content.strip(), _with_whole_numbers(calls)])
+
+
+def _with_whole_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_whole_numbers(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(_with_whole_numbers, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def history_digests(messages: Iterable[Message]) -> list[str]:

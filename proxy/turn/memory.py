@@ -52,8 +52,8 @@ class Turn:
     """The reasoning as the client got it, without them."""
     notes: list[str]
     """The notes that the server added to the message before the turn."""
-    renderings: set[bytes] = field(default_factory=set)
-    """The hashes of the template's texts that have been found to mean this turn. It is not stored."""
+    renderings: dict[bytes, bool] = field(default_factory=dict)
+    """By its hash, whether a text of the template has been found to mean this turn. It is not stored."""
 
     @property
     def key(self) -> tuple[str, str, str]:

@@ -173,13 +173,9 @@ class TurnTokenCache:
         rendering = hashlib.sha256(_encoded(text[turn.start : end])).digest()
         if rendering not in turn.renderings:
             found = self.parse(text[: turn.start], text[turn.start : end], tools)
-            if (meaning(found.content, found.calls), found.reasoning) != (
-                turn.meaning,
-                turn.reasoning,
-            ):
-                return None
-            turn.renderings.add(rendering)
-        return end
+            meant = (meaning(found.content, found.calls), found.reasoning)
+            turn.renderings[rendering] = meant == (turn.meaning, turn.reasoning)
+        return end if turn.renderings[rendering] else None
 
     def _turn_start(self, rendered: str) -> int:
         """The length of a prompt without the `<think>` or `<think></think>` that may end it."""

@@ -10,12 +10,13 @@ from fastapi import FastAPI, Response
 
 from proxy.bench.replay.misses import MissExplainer
 from proxy.bench.replay.recording import read_run
-from proxy.bench.replay.run import Pace, replay_run
+from proxy.bench.replay.run import TOOL_SECONDS, Pace, replay_run
 from proxy.bench.replay.servers import OtherServer
 from proxy.bench.replay.tables import report
 from proxy.core.errors import InputError
 from proxy.core.request import Message, Request
 from proxy.core.tools import Tool
+from proxy.drivers.llama.cache import read_ahead
 from proxy.prompt.template import CHATML
 from tests.bench.saved import results
 from tests.serving import Served, listening
@@ -75,6 +76,7 @@ def test_a_run_in_three_apis_with_a_restart_beside_a_restarted_server(command, t
     assert all(outcome["first_token_seconds"] > 0 for outcome in ours[:4])
     assert saved["phases"][0]["ours"]["waited_tokens"] == sizes[0] + ours[1]["waited_tokens"]
     assert saved["total"]["ours"]["waited_tokens"] is None
+    assert all(side["peak_ram_bytes"] > 30 << 20 for side in saved["footprints"].values())
     assert "<script>" not in Path("bench-replay.html").read_text()
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port))
@@ -98,6 +100,10 @@ def test_an_export_is_replayed_and_the_next_day_has_another_date(command, tiny, 
     assert saved["total"]["ours"]["waited_tokens"] == sum(
         outcome["waited_tokens"] for outcome in (first, second, third)
     )
+
+
+def test_a_cut_answer_that_was_a_call_starts_no_reading_ahead():
+    assert 2 * TOOL_SECONDS < read_ahead._IDLE_SECONDS_IF_CUT
 
 
 @contextmanager
@@ -139,7 +145,7 @@ def test_only_a_user_leaves_time_to_read_ahead_and_only_so_much(tmp_path):
         (5, 30, True),
     ]
     assert hasty[2].remarks == ["2 tokens were left to read ahead", "not restarted"]
-    assert "not restarted" in report(run, patient, hasty, Pace(1, 0), "").tables[0].rows[2][-2]
+    assert "not restarted" in report(run, patient, hasty, Pace(1, 0), "").tables[2].rows[2][-1]
 
 
 @pytest.mark.parametrize(

@@ -207,8 +207,8 @@ class Child(ToFront):
     def write_response(self, id: str, entry: bytes) -> None:
         self._records.store.write(id, entry)
 
-    async def read_response(self, id: str) -> bytes | None:
-        return self._records.store.read(id)
+    async def read_response(self, id: str, lines: int | None) -> bytes | None:
+        return self._records.store.read(id, lines)
 
     async def _busy(self, work: Awaitable[_T]) -> _T:
         """Starting and loading take a core too, which the running models must leave."""

@@ -42,8 +42,8 @@ class _FrontStore(ResponseStore):
     def write(self, id: str, entry: bytes) -> None:
         self._link.notify(ToFront.write_response, id, entry)
 
-    def read(self, id: str) -> bytes | None:
-        asked = self._link.call(ToFront.read_response, id)
+    def read(self, id: str, lines: int | None = None) -> bytes | None:
+        asked = self._link.call(ToFront.read_response, id, lines)
         return asyncio.run_coroutine_threadsafe(asked, self._loop).result()
 
 

@@ -2,19 +2,19 @@
 
 import json
 import threading
-from itertools import chain, zip_longest
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
-
-from cachetools import LRUCache
 
 from proxy.api.common.fields import Objects
 from proxy.api.responses.input_items import listed_items
 from proxy.core.errors import RequestError
 from proxy.support.base64_files import split_at_files
 
-MAX_RESPONSES = 1000
+MAX_RESPONSES = 10_000
 MAX_BYTES = 64 << 20
 MAX_FILE_BYTES = 256 << 20
+_REFERENCE_BYTES = 8
 
 
 class Stored(NamedTuple):
@@ -23,14 +23,49 @@ class Stored(NamedTuple):
     """All the items before the response's output, with those of the responses that it continues."""
 
 
+class _Pieces:
+    """Owns byte strings that entries share. Each is kept once, until no entry has it."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._kept: dict[bytes, bytes] = {}
+        self._uses: Counter[bytes] = Counter()
+
+    def add(self, pieces: list[bytes]) -> list[bytes]:
+        """The copies that are kept."""
+        self.size += _size_of(pieces, {piece for piece in pieces if piece not in self._kept})
+        kept = [self._kept.setdefault(piece, piece) for piece in pieces]
+        self._uses.update(kept)
+        return kept
+
+    def remove(self, pieces: list[bytes]) -> None:
+        self._uses.subtract(pieces)
+        unused = {piece for piece in pieces if not self._uses[piece]}
+        self.size -= _size_of(pieces, unused)
+        for piece in unused:
+            del self._kept[piece], self._uses[piece]
+
+
+def _size_of(references: list[bytes], pieces: set[bytes]) -> int:
+    return _REFERENCE_BYTES * len(references) + sum(map(len, pieces))
+
+
 class _Entry(NamedTuple):
-    """JSON without its large files. The key of one of those stands between each two `texts`."""
+    """Lines of JSON without their large files. One of those follows each text that ends no line."""
 
     texts: list[bytes]
-    files: list[int]
+    files: list[bytes]
 
-    def size(self) -> int:
-        return sum(map(len, self.texts))
+    def lines(self, count: int | None) -> bytes:
+        """The first `count` of them, or all."""
+        pieces, files, ended = [], iter(self.files), 0
+        for text in self.texts:
+            pieces.append(text)
+            if not text.endswith(b"\n"):
+                pieces.append(next(files))
+            elif (ended := ended + 1) == count:
+                break
+        return b"".join(pieces)
 
 
 class NotStoredError(RequestError):
@@ -45,41 +80,47 @@ class NotStoredError(RequestError):
 class ResponseStore:
     """Owns recent responses, by their ids.
 
-    An entry is the JSON of a `Stored`, so it stays usable when earlier responses are evicted or
-    deleted. Only its images are shared with other entries: `_files` has each once, by its hash, and an
-    entry that has lost one has expired. The caches enforce the limits in bytes, and `write`
-    `MAX_RESPONSES`. The event loop saves and worker threads look up. Even a lookup reorders a cache, so
-    both take the lock.
+    An entry is the JSON of a response's output, of the response, and of all its input, so it stays
+    usable when earlier responses are evicted or deleted. Each item and field has a line of its own, and
+    entries share equal lines and files. So a step of a conversation adds only what is new in it. The
+    event loop saves and worker threads look up. Even a lookup reorders the entries, so both take the
+    lock.
     """
 
     def __init__(self) -> None:
-        self._cache: LRUCache[str, _Entry] = LRUCache(MAX_BYTES, getsizeof=_Entry.size)
-        self._files: LRUCache[int, bytes] = LRUCache(MAX_FILE_BYTES, getsizeof=len)
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        self._texts, self._files = _Pieces(), _Pieces()
         self._lock = threading.Lock()
 
     def save(self, stored: Stored) -> None:
-        self.write(stored.response["id"], json.dumps(stored).encode())
+        fields = (stored.response | {"output": None}).items()
+        lines = [stored.response["output"], len(fields), *fields, *stored.input]
+        self.write(
+            stored.response["id"], "".join(f"{json.dumps(line)}\n" for line in lines).encode()
+        )
 
     def write(self, id: str, entry: bytes) -> None:
         """A conversation that alone is over a limit is not kept."""
         pieces = split_at_files(entry)
-        files = {hash(file): file for file in pieces[1::2]}
-        kept = _Entry(pieces[::2], [hash(file) for file in pieces[1::2]])
+        texts = [line for text in pieces[::2] for line in text.splitlines(keepends=True)]
+        files = pieces[1::2]
+        if _size_of(texts, {*texts}) > MAX_BYTES or _size_of(files, {*files}) > MAX_FILE_BYTES:
+            return
         with self._lock:
-            if kept.size() > self._cache.maxsize or len(entry) - kept.size() > self._files.maxsize:
-                return
-            self._files.update(files)
-            self._cache[id] = kept
-            if len(self._cache) > MAX_RESPONSES:
-                self._cache.popitem()
+            self._remove(id)
+            self._entries[id] = _Entry(self._texts.add(texts), self._files.add(files))
+            while len(self._entries) > MAX_RESPONSES or self._texts.size > MAX_BYTES:
+                self._remove(next(iter(self._entries)))
+            while self._files.size > MAX_FILE_BYTES:
+                self._remove(next(key for key, each in self._entries.items() if each.files))
 
-    def read(self, id: str) -> bytes | None:
+    def read(self, id: str, lines: int | None = None) -> bytes | None:
+        """The entry, or its first `lines`."""
         with self._lock:
-            entry = self._cache.get(id)
-            if entry is None or not all(key in self._files for key in entry.files):
+            if (entry := self._entries.get(id)) is None:
                 return None
-            files = [self._files[key] for key in entry.files]
-        return b"".join(chain.from_iterable(zip_longest(entry.texts, files, fillvalue=b"")))
+            self._entries.move_to_end(id)
+        return entry.lines(lines)
 
     def get(self, id: str) -> Stored:
         if not (stored := self._find(id)):
@@ -88,7 +129,7 @@ class ResponseStore:
 
     def delete(self, id: str) -> None:
         with self._lock:
-            if self._cache.pop(id, None) is None:
+            if not self._remove(id):
                 raise NotStoredError(id, "response_id", status=404)
 
     def conversation(self, id: str) -> Objects:
@@ -100,12 +141,25 @@ class ResponseStore:
     def item(self, id: Any, where: str) -> dict[str, Any]:
         """An item's id leads to its response: `msg_KEY_0` is an item of `resp_KEY`."""
         _, key, *_ = f"{id}_".split("_")
-        if stored := self._find(f"resp_{key}"):
-            for item in (*stored.response["output"], *listed_items(stored.input, key)):
-                if item["id"] == id:
-                    return dict(item)
+        for item in self._items_of(key):
+            if item["id"] == id:
+                return item
         raise NotStoredError(id, where)
 
+    def _items_of(self, key: str) -> Iterator[dict[str, Any]]:
+        """The output comes first, since most references are to that, and it is quick to read."""
+        yield from json.loads(self.read(f"resp_{key}", 1) or "[]")
+        if stored := self._find(f"resp_{key}"):
+            yield from listed_items(stored.input, key)
+
     def _find(self, id: str) -> Stored | None:
-        entry = self.read(id)
-        return None if entry is None else Stored(*json.loads(entry))
+        if (entry := self.read(id)) is None:
+            return None
+        output, count, *rest = json.loads(b"[%b]" % entry[:-1].replace(b"\n", b","))
+        return Stored(dict(rest[:count]) | {"output": output}, rest[count:])
+
+    def _remove(self, id: str) -> bool:
+        if entry := self._entries.pop(id, None):
+            self._texts.remove(entry.texts)
+            self._files.remove(entry.files)
+        return bool(entry)

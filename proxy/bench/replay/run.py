@@ -11,6 +11,13 @@ from proxy.bench.replay.recording import NEXT_DAY, RESTART, Recorded
 from proxy.bench.replay.servers import OwnServer, Server
 from proxy.support.client import ServerError
 
+TOOL_SECONDS = 0.2
+"""From an answer that was a call to the next request.
+
+The replay cuts that answer short, and the server takes a cut answer for one that the user may reply
+to. But it reads ahead for it only after half a second, so within a task it never begins.
+"""
+
 _POLL_SECONDS = 0.05
 
 
@@ -67,9 +74,12 @@ class _Replay:
         self._pace = pace
         self._stack = stack
         self._explainer = MissExplainer() if isinstance(server, OwnServer) else None
+        self._answered_at = 0.0
         self._start()
 
     def _start(self) -> None:
+        if footprint := self._server.footprint:
+            self._stack.enter_context(footprint.measuring())
         self._client: ReplayClient = self._stack.enter_context(self._server.running())
         self._counted = self._client.read_ahead().total
 
@@ -77,6 +87,7 @@ class _Replay:
         """The user thinks before a restart, and not after it, as when a laptop is shut down."""
         outcome = Outcome()
         if not is_first:
+            time.sleep(max(self._answered_at + TOOL_SECONDS - time.perf_counter(), 0))
             self._pause(outcome, self._pace.think_seconds if recorded.follows_user else None)
             if recorded.begins_phase and recorded.phase == RESTART:
                 self._restart(outcome)
@@ -89,6 +100,7 @@ class _Replay:
                 raise
             outcome.error = " ".join(str(error).removeprefix(self._client.url).split())
             return outcome
+        self._answered_at = time.perf_counter()
         outcome.prompt_tokens = measured.prompt_tokens
         outcome.waited_tokens = measured.prompt_tokens - measured.cached_tokens
         outcome.first_token_seconds = measured.first_seconds

@@ -13,6 +13,7 @@ import psutil
 
 from proxy.bench.replay import dates
 from proxy.bench.replay.client import ReplayClient
+from proxy.bench.replay.footprint import Footprint
 from proxy.core.errors import InputError
 from proxy.support.child import serving
 from proxy.support.client import ServerError
@@ -26,6 +27,8 @@ class Server(ABC):
     """A server that a replay uses. Leaving `running` and entering it again is a restart."""
 
     can_restart = True
+    footprint: Footprint | None = None
+    """It is known only of a server that is started here."""
 
     @abstractmethod
     def running(self) -> AbstractContextManager[ReplayClient]:
@@ -43,6 +46,7 @@ class OwnServer(Server):
         # The last value of a flag counts, and the replay depends on these three.
         fixed = ("--cache-dir", cache_dir, "--traces", 1, "--host", "127.0.0.1")
         self._arguments = [model, *flags, *fixed]
+        self.footprint = Footprint()
 
     @contextmanager
     def running(self) -> Iterator[ReplayClient]:
@@ -64,6 +68,7 @@ class OtherServer(Server):
         self._command = command
         self.url = self._client.url
         self.can_restart = bool(command)
+        self.footprint = Footprint() if command else None
         if not command:
             self._client.model()
         elif not shutil.which(command[0]):

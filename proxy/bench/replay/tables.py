@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from proxy.bench.replay.footprint import Footprint
 from proxy.bench.replay.recording import Recorded
-from proxy.bench.replay.run import Outcome, Pace
+from proxy.bench.replay.run import TOOL_SECONDS, Outcome, Pace
 from proxy.bench.report.output import Report, Table
 from proxy.bench.report.plots import Columns, Plot
+from proxy.drivers.llama.fit.shape import format_bytes
 
-_COLUMNS = ["Prompt", "Waited for", "First token", "Read ahead", "Pause"]
-_OTHER_COLUMNS = ["Other: prompt", "Other: waited for", "Other: first token"]
+_COLUMNS = ["First token", "Prompt", "Waited for", "Read ahead", "Pause"]
+_OTHER_COLUMNS = ["Other: first token", "Other: prompt", "Other: waited for"]
 _NO_FIGURE = "–"
 
 
@@ -23,8 +25,14 @@ class Row:
 
 
 def report(
-    run: list[Recorded], ours: list[Outcome], theirs: list[Outcome] | None, pace: Pace, setup: str
+    run: list[Recorded],
+    ours: list[Outcome],
+    theirs: list[Outcome] | None,
+    pace: Pace,
+    setup: str,
+    footprints: Sequence[Footprint | None] = (None, None),
 ) -> Report:
+    """`footprints` are those of our server and of the other."""
     rows = [
         Row(recorded.phase, ours[index], theirs[index] if theirs else None)
         for index, recorded in enumerate(run)
@@ -35,7 +43,7 @@ def report(
         for phase in dict.fromkeys(row.phase for row in rows if row.phase)
     ]
     columns = _COLUMNS + (_OTHER_COLUMNS if theirs else [])
-    each = Table("Each request, in prompt tokens", ["No.", "Phase", *columns])
+    each = Table("Each request", ["No.", "Phase", *columns])
     reasons = Table("Why the cache missed", ["No.", "Waited for", "Why"])
     for number, row in enumerate(rows, 1):
         each.add(str(number), *_cells(row))
@@ -47,13 +55,25 @@ def report(
     plots: list[Plot] = [
         Columns(title, {name: [getattr(o, field) for o in each] for name, each in servers.items()})
         for title, field in (
-            ("Prompt tokens waited for, by request", "waited_tokens"),
             ("Seconds to the first token, by request", "first_token_seconds"),
+            ("Prompt tokens waited for, by request", "waited_tokens"),
         )
     ]
-    results = {"requests": rows, "phases": phases, "total": total}
+    summary = Table("The whole run", ["Server", "Seconds waited", "Written", "Peak RAM"])
+    for name, outcome, footprint in zip(
+        servers, (total.ours, total.other), footprints, strict=False
+    ):
+        sizes = (footprint.written_bytes, footprint.peak_ram_bytes) if footprint else ()
+        waited = _seconds(outcome.first_token_seconds if outcome else None)
+        summary.add(name, waited, *(map(format_bytes, sizes) if sizes else [_NO_FIGURE] * 2))
+    results = {
+        "requests": rows,
+        "phases": phases,
+        "total": total,
+        "footprints": dict(zip(("ours", "other"), footprints, strict=True)),
+    }
     notes = [setup, *_notes(rows, total, pace)]
-    return Report("replay", results, [each, reasons, totals], plots, notes)
+    return Report("replay", results, [summary, totals, each, reasons], plots, notes)
 
 
 def _summed(phase: str, rows: list[Row]) -> Row:
@@ -85,10 +105,10 @@ def _cells(row: Row) -> list[str | tuple[str, float | None]]:
 def _figures(outcome: Outcome) -> list[str | tuple[str, float | None]]:
     prompt, waited = outcome.prompt_tokens, outcome.waited_tokens
     if not prompt or waited is None:
-        return [_NO_FIGURE, "failed", _NO_FIGURE]
+        return ["failed", _NO_FIGURE, _NO_FIGURE]
     caveat = ", not restarted" * ("not restarted" in outcome.remarks)
     shown = f"{waited:,} ({waited / prompt:.0%}{caveat})"
-    return [_count(prompt), (shown, 1 - waited / prompt), _seconds(outcome.first_token_seconds)]
+    return [_seconds(outcome.first_token_seconds), _count(prompt), (shown, 1 - waited / prompt)]
 
 
 def _count(tokens: int | None) -> str:
@@ -116,7 +136,7 @@ def _notes(rows: list[Row], total: Row, pace: Pace) -> Iterable[str]:
     yield (
         '"Waited for" is the prompt less its cached tokens, as each server reports them. Before an '
         f"action of the user, the replay pauses until the server has read ahead, for at most "
-        f"{pace.think_seconds:g} s. Requests within a task follow at once."
+        f"{pace.think_seconds:g} s. A tool takes {TOOL_SECONDS:g} s."
     )
     for name, outcome in (("our server", total.ours), ("the other server", total.other)):
         if outcome and outcome.error:
@@ -126,6 +146,6 @@ def _notes(rows: list[Row], total: Row, pace: Pace) -> Iterable[str]:
             "The other server was not restarted, and kept its cache. To restart it as ours is, "
             "give --against-command."
         )
-    if total.other and total.other.waited_tokens and total.ours.waited_tokens:
-        ratio = total.other.waited_tokens / total.ours.waited_tokens
-        yield f"The other server waited for {ratio:.2f} times as many tokens as ours."
+    if total.other and total.other.first_token_seconds and total.ours.first_token_seconds:
+        ratio = total.ours.first_token_seconds / total.other.first_token_seconds
+        yield f"Our server took {ratio:.2f} times as long as the other."

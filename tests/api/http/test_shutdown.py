@@ -142,14 +142,12 @@ def test_running_and_queued_requests_end_in_errors_and_the_cache_is_saved(
         while '"content":"a' not in read:
             read += next(texts)
         with asked_in_every_way(server):
-            assert not [
-                path for path in (tmp_path / "cache").rglob("*") if path.stat().st_size > 1e5
-            ]
+            written = set((tmp_path / "cache").rglob("*.state"))
             stop(server, how)
             read += "".join(texts)
         assert_ends_in_an_error(CHAT, httpx2.Response(200, text=read))
         assert_clean_exit(server)
-    assert [path for path in (tmp_path / "cache").rglob("*") if path.stat().st_size > 1e5]
+    assert set((tmp_path / "cache").rglob("*.state")) > written
 
 
 @each_way

@@ -81,6 +81,21 @@ def test_a_conversation_too_large_to_keep_evicts_no_other(monkeypatch):
         responses.conversation("large")
 
 
+def test_a_long_conversation_of_references_is_stored_once_and_deleted_whole(monkeypatch):
+    monkeypatch.setattr(store, "MAX_BYTES", 1 << 20)
+    responses, items = store.ResponseStore(), []
+    for step in range(300):
+        output = [{"id": f"msg_{step}_0", "text": f"{step} " * 200}]
+        response = {"id": f"resp_{step}", "output": output, "instructions": "Be kind. " * 1000}
+        responses.save(store.Stored(response, items))
+        items = [*items, *output]
+    assert [responses.item(item["id"], "id") for item in items] == items
+    assert responses.get("resp_299") == (response, items[:-1])
+    for step in range(300):
+        responses.delete(f"resp_{step}")
+    assert (responses._texts.size, responses._texts._kept) == (0, {})
+
+
 def test_the_store_is_bounded_and_an_unknown_id_is_named(monkeypatch):
     monkeypatch.setattr(store, "MAX_RESPONSES", 2)
     served = Served("Hi")
