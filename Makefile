@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 TWO_STAND_INS := $(BIN)/python -m scripts.stand_in --mib 4096,4096
 export CMAKE_ARGS
 
-.PHONY: run install engine test lint test-model test-models test-gpu test-clients test-image fuzz
+.PHONY: run install engine test lint test-model test-models test-architectures test-gpu test-clients test-image fuzz
 
 run: install
 	$(BIN)/toolcall-proxy serve $(if $(MODEL),"$(MODEL)") $(ARGS)
@@ -38,6 +38,9 @@ test-model: install
 
 test-models: install
 	$(BIN)/python -m scripts.convert_test_models
+
+test-architectures: install
+	scripts/test-architectures.sh
 
 test-gpu: install
 	@$(if $(filter-out 0,$(STAND_IN)),$(TWO_STAND_INS)) \

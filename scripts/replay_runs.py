@@ -1,10 +1,13 @@
-"""Replays recorded agent runs on tiny generated weights, and prints the table of the docs.
+"""Replays recorded agent runs on generated weights, and prints the tables of the docs.
 
     python -m scripts.replay_runs RUNS RESULTS [--llama-server PROGRAM] [--only WORD ...]
 
 RUNS is a folder of runs for `bench replay`, and CHAT_TEMPLATES_DIR names the real chat templates.
 Each replay is saved in RESULTS. Ours are run anew, and those of llama-server only where none is
-saved. The table shows all that RESULTS holds.
+saved. The tables show all that RESULTS holds.
+
+Seconds are measured on shapes whose state has a real model's size, with default flags. They have the real
+model's weights too with `--weights real`, which needs a GPU. Tokens are counted on tiny models.
 """
 
 import argparse
@@ -68,6 +71,26 @@ class Setup:
         return path
 
 
+@dataclass(frozen=True)
+class Shape:
+    """A real model's shape, by its name in `tests.gpu.weights`, with a template."""
+
+    name: str
+    template: str
+
+    def model(self, templates: Path, folder: Path, *, thin: bool) -> Path:
+        weights, path = importlib.import_module("tests.gpu.weights"), folder / f"{self.name}.gguf"
+        source = (templates / self.template).read_text(encoding="utf-8")
+        weights.write_random(path, weights.SHAPES[self.name + "-thin" * thin], source)
+        return path
+
+
+SHAPES = (
+    Shape("Qwen3-8B", "Qwen-Qwen3-0.6B.jinja"),
+    Shape("Qwen3.5-9B", "Qwen3.5-4B.jinja"),
+    # On its own template, llama-server fails an answer that begins with a random token.
+    Shape("gpt-oss-20b", "Qwen-Qwen3-0.6B.jinja"),
+)
 SETUPS = (
     Setup("qwen3", "Qwen-Qwen3-0.6B.jinja", "attention"),
     Setup("qwen3.5", "Qwen3.5-4B.jinja", "hybrid"),
@@ -79,7 +102,7 @@ SETUPS = (
 def replay_ours(run: Path, model: Path, saved: Path, flags: list[str]) -> None:
     """The command is run as a user would, so that its report lies beside the JSON file."""
     command = [sys.executable, "-m", "proxy", "bench", "replay", run, model, "--json", saved]
-    command += ["--think-time", THINK_SECONDS, "--ctx-size", CONTEXT, "--temperature", 0, *flags]
+    command += ["--think-time", THINK_SECONDS, "--temperature", 0, *flags]
     saved.unlink(missing_ok=True)
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if not saved.exists():
@@ -89,13 +112,50 @@ def replay_ours(run: Path, model: Path, saved: Path, flags: list[str]) -> None:
 def replay_llama_server(run: Path, model: Path, saved: Path, command: list[str]) -> None:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    flags = ["--model", model, "--port", port, "--ctx-size", CONTEXT, "--temp", 0, "--jinja"]
+    flags = ["--model", model, "--port", port, "--temp", 0, "--jinja"]
     server = OtherServer(f"http://127.0.0.1:{port}", None, [*command, *map(str, flags)])
     outcomes = replay_run(read_run(run), server, Pace(1, THINK_SECONDS))
-    saved.write_text(json.dumps(list(map(asdict, outcomes)), indent=1))
+    found = {"outcomes": outcomes, "footprint": server.footprint}
+    saved.write_text(json.dumps(found, indent=1, default=asdict))
 
 
-def table(runs: list[Path], results: Path) -> Iterator[str]:
+def seconds_table(runs: list[Path], results: Path) -> Iterator[str]:
+    """Markdown. A cell has our figure, and then llama-server's."""
+    yield (
+        "| Run | Shape | Seconds waited | Ratio | Requests that wait a tenth longer | Tokens waited for "
+        "| GiB written | Peak RAM, GiB |"
+    )
+    yield "|---" * 8 + "|"
+    for run, shape in product(runs, SHAPES):
+        paths = (
+            results / f"{run.stem}_{shape.name}_{name}.json" for name in ("default", LLAMA_SERVER)
+        )
+        saved = [json.loads(path.read_text()) for path in paths if path.exists()]
+        if len(saved) < 2:
+            continue
+        own, other = saved[0]["results"], saved[1]
+        sides = ([row["ours"] for row in own["requests"]], other["outcomes"])
+        if any(outcome["error"] for side in sides for outcome in side):
+            yield f"| {run.stem} | {shape.name} | A request failed |"
+            continue
+        ours, theirs = ([outcome["first_token_seconds"] for outcome in side] for side in sides)
+        late = [a - b for a, b in zip(ours, theirs, strict=True) if a > 1.1 * b]
+        footprints = (own["footprints"]["ours"], other["footprint"])
+        cells = [
+            f"{sum(ours):.1f} / {sum(theirs):.1f}",
+            f"{sum(ours) / sum(theirs):.2f}",
+            f"{len(late)} of {len(ours)}"
+            + (f", by at most {1000 * max(late):,.0f} ms" if late else ""),
+            " / ".join(f"{_total(side):,}" for side in sides),
+            *(
+                " / ".join(f"{each[key] / 2**30:.1f}" for each in footprints)
+                for key in footprints[0]
+            ),
+        ]
+        yield f"| {' | '.join([run.stem, shape.name, *cells])} |"
+
+
+def tokens_table(runs: list[Path], results: Path) -> Iterator[str]:
     """Markdown. A cell is our tokens waited for, and then llama-server's."""
     yield (
         "| Run | Template | Flag | Second message | After a restart | Next day | Another folder "
@@ -108,7 +168,7 @@ def table(runs: list[Path], results: Path) -> Iterator[str]:
             for flag in ("default", STABLE):
                 if (saved := results / f"{run.stem}_{setup.name}_{flag}.json").exists():
                     rows = json.loads(saved.read_text())["results"]["requests"]
-                    theirs = json.loads(other.read_text()) if other.exists() else []
+                    theirs = json.loads(other.read_text())["outcomes"] if other.exists() else []
                     shown = f"`--{flag}`" if flag == STABLE else ""
                     yield f"| {' | '.join([run.stem, setup.name, shown, *_cells(rows, theirs)])} |"
 
@@ -152,22 +212,24 @@ def _total(outcomes: list[Json]) -> int | None:
 
 
 def main() -> None:
+    models: list[Shape | Setup] = [*SHAPES, *SETUPS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", type=Path)
     parser.add_argument("results", type=Path)
     parser.add_argument("--llama-server", help="the program; without it, only ours are run")
+    parser.add_argument("--weights", choices=("thin", "real"), default="thin")
     parser.add_argument("--threads", help="for both servers")
     parser.add_argument(
         "--only",
         nargs="+",
         default=[],
-        help=f"names of runs, of templates ({', '.join(setup.name for setup in SETUPS)}) and of "
+        help=f"names of runs, of models ({', '.join(each.name for each in models)}) and of "
         f"servers (default, {STABLE}, {LLAMA_SERVER}); where none of a kind is named, all are run",
     )
     parser.add_argument("--table", action="store_true", help="run nothing, and print the table")
     arguments = parser.parse_args()
     runs, results = sorted(arguments.runs.glob("*.jsonl")), arguments.results
-    kinds = [{r.stem for r in runs}, {s.name for s in SETUPS}, {"default", STABLE, LLAMA_SERVER}]
+    kinds = [{r.stem for r in runs}, {m.name for m in models}, {"default", STABLE, LLAMA_SERVER}]
     if unknown := set(arguments.only).difference(*kinds):
         parser.error(f"--only: nothing is named {', '.join(unknown)}")
     if not runs or not (templates := os.environ.get("CHAT_TEMPLATES_DIR")):
@@ -175,20 +237,25 @@ def main() -> None:
     chosen = set().union(*(kind & set(arguments.only) or kind for kind in kinds))
     threads = ["--threads", arguments.threads] if arguments.threads else []
     results.mkdir(parents=True, exist_ok=True)
-    for setup in (setup for setup in SETUPS if setup.name in chosen and not arguments.table):
+    for each in (each for each in models if each.name in chosen and not arguments.table):
         with tempfile.TemporaryDirectory() as folder:
-            model = setup.model(Path(templates), Path(folder))
-            for run, server in product(runs, sorted(kinds[2] & chosen)):
-                saved = results / f"{run.stem}_{setup.name}_{server}.json"
+            if isinstance(each, Shape):
+                model = each.model(Path(templates), Path(folder), thin=arguments.weights == "thin")
+                flags, servers = threads, chosen - {STABLE}
+            else:
+                model = each.model(Path(templates), Path(folder))
+                flags, servers = [*threads, "--ctx-size", str(CONTEXT)], chosen
+            for run, server in product(runs, sorted(kinds[2] & servers)):
+                saved = results / f"{run.stem}_{each.name}_{server}.json"
                 if run.stem not in chosen:
                     continue
                 if server != LLAMA_SERVER:
                     print(saved.stem, file=sys.stderr)
-                    replay_ours(run, model, saved, threads + [f"--{STABLE}"] * (server == STABLE))
+                    replay_ours(run, model, saved, flags + [f"--{STABLE}"] * (server == STABLE))
                 elif arguments.llama_server and not saved.exists():
                     print(saved.stem, file=sys.stderr)
-                    replay_llama_server(run, model, saved, [arguments.llama_server, *threads])
-    print("\n".join(table(runs, results)))
+                    replay_llama_server(run, model, saved, [arguments.llama_server, *flags])
+    print(*seconds_table(runs, results), "", *tokens_table(runs, results), sep="\n")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice, product
 
 import numpy as np
@@ -59,6 +59,7 @@ class FreeBackend:
     size, sequences, batch_size, max_outputs = 16_384, 4, 512, _ROWS
     window = snapshots = 0
     can_truncate = can_roll_back = True
+    can_abort = False
 
     def __init__(self) -> None:
         self.script: Sequence[int] = ()
@@ -92,6 +93,9 @@ class FreeBackend:
             row[self.script[at]] = _CERTAIN_LOGIT
         self._raised[turn] = rivals
         return row
+
+    def abort_when(self, condition: Callable[[], bool] | None) -> None:
+        pass
 
     def hidden_state(self, index: int) -> NDArray[np.float32]:
         return np.zeros(0, np.float32)

@@ -1,6 +1,6 @@
 """What the scheduler and the cache need of a model's context, and of its image encoder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +13,10 @@ Logits = NDArray[np.float32]
 HiddenState = NDArray[np.float32]
 State = NDArray[np.uint8]
 """A part of a sequence's state, as llama.cpp writes it."""
+
+
+class PassAbortedError(Exception):
+    """See `Backend.abort_when`."""
 
 
 class StateSizes(NamedTuple):
@@ -117,12 +121,21 @@ class Backend(Protocol):
     That holds only if all feeds of the pass had one length, of at most `snapshots + 1`. Otherwise
     llama.cpp splits the pass, and a later part may move a sequence away from its snapshots.
     """
+    can_abort: bool
+    """Whether `abort_when` works, as it does on a CPU."""
 
     def decode(self, feeds: list[Feed]) -> list[list[Logits]] | None:
         """Run one pass, whether of prefill or decode, as `llama_decode` does.
 
         Returns each feed's rows of logits, which the next pass overwrites, or None if the KV cache
         has no room for the batch.
+        """
+
+    def abort_when(self, condition: Callable[[], bool] | None) -> None:
+        """From now on a pass raises `PassAbortedError` as soon as `condition` holds.
+
+        The pass's sequences are then as they were, unless the model cannot roll back. In that case,
+        load a checkpoint from before the pass, and truncate.
         """
 
     def hidden_state(self, index: int) -> HiddenState:

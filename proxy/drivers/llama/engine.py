@@ -87,13 +87,22 @@ class Engine:
         )
         self._renderer = ThreadPoolExecutor(1, "read-ahead")
         self._reader = Reader(
-            backend, self.cache, costs, info.vocabulary.stops, self._renderer, vision, wake
+            backend,
+            self.cache,
+            costs,
+            info.vocabulary.stops,
+            self._renderer,
+            vision,
+            wake,
+            self._has_request,
         )
         self._disk = options.disk
         self._backend = backend
         self._banned = options.banned
         self._on_close = on_close
         self._returns = False
+        self._sent = self._received = 0
+        """How many requests the event loop has put into the inbox, and the engine thread taken out."""
         self._idle_since = 0.0
         self._writing_out: Task | None = None
         """What is left to do for the present pause, once it has lasted."""
@@ -114,6 +123,7 @@ class Engine:
         job = replace(job, max_tokens=min(job.max_tokens, room))
         generation = Generation(job, self.info.vocabulary, deliver, self._banned)
         self._inbox.put(generation)
+        self._sent += 1
         try:
             while True:
                 item = await delivered.get()
@@ -158,6 +168,7 @@ class Engine:
             try:
                 if isinstance(arrival, Generation):
                     self.scheduler.waiting.append(arrival)
+                    self._received += 1
                 elif arrival is None:
                     timeout = self._work()
             except Exception as error:  # no one request is to blame, so all fail, and we serve on
@@ -190,6 +201,9 @@ class Engine:
         if not (step := next(self._writing_out or iter(()), None)):
             self._writing_out = None
         return step
+
+    def _has_request(self) -> bool:
+        return self._sent > self._received
 
     def _receive(self, timeout: float | None) -> _Arrival | None:
         try:

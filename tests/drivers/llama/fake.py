@@ -51,6 +51,7 @@ class FakeBackend:
     """
 
     checkpoint_bytes = 16
+    can_abort = False
 
     def __init__(self, size=4096, sequences=6, can_truncate=True, batch_size=128, max_outputs=32):
         self.size, self.sequences, self.batch_size = size, sequences, batch_size
@@ -91,6 +92,9 @@ class FakeBackend:
     def truncate(self, sequence, length):
         self.states[sequence] = self.states[sequence] if length else 0
         del self.cells[sequence][length:]
+
+    def abort_when(self, condition):
+        pass
 
     def measure_state(self):
         return StateSizes(4, 0 if self.can_truncate else self.checkpoint_bytes)

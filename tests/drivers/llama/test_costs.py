@@ -112,3 +112,26 @@ def test_a_pass_that_many_streams_fill_does_not_keep_chunks_small():
         size = 120 + costs.chunk_size(10**6, alone=False)
         costs.record(size, fixed_cost(size), has_prefill=True)
     assert size > 1024
+
+
+def gpu(size):
+    return 0.005 + size / 10_000
+
+
+@pytest.mark.parametrize(("machine", "least"), [(gpu, 400), (experts_in_ram, 2)])
+def test_a_pass_in_the_background_is_short_but_not_needlessly(machine, least, monkeypatch):
+    costs, last = calibrated(machine, monkeypatch, batch_size=4096), None
+    chunks(costs, machine, alone=True)
+    for _ in range(10):
+        size = costs.background_chunk_size(last)
+        last = (size, machine(size))
+        assert last[1] < 0.1 or size < 32
+    assert size >= least and last[1] < 0.07
+
+
+def test_a_checkpoint_must_save_more_tokens_where_a_pass_costs_more_of_them(monkeypatch):
+    gains = []
+    for machine in (lambda size: size / 10_000, cpu, gpu):
+        chunks(costs := calibrated(machine, monkeypatch), machine, alone=True)
+        gains.append(costs.min_checkpoint_gain())
+    assert gains[0] == 0 < gains[1] < 16 and gains[2] > 100

@@ -1,20 +1,28 @@
 """A llama.cpp context: running batches, and sharing, truncating and saving its sequences."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from proxy.core.errors import ModelError
-from proxy.drivers.llama.backend import Embeddings, Feed, HiddenState, Logits, State, StateSizes
+from proxy.drivers.llama.backend import (
+    Embeddings,
+    Feed,
+    HiddenState,
+    Logits,
+    PassAbortedError,
+    State,
+    StateSizes,
+)
 from proxy.drivers.llama.binding.buffers import BufferPool
 from proxy.drivers.llama.binding.library import api, cause, forget_errors, holding_gil
 from proxy.drivers.llama.binding.model import Model
 from proxy.support.cores import core_share
 
-_NO_ROOM = 1
-"""The status with which llama.cpp says that its KV cache has no room for a batch."""
+_NO_ROOM, _ABORTED = 1, 2
+"""Statuses of a pass. With the first, llama.cpp says that its KV cache has no room for the batch."""
 _FLOATS, _FLOAT_BYTES = ctypes.POINTER(ctypes.c_float), ctypes.sizeof(ctypes.c_float)
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 _LAST_SEQUENCE = 255
@@ -101,6 +109,7 @@ class Context:
         self.can_truncate = not (model.recurrent or model.windowed)
         self.can_roll_back = head or not model.recurrent
         self.snapshots: int = api.llama_n_rs_seq(self._handle)
+        self.can_abort = self._gpu is None
         if head:
             self.keep_hidden_states()
 
@@ -126,11 +135,19 @@ class Context:
         if status == _NO_ROOM:
             forget_errors()
             return None
+        if status == _ABORTED:
+            forget_errors()
+            raise PassAbortedError
         if status:
             raise ModelError(f"llama.cpp failed with status {status}: {cause()}")
         if not any(wanted):
             api.llama_synchronize(self._handle)
         return [[self._logits(row) for row in rows] for rows in wanted]
+
+    def abort_when(self, condition: Callable[[], bool] | None) -> None:
+        kind = api.ggml_abort_callback
+        self._abort_callback = kind(lambda _: condition()) if condition else kind()  # kept alive
+        api.llama_set_abort_callback(self._handle, self._abort_callback, None)
 
     def _add_tokens(self, feed: Feed) -> int:
         """Returns the index of the last in the batch, as does `_add_image`."""

@@ -13,8 +13,9 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
+from proxy.core.errors import ModelError
 from proxy.drivers import Job, ReadAhead
-from proxy.drivers.llama.backend import Backend, Feed
+from proxy.drivers.llama.backend import Backend, Feed, PassAbortedError
 from proxy.drivers.llama.cache.checkpoints import checkpoint_positions
 from proxy.drivers.llama.cache.prompt_cache import PromptCache
 from proxy.drivers.llama.cache.slots import Slot, Step, Task, shared_length
@@ -40,12 +41,13 @@ class _Reading:
 
 
 class Reader:
-    """Owns the readings that are not finished, and runs the newest, one short pass at a time.
+    """Owns the readings that are not finished, and runs the newest, one pass at a time.
 
     The engine thread calls `step`, and only while no request runs or waits. Between steps a
     reading's slot is idle like any other, so a request finds in it whatever has been read so far.
     Any thread may call `add` and look at the two counts. Prompts are rendered by `renderer`, and
-    `wake` is called when one is ready.
+    `wake` is called when one is ready. A pass is aborted as soon as `has_request` holds. Where the
+    backend cannot do that, passes are kept short.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Reader:
         renderer: Executor,
         vision: Vision | None = None,
         wake: Callable[[], None] = lambda: None,
+        has_request: Callable[[], bool] = lambda: False,
     ) -> None:
         self.tokens_read = 0
         self._backend = backend
@@ -66,6 +69,7 @@ class Reader:
         self._renderer = renderer
         self._vision = vision
         self._wake = wake
+        self._has_request = has_request
         # No more conversations than this can be in the context, and only those are read ahead.
         self._readings: deque[_Reading] = deque(maxlen=backend.sequences)
 
@@ -156,6 +160,8 @@ class Reader:
             yield "worked"
             if self._vision and images.is_next(start) and images.encode(self._vision, start):
                 continue
+            if backend.can_abort:
+                size = costs.chunk_size(reading.tokens_left, alone=True)
             size = min(size, backend.batch_size)
             if images.is_next(start):
                 feed = images.feed(slot, size)
@@ -164,17 +170,41 @@ class Reader:
                 end = min([start + size, start + images.text_ahead(start), *ahead])
                 feed = Feed(slot.sequence, start, prompt[start:end].tolist(), 0, lag=slot.lag)
             began = time.perf_counter()
-            if backend.decode([feed]) is None:
+            try:
+                has_room = self._decode(slot, feed)
+            except PassAbortedError:
+                continue
+            if not has_room:
                 if not (step := cache.evict_some(slot, only_spares=True)):
                     return
                 yield step
                 continue
-            if len(feed.tokens) == size:
-                size = costs.background_chunk_size((size, time.perf_counter() - began))
+            seconds = time.perf_counter() - began
+            if backend.can_abort:
+                costs.record(len(feed.tokens), seconds, has_prefill=True)
+            elif len(feed.tokens) == size:
+                size = costs.background_chunk_size((size, seconds))
             slot.extend(feed, len(feed.tokens))
             self.tokens_read += len(feed.tokens)
             if len(slot.tokens) in checkpoints:
                 cache.checkpoint(slot)
+
+    def _decode(self, slot: Slot, feed: Feed) -> bool:
+        """False if the context has no room. If the pass is aborted, the slot is left as it was."""
+        backend, checkpoint = self._backend, None
+        if backend.can_abort and not backend.can_roll_back and slot.tokens:
+            checkpoint = backend.save_checkpoint(slot.sequence, for_undo=True)
+        backend.abort_when(self._has_request if backend.can_abort else None)
+        try:
+            return backend.decode([feed]) is not None
+        except PassAbortedError:
+            if checkpoint is not None:
+                if not backend.load_checkpoint(slot.sequence, checkpoint, for_undo=True):
+                    raise ModelError("llama.cpp cannot undo a pass") from None
+            backend.truncate(slot.sequence, slot.positions)
+            raise
+        finally:
+            backend.abort_when(None)
 
     def _slot_of(self, answer: ReadAhead) -> Slot | None:
         """The slot that generated the answer, unless it has been evicted or continued since."""

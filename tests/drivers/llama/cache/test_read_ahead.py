@@ -9,6 +9,7 @@ from proxy.drivers import Job, ReadAhead
 from proxy.drivers.llama.cache.read_ahead import Reader
 from tests.drivers.llama.fake import POISON, WORDS
 from tests.drivers.llama.rig import FAKES, STATES, AtOnce, Held, on, text
+from tests.tiny import KINDS
 
 SYSTEM, TASK = text(0, 300), text(1, 60)
 WORK = [ord("<"), *text(2, 499)]
@@ -116,6 +117,30 @@ def test_a_reading_gets_its_checkpoints_although_ram_is_full_of_others(new_rig):
     for seed in range(9, 14):
         rig.ask(text(seed, 20) + text(seed, 20))
     answer(rig, reader, complete=False, following=NEXT + [200] * 9)
+    read_all(rig, reader)
+    assert rig.ask(NEXT + REPLY).cached == len(NEXT)
+
+
+@on(*KINDS)
+@pytest.mark.parametrize("nodes", [1, 40, 90])
+def test_a_pass_that_a_request_aborts_leaves_every_state_as_it_was(new_rig, nodes):
+    """The request arrives once llama.cpp has computed some `nodes` of the second pass."""
+    rig, other, asked = new_rig(), text(9, 100), []
+
+    def has_request():
+        asked.append(reader.tokens_read)
+        return asked.count(64) == nodes
+
+    reader = Reader(
+        rig.backend, rig.cache, rig.costs, WORDS.stops, AtOnce(), has_request=has_request
+    )
+    rig.ask(other)
+    tokens = answer(rig, reader)
+    while asked.count(64) < nodes:
+        reader.step()
+    assert reader.tokens_read == 64
+    rig.check_nothing_leaks()
+    assert [rig.ask(each + REPLY).cached for each in (other, tokens)] == [100, len(tokens) - 1]
     read_all(rig, reader)
     assert rig.ask(NEXT + REPLY).cached == len(NEXT)
 
