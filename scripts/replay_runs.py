@@ -6,8 +6,8 @@ RUNS is a folder of runs for `bench replay`, and CHAT_TEMPLATES_DIR names the re
 Each replay is saved in RESULTS. Ours are run anew, and those of llama-server only where none is
 saved. The tables show all that RESULTS holds.
 
-Seconds are measured on shapes whose state has a real model's size, with default flags. They have the real
-model's weights too with `--weights real`, which needs a GPU. Tokens are counted on tiny models.
+Seconds are measured on shapes whose state has a real model's size, with default flags. They have the
+real model's weights too with `--weights real`, which needs a GPU. Tokens are counted on tiny models.
 """
 
 import argparse

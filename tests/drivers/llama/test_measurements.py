@@ -16,13 +16,14 @@ def start(tmp_path, monkeypatch):
     """Gives what a start measured, and what the engine then says of itself."""
     model, measured = write_model(tmp_path / "m.gguf", "hybrid"), []
     monkeypatch.setattr(measurements, "_WORTH_KEEPING_SECONDS", 1e-9)
-    for module, name in ((binding, "measured"), (fitting, "slowdown"), (loading, "time_passes")):
 
-        def noted(*arguments, _name=name, _measure=getattr(module, name), **options):
-            measured.append(_name)
-            return _measure(*arguments, **options)
+    def watch(module, name):
+        measure = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *a, **k: measured.append(name) or measure(*a, **k))
 
-        monkeypatch.setattr(module, name, noted)
+    watch(binding, "measured")
+    watch(fitting, "slowdown")
+    watch(loading, "time_passes")
 
     def started(**changes):
         measured.clear()
