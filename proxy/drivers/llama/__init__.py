@@ -4,6 +4,7 @@ Start at `engine`, which owns the thread, and go on to `scheduler`, which runs e
 
     admission   whether a waiting request can start
     batching    which tokens go into the next forward pass ("pass" for short)
+    aborting    a long pass on a CPU, which gives way to a request that arrives
     generation  one request's tokens, with its `sampling` and its `drafts`
     cache       which sequence of the context a request gets, and what moves to RAM and disk
     draft_model when a second model or an MTP head drafts, in its `draft_context`

@@ -26,6 +26,8 @@ class BatchItem:
     """The recurrent state before the pass, if nothing else could undo this draft."""
     image: Feed | None = None
     """The feed, if the tokens are an image's."""
+    abortable: bool = False
+    """Whether a request that arrives aborts the pass, which is too long to wait for."""
 
     def feed(self) -> Feed:
         """Logits are wanted only for the request's last token, and for each draft token."""
@@ -78,6 +80,14 @@ class Batcher:
         batch = _schedule_decode(decoding, batch_size)
         self._add_drafts(batch, None if full_drafts else self._costs, draft_model)
         return [item for item in batch if item.generation.slot]  # without any that failed just now
+
+    def lengthen(self, item: BatchItem) -> None:
+        """Make a prefill chunk that is alone in the engine longer, at the price of being abortable."""
+        most = _max_chunk(item.generation)
+        size = min(
+            self._costs.chunk_size(most, alone=True, abortable=True), self._backend.batch_size
+        )
+        item.abortable, item.count = size > item.count, max(size, item.count)
 
     def next_with_image(self, running: Sequence[Generation]) -> Generation | None:
         """Of the requests whose next tokens are an image's, the one whose turn it is."""

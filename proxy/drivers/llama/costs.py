@@ -98,13 +98,14 @@ class Costs:
         share = (size - low) / (high - low)
         return self._ratios[low] * (1 - share) + self._ratios[high] * share
 
-    def chunk_size(self, remaining: int, *, alone: bool) -> int:
+    def chunk_size(self, remaining: int, *, alone: bool, abortable: bool = False) -> int:
         """How many of the `remaining` prompt tokens to prefill in one pass.
 
         They are few enough that nobody waits long for the next pass, but enough to be worth its
-        fixed cost. A chunk is larger if it is `alone`, with no decoding request in the same pass.
+        fixed cost. A chunk is larger if it is `alone`, with no decoding request in the same pass,
+        and larger again if a request that arrives can abort it.
         """
-        return self._prefill.chunk_size(remaining, alone=alone)
+        return self._prefill.chunk_size(remaining, alone=alone, abortable=abortable)
 
     def background_chunk_size(self, last: tuple[int, float] | None = None) -> int:
         """The tokens in a pass that nobody has asked for. `last` has those of the last, and its time."""

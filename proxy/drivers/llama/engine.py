@@ -83,7 +83,14 @@ class Engine:
         self._store = BlockStore(limit, options.disk, span_size, Workers.start(), wake)
         self.cache = PromptCache(backend, sizes, self._store, lambda: costs.per_token)
         self.scheduler = Scheduler(
-            backend, info.vocabulary, self.cache, costs, options.parallel, options.drafting, vision
+            backend,
+            info.vocabulary,
+            self.cache,
+            costs,
+            options.parallel,
+            options.drafting,
+            vision,
+            self._has_request,
         )
         self._renderer = ThreadPoolExecutor(1, "read-ahead")
         self._reader = Reader(

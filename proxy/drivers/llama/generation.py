@@ -50,6 +50,8 @@ class Generation:
         self.passes = 0
         """How often logits have been sampled from. It is 0 until the prompt's prefill is over."""
         self.started = self.ended = self.cancelled = self.preempted = False
+        self.was_aborted = False
+        """Whether it has lost a pass to another request. That happens only once."""
         self.isolated_until = 0
         """The end of this request's part in a failed pass, which may have been its fault."""
         self.awaited_prefix: tuple[Generation, int] | None = None

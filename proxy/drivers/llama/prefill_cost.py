@@ -17,6 +17,8 @@ _TILE = 64
 _MIN_OFFLOADED_BATCH = 32
 """From this size on, llama.cpp copies weights that are in RAM to the GPU for a pass."""
 _DEFAULT_BATCH = 512
+_ABORTABLE_SECONDS = 6.0
+"""Nobody waits for such a pass, but its work is lost if it is aborted."""
 _HISTORY = 32
 """The passes from which the fixed time is estimated."""
 _MIN_SIZE_RATIO = 1.5
@@ -54,9 +56,10 @@ class PrefillCost:
             self._small_probe = _TILE
             self._probe = self._large_probe = _DEFAULT_BATCH
 
-    def chunk_size(self, remaining: int, *, alone: bool) -> int:
+    def chunk_size(self, remaining: int, *, alone: bool, abortable: bool) -> int:
         """See `Costs.chunk_size`."""
         target_seconds, multiple = (1.0, _TILE) if alone else (0.25, MIN_CHUNK)
+        target_seconds = _ABORTABLE_SECONDS if abortable else target_seconds
         tokens = (target_seconds - self.fixed) / self.per_token
         if self.fixed:
             # The fixed time is kept to a fifth of a pass, or to a third while streams wait for it.

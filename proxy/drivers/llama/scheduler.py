@@ -2,13 +2,15 @@
 
 import logging
 import time
+from collections.abc import Callable
 from typing import Literal
 
 from proxy.core.errors import ModelError, ProxyError
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Progress, Started
+from proxy.drivers.llama.aborting import decode_unless
 from proxy.drivers.llama.admission import Admission
-from proxy.drivers.llama.backend import Backend, Feed, Logits
+from proxy.drivers.llama.backend import Backend, Feed, Logits, PassAbortedError
 from proxy.drivers.llama.batching import Batcher, BatchItem
 from proxy.drivers.llama.cache.checkpoints import checkpoint_positions, those_that_pay
 from proxy.drivers.llama.cache.prompt_cache import PromptCache
@@ -48,7 +50,9 @@ class Scheduler:
         parallel: int,
         drafting: Drafting,
         vision: Vision | None = None,
+        has_request: Callable[[], bool] = lambda: False,
     ) -> None:
+        """`has_request` says whether one has arrived that is not yet in `waiting`."""
         self.waiting: list[Generation] = []
         self.running: list[Generation] = []
         self.drafting = drafting
@@ -58,6 +62,7 @@ class Scheduler:
         self._vocabulary = vocabulary
         self._cache = cache
         self._vision = vision
+        self._has_request = has_request
         self._costs = costs
         self._parallel = min(parallel, backend.sequences, backend.max_outputs)
         self._admission = Admission(backend, cache, self._parallel)
@@ -77,12 +82,7 @@ class Scheduler:
         steps = [step for step in (*restoring, *self._admit()) if step]
         self._retire_and_deliver()  # a prompt that was cached whole may have ended without a pass
         ready = [generation for generation in self.running if not generation.is_restoring]
-        full = self.drafting == "full"
-        self._run(
-            self._batcher.build(
-                ready, full_drafts=full, draft_model=self.draft_model, others_wait=bool(steps)
-            )
-        )
+        self._run(self._build(ready, others_wait=bool(steps)))
         ready = [generation for generation in ready if generation.slot]
         if self._vision and (generation := self._batcher.next_with_image(ready)):
             self._retire_and_deliver(everything=True)
@@ -124,6 +124,19 @@ class Scheduler:
             )
             _log.error("%s", error)
             self.fail(stuck[0], error)
+
+    def _build(self, ready: list[Generation], *, others_wait: bool) -> list[BatchItem]:
+        batch = self._batcher.build(
+            ready,
+            full_drafts=self.drafting == "full",
+            draft_model=self.draft_model,
+            others_wait=others_wait,
+        )
+        is_alone = batch and len(self.running) == 1 and not self.waiting
+        if is_alone and self._backend.can_abort:
+            if batch[0].prefill and not batch[0].generation.was_aborted:
+                self._batcher.lengthen(batch[0])
+        return batch
 
     def _save_beside_requests(self) -> None:
         """A request that has no token yet is spared, unless an eviction is near."""
@@ -243,7 +256,13 @@ class Scheduler:
             feeds = [item.feed() for item in batch]
             start = time.perf_counter()
             try:
-                results = self._backend.decode(feeds)
+                if batch[0].abortable:
+                    results = decode_unless(self._has_request, self._backend, feeds[0])
+                else:
+                    results = self._backend.decode(feeds)
+            except PassAbortedError:
+                batch[0].generation.was_aborted = True
+                return None
             except Exception as error:
                 return self._isolate(batch, feeds, error)
             if results is not None:

@@ -8,6 +8,7 @@ from proxy.core.request import Sampling
 from proxy.drivers import Ended, Job
 from tests.drivers.llama.fake import POISON, cold
 from tests.drivers.llama.rig import FAKES, STATES, on, text
+from tests.tiny import KINDS
 
 
 def test_streams_share_each_pass(new_rig):
@@ -219,3 +220,20 @@ def test_requests_share_passes_again_after_a_failed_one(new_rig):
     for each in innocent:
         rig.check(each)
     assert len(rig.batches) < 55
+
+
+@on(*KINDS)
+@pytest.mark.parametrize("passes", [0, 1])
+def test_a_lone_prompt_gets_long_passes_until_another_request_aborts_one(new_rig, passes):
+    rig, nodes = new_rig(batch_size=256), []
+    long = rig.start([97, 98, 99] * 300)
+    for _ in range(passes):
+        rig.scheduler.step()
+    rig.scheduler._has_request = lambda: nodes.append(1) or len(nodes) > 40
+    rig.scheduler.step()
+    assert long.generation.evaluated == rig.evaluated == 256 * passes
+    short = rig.start(text(1, 20))
+    rig.finish()
+    assert max(len(feed.tokens) for batch in rig.batches[passes:] for feed in batch) < 128
+    for each in (long, short):
+        rig.check(each)

@@ -5,13 +5,12 @@ import time
 from array import array
 from collections.abc import Callable
 from functools import partial
-from typing import Final
 
 from proxy.drivers.llama.backend import Backend, State, StateSizes
-from proxy.drivers.llama.cache.blocks import Match
+from proxy.drivers.llama.cache.blocks import Match, Part
 from proxy.drivers.llama.cache.restoring import FEW_TOKENS, Evict, Restorer, Reuse
 from proxy.drivers.llama.cache.saving import Saver
-from proxy.drivers.llama.cache.slots import Slot, Step, Task, shared_cells, shared_length
+from proxy.drivers.llama.cache.slots import Leaving, Slot, Step, Task, shared_cells, shared_length
 from proxy.drivers.llama.cache.store import BlockStore
 
 _log = logging.getLogger(__name__)
@@ -77,7 +76,7 @@ class PromptCache:
             slot = self._free_slot(idle, source, anyway=True)
         assert slot, "no more requests are admitted than there are slots"
         if isinstance(slot, Slot):
-            was_continued = continues or bool(reuse.parts)
+            was_continued = self._ends_a_turn(reuse.parts[-1]) if reuse.parts else continues
             slot.priority = self._clock + 1 + _CONTINUED_BONUS * was_continued
             self._take(slot, prompt, branch_points, reuse, partial(self.evict_some, slot))
             slot.busy = True
@@ -188,7 +187,6 @@ class PromptCache:
                 slot.busy, slot.used = False, now + index * self._backend.size
         for slot in reversed(slots):
             if not (slot.busy or slot.restoring):
-                slot.leaving = "no"
                 self._saver.begin(slot, whole=True)
                 yield from iter(partial(self._save_some, slot), None)
                 self._saver.write_needed(again=closing, since=slot.used)
@@ -216,6 +214,11 @@ class PromptCache:
         slots = sorted(self._sources(), key=lambda s: (s is not preferred, s.busy, len(s.tokens)))
         return self.restorer.find(prompt, slots, self.store.index.match(prompt))
 
+    def _ends_a_turn(self, part: Part) -> bool:
+        """A block that does not fill its span ends where a turn did."""
+        block = part.block
+        return len(block.tokens) < self.store.span_size and block.end - part.end <= FEW_TOKENS
+
     def _free_slot(self, idle: list[Slot], source: Slot, *, anyway: bool) -> Slot | Step | None:
         """An empty slot, if need be by evicting one of `idle`, as `_victim` chooses it.
 
@@ -234,13 +237,12 @@ class PromptCache:
 
         Unless `anyway`, a slot may be overwritten only if the store has kept its state.
         """
-        leaving: Final = "anyway" if anyway else "if stored"
+        leaving: Leaving = "anyway" if anyway else "if stored"
         for slot in idle:
             if slot.restoring or not (slot.leaving == leaving or self._is_worth_saving(slot)):
                 return slot
             if slot.leaving != leaving:
-                slot.leaving = leaving
-                self._saver.begin(slot, whole=True)
+                self._saver.begin(slot, leaving, whole=True)
             if step := self._save_some(slot):
                 return step
             if anyway or self._saver.has_all_of(slot):

@@ -13,8 +13,8 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
-from proxy.core.errors import ModelError
 from proxy.drivers import Job, ReadAhead
+from proxy.drivers.llama.aborting import decode_unless
 from proxy.drivers.llama.backend import Backend, Feed, PassAbortedError
 from proxy.drivers.llama.cache.checkpoints import checkpoint_positions
 from proxy.drivers.llama.cache.prompt_cache import PromptCache
@@ -171,10 +171,13 @@ class Reader:
                 feed = Feed(slot.sequence, start, prompt[start:end].tolist(), 0, lag=slot.lag)
             began = time.perf_counter()
             try:
-                has_room = self._decode(slot, feed)
+                if backend.can_abort and not feed.image:
+                    results = decode_unless(self._has_request, backend, feed)
+                else:
+                    results = backend.decode([feed])
             except PassAbortedError:
                 continue
-            if not has_room:
+            if results is None:
                 if not (step := cache.evict_some(slot, only_spares=True)):
                     return
                 yield step
@@ -188,23 +191,6 @@ class Reader:
             self.tokens_read += len(feed.tokens)
             if len(slot.tokens) in checkpoints:
                 cache.checkpoint(slot)
-
-    def _decode(self, slot: Slot, feed: Feed) -> bool:
-        """False if the context has no room. If the pass is aborted, the slot is left as it was."""
-        backend, checkpoint = self._backend, None
-        if backend.can_abort and not backend.can_roll_back and slot.tokens:
-            checkpoint = backend.save_checkpoint(slot.sequence, for_undo=True)
-        backend.abort_when(self._has_request if backend.can_abort else None)
-        try:
-            return backend.decode([feed]) is not None
-        except PassAbortedError:
-            if checkpoint is not None:
-                if not backend.load_checkpoint(slot.sequence, checkpoint, for_undo=True):
-                    raise ModelError("llama.cpp cannot undo a pass") from None
-            backend.truncate(slot.sequence, slot.positions)
-            raise
-        finally:
-            backend.abort_when(None)
 
     def _slot_of(self, answer: ReadAhead) -> Slot | None:
         """The slot that generated the answer, unless it has been evicted or continued since."""

@@ -12,7 +12,7 @@ from functools import partial
 from proxy.drivers.llama.backend import Backend, State, StateSizes
 from proxy.drivers.llama.cache.blocks import Block, Match
 from proxy.drivers.llama.cache.checkpoints import by_usefulness
-from proxy.drivers.llama.cache.slots import Slot, Step, Task
+from proxy.drivers.llama.cache.slots import Leaving, Slot, Step, Task
 from proxy.drivers.llama.cache.store import BlockStore
 from proxy.drivers.llama.image_tokens import before_chunk, position_at, prefill_work
 
@@ -50,12 +50,12 @@ class Saver:
         if len(slot.tokens) not in match.checkpoints:
             self._add_checkpoint(slot, match, slot.priority, may_write=False)
 
-    def begin(self, slot: Slot, *, whole: bool = False) -> None:
+    def begin(self, slot: Slot, leaving: Leaving = "no", *, whole: bool = False) -> None:
         """Have the slot's new cells saved. If `whole`, it gets a checkpoint at its end too.
 
         Only a slot that is leaving may push the last copy of an older conversation out of RAM.
         """
-        priority = _NOTHING if slot.leaving == "no" else slot.priority
+        slot.leaving, priority = leaving, _NOTHING if leaving == "no" else slot.priority
         slot.saving, slot.saving_to = self._save(slot, priority, whole=whole), len(slot.tokens)
 
     def has_all_of(self, slot: Slot) -> bool:
@@ -111,7 +111,7 @@ class Saver:
                 return
         for block in match.gaps:
             size = (block.end - block.start) * self._sizes.cell
-            while store.is_busy(size):
+            while store.is_busy(size, urgent=slot.leaving == "anyway"):
                 yield "waiting"
             positions = range(position_at(tokens, block.start), position_at(tokens, block.end))
             save = partial(backend.save_cells, slot.sequence, positions)
@@ -135,7 +135,7 @@ class Saver:
         if size and not (may_write or store.could_hold(size, priority)):
             return False
         if not has_end:
-            while store.is_busy(self._sizes.checkpoint):
+            while store.is_busy(self._sizes.checkpoint, urgent=slot.leaving == "anyway"):
                 yield "waiting"
             self._add_checkpoint(slot, match, priority, may_write=may_write)
             yield "worked"

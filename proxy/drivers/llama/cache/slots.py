@@ -17,6 +17,7 @@ MIN_SHARED_PREFIX = 16
 Step = Literal["worked", "waiting"]
 """How a slice of a longer task went. "waiting" says that a thread of the store has to finish first."""
 Task = Iterator[Step]
+Leaving = Literal["no", "if stored", "anyway"]
 
 
 def shared_length(left: "array[int]", right: "array[int]") -> int:
@@ -68,7 +69,7 @@ class Slot:
     saving: Task | None = None
     """What is left to copy to the store of the first `saving_to` tokens."""
     saving_to: int = 0
-    leaving: Literal["no", "if stored", "anyway"] = "no"
+    leaving: Leaving = "no"
     """Whether it is to be evicted once `saving` is over."""
 
     @property

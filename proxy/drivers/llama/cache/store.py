@@ -76,13 +76,17 @@ class BlockStore:
         for block in disk.stored_blocks() if disk else ():
             self.index.add(block)
 
-    def is_busy(self, size: int) -> bool:
-        """Whether a block of this size should wait for the workers, before it is saved."""
+    def is_busy(self, size: int, *, urgent: bool) -> bool:
+        """Whether a block of this size should wait for the workers, before it is saved.
+
+        One that is `urgent` holds up a request, so it waits only if unwritten blocks fill all RAM.
+        """
         self.collect()
-        if len(self._copies) >= _MAX_COPIES:
+        if len(self._copies) >= _MAX_COPIES and not urgent:
             return True
         unwritten = sum(block.size for block in self._writes)
-        return bool(unwritten) and unwritten + size > self.limit // 2 and not self._is_stuck()
+        allowed = self.limit if urgent else self.limit // 2
+        return bool(unwritten) and unwritten + size > allowed and not self._is_stuck()
 
     def can_write(self) -> bool:
         return bool(self.disk) and not self._is_stuck()
