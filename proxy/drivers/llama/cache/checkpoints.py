@@ -80,6 +80,12 @@ def _at_intervals(positions: set[int], ends: list[int], stretch: int) -> set[int
     return found
 
 
+def serving(positions: Collection[int], branch_points: Collection[int]) -> set[int]:
+    """The checkpoints that these branches would start from, which may lie a little before them."""
+    ordered = sorted(positions)
+    return {ordered[index - 1] for at in branch_points if (index := bisect(ordered, at))}
+
+
 def by_usefulness(positions: Collection[int], branch_points: Collection[int]) -> list[int]:
     """The checkpoints of one conversation, with the one to give up first at the end."""
     left, given_up = set(positions), []

@@ -11,7 +11,7 @@ from functools import partial
 
 from proxy.drivers.llama.backend import Backend, State, StateSizes
 from proxy.drivers.llama.cache.blocks import Block, Match
-from proxy.drivers.llama.cache.checkpoints import by_usefulness
+from proxy.drivers.llama.cache.checkpoints import by_usefulness, serving
 from proxy.drivers.llama.cache.slots import Leaving, Slot, Step, Task
 from proxy.drivers.llama.cache.store import BlockStore
 from proxy.drivers.llama.image_tokens import before_chunk, position_at, prefill_work
@@ -69,8 +69,9 @@ class Saver:
         checkpoints, cells = match.checkpoints, [*(part.block for part in match.parts), *match.gaps]
         for block in cells:
             block.priority = max(block.priority, slot.priority)
-        needed = {*sorted(checkpoints)[-_LATEST:], *slot.branch_points}
-        for rank, at in enumerate(by_usefulness(checkpoints, slot.branch_points)):
+        branches = serving(checkpoints, slot.branch_points)
+        needed = {*sorted(checkpoints)[-_LATEST:], *branches}
+        for rank, at in enumerate(by_usefulness(checkpoints, branches)):
             block = checkpoints[at]
             if block.priority > slot.priority:
                 continue  # it is a more recent conversation's too
@@ -199,7 +200,7 @@ class Saver:
         """As many as the allowance covers. If `urgent`, the last ones in any case."""
         # The very last is the likeliest to be lost to a change, so the one before it comes first.
         latest = sorted(match.checkpoints)[-_LATEST:]
-        others = by_usefulness(match.checkpoints, slot.branch_points)
+        others = by_usefulness(match.checkpoints, serving(match.checkpoints, slot.branch_points))
         for at in dict.fromkeys([*latest[-2:], *others]):
             block = match.checkpoints[at]
             if block.lasting and not block.written:

@@ -38,3 +38,15 @@ def test_of_checkpoints_that_lie_close_together_only_the_first_gets_a_pass_of_it
     assert those_that_pay(wanted, cached=1000, min_gain=100) == {1500, 1989, 2000}
     assert those_that_pay(wanted, cached=1000, min_gain=0) == wanted - {20}
     assert those_that_pay({26, 34, 37}, cached=0, min_gain=100) == {37}
+
+
+@on("fake-recurrent")
+def test_a_checkpoint_that_stands_in_for_a_branch_point_lasts_as_long(new_rig, tmp_path):
+    rig, prompt = new_rig(disk=tmp_path, checkpoint_bytes=40_000), text(0, 100)
+    rig.costs.min_checkpoint_gain = lambda: 20
+    for number in range(30):
+        prompt = prompt + text(number + 1, 60)
+        rig.submit(Job(prompt, Sampling(temperature=0), 1, branch_points=frozenset({105})))
+        rig.finish()
+    rig.cache.close()
+    assert new_rig(disk=tmp_path).ask([*prompt[:105], 1, 2, 3]).cached == 100
