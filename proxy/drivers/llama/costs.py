@@ -75,11 +75,11 @@ class Costs:
     def per_token(self, seconds: float) -> None:
         self._prefill.per_token = seconds
 
-    def calibrate(self, timings: Timings, batch_size: int) -> None:
+    def calibrate(self, timings: Timings, batch_size: int, *, on_cpu: bool = False) -> None:
         passes, largest = timings.passes, max(timings.passes)
         self.pass_seconds, self.per_token = passes[1], passes[largest] / largest
         self.save_ratio, self.load_ratio = timings.save / passes[1], timings.load / passes[1]
-        self._prefill.set_batch_size(batch_size)
+        self._prefill.set_machine(batch_size, on_cpu=on_cpu)
         self.set_ratios({size: max(1.0, seconds / passes[1]) for size, seconds in passes.items()})
 
     def set_ratios(self, ratios: dict[int, float]) -> None:

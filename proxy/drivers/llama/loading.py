@@ -113,9 +113,8 @@ def _started(
     vocabulary = info.vocabulary
     costs = Costs()
     measure = partial(time_passes, context, vocabulary.bos or 0)
-    costs.calibrate(
-        measurements.recall(f"passes {fitted.setup}", Timings, measure), context.batch_size
-    )
+    timings = measurements.recall(f"passes {fitted.setup}", Timings, measure)
+    costs.calibrate(timings, context.batch_size, on_cpu=not fitted.gpu_names)
     draft_model = None
     if fitted.draft:
         fitted.draft.calibrate(vocabulary.bos or 0)

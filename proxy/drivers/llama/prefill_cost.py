@@ -3,7 +3,7 @@
 A pass is modelled as a fixed time plus a time for each token. With weights in RAM beside a GPU,
 every pass copies them to the device, and the fixed time is most of the cost. On a CPU it is next to
 nothing. Only passes of different sizes tell the two apart, so when the recent ones are all alike,
-the next chunk is a probe: one of another size.
+the next chunk beside a GPU is a probe: one of another size.
 """
 
 from collections import deque
@@ -49,10 +49,15 @@ class PrefillCost:
         self._probe = 0
         """The size of the pending probe, or 0."""
         self._probes_run = 0
+        self._on_cpu = False
 
-    def set_batch_size(self, batch_size: int) -> None:
-        """A large batch is planned only where a large fixed time is expected, so probe for one."""
-        if batch_size > _DEFAULT_BATCH:
+    def set_machine(self, batch_size: int, *, on_cpu: bool) -> None:
+        """A GPU's large batch may mean a large fixed time, so probe for one.
+
+        A CPU gets no probes. Deep in a context, 32 tokens take it longer than a whole tile does.
+        """
+        self._on_cpu = on_cpu
+        if batch_size > _DEFAULT_BATCH and not on_cpu:
             self._small_probe = _TILE
             self._probe = self._large_probe = _DEFAULT_BATCH
 
@@ -84,7 +89,7 @@ class PrefillCost:
         if size < (_MIN_OFFLOADED_BATCH if self.fixed else MIN_CHUNK):
             return  # too small to say what a chunk costs
         had_fixed = self.fixed > 0
-        if size >= _MIN_OFFLOADED_BATCH:
+        if size >= (_TILE if self._on_cpu else _MIN_OFFLOADED_BATCH):
             self._passes.append(_Pass(size, seconds))
             self._fit_fixed()
         if self.fixed:
@@ -95,7 +100,8 @@ class PrefillCost:
         else:
             # A moving average, which starts afresh if the old value assumed a fixed time.
             self.per_token += (seconds / size - self.per_token) / (1 if had_fixed else 2)
-        self._choose_probe(size)
+        if not self._on_cpu:
+            self._choose_probe(size)
 
     def _fit_fixed(self) -> None:
         """Draw a line through a small and a large pass, and take its time at size 0.

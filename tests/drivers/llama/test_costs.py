@@ -40,7 +40,7 @@ def chunks(costs, machine, alone, count=80, noise=0.05, batch_size=4096):
     return sizes
 
 
-def calibrated(machine, monkeypatch, **shape):
+def calibrated(machine, monkeypatch, on_cpu=False, **shape):
     backend, costs, now = FakeBackend(**shape), Costs(), [0.0]
 
     def decode(feeds):
@@ -49,7 +49,7 @@ def calibrated(machine, monkeypatch, **shape):
 
     backend.decode = decode
     monkeypatch.setattr("proxy.drivers.llama.costs.perf_counter", lambda: now[0])
-    costs.calibrate(time_passes(backend, 0), backend.batch_size)
+    costs.calibrate(time_passes(backend, 0), backend.batch_size, on_cpu=on_cpu)
     return costs
 
 
@@ -80,6 +80,24 @@ def test_on_a_slow_cpu_chunks_stay_small(alone, usual, monkeypatch):
     sizes = chunks(calibrated(cpu, monkeypatch), cpu, alone, noise=0.3)
     assert max(sizes) == 64
     assert sizes.count(usual) >= len(sizes) - 4
+
+
+def test_deep_in_a_context_a_cpu_gets_no_chunk_smaller_than_a_tile(monkeypatch):
+    def deep(size):
+        """Recorded 15,000 tokens into a context: 30 tokens took 3.7 s, and 301 took 6.6 s."""
+        return size * (0.12 if size < 64 else 0.022)
+
+    costs = calibrated(cpu, monkeypatch, on_cpu=True)
+    for short_prompt in (30, 46):
+        costs.record(short_prompt, deep(short_prompt), has_prefill=True)
+        assert set(chunks(costs, deep, alone=True, count=40)) == {64}
+
+
+def test_a_fixed_cost_on_a_cpu_shows_in_the_last_chunk_of_a_prompt(monkeypatch):
+    costs = calibrated(fixed_cost, monkeypatch, on_cpu=True)
+    for size in (64, 100):
+        costs.record(size, fixed_cost(size), has_prefill=True)
+    assert min(chunks(costs, fixed_cost, alone=True)[9:30]) >= 1024
 
 
 @pytest.mark.parametrize(("alone", "seconds"), [(True, 1.0), (False, 0.25)])
