@@ -20,6 +20,7 @@ import psutil
 from gguf import GGMLQuantizationType as Type
 
 from proxy.bench.replay.footprint import Footprint
+from proxy.bench.replay.run import TOOL_SECONDS
 from proxy.support.child import serving
 from proxy.support.client import Client
 from tests.gpu.weights import write_random
@@ -27,7 +28,6 @@ from tests.shapes import qwen3
 
 DESIGN = replace(qwen3(32, 512, 8, 8, 128, 128), types={"": Type.F32})
 TOKEN_BYTES = 2 << 20
-TOOL_SECONDS = 0.2
 FIELDS = {"max_tokens": 1, "seed": 1, "logit_bias": {ord(each): 100 for each in ascii_lowercase}}
 """Only letters are written, so that an answer never ends early and each token is streamed."""
 

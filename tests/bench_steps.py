@@ -29,16 +29,11 @@ from proxy.drivers.llama import binding
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.runtime.model import LoadedModel
+from tests.api.conversations import PATHS
 from tests.common import FAMILIES, TEMPLATES
 
 STEPS = 7
 SOURCE = inspect.getsource(argparse)
-PATHS = {
-    "chat": "/v1/chat/completions",
-    "messages": "/v1/messages",
-    "responses": "/v1/responses",
-    "ollama": "/api/chat",
-}
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}, "line": {"type": "integer"}}}
 TOOL = {"name": "read_file", "description": "Read a file from a line on.", "parameters": SCHEMA}
 

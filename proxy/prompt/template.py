@@ -169,9 +169,8 @@ def _add_limit_checks(tree: nodes.Template) -> None:
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, "_timed", [], [], None, None, lineno=loop.lineno)
     for step in list(tree.find_all(nodes.Assign)):
-        if not isinstance(
-            step.node, nodes.Const | nodes.Name | nodes.Call
-        ):  # `call` checks its own
+        # The first two build nothing, and `_Sandbox.call` checks the result of the third.
+        if not isinstance(step.node, nodes.Const | nodes.Name | nodes.Call):
             step.node = nodes.Filter(step.node, "_sized", [], [], None, None, lineno=step.lineno)
 
 

@@ -80,6 +80,7 @@ _APIS = {
     "ollama": ("/api/chat", "messages", _ollama, "images"),
 }
 APIS = tuple(_APIS)
+PATHS = {api: path for api, (path, *_) in _APIS.items()}
 CALL = ("call",)
 
 
@@ -90,7 +91,7 @@ def body_of(api, *turns):
 
 def send(served, api, *turns, path="", **fields):
     """`path` is added to that of the API's route."""
-    return served.post(_APIS[api][0] + path, json=body_of(api, *turns) | fields)
+    return served.post(PATHS[api] + path, json=body_of(api, *turns) | fields)
 
 
 def place(api, turn):

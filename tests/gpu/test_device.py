@@ -16,6 +16,7 @@ from proxy.drivers.llama import binding
 from proxy.drivers.llama.binding.library import listening
 from proxy.drivers.llama.engine import Engine
 from proxy.drivers.llama.loading import load_engine
+from tests.drivers.llama.rig import make_caching_pay
 from tests.gpu.weights import write_random
 from tests.shapes import lfm2, qwen3
 from tests.tiny import KINDS, LAYERS, write_model
@@ -70,9 +71,7 @@ def loaded(path, **settings):
     with listening(lines.append):
         engine = load_engine(path, "model", ModelSettings(**defaults | settings))
     with closing(engine):
-        engine.cache.restorer.seconds_per_token = lambda: (
-            1.0
-        )  # as for a model that is worth caching
+        make_caching_pay(engine)
         last_load = "\n".join(lines).rpartition("loaded meta data")[2]
         yield Loaded(engine, _BUFFER.findall(last_load))
 

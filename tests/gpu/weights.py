@@ -21,9 +21,9 @@ SHAPES = DESIGNS | {"LFM2-1.2B": lfm2(16, (2, 5, 8, 10, 12, 14), 65536, 2048, 81
 SHAPES |= {f"{name}-thin": design for name, design in THIN.items()}
 
 
-def write_random(path, design, template=CHATML, controls=CONTROLS):
+def write_random(path, design, template=CHATML):
     writer, random = described(path, design), np.random.default_rng(0)
-    _add_tokenizer(writer, design.vocabulary, template, controls)
+    _add_tokenizer(writer, design.vocabulary, template)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -37,7 +37,7 @@ def write_random(path, design, template=CHATML, controls=CONTROLS):
     return path
 
 
-def _add_tokenizer(writer, size, template, controls):
+def _add_tokenizer(writer, size, template):
     """After the bytes come all runs of letters, shortest first, with and without a leading space."""
     singles = byte_tokens()
     runs = (
@@ -46,12 +46,12 @@ def _add_tokenizer(writer, size, template, controls):
         for first in singles[ord(" ")] + ascii_lowercase
         for rest in itertools.product(ascii_lowercase, repeat=length)
     )
-    merged = list(itertools.islice(runs, size - len(singles) - len(controls)))
+    merged = list(itertools.islice(runs, size - len(singles) - len(CONTROLS)))
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([*singles, *merged, *controls])
-    normal = [gguf.TokenType.NORMAL] * (size - len(controls))
-    writer.add_token_types(normal + [gguf.TokenType.CONTROL] * len(controls))
+    writer.add_token_list([*singles, *merged, *CONTROLS])
+    normal = [gguf.TokenType.NORMAL] * (size - len(CONTROLS))
+    writer.add_token_types(normal + [gguf.TokenType.CONTROL] * len(CONTROLS))
     writer.add_token_merges([f"{run[:-1]} {run[-1]}" for run in merged])
     writer.add_bos_token_id(size - 2)
     writer.add_eos_token_id(size - 1)

@@ -38,6 +38,11 @@ class TinyContext(binding.Context):
         return api.llama_memory_seq_pos_max(self._memory, sequence) + 1
 
 
+def make_caching_pay(engine):
+    """A tiny model prefills faster than its state is loaded, so have it count as a slow one."""
+    engine.cache.restorer.seconds_per_token = lambda: 1.0
+
+
 class AtOnce(Executor):
     """Does its work on the caller's thread."""
 

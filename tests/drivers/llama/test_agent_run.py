@@ -12,7 +12,7 @@ from proxy.core.settings import ModelSettings, ServerSettings
 from proxy.drivers.llama.loading import load_engine
 from proxy.runtime.model import LoadedModel
 from tests.common import FIND, NOW
-from tests.drivers.llama.rig import STATES, TOLERANCE
+from tests.drivers.llama.rig import STATES, TOLERANCE, make_caching_pay
 from tests.serving import eventually
 from tests.tiny import write_model
 
@@ -88,9 +88,7 @@ def serve(request, tmp_path):
         fixed = {"ctx_size": 4096, "threads": 1, "format": "hermes", "chat_template": template}
         settings = ModelSettings(cache_dir=tmp_path, **fixed | changes)
         engine = load_engine(model, "tiny", settings)
-        engine.cache.restorer.seconds_per_token = lambda: (
-            1.0
-        )  # as for a model that is worth caching
+        make_caching_pay(engine)
         try:
             app = create_app(LoadedModel(engine, settings), ServerSettings())
             yield Server(TestClient(app, base_url="http://localhost"), engine)

@@ -19,6 +19,7 @@ from proxy.prompt.template import CHATML
 from proxy.runtime.model import LoadedModel
 from tests.common import is_valid, tool
 from tests.drivers.llama.fake import WORDS, FakeBackend, cold
+from tests.drivers.llama.rig import make_caching_pay
 from tests.serving import eventually
 from tests.tiny import KINDS, write_model
 
@@ -41,9 +42,7 @@ def model(request, tmp_path_factory):
 def engine_of(model, **settings):
     defaults = {"ctx_size": 2048, "threads": 1, "cache_disk": 0}
     with closing(load_engine(model, "tiny", ModelSettings(**defaults | settings))) as engine:
-        engine.cache.restorer.seconds_per_token = lambda: (
-            1.0
-        )  # as for a model that is worth caching
+        make_caching_pay(engine)
         yield engine
 
 

@@ -18,6 +18,7 @@ from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.runtime.model import LoadedModel
 from tests.common import FAMILIES, ROOT, TEMPLATES, needs_templates
 from tests.drivers.llama.fake import FakeBackend
+from tests.drivers.llama.rig import make_caching_pay
 from tests.scripted import vocabulary
 from tests.serving import eventually
 
@@ -53,9 +54,7 @@ def replay(client, template, folder, *, can_truncate, **settings):
         info = ModelInfo("none", "CPU", backend.size, words, source, Sampling(temperature=0))
         options = EngineOptions(drafting="off", disk=DiskStore(folder, "key", 1 << 30))
         engine = stack.enter_context(closing(Engine(backend, info, Costs(), options)))
-        engine.cache.restorer.seconds_per_token = lambda: (
-            1.0
-        )  # as for a model that is worth caching
+        make_caching_pay(engine)
         app = create_app(LoadedModel(engine, settings), ServerSettings())
         return engine, TestClient(app, base_url="http://localhost")
 
