@@ -20,11 +20,13 @@ from scripts.engine.environment import PACKAGE, pinned_version
 class Conversion(NamedTuple):
     folder: str
     repository: str
+    quantisation: str = "F16"
     projector: bool = False
     """Whether it also has a vision projector, which goes into a second file."""
 
 
 MODELS = [
+    Conversion("granite", "ibm-granite/granite-4.0-350m", "Q8_0"),
     Conversion("minilm", "sentence-transformers/all-MiniLM-L6-v2"),
     Conversion("smolvlm", "HuggingFaceTB/SmolVLM-256M-Instruct", projector=True),
 ]
@@ -41,14 +43,14 @@ _SOURCE_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "READ
 def main() -> None:
     converter = None
     for model in MODELS:
-        name = f"{model.repository.rpartition('/')[2]}-F16.gguf"
+        name = f"{model.repository.rpartition('/')[2]}-{model.quantisation}.gguf"
         files: dict[str, list[str]] = {name: []}
         if model.projector:
             files[f"mmproj-{name}"] = ["--mmproj"]
         for file, flags in files.items():
             if not (target := ROOT / model.folder / file).exists():
                 converter = converter or _installed_converter()
-                _convert(converter, model.repository, flags, target)
+                _convert(converter, model, flags, target)
             print(target)
 
 
@@ -73,15 +75,17 @@ def _installed_converter() -> Path:
     return _ENVIRONMENT / inside / _CONVERTER_PARTS[0]
 
 
-def _convert(converter: Path, repository: str, flags: list[str], target: Path) -> None:
+def _convert(converter: Path, model: Conversion, flags: list[str], target: Path) -> None:
     """The file gets its name only once it is whole."""
+    repository = model.repository
     try:
         source = snapshot_download(repository, allow_patterns=_SOURCE_FILES)
     except Exception as error:  # the client raises its transport's errors as they are
         sys.exit(f"error: cannot download {repository}: {error}")
     target.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=ROOT) as scratch:
-        options: list[str | Path] = ["--outtype", "f16", "--outfile", Path(scratch, target.name)]
+        options: list[str | Path] = ["--outfile", Path(scratch, target.name)]
+        options += ["--outtype", model.quantisation.lower()]
         options += ["--model-name", repository.rpartition("/")[2], *flags]
         _run([_PYTHON, converter, source, *options], f"cannot convert {repository}")
         shutil.move(next(Path(scratch).glob("*.gguf")), target)
