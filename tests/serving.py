@@ -13,7 +13,6 @@ import uvicorn
 from fastapi.testclient import TestClient
 
 from proxy.api.app import create_app
-from proxy.constraint.decoding.llguidance_backend import LlguidanceBackend
 from proxy.core.settings import ModelSettings, ServerSettings
 from proxy.drivers.llama.image_tokens import chunk_tokens
 from proxy.prompt.probing import probe
@@ -24,23 +23,14 @@ from tests.scripted import ScriptedDriver, vocabulary_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
-_template, _probe, _compilers = cache(Template), cache(probe), {}
-
-
-def _compiler(words, format):
-    key = (words.tokenize, tuple(words.controls), words.stops, format)
-    if key not in _compilers:
-        _compilers.clear()  # compiled grammars are large, so only the last ones are kept
-        _compilers[key] = LlguidanceBackend(words, format)
-    return _compilers[key]
+_template, _probe = cache(Template), cache(probe)
 
 
 def _loaded_model(driver, settings):
-    """A new model, which shares compiled templates and grammars with earlier ones like it."""
+    """A new model, which shares compiled templates with earlier ones like it."""
     with (
         patch("proxy.runtime.describing.Template", _template),
         patch("proxy.prompt.builder.probe", _probe),
-        patch("proxy.runtime.model.LlguidanceBackend", _compiler),
     ):
         return LoadedModel(driver, settings)
 

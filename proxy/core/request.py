@@ -113,6 +113,15 @@ class Request:
         return not self.parallel_calls
 
     @property
+    def demands_call(self) -> bool:
+        return self.tool_choice == "required"
+
+    @property
+    def demanded_answer(self) -> AnswerSchema | None:
+        """There is no answer to check where a call is demanded."""
+        return None if self.demands_call else self.answer_schema
+
+    @property
     def callable_tools(self) -> tuple[Tool, ...]:
         allowed = () if self.tool_choice == "none" else self.allowed_tools
         return tuple(tool for tool in self.tools if allowed is None or tool.name in allowed)

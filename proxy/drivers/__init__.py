@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from proxy.core.events import FinishReason, Repair
+from proxy.core.events import FinishReason
 from proxy.core.images import Image
 from proxy.core.request import Sampling
 from proxy.core.vocabulary import Vocabulary
@@ -25,10 +25,6 @@ class Capabilities:
 
     guides_tokens: bool = True
     """It asks `Job.guide` about each token that it samples."""
-    takes_grammar: bool = False
-    """It constrains a generation to `Job.grammar`, which is in GBNF."""
-    defers_grammar: bool = False
-    """It applies that grammar only to what follows the end of the reasoning."""
     returns_tokens: bool = True
     """Each `Piece` is one token with its true id. Otherwise only the text of a piece counts."""
     gives_logprobs: bool = True
@@ -91,8 +87,8 @@ class Guide(Protocol):
     The llama.cpp driver makes these calls on its engine thread.
     """
 
-    def choose(self, token: int, resample: Callable[[Mask], int]) -> tuple[int, Repair | None]:
-        """The token to keep, and the repair to report if the model was overruled.
+    def choose(self, token: int, resample: Callable[[Mask], int]) -> int:
+        """The token to keep.
 
         That is `token` if it is allowed. `resample` samples from the same logits under a mask.
         """
@@ -109,9 +105,6 @@ class Guide(Protocol):
         It is None unless a call is open or seems to be starting. The text may be empty.
         """
 
-    def allowed(self, tokens: list[int]) -> int:
-        """How many of these draft tokens, from the first on, the constraint would allow."""
-
 
 @dataclass(frozen=True)
 class Job:
@@ -123,7 +116,6 @@ class Job:
     logprobs: int | None = None
     """How many alternatives to give with each token's log probability. None asks for neither."""
     guide: Guide | None = None
-    grammar: str | None = None
     stops: frozenset[int] = frozenset()
     """The tokens that end a turn in this format, beside the model's own."""
     markers: frozenset[str] = frozenset()
@@ -180,8 +172,8 @@ class Piece:
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
     """The likeliest tokens at this position, with their log probabilities."""
-    overruled: Repair | None = None
-    """The repair to report, if the guide put this token in place of the model's choice."""
+    inserted: bool = False
+    """Whether the server wrote it without asking the model."""
     passes: int = 0
     """The forward passes that the job has taken so far, counted from the last one of prefill."""
     sampled: int | None = None

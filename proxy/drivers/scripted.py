@@ -113,12 +113,14 @@ class ScriptedDriver:
         for _ in range(job.max_tokens):
             if script.at_token_limit:
                 break
-            token, overruled = script.next_token, None
+            piece = Piece(script.next_token, "")
             if guide and (forced := guide.forced()):
-                token = forced[0]
+                piece.token, piece.inserted = forced[0], True
             elif guide:
-                token, overruled = guide.choose(token, script.resample)
-            yield Piece(token, decoder.decode(_VOCABULARY.pieces[token]), overruled=overruled)
+                piece.sampled, piece.token = piece.token, guide.choose(piece.token, script.resample)
+            token = piece.token
+            piece.text = decoder.decode(_VOCABULARY.pieces[token])
+            yield piece
             if token == _STOP:
                 yield Ended("stop")
                 return

@@ -46,6 +46,8 @@ class Format:
     """Texts by which detection knows a template that writes no calls, or writes them wrongly."""
     to_user: tuple[str, ...]
     """The parts of a text opener that address a message to the user."""
+    encodes_after: tuple[str, ...] = ()
+    """The ends of the prompts of models that write a call's arguments as a string of JSON."""
 
     @cached_property
     def automaton(self) -> Automaton:
@@ -97,6 +99,9 @@ class Format:
     def kinds(self, node: Node) -> set[Kind]:
         """The kinds of all slots at or under `node`."""
         return {part.kind for part in self.nodes(node) if isinstance(part, Slot)}
+
+    def encodes_arguments(self, prompt_end: str) -> bool:
+        return prompt_end.rstrip().endswith(self.encodes_after)
 
     def opens_reasoning(self, prompt_end: str) -> bool:
         """Whether a prompt leaves the model inside its reasoning block."""

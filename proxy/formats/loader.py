@@ -97,6 +97,7 @@ class _Loader:
             stops=self._strings("STOP"),
             hints=self._strings("HINT"),
             to_user=self._strings("TO_USER"),
+            encodes_after=self._strings("ENCODES_ARGUMENTS_AFTER"),
         )
         self._check_definitions(format)
         return format

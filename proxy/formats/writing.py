@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +24,7 @@ from proxy.formats.rules import (
 )
 
 Call = tuple[str, dict[str, Any]]
+_PLACEHOLDER = "stand_in_name"
 
 
 def write_calls(format: Format, calls: Iterable[Call]) -> str:
@@ -37,17 +39,13 @@ def write_calls(format: Format, calls: Iterable[Call]) -> str:
     return text
 
 
-def write_argument_head(format: Format, key: str, *, is_string: bool) -> str:
-    """In a format with tags for each argument: the text from the end of one up to the value of `key`.
-
-    It is found by writing an argument with a placeholder value, and cutting at the placeholder.
-    """
-    value = "stand-in-text" if is_string else 7700770077
-    argument = _Writer(format, [("", {})]).write(Rule("argument"), _Cursor(0, ((key, value),)))
-    if argument is None:
-        return ""
-    text = argument[0]
-    return text[len(text.rstrip()) :] + text.partition(str(value))[0]
+def write_call_start(format: Format, name: str | None) -> str:
+    """A call's text up to its arguments or, with no `name`, up to the place of the name."""
+    if name is None:
+        return write_calls(format, [(_PLACEHOLDER, {})]).partition(_PLACEHOLDER)[0]
+    calls = [write_calls(format, [(name, arguments)]) for arguments in ({}, {"key": 1})]
+    # What is taken off the end often shares a token with what the model writes next.
+    return os.path.commonprefix(calls).rstrip("{(< ")  # noqa: RUF071 - these are not paths
 
 
 def write_id(format: Format, name: str, index: int) -> str | None:

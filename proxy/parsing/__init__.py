@@ -14,9 +14,10 @@ All of them are generators that share one cursor. source.py explains that, and i
 """
 
 from proxy.parsing.answer import AnswerReader
-from proxy.parsing.attempts import Attempt, Opening, Stage, is_attempt
+from proxy.parsing.attempts import Attempt, Opening, is_attempt
 from proxy.parsing.calls import OpenCall
 from proxy.parsing.parser import Parser
+from proxy.parsing.parts import Part
 from proxy.parsing.scanner import PROMPT_END, Scanner
 from proxy.parsing.spans import Span, SpanScanner
 
@@ -27,9 +28,9 @@ __all__ = [
     "OpenCall",
     "Opening",
     "Parser",
+    "Part",
     "Scanner",
     "Span",
     "SpanScanner",
-    "Stage",
     "is_attempt",
 ]

@@ -1,18 +1,23 @@
 """A call's arguments where they come in one piece: as an object, a Python list, or source code."""
 
 import re
-from functools import partial
 
 from proxy.core.events import RepairKind
 from proxy.formats.automaton import State
-from proxy.parsing.calls import ARGUMENT_KEYS, Boundary, OpenCall
-from proxy.parsing.source import SPACE, Reading, Source, Unreadable, complete
+from proxy.parsing.calls import ARGUMENT_KEYS, OpenCall
+from proxy.parsing.names import NAME
+from proxy.parsing.parts import Part
+from proxy.parsing.source import SPACE, Markers, Reading, Source, Unreadable, complete
 from proxy.parsing.strings import escape
 from proxy.parsing.values import Dialect, ValueReader
 
 _MAX_WRAPPING = 3
 """How many wrappers, such as `{"arguments": {...}}` or a string of JSON, are taken off a list."""
 _STARS = re.compile(r"[*\s]*")
+_PUNCTUATION = re.compile(r"[\s}\]),;]*")
+_QUOTE_OR_ESCAPE = re.compile(r'\\.|"')
+_LONGEST_ENDING = 40
+"""How far the quote of a last string may stand from the end of its call."""
 _ANYTHING = re.compile(r"(?s).*")
 
 
@@ -23,13 +28,10 @@ def read_arguments(
 
     `depth` counts the wrappers that have been taken off.
     """
-    reader = ValueReader(source, dialect, call.note)
+    parts = [] if depth else call.parts
+    reader = ValueReader(source, dialect, call.note, parts=parts)
     call.in_arguments = True
     first = yield from source.run(SPACE)
-
-    def mark_boundary(position: int) -> None:
-        if not depth:
-            call.boundary = Boundary(position, partial(dialect.member_head, first=not call.given))
 
     def member(key: str) -> Reading[None]:
         # A first key that the tool does not declare may be a wrapper, or the tool's name again.
@@ -37,14 +39,12 @@ def read_arguments(
             start = source.position
             if key in ARGUMENT_KEYS[:2] and (yield from source.run(SPACE)) == "{":
                 call.note(RepairKind.ARGUMENT_ENVELOPE)
-                call.boundary = None
                 return (yield from read_arguments(source, dialect, call, depth + 1))
             if key == "name" and (yield from source.run(SPACE)) == '"':
                 if (yield from reader.string()) == call.name:
                     return call.note(RepairKind.ARGUMENT_ENVELOPE)
                 source.seek(start)
         yield from read_argument(reader, call, key)
-        mark_boundary(source.position)
 
     if depth > _MAX_WRAPPING:
         raise Unreadable
@@ -59,11 +59,13 @@ def read_arguments(
             raise Unreadable
         source.at += 1
     elif first in ("{", "("):
-        mark_boundary(source.position + 1)
-        yield from reader.members(member, call.schema.keys)
+        parts.append(whole := Part("list", source.position + 1))
+        yield from reader.members(member, call.schema.keys, call.schema.ever_required)
+        whole.end = source.position
     elif first in ('"', "'"):
         inner = Source((yield from reader.string()).strip())
-        call.note(RepairKind.ARGUMENT_ENVELOPE)
+        if not dialect.encodes_arguments:
+            call.note(RepairKind.ARGUMENT_ENVELOPE)
         if inner.size:
             complete(read_arguments(inner, Dialect(), call, depth + 1))
         if inner.position < inner.size:
@@ -108,6 +110,39 @@ def check_list_end(source: Source, after: State) -> Reading[None]:
             if (yield from source.run(SPACE)) == '"':
                 raise Unreadable  # another key follows, so the bracket closed too early
         source.seek(end)
+
+
+def check_string_end(source: Source, structure: Markers) -> Reading[None]:
+    r"""Just behind a call's last bracket: raise `Unreadable` if its last string seems to go on.
+
+    One forgotten escape ends the string and the call early in `{"text": "a = {\"b\": \"c"}\nd"}`.
+    So if no marker of the `structure` follows, the text up to the next one must not look like the
+    rest of a string.
+    """
+    end = source.position
+    quote = source.slice(max(end - _LONGEST_ENDING, 0), end).rstrip("}]) \r\n\t")[-1:]
+    if quote not in ('"', "'") or not source.can_replay:
+        return
+    first = yield from source.run(_PUNCTUATION)
+    if first not in "{" and not (yield from _call_or_marker_follows(source, end, structure)):
+        is_cut = not (yield from source.find(structure)) and source.ended == "length"
+        rest = source.slice(end, source.position).rstrip()
+        is_open = sum(map(rest.count, "}])")) > sum(map(rest.count, "{[("))
+        is_open |= _QUOTE_OR_ESCAPE.findall(rest).count(quote) % 2 == 1
+        ends_call = is_open and quote in rest and rest[-1] in "}])"
+        if first == "\\" or ends_call or (is_cut and not rest[0].isspace()):
+            raise Unreadable("a quote inside a string is not escaped")
+    source.seek(end)
+
+
+def _call_or_marker_follows(source: Source, last_end: int, structure: Markers) -> Reading[bool]:
+    start = source.position
+    if (yield from source.match(structure)):
+        return True
+    is_separated = source.slice(last_end, start).rstrip().endswith((",", ";"))
+    is_call = is_separated and (yield from source.take(NAME)) and (yield from source.peek()) == "("
+    source.seek(start)
+    return bool(is_call)
 
 
 def read_code(source: Source, call: OpenCall, first: str) -> Reading[None]:

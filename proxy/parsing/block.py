@@ -38,16 +38,27 @@ from proxy.core.events import Repair, RepairKind, Site, ToolCall, locate
 from proxy.formats import drift_format
 from proxy.formats.automaton import END_OF_CALL, Edge, Path, State
 from proxy.formats.rules import ARGUMENT_LISTS, VALUES, CallObject, Kind, Marker, Slot, is_tag
-from proxy.formats.writing import write_argument_head
-from proxy.parsing.arguments import check_list_end, holds_object, read_arguments, read_code
+from proxy.parsing.arguments import (
+    check_list_end,
+    check_string_end,
+    holds_object,
+    read_arguments,
+    read_code,
+)
 from proxy.parsing.attempts import Attempt
 from proxy.parsing.call_object import ObjectReader
-from proxy.parsing.calls import Boundary, OpenCall
+from proxy.parsing.calls import OpenCall
 from proxy.parsing.entries import Entry
 from proxy.parsing.evidence import Evidence
 from proxy.parsing.keys import padded_key_follows, read_equals_sign, read_key
 from proxy.parsing.names import NAME, Toolbox
-from proxy.parsing.near_misses import as_element, read_false_key_opener, read_self_closing
+from proxy.parsing.near_misses import (
+    as_element,
+    closing_tag,
+    read_false_key_opener,
+    read_self_closing,
+)
+from proxy.parsing.parts import Part
 from proxy.parsing.raw import RawReader
 from proxy.parsing.source import SPACE, Markers, Reading, Source, Unreadable, markers
 from proxy.parsing.values import Dialect
@@ -66,6 +77,10 @@ class BlockContext:
     toolbox: Toolbox
     closers: frozenset[str]
     """Every family's closers: the markers that may be dropped as strays."""
+    structure: Markers
+    """What may follow a call: those closers, the model's own tags, and a fence."""
+    encodes_arguments: bool = False
+    """As in `Dialect`."""
     stream: bool = False
     """Whether raw values are written to their call while they grow."""
     reasoning_closers: frozenset[str] = frozenset()
@@ -97,8 +112,6 @@ class Block:
         self.calls: list[ToolCall] = []
         self.finished: list[Repair | Attempt] = []
         self.start = self.last_call_end = self.consumed_end = context.source.position
-        self.first_call_start: int | None = None
-        """Set once that call is finished."""
         self.cut = False
         """Whether reading failed only because the token limit ended the text."""
         self.cause = ""
@@ -111,7 +124,6 @@ class Block:
         self._last_marker = ""
         self._state_before_marker: State | None = None
         self._value_is_closed = False
-        self._call_start = self.start
         self._pending_repairs: dict[tuple[str, str], Site | None] = {}
         self._object: ObjectReader | None = None
         self._object_state: State | None = None
@@ -140,8 +152,8 @@ class Block:
 
     def attempt(self, outcome: Repair | ToolCall) -> Attempt:
         """The open call, or the block if there is none, with what became of it."""
-        later = (self.last_call_end, self._call_start) if self.count else None
-        return Attempt(outcome, self.call, self.start, later, self.entry.native, cause=self.cause)
+        later = self.last_call_end if self.count else None
+        return Attempt(outcome, self.call, self.start, later, cause=self.cause)
 
     def read(self) -> Reading[None]:
         """Raises `Unreadable` where the text stops being this block. Finished calls stand."""
@@ -251,17 +263,10 @@ class Block:
             self._finish_call()
 
     def _leave(self, edge: Edge) -> None:
-        """After an edge's text: close the call, or record where another argument could begin."""
+        """After an edge's text: close the call, if it ends here."""
         self._state = edge.target
         if edge.target.ends_call:
             self._finish_call()
-        elif edge.target.expects_argument and (call := self.call) and not call.in_value:
-
-            def head(key: str) -> str:
-                is_string = "string" in call.schema.member(key).types
-                return write_argument_head(self._format, key, is_string=is_string)
-
-            call.boundary = Boundary(self._source.position, head)
 
     # Slots
 
@@ -305,20 +310,19 @@ class Block:
         assert isinstance(edge.leaf, CallObject)
         self._enter(edge)
         self._object_state = self._state
-        dialect = Dialect(closers=self._list_closers(edge.target))
-        self._call_start = self._source.position
+        closers = self._list_closers(edge.target)
+        dialect = Dialect(closers=closers, encodes_arguments=self._context.encodes_arguments)
         self._object = ObjectReader(
             self._source, dialect, edge.leaf, self._begin_call, strict=not self.evidence.has_markup
         )
         yield from self._object.read()
+        yield from check_string_end(self._source, self._context.structure)
         return self._leave_slot(edge)
 
     def _read_name(self, kind: Kind, after: State) -> Reading[None]:
-        start = self._source.position
         name = yield from read_name(self._source, after, self._context.toolbox)
         if kind is Kind.NAME:
             self._begin_call(name)
-            self._call_start = start
         elif self.call and not self.call.has_arguments:
             self._check_second_recipient(self.call, name)
 
@@ -332,8 +336,10 @@ class Block:
             self._begin_call(name)
 
     def _read_key(self, edge: Edge) -> Reading[None]:
-        call = self._require_call()
+        call, start = self._require_call(), self._source.position
         key = yield from read_key(self._source, edge.target, call.value_schema.keys)
+        required = key in call.value_schema.ever_required
+        call.parts.append(Part("key", start, self._source.position, required=required))
         call.open_value(key, self._format.item)
         self._leave_slot(edge)
         start = self._source.position
@@ -369,6 +375,7 @@ class Block:
         if quote and quote in source.slice(start, source.position):
             self.evidence.saw_custom_quote()
         yield from check_list_end(source, after)
+        yield from check_string_end(source, self._context.structure)
 
     def _list_closers(self, after: State) -> Markers:
         """The markers that show that an argument list has ended without its closing bracket.
@@ -442,10 +449,17 @@ class Block:
                 self._state, self._last_marker = self._state_before_marker, ""
                 return True
             return self._drop(character)
+        if not marker and self.evidence.has_name and self._between_values:
+            if tag := (yield from closing_tag(self._source, self._known_tags)):
+                return self._drop(tag)
         if not marker and self.evidence.allows_guessing_slot(has_object=self.has_object):
             if (yield from self._second_object()) or (yield from self._guess_slot(start)):
                 return True
         return (yield from self._end_early(start))
+
+    @property
+    def _known_tags(self) -> frozenset[str]:
+        return self._format.tags | self._context.reasoning_closers
 
     def _text_ends(self) -> Reading[bool]:
         """Whether the turn ends at the cursor, or within a marker that begins there."""
@@ -543,7 +557,11 @@ class Block:
     def _begin_call(self, name: str) -> OpenCall:
         self._finish_call()
         call = OpenCall(name, self._context.toolbox, self._source)
-        if not name.strip() or not (call.tool or self.evidence.allows_undeclared_tool):
+        # In `[find(), other()]`, the call to a declared tool shows that this is a list of calls.
+        may_be_undeclared = self.evidence.allows_undeclared_tool or (
+            self.count and self.entry.native and self._last_marker == ","
+        )
+        if not name.strip() or not (call.tool or may_be_undeclared):
             raise Unreadable
         self.call = call
         self.evidence.saw_name(declared=call.tool is not None, in_object=self.has_object)
@@ -577,8 +595,6 @@ class Block:
         self._pending_repairs.clear()
         if call.tool or call.name != self._format.no_call:
             self.finished += [*call.repairs(outcome), self.attempt(outcome)]
-            if not self.count:
-                self.first_call_start = self._call_start
             self.calls.append(outcome)
         self.consumed_end = self.last_call_end = self._source.position
         self._on_call(self)

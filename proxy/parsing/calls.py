@@ -1,13 +1,13 @@
 """One call while it is being read: its name, and its arguments as growing JSON text."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from proxy.core.events import Repair, RepairKind, Site, ToolCall, locate, shown_call, sites_of
 from proxy.core.schema import ANY, Schema
 from proxy.parsing.members import MemberWriter
 from proxy.parsing.names import Toolbox
+from proxy.parsing.parts import Part
 from proxy.parsing.source import Reading, Sink, Source, Unreadable, complete
 from proxy.parsing.values import MAX_DEPTH, Dialect, ValueReader, coercer
 
@@ -22,6 +22,7 @@ _NAME_SLACK = 32
 _DETAILS: dict[str, str] = {
     RepairKind.ARGUMENT_ENVELOPE: "the arguments were not where they belong",
     RepairKind.CUSTOM_QUOTING: "a value was not quoted as this format quotes",
+    RepairKind.DOUBTFUL_VALUE: "a value that may have been meant otherwise was read as it stands",
     RepairKind.MALFORMED_JSON: "the JSON was mended without changing a value",
     RepairKind.NOT_A_LITERAL: "text stood where a literal belongs, and was kept as a string",
     RepairKind.REPEATED_KEY: "a key came twice: copies count once, and nested elements make a list",
@@ -29,15 +30,6 @@ _DETAILS: dict[str, str] = {
     RepairKind.WRONG_CASE_VALUE: "an enum's member got its declared spelling",
     RepairKind.WRONG_TYPE: "a value was converted to its declared type",
 }
-
-
-@dataclass(frozen=True)
-class Boundary:
-    """A place in the text where a parameter could begin, and how one would be spelled there."""
-
-    position: int
-    head: Callable[[str], str]
-    """Given a key, the text up to its value."""
 
 
 @dataclass
@@ -85,10 +77,10 @@ class OpenCall:
         self.pieces = ["{"]
         self.write: Sink = self.pieces.append
         """Takes the JSON of the innermost open value."""
-        self.given: dict[str, Boundary | None] = {}
-        """The keys so far, in order, each with the place before it."""
-        self.boundary: Boundary | None = None
-        """The place after the last whole parameter, where that is known."""
+        self.given: dict[str, None] = {}
+        """The keys so far, in order."""
+        self.parts: list[Part] = []
+        """Those in the text itself, in order, and not those that were read out of a string."""
         self.in_arguments = False
         """Whether an argument list has begun. Arguments that are written as tags do not set it."""
         self.has_arguments = False
@@ -99,9 +91,10 @@ class OpenCall:
         self._source = source
         self._argument: _Argument | None = None
         self._notes: dict[tuple[str, str], list[Site | _Argument | None]] = {}
+        if name := self._site_of_name(written_name):
+            self.parts.append(Part("name", name.start, name.end))
         if repair:
-            detail = f"{written_name!r} was read as {self.name!r}"
-            self.note(repair, detail, self._site_of_name(written_name))
+            self.note(repair, f"{written_name!r} was read as {self.name!r}", name)
 
     def _site_of_name(self, written: str) -> Site | None:
         """None if the name stands in the text with escapes."""
@@ -151,7 +144,7 @@ class OpenCall:
         if len(self._levels) > MAX_DEPTH:
             raise Unreadable
         if key in (*ARGUMENT_KEYS, "properties") and not self.given and self._is_undeclared(key):
-            self.given[key] = self.boundary
+            self.given[key] = None
             parts: list[str] = []
             self.write = parts.append
             self._levels.append(_Level(self.schema, self.write, key, envelope=parts))
@@ -165,8 +158,7 @@ class OpenCall:
     def _open(self, key: str, item: str = "") -> Schema:
         level = self._levels[-1]
         if not self.in_value:
-            self.given.setdefault(key, self.boundary)
-            self.boundary = None
+            self.given[key] = None
             self._argument = _Argument(key, self._source.position)
         if not level.members and not level.items:
             self._choose_container(level, key, item)
@@ -233,7 +225,6 @@ class OpenCall:
             return self.close_value()
         self.note(RepairKind.ARGUMENT_ENVELOPE)
         del self.given[key]
-        self.boundary = None
         reader = ValueReader(Source(text), Dialect(), self.note, whole=True)
 
         def member(key: str) -> Reading[None]:

@@ -51,16 +51,24 @@ class Delivery:
         call = block.call
         if not call or len(call.pieces) == 1:
             return  # with only a name, the block may still fail and be read by another grammar
-        if call.tool and call.tool.must_be_valid:
-            return  # the turn takes it back if it is invalid
+        if not call.tool or call.tool.must_be_valid:
+            return  # the turn may take it back
         if any(call.name == earlier.name for earlier in self.echoable(block)):
             return  # it may turn out to be an echo
         if self._streamed is None or self._streamed[0] is not call:
+            if self._may_be_repeat(call):
+                return  # the turn drops it if it belongs to a loop
             self._emit(CallStart(call.name))
             self._streamed = (call, 0)
         if text := "".join(call.pieces[self._streamed[1] :]):
             self._emit(ArgumentsDelta(text))
         self._streamed = (call, len(call.pieces))
+
+    def _may_be_repeat(self, call: OpenCall) -> bool:
+        earlier = [each.outcome for each in self.attempts if isinstance(each.outcome, ToolCall)]
+        alike = [each.arguments_json for each in earlier if each.name == call.name]
+        so_far = "".join(call.pieces) if alike else ""
+        return any(arguments.startswith(so_far) for arguments in alike)
 
     def flush(self, block: Block) -> None:
         """Emit the calls and repairs that the block has finished."""
@@ -78,7 +86,7 @@ class Delivery:
         # each after the first is reported as a later call of the same block.
         follows = bool(self.attempts) and self.attempts[-1].block_start == self.start
         if follows and item.block_start > self.start:
-            item = replace(item, within_block=item.within_block or (item.block_start,) * 2)
+            item = replace(item, within_block=item.within_block or item.block_start)
         self.attempts.append(replace(item, block_start=self.start, in_reasoning=self.in_reasoning))
         self._emit(item.outcome)
 

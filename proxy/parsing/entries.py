@@ -11,7 +11,7 @@ from proxy.formats import Format, builtin_formats, drift_format
 from proxy.formats.automaton import LABELS, State
 from proxy.formats.rules import CallObject, Kind, Marker, is_control, is_tag
 from proxy.parsing.near_misses import stem
-from proxy.parsing.newlines import accepting_crlf
+from proxy.parsing.spellings import tolerant
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Entries:
         others = [format for format in builtin_formats().values() if format is not own]
         formats = [own, *others, drift_format()]
         for format in formats:
-            self._add(accepting_crlf(format), own=format is own)
+            self._add(tolerant(format, own=format is own), own=format is own)
         for entries in self.by_trigger.values():
             # Of two families that share a tag, the one that needs less text supplied goes first.
             lost = {entry.format: len(entry.lost) for entry in reversed(entries)}

@@ -10,16 +10,16 @@ from dataclasses import dataclass, field, replace
 from proxy.core.events import Event, Repair, RepairKind, Site, locate, shown_call, sites_of
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
-from proxy.parsing.attempts import Attempt, Opening, Stage
+from proxy.parsing.attempts import Attempt, Opening
 from proxy.parsing.block import Block, BlockContext
 from proxy.parsing.delivery import Delivery
 from proxy.parsing.entries import Entry, entries_of
 from proxy.parsing.fences import FENCES, close_fence, open_fence
 from proxy.parsing.named_tags import read_named_tags
 from proxy.parsing.names import Toolbox
-from proxy.parsing.near_misses import LIKENESS, read_misspelt
-from proxy.parsing.newlines import accepting_crlf
+from proxy.parsing.near_misses import LIKENESS, closing_tag, read_misspelt
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
+from proxy.parsing.spellings import tolerant
 from proxy.parsing.strays import stray_tag
 
 _CUT_TEXT_SHOWN = 200
@@ -54,16 +54,20 @@ class CallFinder:
         emit: Callable[[Event], None],
         *,
         stream: bool,
+        encodes_arguments: bool,
     ) -> None:
         self._source = source
-        self._format = accepting_crlf(format)
+        self._format = tolerant(format)
         self._entries = entries_of(format)
         self._delivery = Delivery(source, emit)
-        self._context = BlockContext(source, toolbox, self._entries.closers, stream)
+        closers = self._entries.closers
+        structure = markers(filter(is_tag, closers), format.tags, FENCES.texts)
+        self._context = BlockContext(source, toolbox, closers, structure, encodes_arguments, stream)
         self._strays = markers(self._entries.closers, "}];")
         self._ignorable = markers(format.frames, format.stops)
         self._block: Block | None = None
         self._sends_early = False
+        self._is_trial = False
         self.triggers = markers(self._entries.by_trigger)
         self.new_message = self._entries.new_message
         self.line_openers = markers(
@@ -80,28 +84,14 @@ class CallFinder:
         return self._delivery.in_reasoning
 
     @property
-    def stage(self) -> Stage:
-        """How far the present block has come, even if it may still turn out to be no call."""
-        block, source = self._block, self._source
-        if not block:
-            return Stage.OUTSIDE
-        if block.call:
-            return Stage.VALUES if block.call.given else Stage.NAMED
-        if block.has_unnamed_values:
-            return Stage.VALUES
-        if block.count and not source.slice(block.last_call_end, source.size).strip():
-            return Stage.AFTER_CALL
-        return Stage.BEFORE_NAME
+    def in_block(self) -> bool:
+        """Whether a block is being read, even if it may still turn out to be no call."""
+        return self._block is not None
 
     @property
     def draft_start(self) -> int | None:
         """Where the possible call inside reasoning begins, while one is being read."""
         return self._delivery.start if self.in_draft else None
-
-    def open_attempt(self, outcome: Repair) -> Attempt | None:
-        """The call that is being read, for a turn that gives up on it before its end."""
-        block = self._block
-        return replace(block.attempt(outcome), block_start=self._delivery.start) if block else None
 
     @property
     def in_value(self) -> bool:
@@ -112,18 +102,28 @@ class CallFinder:
     def opening(self) -> Opening | None:
         """The present block, once it is certain to be a call. A draft in reasoning never is."""
         block = self._block
-        if not block or not block.evidence.is_certain or self._context.reasoning_closers:
+        if not block or not block.evidence.is_certain:
+            return None
+        if self._context.reasoning_closers or self._is_trial:
             return None
         if not block.evidence.has_markup and block.call and not block.call.in_arguments:
             return None  # JSON with a tool's name may still be data
-        native = block.entry.native and block.start == self._delivery.start
-        return Opening(self._delivery.start, native, block.call, block.first_call_start)
+        return Opening(self._delivery.start, block.call)
 
     def read_marked(self, trigger: str) -> Reading[bool]:
         """At a trigger in the answer. If it is no call, the cursor ends where text resumes."""
         self._delivery.start = self._source.position
         found = yield from self._at_trigger(trigger, send_early=True)
         return (yield from self._deliver(found))
+
+    def pass_flawless_block(self, trigger: str) -> Reading[None]:
+        """Pass the calls that begin at the trigger, if they need no repair. Nothing is emitted."""
+        start, self._is_trial = self._source.position, True
+        found = yield from self._at_trigger(trigger, send_early=False)
+        self._is_trial = False
+        outcomes = [each for block in found.blocks for each in block.finished]
+        if not outcomes or found.repairs or any(isinstance(each, Repair) for each in outcomes):
+            self._source.seek(start)
 
     def read_unmarked(self, *, first: bool, opened: bool) -> Reading[bool]:
         """Where a message or a line begins with no trigger. If it is no call, the cursor stays.
@@ -269,7 +269,7 @@ class CallFinder:
         site = Site(start, source.position, "\n".join(shown_call(outcome) for _, outcome in calls))
         self._delivery.send(locate(Repair(RepairKind.FORMAT_DRIFT, detail), site))
         for index, (call, outcome) in enumerate(calls):
-            later = (source.position, source.position) if index else None
+            later = source.position if index else None
             for repair in call.repairs(outcome):
                 self._delivery.send(repair)
             self._delivery.send(Attempt(outcome, call, start, later))
@@ -443,6 +443,7 @@ class CallFinder:
                 if (yield from read_misspelt(source, closers))[1] >= LIKENESS:
                     stray = source.slice(start, source.position)
                 source.seek(start)
+                stray = stray or (yield from closing_tag(source, self._format.tags))
             frames = (*self._format.frames, *self._context.reasoning_closers)
             opens = stray and self._entries.by_trigger.get((yield from source.match(self.triggers)))
             if not stray or stray in frames or opens:

@@ -3,8 +3,8 @@
 from proxy.core.events import ToolCall
 from proxy.parsing.calls import OpenCall
 from proxy.parsing.names import NAME, Toolbox
-from proxy.parsing.newlines import spellings, without_ending
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
+from proxy.parsing.spellings import spellings, without_ending
 
 
 def read_named_tags(source: Source, toolbox: Toolbox) -> Reading[list[tuple[OpenCall, ToolCall]]]:

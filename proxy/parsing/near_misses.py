@@ -19,6 +19,10 @@ _STEM = 5
 _SLACK = 12
 """How many characters longer than the tag a misspelling may be."""
 _LINE = re.compile(r"[^\n]*")
+_CLOSING_TAG_START = markers(["</"])
+_TAG_NAME = re.compile(r"[\w:.-]*")
+_LONGEST_TAG_NAME = 60
+_LAST_CLOSING_TAG = re.compile(r"</([^\s<>]*)>?$")
 
 
 def stem(tag: str) -> str:
@@ -50,6 +54,45 @@ def _read_like(source: Source, tag: str) -> Reading[str]:
             return ""
         text += character
     return text
+
+
+def closing_tag(source: Source, known: frozenset[str]) -> Reading[str]:
+    """The closing tag at the cursor, unless it is one of those that are `known`. The cursor stays."""
+    start = source.position
+    if not (yield from source.match(_CLOSING_TAG_START)):
+        return ""
+    source.skip("</")
+    name = yield from source.take(_TAG_NAME, _LONGEST_TAG_NAME)
+    tag = f"</{name}>" if name and (yield from source.peek()) == ">" else ""
+    source.seek(start)
+    return "" if tag in known else tag
+
+
+def longest_damaged(closers: Iterable[str]) -> int:
+    """How long a misspelling of one of these closers may be."""
+    return max(map(len, closers)) + _SLACK
+
+
+def damaged_closer(value: str, closers: list[str]) -> tuple[str, bool]:
+    """The end of a raw value that may be a closing tag, and whether it is like one of the `closers`.
+
+    It is empty if the value itself has opened that tag, as `<p>a</p>` has.
+    """
+    tail = value[-longest_damaged(closers) :]
+    ends = (tail[at:] for at in range(len(tail)) if tail[at] == "<" or tail[at - 1] == "\n")
+    likeness, end = max(
+        (
+            (difflib.SequenceMatcher(None, closer.lower(), end.lower()).ratio(), end)
+            for end in ends
+            for closer in closers
+            if "\n" not in end and ("<" in end or ">" in end)
+        ),
+        default=(0.0, ""),
+    )
+    tag = _LAST_CLOSING_TAG.search(tail)
+    if tag and tag[1] and re.search(rf"<{re.escape(tag[1])}[\s>]", value):
+        return "", False
+    return (end, True) if likeness >= LIKENESS else (tag[0] if tag else "", False)
 
 
 def read_self_closing(source: Source, state: State) -> Reading[Edge | None]:

@@ -12,6 +12,7 @@ RUNS = {"`": re.compile("`*"), "~": re.compile("~*")}
 _BLANK = re.compile(r"[ \t]*")
 _SPAN_STOPS = markers(["`", "\n"])
 _LABEL = re.compile(r"[\w+#.-]*\s*")
+_INDENT = "    "
 _MAX_LABEL = 40
 """Longer text behind backticks is no fence's label, so no more of it is kept."""
 
@@ -41,6 +42,8 @@ class Prose:
         """The run that opened the present inline code."""
         self.line_start = True
         self._code_span_starts_line = False
+        self._is_indented = False
+        """Whether the open run stands four or more columns into its line."""
         self._label = ""
         self._no_span_until = 0
         """A search for a span's end has failed up to here, so it is not repeated for each marker."""
@@ -105,13 +108,30 @@ class Prose:
             self.code_span = ""
         elif not self.code_span and (character == "`" or starts_line):
             self.code_span, self._code_span_starts_line, self._label = run, starts_line, ""
+            before = source.slice(max(start - len(_INDENT), 0), start)
+            self._is_indented = before == _INDENT or before.endswith("\t")
 
-    def read_quoted(self, source: Source, marker: str) -> Reading[bool]:
-        """If the marker at the cursor is inside code, write it as text."""
+    def read_quoted(
+        self, source: Source, marker: str, pass_call: Callable[[], Reading[None]]
+    ) -> Reading[bool]:
+        """If the marker at the cursor is inside code, write it as text.
+
+        A fence at the margin quotes all that follows. Any other run of backticks may be a stray, and
+        quotes a call only if it is closed behind that call, which `pass_call` passes.
+        """
         start = source.position
-        if self.fence:
+        if self.fence and self._code_span_starts_line and not self._is_indented:
             source.skip(marker)
+        elif self.fence:
+            yield from pass_call()
+            if not (yield from source.find(markers([self.fence]))) and source.ended == "stop":
+                self.fence = ""
+                source.seek(start)
+                return False
+            source.seek(start + len(marker))
         elif self.code_span.startswith("`") and start >= self._no_span_until:
+            if self._label.strip():  # A span that begins with the marker is clearly about it.
+                yield from pass_call()
             if not (yield from self._span_closes(source)):
                 self._no_span_until = source.position
                 source.seek(start)
@@ -128,8 +148,9 @@ class Prose:
             start = source.position
             yield from source.run(RUNS["`"] if stop == "`" else SPACE)
             passed = source.slice(start, source.position)
-            if passed == self.code_span:
-                return True
+            if passed == self.code_span:  # After a space and before a word, it opens another span.
+                is_spaced = source.slice(start - 1, start).isspace()
+                return not (is_spaced and (yield from source.peek()).isalnum())
             if passed.count("\n") > 1:
                 return False  # a blank line ends the paragraph
         return source.ended == "length"  # after a cut, it might still have closed

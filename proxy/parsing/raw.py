@@ -9,20 +9,23 @@ import re
 from dataclasses import dataclass
 from enum import IntEnum
 
+from proxy.core.events import RepairKind
 from proxy.formats.automaton import END_OF_CALL, Automaton, Edge, State
 from proxy.formats.rules import Kind, Slot, is_tag
 from proxy.parsing.calls import OpenCall
-from proxy.parsing.near_misses import as_element
-from proxy.parsing.newlines import spellings, without_ending
+from proxy.parsing.near_misses import as_element, closing_tag, damaged_closer, longest_damaged
+from proxy.parsing.parts import Part
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
+from proxy.parsing.spellings import spellings, without_ending
 from proxy.parsing.strings import escape
 from proxy.parsing.values import coercer
 from proxy.parsing.words import read_word, watched
 
-_REST_OF_TAG = re.compile(r'[">]*')
+_REST_OF_TAG = re.compile(r"""["'>]*""")
+_LEADING_TAG = re.compile(r"\s*<[^<>\n]*(?:>[\w-]+<)?")
+_WORD = re.compile(r"[\w-]+")
 _MAX_MARKERS_AHEAD = 12
-_LONGER_THAN_NULL = 8
-"""Streaming starts beyond this length, since a shorter value may be `null` and so no string."""
+_UNCLEAR_END = "it is unclear where a value ends"
 
 
 class _Sequel(IntEnum):
@@ -82,14 +85,17 @@ class RawReader:
         self._reasoning_closers = reasoning_closers
         self._opening_quote = "" if any(map(is_tag, self._after.markers)) else opener
         """For a value that is quoted as CDATA is, the marker that opened it. Cleared once checked."""
+        self._is_quoted = bool(self._opening_quote)
         self._open_quoted_arguments = 0
         self._has_quoted_argument = False
         self._has_quoted_call = False
         self._fallback: _Fallback | None = None
         self._endings = spellings(self._slot.after or "\n")
         """The ways to spell the framing after the value."""
-        self._hold_back = 1
-        """How many of the last characters may still turn out to be that framing."""
+        self._closers = [*self._after.markers, f"</{call.closable_keys[0]}>"]
+        """The value's own closers, and the one that a model may make of its key."""
+        self._hold_back = longest_damaged(self._closers)
+        """How many of the last characters may still turn out to be a damaged closer."""
         self._held = ""
         self._sent = 0
 
@@ -102,8 +108,6 @@ class RawReader:
             if framing == slot.before and "\n" in framing:
                 # This text frames with LF, so a CR before the last LF is the value's own.
                 self._endings = self._endings[:1]
-        if self._endings[0] != "\n":
-            self._hold_back = len(self._endings[-1])
         start = source.position
         end = yield from self._find_end(stream=stream and self._stays_as_written)
         source.seek(end)
@@ -112,7 +116,36 @@ class RawReader:
         # Where the closer is lost, a line break before the next tag only separates the two.
         if slot.after or not closed:
             text = without_ending(text, self._endings)
+        text = self._without_damaged_closer(text, closed=closed)
+        self._call.parts.append(Part("raw", start, start + len(text), self._call.value_schema))
         self._write(text, nested=nested)
+
+    def _without_damaged_closer(self, text: str, *, closed: bool) -> str:
+        """Raises `Unreadable` if a tag in the text may as well be framing as part of the value."""
+        if "<" not in text and ">" not in text:
+            return text
+        if not (self._has_quoted_call or self._has_quoted_argument or self._is_quoted):
+            self._check_inner_closers(text, closed=closed)
+        tag, is_like_closer = damaged_closer(text.rstrip(), self._closers)
+        if closed:
+            if tag == self._closers[-1]:
+                self._call.note(RepairKind.DOUBTFUL_VALUE)
+            return text
+        if not tag:
+            return text
+        if not is_like_closer:
+            raise Unreadable(_UNCLEAR_END)
+        self._call.note(RepairKind.MISSING_INNER_TAG, f"{tag!r} stood for {self._closers[0]!r}")
+        text = text.rstrip().removesuffix(tag)
+        return without_ending(text, self._endings) if self._slot.after else text
+
+    def _check_inner_closers(self, text: str, *, closed: bool) -> None:
+        """A closer inside the value may be its real end, if a missing key or no other closer follows."""
+        for closer in filter(is_tag, self._after.markers):
+            for following in text.split(closer)[1:]:
+                tag = _LEADING_TAG.match(following)
+                if not closed or (tag and self._call.missing & set(_WORD.findall(tag[0]))):
+                    raise Unreadable(_UNCLEAR_END)
 
     @property
     def _stays_as_written(self) -> bool:
@@ -259,6 +292,10 @@ class RawReader:
                 ended |= state.ends_call or any(END_OF_CALL in edge.notes for edge in path)
             elif marker and skip_strays:
                 pass  # the block will drop it
+            elif tags > 1 and not marker and (marker := (yield from closing_tag(source, wanted))):
+                skip_strays = (
+                    False  # and this one too, but it is also what a file of XML would have
+                )
             elif not character:
                 if source.ended == "stop" or ended:
                     return _Sequel.END
@@ -287,7 +324,7 @@ class RawReader:
             return
         self._held += text
         ready = len(self._held) - self._hold_back
-        if ready > (0 if self._sent else _LONGER_THAN_NULL):
+        if ready > 0:
             if self._held[ready - 1] == "\r":
                 ready -= 1  # it may begin a framing CRLF
             self._call.write(("" if self._sent else '"') + escape(self._held[:ready]))

@@ -7,6 +7,8 @@ as `<think>` does. A frame only stands between messages, and is dropped.
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
 from proxy.core.events import (
     Event,
@@ -22,19 +24,21 @@ from proxy.core.events import (
 from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
-from proxy.parsing.attempts import Attempt, Opening, Stage
+from proxy.parsing.attempts import Attempt, Opening
 from proxy.parsing.finder import CallFinder
 from proxy.parsing.headers import Header, headers_of
 from proxy.parsing.names import Toolbox
-from proxy.parsing.newlines import accepting_crlf, spellings
 from proxy.parsing.prose import CODE_MARKS, Prose
 from proxy.parsing.source import SPACE, Markers, Reading, Source, markers
+from proxy.parsing.spellings import spellings, tolerant
 from proxy.parsing.strays import Strays, stray_tag
 
 PROMPT_END = 200
 """How many of a prompt's last characters a scanner needs."""
 _LONGEST_LEAD = 80
 """How much of the output is checked for text before a call that the prompt has opened."""
+_QUOTES = ('"', "'", "`")
+_OPENING_QUOTE = re.compile(r"""[\s(\[{=,:]["'`]""")
 _QUOTE_OR_ESCAPE = re.compile(r'\\.|"')
 
 
@@ -81,7 +85,7 @@ class Scanner:
         stream_arguments: bool = False,
         answer_is_data: bool = False,
     ) -> None:
-        """With `answer_is_data`, an answer that has begun is never searched for calls."""
+        """With `answer_is_data`, an answer that has begun as JSON is never searched for calls."""
         self._source = Source()
         self.at_boundary = False
         """Whether a message may begin here."""
@@ -89,6 +93,8 @@ class Scanner:
         """Where the marker stands that closed the reasoning, if there was any reasoning."""
         self.answer_start = 0
         """Where the answer's text begins. Until there is some, where the present message does."""
+        self.message_start = 0
+        """The same, but before the header that opens that text, if there is one."""
         self._thinking = format.opens_reasoning(prompt_end)
         self._reasoning_end = 0
         self._reasoning_start = 0
@@ -102,14 +108,19 @@ class Scanner:
         """Whether the model has addressed the present message to the user."""
         # The finder needs the format as it was loaded, since `Entries` knows it by identity.
         self._finder = CallFinder(
-            self._source, format, toolbox, self._events.append, stream=stream_arguments
+            self._source,
+            format,
+            toolbox,
+            self._events.append,
+            stream=stream_arguments,
+            encodes_arguments=format.encodes_arguments(prompt_end),
         )
-        self._format = format = accepting_crlf(format)
+        self._format = format = tolerant(format)
         self._headers = headers_of(format)
         self._strays = Strays(self._source, format, toolbox)
         self._has_tools = bool(toolbox.by_name)
         self._triggers = self._finder.triggers.texts if self._has_tools else frozenset()
-        self._answer_is_data = answer_is_data
+        self._expects_data = answer_is_data
         self._frames = _lstripped(format.frames)
         prompt_end = prompt_end.rstrip()
         self._in_text_message = prompt_end.endswith(tuple(o.strip() for o in format.text.openers))
@@ -151,17 +162,23 @@ class Scanner:
         return self._finder.reasoning_closed_at or self._reasoning_end
 
     @property
-    def closer_at_budget(self) -> str:
-        """The text to force when the reasoning's budget runs out in mid-sentence.
+    def late_closer(self) -> bool:
+        """Whether the answer has had a closer of reasoning that it does not merely quote."""
+        return self._strays.has_late_closer
+
+    def cut_reasoning(self, sentence: str) -> str:
+        """The text that ends the reasoning at this place: `sentence`, if it has begun, and the closer.
 
         Reasoning that began on a new line is closed on one. Without that line break, a model that
         was trained with it starts its turn over.
         """
-        source, start = self._source, self._reasoning_start
+        source, start, reasoning = self._source, self._reasoning_start, self._reasoning
+        fence = f"\n{reasoning.fence}" if reasoning.fence else ""
+        text = f"{fence}\n\n{sentence}" if reasoning.spoken else ""
         starts_with_break = source.slice(start, start + 2).startswith(spellings("\n"))
         on_own_line = self._prompt_ends_line or starts_with_break
-        lacks_break = on_own_line and source.slice(max(source.size - 1, 0), source.size) != "\n"
-        return "\n" * lacks_break + self._format.reasoning_closer
+        ends_line = not text and source.slice(max(source.size - 1, 0), source.size) == "\n"
+        return text + "\n" * (on_own_line and not ends_line) + self._format.reasoning_closer
 
     @property
     def in_draft(self) -> bool:
@@ -188,8 +205,8 @@ class Scanner:
         return self._finder.opening
 
     @property
-    def stage(self) -> Stage:
-        return self._finder.stage
+    def in_block(self) -> bool:
+        return self._finder.in_block
 
     @property
     def in_value(self) -> bool:
@@ -199,10 +216,6 @@ class Scanner:
     def attempts(self) -> list[Attempt]:
         """One for each event so far that `is_attempt`, in order."""
         return self._finder.attempts
-
-    def open_attempt(self, outcome: Repair) -> Attempt | None:
-        """The call that is being read, for a turn that gives up on it before its end."""
-        return self._finder.open_attempt(outcome)
 
     def feed(self, text: str) -> list[Event]:
         """The events that `text` completes."""
@@ -221,6 +234,12 @@ class Scanner:
         self._source.ended = reason
         next(self._reading, None)
         return self._drain()
+
+    @property
+    def _answer_is_data(self) -> bool:
+        """Whether the answer is JSON as expected. The model may have written prose instead."""
+        start = self.answer_start
+        return self._expects_data and self._source.slice(start, start + 1) in '{["'
 
     def _in_data_string(self, position: int) -> bool:
         """Whether `position` is inside a string of an answer that is JSON."""
@@ -305,7 +324,7 @@ class Scanner:
         Returns the closers that belong to it.
         """
         source, headers, start = self._source, self._headers, self._source.position
-        if self._answer.spoken or self._answer_is_data or self._in_text_message:
+        if self._answer.spoken or self._expects_data or self._in_text_message:
             return ()
         lone_words = spellings(f"{headers.lone_word}\n") if headers.lone_word else ()
         opener = yield from source.match(markers(headers.borrowed, lone_words))
@@ -323,6 +342,8 @@ class Scanner:
     def _mark_answer_start(self) -> None:
         if not self._answer.spoken:
             self.answer_start = self._source.position
+            if not self._in_text_message:
+                self.message_start = self.answer_start
 
     def _read_text(self) -> Reading[bool]:
         """Text, up to and including a frame or a block of calls. False at the end of the turn."""
@@ -345,10 +366,14 @@ class Scanner:
                 if not answer.fence and (yield from source.match(finder.line_openers)):
                     if (yield from finder.read_unmarked(first=False, opened=False)):
                         return True
-            elif not (yield from answer.read_quoted(source, marker)):
+            elif not (yield from answer.read_quoted(source, marker, partial(self._try, marker))):
                 if (yield from self._read_markup(marker, stops)):
                     return True
         return False
+
+    def _try(self, marker: str) -> Reading[None]:
+        if marker in self._triggers and self._source.can_replay:
+            yield from self._finder.pass_flawless_block(marker)
 
     def _text_stops(self) -> _TextStops:
         is_data, finder, headers = self._answer_is_data, self._finder, self._headers
@@ -412,10 +437,7 @@ class Scanner:
                 yield from reasoning.read_code_mark(source, marker[0])
                 continue
             if marker in closers:
-                source.skip(marker)
-                # Only backticks directly on both sides make a closer a quotation.
-                quoted = reasoning.code_span and source.slice(start - 1, start) == "`"
-                if not quoted or (yield from source.peek()) != "`":
+                if (yield from self._closes_reasoning(marker, closers)):
                     self.reasoning_closer = start if reasoning.spoken else 0
                     break
             elif reasoning.fence or reasoning.code_span:
@@ -434,6 +456,38 @@ class Scanner:
         self._thinking, self.at_boundary = False, True
         self._reasoning_end = source.position
         self._mark_answer_start()
+
+    def _closes_reasoning(self, marker: str, closers: frozenset[str]) -> Reading[bool]:
+        """Pass the closer at the cursor, and say whether it is one or the reasoning only quotes it.
+
+        Between two quotes it is quoted. In mid-sentence or in code, it is if a plain one follows.
+        """
+        source, end = self._source, self._source.position + len(marker)
+        in_code = bool(self._reasoning.fence or self._reasoning.code_span)
+        standing = yield from self._pass_closer(marker, in_code=in_code)
+        if standing != "doubtful" or not source.can_replay:
+            return standing != "quoted"
+        while later := (yield from source.find(markers(closers))):
+            if (yield from self._pass_closer(later, in_code=False)) == "plain":
+                break
+        source.seek(end)
+        return not later
+
+    def _pass_closer(
+        self, marker: str, *, in_code: bool
+    ) -> Reading[Literal["plain", "doubtful", "quoted"]]:
+        source = self._source
+        before = source.slice(max(source.position - 2, 0), source.position)
+        source.skip(marker)
+        if in_code and self._reasoning.fence:
+            return "doubtful"
+        if not (in_code or before.endswith((" ", *_QUOTES))):
+            return "plain"
+        after = yield from source.peek()
+        if after in _QUOTES and before.endswith(after):
+            return "quoted"
+        is_mention = in_code or before.endswith(" ") or _OPENING_QUOTE.fullmatch(before)
+        return "doubtful" if is_mention and after not in "\r\n" else "plain"
 
     def _skip_repeated_opener(self) -> Reading[None]:
         """A model may write the opener although the prompt, or the model itself, already has."""

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Literal
 
 from proxy.core.events import Event, Text
-from proxy.parsing.attempts import Stage
 from proxy.parsing.prose import Prose
 from proxy.parsing.scanner import Scanner
 from proxy.parsing.source import Source
@@ -66,7 +65,7 @@ class SpanScanner(Scanner):
             start = max(start, at)
             following = bisect_left(starts, at)
             call = min(starts[following], start) if following < len(starts) else start
-            may_be_call = not kind and call == start and self.stage is not Stage.OUTSIDE
+            may_be_call = not kind and call == start and self.in_block
             yield at, call, "undecided" if may_be_call else "marker"
             yield call, start, "call"
             at = max(start, end)

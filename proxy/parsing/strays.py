@@ -50,6 +50,8 @@ class Strays:
         """The markers to look at."""
         self.in_wrapper = False
         """Whether the last opener of calls was taken out of the text. Its closer then goes too."""
+        self.has_late_closer = False
+        """Whether a closer of reasoning has come that was dropped, or that ended a line."""
         self._unclosed_openers = 0
 
     def is_stray(self, marker: str) -> Reading[bool]:
@@ -70,8 +72,11 @@ class Strays:
             if self._unclosed_openers:
                 self._unclosed_openers -= 1
                 return False
+            ends_line = (yield from self._source.peek()) == "\n"
             yield from self._source.run(SPACE)
-            return not mentioned or bool((yield from self._source.match(self._structure)))
+            stray = not mentioned or bool((yield from self._source.match(self._structure)))
+            self.has_late_closer |= stray or ends_line
+            return stray
         if mentioned:
             return False
         if marker in self._automaton.outer_openers:

@@ -7,12 +7,16 @@ from collections.abc import Callable, Iterable
 from proxy.parsing.paths import read_path
 from proxy.parsing.source import SPACE, Reading, Sink, Source, Unreadable, markers
 
-# An escape after a colon is left to the slow path, since a Windows path may begin there.
-_ESCAPE = r'(?<!:)\\(?:["\\bfnrt]|u[0-9a-fA-F]{4})'
+_ESCAPE = r'\\(?:["\\bfnrt]|u[0-9a-fA-F]{4})'
 _PLAIN = {'"': r'[^"\\\x00-\x1f]', "'": r"""[^'"\\\x00-\x1f]"""}
 _UNTIL_ESCAPE = {quote: re.compile(f"{plain}*+") for quote, plain in _PLAIN.items()}
 _VALID_JSON = {quote: re.compile(f"(?:{plain}++|{_ESCAPE})*+") for quote, plain in _PLAIN.items()}
 """A run that can be copied to the sink as it is."""
+_CHANGES_TEXT = re.compile(r"\\[\\bfnrt]")
+"""An escape that has another reading, if the model was not escaping its backslashes."""
+_DOUBTFUL = re.compile(r"\\[bf][A-Za-z{]|(?:^[a-z]|(?<!\w)[A-Z]):\\[nrt][a-z]")
+r"""Valid escapes that were probably not meant as such, as in `\bword`, `\frac` and `C:\temp`."""
+_TWO_READINGS = "a string has a single backslash that is no escape, beside escapes"
 _HEX = re.compile(r"[0-9a-fA-F]*")
 _DIGITS = {"u": 4, "x": 2, "U": 8}
 _PYTHON_ESCAPES = {"\n": "", "/": "\\/"}
@@ -26,21 +30,23 @@ def escape(text: str) -> str:
 
 def read_escaped(
     source: Source, sink: Sink, note_repair: Callable[[], None], *, python: bool
-) -> Reading[None]:
-    """A string in either quote. An escape that means nothing keeps its backslash, as a path does."""
+) -> Reading[bool]:
+    r"""A string in either quote. Returns whether it is valid, but has an escape that is doubtful.
+
+    An escape that means nothing keeps its backslash, as in `\d+`. It also shows that the model was
+    not escaping, so a `\t` in the same string has two readings, and the string is unreadable.
+    """
     quote = source.text[source.at]
     closer = (python and (yield from source.match(_TRIPLES))) or quote
     source.skip(closer)
     start = source.position
-    until_escape, valid_json = _UNTIL_ESCAPE[quote].match, _VALID_JSON[quote].match
-    # The first backslash, and any after a colon, is checked for being part of a path. Between
-    # those, one match copies all the valid text there is.
-    has_escapes = after_colon = False
+    # The first backslash is checked for being part of a path. After it, one match copies all the
+    # valid text there is.
+    match = _UNTIL_ESCAPE[quote].match
+    has_escapes = has_invalid = False
     while True:
-        match = valid_json if has_escapes and not after_colon else until_escape
-        found = match(source.text, source.at)
-        if found and (text := found.group()):
-            source.at, after_colon = found.end(), text[-1] == ":"
+        if (found := match(source.text, source.at)) and (text := found.group()):
+            source.at = found.end()
             sink(text)
         if source.at == len(source.text):
             if source.ended:
@@ -49,24 +55,23 @@ def read_escaped(
             continue
         character = source.text[source.at]
         if character == quote and (closer == quote or (yield from source.match(_TRIPLES))):
-            source.skip(closer)
-            return
-        path = ""
-        if character == "\\" and (after_colon or not has_escapes):
-            path = yield from read_path(source, start, quote, first=not has_escapes, python=python)
-            has_escapes = True
-        after_colon = False
-        if path:
-            note_repair()
-            sink(escape(path))
-            continue
-        source.at += 1
-        if character == "\\":
-            sink((yield from _read_escape(source, note_repair, python=python)))
-        else:
+            break
+        if character != "\\":
+            source.at += 1
             if character < " ":
                 note_repair()
             sink(escape(character))
+        elif not has_escapes and (path := (yield from read_path(source, start, quote))):
+            note_repair()
+            sink(escape(path))
+        else:
+            has_escapes, match = True, _VALID_JSON[quote].match
+            has_invalid |= not (yield from _read_escape(source, sink, note_repair, python=python))
+    written = source.slice(start, source.position) if has_escapes else ""
+    source.skip(closer)
+    if has_invalid and _CHANGES_TEXT.search(written):
+        raise Unreadable(_TWO_READINGS)
+    return _DOUBTFUL.search(written.replace("\\\\", "/")) is not None
 
 
 def read_raw(source: Source) -> Reading[str]:
@@ -83,24 +88,30 @@ def read_raw(source: Source) -> Reading[str]:
     return text
 
 
-def _read_escape(source: Source, note_repair: Callable[[], None], *, python: bool) -> Reading[str]:
-    """Just behind a backslash: pass the escape, and return it as JSON spells it."""
+def _read_escape(
+    source: Source, sink: Sink, note_repair: Callable[[], None], *, python: bool
+) -> Reading[bool]:
+    """Pass the backslash at the cursor with what it escapes. Returns whether that is an escape."""
+    source.at += 1
     letter = yield from source.peek()
     source.skip(letter)
     if python and letter == "\r" and (yield from source.peek()) == "\n":
         letter = "\n"  # a continued line, which ends with CRLF
         source.skip(letter)
-    if python and letter in _PYTHON_ESCAPES:
-        return escape(_PYTHON_ESCAPES[letter])
-    if letter and letter in '"\\/bfnrt':
-        return "\\" + letter
     digits = ""
     if letter == "u" or (python and letter in _DIGITS):
         digits = yield from source.take(_HEX, _DIGITS[letter])
-        if len(digits) == _DIGITS[letter] and int(digits, 16) <= 0x10FFFF:
-            return "\\u" + digits if letter == "u" else escape(chr(int(digits, 16)))
-    note_repair()
-    return letter if letter == "'" else escape("\\" + letter + digits)
+    if python and letter in _PYTHON_ESCAPES:
+        sink(escape(_PYTHON_ESCAPES[letter]))
+    elif letter and letter in '"\\/bfnrt':
+        sink("\\" + letter)
+    elif digits and len(digits) == _DIGITS[letter] and int(digits, 16) <= 0x10FFFF:
+        sink("\\u" + digits if letter == "u" else escape(chr(int(digits, 16))))
+    else:
+        note_repair()
+        sink(letter if letter == "'" else escape("\\" + letter + digits))
+        return letter == "'"
+    return True
 
 
 def read_delimited(
@@ -117,24 +128,36 @@ def read_delimited(
     and one of `closers` end the turn.
     """
     source.skip(quote)
-    next_keys = {f",{key}:" for key in keys}
-    endings = [plain + "}" + closer for closer in closers for plain in ("", '"', "'")]
-    wanted = markers([quote], next_keys, endings)
+    begins = source.position
+    endings = [*(f",{key}:" for key in keys), *("}" + closer for closer in closers)]
+    wanted = markers([quote], (plain + ending for ending in endings for plain in ("", '"')))
     while marker := (yield from source.find(wanted, lambda text: sink(escape(text)))):
         start = source.position
         source.skip(marker)
         if marker == quote:
             return
-        if marker not in next_keys:
+        if marker.removeprefix('"').startswith("}"):
             lost = not (yield from source.run(SPACE)) and source.ended == "stop"
         elif not (lost := (yield from _is_unclosed(source, quote))):
             wanted = markers([quote])  # the quote is coming, so no later key can end the string
-        # A plain quote stood for the lost one, and is passed. If none was lost, one character is.
-        source.seek(start + (marker[0] in "\"'" or not lost))
-        if lost:
-            return note_repair()
-        sink(escape(marker[0]))
+        if not lost:
+            source.seek(start + 1)
+            sink(escape(marker[0]))
+            continue
+        source.seek(start + marker.startswith('"'))
+        text = source.slice(begins, source.position)
+        if text.endswith("'") or has_piece_of(quote, text[-len(quote) :]):
+            raise Unreadable("it is unclear where a string ends")
+        # A plain quote stands for the lost one, unless it closes a pair, as in `echo "done"`.
+        if marker.startswith('"') and text.count('"') % 2 == 0:
+            sink(escape('"'))
+        return note_repair()
     raise Unreadable
+
+
+def has_piece_of(quote: str, text: str) -> bool:
+    """Whether `text` has the start or the end of a format's `quote`, which may have been damaged."""
+    return quote[:2] in text or quote[-2:] in text
 
 
 def _is_unclosed(source: Source, quote: str) -> Reading[bool]:

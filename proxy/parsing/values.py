@@ -14,6 +14,7 @@ from proxy.core.events import RepairKind
 from proxy.core.schema import ANY, Schema
 from proxy.parsing.coercion import Coercer, Note
 from proxy.parsing.members import MemberWriter
+from proxy.parsing.parts import Part
 from proxy.parsing.scalars import CONSTANTS, NUMBER, as_json_scalar, loose_number
 from proxy.parsing.source import (
     SPACE,
@@ -25,7 +26,7 @@ from proxy.parsing.source import (
     complete,
     markers,
 )
-from proxy.parsing.strings import escape, read_delimited, read_escaped, read_raw
+from proxy.parsing.strings import has_piece_of, read_delimited, read_escaped, read_raw
 
 MAX_DEPTH = 64
 """How deeply values may nest. Each level adds generators, which count against Python's stack."""
@@ -50,12 +51,8 @@ class Dialect:
     """The format's own string delimiter, as in `{city:<escape>Leith<escape>}`, if it has one."""
     closers: Markers = _NO_MARKERS
     """The markers before which a lost bracket is supplied."""
-
-    def member_head(self, key: str, *, first: bool) -> str:
-        """The text up to the value of a parameter, as this dialect usually spells it."""
-        if self.quote:
-            return f"{',' * (not first)}{key}:"
-        return ", " * (not first) + (f"{key}=" if self.python else f'"{escape(key)}":')
+    encodes_arguments: bool = False
+    """Whether it is usual for a call's arguments to be a string that holds their JSON."""
 
 
 def _ignore(_text: str) -> None:
@@ -71,9 +68,20 @@ class ValueReader:
     """
 
     def __init__(
-        self, source: Source, dialect: Dialect, note: Note, *, whole: bool = False, depth: int = 0
+        self,
+        source: Source,
+        dialect: Dialect,
+        note: Note,
+        *,
+        whole: bool = False,
+        depth: int = 0,
+        parts: list[Part] | None = None,
     ) -> None:
-        """With `whole`, the source is one value, and no lost bracket is supplied at its end."""
+        """With `whole`, the source is one value, and no lost bracket is supplied at its end.
+
+        Each key and value that is read is added to `parts`.
+        """
+        self._parts = [] if parts is None else parts
         self._source = source
         self._dialect = dialect
         self._note = note
@@ -90,6 +98,10 @@ class ValueReader:
         """
         first = yield from self._source.run(SPACE)
         delimited = bool(self._dialect.quote and (yield from self._source.match(self._quote)))
+        part = Part("literal", self._source.position, schema=schema)
+        if first not in _BRACKETS:
+            part.quote = len(self._dialect.quote) if delimited else first in _QUOTES
+            self._parts.append(part)
         if self._dialect.quote and first in _QUOTES and (yield from self._ends_in_delimiter(first)):
             self._source.at += 1
             sink(self._coerced((yield from self._unopened_string()), schema))
@@ -109,6 +121,7 @@ class ValueReader:
             yield from self._array(schema, sink)
         else:
             sink((yield from self._scalar(schema)))
+        part.end = self._source.position
         self._last_was_string = delimited or first in _QUOTES
 
     def skip(self) -> Reading[None]:
@@ -117,20 +130,28 @@ class ValueReader:
     def string(self) -> Reading[str]:
         """The decoded text of the value at the cursor, which must be a string."""
         parts: list[str] = []
+        count = len(self._parts)
         yield from self.value(ANY, parts.append)
+        del self._parts[count:]  # It is a key, a name or a wrapper, and no value.
         if parts[0] != '"':
             raise Unreadable
         text: str = json.loads("".join(parts))
         return text
 
     def members(
-        self, each: Callable[[str], Reading[None]], declared: tuple[str, ...] = ()
+        self,
+        each: Callable[[str], Reading[None]],
+        declared: tuple[str, ...] = (),
+        required: frozenset[str] = frozenset(),
     ) -> Reading[None]:
         """Read the object at the cursor. `each` gets every key and reads its value."""
         closer = self._open_bracket()
         first = True
         while (yield from self._has_more(closer, first=first)):
-            yield from each((yield from self._key(declared)))
+            start = self._source.position
+            key = yield from self._key(declared)
+            self._parts.append(Part("key", start, self._source.position, required=key in required))
+            yield from each(key)
             first = False
 
     def items(self, each: Callable[[int], Reading[None]]) -> Reading[None]:
@@ -169,7 +190,7 @@ class ValueReader:
             writer.close()
 
         sink("{")
-        yield from self.members(member, schema.keys)
+        yield from self.members(member, schema.keys, schema.ever_required)
         sink("}")
 
     def _array(self, schema: Schema, sink: Sink) -> Reading[None]:
@@ -186,6 +207,7 @@ class ValueReader:
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise Unreadable
+        self._parts.append(Part("bracket", self._source.position, self._source.position + 1))
         self._source.at += 1
         return _BRACKETS[self._source.text[self._source.at - 1]]
 
@@ -303,12 +325,15 @@ class ValueReader:
         source, dialect = self._source, self._dialect
         if delimited:
             closers = dialect.closers.texts
-            return read_delimited(
+            yield from read_delimited(
                 source, sink, self._note_malformed, dialect.quote, siblings, closers
             )
+            return
         if dialect.quote or source.text[source.at] == "'":
             self._note_python_spelling()
-        return read_escaped(source, sink, self._note_python_spelling, python=dialect.python)
+        note_repair = self._note_python_spelling
+        if (yield from read_escaped(source, sink, note_repair, python=dialect.python)):
+            self._note(RepairKind.DOUBTFUL_VALUE)
 
     def _scalar(self, schema: Schema) -> Reading[str]:
         """JSON for a value that begins with neither a quote nor a bracket."""
@@ -365,6 +390,8 @@ class ValueReader:
         ):
             text = source.slice(start, source.position)
             if (yield from source.match(self._quote)) and not text.endswith((":", "[", ",")):
+                if has_piece_of(quote, text[: len(quote)]):
+                    raise Unreadable("it is unclear where a string begins")
                 source.skip(quote)
                 self._note_malformed()
                 return text

@@ -9,6 +9,7 @@ from proxy.parsing.names import NAME, Toolbox
 from proxy.parsing.source import Markers, Reading, Source, Unreadable, markers
 
 _LINE = re.compile(r"[^\n]*")
+_QUOTES = ('"', "'")
 _DIGITS = re.compile(r"[0-9]*")
 _RAN_PAST_TAG = re.compile(r'</|/$|"\s*/?>')
 """Signs that a key lost the marker that ends it, and has run into the next tag."""
@@ -27,6 +28,13 @@ def read_name(source: Source, after: State, toolbox: Toolbox) -> Reading[str]:
     if toolbox.odd_names.texts and (odd := (yield from source.match(toolbox.odd_names))):
         source.skip(odd)
         return odd
+    if (quote := (yield from source.peek())) in _QUOTES and ">" in after.markers:
+        source.skip(quote)  # as in `<function="find">`
+        name = yield from source.take(NAME, _MAX_WORD)
+        if (yield from source.peek()) != quote:
+            raise Unreadable
+        source.skip(quote)
+        return name
     start = source.position
     name = yield from source.take(NAME, _MAX_WORD)
     if not (yield from source.peek()) and source.ended == "length":
@@ -73,4 +81,8 @@ def read_word(source: Source, kind: Kind, after: State, keys: tuple[str, ...] = 
         raise Unreadable
     if kind is Kind.KEY and word not in keys and _RAN_PAST_TAG.search(word):
         raise Unreadable
-    return word if word in keys else word.strip()
+    if word in keys:
+        return word
+    word = word.strip()
+    is_quoted = len(word) > 2 and word[0] == word[-1] and word[0] in _QUOTES
+    return word[1:-1] if is_quoted else word

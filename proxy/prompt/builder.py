@@ -10,6 +10,7 @@ from typing import Any
 
 from proxy.core.errors import RequestError, TemplateError
 from proxy.core.request import Message, Request
+from proxy.core.schema import Schema
 from proxy.core.tools import Tool
 from proxy.core.vocabulary import Markup, Prompt, any_of
 from proxy.formats import Format
@@ -244,8 +245,15 @@ class PromptBuilder:
         return next(accepted, None)
 
 
+def answer_outline(schema: Schema) -> str:
+    """Without this sentence, a small model tends to copy the schema, and fill its values into that."""
+    keys = (f"{json.dumps(key, ensure_ascii=False)}: ..." for key in schema.keys)
+    is_one_object = len(schema.options) == 1 and schema.keys
+    return f"\nDo not repeat the schema, but write {{{', '.join(keys)}}}." if is_one_object else ""
+
+
 def _with_answer_schema(messages: tuple[Message, ...], request: Request) -> tuple[Message, ...]:
-    """Tells the model the schema that its answer will be constrained to.
+    """Tells the model the schema that its answer must fit.
 
     The note goes at the end of the last user message, so that the prefix before it stays cached.
     """
@@ -253,6 +261,8 @@ def _with_answer_schema(messages: tuple[Message, ...], request: Request) -> tupl
     if not wanted or wanted.schema == {"type": "object"} or not messages:
         return messages
     note = f"Give your answer as JSON with this schema: {json.dumps(wanted.schema, ensure_ascii=False)}"
+    if not request.callable_tools:  # With tools, the outline makes a model answer too early.
+        note += answer_outline(wanted.parsed)
     last = max((i for i, message in enumerate(messages) if message.role == "user"), default=None)
     if last is None:
         return (*messages, Message("user", note))

@@ -1,16 +1,18 @@
 """A loaded model: the one object through which the API layer prepares and runs turns."""
 
+import json
 import logging
 from collections.abc import AsyncGenerator
 from dataclasses import replace
-from typing import Any
+from functools import cached_property, lru_cache
 
-from proxy.constraint.decoding.backend import GrammarBackend
-from proxy.constraint.decoding.gbnf_backend import GbnfBackend
-from proxy.constraint.decoding.llguidance_backend import LlguidanceBackend
-from proxy.constraint.grammar.spec import CompiledConstraint, ConstraintSpec
+from proxy.constraint.grammar.custom_checks import check_grammars
+from proxy.constraint.grammar.tokens import Tokens
 from proxy.core.errors import ContextOverflowError, RequestError
+from proxy.core.events import Repair, RepairKind
 from proxy.core.request import Request
+from proxy.core.schema import Schema
+from proxy.core.schema.defects import defects
 from proxy.core.settings import ModelSettings
 from proxy.core.vocabulary import Markup, Prompt, Vocabulary
 from proxy.drivers import Caching, Driver, Piece
@@ -74,11 +76,11 @@ class LoadedModel:
             _log.warning("%s", warning)
         self._images = ImageCache(info.image_tokens) if info.image_tokens else None
         self.checkpoint_tokens = _checkpoint_tokens(vocabulary, format)
-        self.grammar_backend: GrammarBackend[Any] = (
-            GbnfBackend(format)
-            if info.capabilities.takes_grammar
-            else LlguidanceBackend(vocabulary, format)
-        )
+
+    @cached_property
+    def grammar_tokens(self) -> Tokens:
+        """Made on a worker thread when the first mask is needed, which on most servers is never."""
+        return Tokens(self.vocabulary)
 
     def image_reader(self, *, only_counting: bool = False) -> ImageReader | None:
         """A reader for one request, or None if the model takes no images. See `ImageReader`."""
@@ -95,7 +97,8 @@ class LoadedModel:
         prompt = self.prompt_encoder.render(request, overflow=self._overflow)
         prefill = self._prefill_pieces(request, prompt)
         prepared = self._check_and_apply_defaults(request, prompt, len(prefill))
-        return replace(prepared, constraint=self._compile_constraint(request), prefill=prefill)
+        check_grammars(request.callable_tools)
+        return replace(prepared, unchecked=_unchecked_rules(request), prefill=prefill)
 
     def preview(self, request: Request) -> tuple[str, int]:
         """All that the model would be given, and its size in tokens, even if that is too long."""
@@ -130,19 +133,6 @@ class LoadedModel:
         text = prefill_text(request, self.format, prompt.ending)
         return tuple(pieces_of(text, self.prompt_encoder.continuation(text))) if text else ()
 
-    def _compile_constraint(self, request: Request) -> CompiledConstraint | None:
-        """Under `--no-constrain` there is still one if the request itself asks for a guarantee."""
-        tools, required = request.callable_tools, request.tool_choice == "required"
-        answer = None if required else request.answer_schema
-        asked = required or request.allowed_tools or any(tool.must_be_valid for tool in tools)
-        if not (answer or (tools and (self.settings.constrain or asked))):
-            return None
-        spec = ConstraintSpec(tools, answer, request.one_call)
-        constraint: CompiledConstraint = self.grammar_backend.compile(spec)
-        if required:
-            constraint.warm()
-        return constraint
-
     def _check_and_apply_defaults(
         self, request: Request, prompt: EncodedPrompt, prefilled: int
     ) -> Prepared:
@@ -171,6 +161,29 @@ class LoadedModel:
         for token in tokens:
             if not 0 <= token < size:
                 raise RequestError(f"{param}: {token} is not among this model's tokens", param)
+
+
+def _unchecked_rules(request: Request) -> tuple[Repair, ...]:
+    """The places that nothing can check or no value can fit. A strict schema must have none."""
+    schemas = [
+        (f"tool {t.name!r}", "tools", t.parameters, t.strict) for t in request.callable_tools
+    ]
+    if answer := request.demanded_answer:
+        schemas.append(("response_format", "response_format", answer.schema, answer.strict))
+    found = []
+    for owner, param, schema, strict in schemas:
+        for defect in _defects(json.dumps(schema)):
+            if strict:
+                message = f"{owner}: {defect}, so it cannot be strict"
+                raise RequestError(message, param, "unsupported_schema")
+            found.append(Repair(RepairKind.RELAXED_SCHEMA, f"{owner}: {defect}"))
+    return tuple(found)
+
+
+@lru_cache(maxsize=1024)
+def _defects(schema: str) -> list[str]:
+    """Cached by the schema's JSON, since clients send the same tools every turn."""
+    return defects(Schema(json.loads(schema)))
 
 
 def _checkpoint_tokens(vocabulary: Vocabulary, format: Format) -> frozenset[int]:

@@ -1,20 +1,19 @@
 """The part of the policy that deals with a faulty call: retry it, send it as it is, or withhold it.
 
-One rule explains most choices here: the grammar should not decide on a value. If `amount` has a
-maximum of 500 and the model writes 2500, masking the last `0` gives a valid call that pays 250. So a
-retry masks at most the framing and the keys, and often comes with a note about the mistake. Values
-are masked only as the last resort, when the request requires a call.
+One rule explains most choices here: only the model decides whether to call, which tool, and with
+what. So a faulty call is taken back, the model is told why, and it writes freely again. Only where
+the request demands a call does the server ever write a part of it, and that as the last resort.
 """
 
-import difflib
 from dataclasses import dataclass, replace
 
-from proxy.constraint.grammar.spec import ConstraintSpec, Masking
+from proxy.constraint.decoding.plan import Masked
 from proxy.core.errors import SchemaNotMetError
-from proxy.core.events import Repair, RepairKind
+from proxy.core.request import Request
+from proxy.core.schema import Schema
 from proxy.core.tools import Tool
 from proxy.formats import Format
-from proxy.parsing import Attempt, OpenCall
+from proxy.formats.writing import write_call_start
 from proxy.turn import notes
 from proxy.turn.faults import Fault, FaultKind
 from proxy.turn.steps import (
@@ -24,271 +23,182 @@ from proxy.turn.steps import (
     RewindCause,
     Situation,
     Steps,
-    overruled,
+    mask_can_help,
+    restoring,
     with_lead_in,
-    without_calls,
 )
-
-MAX_MASKED_RETRIES = 3
-"""How often values are generated under the mask before the request fails. One try may not be enough,
-because no grammar can enforce a rule such as `uniqueItems`."""
-_MAX_FORCED_KEYS = 16
-"""How many missing keys the server writes into one call. Each costs a rewind."""
-_FORCED_TOKENS_IF_UNTRAINED = 3
-"""A model that needed this many framing tokens replaced is taken not to know the call format."""
 
 
 @dataclass(frozen=True)
 class FaultyCall:
-    """One attempt to call that has a fault, with all that the choice of a remedy depends on."""
+    """One try that has a fault, with all that the choice of a remedy depends on."""
 
-    attempt: Attempt
     fault: Fault
+    position: int
+    """The last position at which the model could still decide not to make this call."""
+    closer: str
+    """If the call stood inside reasoning: the closer to insert, so that the retry stands outside."""
     situation: Situation
+    request: Request
     format: Format
+    prompt_end: str
     guided: bool
-    """Whether the driver asks a guide about each token. An upstream takes only a whole grammar."""
-    must_call: bool
-    """Whether the request requires a call and none has been sent yet."""
+    """Whether the driver can mask tokens, and says which it refused. An upstream does not."""
 
     def steps(self) -> Steps:
         """The next remedy. With no steps, the call is sent, or its text if it is unreadable."""
-        plan = self.situation.plan
-        if self.situation.streaming and not self._is_strict:
-            # The client has the start of this call, so the call can only be added to.
-            return self._force_missing_key()
-        match self.fault.kind:
-            case FaultKind.MARKED_TEXT if not (plan.required or plan.call_next):
-                return self._on_marked_text()
-            case FaultKind.UNREADABLE | FaultKind.MARKED_TEXT:
-                return self._on_unreadable()
-            case FaultKind.TRUNCATED:
-                return self._on_truncated()
-            case FaultKind.UNDECLARED:
-                return self._on_undeclared()
-        return self._on_invalid()
-
-    def _on_marked_text(self) -> Steps:
-        """Prose stands in a call's tags, as in `<tool_call>17 degrees, fog</tool_call>`.
-
-        That is probably the model's answer, and forcing a call here would invent one. So the model
-        writes its reply again as it likes: first after a note, and then after a lead-in.
-        """
-        situation, cause = self.situation, RewindCause.MARKED_TEXT
-        start = self.attempt.block_start
-        rewind = Rewind(start, situation.plan, self.fault.detail, cause, self._closer)
-        if not situation.tried(cause):
-            return rewind, Inject(notes.MARKED_TEXT)
-        return () if situation.tried(RewindCause.LEAD_IN) else with_lead_in(rewind, self.format)
-
-    def _on_unreadable(self) -> Steps:
-        """Broken framing is retried under the grammar, and then any ill-formed call with a note."""
-        situation, masking = self.situation, self.situation.plan.masking
-        has_name = self.attempt.call is not None
-        if not has_name and not situation.tried(RewindCause.FRAMING) and masking is Masking.NAME:
-            return (self._retry(RewindCause.FRAMING, self._framing_mask),)
-        if not situation.tried(RewindCause.UNREADABLE) and masking is not Masking.VALUES:
-            return self._retry_with_syntax_note()
-        return self._retry_with_masked_values() if self._may_mask_values else ()
-
-    def _on_truncated(self) -> Steps:
-        """The token limit cut the call off.
-
-        A call that was simply long would reach the limit again, so it is not retried. But if the
-        model has already needed a retry, or has written an undeclared key, it was probably
-        rambling, and under the mask it may finish in time.
-        """
-        call, situation = self.attempt.call, self.situation
-        was_rambling = situation.rewinds or (call and _first_undeclared_key(call))
-        is_masked = situation.plan.masking is Masking.VALUES
-        if was_rambling and not is_masked and self._may_mask_values:
-            return self._retry_with_masked_values()
-        return ()
-
-    def _on_undeclared(self) -> Steps:
-        """The call names a tool that may not be called, and is retried once with the name masked.
-
-        If that fails, an unknown name is sent, since the client will answer it with an error. A
-        tool that exists but is ruled out for this request is withheld, since the client would run it.
-        """
-        if not self.situation.tried(RewindCause.UNDECLARED):
-            return (self._retry(RewindCause.UNDECLARED, self._framing_mask),)
-        return self._withhold() if self._tool else ()
-
-    def _on_invalid(self) -> Steps:
-        """The call can be read, but its arguments do not fit the tool's schema."""
-        tool, call = self._tool, self.attempt.call
-        assert tool
-        assert call
-        if self.situation.plan.masking is Masking.VALUES:
-            return self._retry_with_masked_values() if tool.must_be_valid else ()
-        # The parser keeps an expression such as `2 * math.pi` as a string, but it is bad syntax.
-        has_expression = call.has_repair(RepairKind.NOT_A_LITERAL)
-        if has_expression and not self.situation.tried(RewindCause.UNREADABLE):
-            return self._retry_with_syntax_note()
-        if steps := self._force_missing_key():
+        fault, situation = self.fault, self.situation
+        if situation.streaming or (fault.rank and situation.tried(RewindCause.RESTORED)):
+            return ()
+        if fault.kind is FaultKind.TRUNCATED:  # A long call would only reach the limit again.
+            return self._restore_better_try()
+        if fault.kind is FaultKind.NO_CALL and not self._must_call:
+            return self._restore_better_try()
+        if note := self._note():
+            is_prose = fault.kind is FaultKind.NO_CALL
+            begun = situation.tried(RewindCause.BEGUN)
+            start = begun[-1].inserted if begun else self.closer
+            cause = RewindCause.PROSE if is_prose else RewindCause.RETRY
+            return self._rewind(cause, start), Inject(note)
+        if steps := self._insist() or self._restore_better_try():
             return steps
-        return self._on_broken_rule(tool) if tool.must_be_valid else self._retry_if_incomplete(tool)
+        return () if fault.rank else self._withhold()
 
-    def _retry_if_incomplete(self, tool: Tool) -> Steps:
-        """A tool that is not strict gets one retry for missing keys, and none for a bad value."""
-        missing = [rule for rule in self.fault.violations if rule.keyword == "required"]
-        if not missing or self.situation.tried(RewindCause.INCOMPLETE, RewindCause.UNREADABLE):
+    def _note(self) -> str:
+        """What to tell the model before it writes again. Nothing, if it gets no further free try."""
+        fault, situation, must_call = self.fault, self.situation, self._must_call
+        tries = [each for each in situation.faults if each.kind is not FaultKind.NO_CALL]
+        is_new = all(each.kind is not fault.kind for each in tries)
+        if situation.tried(RewindCause.MASKED, RewindCause.RESTORED):
+            return ""
+        match fault.kind:
+            case FaultKind.NO_CALL if not situation.faults:
+                return notes.call_needed(fault.text, self._only_tool)
+            case FaultKind.ANSWERED if is_new and must_call:
+                return notes.answered(fault.name)
+            case FaultKind.DOUBTFUL:
+                return notes.DOUBTFUL
+            case FaultKind.INVALID if is_new and fault.tool and fault.tool.must_be_valid:
+                return notes.broken_rule(fault.name, fault.violations, must_call=must_call)
+            case _ if tries:
+                return ""
+            case FaultKind.MARKED_TEXT if not must_call:
+                return notes.MARKED_TEXT
+            case FaultKind.UNREADABLE | FaultKind.MARKED_TEXT:
+                return notes.ill_formed(fault.name, fault.detail)
+            case FaultKind.UNDECLARED:
+                names = [tool.name for tool in self.request.callable_tools]
+                return notes.undeclared(fault.name, names, must_call=must_call)
+            case FaultKind.INVALID if fault.has_expression:
+                return notes.ill_formed(fault.name, "")
+            case FaultKind.INVALID if any(rule.keyword == "required" for rule in fault.violations):
+                return notes.incomplete(fault.name, fault.violations, must_call=must_call)
+        return ""
+
+    def _insist(self) -> Steps:
+        """The remedies for when telling has failed, and no try is a call that the client could use."""
+        situation = self.situation
+        tries = [*situation.faults, self.fault]
+        if not self._must_call:
+            is_text = all(each.kind is FaultKind.MARKED_TEXT for each in tries)
+            if is_text and not situation.tried(RewindCause.LEAD_IN):
+                return with_lead_in(self._rewind(RewindCause.LEAD_IN, self.closer), self.format)
             return ()
-        rewind = self._retry(RewindCause.INCOMPLETE, Masking.KEYS)
-        return rewind, Inject(notes.incomplete(tool.name, missing))
-
-    def _on_broken_rule(self, tool: Tool) -> Steps:
-        """The model is told a strict tool's rule once. It is then free to call again or to explain."""
-        fault, cause = self.fault, RewindCause.BROKEN_RULE
-        if not self.situation.tried(cause):
-            plan = replace(self.situation.plan, call_next=False, masking=Masking.NAME)
-            rewind = Rewind(self._position_before_call, plan, fault.detail, cause, self._closer)
-            note = notes.broken_rule(tool.name, fault.violations, must_call=self.must_call)
-            return rewind, Inject(note)
-        return self._retry_with_masked_values() if self.must_call else self._withhold()
-
-    def _force_missing_key(self) -> Steps:
-        """Write a required key that the call lacks, and let the model give its value.
-
-        `{"a": 1}` is rewound to `{"a": 1, "b":`. This is possible only with a guide, for a call in
-        the model's own syntax and outside its reasoning. Otherwise there are no steps.
-        """
-        attempt, call, situation = self.attempt, self.attempt.call, self.situation
-        if not (self.guided and attempt.native and call and call.tool and self.fault.violations):
+        if any(each.rank and each.kind is FaultKind.INVALID for each in tries):
             return ()
-        forced = [rewind.subject for rewind in situation.tried(RewindCause.KEY_FORCED)]
-        missing = [key for key in call.schema.always_required if key not in call.given]
-        # A model that wrote an undeclared key most likely misnamed a required one, so the required
-        # key replaces it, unless the client already has the undeclared one.
-        misnamed = None if situation.streaming else _first_undeclared_key(call)
-        boundary = call.given[misnamed] if misnamed else call.boundary
-        if not missing or not boundary or attempt.in_reasoning or len(forced) >= _MAX_FORCED_KEYS:
+        if situation.tried(RewindCause.MASKED, RewindCause.RESTORED):
             return ()
-        key = difflib.get_close_matches(misnamed, missing, 1, 0)[0] if misnamed else missing[0]
-        if key in forced or not (head := boundary.head(key)):
+        kinds = (FaultKind.INVALID, FaultKind.UNREADABLE)
+        named = [t for t in tries if t.kind in kinds and t.tool in self.request.callable_tools]
+        if named:
+            return self._mask(named[-1])
+        names_a_tool = any(
+            each.kind in (FaultKind.UNDECLARED, FaultKind.ANSWERED) for each in tries
+        )
+        if situation.tried(RewindCause.BEGUN) or (names_a_tool and not self._only_tool):
             return ()
-        detail = f"the call to {call.name!r} lacked the required key {key!r}"
-        cause = RewindCause.KEY_FORCED
-        return (Rewind(boundary.position, situation.plan, detail, cause, head, subject=key),)
+        start = self._after_prompt(write_call_start(self.format, self._only_tool))
+        return (self._rewind(RewindCause.BEGUN, start),)
 
-    def _retry_with_syntax_note(self) -> Steps:
-        """With greedy sampling a bare retry would give the same call, so a note explains the syntax.
+    def _mask(self, fault: Fault) -> Steps:
+        """A tool that is not strict has only its syntax held, since its values are sent as written."""
+        tool = fault.tool
+        assert tool
+        if not self.guided or tool.grammar or not mask_can_help(fault.violations):
+            return ()
+        target = tool if tool.strict else Tool(tool.name, "", _any_values(tool.schema))
+        start = write_call_start(self.format, tool.name)
+        plan = replace(self.situation.plan, masked=Masked(target, start))
+        return (replace(self._rewind(RewindCause.MASKED, self._after_prompt(start)), plan=plan),)
 
-        A model that reached its arguments unaided knows the format, and only its name is masked.
-        """
-        call = self.attempt.call
-        knows_format = call and call.given and not self.situation.forced_tokens
-        masking = Masking.NAME if knows_format else Masking.KEYS
-        note = notes.ill_formed(call.name if call else "", self.attempt.cause)
-        return self._retry(RewindCause.UNREADABLE, masking), Inject(note)
-
-    def _retry_with_masked_values(self) -> Steps:
-        """The last resort for a required call: the grammar decides throughout, and allows one call."""
-        situation, fault, tool = self.situation, self.fault, self._tool
-        assert situation.plan.spec
-        cause = RewindCause.VALUES_MASKED
-        retries = len(situation.tried(cause))
-        if retries >= MAX_MASKED_RETRIES:
-            raise SchemaNotMetError(fault.detail, "tools")
-        allowed = situation.plan.spec.tools
-        chosen = tuple(each for each in allowed if tool and each.name == tool.name)
-        spec = ConstraintSpec(chosen or allowed, single=True)
-        plan = replace(situation.plan, spec=spec, call_next=True, masking=Masking.VALUES)
-        repair = None if retries else overruled(fault.detail)
-        rewind = Rewind(self.attempt.block_start, plan, fault.detail, cause, self._closer, repair)
-        if not tool:
-            return (rewind,)
-        if fault.violations:
-            return rewind, Inject(notes.broken_rule(tool.name, fault.violations, must_call=True))
-        return rewind, Inject(notes.must_fit(f"The arguments of {tool.name}", tool.schema))
-
-    def _retry(self, cause: RewindCause, masking: Masking) -> Rewind:
-        """Rewind to the start of the call, where the model has to call again.
-
-        That is normally the start of its block, and the plan then requires a call. After a call
-        that was sent from the same block, the text that is kept already leads into the next call.
-        """
-        gap = self._gap_after_sent_call
-        plan = replace(self.situation.plan, call_next=not gap, masking=masking)
-        position = gap[1] if gap else self.attempt.block_start
-        return Rewind(position, plan, self.fault.detail, cause, self._closer)
+    def _restore_better_try(self) -> Steps:
+        """Of two tries that are as good, the first is better: no note has had a hand in it."""
+        ranked = [
+            (rank, rewind)
+            for rewind in self.situation.rewinds
+            if rewind.fault and (rank := rewind.fault.rank)
+        ]
+        if not ranked or self.situation.tried(RewindCause.RESTORED):
+            return ()
+        rank, best = min(ranked, key=lambda pair: pair[0])
+        if best.fault == self.fault or (self.fault.rank and self.fault.rank < rank):
+            return ()
+        # A later call of a block, such as `, b()]`, makes sense only in its own place.
+        is_in_block = best.fault and not best.fault.text.startswith(self._opening)
+        position = best.position if is_in_block and self.situation.sent_blocks else self.position
+        return restoring(best, position, self.situation, self.closer)
 
     def _withhold(self) -> Steps:
         """Give up on a call that must not be sent. The turn ends on earlier calls, or else in text."""
-        fault, call = self.fault, self.attempt.call
-        if self.must_call:
+        situation = self.situation
+        tries = [*situation.faults, self.fault]
+        fault = next((each for each in reversed(tries) if each.violations), self.fault)
+        if self._must_call:
             raise SchemaNotMetError(fault.detail, "tools")
-        rewind = Rewind(
-            self._position_before_call,
-            without_calls(self.situation.plan),
-            fault.detail,
-            RewindCause.WITHHELD,
-            self._closer,
-            Repair(RepairKind.WITHHELD_CALL, fault.detail),
-        )
-        if self.situation.sent_blocks:
+        rewind = self._rewind(RewindCause.WITHHELD, self.closer)
+        rewind = replace(rewind, plan=situation.plan_without_calls)
+        if situation.sent_blocks:
             return rewind, Finish("stop", flush=True)
-        if not fault.violations or not call:
-            return rewind, Inject(notes.NO_CALL)
-        return rewind, Inject(notes.not_possible(call.name, fault.violations))
+        told = (
+            notes.not_possible(fault.name, fault.violations) if fault.violations else notes.NO_CALL
+        )
+        return rewind, Inject(told)
+
+    def _rewind(self, cause: RewindCause, inserted: str) -> Rewind:
+        fault, situation = self.fault, self.situation
+        return Rewind(
+            self.position,
+            situation.free_plan,
+            fault.detail,
+            cause,
+            inserted,
+            fault,
+            is_last_text=situation.has_stopped,
+        )
+
+    def _after_prompt(self, start: str) -> str:
+        """What to insert to begin a call. Some prompts end with the opener already."""
+        if not self.position:
+            for opener in self.format.automaton.start.markers:
+                if self.prompt_end.rstrip().endswith(opener):
+                    return start.removeprefix(opener)
+        return self.closer + start
 
     @property
-    def _tool(self) -> Tool | None:
-        return self.attempt.call.tool if self.attempt.call else None
+    def _opening(self) -> str:
+        return write_call_start(self.format, None).strip()
 
     @property
-    def _is_strict(self) -> bool:
-        return bool(self._tool and self._tool.must_be_valid)
+    def _must_call(self) -> bool:
+        """Whether the request demands a call and none has been sent yet."""
+        return self.request.demands_call and not self.situation.sent_blocks
 
     @property
-    def _closer(self) -> str:
-        return closer_for(self.attempt, self.format)
-
-    @property
-    def _framing_mask(self) -> Masking:
-        """As much masking as leaves the values to the model.
-
-        A guide can stop masking at the first value. An upstream's grammar for the keys also covers
-        the syntax of values and would cut `2 * 3` to `2`, so there only the name is masked.
-        """
-        return Masking.KEYS if self.guided else Masking.NAME
-
-    @property
-    def _may_mask_values(self) -> bool:
-        """Whether the last resort is allowed, which it is only for a call that must be made.
-
-        Either the tool is strict, or the grammar had to dictate the call's framing. A model that
-        needs such help was not trained to call, so it has no intended values that a mask could spoil.
-        """
-        is_untrained = self.situation.forced_tokens >= _FORCED_TOKENS_IF_UNTRAINED
-        return self.must_call and (is_untrained or self._is_strict)
-
-    @property
-    def _gap_after_sent_call(self) -> tuple[int, int] | None:
-        """Where the previous call ends and this one begins, if a call of this block has been sent.
-
-        One block can hold several calls, as in `[a(), b()]`. Once `a` is sent, no rewind may remove it.
-        """
-        is_partly_sent = self.attempt.block_start in self.situation.sent_blocks
-        return self.attempt.within_block if is_partly_sent else None
-
-    @property
-    def _position_before_call(self) -> int:
-        """The last position at which the model could still decide not to make this call."""
-        gap = self._gap_after_sent_call
-        return gap[0] if gap else self.attempt.block_start
+    def _only_tool(self) -> str | None:
+        tools = self.request.callable_tools
+        return tools[0].name if len(tools) == 1 else None
 
 
-def closer_for(attempt: Attempt, format: Format) -> str:
-    """If the call stood inside reasoning: the closer to insert, so that the retry stands outside."""
-    return format.reasoning_closer if attempt.in_reasoning else ""
-
-
-def _first_undeclared_key(call: OpenCall) -> str | None:
-    """No key counts as undeclared if the schema invites keys of the model's own choice."""
-    schema = call.schema
-    if any(o.get("additionalProperties") or o.get("patternProperties") for o in schema.options):
-        return None
-    known = {*schema.keys, *schema.ever_required}
-    return next((key for key in call.given if key not in known), None)
+def _any_values(schema: Schema) -> dict[str, object]:
+    """A schema with the same keys, and no other rule."""
+    return {"properties": dict.fromkeys(schema.keys, True), "required": [*schema.always_required]}

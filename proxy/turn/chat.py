@@ -8,21 +8,24 @@ engine's phase of that name.
 """
 
 import asyncio
+from bisect import bisect_left
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
+from itertools import accumulate
 from typing import TypeVar
 
-from proxy.constraint.decoding.plan import TurnPrefix
-from proxy.core.events import Event, FinishReason, Repair, RepairKind, Site, Text, locate
+from proxy.constraint.decoding.guide import Guide
+from proxy.constraint.decoding.plan import BUDGET_SENTENCE, TurnPrefix
+from proxy.constraint.grammar.matcher import Matcher
+from proxy.core.events import Event, FinishReason, Repair, RepairKind
 from proxy.core.request import Message
 from proxy.core.vocabulary import Generated
-from proxy.drivers import Ended, Guide, Job, Output, Piece, Progress, ReadAhead, Started
+from proxy.drivers import Ended, Job, Output, Piece, Progress, ReadAhead, Started
 from proxy.parsing import AnswerReader, Scanner, SpanScanner
 from proxy.turn.context import Prepared, TurnModel, logged, logprob_events
-from proxy.turn.deferral import Deferral
 from proxy.turn.emitter import EventEmitter
-from proxy.turn.events import Durations, Finished, TurnEvent, Usage
+from proxy.turn.events import Durations, Finished, TokenLogprob, TurnEvent, Usage
 from proxy.turn.reader import TurnReader
 from proxy.turn.record import Place, TurnRecord
 from proxy.turn.review import Reviewer
@@ -55,26 +58,23 @@ class Chat:
         self.usage = Usage(prepared.size)
         self._model = model
         self.info = model.driver.info
+        guided, settings = self.info.capabilities.guides_tokens, model.settings
         self._steering = Steering(
-            request, model.format, guided=self.info.capabilities.guides_tokens
+            request, model.format, guided, settings.constrain, self.prompt.ending
         )
         self._emitter = EventEmitter(request, self._prefill_events(), self.record)
+        # What has been streamed cannot be taken back, so a call that may be ruled out is sent whole.
+        may_call_any = request.tool_choice != "none" and request.allowed_tools is None
+        self._streams_arguments = settings.stream_arguments and may_call_any
         self._reviewer = Reviewer(
-            self._steering,
-            self._steering.first_plan(prepared.constraint.spec if prepared.constraint else None),
-            self._new_reader(),
-            self.transcript,
-            self._emitter,
-            model.settings.loop_limit,
+            self._steering, self._new_reader(), transcript, self._emitter, settings.loop_limit
         )
+        self._removed: dict[Rewind, list[Piece]] = {}
         self._undefined_tools = set(self.prompt.unseen)
         """The tools whose definitions are to be injected when the model begins to call them."""
         self._defined_tools: tuple[str, ...] = ()
         self._notes: tuple[str, ...] = ()
         self._job_count = self._rewind_count = self._passes_of_earlier_jobs = 0
-        self._deferral: Deferral | None = None
-        if self.info.capabilities.defers_grammar and model.format.reasoning.openers:
-            self._deferral = Deferral(model, self.transcript, self.prompt.ending)
 
     @property
     def scanner(self) -> SpanScanner:
@@ -88,14 +88,15 @@ class Chat:
         if self.request.max_tokens == 0:
             yield await self._warm_cache()
             return
-        steps = self._reviewer.review(self._reviewer.reader.replay(self.transcript.text))
+        prefill = self.transcript.text
+        steps = self._reviewer.review(self._reviewer.reader.replay(prefill, len(prefill)))
         while not (finish := _final_step(steps)):
             if steps:
                 steps = await self._carry_out(steps[0]) or steps[1:]
             elif self._tokens_left <= 0 or (job := await self._next_job()).max_tokens <= 0:
                 steps = (Finish("length", flush=True),)
             else:
-                async with aclosing(self._generate(job)) as stream:
+                async with aclosing(self._model.driver.generate(job)) as stream:
                     async for outputs in stream:
                         stopwatch.observe(outputs)
                         if steps := self._on_outputs(outputs):
@@ -105,7 +106,7 @@ class Chat:
 
     async def _warm_cache(self) -> list[TurnEvent]:
         """Evaluate the prompt. Not every driver can stop there, so one token is sampled and dropped."""
-        job = replace(await self._next_job(), max_tokens=1, guide=None, grammar=None)
+        job = replace(await self._next_job(), max_tokens=1, guide=None)
         async with aclosing(self._model.driver.generate(job)) as stream:
             async for outputs in stream:
                 for output in outputs:
@@ -114,12 +115,9 @@ class Chat:
         return [*self._emitter.take(last=True), logged(Finished("length", self.usage))]
 
     def _report_request(self) -> None:
-        """Report what was left out of the request, and what its grammar cannot enforce."""
-        constraint = self.prepared.constraint
-        for note in self.request.notes:
+        """Report what was left out of the request, and which of its rules cannot be checked."""
+        for note in (*self.request.notes, *self.prepared.unchecked):
             self._emitter.report(note)
-        for gap in (*constraint.defects, *constraint.relaxed) if constraint else ():
-            self._emitter.report(Repair(RepairKind.RELAXED_SCHEMA, str(gap)))
 
     def _prefill_events(self) -> list[Event]:
         if not self.prepared.prefill:
@@ -136,17 +134,13 @@ class Chat:
             self.request.tools,
             self.prompt.ending,
             stream_arguments=stream_arguments,
-            answer_is_data=self.request.answer_schema is not None,
+            answer_is_data=self.request.demanded_answer is not None,
         )
 
-    def _new_reader(self, *, may_call: bool = True) -> TurnReader:
-        model, constraint, answer = self._model, self.prepared.constraint, None
-        may_call &= self.request.tool_choice != "none"
-        scanner = self._new(
-            SpanScanner, stream_arguments=model.settings.stream_arguments and may_call
-        )
-        if constraint and (wanted := constraint.spec.answer):
-            answer = AnswerReader(scanner, wanted.parsed, streams=constraint.streams_answer)
+    def _new_reader(self) -> TurnReader:
+        model, wanted = self._model, self.request.demanded_answer
+        scanner = self._new(SpanScanner, stream_arguments=self._streams_arguments)
+        answer = AnswerReader(scanner, wanted.parsed) if wanted else None
         # Without a generation prompt the model must open a turn itself, so that does not end ours.
         roles = model.prompt_encoder.role_tokens if self.request.generation_prompt else frozenset()
         return TurnReader(scanner, answer, roles, model.format)
@@ -162,7 +156,7 @@ class Chat:
     async def _next_job(self) -> Job:
         model, transcript = self._model, self.transcript
         so_far = await transcript.with_asides()
-        constraint = await self._guide_or_grammar(so_far)
+        guide = await self._guide(so_far)
         sampling = self.request.sampling
         if sampling.seed is not None:
             # With the same seed, a retry would sample the very text that was just removed.
@@ -178,8 +172,7 @@ class Chat:
             # context has room for, and SGLang refuses such a limit.
             min(self._tokens_left, self.info.context_size - len(tokens)),
             self.request.logprobs,
-            guide=None if isinstance(constraint, str) else constraint,
-            grammar=constraint if isinstance(constraint, str) else None,
+            guide=guide,
             stops=model.vocabulary.stops,
             markers=model.format.tags | model.prompt_encoder.role_tokens,
             checkpoint_tokens=model.checkpoint_tokens if self._may_inject else frozenset(),
@@ -189,52 +182,31 @@ class Chat:
             images=self.prompt.images,
         )
 
-    async def _guide_or_grammar(self, so_far: TurnPrefix) -> Guide | str | None:
-        """What constrains the next job. Like the parser, it sees the turn without its asides."""
-        plan, transcript = self._reviewer.plan, self.transcript
-        if not self._model.grammar_backend.enforces(plan):
+    async def _guide(self, so_far: TurnPrefix) -> Guide | None:
+        """The guide of the next job. Like the parser, it sees the turn without its asides."""
+        model, plan, steering = self._model, self._reviewer.plan, self._steering
+        tools = self.request.callable_tools if steering.retries_calls else ()
+        if not steering.guided or not (tools or plan.masked or plan.reasoning_budget is not None):
             return None
-        if transcript.asides:
-            so_far = await transcript.without_asides()
-        if self._deferral and self._deferral.is_reasoning(self._new_scanner()):
-            so_far = self._deferral.with_reasoning_closed(so_far)
-            plan = replace(plan, reasoning_budget=0)
-        return await asyncio.to_thread(
-            self._model.grammar_backend.for_generation, plan, self._new_scanner, so_far
-        )
+        if self.transcript.asides:
+            so_far = await self.transcript.without_asides()
+
+        def new_guide() -> Guide:
+            masked, format, scanner = plan.masked, model.format, self._new_scanner()
+            matcher = None
+            if masked:
+                matcher = Matcher.after(model.grammar_tokens, format, masked.target, masked.begun)
+            return Guide(model.vocabulary, format, plan, tools, scanner, so_far.tokens, matcher)
+
+        return await asyncio.to_thread(new_guide)
 
     @property
     def _may_inject(self) -> bool:
         """Whether a note or a definition is likely enough to be worth a checkpoint before its place."""
         request = self.request
-        has_rules = request.answer_schema or any(tool.must_be_valid for tool in request.tools)
+        demands = request.answer_schema or request.demands_call
+        has_rules = demands or any(tool.must_be_valid for tool in request.tools)
         return bool(self._undefined_tools or has_rules or self._reviewer.plan.no_calls)
-
-    def _generate(self, job: Job) -> AsyncGenerator[list[Output]]:
-        deferral = self._deferral
-        if job.grammar and deferral and not deferral.reasoning_has_ended:
-            if not deferral.is_reasoning(self._new_scanner()):
-                return self._generate_deferred(job, deferral)
-        return self._model.driver.generate(job)
-
-    async def _generate_deferred(
-        self, job: Job, deferral: Deferral
-    ) -> AsyncGenerator[list[Output]]:
-        """Run a job whose grammar the upstream would apply only after reasoning that has not begun.
-
-        If the model does not reason, this yields nothing and the job does not count. The turn gets
-        an empty reasoning block instead, so that the next job's grammar applies at once.
-        """
-        reasoned = False
-        if deferral.may_reason(self._reviewer.plan):
-            async with aclosing(deferral.generate_if_reasoning(job)) as stream:
-                async for outputs in stream:
-                    reasoned = True
-                    yield outputs
-        if not reasoned:
-            self._job_count -= 1
-            await deferral.insert_empty_reasoning()
-            self._update_prompt_usage()
 
     def _on_outputs(self, outputs: list[Output]) -> Steps:
         """Stops at the first output that leads to steps. The job ends there, so the rest is dropped."""
@@ -263,12 +235,9 @@ class Chat:
             usage.diverged_at = usage.cached_tokens
 
     def _on_piece(self, piece: Piece) -> Steps:
-        reviewer = self._reviewer
         self.usage.passes = self._passes_of_earlier_jobs + piece.passes
-        if steps := reviewer.before_piece(piece):
-            return steps
         self._record(piece)
-        return reviewer.after_piece(piece) or self._due_definition() or self._check_budget()
+        return self._reviewer.after_piece(piece) or self._due_definition() or self._check_budget()
 
     def _record(self, piece: Piece) -> None:
         self.transcript.pieces.append(piece)
@@ -277,14 +246,6 @@ class Chat:
         self.usage.reasoning_tokens += self.scanner.thinking
         if piece.logprob is not None:
             self._emitter.pending_logprobs += logprob_events(piece, self._model.vocabulary)
-        if piece.overruled:
-            self._emitter.report(locate(piece.overruled, self._site_of_overruled(piece)))
-
-    def _site_of_overruled(self, piece: Piece) -> Site:
-        """A stop token has no text in the turn, so it is given by its spelling."""
-        spelling, start = self._model.vocabulary.token_text, self.scanner.size
-        chosen = piece.text or spelling(piece.token)
-        return Site(start, start + len(piece.text), chosen, spelling(piece.sampled))
 
     def _due_definition(self) -> Steps:
         """With tools on demand, a tool's definition is injected once the model has named the tool."""
@@ -300,8 +261,8 @@ class Chat:
         if budget is not None and self.usage.reasoning_tokens >= budget:
             scanner = reviewer.reader.scanner
             if scanner.thinking and not scanner.in_draft:
-                position, closer = scanner.size, scanner.closer_at_budget
-                return self._steering.on_spent_budget(position, closer, reviewer.situation)
+                closing = scanner.cut_reasoning(BUDGET_SENTENCE)
+                return self._steering.on_spent_budget(scanner.size, closing, reviewer.situation)
         return ()
 
     def _end_text(self, reason: FinishReason, *, cacheable: bool = False) -> Steps:
@@ -325,17 +286,41 @@ class Chat:
                 return self._end_text(step.reason)
 
     async def _rewind(self, rewind: Rewind) -> Steps:
-        transcript, emitter, vocabulary = self.transcript, self._emitter, self._model.vocabulary
+        transcript, emitter = self.transcript, self._emitter
         self._rewind_count += 1
         with self.record.rewinding(rewind.position):
             emitter.report(Repair(RepairKind.REGENERATED, rewind.detail))
-            if rewind.repair:
-                emitter.report(rewind.repair)
-        dropped = await transcript.truncate(rewind.position, rewind.inserted)
-        emitter.drop_logprobs(sum(len(logprob_events(piece, vocabulary)) for piece in dropped))
-        self.usage.completion_tokens = max(0, len(transcript.pieces) - len(self.prepared.prefill))
-        reader = self._new_reader(may_call=not rewind.plan.no_calls)
-        return self._reviewer.after_rewind(rewind, reader)
+        if rewind.hides_until is None:
+            self._removed[rewind] = await self._truncate(rewind.position)
+        else:
+            await transcript.hide(rewind.position, rewind.hides_until)
+        await transcript.insert(rewind.inserted)
+        if rewind.restores:
+            transcript.pieces += self._removed[rewind.restores]
+            emitter.pending_logprobs += self._logprobs(self._removed[rewind.restores])
+        # A second try has to be compared with the first before any of it is sent.
+        self._streams_arguments &= not (rewind.fault or rewind.plan.no_calls)
+        steps = self._reviewer.after_rewind(rewind, self._new_reader())
+        self._count_tokens()
+        return steps
+
+    async def _truncate(self, position: int) -> list[Piece]:
+        self._emitter.drop_logprobs(len(self._logprobs(self.transcript.pieces_after(position))))
+        return await self.transcript.truncate(position)
+
+    def _logprobs(self, pieces: list[Piece]) -> list[TokenLogprob]:
+        vocabulary = self._model.vocabulary
+        return [event for piece in pieces for event in logprob_events(piece, vocabulary)]
+
+    def _count_tokens(self) -> None:
+        """Count the turn's tokens anew, since those that a rewind removed do not count."""
+        pieces, prefilled = self.transcript.pieces, len(self.prepared.prefill)
+        starts = [*accumulate((len(piece.text) for piece in pieces), initial=0)][prefilled:-1]
+        thoughts = [span for span in self.scanner.spans() if span[2] == "reasoning"]
+        self.usage.completion_tokens = len(starts)
+        self.usage.reasoning_tokens = sum(
+            bisect_left(starts, end) - bisect_left(starts, start) for start, end, _ in thoughts
+        )
 
     async def _inject(self, step: Inject) -> None:
         """An injection is undone if it would leave the model no room to go on."""
@@ -377,10 +362,18 @@ class Chat:
         emitter = self._emitter
         if finish.repair:
             emitter.report(finish.repair)
+        finish = replace(finish, repair=None)
+        finish = self._steering.on_finish(finish, "".join(emitter.text), self._reviewer.situation)
+        if finish.repair:
+            emitter.report(finish.repair)
         if finish.text:
-            emitter.put(Text(finish.text))
-        if finish.cacheable and not self.prepared.prefill:
-            await self._cache_turn(finish.reason)
+            emitter.put_own_words(finish.text)
+        had_repeats = finish.reason == "length" and emitter.drop_repeats()
+        if finish.position is not None:
+            await self._truncate(len(self.transcript.text[: finish.position].rstrip()))
+        is_whole = finish.cacheable or finish.position is not None
+        if is_whole and not had_repeats and not self.prepared.prefill:
+            await self._cache_turn(finish.reason, finish.text)
         events = emitter.take(last=True)
         if self._model.settings.read_ahead and not emitter.calls:
             await self._read_ahead(complete=finish.reason == "stop" and emitter.has_text)
@@ -390,7 +383,7 @@ class Chat:
         finished = Finished(reason, self.usage, emitter.stops.found, is_full, durations)
         return [*events, logged(finished)]
 
-    async def _cache_turn(self, reason: FinishReason) -> None:
+    async def _cache_turn(self, reason: FinishReason, own_words: str) -> None:
         """Keep the turn's tokens for the next request, if they match what the client will send back.
 
         They do not if the token limit fell inside a call or a character, or if they are not UTF-8.
@@ -405,9 +398,18 @@ class Chat:
                     self.request,
                     self.prompt.template_text,
                     Generated(turn.text, tuple(turn.tokens)),
-                    self.transcript.text,
+                    self._text_as_sent + own_words,
                     self._notes,
                 )
+
+    @property
+    def _text_as_sent(self) -> str:
+        """The turn's text, without any words that stood before a demanded call."""
+        text = self.transcript.text
+        if not self._reviewer.prose.strip():
+            return text
+        spans = self.scanner.spans()
+        return "".join(text[start:end] for start, end, kind in spans if kind != "text")
 
     async def _read_ahead(self, *, complete: bool) -> None:
         """Without a call it is the user's turn, and the driver can prefill the next prompt meanwhile."""

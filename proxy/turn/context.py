@@ -2,10 +2,10 @@
 
 import logging
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
-from proxy.constraint.decoding.backend import GrammarBackend
-from proxy.constraint.grammar.spec import CompiledConstraint
+from proxy.constraint.grammar.tokens import Tokens
+from proxy.core.events import Repair
 from proxy.core.request import Request
 from proxy.core.settings import ModelSettings
 from proxy.core.vocabulary import Vocabulary
@@ -27,19 +27,22 @@ class TurnModel(Protocol):
     vocabulary: Vocabulary
     format: Format
     settings: ModelSettings
-    grammar_backend: GrammarBackend[Any]
     prompt_encoder: PromptEncoder
     checkpoint_tokens: frozenset[int]
+
+    @property
+    def grammar_tokens(self) -> Tokens: ...
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """A request that has passed every check, with its prompt tokenized and its grammar compiled."""
+    """A request that has passed every check, with its prompt tokenized."""
 
     request: Request
     prompt: EncodedPrompt
     max_tokens: int
-    constraint: CompiledConstraint | None = None
+    unchecked: tuple[Repair, ...] = ()
+    """The rules of its schemas that cannot be checked, to be reported with the answer."""
     prefill: tuple[Piece, ...] = ()
     """The start of the answer, where the request supplies one."""
     id: str = field(default_factory=new_request_id)

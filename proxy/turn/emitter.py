@@ -32,8 +32,9 @@ class EventEmitter:
     has given, so `_seen` never exceeds `_sent`. Only what raises `_sent` is new. Text is counted in
     characters: if "Hello" was sent and the new parser gives "Hello there", " there" goes out.
 
-    New events collect in `_ready` until `take`. Between `hold` and `release` they collect in `_held`
-    instead, except for repairs. `pending_logprobs` go out with the next event that is not a repair.
+    New events collect in `_ready` until `take`. From the first call that repeats an earlier one they
+    collect in `_held` instead, except for repairs, until the turn's end shows whether the repeats were
+    a loop. `pending_logprobs` go out with the next event that is not a repair.
     It belongs to one `Chat`, and runs on the event loop.
     """
 
@@ -41,10 +42,13 @@ class EventEmitter:
         """`prefilled` is what the parser makes of the request's prefill, which the client has."""
         self.stops = StopFilter(request.stop)
         self.calls = 0
+        self.text: list[str] = []
+        """The pieces of the answer's text so far."""
         self.pending_logprobs: list[TokenLogprob] = []
         self._one_call = request.one_call
         self._ready: list[TurnEvent] = []
         self._held: list[TurnEvent] | None = None
+        self._repeats: list[ToolCall] = []
         self._sent: Counter[type] = Counter()
         self._seen: Counter[type] = Counter()
         self._record = record
@@ -97,11 +101,14 @@ class EventEmitter:
             text = self._without_prefill(type(event), self._new_text(type(event), event.text))
             self._send(Text(self.stops.feed(text)) if isinstance(event, Text) else Reasoning(text))
         elif isinstance(event, ToolCall):
-            if self._count_new(ToolCall, 1):
-                self._put_call(event)
+            self._count_new(ToolCall, 1)  # It is being replayed. A new call goes to `put_call`.
         elif self._seen[ToolCall] == self._sent[ToolCall] and not (self._one_call and self.calls):
             # While the two counts differ, the parser is replaying a call that was sent whole.
             self._put_partial_call(event)
+
+    def put_own_words(self, text: str) -> None:
+        """Queue text that the server has written, which no parser has given."""
+        self._send(Text(self.stops.flush() + text))
 
     def report(self, repair: Repair) -> None:
         """Record, log and queue a repair, without asking whether it is a replay."""
@@ -109,25 +116,14 @@ class EventEmitter:
             _log.info("%s: %s", repair.kind, repair.detail.encode("unicode_escape").decode()[:300])
             self._ready.append(repair)
 
-    def hold(self) -> None:
-        """Hold back the events that follow, since they may turn out to be a loop."""
-        self._held = self._held or []
-
-    def release(self, *, drop: bool = False) -> None:
-        self._ready += [] if drop else self._held or []
-        self._held = None
-
-    def take(self, *, last: bool = False) -> list[TurnEvent]:
-        """The events that are ready. At the `last` call, all that was held back comes too."""
-        if last:
-            self.release()
-            self._ready += self.pending_logprobs
-            self.pending_logprobs = []
-            self._send(Text(self.stops.flush()))
-        ready, self._ready = self._ready, []
-        return ready
-
-    def _put_call(self, call: ToolCall) -> None:
+    def put_call(self, call: ToolCall, *, is_repeat: bool) -> None:
+        """Queue a new call, which the reviewer has checked. One that was streamed must be completed."""
+        if self.stops.found:
+            return None
+        self._count_new(ToolCall, 1)
+        if is_repeat and not self.streaming_call:
+            self._held = self._held or []
+            self._repeats.append(call)
         self._forget_open_call()
         if self._one_call and self.calls:
             detail = f"only one call is allowed, so {call.name!r} was dropped"
@@ -135,6 +131,27 @@ class EventEmitter:
         self._send(Text(self.stops.flush()))
         self._send(call)
         self.calls += 1
+
+    def drop_repeats(self) -> bool:
+        """A limit has ended the turn, so its repeated calls were a loop. Returns whether it had any."""
+        repeats = {id(call) for call in self._repeats}
+        if self._held is not None:
+            self._held = [event for event in self._held if id(event) not in repeats]
+            if RepairKind.LOOP not in self._record.counts:
+                detail = f"a limit ended the turn, so {len(repeats)} repeated calls were dropped"
+                self.report(dropping(self._repeats[0], Repair(RepairKind.LOOP, detail)))
+        return bool(repeats)
+
+    def take(self, *, last: bool = False) -> list[TurnEvent]:
+        """The events that are ready. At the `last` call, all that was held back comes too."""
+        if last:
+            self._ready += self._held or []
+            self._held = None
+            self._ready += self.pending_logprobs
+            self.pending_logprobs = []
+            self._send(Text(self.stops.flush()))
+        ready, self._ready = self._ready, []
+        return ready
 
     def _put_partial_call(self, part: CallStart | ArgumentsDelta) -> None:
         """These events are counted for the open call alone, and not over the whole turn."""
@@ -175,6 +192,8 @@ class EventEmitter:
 
     def _send(self, event: Event) -> None:
         if not isinstance(event, Text | Reasoning | ArgumentsDelta) or event.text:
+            if isinstance(event, Text):
+                self.text.append(event.text)
             target = self._ready if self._held is None else self._held
             target += [*self.pending_logprobs, event]
             self.pending_logprobs = []

@@ -1,74 +1,157 @@
 """What is wrong with an attempt to call."""
 
+import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cached_property
+from typing import Any
 
 from proxy.constraint.grammar.custom_checks import violations
-from proxy.core.events import Repair, RepairKind
+from proxy.core.events import Repair, RepairKind, ToolCall
+from proxy.core.request import Request
 from proxy.core.schema import Violation
 from proxy.core.tools import Tool
 from proxy.formats import Format
-from proxy.parsing import Attempt, Scanner
+from proxy.parsing import Attempt
 
-_PROSE = re.compile(r'\w[^\s{(\[<=:"]*(\s+\w|\s*$|\s*</)')
-"""A first word that is followed by another word or by the end, and not by arguments. It matches
-`17 degrees` and `Done.`, but neither `pay(` nor `name: pay`."""
+_PROSE = re.compile(r"\w[^{(\[<=]*(</|$)|\w[^\s{(\[<=:\"]*\s+\w")
+"""Words that no arguments follow. It matches `Answer: 17` and `It is 17 (roughly)`, but not `pay(`."""
 
 
 class FaultKind(Enum):
+    NO_CALL = auto()
+    """The model wrote prose or nothing, where a call was due."""
     UNREADABLE = auto()
     """The parser could not read the call."""
     MARKED_TEXT = auto()
     """Prose follows a call's opener, with nothing in it to show that a call was meant."""
+    DOUBTFUL = auto()
+    """A value is well-formed, but was probably meant otherwise."""
     TRUNCATED = auto()
     """The token limit cut the call off."""
     UNDECLARED = auto()
     """The name is unknown, or belongs to a tool that the request rules out."""
     INVALID = auto()
     """The arguments do not fit the tool's schema."""
+    ANSWERED = auto()
+    """The server asked for a call, and got one that already has its result in the history."""
+    ALTERED = auto()
+    """The server has decided on something that only the model may decide."""
 
 
 @dataclass(frozen=True)
 class Fault:
+    """One try that went wrong."""
+
     kind: FaultKind
     detail: str
+    text: str = ""
+    """What the model wrote."""
+    name: str = ""
+    tool: Tool | None = None
+    """The declared tool of that name, even if the request rules it out."""
+    arguments: dict[str, Any] | None = None
     violations: tuple[Violation, ...] = ()
+    has_expression: bool = False
+    """The parser keeps an expression such as `2 * math.pi` as a string, but it is bad syntax."""
+    is_begun_by_server: bool = False
+
+    @property
+    def rank(self) -> tuple[int, int, int] | None:
+        """Of two tries, the lower is the better to send. None if this one must not be sent."""
+        if self.kind is FaultKind.INVALID and self.tool and not self.tool.must_be_valid:
+            lacking = set(self.tool.schema.always_required) - set(self.arguments or ())
+            return 0, len(lacking), len(self.violations)
+        if self.kind is FaultKind.UNDECLARED and not self.tool:
+            return 1, 0, 0  # The client answers an unknown name with an error.
+        is_text = self.kind in (FaultKind.UNREADABLE, FaultKind.MARKED_TEXT)
+        return (2, 0, 0) if is_text and not self.is_begun_by_server else None
+
+    def has_value_of(self, call: ToolCall) -> bool:
+        """Whether this try was a call to another tool, and had one of that call's values."""
+        if not self.name and not self.text.startswith(("{", "[")):
+            return False
+        given = (self.arguments or {}).values()
+        return any(
+            value in given if self.arguments else str(value) in self.text
+            for value in call.arguments.values()
+        )
 
 
-def undeclared(name: str) -> Fault:
-    return Fault(FaultKind.UNDECLARED, f"{name!r} is not a tool that may be called")
+class FaultFinder:
+    """Judges the attempts of one request's turn. It changes nothing, and runs on the event loop."""
 
+    def __init__(self, request: Request, format: Format) -> None:
+        self._request = request
+        self._format = format
+        self._tools = {tool.name: tool for tool in request.callable_tools}
 
-def find_fault(
-    attempt: Attempt, tools: Mapping[str, Tool], format: Format, scanner: Scanner
-) -> Fault | None:
-    """`tools` are those that may be called. An empty list of calls is not a fault."""
-    call = attempt.outcome
-    if isinstance(call, Repair):
-        if call.kind == RepairKind.UNPARSEABLE_CALL:
-            names_a_tool = attempt.call is not None and attempt.call.tool is not None
-            block = scanner.text(attempt.block_start)
-            if not names_a_tool and _is_marked_text(block, tools, format):
-                return Fault(FaultKind.MARKED_TEXT, "a call's opener was followed by text")
-            return Fault(FaultKind.UNREADABLE, attempt.cause or "the call could not be read")
-        if call.kind == RepairKind.TRUNCATED_CALL:
-            return Fault(FaultKind.TRUNCATED, call.detail)
+    def find(
+        self, attempt: Attempt, text: str, earlier: Sequence[Fault], *, is_provoked: bool
+    ) -> Fault | None:
+        """An empty list of calls is not a fault.
+
+        `text` is the attempt's block, and `earlier` has the tries that it replaces. A call
+        `is_provoked` if the model wrote it only after the server had asked for one.
+        """
+        call, outcome = attempt.call, attempt.outcome
+        fault = Fault(FaultKind.UNREADABLE, attempt.cause or "the call could not be read", text)
+        if call:
+            fault = replace(fault, name=call.name, tool=call.tool)
+        if isinstance(outcome, Repair):
+            if outcome.kind == RepairKind.TRUNCATED_CALL:
+                return replace(fault, kind=FaultKind.TRUNCATED, detail=outcome.detail)
+            if outcome.kind != RepairKind.UNPARSEABLE_CALL:
+                return None
+            if not fault.tool and self._is_marked_text(text):
+                return Fault(FaultKind.MARKED_TEXT, "a call's opener was followed by text", text)
+            return fault
+        assert call
+        fault = replace(fault, arguments=outcome.arguments)
+        if call.name not in self._tools:
+            detail = f"{call.name!r} is not a tool that may be called"
+            return replace(fault, kind=FaultKind.UNDECLARED, detail=detail)
+        if is_provoked and _canonical(outcome) in self._answered:
+            detail = f"the call to {call.name!r} already has its result"
+            return replace(fault, kind=FaultKind.ANSWERED, detail=detail)
+        was_asked = any(each.kind is FaultKind.DOUBTFUL for each in earlier)
+        if call.has_repair(RepairKind.DOUBTFUL_VALUE) and not was_asked:
+            return replace(fault, kind=FaultKind.DOUBTFUL, detail="a value has two readings")
+        if broken := self._broken_rules(fault, earlier):
+            return replace(
+                fault,
+                kind=FaultKind.INVALID,
+                detail=f"the call to {call.name!r} does not fit its schema at {broken[0]}",
+                violations=tuple(broken),
+                has_expression=call.has_repair(RepairKind.NOT_A_LITERAL),
+            )
         return None
-    if call.name not in tools:
-        return undeclared(call.name)
-    if found := violations(tools[call.name], call.arguments):
-        detail = f"the call to {call.name!r} does not fit its schema at {found[0]}"
-        return Fault(FaultKind.INVALID, detail, tuple(found))
-    return None
+
+    def _broken_rules(self, fault: Fault, earlier: Sequence[Fault]) -> list[Violation]:
+        """A strict tool's rule is still broken if the model has met it by changing its number."""
+        tool, arguments = self._tools[fault.name], fault.arguments or {}
+        told = (rule for each in earlier if each.name == tool.name for rule in each.violations)
+        evaded = [rule for rule in told if tool.must_be_valid and rule.is_evaded_by(arguments)]
+        return evaded[:1] or violations(tool, arguments)
+
+    @cached_property
+    def _answered(self) -> set[str]:
+        calls = (call for message in self._request.messages for call in message.calls)
+        return {_canonical(ToolCall(call.name, json.dumps(call.arguments))) for call in calls}
+
+    def _is_marked_text(self, block: str) -> bool:
+        """Whether the block is one or more of the format's tags, and then prose that names no tool."""
+        body = block.lstrip()
+        while opener := max(filter(body.startswith, self._format.tags), key=len, default=""):
+            body = body.removeprefix(opener).lstrip()
+        words = {word.strip(".") for word in re.findall(r"[\w.-]+", body.casefold())}
+        names_a_tool = any(name.casefold() in words for name in self._tools)
+        return body != block.lstrip() and bool(_PROSE.match(body)) and not names_a_tool
 
 
-def _is_marked_text(block: str, tools: Mapping[str, Tool], format: Format) -> bool:
-    """Whether the block is one or more of the format's tags, and then prose that names no tool."""
-    body = block.lstrip()
-    while opener := max(filter(body.startswith, format.tags), key=len, default=""):
-        body = body.removeprefix(opener).lstrip()
-    words = {word.strip(".") for word in re.findall(r"[\w.-]+", body.casefold())}
-    names_a_tool = any(name.casefold() in words for name in tools)
-    return body != block.lstrip() and bool(_PROSE.match(body)) and not names_a_tool
+def _canonical(call: ToolCall) -> str:
+    """Without case, spaces and punctuation, so that `Hello.` and `hello` are the same email."""
+    arguments = json.dumps(call.arguments, sort_keys=True, ensure_ascii=False)
+    return call.name + " " + re.sub(r"\W|\\[nrt]", "", arguments.casefold())

@@ -30,11 +30,11 @@ class TurnReader:
     def saw_role_token(self) -> bool:
         return self._roles.ended
 
-    def replay(self, text: str) -> list[Event]:
-        """Parse text that the turn already holds. The client may have it, so it counts as final."""
+    def replay(self, text: str, sent: int) -> list[Event]:
+        """Parse text that the turn already holds. The client may have it, up to the position `sent`."""
         events = self._advance_answer(self.scanner.feed(text))
         if self.answer:
-            self.answer.settle_all()
+            self.answer.settle(sent)
         return events
 
     def feed(self, piece: Piece) -> list[Event]:

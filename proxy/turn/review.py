@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from proxy.constraint.decoding.plan import Plan
+from proxy.constraint.decoding.plan import BUDGET_SENTENCE, Plan
 from proxy.core.errors import ModelError
 from proxy.core.events import (
     Event,
     FinishReason,
+    Reasoning,
     Repair,
     RepairKind,
     Site,
@@ -17,22 +18,25 @@ from proxy.core.events import (
     sites_of,
 )
 from proxy.drivers import Piece
-from proxy.parsing import Attempt, OpenCall, Stage, is_attempt
+from proxy.parsing import AnswerReader, Attempt, is_attempt
+from proxy.turn.authorship import Authorship, authorship
 from proxy.turn.emitter import EventEmitter
-from proxy.turn.faults import Fault, find_fault, undeclared
+from proxy.turn.faults import Fault, FaultFinder, FaultKind
 from proxy.turn.loops import LoopDetector
 from proxy.turn.reader import TurnReader
 from proxy.turn.steering import Steering
-from proxy.turn.steps import Finish, Rewind, Situation, Steps
+from proxy.turn.steps import Finish, Rewind, RewindCause, Situation, Steps
 from proxy.turn.transcript import Transcript
 
 _MAX_REWINDS = 64
 """How many rewinds may follow each other with no call sent. That is more than the policy has remedies,
 so it only ends a turn in which two remedies keep triggering each other."""
+_MAX_PROSE = 1500
+"""How many characters of prose a model may write where a call may still follow it."""
 
-_Faults = dict[int, Fault | None]
-"""An entry for each event that is the outcome of a new attempt. The key is the event's `id`, because
-two calls can be equal."""
+_Verdicts = dict[int, list[Repair]]
+"""What to report with each event that is the outcome of a new attempt. The key is the event's `id`,
+because two calls can be equal."""
 
 
 class Reviewer:
@@ -50,80 +54,70 @@ class Reviewer:
     def __init__(
         self,
         steering: Steering,
-        plan: Plan,
         reader: TurnReader,
         transcript: Transcript,
         emitter: EventEmitter,
         loop_limit: int,
     ) -> None:
-        self.plan = self._first_plan = plan
+        self.plan = steering.first_plan()
         self.reader = reader
+        self.prose = ""
+        """What the model has said where a call or a JSON answer is demanded. It is not sent."""
         self._steering = steering
+        self._request = steering.request
         self._transcript = transcript
         self._emitter = emitter
         self._loops = LoopDetector(loop_limit)
-        self._tools = {tool.name: tool for tool in steering.request.callable_tools}
+        self._faults = FaultFinder(steering.request, steering.format)
         self._passed: list[Attempt] = []
         """The attempts whose outcome has gone to the emitter."""
         self._rewinds: tuple[Rewind, ...] = ()
-        self._forced_tokens = 0
+        self._refuses_prose = self._request.demands_call or bool(self._request.answer_schema)
+        self._is_provoked = False
+        """Whether the model wanted to answer in words, and was told to call."""
+        self._after_cut: list[Event] | None = None
+        """What has followed a cut of the reasoning. A later closer would show it to be reasoning too."""
+        self._cut_at = 0
 
     @property
     def situation(self) -> Situation:
+        scanner = self.reader.scanner
         blocks = frozenset(a.block_start for a in self._passed if isinstance(a.outcome, ToolCall))
         return Situation(
             plan=self.plan,
             rewinds=self._rewinds,
-            has_text=self.reader.scanner.spoken,
+            has_text=scanner.spoken,
             sent_blocks=blocks,
             streaming=self._emitter.streaming_call,
-            forced_tokens=self._forced_tokens,
+            has_stopped=scanner.finish_reason == "stop",
         )
 
     def after_rewind(self, rewind: Rewind, reader: TurnReader) -> Steps:
         """Parse the truncated transcript from its start, with the new `reader`."""
-        self.reader, self._forced_tokens = reader, 0
+        self.reader, self.plan, self.prose, self._after_cut = reader, rewind.plan, "", None
         self._rewinds += (rewind,)
         if len(self._rewinds) > _MAX_REWINDS:
             raise ModelError(
                 f"the turn went back {_MAX_REWINDS} times, lastly because {rewind.detail}"
             )
+        self._is_provoked |= rewind.cause in (RewindCause.PROSE, RewindCause.BEGUN)
         self._passed = [each for each in self._passed if each.block_start < rewind.position]
-        calls = sum(isinstance(each.outcome, ToolCall) for each in self._passed)
-        self.plan = replace(rewind.plan, calls_before=calls)
         self._emitter.begin_replay()
-        return self.review(reader.replay(self._transcript.text))
-
-    def before_piece(self, piece: Piece) -> Steps:
-        """Returns steps, which reject the piece, only if the grammar chose it in a JSON answer."""
-        answer, repair = self.reader.answer, piece.overruled
-        if not repair:
-            return ()
-        self._forced_tokens += repair.kind == RepairKind.FORCED_STRUCTURE
-        if repair.kind == RepairKind.OVERRULED and answer and answer.can_go_back:
-            if not self.reader.scanner.opening:
-                return self._steering.on_overruled_answer(answer, self.situation)
-        return ()
+        events = reader.replay(self._transcript.text, rewind.position)
+        if reader.answer:
+            reader.answer.told = [each.rule for each in self._rewinds if each.rule]
+            reader.answer.is_held = bool(rewind.plan.masked)
+        return self._review_unless_cut(events)
 
     def after_piece(self, piece: Piece) -> Steps:
         """Parse a piece that has joined the transcript, and check where it leaves the turn."""
-        scanner, emitter = self.reader.scanner, self._emitter
-        if steps := self.review(self.reader.feed(piece)):
+        if steps := self._review_unless_cut(self.reader.feed(piece)):
             return steps
-        opening = scanner.opening
-        second_call = self._steering.request.one_call and emitter.calls and opening and opening.call
-        if emitter.stops.found or second_call:
+        if self._emitter.stops.found:
             return (Finish("stop"),)
         if self.reader.saw_role_token:
             return self._on_role_token()
-        if opening and self.plan.no_calls:
-            return self._steering.on_forbidden_call(opening.start, self.situation)
-        if opening and opening.call and (steps := self._check_name(opening.call)):
-            return steps
-        if loop := self._loops.in_text(self._transcript.pieces, scanner.size):
-            emitter.release(drop=True)
-            return (Finish("length", loop, flush=True),)
-        return ()
+        return (self._after_cut is None and self._check_opening()) or self._check_loop()
 
     def at_end(self, reason: FinishReason) -> Steps:
         """The text has ended. With no steps, the turn ends too."""
@@ -132,19 +126,28 @@ class Reviewer:
         in_reasoning, size = scanner.thinking, scanner.size
         place_for_closer = scanner.place_for_closer
         events = self.reader.finish(reason)
+        if self._after_cut is not None:
+            if steps := self._review_unless_cut(events):
+                return *steps, Finish(reason, flush=True)
+            events, self._after_cut = self._after_cut, None
         if in_reasoning and reason == "stop" and not self._has_answered(events):
             if steps := self._steering.on_stop_in_reasoning(place_for_closer, self.situation):
                 return steps
         if not scanner.spoken:
             # Whitespace alone is not sent. It is no answer, and a rewind may still remove it.
             events = [event for event in events if not isinstance(event, Text)]
-        if steps := self.review(events):
+        if (steps := self.review(events)) or emitter.calls:
             return steps
-        if reason == "length" or in_reasoning or emitter.calls or scanner.spoken:
+        if self.prose.strip():
+            return self._on_prose()
+        if reason == "length" or in_reasoning or scanner.spoken:
             return ()
         start = scanner.attempts[0].block_start if scanner.attempts else size
-        empty_list = bool(scanner.attempts)
-        return self._steering.on_empty_answer(start, self.situation, empty_list=empty_list)
+        if self._refuses_prose:
+            return self._steering.on_prose(start, "", self.situation)
+        return self._steering.on_empty_answer(
+            start, self.situation, empty_list=bool(scanner.attempts)
+        )
 
     def review(self, events: list[Event]) -> Steps:
         """Check the parser's latest events, and pass them on up to the first that needs steps.
@@ -153,63 +156,154 @@ class Reviewer:
         that a rewind can still remove the whole block.
         """
         attempts = self.reader.scanner.attempts
-        faults: _Faults = {}
+        verdicts: _Verdicts = {}
         outcomes = [at for at, event in enumerate(events) if is_attempt(event)] if attempts else []
         start = 0
         # These outcomes belong to the parser's last attempts, in the same order.
         for index, at in enumerate(outcomes, len(attempts) - len(outcomes)):
             if index >= len(self._passed):
-                faults[id(events[at])], steps = self._check_attempt(attempts[index])
+                verdicts[id(events[at])], steps = self._check_attempt(attempts[index])
                 if steps:
                     return steps
             if _is_last_of_block(attempts, index):
-                if steps := self._pass_on(events[start : at + 1], faults):
+                if steps := self._pass_on(events[start : at + 1], verdicts):
                     return steps
                 start = at + 1
-        return self._pass_on(events[start:], faults)
+        return self._pass_on(events[start:], verdicts)
 
-    def _pass_on(self, events: list[Event], faults: _Faults) -> Steps:
-        if steps := self._check_answer():
-            return steps
-        for event in self.reader.answer.filter(events) if self.reader.answer else events:
-            is_new_attempt = id(event) in faults
-            if is_new_attempt:
+    def _review_unless_cut(self, events: list[Event]) -> Steps:
+        """Once the server has cut the reasoning short, all that follows waits for the turn's end."""
+        scanner, format = self.reader.scanner, self._steering.format
+        closer = scanner.reasoning_closer
+        if self._after_cut is not None:
+            self._after_cut += events
+        elif self.plan.reasoning_budget is None or closer <= self._cut_at:
+            return self.review(events)
+        else:
+            self._cut_at = closer
+            before = scanner.text(max(closer - 2 * len(BUDGET_SENTENCE), 0), closer)
+            if before.rstrip().endswith(BUDGET_SENTENCE):
+                detail = "the reasoning was ended at its budget"
+                site = Site(closer, scanner.reasoning_end)
+                self._emitter.report(locate(Repair(RepairKind.REASONING_CUT, detail), site))
+                # Where reasoning is a message, the model has to say what kind the next one is.
+                self._after_cut = None if format.reasoning_closer in format.frames else []
+            if self._after_cut is None:
+                return self.review(events)
+            return self._pass_on_reasoning(events)
+        if scanner.late_closer:
+            return self._steering.on_late_closer(closer, scanner.reasoning_end, self.situation)
+        return ()
+
+    def _pass_on_reasoning(self, events: list[Event]) -> Steps:
+        self._after_cut = [event for event in events if not isinstance(event, Reasoning)]
+        return self.review([event for event in events if isinstance(event, Reasoning)])
+
+    def _pass_on(self, events: list[Event], verdicts: _Verdicts) -> Steps:
+        answer = self.reader.answer
+        if answer and not self._emitter.calls:
+            if steps := self._check_answer(answer):
+                return steps
+            events = answer.filter(events)
+        for event in events:
+            if id(event) in verdicts:
                 self._passed.append(self.reader.scanner.attempts[len(self._passed)])
-            if is_new_attempt and isinstance(event, ToolCall):
-                steps = self._send_call(event, faults[id(event)])
-            elif not (steps := self._check_text(event)):
-                self._emitter.put(event)
+            if isinstance(event, ToolCall) and id(event) in verdicts:
+                steps = self._send_call(event, verdicts[id(event)])
+            else:
+                steps = self._send(event)
             if steps:
                 return steps
+        if answer and answer.overrun:
+            reason = self.reader.scanner.finish_reason
+            return () if reason else (Finish("stop", position=answer.safe_position),)
         return ()
 
-    def _send_call(self, call: ToolCall, fault: Fault | None) -> Steps:
-        """A repeat of an earlier call is held back until a new call or the end shows it is no loop.
+    def _send(self, event: Event) -> Steps:
+        """Keep prose out of a turn that must be calls or a JSON answer.
 
-        If the client already has the start of the repeat, that call is completed, and only what
-        follows it is held.
+        A call may follow it, so it is let run for a while. Prose after a call ends the turn.
         """
+        scanner, answer = self.reader.scanner, self.reader.answer
+        if isinstance(event, Repair) and event.kind == RepairKind.UNPARSEABLE_CALL and not answer:
+            self._let_prose_through()  # The policy has decided that the call comes back as text.
+        is_json = answer and not answer.is_prose and not self._emitter.calls
+        if not (self._refuses_prose and isinstance(event, Text)) or is_json:
+            self._emitter.put(event)
+            return ()
+        if self._emitter.calls and len(self._passed) == len(scanner.attempts):
+            has_words = event.text.strip() and not scanner.finish_reason
+            return (Finish("stop", position=self._end_of_calls),) if has_words else ()
+        self.prose += event.text
+        tools = len(self._request.callable_tools)
+        may_go_on = tools > self._request.demands_call and not self._is_provoked
+        is_due = len(self.prose.strip()) > (_MAX_PROSE if may_go_on else 0)
+        if is_due and not scanner.attempts and not scanner.opening and not scanner.finish_reason:
+            return self._on_prose()
+        return ()
+
+    def _on_prose(self) -> Steps:
+        scanner, is_whole = self.reader.scanner, len(self._request.callable_tools) > 0
+        said = self.prose.strip() if is_whole and not self._passed else ""
+        steps = self._steering.on_prose(scanner.message_start, said, self.situation)
+        if not steps:
+            self._report_invalid_answer("it is not JSON", scanner.answer_start)
+            self._let_prose_through()
+        return steps
+
+    def _let_prose_through(self) -> None:
+        self._refuses_prose = False
+        self._emitter.put(Text(self.prose))
+        self.prose = ""
+
+    @property
+    def _end_of_calls(self) -> int | None:
+        starts = (start for start, _, kind in self.reader.scanner.spans() if kind == "text")
+        return next((start for start in starts if start > self._passed[-1].block_start), None)
+
+    def _send_call(self, call: ToolCall, repairs: list[Repair]) -> Steps:
         emitter, tokens = self._emitter, len(self._transcript.pieces)
         self._rewinds = ()
-        self.plan = replace(self._first_plan, reasoning_budget=self.plan.reasoning_budget)
-        repeat = self._loops.is_repeat(call, tokens)
-        if not repeat:
-            emitter.release()
-        elif not emitter.streaming_call:
-            emitter.hold()
-        if fault:
-            emitter.report(locate(Repair(RepairKind.INVALID_CALL, fault.detail), *sites_of(call)))
-        emitter.put(call)
-        if repeat:
-            emitter.hold()
-            if loop := self._loops.in_calls(tokens):
-                emitter.release(drop=True)
-                return (Finish("length", dropping(call, loop)),)
+        self.plan = Plan(reasoning_budget=self.plan.reasoning_budget)
+        is_repeat = self._loops.is_repeat(call, tokens)
+        for repair in repairs:
+            emitter.report(repair)
+        emitter.put_call(call, is_repeat=is_repeat)
+        if is_repeat and (loop := self._loops.in_calls(tokens)):
+            return (Finish("length", dropping(call, loop)),)
         return ()
+
+    def _check_opening(self) -> Steps:
+        """A call that is not allowed is ended at its start."""
+        opening = self.reader.scanner.opening
+        if opening and opening.call and self._request.one_call and self._emitter.calls:
+            is_new_block = opening.start not in self.situation.sent_blocks
+            return (Finish("stop", position=opening.start if is_new_block else None),)
+        if opening and self.plan.no_calls:
+            return self._steering.on_forbidden_call(opening.start, self.situation)
+        return ()
+
+    def _check_loop(self) -> Steps:
+        scanner, answer = self.reader.scanner, self.reader.answer
+        in_answer = answer is not None and answer.in_value
+        in_value = in_answer or (scanner.in_value and not scanner.thinking)
+        is_told = in_value and any(each.cause is RewindCause.LOOP for each in self._rewinds)
+        loop = self._loops.in_text(self._transcript.pieces, scanner.size, patient=is_told)
+        if not loop:
+            return ()
+        if is_told or not in_value or self.plan.masked or self._after_cut is not None:
+            return (Finish("length", loop, flush=True),)
+        # What the client has already cannot be taken back, and the model goes on from there.
+        situation, opening, position = self.situation, scanner.opening, scanner.size
+        if answer and in_answer:
+            position = answer.safe_position
+        elif opening and not situation.streaming and opening.start not in situation.sent_blocks:
+            position = opening.start
+        return self._steering.on_loop_in_value(position, loop, situation)
 
     def _on_role_token(self) -> Steps:
         scanner = self.reader.scanner
-        answered = bool(self._emitter.calls or scanner.spoken or scanner.stage is not Stage.OUTSIDE)
+        answered = bool(scanner.attempts or scanner.spoken or scanner.in_block)
         answered |= bool(scanner.text(scanner.decided).strip())
         token = Site(scanner.size, len(self._transcript.text), "")
         return self._steering.on_role_token(token, self.situation, answered=answered)
@@ -220,55 +314,77 @@ class Reviewer:
         If the reasoning drafts a call and leaves a string open, the closer and the answer look like
         part of that string. The parser finds them only when it is told that the text has ended.
         """
-        has_text = self.reader.scanner.spoken and not self.plan.required
         has_call = any(isinstance(event, ToolCall) for event in last_events)
-        return self._emitter.has_answer or has_text or has_call
+        return self._emitter.has_answer or self.reader.scanner.spoken or has_call
 
-    def _check_attempt(self, attempt: Attempt) -> tuple[Fault | None, Steps]:
-        fault = find_fault(attempt, self._tools, self._steering.format, self.reader.scanner)
-        return fault, self._steering.on_attempt(attempt, fault, self.situation)
+    def _check_attempt(self, attempt: Attempt) -> tuple[list[Repair], Steps]:
+        """No call reaches the emitter but through here. Returns what to report if it is sent."""
+        situation, outcome = self.situation, attempt.outcome
+        text = self.reader.scanner.text(attempt.block_start)
+        fault = self._faults.find(attempt, text, situation.faults, is_provoked=self._is_provoked)
+        found = self._authorship_of_call(attempt)
+        if found.is_altered and not (fault and not isinstance(outcome, ToolCall)):
+            detail = "the server would have had to decide on the call"
+            fault = Fault(
+                FaultKind.ALTERED, detail, text, attempt.call.name if attempt.call else ""
+            )
+        elif fault and (found.repairs or found.is_altered):
+            fault = replace(fault, is_begun_by_server=True)
+        steps = self._steering.on_attempt(attempt, fault, situation)
+        if fault and fault.kind in (FaultKind.INVALID, FaultKind.UNDECLARED):
+            invalid = Repair(RepairKind.INVALID_CALL, fault.detail)
+            found.repairs.append(locate(invalid, *sites_of(outcome)))
+        return found.repairs, steps
 
-    def _check_name(self, call: OpenCall) -> Steps:
-        """A call with a wrong name is rewound at its first argument, which saves generating the rest."""
-        if call.name in self._tools or not call.given or call.name == self._steering.format.no_call:
-            return ()
-        fault = undeclared(call.name)
-        attempt = self.reader.scanner.open_attempt(Repair(RepairKind.INVALID_CALL, fault.detail))
-        return self._steering.on_attempt(attempt, fault, self.situation) if attempt else ()
-
-    def _check_text(self, event: Event) -> Steps:
-        """Keep prose out of a turn that must be calls, also where the grammar has been released.
-
-        Prose after a call ends the turn. Prose in place of a call is retried, unless the client
-        already has some of the answer or the token limit is reached.
-        """
-        scanner = self.reader.scanner
-        if not (self.plan.required and isinstance(event, Text) and event.text.strip()):
-            return ()
-        if self._emitter.calls:
-            return (Finish(scanner.finish_reason or "stop"),)
-        if self.reader.answer or self._passed or self._emitter.has_text:
-            return ()
-        if scanner.finish_reason == "length":
-            return ()
-        return self._steering.on_prose(scanner.answer_start, self.situation)
-
-    def _check_answer(self) -> Steps:
-        """Deal with a JSON answer that has broken a rule of its schema."""
-        scanner, answer = self.reader.scanner, self.reader.answer
-        if not answer or not answer.broken or not scanner.spoken or self._emitter.calls:
-            return ()
-        position, rule = answer.safe_position, answer.broken
-        # An upstream's grammar cannot begin in the middle of an answer.
-        can_resume = self._steering.guided or position == scanner.answer_start
-        steps = self._steering.on_broken_answer(
-            position if can_resume else None, rule, self.situation
+    def _authorship_of_call(self, attempt: Attempt) -> Authorship:
+        """The server's word on the name counts as the model's if an earlier try had that name."""
+        call, situation = attempt.call, self.situation
+        start = attempt.within_block or attempt.block_start
+        if not (dictated := self._transcript.dictated(start)):
+            return Authorship()
+        own_tries = [each for each in situation.faults if not each.is_begun_by_server]
+        is_own_name = any(call and each.name == call.name for each in own_tries)
+        found = authorship(
+            self._transcript.text,
+            call.parts if call else (),
+            dictated,
+            demanded=self._request.demands_call,
+            may_name=is_own_name or len(self._request.callable_tools) == 1,
         )
-        if not steps:
-            repair = Repair(RepairKind.INVALID_ANSWER, f"it does not fit its schema at {rule}")
-            self._emitter.report(locate(repair, Site(position, scanner.size)))
+        if isinstance(attempt.outcome, ToolCall) and not is_own_name:
+            found.is_altered |= any(each.has_value_of(attempt.outcome) for each in own_tries)
+        return found
+
+    def _check_answer(self, answer: AnswerReader) -> Steps:
+        """Deal with a JSON answer that has broken a rule, or has been written under a mask."""
+        scanner = self.reader.scanner
+        is_due = answer.is_held and (answer.is_whole or scanner.finish_reason)
+        if not scanner.spoken or answer.is_prose or not (answer.broken or is_due):
+            return ()
+        position = answer.safe_position
+        begun = scanner.text(scanner.answer_start, position)
+        faulty = self._steering.faulty_answer(position, begun, self.situation)
+        if answer.is_held:
+            dictated = self._transcript.dictated(
+                self.situation.tried(RewindCause.MASKED)[0].position
+            )
+            text, parts = self._transcript.text, answer.parts
+            found = authorship(text, parts, dictated, demanded=True, may_name=False)
+            if found.is_altered:
+                return faulty.on_altered(answer.broken)
+            for repair in found.repairs:
+                self._emitter.report(repair)
+            answer.is_held = False
+        if not (rule := answer.broken):
+            return ()
+        if not (steps := faulty.on_broken_rule(rule)):
+            self._report_invalid_answer(f"it does not fit its schema at {rule}", position)
             answer.give_up()
         return steps
+
+    def _report_invalid_answer(self, detail: str, start: int) -> None:
+        repair = Repair(RepairKind.INVALID_ANSWER, detail)
+        self._emitter.report(locate(repair, Site(start, self.reader.scanner.size)))
 
 
 def _is_last_of_block(attempts: list[Attempt], index: int) -> bool:

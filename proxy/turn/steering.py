@@ -4,36 +4,26 @@ Each problem has a short list of remedies, from the mildest to the most forceful
 earlier rewinds show which of them have failed, and the next one is chosen. Every list ends, so a
 model that keeps making the same mistake costs only a few retries.
 
-The remedies for a faulty call are in call_retries.py. docs/tool-calls.md describes the policy for users.
+The remedies for a faulty call are in call_retries.py, and those for a JSON answer in
+answer_retries.py. docs/tool-calls.md describes the policy for users.
 """
 
+import re
 from dataclasses import dataclass, replace
 
 from proxy.constraint.decoding.plan import Plan
-from proxy.constraint.grammar.spec import ConstraintSpec, Masking
 from proxy.core.errors import SchemaNotMetError
 from proxy.core.events import Repair, RepairKind, Site, locate
 from proxy.core.request import Request
-from proxy.core.schema import Violation
 from proxy.formats import Format
-from proxy.parsing import AnswerReader, Attempt
+from proxy.parsing import Attempt
 from proxy.turn import notes
-from proxy.turn.call_retries import MAX_MASKED_RETRIES, FaultyCall, closer_for
-from proxy.turn.faults import Fault
-from proxy.turn.steps import (
-    Finish,
-    Inject,
-    Rewind,
-    RewindCause,
-    Situation,
-    Steps,
-    overruled,
-    with_lead_in,
-    without_calls,
-)
+from proxy.turn.answer_retries import FaultyAnswer
+from proxy.turn.call_retries import FaultyCall
+from proxy.turn.faults import Fault, FaultKind
+from proxy.turn.steps import Finish, Inject, Rewind, RewindCause, Situation, Steps, with_lead_in
 
-_MAX_ANSWER_NOTES = 3
-"""How many rules of a JSON answer the model is told, before the grammar decides without warning."""
+_WORD = re.compile(r"[^\W_]{3,}|\d+")
 
 
 @dataclass(frozen=True)
@@ -47,26 +37,36 @@ class Steering:
     request: Request
     format: Format
     guided: bool
-    """Whether the driver asks a guide about each token. An upstream takes only a whole grammar."""
+    """Whether the driver asks a guide about each token. An upstream does not."""
+    constrain: bool = True
+    """Without it, calls are retried only if the request itself asks for a guarantee."""
+    prompt_end: str = ""
 
-    def first_plan(self, spec: ConstraintSpec | None) -> Plan:
+    def first_plan(self) -> Plan:
         request = self.request
         return Plan(
-            spec,
-            required=request.tool_choice == "required" or request.answer_schema is not None,
             no_calls=request.tool_choice == "none" and bool(request.tools),
             reasoning_budget=request.reasoning_budget if self.format.reasoning.openers else None,
         )
 
+    @property
+    def retries_calls(self) -> bool:
+        request = self.request
+        has_strict_tool = any(tool.must_be_valid for tool in request.callable_tools)
+        asks = request.demands_call or request.allowed_tools or request.answer_schema
+        return self.constrain or has_strict_tool or bool(asks)
+
     def on_attempt(self, attempt: Attempt, fault: Fault | None, situation: Situation) -> Steps:
         """The model tried to call. With no steps, the call is sent, or its text if it is broken."""
+        closer = self.format.reasoning_closer if attempt.in_reasoning else ""
         if situation.plan.no_calls:
-            closer = closer_for(attempt, self.format)
             return self.on_forbidden_call(attempt.block_start, situation, closer)
-        if not fault or not situation.plan.spec:
+        if not fault or not self.retries_calls:
             return ()
-        must_call = self._must_call(situation)
-        return FaultyCall(attempt, fault, situation, self.format, self.guided, must_call).steps()
+        # One block can hold several calls, as in `[a(), b()]`. Once `a` is sent, it must stay.
+        follows_sent_call = attempt.block_start in situation.sent_blocks
+        position = attempt.within_block if follows_sent_call else None
+        return self._faulty_call(fault, position or attempt.block_start, situation, closer)
 
     def on_forbidden_call(self, start: int, situation: Situation, closer: str = "") -> Steps:
         """A call began where none is allowed, so it is removed and the model is told not to call.
@@ -74,10 +74,19 @@ class Steering:
         Masking the call's opener would not help, since the model would then only misspell it.
         """
         detail = "the model began a call, and none is allowed"
-        rewind = Rewind(start, without_calls(situation.plan), detail, RewindCause.FORBIDDEN, closer)
+        rewind = Rewind(start, situation.plan_without_calls, detail, RewindCause.FORBIDDEN, closer)
+        if self.request.demanded_answer and not closer:
+            return self._insist_on_text(rewind, situation)
         if not situation.tried(RewindCause.FORBIDDEN, RewindCause.WITHHELD):
             return rewind, Inject(notes.NO_CALL)
         return self._insist_on_text(rewind, situation)
+
+    def on_prose(self, position: int, said: str, situation: Situation) -> Steps:
+        """The model has `said` something, or nothing, where a call or a JSON answer is demanded."""
+        if self.request.demanded_answer:
+            return self.faulty_answer(position, "", situation).on_prose(said)
+        fault = Fault(FaultKind.NO_CALL, "a call is required, and the model made none", said)
+        return self._faulty_call(fault, position, situation)
 
     def on_empty_answer(self, position: int, situation: Situation, *, empty_list: bool) -> Steps:
         """The turn has ended with neither text nor a call. `position` is where an answer belongs.
@@ -85,27 +94,28 @@ class Steering:
         A model may choose to say nothing. It is asked again only if it wrote an empty list of
         calls, or if it fell silent after the server took a call away from it.
         """
-        if not empty_list and not (situation.plan.no_calls and situation.rewinds):
-            return ()
         detail = (
             "an empty list was all that the model wrote" if empty_list else "the answer was empty"
         )
-        rewind = Rewind(position, without_calls(situation.plan), detail, RewindCause.EMPTY_ANSWER)
-        if rewind.plan.required and not situation.tried(RewindCause.EMPTY_ANSWER):
-            return (rewind,)  # Without calls, the grammar allows nothing but the JSON answer.
+        if situation.faults and not situation.plan.no_calls:
+            if steps := self._faulty_call(Fault(FaultKind.NO_CALL, detail), position, situation):
+                return steps
+        if not empty_list and not (situation.plan.no_calls and situation.rewinds):
+            return ()
+        rewind = Rewind(position, situation.plan_without_calls, detail, RewindCause.EMPTY_ANSWER)
         return self._insist_on_text(rewind, situation)
 
     def on_stop_in_reasoning(self, position: int, situation: Situation) -> Steps:
         """The model stopped before it had closed its reasoning. The server closes it, once."""
-        cause = RewindCause.STOPPED_IN_REASONING
+        cause, request = RewindCause.STOPPED_IN_REASONING, self.request
         if situation.tried(cause):
-            if situation.plan.required:
-                param = "tools" if self._must_call(situation) else "response_format"
+            if request.demands_call or request.answer_schema:
+                param = "tools" if request.demands_call else "response_format"
                 raise SchemaNotMetError("it kept stopping inside its reasoning", param)
             return ()
         detail = "the model stopped inside its reasoning, which was closed"
         # A budget of 0 keeps the model from opening another reasoning block.
-        plan = replace(situation.plan, reasoning_budget=0)
+        plan = replace(situation.free_plan, reasoning_budget=0)
         return (Rewind(position, plan, detail, cause, self.format.reasoning_closer),)
 
     def on_role_token(self, token: Site, situation: Situation, *, answered: bool) -> Steps:
@@ -122,77 +132,68 @@ class Steering:
         detail = "the model began another turn before it had answered"
         return (Rewind(token.start, situation.plan, detail, RewindCause.ROLE_TOKEN, "\n"),)
 
-    def on_spent_budget(self, position: int, closer: str, situation: Situation) -> Steps:
+    def on_spent_budget(self, position: int, closing: str, situation: Situation) -> Steps:
         """Close the reasoning of an upstream's model. In process, the guide does that itself."""
         plan = replace(situation.plan, reasoning_budget=0)
         detail = "the reasoning was closed at its budget"
-        return (Rewind(position, plan, detail, RewindCause.REASONING_BUDGET, closer),)
+        return (Rewind(position, plan, detail, RewindCause.REASONING_BUDGET, closing),)
 
-    def on_prose(self, position: int, situation: Situation) -> Steps:
-        """The model wrote text, although the request requires a call.
+    def on_late_closer(self, start: int, end: int, situation: Situation) -> Steps:
+        """The model thought on after the server's closer, from `start` to `end`, and then closed."""
+        detail = "the model went on reasoning after its budget, and that is no part of the answer"
+        cause = RewindCause.REASONING_BUDGET
+        return (Rewind(start, situation.plan, detail, cause, hides_until=end),)
 
-        The first retry masks the call up to its values. There is a second, with the values masked
-        too, only if every tool is strict. Otherwise the text is sent.
-        """
-        detail, spec = "the answer was no call", situation.plan.spec
-        plan = replace(situation.plan, call_next=True, masking=Masking.KEYS)
-        if not situation.tried(RewindCause.PROSE):
-            return (Rewind(position, plan, detail, RewindCause.PROSE),)
-        all_strict = spec and spec.tools and all(tool.must_be_valid for tool in spec.tools)
-        if not all_strict or situation.tried(RewindCause.VALUES_MASKED):
-            return ()
-        plan, repair = replace(plan, masking=Masking.VALUES), overruled(detail)
-        return (Rewind(position, plan, detail, RewindCause.VALUES_MASKED, repair=repair),)
+    def on_loop_in_value(self, position: int, loop: Repair, situation: Situation) -> Steps:
+        """A file may well repeat itself. So the model is told once, and may then write the same."""
+        rewind = Rewind(position, situation.free_plan, loop.detail, RewindCause.LOOP)
+        return rewind, Inject(notes.LOOP)
 
-    def on_overruled_answer(self, answer: AnswerReader, situation: Situation) -> Steps:
-        """The grammar has refused a token inside a value of a JSON answer.
+    def on_finish(self, finish: Finish, said: str, situation: Situation) -> Finish:
+        """Tell the client of a call that was withheld, since the model may not have `said` why."""
+        kinds = (FaultKind.INVALID, FaultKind.UNDECLARED, FaultKind.ANSWERED, FaultKind.ALTERED)
+        withheld = [each for each in situation.faults if each.kind in kinds and not each.rank]
+        if not withheld:
+            return finish
+        fault = next((each for each in withheld if each.violations), withheld[0])
+        sentence = notes.withheld(fault.name, fault.violations, fault.kind is FaultKind.ANSWERED)
+        finish = replace(finish, repair=Repair(RepairKind.WITHHELD_CALL, sentence))
+        if self.request.demanded_answer or fault.kind is FaultKind.ANSWERED:
+            return finish
+        if not situation.tried(RewindCause.WITHHELD) and _mentions(said, fault):
+            return finish
+        return replace(finish, text="\n\n" * bool(said.strip()) + sentence)
 
-        Accepting the grammar's token could turn 2500 into 250. So the model is first told the
-        value's rule and writes the value again. If it has been told already, the grammar decides.
-        """
-        cause, note = RewindCause.ANSWER_OVERRULED, notes.answer_rule(*answer.place)
-        earlier_notes = [rewind.subject for rewind in situation.tried(cause)]
-        if note in earlier_notes or len(earlier_notes) >= _MAX_ANSWER_NOTES:
-            return ()
-        detail = "a value of the answer did not fit its schema"
-        plan = replace(situation.plan, masking=Masking.KEYS)
-        return Rewind(answer.safe_position, plan, detail, cause, subject=note), Inject(note)
+    def faulty_answer(self, position: int, begun: str, situation: Situation) -> FaultyAnswer:
+        wanted = self.request.demanded_answer
+        assert wanted
+        return FaultyAnswer(wanted, position, begun, situation, self.format, self.guided)
 
-    def on_broken_answer(
-        self, position: int | None, rule: Violation, situation: Situation
+    def _faulty_call(
+        self, fault: Fault, position: int, situation: Situation, closer: str = ""
     ) -> Steps:
-        """A JSON answer failed validation. With no steps, it is sent as it is.
-
-        `position` is where to generate it again from, or None if that is not possible.
-        """
-        assert self.request.answer_schema
-        strict = self.request.answer_schema.strict
-        retries = len(situation.tried(RewindCause.ANSWER_BROKEN))
-        detail = f"the answer does not fit its schema at {rule}"
-        if position is None or retries > (MAX_MASKED_RETRIES if strict else 1):
-            if strict:
-                raise SchemaNotMetError(detail, "response_format")
-            return ()
-        rewind = Rewind(position, situation.plan, detail, RewindCause.ANSWER_BROKEN)
-        if retries == 1 and not self.guided:
-            # An upstream's grammar has so far left out the rules for values, and a note has failed.
-            plan = replace(situation.plan, masking=Masking.VALUES)
-            rewind = replace(rewind, plan=plan, repair=overruled(detail))
-        return rewind, Inject(notes.broken_answer(rule))
+        context = (self.request, self.format, self.prompt_end, self.guided)
+        return FaultyCall(fault, position, closer, situation, *context).steps()
 
     def _insist_on_text(self, rewind: Rewind, situation: Situation) -> Steps:
         """For a model that was told not to call, or wrote an empty list, and still gives no reply.
 
-        Text that it wrote earlier will do. Otherwise it gets a lead-in, and if that fails or would
-        not fit a JSON answer, the server writes the reply.
+        Text that it wrote earlier will do. Otherwise it gets a lead-in, and if that fails, the
+        server writes the reply.
         """
-        if situation.has_text:
+        if self.request.demanded_answer:
+            if steps := self.on_prose(rewind.position, "", situation):
+                return steps
+        elif situation.has_text:
             return rewind, Finish("stop", flush=True)
-        if situation.tried(RewindCause.LEAD_IN) or rewind.plan.required:
-            withheld = "".join(each.detail for each in situation.tried(RewindCause.WITHHELD))
-            return rewind, Finish("stop", text=notes.no_answer(withheld))
-        return with_lead_in(rewind, self.format)
+        elif not situation.tried(RewindCause.LEAD_IN):
+            return with_lead_in(rewind, self.format)
+        return rewind, Finish("stop", text=notes.NO_ANSWER)
 
-    def _must_call(self, situation: Situation) -> bool:
-        """Whether the request requires a call and none has been sent yet."""
-        return self.request.tool_choice == "required" and not situation.sent_blocks
+
+def _mentions(said: str, fault: Fault) -> bool:
+    """Whether the model's reply has a word of the tool's name, or of a key or value at fault."""
+    subjects = [fault.name, *(f"{rule.path} {rule.value!s:.40}" for rule in fault.violations)]
+    return not set(_WORD.findall(said.casefold())).isdisjoint(
+        _WORD.findall(" ".join(subjects).casefold())
+    )

@@ -9,10 +9,11 @@ from enum import Enum, auto
 from typing import Literal
 
 from proxy.constraint.decoding.plan import Plan
-from proxy.constraint.grammar.spec import ConstraintSpec
-from proxy.core.events import FinishReason, Repair, RepairKind
+from proxy.core.events import FinishReason, Repair
+from proxy.core.schema import Violation
 from proxy.formats import Format
 from proxy.turn import notes
+from proxy.turn.faults import Fault
 
 
 @dataclass(frozen=True)
@@ -23,32 +24,28 @@ class Finish:
     repair: Repair | None = None
     """Tells the client why the server ended the turn."""
     text: str = ""
-    """The server's own words, for a turn that would otherwise be empty."""
+    """The server's own words, which follow any of the model's."""
     flush: bool = False
     """Whether the parser must first be told that the text has ended, which may lead to more steps."""
     cacheable: bool = False
     """Whether the client gets all that the model wrote, so that `TurnTokenCache` may keep it."""
+    position: int | None = None
+    """Where the turn ends, if the model has gone on to something that is not allowed."""
 
 
 class RewindCause(Enum):
     """Why a turn was rewound. The policy counts these, so that it does not repeat a failed remedy."""
 
-    FRAMING = auto()
-    """A call broke before the parser had read a name."""
-    MARKED_TEXT = auto()
-    """Prose stood inside the tags of a call."""
-    UNREADABLE = auto()
-    """A call was ill-formed, and the model was told how to write one."""
-    UNDECLARED = auto()
-    """A call named a tool that does not exist, or that the request rules out."""
-    KEY_FORCED = auto()
-    """The server wrote a required key that a call lacked."""
-    INCOMPLETE = auto()
-    """A call lacked a required key that the server could not write, and the model was told so."""
-    BROKEN_RULE = auto()
-    """A call to a strict tool did not fit its schema, and the model was told the rule."""
-    VALUES_MASKED = auto()
-    """A call is generated again with the grammar deciding on its values, as the last resort."""
+    RETRY = auto()
+    """A call or a JSON answer was faulty, and the model was told why."""
+    PROSE = auto()
+    """The model wrote text where a call or a JSON answer is demanded, and was told so."""
+    BEGUN = auto()
+    """It did so again, and the server wrote the start of the call or the answer."""
+    MASKED = auto()
+    """A demanded call or answer is written under a mask, as the last resort."""
+    RESTORED = auto()
+    """An earlier try was better than the last, and was put back."""
     WITHHELD = auto()
     """The server gave up on a call that must not be sent."""
     FORBIDDEN = auto()
@@ -57,18 +54,14 @@ class RewindCause(Enum):
     """The turn ended with neither text nor a call."""
     LEAD_IN = auto()
     """The reply is generated again after `notes.LEAD_IN`, to get text out of the model."""
-    PROSE = auto()
-    """The model wrote text where a call is required."""
-    ANSWER_OVERRULED = auto()
-    """The grammar was about to decide on a value of a JSON answer."""
-    ANSWER_BROKEN = auto()
-    """A JSON answer failed validation."""
+    LOOP = auto()
+    """The model seemed to loop inside a value, and was told so."""
     STOPPED_IN_REASONING = auto()
     REASONING_BUDGET = auto()
     ROLE_TOKEN = auto()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rewind:
     """Truncate the turn's text at `position`, append `inserted`, and generate on under `plan`."""
 
@@ -78,10 +71,16 @@ class Rewind:
     """The reason in words, which the client gets as the detail of a `regenerated` repair."""
     cause: RewindCause
     inserted: str = ""
-    repair: Repair | None = None
-    """A second repair to report, after `regenerated`."""
-    subject: str = ""
-    """The key or the rule that the rewind is about, for causes that are tried once for each."""
+    fault: Fault | None = None
+    """The faulty call that is removed."""
+    rule: Violation | None = None
+    """The rule that is broken by the part of a JSON answer that is removed."""
+    is_last_text: bool = False
+    """Whether the model had stopped after the text that is removed."""
+    restores: "Rewind | None" = None
+    """An earlier rewind, whose removed text is appended."""
+    hides_until: int | None = None
+    """With this, nothing is removed. The text from `position` up to here becomes an aside."""
 
 
 @dataclass(frozen=True)
@@ -109,24 +108,30 @@ class Situation:
     rewinds: tuple[Rewind, ...] = ()
     """The rewinds since the last call was sent, so that each call gets its own retries."""
     has_text: bool = False
-    """Whether the turn has answer text other than whitespace."""
+    """Whether the client has, or is to get, answer text other than whitespace."""
     sent_blocks: frozenset[int] = frozenset()
     """The start position of each block of calls from which a call has been sent."""
     streaming: bool = False
     """Whether the client already has part of the open call."""
-    forced_tokens: int = 0
-    """How many framing tokens the grammar has refused and replaced since the last rewind."""
+    has_stopped: bool = False
+    """Whether the model has ended its turn."""
 
     def tried(self, *causes: RewindCause) -> list[Rewind]:
         """The rewinds that had one of these causes."""
         return [rewind for rewind in self.rewinds if rewind.cause in causes]
 
+    @property
+    def faults(self) -> list[Fault]:
+        """The earlier tries of the present call."""
+        return [rewind.fault for rewind in self.rewinds if rewind.fault]
 
-def without_calls(plan: Plan) -> Plan:
-    """The plan for a turn that may no longer call. A JSON answer is still required, if one was."""
-    answer = plan.spec.answer if plan.spec else None
-    spec = ConstraintSpec(answer=answer) if answer else None
-    return Plan(spec, bool(spec), no_calls=True, reasoning_budget=plan.reasoning_budget)
+    @property
+    def free_plan(self) -> Plan:
+        return replace(self.plan, masked=None)
+
+    @property
+    def plan_without_calls(self) -> Plan:
+        return replace(self.plan, masked=None, no_calls=True)
 
 
 def with_lead_in(rewind: Rewind, format: Format) -> Steps:
@@ -136,6 +141,23 @@ def with_lead_in(rewind: Rewind, format: Format) -> Steps:
     return rewind, Inject(notes.LEAD_IN, "lead-in")
 
 
-def overruled(reason: str) -> Repair:
-    """The repair that warns the client of values which the grammar chose."""
-    return Repair(RepairKind.OVERRULED, f"the grammar decided on the values, because {reason}")
+def restoring(earlier: Rewind, position: int, situation: Situation, inserted: str = "") -> Steps:
+    """Put back the try that `earlier` removed. The turn ends on it, if it did the first time."""
+    detail, cause = "the earlier try was the better one", RewindCause.RESTORED
+    rewind = Rewind(position, situation.free_plan, detail, cause, inserted, restores=earlier)
+    return (rewind, Finish("stop", flush=True)) if earlier.is_last_text else (rewind,)
+
+
+def mask_can_help(rules: tuple[Violation, ...]) -> bool:
+    """Whether punctuation, a required key or the beginning of a value might meet all these rules."""
+    keywords = (
+        "",
+        "required",
+        "additionalProperties",
+        "type",
+        "enum",
+        "const",
+        "pattern",
+        "format",
+    )
+    return all(rule.keyword in keywords and not rule.is_about_number for rule in rules)

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Iterable
+from dataclasses import replace
 
 from proxy.constraint.decoding.plan import TurnPrefix
+from proxy.core.events import Site
 from proxy.drivers import Piece
 from proxy.turn.context import TurnModel, pieces_of
 
@@ -24,6 +26,7 @@ class Transcript:
         self.asides: dict[int, TurnPrefix] = {}
         """By their position in `text`."""
         self._model = model
+        self._has_been_cut = False
 
     @property
     def text(self) -> str:
@@ -55,18 +58,53 @@ class Transcript:
             start = end
         return TurnPrefix(tokens + await self._tokens(self.pieces[start:]), self.text_with_asides)
 
-    async def truncate(self, position: int, inserted: str) -> list[Piece]:
-        """Replace the text from `position` on with `inserted`, and return the pieces that are dropped.
+    def dictated(self, start: int) -> list[Site]:
+        """The places from `start` on at which the server wrote the text, or a mask chose it.
 
-        A token that lies across `position` is dropped too, and its first part is tokenized again.
+        There are none before the first rewind but in reasoning, which spares most turns the search.
+        """
+        sites, at, vocabulary = [], 0, self._model.vocabulary
+        for piece in self.pieces if self._has_been_cut else ():
+            end = at + len(piece.text)
+            if piece.inserted and end > start:
+                sites.append(Site(at, end, piece.text))
+            elif piece.sampled not in (None, piece.token) and at >= start:
+                assert piece.sampled is not None
+                is_stop = piece.sampled in vocabulary.stops
+                refused = "" if is_stop else vocabulary.token_text(piece.sampled)
+                sites.append(
+                    Site(at, end, piece.text or vocabulary.token_text(piece.token), refused)
+                )
+            at = end
+        return sites
+
+    def pieces_after(self, position: int) -> list[Piece]:
+        """With the one that lies across `position`, if there is one."""
+        return self.pieces[self._count_pieces_before(position) :]
+
+    async def truncate(self, position: int) -> list[Piece]:
+        """Remove the text from `position` on, and return its pieces without any stop token.
+
         An aside at exactly `position` stays, since it came before the text that is removed.
         """
-        count = self._count_pieces_before(position)
-        kept, dropped = self.pieces[:count], self.pieces[count:]
-        rest = self.text[len(_text(kept)) : position] + inserted
-        self.pieces = kept + await self._pieces(rest)
+        await self._split_token_at(position)
+        count, self._has_been_cut = self._count_pieces_before(position), True
+        self.pieces, removed = self.pieces[:count], self.pieces[count:]
         self.asides = {at: aside for at, aside in self.asides.items() if at <= position}
-        return dropped
+        return [piece for piece in removed if piece.token not in self._model.vocabulary.stops]
+
+    async def insert(self, text: str) -> None:
+        """Append text that the server writes for the model."""
+        self.pieces += [replace(piece, inserted=True) for piece in await self._pieces(text)]
+
+    async def hide(self, start: int, end: int) -> None:
+        """Make the text from `start` to `end` an aside."""
+        asides, later = self.asides, await self.truncate(end)
+        hidden = await self.truncate(start)
+        before = asides.get(start, TurnPrefix([], ""))
+        aside = TurnPrefix(before.tokens + await self._tokens(hidden), before.text + _text(hidden))
+        self.asides = self.asides | {start: aside}
+        self.pieces += later
 
     async def add_paragraph(self, position: int, paragraph: TurnPrefix) -> None:
         """Add an aside after any earlier ones at `position`, with an empty line before it.
@@ -96,9 +134,9 @@ class Transcript:
         start = self._count_pieces_before(position)
         if inside := position - len(_text(self.pieces[:start])):
             end = next(at for at in range(start, len(self.pieces)) if self.pieces[at].text)
-            text = self.pieces[end].text
+            text, inserted = self.pieces[end].text, self.pieces[end].inserted
             halves = await self._pieces(text[:inside]) + await self._pieces(text[inside:])
-            self.pieces[start : end + 1] = halves
+            self.pieces[start : end + 1] = [replace(each, inserted=inserted) for each in halves]
 
     def _count_pieces_before(self, position: int) -> int:
         """How many pieces lie wholly before `position`.

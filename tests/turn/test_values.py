@@ -1,7 +1,6 @@
 """No altered value: what a model wrote is sent as written, or the model is asked again."""
 
 import json
-from dataclasses import replace
 from itertools import product
 from random import Random
 
@@ -9,12 +8,10 @@ import pytest
 
 from proxy.cases.case import Case
 from proxy.cases.runner import CaseRunner
-from proxy.constraint.grammar.spec import Masking
 from proxy.core.tools import Tool
 from proxy.formats import load_format
 from proxy.formats.rules import VALUES, Kind, Rule
 from proxy.formats.writing import write_calls
-from proxy.turn.steering import Steering
 from tests.common import CASES, FORMATS, cases, exact, is_valid
 
 RUNNER = CaseRunner()
@@ -51,11 +48,13 @@ def having(required=(), **properties):
 def is_right(case):
     result = RUNNER.run(case)
     calls = [{"name": call.name, "arguments": call.arguments} for call in result.calls]
-    content = case.expect.get("content", result.content).strip()
-    return exact(calls) == exact(case.expect["tool_calls"]) and result.content.strip() == content
+    texts = {"content", "reasoning"} & case.expect.keys()
+    return exact(calls) == exact(case.expect["tool_calls"]) and all(
+        getattr(result, field).strip() == case.expect[field].strip() for field in texts
+    )
 
 
-@pytest.mark.parametrize("case", cases("constrained"), ids=lambda case: case.id)
+@pytest.mark.parametrize("case", cases("constrained") + cases("invented"), ids=lambda case: case.id)
 def test_turn_cases(case):
     assert is_right(case)
 
@@ -63,19 +62,6 @@ def test_turn_cases(case):
 @pytest.mark.parametrize("file", ["damaged", "reported"])
 def test_what_the_parser_mends_the_constraint_does_not_spoil(file):
     assert [case.id for case in cases(file) if not is_right(case)] == []
-
-
-def test_with_the_policy_switched_off_the_scripted_model_shows_the_cuts(monkeypatch):
-    first_plan = Steering.first_plan
-    monkeypatch.setattr(
-        Steering, "first_plan", lambda *given: replace(first_plan(*given), masking=Masking.VALUES)
-    )
-    got = {case.id: sent(RUNNER.run(case)) for case in cases("constrained")}
-    assert got["number-cut-to-bound-1"][0]["amount"] == 250
-    assert got["fraction-cut-to-integer-1"][0]["amount"] == 127
-    assert got["string-cut-to-length-1"][0]["path"] == "/srv/data/photos"
-    assert got["enum-finished-for-the-model-1"][0]["stage"] == "prod"
-    assert len(got["list-cut-to-count-1"][0]["guests"]) == 2
 
 
 @pytest.mark.parametrize("case", SCHEMA_CASES, ids=lambda case: case["id"])

@@ -14,6 +14,8 @@ from proxy.api.ollama.context import read_context
 from proxy.api.ollama.fields import OllamaBody
 from proxy.api.ollama.history import OllamaMessage, attach, read_history
 from proxy.core.request import AnswerSchema, Message, Request, leading_system
+from proxy.core.schema import Schema
+from proxy.core.schema.defects import defects
 from proxy.runtime.images import ImageReader
 
 _LEVELS: dict[str, Effort] = {level: level for level in get_args(Effort)}
@@ -54,7 +56,8 @@ class AnswerBody(OllamaBody):
         if self.format in ("json", {}):
             return AnswerSchema({"type": "object"})
         if isinstance(self.format, dict):
-            return AnswerSchema(self.format)
+            # Ollama's clients count on a valid answer, but it refuses no schema.
+            return AnswerSchema(self.format, strict=not defects(Schema(self.format)))
         if self.format:
             refuse("format", 'must be "json", or a JSON schema as an object')
         return None

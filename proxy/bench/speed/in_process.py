@@ -14,11 +14,8 @@ from typing import Any
 from proxy.bench import local
 from proxy.bench.speed import workloads
 from proxy.bench.tasks import decoded_calls, is_valid
-from proxy.constraint.decoding.llguidance_backend import LlguidanceBackend
-from proxy.constraint.grammar.spec import ConstraintSpec
-from proxy.core.request import Message, Request
+from proxy.core.errors import SchemaNotMetError
 from proxy.core.settings import ModelSettings
-from proxy.core.tools import read_tools
 from proxy.drivers import Job, Output
 from proxy.drivers.llama.backend import Feed
 from proxy.drivers.llama.engine import Engine
@@ -127,23 +124,6 @@ class InProcessModel(ExitStack):
         tokens = sum(answer.usage["completion_tokens"] for answer in answers)
         return float(tokens / sum(answer.extension["passes"] for answer in answers))
 
-    def compile_shares(self, declared: list[Json]) -> tuple[float, float]:
-        """The time to compile these tools' grammar, once and again, as shares of their prefill.
-
-        The prefill's time is estimated from the rate on a short prompt. That rate is the best there
-        is, so the shares err on the high side.
-        """
-        rate, tools, shares = self.bare_prefill_rate(256), read_tools(declared), []
-        with self._engine() as engine:
-            model = LoadedModel(engine, self._settings)
-            prompt = model.prompt_encoder.render(Request((Message("user", "Hello."),), tools))
-            backend = LlguidanceBackend(engine.info.vocabulary, model.format)
-            for _ in range(2):
-                began = perf_counter()
-                backend.compile(ConstraintSpec(tools)).warm()
-                shares.append((perf_counter() - began) * rate / len(prompt.tokens))
-        return shares[0], shares[1]
-
     def masking(self, bodies: list[Json], count: int) -> tuple[float, list[bool]]:
         """Run `count` requests that each demand a strict call.
 
@@ -160,7 +140,10 @@ class InProcessModel(ExitStack):
                 body: Json = bodies[seed % len(bodies)] | hard | {"seed": seed}
                 local.ask(model, body | {"max_tokens": 1})  # caches the prompt
                 timer.seconds = 0.0
-                answer = local.ask(model, body | {"max_tokens": 150})
+                try:
+                    answer = local.ask(model, body | {"max_tokens": 150})
+                except SchemaNotMetError:
+                    continue
                 guide_seconds += timer.seconds
                 seconds += answer.seconds
                 valid += [is_valid(call, body["tools"]) for call in decoded_calls(answer)]

@@ -148,12 +148,9 @@ class SpeedBenchmark(ExitStack):
             yield Figure(f"{name}, against {OTHER}", theirs / warm, "×", least=10)
 
     def constraint(self) -> Iterator[Figure]:
-        """What constrained decoding costs: compiling the grammar, and masking tokens."""
-        first, again = self.in_process.compile_shares(workloads.many_tools(100))
-        yield Figure("Compiling 100 tools", 100 * first, "% of reading their prompt", most=5)
-        yield Figure("Compiling them again", 100 * again, "% of reading their prompt")
+        """What the guide costs, and whether strict calls are valid."""
         overhead, valid = self.in_process.masking(workloads.short_calls(), 4 * self._repeats)
-        name = "Masking, strict calls required, temperature 1"
+        name = "The guide, strict calls required, temperature 1"
         yield Figure(name, 100 * overhead, "% added", most=3)
         name = f"Valid among {len(valid)} finished calls there"
         yield Figure(name, 100 * sum(valid) / max(len(valid), 1), "%", least=100)

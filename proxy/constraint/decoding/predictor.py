@@ -1,6 +1,6 @@
 """Predicting the framing of a call, as draft tokens for speculative decoding.
 
-The grammar allows any spacing and any order of keys, so it seldom forces a token. But a model nearly
+No token of a call is forced, since the model may mean another tool or another key. But it nearly
 always writes a call as its template does. So the predictor writes a call with placeholder values and
 cuts it at those. For a tool `find` with the keys `q` and `n`, a JSON format may give three pieces:
 

@@ -1,18 +1,13 @@
-"""From a format and tool schemas to a grammar, in llguidance's Lark dialect or in GBNF.
+"""From a format and one schema to a grammar in llguidance's Lark dialect.
 
-`compiler.py` (llguidance) and `gbnf.py` (an upstream) turn a `ConstraintSpec` into grammars. Both use
-the same writers of rules: `calls.py` for a call's framing, `tags.py` for arguments written as tags, and
-`values.py` for literals, with `schemas.py` walking the schema for the last two. The writers add rules to
-a builder, which hides the dialect. Nearly every function here returns a string of grammar text: an
-expression, or the name of a rule for one.
+A grammar is compiled only as the last resort, for a call or a JSON answer that the request demands.
+`matcher.py` does that, with these writers of rules: `calls.py` for a call's framing, `tags.py` for
+arguments written as tags, and `values.py` for literals, with `schemas.py` walking the schema for the
+last two. Nearly every function here returns a string of grammar text: an expression, or the name of
+a rule for one.
 
-Three terms recur:
-
-- A keyword of a schema is *relaxed* if the grammar does not enforce it. Validation still checks it.
-- The *open* grammar accepts all that the schema allows, with generous whitespace and with slips that
-  the parser repairs, such as a trailing comma. It follows a model that needs no help.
-- The *closed* grammar has no undeclared keys, no slips and little whitespace. It is for a model that
-  is being masked, which would otherwise stall in any freedom that the grammar leaves.
+The grammar has only the keywords that a mask may help with: types, keys, enums, patterns and formats.
+It has no bounds and no lengths, since to enforce one would cut a value. Validation checks those.
 
 llguidance splits the text into terminals with a greedy lexer that never backtracks. If two terminals
 begin alike, it follows the longer for as long as it can, and cannot return to the shorter. Many rules

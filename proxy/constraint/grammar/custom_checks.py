@@ -1,4 +1,4 @@
-"""Whether a custom tool's grammar can be enforced at a bounded cost, and whether an input fits it.
+"""Whether a custom tool's grammar can be checked at a bounded cost, and whether an input fits it.
 
 The grammar comes from a client, so its size and the CPU time that it takes are limited. Matching here
 is byte by byte and needs no model's vocabulary, so it is the same in front of an upstream.
@@ -94,9 +94,9 @@ def _byte_tokenizer() -> LLTokenizer:
 @lru_cache(maxsize=64)
 def _matcher(grammar: tuple[str, str]) -> LLMatcher:
     """A shared matcher, to be copied before use. Raises `ValueError` if the grammar is refused."""
-    lark = LarkBuilder(any_of(()), _byte_tokenizer(), closed=True, max_size=_MAX_SIZE)
+    lark = LarkBuilder(any_of(()), _byte_tokenizer(), max_size=_MAX_SIZE)
     try:
-        text = lark.text(input_rule(lark, grammar, escaped=False))
+        text = lark.text(input_rule(lark, grammar))
     except TooLargeError:
         raise ValueError("it has too many rules, character classes or counted repeats") from None
     if _longest_chain(text) > _MAX_CHAIN:

@@ -1,10 +1,9 @@
-"""A custom tool's own Lark or regex grammar, as rules for the string that holds its input.
+"""A custom tool's own Lark or regex grammar, as rules that its input is checked against.
 
 Each character is a terminal of its own. llguidance's lexer never backtracks, so a longer terminal
-would swallow the backslash of an escape, or the start of a closer, that belongs to what follows.
+would swallow the start of what follows it.
 """
 
-import json
 import os
 import re
 from functools import lru_cache
@@ -21,11 +20,8 @@ from proxy.constraint.grammar.custom_syntax import (
     read_lark,
     read_regex,
 )
-from proxy.constraint.grammar.lark import NOTHING, LarkBuilder, one_of, quoted
+from proxy.constraint.grammar.lark import NOTHING, LarkBuilder, one_of
 
-_BEYOND_ASCII = r"/\\u(?i:00[89a-f][0-9a-f]|0[1-9a-f][0-9a-f]{2}|[1-9a-f][0-9a-f]{3})/"
-"""Any `\\uXXXX` escape of a character that is not ASCII."""
-_ESCAPED = '"\\\n\r\t'
 _START = Name("start")
 _SIZE_OF_CHARACTER = 40
 _SIZE_OF_CLASS = 300
@@ -36,15 +32,9 @@ The unit is that of `max_size`: the characters of grammar text that would take a
 """
 
 
-def input_rule(lark: LarkBuilder, grammar: tuple[str, str], *, escaped: bool) -> str:
-    """A rule for the inputs that fit `grammar`. With `escaped`, they stand inside a JSON string."""
-    return _Writer(lark, _definitions(*grammar), escaped=escaped).start()
-
-
-def letters(lark: LarkBuilder, marker: str) -> str:
-    """A marker next to the input, with one terminal for each character as in the input itself."""
-    spelled = json.loads(lark.marker(marker))
-    return f"({' '.join(map(quoted, spelled))})" if spelled else NOTHING
+def input_rule(lark: LarkBuilder, grammar: tuple[str, str]) -> str:
+    """A rule for the inputs that fit `grammar`."""
+    return _Writer(lark, _definitions(*grammar)).start()
 
 
 @lru_cache(maxsize=16)
@@ -59,10 +49,9 @@ class _Writer:
     body. So unused definitions cost nothing, and a long chain of them needs no recursion.
     """
 
-    def __init__(self, lark: LarkBuilder, definitions: Definitions, *, escaped: bool) -> None:
+    def __init__(self, lark: LarkBuilder, definitions: Definitions) -> None:
         self._lark = lark
         self._definitions = definitions
-        self._escaped = escaped
         self._rules: dict[Name, str] = {}
         self._unwritten: list[Name] = []
         self._characters: dict[Character, str] = {}
@@ -136,16 +125,13 @@ class _Writer:
             spelling, lark = character.spelling, self._lark
             is_class = spelling == "." or (len(spelling) > 1 and spelling[0] in "[\\")
             lark.spend(_SIZE_OF_CLASS if is_class else _SIZE_OF_CHARACTER)
-            terminal = _one_character(spelling, character.flags, escaped=self._escaped)
+            terminal = _one_character(spelling, character.flags)
             self._characters[character] = lark.rule(lark.terminal(terminal))
         return self._characters[character]
 
 
-def _one_character(character: str, flags: str, *, escaped: bool) -> str:
-    """A terminal for one character or class. With `escaped`, it matches JSON's escapes for it.
-
-    A class gets `\\uXXXX` only if it seems to allow all that is not ASCII, as three samples suggest.
-    """
+def _one_character(character: str, flags: str) -> str:
+    """A terminal for one character or class."""
     if re.fullmatch(r"\\[bBAZz1-9]", character):
         raise ValueError(f"{character} is not supported")
     if character == ".":
@@ -153,21 +139,4 @@ def _one_character(character: str, flags: str, *, escaped: bool) -> str:
     elif len(character) == 1 or (len(character) == 2 and not character[1].isalnum()):
         character = rf"\x{{{ord(character[-1]):x}}}"
     own = re.sub(r"(?s)\\.|[/\n]", lambda f: {"/": r"\/", "\n": r"\n"}.get(f[0], f[0]), character)
-    refused = r'"\\\x00-\x1f\x7f' if escaped else r"\x7f"
-    options = [rf"/\x7f?[{own}&&[^{refused}]]/" + "i" * ("i" in flags)]
-    if escaped and all(_matches(character, sample) for sample in "é€中"):
-        options.append(_BEYOND_ASCII)
-    specials = (special for special in _ESCAPED if escaped and _matches(character, special))
-    return one_of([*options, *(quoted(json.dumps(special)[1:-1]) for special in specials)])
-
-
-def _matches(character: str, special: str) -> bool:
-    """Whether `special` is the character, or in the class, as far as Python's `re` can tell."""
-    if code := re.fullmatch(r"\\x\{(\w+)\}", character):
-        return int(code[1], 16) == ord(special)
-    # Python has no `\p`, which is mostly used for letters and numbers.
-    plain = re.sub(r"\\P\{\w+\}", r"\\W", re.sub(r"\\p\{\w+\}", r"\\w", character))
-    try:
-        return re.fullmatch(plain, special) is not None
-    except re.error:  # a spelling that only llguidance knows
-        return False
+    return rf"/\x7f?[{own}&&[^\x7f]]/" + "i" * ("i" in flags)

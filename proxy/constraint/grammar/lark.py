@@ -1,15 +1,11 @@
 """The builder of a grammar in llguidance's Lark dialect, and helpers for writing its text."""
 
 import json
-import math
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-
-from proxy.core.schema import Node
 
 CONTROL = "\x7f"
 """llguidance sees a control token as this character and then its text, and no other token has it.
@@ -19,7 +15,7 @@ tokens. Unlike llguidance's own special tokens, it can still occur inside a stri
 """
 ANYTHING = "/(?s:.*)/"
 NOTHING = '""'
-MAX_TRACKED = 64
+_MAX_TRACKED = 64
 """How many keys of an object are tracked as written or not. A rule's parameter has 64 bits."""
 LIMITS = LLParserLimits(
     max_items_in_row=200_000,
@@ -31,19 +27,6 @@ LIMITS = LLParserLimits(
 )
 """Bounds on llguidance's work, in compiling and for each token. A matcher fails at any of them."""
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
-
-
-@dataclass(frozen=True)
-class Relaxed:
-    """A keyword that is not enforced at one place of one schema."""
-
-    owner: str
-    keyword: str
-    path: str
-
-    def __str__(self) -> str:
-        place = f"{self.owner}: the keyword {self.keyword!r} at {self.path}"
-        return f"{place} cannot be enforced by a grammar, and is validated instead"
 
 
 class TooLargeError(Exception):
@@ -88,45 +71,28 @@ def _any_tokenization(text: str) -> str:
 
 
 class LarkBuilder:
-    """Owns the lines of one grammar while it is being written, and the keywords that it has relaxed.
+    """Owns the lines of one grammar while it is being written, on a worker thread.
 
     `rule` and `terminal` give the same name for the same body, so each is defined once. All that is
-    defined is charged to `_size_left`. The subclass for GBNF overrides what that dialect cannot
-    express. A builder lives on the thread that compiles: a worker thread or the engine thread.
+    defined is charged to `_size_left`.
     """
 
-    def __init__(
-        self,
-        controls: re.Pattern[str],
-        tokenizer: LLTokenizer | None,
-        *,
-        closed: bool,
-        max_size: float = math.inf,
-    ) -> None:
-        """`controls` finds the texts of control tokens. Only GBNF has no `tokenizer`.
+    def __init__(self, controls: re.Pattern[str], tokenizer: LLTokenizer, *, max_size: int) -> None:
+        """`controls` finds the texts of control tokens.
 
         `max_size` is in characters of the grammar's text, to which the time to compile is proportional.
         """
-        self.closed = closed
         self._size_left = max_size
-        self._relaxed: dict[Relaxed, None] = {}
         self.tokenizer = tokenizer
         self._controls = controls
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._count = 0
-        self.space = self.terminal(rf"/[ \t\r\n]{{1,{12 if closed else 80}}}/")
+        self.space = self.terminal(r"/[ \t\r\n]{1,40}/")
         """A run of whitespace. It is bounded, so that a masked model cannot write it for ever."""
 
     def __len__(self) -> int:
         return len(self._lines)
-
-    @property
-    def relaxed(self) -> list[Relaxed]:
-        return list(self._relaxed)
-
-    def relax(self, place: Relaxed) -> None:
-        self._relaxed[place] = None
 
     def spend(self, size: int) -> None:
         """Charge for `size` characters, or for work that takes as long to compile as they would."""
@@ -173,10 +139,6 @@ class LarkBuilder:
         """Any text that contains one of `texts`."""
         return f"({ANYTHING} {one_of(map(self.any_tokenization, texts))} {ANYTHING})"
 
-    def free_arguments(self) -> str | None:
-        """A rule for any arguments at all if the grammar ends at a call's name, and else None."""
-        return None
-
     def excluding(self, terminal: str, texts: list[str]) -> str:
         """What `terminal` matches, apart from exactly these texts."""
         return f"({terminal} & ~{one_of(map(quoted, texts))})" if texts else terminal
@@ -190,38 +152,27 @@ class LarkBuilder:
         text = self.without(avoiding) if avoiding else ANYTHING
         return self.shortest(f"{text} {one_of(map(self.any_tokenization, closers))}")
 
-    def enforceable(self, kind: str, option: Node, relax: Callable[[str], None]) -> Node:
-        """`option` without the keywords that this dialect cannot express. Each goes to `relax`."""
-        return option
-
     def any_order(
-        self,
-        members: list[str],
-        required: int,
-        extra: str | None,
-        separator: str = "",
-        trailing: bool = False,
+        self, members: list[str], required: int, extra: str | None, separator: str = ""
     ) -> str:
         """Each member at most once and the first `required` at least once, in any order.
 
-        `extra` may come any number of times. With `trailing`, a separator may follow the last.
+        `extra` may come any number of times.
         """
         if not members:
-            last = f"({separator})?" if trailing else ""
-            return f"({extra} ({separator} {extra})* {last})?" if extra else NOTHING
+            return f"({extra} ({separator} {extra})*)?" if extra else NOTHING
         # Both rules take a parameter with one bit for each member that has been written. `name` is one
         # more member, and `rest` is what follows a member: a separator and `name`, or the end.
         name, rest = self.fresh(), self.fresh()
         options = [
             f"{member} {rest}::set_bit({bit}) %if bit_clear({bit})"
-            for bit, member in enumerate(members[:MAX_TRACKED])
+            for bit, member in enumerate(members[:_MAX_TRACKED])
         ]
-        repeatable = [f"{other} {rest}::_" for other in (*members[MAX_TRACKED:], extra) if other]
+        repeatable = [f"{other} {rest}::_" for other in (*members[_MAX_TRACKED:], extra) if other]
         self.define(f"{name}::_", " | ".join(options + repeatable))
-        if_complete = f" %if is_ones([0:{min(required, MAX_TRACKED)}])" if required else ""
+        if_complete = f" %if is_ones([0:{min(required, _MAX_TRACKED)}])" if required else ""
         if_any_left = "" if repeatable else f" %if not(is_ones([0:{len(members)}]))"
-        endings = [NOTHING + if_complete, *([separator + if_complete] if trailing else [])]
-        self.define(f"{rest}::_", " | ".join([f"{separator} {name}::_{if_any_left}", *endings]))
+        self.define(f"{rest}::_", f"{separator} {name}::_{if_any_left} | {NOTHING}{if_complete}")
         return self.rule(f"{name}::0x0") + "?" * (not required)
 
     def _named(self, prefix: str, options: str, body: str) -> str:

@@ -8,9 +8,8 @@ import string
 from collections.abc import Callable
 from functools import cached_property
 
-from proxy.constraint.grammar.free_form import input_rule, letters
-from proxy.constraint.grammar.lark import ANYTHING, LarkBuilder, one_of, quoted
-from proxy.constraint.grammar.patterns import raw_text, relax_all
+from proxy.constraint.grammar.lark import LarkBuilder, one_of, quoted
+from proxy.constraint.grammar.patterns import raw_text
 from proxy.constraint.grammar.values import Spelling, ValueRules
 from proxy.core.schema import TYPES, Schema
 from proxy.formats import Format
@@ -52,23 +51,23 @@ class TagRules:
         self._lark = values.lark
         self._fixed = fixed
 
-    def arguments(self, schema: Schema, path: str) -> str:
+    def arguments(self, schema: Schema) -> str:
         def body(schema: Schema) -> str:
-            found = [o for kind, o in self._values.alternatives(schema, path) if kind == "object"]
-            return one_of(self._members(schema.at(option), path) for option in found or [{}])
+            found = [o for kind, o in self._values.alternatives(schema) if kind == "object"]
+            return one_of(self._members(schema.at(option)) for option in found or [{}])
 
-        return self._values.shared("arguments", schema, path, body)
+        return self._values.shared("arguments", schema, body)
 
-    def _members(self, schema: Schema, path: str) -> str:
-        found = self._values.properties(schema, path)
+    def _members(self, schema: Schema) -> str:
+        found = self._values.properties(schema)
         rules = []
         for member in found:
             key = (
-                self._values.other_key(schema, member, self._other_key)
+                self._values.other_key(schema, self._other_key)
                 if member.key is None
                 else quoted(member.key)
             )
-            rules.append(self._argument(self._lark.terminal(key), member.schema, member.path))
+            rules.append(self._argument(self._lark.terminal(key), member.schema))
         return self._values.any_order(found, rules, "")
 
     @cached_property
@@ -81,17 +80,15 @@ class TagRules:
         closing = r"\x2f" * bool(self._format.item)
         return rf"/[^ {closing}{ends}\x00-\x1f\x7f][^{ends}\x00-\x1f\x7f]{{0,127}}/"
 
-    def _argument(self, key: str, schema: Schema, path: str) -> str:
+    def _argument(self, key: str, schema: Schema) -> str:
         def body(schema: Schema) -> str:
-            written = self._write((self._format.rules["argument"],), key, schema, path, ())
+            written = self._write((self._format.rules["argument"],), key, schema, ())
             # If the format cannot write any of the schema's values, the key takes any value.
-            return written or self._argument(key, Schema(), path)
+            return written or self._argument(key, Schema())
 
-        return self._values.shared(("argument", key), schema, path, body)
+        return self._values.shared(("argument", key), schema, body)
 
-    def _write(
-        self, items: _Items, key: str, schema: Schema, path: str, rivals: _Items
-    ) -> str | None:
+    def _write(self, items: _Items, key: str, schema: Schema, rivals: _Items) -> str | None:
         """The grammar text for `items`, or None if they cannot express any of the schema's values.
 
         `items` is what remains of the rule `argument`. Groups and rules are expanded in place, so that
@@ -104,55 +101,50 @@ class TagRules:
         written: str | None
         match head:
             case Sequence(inner):
-                return self._write((*inner, *rest), key, schema, path, rivals)
+                return self._write((*inner, *rest), key, schema, rivals)
             case Rule(name) if name != "argument":
-                return self._write((self._format.rules[name], *rest), key, schema, path, rivals)
+                return self._write((self._format.rules[name], *rest), key, schema, rivals)
             case Choice(options) if self._format.kinds(head) & {*VALUES, Kind.KEY}:
-                ways = [
-                    self._write((option, *rest), key, schema, path, options) for option in options
-                ]
+                ways = [self._write((option, *rest), key, schema, options) for option in options]
                 return one_of(filter(None, ways)) if any(ways) else None
             case Tolerated():
                 return None
             case Slot(kind) if kind in VALUES:
-                return self._value(head, rest, key, schema, path, rivals)
+                return self._value(head, rest, key, schema, rivals)
             case Slot(Kind.KEY | Kind.END_KEY):
                 written = key
             case Repeat() if self._format.contains(head, "argument"):
-                written = self._nested(schema, path)
+                written = self._nested(schema)
             case _:
                 written = self._fixed(head)
-        following = self._write(rest, key, schema, path, ())
+        following = self._write(rest, key, schema, ())
         return None if written is None or following is None else f"{written} {following}"
 
-    def _nested(self, schema: Schema, path: str) -> str | None:
+    def _nested(self, schema: Schema) -> str | None:
         """An object or an array as tags inside a tag. An array's items have the format's `item` key."""
         item = self._lark.terminal(quoted(self._format.item))
         ways = [
-            self._members(schema.at(option), path)
+            self._members(schema.at(option))
             if kind == "object"
-            else self._values.items(
-                schema.at(option), path, lambda s, p: self._argument(item, s, p), ""
-            )
-            for kind, option in self._values.alternatives(schema, path)
+            else self._values.items(schema.at(option), lambda each: self._argument(item, each), "")
+            for kind, option in self._values.alternatives(schema)
             if kind in ("object", "array") and "enum" not in option
         ]
         return one_of(ways) if ways else None
 
     def _value(
-        self, slot: Slot, rest: _Items, key: str, schema: Schema, path: str, rivals: _Items
+        self, slot: Slot, rest: _Items, key: str, schema: Schema, rivals: _Items
     ) -> str | None:
         """The value in `slot`, its closer, and the rest of the argument."""
         openings = self._first_markers(rest)
         closers, after = [text for text, _ in openings], openings[0][1] if openings else ()
-        following = self._write(after, key, schema, path, ())
+        following = self._write(after, key, schema, ())
         if not closers or following is None:
             return None
-        texts, literal_kinds = self._value_forms(slot, schema, path, closers)
-        if self._values.free_form and texts:
-            ways = [self._custom_input(self._values.free_form, slot, closers)]
-        elif None in texts:
-            ways = [self._free_text(closers, after, rivals)]
+        texts, literal_kinds = self._value_forms(slot, schema, closers)
+        if None in texts:
+            nested = [text for rival in rivals for text, _ in self._first_markers((rival,))]
+            ways = [self._lark.until(closers, nested)]
         else:
             ways = [
                 self._text_and_closer(text, slot, closers) for text in texts if text is not None
@@ -160,22 +152,22 @@ class TagRules:
             if literal_kinds and slot.kind is not Kind.STRING_VALUE:
                 space = quoted(slot.before) if texts else f"{self._lark.space}?"
                 closing = one_of(marker(self._lark, closer) for closer in closers)
-                literal = self._values.value(schema, _LITERAL, path, literal_kinds)
+                literal = self._values.value(schema, _LITERAL, literal_kinds)
                 ways.append(f"{space} {literal} {closing}")
         return f"{one_of(ways)} {following}" if ways else None
 
     def _value_forms(
-        self, slot: Slot, schema: Schema, path: str, closers: list[str]
+        self, slot: Slot, schema: Schema, closers: list[str]
     ) -> tuple[list[str | None], tuple[str, ...]]:
         """The terminals for the values that are bare text, and the types that are written as literals.
 
         None among the terminals stands for any text at all.
         """
         values = self._values
-        found = list(values.alternatives(schema, path))
+        found = list(values.alternatives(schema))
         strings = [option for kind, option in found if kind == "string"]
         ends = sorted({*self._format.tags, *closers})
-        texts = [self._text(o, path, ends) for o in strings if slot.kind is not Kind.JSON_VALUE]
+        texts = [self._text(o, ends) for o in strings if slot.kind is not Kind.JSON_VALUE]
         all_json = not self._format.kinds(Rule("argument")) & {Kind.RAW_VALUE, Kind.STRING_VALUE}
         kinds = {kind for kind, _ in found if all_json or kind != "string"}
         literal_kinds = tuple(kind for kind in TYPES if kind in kinds)
@@ -185,46 +177,21 @@ class TagRules:
         # So scalars become terminals like the string's. An array or an object cannot be a terminal,
         # and if one is allowed, any text is.
         if {"array", "object"} & kinds and None not in texts:
-            relax_all(strings, values.relaxer(path))
             texts.append(None)
         if None not in texts:
             scalars = [(k, o) for k, o in found if k in literal_kinds]
-            texts += [values.scalar_terminal(k, o, path) for k, o in scalars]
+            texts += [values.scalar_terminal(k, o) for k, o in scalars]
         return texts, ()
-
-    def _custom_input(self, grammar: tuple[str, str], slot: Slot, closers: list[str]) -> str:
-        rule = input_rule(self._lark, grammar, escaped=False)
-        closing = one_of(letters(self._lark, slot.after + closer) for closer in closers)
-        return f"{quoted(slot.before)} {rule} {closing}"
 
     def _text_and_closer(self, text: str, slot: Slot, closers: list[str]) -> str:
         closing = f"{quoted(slot.after)} {one_of(map(self._lark.marker, closers))}"
         return f"{quoted(slot.before)} {self._lark.terminal(f'{text} {closing}')}"
 
-    def _text(self, option: dict[str, object], path: str, ends: list[str]) -> str | None:
+    def _text(self, option: dict[str, object], ends: list[str]) -> str | None:
         """A terminal for one alternative of type string, or None if any text will do."""
         if isinstance(listed := option.get("enum"), list):
             return one_of(map(quoted, listed))
-        return raw_text(option, self._values.relaxer(path), self._lark, ends)
-
-    def _free_text(self, closers: list[str], after: _Items, rivals: _Items) -> str:
-        """Any text up to a closer, without the markers that begin the `rivals`, such as a nested tag.
-
-        The parser takes a closer that no tag follows for part of the value. The open grammar agrees,
-        by allowing `more` stretches of text that each end in a closer and do not begin with a tag.
-        """
-        lark = self._lark
-        closer = one_of(map(lark.any_tokenization, closers))
-        text = f"{ANYTHING} {closer}"
-        nested = [text for rival in rivals for text, _ in self._first_markers((rival,))]
-        first = lark.until(closers, nested)
-        if self._format.kinds(Sequence(after)) or lark.closed:
-            return first
-        tagged = (
-            f"/\\s*/ {one_of(map(lark.any_tokenization, sorted(self._format.tags)))} {ANYTHING}"
-        )
-        more = lark.shortest(f"(({text}) & ~({tagged})) | /\\s*/ {closer}")
-        return f"{first} {more}*"
+        return raw_text(option, self._lark, ends)
 
     def _first_markers(self, items: _Items) -> list[tuple[str, _Items]]:
         """The markers with which `items` can begin, each with what follows it."""

@@ -77,7 +77,7 @@ class Tokens:
         return mask
 
     @cached_property
-    def starting_with_quote(self) -> dict[bytes, NDArray[np.bool_]]:
-        """For each quote mark, a mask of the tokens that begin with it."""
-        firsts = np.array([piece[:1] for piece in self.vocabulary.pieces])
-        return {mark: firsts == mark for mark in (b'"', b"'")}
+    def closing(self) -> NDArray[np.bool_]:
+        """A mask of the tokens that begin with a quote mark or a closing bracket."""
+        firsts = [piece[:1] for piece in self.vocabulary.pieces]
+        return np.isin(firsts, [b'"', b"'", b"}", b"]"])

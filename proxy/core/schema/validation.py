@@ -5,9 +5,11 @@ import re
 import time
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import reduce
 from itertools import islice
+from operator import getitem
 from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError, validators
@@ -23,6 +25,10 @@ _MAX_VIOLATIONS = 8
 _MAX_QUOTED = 100
 """How many characters of the value a message may quote."""
 _MAX_MESSAGE = 500
+_NUMBER_RULES = (
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+    *("multipleOf", "enum", "const"),
+)
 _STANDARD = Draft202012Validator.VALIDATORS
 
 
@@ -33,9 +39,29 @@ class Violation:
     path: tuple[str | int, ...]
     keyword: str
     message: str
+    value: Any = field(default=None, compare=False)
+    rule: Any = field(default=None, compare=False)
+    """What the keyword is set to, such as 500 for a `maximum`."""
+
+    @property
+    def is_about_number(self) -> bool:
+        """Whether a number breaks the rule, and another number would not."""
+        wants_integer = self.keyword == "type" and "integer" in self.rule
+        return _is_number(self.value) and (self.keyword in _NUMBER_RULES or wants_integer)
+
+    def is_evaded_by(self, later: Any) -> bool:
+        """Whether a later try has another number in the place of the one that broke the rule."""
+        try:
+            return self.is_about_number and _is_number(reduce(getitem, self.path, later))
+        except (LookupError, TypeError):
+            return False
 
     def __str__(self) -> str:
         return f"{json_path(self.path)}: {self.message}"
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
 
 
 def json_path(path: tuple[str | int, ...]) -> str:
@@ -81,7 +107,8 @@ def _as_violation(error: ValidationError) -> Violation:
     # These messages of jsonschema do not say what the limit is.
     if message.endswith(("too long", "too short", "non-empty", "properties")):
         message += f" ({keyword} is {error.validator_value})"
-    return Violation(tuple(error.absolute_path), keyword, message[:_MAX_MESSAGE])
+    path = tuple(error.absolute_path)
+    return Violation(path, keyword, message[:_MAX_MESSAGE], error.instance, error.validator_value)
 
 
 @dataclass
@@ -151,7 +178,7 @@ def _format(_validator: Any, name: str, value: Any, _node: Any) -> Iterator[Vali
 
 def _multiple_of(_validator: Any, step: float, value: Any, _node: Any) -> Iterator[ValidationError]:
     """In decimal, as the numbers were written: in binary, 19.99 is no multiple of 0.01."""
-    if type(value) in (int, float):
+    if _is_number(value):
         if abs(value) == math.inf or Fraction(str(value)) % Fraction(str(step)):
             yield ValidationError(f"{value!r} is not a multiple of {step}")
 

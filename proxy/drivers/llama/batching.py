@@ -167,6 +167,8 @@ class Batcher:
         limit = min(self._backend.snapshots, room // len(batch))
         if not limit or not all(each.drafter and each.unevaluated == 1 for each in generations):
             return
+        if any(each.sampler.reproducible for each in generations):
+            return
         limit = min(limit, min(each.tokens_left for each in generations) - 1)
         pricing.streams = len(batch)
         drafters = [(each, each.drafter) for each in generations if each.drafter]
@@ -256,6 +258,10 @@ def _best_draft(
     """The draft that makes the pass fastest, and the expected number of accepted tokens."""
     drafter, draft = generation.drafter, []
     assert drafter
+    if generation.sampler.reproducible:
+        # Drafts vary the shape of a batch, which changes logits in their last digits. So a seeded
+        # request gets none whose length depends on timings or on earlier requests.
+        return drafter.framing(limit), 0.0
     gains = drafter.guess(limit, stop_early=pricing.costs is not None)
     length, speed = pricing.best(gains)
     if length:

@@ -68,8 +68,6 @@ class DraftModel:
         except Exception as error:
             self._give_up(error)
             return []
-        if draft and generation.job.guide:
-            draft = draft[: generation.job.guide.allowed(draft)]
         self._balance -= perf_counter() - start
         self._drafted = pricing if draft else None
         return draft

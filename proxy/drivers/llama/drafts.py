@@ -19,6 +19,8 @@ from proxy.drivers.llama.corpus import Corpus
 MAX_DRAFT = 15
 """The most draft tokens of one request in one pass."""
 
+_MAX_FRAMING = 7
+"""How many tokens `framing` drafts. It has no costs to go by, and so short a pass is cheap."""
 _LOOKUP_SIZES = (3, 6, 12, 32)
 """Prompt lookup searches for the text's last bytes, at each of these lengths."""
 _LOOKUP_BYTES = 96
@@ -132,8 +134,14 @@ class Drafter:
         """The first tokens of the chosen guess. Tokenizing is spared until a draft seems to pay."""
         if self._chosen is None:
             return []
-        tokens = self._vocabulary.tokenize(self._chosen.text.decode(errors="ignore"), True)[:limit]
-        return tokens[: self._guide.allowed(tokens)] if self._guide else tokens
+        return self._vocabulary.tokenize(self._chosen.text.decode(errors="ignore"), True)[:limit]
+
+    def framing(self, limit: int) -> list[int]:
+        """The framing that the guide is sure of. Unlike a guess, it depends on the text alone."""
+        kind, text = (self._guide and self._guide.expected()) or ("", b"")
+        if kind != GRAMMAR or not text:
+            return []
+        return self._vocabulary.tokenize(text.decode(), True)[: min(limit, _MAX_FRAMING)]
 
     def _advanced(self, guess: Guess | None, piece: bytes, *, sampled: bool) -> Guess | None:
         """What is left of a guess after the token `piece`."""

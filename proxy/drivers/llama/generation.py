@@ -116,21 +116,21 @@ class Generation:
         while guide and not self.ended and (forced := guide.forced()):
             for token in forced:
                 if not self.ended:
-                    self._append(Piece(token, ""), sampled=False)
+                    self._append(Piece(token, "", inserted=True))
 
     def _sample(self, logits: Logits) -> int:
         piece = Piece(self.sampler.sample(logits), "")
         if self.job.guide:
             piece.sampled = piece.token
-            piece.token, piece.overruled = self.job.guide.choose(
+            piece.token = self.job.guide.choose(
                 piece.token, lambda mask: self.sampler.sample(logits, mask)
             )
         if self.job.logprobs is not None:
             piece.logprob, piece.alternatives = logprobs(logits, piece.token, self.job.logprobs)
-        self._append(piece, sampled=True)
+        self._append(piece)
         return piece.token
 
-    def _append(self, piece: Piece, *, sampled: bool) -> None:
+    def _append(self, piece: Piece) -> None:
         token, piece.passes = piece.token, self.passes
         self.outputs.append(piece)
         if token in self.stops:
@@ -141,7 +141,7 @@ class Generation:
         if self.job.guide:
             self.job.guide.accept(token)
         if self.drafter:
-            self.drafter.accept(token, sampled=sampled)
+            self.drafter.accept(token, sampled=not piece.inserted)
         if not self.tokens_left:
             self._end("length")
 

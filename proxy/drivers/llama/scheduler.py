@@ -243,9 +243,7 @@ class Scheduler:
             generation.checkpoint_positions |= those_that_pay(
                 wanted, generation.evaluated, self._costs.min_checkpoint_gain()
             )
-        # Drafts vary the shape of a batch, which changes logits in their last digits. A seeded
-        # request might then not give the same answer twice.
-        if self.drafting != "off" and not generation.sampler.reproducible:
+        if self.drafting != "off" and (generation.job.guide or not generation.sampler.reproducible):
             generation.drafter = Drafter(
                 self._vocabulary, self._acceptance_rates, generation.tokens, generation.job.guide
             )

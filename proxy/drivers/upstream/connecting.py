@@ -42,13 +42,8 @@ def connect(upstream: Upstream, settings: ModelSettings, from_hub: FromHub) -> U
     sampling = Sampling()
     if kind.name == "sglang":
         sampling = server_info.sglang_sampling(flags, lambda path: from_hub(path, "generation"))
-    defers_grammar = kind.name == "vllm" and server_info.defers_grammar(
-        link, kind, name, vocabulary, template
-    )
     capabilities = Capabilities(
         guides_tokens=False,
-        takes_grammar=True,
-        defers_grammar=defers_grammar,
         returns_tokens=False,
         gives_logprobs=False,
         may_refuse=True,

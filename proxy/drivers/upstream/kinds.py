@@ -54,11 +54,9 @@ class Kind:
         sampling.pop("repeat_last_n", None)
         if sampling.get("top_k") == 0:
             sampling["top_k"] = -1  # their way to say "no limit"
-        if self.name == "sglang":
-            return body | sampling | ({"ebnf": job.grammar} if job.grammar else {})
-        body |= {"add_special_tokens": False, "spaces_between_special_tokens": False}
-        grammar = {"structured_outputs": {"grammar": job.grammar}} if job.grammar else {}
-        return body | sampling | grammar
+        if self.name != "sglang":
+            body |= {"add_special_tokens": False, "spaces_between_special_tokens": False}
+        return body | sampling
 
     def parse_chunk(self, data: Json, stops: frozenset[int]) -> Chunk:
         choice, usage = (data.get("choices") or [{}])[0], data.get("usage")
@@ -87,7 +85,7 @@ class _LlamaServer(Kind):
         sampling = self._sampling_fields(job.sampling)
         if job.sampling.logit_bias:
             sampling["logit_bias"] = list(job.sampling.logit_bias.items())
-        return body | sampling | ({"grammar": job.grammar} if job.grammar else {})
+        return body | sampling
 
     def parse_chunk(self, data: Json, stops: frozenset[int]) -> Chunk:
         if not data.get("stop"):

@@ -2,16 +2,12 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from urllib.parse import urlencode
 
-from proxy.core.errors import ProxyError, UpstreamError
+from proxy.core.errors import UpstreamError
 from proxy.core.request import Sampling
-from proxy.core.vocabulary import Vocabulary
-from proxy.drivers import Job
-from proxy.drivers.upstream.kinds import Json, Kind
+from proxy.drivers.upstream.kinds import Json
 from proxy.drivers.upstream.link import Link
-from proxy.formats import builtin_formats
 
 _log = logging.getLogger(__name__)
 _SAMPLING_NAMES = {
@@ -84,30 +80,3 @@ def sglang_sampling(settings: Json, from_hub: Callable[[str], Json]) -> Sampling
             path or "the model",
         )
     return Sampling(**values)
-
-
-def defers_grammar(
-    link: Link, kind: Kind, name: str, vocabulary: Vocabulary, template: str
-) -> bool:
-    """Whether vLLM applies a grammar only after the reasoning, as it does with a reasoning parser.
-
-    No route says so, but one short completion shows it. The prompt leaves the reasoning open, with
-    every opener that the model knows, and the grammar allows a single text. If any other text
-    comes back, the grammar was not applied.
-    """
-    openers = {text for format in builtin_formats().values() for text in format.reasoning.openers}
-    known = sorted(text for text in openers if text in template or text in vocabulary.controls)
-    tokens = vocabulary.tokenize("".join(["Hello", *known]), False)
-    job = Job(
-        tokens, Sampling(temperature=0), 2 * len(_PROBE_TEXT), grammar=f'root ::= "{_PROBE_TEXT}"'
-    )
-    body = {"model": name, "prompt": tokens} | kind.completion_fields(job, [])
-    del body["stream_options"]
-    # An upstream that refuses grammars can still serve every request that needs none.
-    with suppress(ProxyError), link.translating_errors():
-        if link.post(kind.path, body, "choices")[0]["text"] != _PROBE_TEXT:
-            _log.info(
-                "the upstream applies a grammar only after reasoning, and turns adapt to that"
-            )
-            return True
-    return False

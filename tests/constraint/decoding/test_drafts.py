@@ -1,18 +1,17 @@
-"""The drafts and forced tokens that come from the grammar, from the guide up to the scheduler."""
+"""The drafts that come from a call's framing, from the guide up to the scheduler."""
 
 from dataclasses import replace
 
 import pytest
 
-from proxy.constraint.decoding.progress import TEXT_WINDOW
-from proxy.constraint.grammar.spec import Masking
+from proxy.constraint.decoding.guide import _TEXT_WINDOW as TEXT_WINDOW
 from proxy.core.request import Sampling
 from proxy.core.tools import read_tools
 from proxy.drivers import Job
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
 from tests.common import FORMATS, NOW, tool
-from tests.constraint.decoding.test_every_format import guide_for
+from tests.constraint.masks import guide_for, matcher_for
 from tests.drivers.llama import fake
 from tests.drivers.llama.rig import Rig
 
@@ -31,8 +30,8 @@ FLY = HERMES + '"fly", "arguments": {"to": "Oslo'
 QWEN = "<tool_call>\n<function=find>\n<parameter=city>\nOslo"
 
 
-def guide_after(text, format="hermes", tools=TOOLS, masking=Masking.NAME, **plan):
-    guide = guide_for(load_format(format), WORDS, tools, masking=masking, **plan)
+def guide_after(text, format="hermes", tools=TOOLS, **plan):
+    guide = guide_for(load_format(format), WORDS, tools, **plan)
     for token in text.encode():
         guide.accept(token)
     return guide
@@ -104,36 +103,13 @@ def test_a_call_in_the_formats_own_spelling_is_predicted_exactly_up_to_each_valu
         guide.accept(token)
 
 
-def test_a_draft_is_allowed_as_far_as_the_active_grammar_accepts_it():
-    draft = list(b'3, "city": 7}}')
-    guide = guide_after(FIND + '"days": ')
-    assert guide.allowed(draft) == guide.allowed(draft) == len('3, "city": ')
-    assert guide_after("In prose, ").allowed(draft) == len(draft)
-
-
-@pytest.mark.parametrize(
-    ("text", "masking", "forced"),
-    [
-        ("Well. <tool", Masking.NAME, ""),
-        (HERMES + '"f', Masking.NAME, ""),
-        (HERMES + '"fi', Masking.NAME, 'nd"'),
-        (HERMES + '"find", "a', Masking.NAME, 'rguments"'),
-        (FLY + '", "speed": "f', Masking.NAME, ""),
-        (FLY + '", "speed": "f', Masking.KEYS, ""),
-        (FLY + '", "speed": "f', Masking.VALUES, 'ast"'),
-    ],
-)
-def test_framing_is_forced_but_a_value_only_under_the_full_mask(text, masking, forced):
-    assert bytes(guide_after(text, masking=masking).forced()) == forced.encode()
-
-
 PROMPT = list(b"WEATHER?")
 """It shares no text with a call, so that few drafts can be copied from the context."""
 
 
-def generate(guide, drafting):
+def generate(guide, drafting, **sampling):
     rig = Rig(drafting=drafting)
-    running = rig.submit(Job(PROMPT, Sampling(temperature=0), 200, guide=guide))
+    running = rig.submit(Job(PROMPT, Sampling(**{"temperature": 0} | sampling), 200, guide=guide))
     rig.finish()
     assert running.error is None
     return rig, running
@@ -166,7 +142,17 @@ def test_grammar_drafts_save_passes_and_change_no_token(model_writes, format):
     _, drafted = generate(guide_after("", format), "full")
     assert plain.tokens == copied.tokens == drafted.tokens == tokens
     assert drafted.passes < 0.7 * copied.passes
-    assert plain.passes < len(tokens)  # forced tokens take no pass of their own
+
+
+def test_a_seeded_request_drafts_its_framing_and_always_alike(model_writes):
+    tokens = model_writes(FIND + '"city": "Oslo", "days": 3}}\n</tool_call>')
+    runs = [
+        generate(guide_after(""), drafting, seed=1, temperature=0.01)
+        for drafting in ("full", "measured")
+    ]
+    shapes = [[len(feed.tokens) for batch in rig.batches for feed in batch] for rig, _ in runs]
+    assert (runs[0][1].tokens, shapes[0]) == (tokens, shapes[1])
+    assert runs[0][1].passes < 0.6 * len(tokens)
 
 
 @pytest.mark.parametrize(
@@ -186,19 +172,9 @@ def test_a_wrong_prediction_changes_no_token(model_writes, text):
 
 def test_drafts_change_no_token_or_repair_of_a_model_that_is_masked():
     def pieces(drafting):
-        guide = guide_after("", tools=TOOLS[2:], required=True, masking=Masking.VALUES)
+        guide = guide_after("", matcher=matcher_for(WORDS, load_format("hermes"), TOOLS[2]))
         return [replace(piece, passes=0) for piece in generate(guide, drafting)[1].pieces]
 
     plain = pieces("off")
-    assert any(piece.overruled for piece in plain)
+    assert any(piece.sampled != piece.token for piece in plain)
     assert pieces("full") == plain
-
-
-def test_a_draft_that_the_grammar_refuses_is_never_evaluated(model_writes):
-    """While the integer has no digit yet, the prediction is still that its value ends there."""
-    tokens = model_writes(FIND + '"days":   3, "city": "Oslo"}}\n</tool_call>')
-    rig, _ = generate(guide_after(""), "full")
-    before_digit = len(PROMPT) + tokens.index(ord("3"))
-    feeds = [feed for batch in rig.batches for feed in batch]
-    (last,) = [feed for feed in feeds if feed.position == before_digit - 1]
-    assert bytes(last.tokens) == b" "

@@ -1,18 +1,16 @@
-"""Each keyword of JSON Schema in the grammar: what is enforced, what is relaxed and what is refused."""
+"""Each keyword of JSON Schema in the grammar: what a mask holds, what it leaves alone, and what is refused."""
 
 import json
 
 import pytest
 
-from proxy.constraint.decoding.llguidance_backend import LlguidanceBackend
-from proxy.constraint.grammar.compiler import Scope
-from proxy.constraint.grammar.spec import ConstraintSpec
-from proxy.core.errors import RequestError
+from proxy.constraint.grammar.lark import cause_of
 from proxy.core.tools import Tool
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
-from tests.constraint.decoding.test_every_format import backend_for, guide_for, overruled
+from tests.constraint.masks import lowest_allowed, matcher_for, refused
 from tests.scripted import vocabulary_for
+from tests.serving import Served
 
 TREE = {
     "type": "object",
@@ -22,15 +20,12 @@ TREE = {
 SHAPES = ("hermes", "qwen3-coder", "lfm2", "gemma4", "deepseek-dsml", "minimax-m3")
 KINDS = {
     "enum": ({"enum": ["é", "b"]}, "é", "c"),
-    "bounds": ({"type": "integer", "minimum": -9007199254740991, "exclusiveMaximum": 5}, -7, 5),
-    "fraction": ({"type": "number", "maximum": 1}, 0.25, 1.5),
     "pattern": ({"type": "string", "pattern": r"^\d+-\d+$"}, "1-20", "1-x"),
     "two-patterns": (
         {"type": "string", "allOf": [{"pattern": "^a"}, {"pattern": "z$"}]},
         "abz",
         "ab",
     ),
-    "length": ({"type": "string", "minLength": 2, "maxLength": 524288}, "ab", "a"),
     "date": ({"type": "string", "format": "date"}, "2026-01-31", "31.1.2026"),
     "leap-day": ({"type": "string", "format": "date"}, "2028-02-29", "2100-02-29"),
     "date-time": (
@@ -41,22 +36,11 @@ KINDS = {
     "uri": ({"type": "string", "format": "uri"}, "https://a.example/b?c=d", "no scheme"),
     "ipv6": ({"type": "string", "format": "ipv6"}, "fe80::1", "fe80::1::2"),
     "nullable": ({"type": "int", "nullable": True}, None, "x"),
-    "draft-4": ({"type": "integer", "minimum": 5, "exclusiveMinimum": True}, 6, 5),
-    "string-or-null": ({"type": ["string", "null"], "minLength": 8}, None, "short"),
     "string-or-number": ({"type": ["string", "number"], "pattern": "^[0-9]+ kg$"}, 7.5, "7 lb"),
     "odd-keys": (
         {"type": "object", "additionalProperties": {"type": "integer"}},
         {"Due date": 1, "src/app.py": 2, "og:title": 3},
         {"Due date": "b"},
-    ),
-    "key-patterns": (
-        {
-            "type": "object",
-            "patternProperties": {"^n_": {"type": "integer"}},
-            "additionalProperties": False,
-        },
-        {"n_a": 1},
-        {"m_a": 1},
     ),
     "union": ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, None, "x"),
     "recursion": (
@@ -64,11 +48,7 @@ KINDS = {
         {"kids": [{"kids": [{"kids": []}]}]},
         {"kids": [{"x": 1}]},
     ),
-    "items": (
-        {"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
-        [True, False],
-        [True] * 3,
-    ),
+    "items": ({"type": "array", "items": {"type": "boolean"}}, [True, False], [True, 3]),
     "map": ({"type": "object", "additionalProperties": {"type": "integer"}}, {"a": 1}, {"a": "b"}),
 }
 
@@ -84,11 +64,8 @@ def one(schema, **more):
 
 
 def refuses(format, tool, text):
-    """Whether the grammar itself refuses the text, whatever a guide would then do about it."""
     words = vocabulary_for(format, True)
-    constraint = backend_for(words, load_format(format)).compile(ConstraintSpec((tool,)))
-    matcher, tokens = constraint.matcher(Scope.AFTER_REASONING), words.tokenize(text, True)
-    return matcher.try_consume_tokens(tokens) < len(tokens) or not matcher.is_accepting()
+    return refused(matcher_for(words, load_format(format), tool), words, text) is not None
 
 
 def written(format, **arguments):
@@ -113,25 +90,27 @@ def test_spacing_is_free_but_cannot_loop():
 
 def test_a_marker_that_is_a_control_token_stays_one():
     words = vocabulary_for("hermes", True)
-    guide = guide_for(load_format("hermes"), words, (one({}),), required=True, reasoning_budget=0)
-    assert guide.allowed(list(b"<tool_call>")) == 0
-    assert guide.allowed([words.controls["<tool_call>"]]) == 1
+    matcher, opener = (
+        matcher_for(words, load_format("hermes"), one({})),
+        words.controls["<tool_call>"],
+    )
+    assert matcher.choose(ord("<"), lowest_allowed) != ord("<")
+    assert matcher.choose(opener, lowest_allowed) == opener
 
 
-ODD = {
-    "pattern": {"type": "string", "pattern": "^(?!x)"},
-    "uniqueItems": {"type": "array", "uniqueItems": True},
-    "not": {"not": {"type": "string"}},
-}
-
-
-@pytest.mark.parametrize("keyword", ODD)
-@pytest.mark.parametrize("strict", [False, True])
-def test_an_odd_keyword_is_relaxed_at_its_place(keyword, strict):
-    backend = LlguidanceBackend(vocabulary_for("hermes", True), load_format("hermes"))
-    (relaxed,) = backend.compile(ConstraintSpec((one(ODD[keyword], strict=strict),))).relaxed
-    assert (relaxed.keyword, relaxed.path) == (keyword, "$.v")
-    assert refuses("hermes", one(ODD[keyword]), written("hermes", w=1))
+@pytest.mark.parametrize("format", SHAPES)
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "integer", "maximum": 500}, 2500),
+        ({"type": "integer"}, 12.75),
+        ({"type": "string", "maxLength": 2}, "three"),
+        ({"type": "array", "maxItems": 1}, [1, 2]),
+        ({"type": "string", "pattern": "^(?!x)"}, "x"),
+    ],
+)
+def test_a_rule_that_only_a_cut_could_meet_is_left_to_validation(format, schema, value):
+    assert not refuses(format, one(schema), written(format, v=value))
 
 
 @pytest.mark.parametrize(
@@ -148,11 +127,13 @@ def test_an_odd_keyword_is_relaxed_at_its_place(keyword, strict):
     ],
 )
 def test_what_no_call_can_be_valid_for_is_reported_or_refused_if_strict(schema, named):
-    backend = LlguidanceBackend(vocabulary_for("hermes", True), load_format("hermes"))
-    (defect,) = backend.compile(ConstraintSpec((one(schema),))).defects
-    with pytest.raises(RequestError) as refusal:
-        backend.compile(ConstraintSpec((one(schema, strict=True),)))
-    assert all("'t'" in text and named in text for text in (defect, str(refusal.value)))
+    loose, strict = (
+        Served("Hi.").ask(tools=[one(schema).definition | {"strict": each}]).json()
+        for each in (False, True)
+    )
+    (defect,) = loose["toolcall_proxy"]["repairs"]
+    assert (defect["kind"], strict["error"]["code"]) == ("relaxed-schema", "unsupported_schema")
+    assert all("'t'" in t and named in t for t in (defect["detail"], strict["error"]["message"]))
 
 
 @pytest.mark.parametrize("format", ["qwen3-coder", "glm", "gemma4", "lfm2", "minimax-m3"])
@@ -174,15 +155,9 @@ def test_an_undeclared_parameter_may_have_any_name(format):
         {"type": "array", "minItems": 10**9},
     ],
 )
-def test_a_senseless_schema_fails_no_request(schema):
-    good = Tool("good")
-    words = vocabulary_for("hermes", True)
-    guide = guide_for(load_format("hermes"), words, (one(schema), good))
-    assert overruled(guide, words, write_calls(load_format("hermes"), [("good", {})])) is None
+def test_a_senseless_schema_compiles(schema):
+    assert matcher_for(vocabulary_for("hermes", True), load_format("hermes"), one(schema))
 
 
-def test_a_compiled_constraint_is_cached():
-    backend = LlguidanceBackend(vocabulary_for("hermes", True), load_format("hermes"))
-    assert backend.compile(ConstraintSpec((one({}),))) is backend.compile(
-        ConstraintSpec((one({}),))
-    )
+def test_a_panic_is_never_quoted():
+    assert cause_of("panic: assertion failed: x\n<backtrace>") == "the grammar is too large"
