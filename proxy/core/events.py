@@ -118,6 +118,7 @@ class RepairKind(StrEnum):
     FORCED_STRUCTURE = "forced-structure"
     OVERRULED = "overruled"
     WITHHELD_CALL = "withheld-call"
+    MISSING_CALL = "missing-call"
     INVALID_ANSWER = "invalid-answer"
     RELAXED_SCHEMA = "relaxed-schema"
     LOOP = "loop"

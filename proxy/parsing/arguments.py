@@ -125,12 +125,13 @@ def check_string_end(source: Source, structure: Markers) -> Reading[None]:
         return
     first = yield from source.run(_PUNCTUATION)
     if first not in "{" and not (yield from _call_or_marker_follows(source, end, structure)):
+        start = source.position
         is_cut = not (yield from source.find(structure)) and source.ended == "length"
-        rest = source.slice(end, source.position).rstrip()
+        rest = source.slice(start, source.position).rstrip()
         is_open = sum(map(rest.count, "}])")) > sum(map(rest.count, "{[("))
         is_open |= _QUOTE_OR_ESCAPE.findall(rest).count(quote) % 2 == 1
         ends_call = is_open and quote in rest and rest[-1] in "}])"
-        if first == "\\" or ends_call or (is_cut and not rest[0].isspace()):
+        if first == "\\" or ends_call or (is_cut and "\n" not in source.slice(end, start)):
             raise Unreadable("a quote inside a string is not escaped")
     source.seek(end)
 

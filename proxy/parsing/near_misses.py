@@ -79,7 +79,7 @@ def damaged_closer(value: str, closers: list[str]) -> tuple[str, bool]:
     It is empty if the value itself has opened that tag, as `<p>a</p>` has.
     """
     tail = value[-longest_damaged(closers) :]
-    ends = (tail[at:] for at in range(len(tail)) if tail[at] == "<" or tail[at - 1] == "\n")
+    ends = (tail[at:] for at in range(len(tail)) if tail[at] in "</|" or tail[at - 1] == "\n")
     likeness, end = max(
         (
             (difflib.SequenceMatcher(None, closer.lower(), end.lower()).ratio(), end)

@@ -95,7 +95,7 @@ class RawReader:
         self._closers = [*self._after.markers, f"</{call.closable_keys[0]}>"]
         """The value's own closers, and the one that a model may make of its key."""
         self._hold_back = longest_damaged(self._closers)
-        """How many of the last characters may still turn out to be a damaged closer."""
+        """How many of the last characters may still turn out to be framing or a damaged closer."""
         self._held = ""
         self._sent = 0
 
@@ -325,8 +325,6 @@ class RawReader:
         self._held += text
         ready = len(self._held) - self._hold_back
         if ready > 0:
-            if self._held[ready - 1] == "\r":
-                ready -= 1  # it may begin a framing CRLF
             self._call.write(("" if self._sent else '"') + escape(self._held[:ready]))
             self._held = self._held[ready:]
             self._sent += ready

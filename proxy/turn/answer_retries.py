@@ -67,13 +67,16 @@ class FaultyAnswer:
         masked = situation.tried(RewindCause.MASKED)
         if self._is_restored:
             return ()
-        if self.guided and not masked and mask_can_help((rule,)) and (strict or not rule.keyword):
-            syntax = Schema({"type": sorted(schema.types)} if schema.types else True)
+        may_mask = mask_can_help((rule,)) if strict else self._opener and not rule.keyword
+        if self.guided and may_mask and not masked:
+            syntax = Schema({"type": sorted(schema.types)})
             rewind = self._rewind(RewindCause.MASKED, rule, inserted)
             plan = replace(rewind.plan, masked=Masked(schema if strict else syntax, self.begun))
             return (replace(rewind, plan=plan),)
         if strict:
             raise SchemaNotMetError(_detail(rule), "response_format")
+        if (prose := situation.tried(RewindCause.PROSE)) and not rule.keyword and not self.begun:
+            return restoring(prose[0], prose[0].position, situation)
         if masked:
             return restoring(masked[0], masked[0].position, situation)
         for earlier in situation.tried(RewindCause.RETRY) if not rule.keyword else ():

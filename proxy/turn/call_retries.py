@@ -6,11 +6,11 @@ the request demands a call does the server ever write a part of it, and that as 
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from proxy.constraint.decoding.plan import Masked
 from proxy.core.errors import SchemaNotMetError
 from proxy.core.request import Request
-from proxy.core.schema import Schema
 from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.formats.writing import write_call_start
@@ -44,14 +44,19 @@ class FaultyCall:
     prompt_end: str
     guided: bool
     """Whether the driver can mask tokens, and says which it refused. An upstream does not."""
+    is_within_block: bool = False
+    """Whether a call before it in the same block has been sent."""
 
     def steps(self) -> Steps:
         """The next remedy. With no steps, the call is sent, or its text if it is unreadable."""
         fault, situation = self.fault, self.situation
         if situation.streaming or (fault.rank and situation.tried(RewindCause.RESTORED)):
             return ()
-        if fault.kind is FaultKind.TRUNCATED:  # A long call would only reach the limit again.
-            return self._restore_better_try()
+        if fault.kind is FaultKind.TRUNCATED:
+            # A long call would reach the limit again. A retry that does was probably rambling.
+            if any(map(_is_usable, situation.faults)):
+                return self._restore_better_try()
+            return self._insist() if situation.faults and self._must_call else ()
         if fault.kind is FaultKind.NO_CALL and not self._must_call:
             return self._restore_better_try()
         if note := self._note():
@@ -60,7 +65,13 @@ class FaultyCall:
             start = begun[-1].inserted if begun else self.closer
             cause = RewindCause.PROSE if is_prose else RewindCause.RETRY
             return self._rewind(cause, start), Inject(note)
-        if steps := self._insist() or self._restore_better_try():
+        if steps := self._insist():
+            return steps
+        tries = [*situation.faults, fault]
+        if self._must_call and not any(map(_is_usable, tries)):
+            if any(each.violations for each in tries):  # Only a strict tool's can be left by now.
+                return self._withhold()
+        if steps := self._restore_better_try():
             return steps
         return () if fault.rank else self._withhold()
 
@@ -104,11 +115,11 @@ class FaultyCall:
             if is_text and not situation.tried(RewindCause.LEAD_IN):
                 return with_lead_in(self._rewind(RewindCause.LEAD_IN, self.closer), self.format)
             return ()
-        if any(each.rank and each.kind is FaultKind.INVALID for each in tries):
+        if any(map(_is_usable, tries)):
             return ()
         if situation.tried(RewindCause.MASKED, RewindCause.RESTORED):
             return ()
-        kinds = (FaultKind.INVALID, FaultKind.UNREADABLE)
+        kinds = (FaultKind.INVALID, FaultKind.UNREADABLE, FaultKind.TRUNCATED)
         named = [t for t in tries if t.kind in kinds and t.tool in self.request.callable_tools]
         if named:
             return self._mask(named[-1])
@@ -121,12 +132,11 @@ class FaultyCall:
         return (self._rewind(RewindCause.BEGUN, start),)
 
     def _mask(self, fault: Fault) -> Steps:
-        """A tool that is not strict has only its syntax held, since its values are sent as written."""
         tool = fault.tool
         assert tool
         if not self.guided or tool.grammar or not mask_can_help(fault.violations):
             return ()
-        target = tool if tool.strict else Tool(tool.name, "", _any_values(tool.schema))
+        target = Tool(tool.name, "", _masked_schema(tool, [*self.situation.faults, self.fault]))
         start = write_call_start(self.format, tool.name)
         plan = replace(self.situation.plan, masked=Masked(target, start))
         return (replace(self._rewind(RewindCause.MASKED, self._after_prompt(start)), plan=plan),)
@@ -144,8 +154,7 @@ class FaultyCall:
         if best.fault == self.fault or (self.fault.rank and self.fault.rank < rank):
             return ()
         # A later call of a block, such as `, b()]`, makes sense only in its own place.
-        is_in_block = best.fault and not best.fault.text.startswith(self._opening)
-        position = best.position if is_in_block and self.situation.sent_blocks else self.position
+        position = best.position if best.is_within_block else self.position
         return restoring(best, position, self.situation, self.closer)
 
     def _withhold(self) -> Steps:
@@ -174,6 +183,7 @@ class FaultyCall:
             inserted,
             fault,
             is_last_text=situation.has_stopped,
+            is_within_block=self.is_within_block,
         )
 
     def _after_prompt(self, start: str) -> str:
@@ -183,10 +193,6 @@ class FaultyCall:
                 if self.prompt_end.rstrip().endswith(opener):
                     return start.removeprefix(opener)
         return self.closer + start
-
-    @property
-    def _opening(self) -> str:
-        return write_call_start(self.format, None).strip()
 
     @property
     def _must_call(self) -> bool:
@@ -199,6 +205,22 @@ class FaultyCall:
         return tools[0].name if len(tools) == 1 else None
 
 
-def _any_values(schema: Schema) -> dict[str, object]:
-    """A schema with the same keys, and no other rule."""
-    return {"properties": dict.fromkeys(schema.keys, True), "required": [*schema.always_required]}
+def _is_usable(fault: Fault) -> bool:
+    """Whether the try is a call to a declared tool, and may be sent."""
+    return fault.kind is FaultKind.INVALID and fault.rank is not None
+
+
+def _masked_schema(tool: Tool, tries: list[Fault]) -> dict[str, Any]:
+    """The mask must not add an optional key, so it is offered only those that the model has written.
+
+    A tool that is not strict has no rules for values, since those are sent as they are written.
+    """
+    schema = tool.schema
+    required = [*schema.always_required]
+    keys = [k for k in schema.keys if k in required or any(k in each.text for each in tries)]
+    if not tool.strict:
+        return {"properties": dict.fromkeys(keys, True), "required": required}
+    if len(schema.options) != 1 or not schema.keys:
+        return tool.parameters
+    properties = {key: schema.member(key).node for key in keys}
+    return schema.options[0] | {"properties": properties, "$defs": schema.definitions}

@@ -57,6 +57,8 @@ class Fault:
     has_expression: bool = False
     """The parser keeps an expression such as `2 * math.pi` as a string, but it is bad syntax."""
     is_begun_by_server: bool = False
+    is_unknown_to_client: bool = False
+    """Whether the client would answer the name with an error, and neither run it nor fail on it."""
 
     @property
     def rank(self) -> tuple[int, int, int] | None:
@@ -64,8 +66,10 @@ class Fault:
         if self.kind is FaultKind.INVALID and self.tool and not self.tool.must_be_valid:
             lacking = set(self.tool.schema.always_required) - set(self.arguments or ())
             return 0, len(lacking), len(self.violations)
-        if self.kind is FaultKind.UNDECLARED and not self.tool:
-            return 1, 0, 0  # The client answers an unknown name with an error.
+        if self.is_unknown_to_client:
+            return 1, 0, 0
+        if self.kind is FaultKind.NO_CALL and self.text:
+            return 3, 0, 0
         is_text = self.kind in (FaultKind.UNREADABLE, FaultKind.MARKED_TEXT)
         return (2, 0, 0) if is_text and not self.is_begun_by_server else None
 
@@ -112,7 +116,10 @@ class FaultFinder:
         fault = replace(fault, arguments=outcome.arguments)
         if call.name not in self._tools:
             detail = f"{call.name!r} is not a tool that may be called"
-            return replace(fault, kind=FaultKind.UNDECLARED, detail=detail)
+            is_unknown = not call.tool and not self._expects_known_names
+            return replace(
+                fault, kind=FaultKind.UNDECLARED, detail=detail, is_unknown_to_client=is_unknown
+            )
         if is_provoked and _canonical(outcome) in self._answered:
             detail = f"the call to {call.name!r} already has its result"
             return replace(fault, kind=FaultKind.ANSWERED, detail=detail)
@@ -135,6 +142,12 @@ class FaultFinder:
         told = (rule for each in earlier if each.name == tool.name for rule in each.violations)
         evaded = [rule for rule in told if tool.must_be_valid and rule.is_evaded_by(arguments)]
         return evaded[:1] or violations(tool, arguments)
+
+    @property
+    def _expects_known_names(self) -> bool:
+        """Whether all tools are strict, or the request names the one that it demands."""
+        names_tool = self._request.demands_call and self._request.allowed_tools is not None
+        return names_tool or all(tool.must_be_valid for tool in self._tools.values())
 
     @cached_property
     def _answered(self) -> set[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from proxy.core.schema import Schema, Violation
 from proxy.prompt.builder import answer_outline
+from proxy.turn.faults import Fault, FaultKind
 
 NO_CALL = (
     "You cannot use tools in this reply. Answer in plain text with what you know, "
@@ -53,9 +54,14 @@ _WHY = {
 }
 
 
-def withheld(name: str, violations: Sequence[Violation], is_answered: bool) -> str:
-    other = "it has been made already" if is_answered else "the request does not allow it"
-    return f"The call to {name} was not made, because {rules(violations) or other}."
+def withheld(fault: Fault) -> str:
+    if fault.kind is FaultKind.ANSWERED:
+        why = "it has been made already"
+    elif fault.kind is FaultKind.UNDECLARED:
+        why = "it is not allowed here" if fault.tool else "there is no such tool"
+    else:
+        why = rules(fault.violations)
+    return f"The call to {fault.name[:_MAX_SHOWN]} was not made, because {why}."
 
 
 def rules(violations: Sequence[Violation]) -> str:

@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from proxy.constraint.decoding.plan import BUDGET_SENTENCE, Plan
+from proxy.constraint.decoding.plan import Plan
 from proxy.core.errors import ModelError
 from proxy.core.events import (
     Event,
     FinishReason,
-    Reasoning,
     Repair,
     RepairKind,
     Site,
@@ -19,7 +18,8 @@ from proxy.core.events import (
 )
 from proxy.drivers import Piece
 from proxy.parsing import AnswerReader, Attempt, is_attempt
-from proxy.turn.authorship import Authorship, authorship
+from proxy.turn import authorship
+from proxy.turn.cut import ReasoningCut
 from proxy.turn.emitter import EventEmitter
 from proxy.turn.faults import Fault, FaultFinder, FaultKind
 from proxy.turn.loops import LoopDetector
@@ -75,9 +75,7 @@ class Reviewer:
         self._refuses_prose = self._request.demands_call or bool(self._request.answer_schema)
         self._is_provoked = False
         """Whether the model wanted to answer in words, and was told to call."""
-        self._after_cut: list[Event] | None = None
-        """What has followed a cut of the reasoning. A later closer would show it to be reasoning too."""
-        self._cut_at = 0
+        self._cut = ReasoningCut(steering.format, emitter)
 
     @property
     def situation(self) -> Situation:
@@ -94,7 +92,8 @@ class Reviewer:
 
     def after_rewind(self, rewind: Rewind, reader: TurnReader) -> Steps:
         """Parse the truncated transcript from its start, with the new `reader`."""
-        self.reader, self.plan, self.prose, self._after_cut = reader, rewind.plan, "", None
+        self.reader, self.plan, self.prose = reader, rewind.plan, ""
+        self._cut.close()
         self._rewinds += (rewind,)
         if len(self._rewinds) > _MAX_REWINDS:
             raise ModelError(
@@ -117,7 +116,7 @@ class Reviewer:
             return (Finish("stop"),)
         if self.reader.saw_role_token:
             return self._on_role_token()
-        return (self._after_cut is None and self._check_opening()) or self._check_loop()
+        return (not self._cut.is_open and self._check_opening()) or self._check_loop()
 
     def at_end(self, reason: FinishReason) -> Steps:
         """The text has ended. With no steps, the turn ends too."""
@@ -126,10 +125,9 @@ class Reviewer:
         in_reasoning, size = scanner.thinking, scanner.size
         place_for_closer = scanner.place_for_closer
         events = self.reader.finish(reason)
-        if self._after_cut is not None:
-            if steps := self._review_unless_cut(events):
-                return *steps, Finish(reason, flush=True)
-            events, self._after_cut = self._after_cut, None
+        if self._cut.is_open and scanner.late_closer:
+            return *self._on_late_closer(), Finish(reason, flush=True)
+        events = self._cut.close() + events
         if in_reasoning and reason == "stop" and not self._has_answered(events):
             if steps := self._steering.on_stop_in_reasoning(place_for_closer, self.situation):
                 return steps
@@ -172,32 +170,20 @@ class Reviewer:
         return self._pass_on(events[start:], verdicts)
 
     def _review_unless_cut(self, events: list[Event]) -> Steps:
-        """Once the server has cut the reasoning short, all that follows waits for the turn's end."""
-        scanner, format = self.reader.scanner, self._steering.format
-        closer = scanner.reasoning_closer
-        if self._after_cut is not None:
-            self._after_cut += events
-        elif self.plan.reasoning_budget is None or closer <= self._cut_at:
+        scanner = self.reader.scanner
+        if self.plan.reasoning_budget is None:
             return self.review(events)
-        else:
-            self._cut_at = closer
-            before = scanner.text(max(closer - 2 * len(BUDGET_SENTENCE), 0), closer)
-            if before.rstrip().endswith(BUDGET_SENTENCE):
-                detail = "the reasoning was ended at its budget"
-                site = Site(closer, scanner.reasoning_end)
-                self._emitter.report(locate(Repair(RepairKind.REASONING_CUT, detail), site))
-                # Where reasoning is a message, the model has to say what kind the next one is.
-                self._after_cut = None if format.reasoning_closer in format.frames else []
-            if self._after_cut is None:
-                return self.review(events)
-            return self._pass_on_reasoning(events)
-        if scanner.late_closer:
-            return self._steering.on_late_closer(closer, scanner.reasoning_end, self.situation)
-        return ()
+        events = self._cut.filter(events, scanner)
+        if not self._cut.is_open:
+            return self.review(events)
+        for reasoning in events:
+            self._emitter.put(reasoning)
+        return self._on_late_closer() if scanner.late_closer else ()
 
-    def _pass_on_reasoning(self, events: list[Event]) -> Steps:
-        self._after_cut = [event for event in events if not isinstance(event, Reasoning)]
-        return self.review([event for event in events if isinstance(event, Reasoning)])
+    def _on_late_closer(self) -> Steps:
+        scanner = self.reader.scanner
+        start, end = scanner.reasoning_closer, scanner.reasoning_end
+        return self._steering.on_late_closer(start, end, self.situation)
 
     def _pass_on(self, events: list[Event], verdicts: _Verdicts) -> Steps:
         answer = self.reader.answer
@@ -243,13 +229,19 @@ class Reviewer:
         return ()
 
     def _on_prose(self) -> Steps:
-        scanner, is_whole = self.reader.scanner, len(self._request.callable_tools) > 0
-        said = self.prose.strip() if is_whole and not self._passed else ""
-        steps = self._steering.on_prose(scanner.message_start, said, self.situation)
-        if not steps:
-            self._report_invalid_answer("it is not JSON", scanner.answer_start)
-            self._let_prose_through()
-        return steps
+        scanner, situation = self.reader.scanner, self.situation
+        # Without tools the prose was ended at its first word, and after a broken call it is that call.
+        is_reply = self._request.callable_tools and not self._passed
+        said = self.prose.strip() if is_reply else ""
+        if steps := self._steering.on_prose(scanner.message_start, said, situation):
+            return steps
+        if self.reader.answer:
+            repair = Repair(RepairKind.INVALID_ANSWER, "it is not JSON")
+        else:
+            repair = Repair(RepairKind.MISSING_CALL, "a call is required, and the model made none")
+        self._emitter.report(locate(repair, Site(scanner.answer_start, scanner.size)))
+        self._let_prose_through()
+        return ()
 
     def _let_prose_through(self) -> None:
         self._refuses_prose = False
@@ -291,7 +283,7 @@ class Reviewer:
         loop = self._loops.in_text(self._transcript.pieces, scanner.size, patient=is_told)
         if not loop:
             return ()
-        if is_told or not in_value or self.plan.masked or self._after_cut is not None:
+        if is_told or not in_value or self.plan.masked or self._cut.is_open:
             return (Finish("length", loop, flush=True),)
         # What the client has already cannot be taken back, and the model goes on from there.
         situation, opening, position = self.situation, scanner.opening, scanner.size
@@ -322,9 +314,9 @@ class Reviewer:
         situation, outcome = self.situation, attempt.outcome
         text = self.reader.scanner.text(attempt.block_start)
         fault = self._faults.find(attempt, text, situation.faults, is_provoked=self._is_provoked)
-        found = self._authorship_of_call(attempt)
+        found = authorship.of_call(attempt, self._transcript, self._request, situation.faults)
         if found.is_altered and not (fault and not isinstance(outcome, ToolCall)):
-            detail = "the server would have had to decide on the call"
+            detail = "it wrote no usable call, and the server may not decide on one"
             fault = Fault(
                 FaultKind.ALTERED, detail, text, attempt.call.name if attempt.call else ""
             )
@@ -336,25 +328,6 @@ class Reviewer:
             found.repairs.append(locate(invalid, *sites_of(outcome)))
         return found.repairs, steps
 
-    def _authorship_of_call(self, attempt: Attempt) -> Authorship:
-        """The server's word on the name counts as the model's if an earlier try had that name."""
-        call, situation = attempt.call, self.situation
-        start = attempt.within_block or attempt.block_start
-        if not (dictated := self._transcript.dictated(start)):
-            return Authorship()
-        own_tries = [each for each in situation.faults if not each.is_begun_by_server]
-        is_own_name = any(call and each.name == call.name for each in own_tries)
-        found = authorship(
-            self._transcript.text,
-            call.parts if call else (),
-            dictated,
-            demanded=self._request.demands_call,
-            may_name=is_own_name or len(self._request.callable_tools) == 1,
-        )
-        if isinstance(attempt.outcome, ToolCall) and not is_own_name:
-            found.is_altered |= any(each.has_value_of(attempt.outcome) for each in own_tries)
-        return found
-
     def _check_answer(self, answer: AnswerReader) -> Steps:
         """Deal with a JSON answer that has broken a rule, or has been written under a mask."""
         scanner = self.reader.scanner
@@ -365,11 +338,8 @@ class Reviewer:
         begun = scanner.text(scanner.answer_start, position)
         faulty = self._steering.faulty_answer(position, begun, self.situation)
         if answer.is_held:
-            dictated = self._transcript.dictated(
-                self.situation.tried(RewindCause.MASKED)[0].position
-            )
-            text, parts = self._transcript.text, answer.parts
-            found = authorship(text, parts, dictated, demanded=True, may_name=False)
+            (masked,) = self.situation.tried(RewindCause.MASKED)
+            found = authorship.of_answer(answer.parts, self._transcript, masked.position)
             if found.is_altered:
                 return faulty.on_altered(answer.broken)
             for repair in found.repairs:
@@ -378,13 +348,10 @@ class Reviewer:
         if not (rule := answer.broken):
             return ()
         if not (steps := faulty.on_broken_rule(rule)):
-            self._report_invalid_answer(f"it does not fit its schema at {rule}", position)
+            repair = Repair(RepairKind.INVALID_ANSWER, f"it does not fit its schema at {rule}")
+            self._emitter.report(locate(repair, Site(position, scanner.size)))
             answer.give_up()
         return steps
-
-    def _report_invalid_answer(self, detail: str, start: int) -> None:
-        repair = Repair(RepairKind.INVALID_ANSWER, detail)
-        self._emitter.report(locate(repair, Site(start, self.reader.scanner.size)))
 
 
 def _is_last_of_block(attempts: list[Attempt], index: int) -> bool:

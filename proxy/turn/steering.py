@@ -64,9 +64,10 @@ class Steering:
         if not fault or not self.retries_calls:
             return ()
         # One block can hold several calls, as in `[a(), b()]`. Once `a` is sent, it must stay.
-        follows_sent_call = attempt.block_start in situation.sent_blocks
-        position = attempt.within_block if follows_sent_call else None
-        return self._faulty_call(fault, position or attempt.block_start, situation, closer)
+        if attempt.within_block and attempt.block_start in situation.sent_blocks:
+            call = self._faulty_call(fault, attempt.within_block, situation, closer)
+            return replace(call, is_within_block=True).steps()
+        return self._faulty_call(fault, attempt.block_start, situation, closer).steps()
 
     def on_forbidden_call(self, start: int, situation: Situation, closer: str = "") -> Steps:
         """A call began where none is allowed, so it is removed and the model is told not to call.
@@ -86,7 +87,7 @@ class Steering:
         if self.request.demanded_answer:
             return self.faulty_answer(position, "", situation).on_prose(said)
         fault = Fault(FaultKind.NO_CALL, "a call is required, and the model made none", said)
-        return self._faulty_call(fault, position, situation)
+        return self._faulty_call(fault, position, situation).steps()
 
     def on_empty_answer(self, position: int, situation: Situation, *, empty_list: bool) -> Steps:
         """The turn has ended with neither text nor a call. `position` is where an answer belongs.
@@ -98,7 +99,8 @@ class Steering:
             "an empty list was all that the model wrote" if empty_list else "the answer was empty"
         )
         if situation.faults and not situation.plan.no_calls:
-            if steps := self._faulty_call(Fault(FaultKind.NO_CALL, detail), position, situation):
+            silence = Fault(FaultKind.NO_CALL, detail)
+            if steps := self._faulty_call(silence, position, situation).steps():
                 return steps
         if not empty_list and not (situation.plan.no_calls and situation.rewinds):
             return ()
@@ -151,12 +153,12 @@ class Steering:
 
     def on_finish(self, finish: Finish, said: str, situation: Situation) -> Finish:
         """Tell the client of a call that was withheld, since the model may not have `said` why."""
-        kinds = (FaultKind.INVALID, FaultKind.UNDECLARED, FaultKind.ANSWERED, FaultKind.ALTERED)
+        kinds = (FaultKind.INVALID, FaultKind.UNDECLARED, FaultKind.ANSWERED)
         withheld = [each for each in situation.faults if each.kind in kinds and not each.rank]
         if not withheld:
             return finish
         fault = next((each for each in withheld if each.violations), withheld[0])
-        sentence = notes.withheld(fault.name, fault.violations, fault.kind is FaultKind.ANSWERED)
+        sentence = notes.withheld(fault)
         finish = replace(finish, repair=Repair(RepairKind.WITHHELD_CALL, sentence))
         if self.request.demanded_answer or fault.kind is FaultKind.ANSWERED:
             return finish
@@ -171,9 +173,9 @@ class Steering:
 
     def _faulty_call(
         self, fault: Fault, position: int, situation: Situation, closer: str = ""
-    ) -> Steps:
+    ) -> FaultyCall:
         context = (self.request, self.format, self.prompt_end, self.guided)
-        return FaultyCall(fault, position, closer, situation, *context).steps()
+        return FaultyCall(fault, position, closer, situation, *context)
 
     def _insist_on_text(self, rewind: Rewind, situation: Situation) -> Steps:
         """For a model that was told not to call, or wrote an empty list, and still gives no reply.

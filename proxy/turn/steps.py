@@ -77,6 +77,8 @@ class Rewind:
     """The rule that is broken by the part of a JSON answer that is removed."""
     is_last_text: bool = False
     """Whether the model had stopped after the text that is removed."""
+    is_within_block: bool = False
+    """Whether that text goes on with a block of calls, and so makes sense in no other place."""
     restores: "Rewind | None" = None
     """An earlier rewind, whose removed text is appended."""
     hides_until: int | None = None

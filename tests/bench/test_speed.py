@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 from proxy.bench.speed import python_time
-from proxy.constraint.decoding.matcher import ActiveMatcher
+from proxy.constraint.decoding.guide import Guide
 from proxy.support.child import serving
 from tests.bench.saved import results
 
@@ -50,9 +50,9 @@ def test_speed_reports_what_sampling_costs(command, tiny):
     } <= {figure["name"] for figure in saved["results"] if figure["most"] == 3}
 
 
-def test_pythons_time_is_measured_in_prose_and_under_a_grammar(monkeypatch):
-    matched, accept = [], ActiveMatcher.accept
-    monkeypatch.setattr(ActiveMatcher, "accept", lambda *a: matched.append(a[1]) or accept(*a))
+def test_pythons_time_is_measured_in_prose_and_in_a_call(monkeypatch):
+    matched, accept = [], Guide.accept
+    monkeypatch.setattr(Guide, "accept", lambda *a: matched.append(a[1]) or accept(*a))
     monkeypatch.setattr(python_time, "_LINES", 10)
     figures = list(python_time.python_time_figures(1))
     assert [figure.name.partition(", ")[2] for figure in figures if figure.most == 0.5] == [
@@ -62,6 +62,6 @@ def test_pythons_time_is_measured_in_prose_and_under_a_grammar(monkeypatch):
         "default sampling, in a call",
         "default sampling, prose, 5 ms a pass",
     ]
-    # The grammar saw the hundred words of both calls, and sampling chose others than the best.
+    # The guide saw the hundred words of both calls, and sampling chose others than the best.
     words = [token for token in matched if token > 259]
     assert (len(words), words[:100] == words[100:]) == (200, False)

@@ -198,7 +198,7 @@ def test_parse_runs_cases_under_the_constraint_and_names_one_that_is_refused(com
     file = tmp_path / "cases.jsonl"
     file.write_text(case("told", {"maximum": 5}, second_choice="No."))
     status, printed = command("parse", "--cases", file, "--constrain")
-    assert (status, json.loads(printed)["content"]) == (0, "No.")
+    assert (status, json.loads(printed)["content"][:13]) == (0, "No.\n\nThe call")
     file.write_text(case("empty", {"enum": []}))
     status, printed = command("parse", "--cases", file, "--constrain")
     assert (status, "case 'empty': tool 't': no value can fit" in printed) == (1, True)

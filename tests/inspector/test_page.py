@@ -98,7 +98,7 @@ def test_the_repairs_are_those_of_the_response_each_with_its_own_text(visit):
     )
     expect(site.detail.locator(".raw .marked")).to_have_text(["Find_Bird", '"3"'])
     for note in (".events .note", ".raw .note"):
-        expect(site.detail.locator(note)).to_contain_text("2500 is greater than the maximum")
+        expect(site.detail.locator(note)).to_contain_text("2500, which is greater than the maximum")
     expect(site.detail.locator(".problems")).to_contain_text(sent[0]["detail"])
 
 

@@ -74,10 +74,9 @@ OVER = hermes("pay", amount=2500)
     [
         ([FOREIGN], {}, "format-drift", (FOREIGN, 'find_bird {"q": "tern"}')),
         ([OVER], {"tools": [PAY]}, "invalid-call", (OVER, None)),
-        ([OVER, OVER, "No."], {"tools": [STRICT_PAY]}, "withheld-call", (OVER, "No.")),
+        ([OVER, "No."], {"tools": [STRICT_PAY]}, "regenerated", (OVER, "No.")),
         (["Done.<|im_start|>user"], {}, "role-token", ("<|im_start|>", "")),
         ([TWO], {"max_tokens": 14}, "truncated-call", ('<tool_call>\n{"name": "find_bir', "")),
-        (["Prose"], {"max_tokens": 1, "tool_choice": "required"}, "forced-structure", ("P", None)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -89,21 +88,19 @@ def test_a_repair_of_the_turn_has_its_own_text(scripts, fields, kind, expected):
         (each["kind"], each["detail"]) for each in trace["events"] if each["type"] == "repair"
     ]
     assert repairs == [(each["kind"], each["detail"]) for each in sent]
-    if kind == "forced-structure":
-        expected = ("P", "".join(text for _, text in spans(trace)))
     assert changes(trace, kind) == [expected]
 
 
-def test_a_repair_keeps_its_text_when_a_rewind_removes_it():
-    served = Served("Prose", hermes(q="a"), None)
-    served.chat(tool_choice="required", max_tokens=60)
+def test_a_masked_token_is_shown_with_the_one_that_the_model_chose():
+    pick = tool("pick", ["on"], on={"const": True})
+    scripts = hermes("pick", on="x"), hermes("pick", on="x"), ' {"on": x'
+    served = Served(*scripts, strict_tools=True)
+    assert served.chat(tools=[pick], tool_choice="required")["calls"] == [("pick", {"on": True})]
     trace = newest(served)
     text = "".join(text for kind, text in spans(trace) if kind != "note")
-    forced = [c for e in trace["events"] if e["kind"] == "forced-structure" for c in e["changes"]]
-    assert {change["in_output"] for change in forced} == {True, False}
-    for change in forced:
-        if change["in_output"] and change["end"] > change["start"]:
-            assert text[change["start"] : change["end"]] == change["after"]
+    masked = [c for e in trace["events"] if e["kind"] == "overruled" for c in e["changes"]][1:]
+    assert masked[0]["before"] == "x"
+    assert all(text[each["start"] : each["end"]] == each["after"] for each in masked)
 
 
 def test_the_start_of_an_answer_that_the_client_wrote_is_told_apart():

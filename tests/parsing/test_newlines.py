@@ -116,4 +116,4 @@ def test_a_grammar_file_needs_no_crlf_spellings(tmp_path):
 def test_reasoning_that_began_with_crlf_is_closed_on_a_new_line():
     scanner = Scanner(load_format("hermes"), ())
     scanner.feed("<think>\r\nHm")
-    assert scanner.closer_at_budget == "\n</think>"
+    assert scanner.cut_reasoning("Enough.") == "\n\nEnough.\n</think>"

@@ -143,12 +143,14 @@ def check_turn(random, format):
 @pytest.mark.parametrize("format", FORMATS)
 def test_all_that_is_sent_is_the_models_own_and_sound_calls_arrive(format):
     random = Random(format)
-    seen = Counter(kind for _ in range(30) for kind in check_turn(random, format))
-    assert seen["sound"]
+    seen = Counter()
+    while seen["sound"] < 4 or seen["invalid-call"] < 3:
+        seen.update([*check_turn(random, format), "turns"])
+        assert seen["turns"] < 200
 
 
 def test_without_the_check_a_mask_does_alter_values(monkeypatch):
     tools, call = (Tool("deploy", "", TOOLS["deploy"], True),), ("deploy", {"stage": "prod-canary"})
     assert "is not one of" in run(call, tools=tools, tool_choice="required").error
-    monkeypatch.setattr(authorship, "_judge_replacement", lambda *_: "overruled")
+    monkeypatch.setattr(authorship._Judge, "_judge_replacement", lambda *_: "overruled")
     assert run(call, tools=tools, tool_choice="required").calls == [("deploy", {"stage": "prod"})]

@@ -1,13 +1,13 @@
 """What a request may demand of a turn, against a model that wishes otherwise."""
 
-import json
-
 import pytest
 
+from proxy.core.tools import read_tools
 from proxy.formats import load_format
-from proxy.formats.writing import write_calls
+from proxy.formats.writing import write_call_start, write_calls
 from tests.common import FIND, FORMATS, tool
-from tests.serving import Served, frames, hermes
+from tests.serving import HELLO, Served, frames, hermes
+from tests.turn.scripted_turn import run, spelled
 
 TERN = ("find_bird", {"q": "tern"})
 CALL = hermes(q="tern")
@@ -34,16 +34,59 @@ def test_a_bad_call_is_passed_on_and_reported(constrain):
 @both
 @pytest.mark.parametrize("format", FORMATS)
 def test_required_gives_a_call_and_no_prose(format, control):
-    served = Served("I would rather talk.", format=format, control=control)
-    result = served.chat(
-        tools=[PICK], tool_choice="required", parallel_tool_calls=False, reasoning_budget=9
-    )
-    assert ([name for name, _ in result["calls"]], result["content"]) == (["pick"], None)
+    """The model talks until the server has begun the call for it."""
+    loaded = load_format(format)
+    call = write_calls(loaded, [("pick", {"n": 2})])
+    start = write_call_start(loaded, None)
+    rest = call[len(start) :]
+    served = Served("I would rather talk.", "No.", rest, format=format, control=control)
+    result = served.chat(tools=[PICK, FIND], tool_choice="required")
+    assert (result["calls"], result["content"]) == ([("pick", {"n": 2})], None)
+    assert result["repairs"].count("regenerated") == 2
+    assert served.driver.prompt().endswith(start)
+
+
+def test_a_model_that_makes_no_call_at_all_keeps_its_words():
+    served = Served("I would rather talk.")
+    result = served.chat(tool_choice="required")
+    assert (result["content"], result["repairs"][-1]) == ("I would rather talk.", "missing-call")
+
+
+@pytest.mark.parametrize("fields", [{"tool_choice": "required"}, {"response_format": SCHEMA}])
+def test_a_call_that_follows_words_is_sent_without_them_and_stays_cached(fields):
+    served = Served(f"Let me look.\n{CALL}", "{}")
+    result = served.chat(**fields)
+    assert (result["calls"], result["content"], result["repairs"]) == ([TERN], None, [])
+    served.chat(messages=[*HELLO, result["message"], {"role": "tool", "content": "a"}], **fields)
+    assert served.driver.prompt(1).startswith(f"{served.driver.prompt(0)}Let me look.\n{CALL}")
+
+
+def test_a_call_that_has_its_result_is_never_the_servers_doing():
+    sent = {"id": "1", "function": {"name": "find_bird", "arguments": '{"q": "Tern."}'}}
+    history = [
+        *HELLO,
+        {"role": "assistant", "tool_calls": [sent]},
+        {"role": "tool", "content": "a"},
+    ]
+
+    def ask(*scripts):
+        return Served(*scripts).chat(messages=history, tool_choice="required")
+
+    assert ask("Found.", CALL, hermes("now"))["calls"] == [("now", {})]
+    assert ask("Found.", CALL)["calls"] == []
+    assert ask(CALL)["calls"] == [TERN]
+
+
+def test_an_answer_in_words_becomes_the_json_answer_and_never_a_call():
+    served = Served("There are two.", CALL, '"n": 2}')
+    result = served.chat(response_format=SCHEMA)
+    assert (result["calls"], result["content"]) == ([], '{"n": 2}')
+    assert 'You answered: "There are two."' in served.driver.prompt()
 
 
 @both
 def test_a_model_may_think_before_a_required_call(control):
-    result = Served("<think>Hm.</think>The end", control=control).chat(
+    result = Served("<think>Hm.</think>The end", hermes("pick", n=1), control=control).chat(
         tools=[PICK], tool_choice={"type": "function", "function": {"name": "pick"}}
     )
     assert (result["reasoning"], result["content"], len(result["calls"])) == ("Hm.", None, 1)
@@ -54,7 +97,7 @@ def test_a_named_tool_is_the_only_one_and_the_prompt_stays_the_same():
     served.chat()
     choice = {"type": "function", "function": {"name": "now"}}
     served.chat(tool_choice=choice)
-    named = Served(CALL).chat(tool_choice=choice)
+    named = Served(CALL, hermes("now")).chat(tool_choice=choice)
     served.chat(tool_choice="required")
     served.chat(tool_choice="none")
     assert [name for name, _ in named["calls"]] == ["now"]
@@ -123,30 +166,14 @@ def test_a_valid_call_in_foreign_syntax_stands():
 
 
 @both
-@pytest.mark.parametrize("where", ["request", "flag"])
-def test_the_reasoning_budget_closes_the_block(control, where):
-    budget = {"reasoning_budget": 10}
-    served = Served("<think>" + "x" * 99, control=control, **budget if where == "flag" else {})
-    result = served.chat(tools=[], max_tokens=60, **budget if where == "request" else {})
-    assert result["reasoning"] == "x" * 10
-
-
-def test_reasoning_that_began_on_a_new_line_is_closed_on_one():
-    served = Served("<think>\n" + "x" * 99)
-    served.chat(tools=[], max_tokens=8, reasoning_budget=5)
-    trace = served.get("/inspector/requests/1").json()
-    assert "".join(span["text"] for span in trace["spans"]) == "<think>\nxxxx\n</think>"
-
-
-@both
 @pytest.mark.parametrize("format", ["hermes", "harmony", "llama3-json", "command-r", "kimi-k3"])
 def test_a_response_format_is_enforced_alone_or_beside_tools(format, control):
-    def ask(script, **fields):
-        return Served(script, format=format, control=control).chat(
+    def ask(*scripts, **fields):
+        return Served(*scripts, format=format, control=control).chat(
             response_format=SCHEMA, reasoning_budget=9, **fields
         )
 
-    assert json.loads(ask("Sure, one.", tools=[])["content"])["n"] in (1, 2)
+    assert ask("Sure, one.", "Yes.", '"n": 1}', tools=[])["content"] == '{"n": 1}'
     assert ask('{"n": 2}')["content"] == '{"n": 2}'
     assert ask(write_calls(load_format(format), [TERN]))["calls"] == [TERN]
 
@@ -188,11 +215,29 @@ def test_a_misnamed_required_key_is_rewound(format):
     assert Served(written(valid), format=format).chat(tools=tools)["calls"] == [TERN, valid]
 
 
-def test_a_streamed_call_with_a_misnamed_key_gets_the_required_one_added():
-    served = Served(hermes("pick", count="2"), " 1}}\n</tool_call>", stream_arguments=True)
-    chunks = frames(served.ask(tools=[PICK], stream=True))
-    parts = [
-        call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", ())
-    ]
-    assert {part["index"] for part in parts} == {0}
-    assert "".join(part["function"]["arguments"] for part in parts) == '{"count": "2", "n": 1}'
+def test_a_streamed_call_with_a_misnamed_key_stands():
+    chunks = frames(
+        Served(hermes("pick", count="2"), stream_arguments=True).ask(tools=[PICK], stream=True)
+    )
+    parts = [call for c in chunks for call in c["choices"][0]["delta"].get("tool_calls", ())]
+    assert "".join(part["function"]["arguments"] for part in parts) == '{"count": "2"}'
+    assert "invalid-call" in str(chunks)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("worse", ["fewer keys", "unknown name", "unreadable", "nothing"])
+def test_a_second_try_is_never_worse(format, worse):
+    item = tool("", ["name"], name="string")["function"]["parameters"]
+    order = tool("order", ["to", "items"], to="string", items={"type": "array", "items": item})
+    first = ("order", {"to": "Ann", "items": [{"name": "lamp"}, {"size": 3}]})
+    second = {
+        "fewer keys": ("order", {"items": [{"name": "lamp"}, {"name": "made up"}]}),
+        "unknown name": ("buy", {"to": "Ann"}),
+        "unreadable": spelled(format, ("order", {"to": "Ann", "zzz": "Bo"})).replace("zzz", "to"),
+        "nothing": " ",
+    }[worse]
+    result = run(first, second, format=format, tools=read_tools([order]))
+    if result.content.strip():  # Where calls have no markers, one with an unknown name is text.
+        assert (worse, result.calls) == ("unknown name", [])
+    else:
+        assert (result.calls, result.kinds[-1]) == ([first], "invalid-call")

@@ -7,17 +7,18 @@ import pytest
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
 from proxy.prompt.template import CHATML
+from proxy.turn import notes
 from tests.common import FAMILIES, TEMPLATES, needs_templates
 from tests.scripted import vocabulary
-from tests.serving import HELLO, Served, hermes
+from tests.serving import HELLO, Served, frames, hermes
 
 CALL = hermes(q="tern") + "\n"
 TERN = ("find_bird", {"q": "tern"})
 LIMIT = 300
 
 
-def long_turn(script, **settings):
-    served = Served(script, **{"loop_limit": LIMIT} | settings)
+def long_turn(*scripts, **settings):
+    served = Served(*scripts, **{"loop_limit": LIMIT} | settings)
     return served.chat(max_tokens=20_000), served.driver.written
 
 
@@ -33,7 +34,7 @@ def test_by_default_a_loop_ends_within_4096_tokens():
     [
         ("So. " + "Wait, I should check that. " * 99, []),
         ("<think>" + "Hm, é. " * 999, []),
-        (hermes(q="ab" * 999), []),
+        (hermes(q="ab" * 9999), []),
         (CALL * 99, [TERN]),
         (("Again. " + CALL) * 99, [TERN]),
         ((CALL + hermes("now")) * 99, [TERN, ("now", {})]),
@@ -47,12 +48,12 @@ def test_a_loop_is_ended_and_none_of_its_repeats_is_sent(script, calls):
         calls,
         True,
     )
-    assert written < LIMIT + 150
+    assert written < LIMIT * (9 if "<tool_call>" in script else 1) + 200
     assert "<tool_call>" not in (result["content"] or "")
 
 
 def test_calls_that_differ_only_in_their_number_are_a_loop():
-    result, _ = long_turn(write_calls(load_format("kimi-k2"), [TERN] * 99), format="kimi-k2")
+    result, _ = long_turn(write_calls(load_format("kimi-k2"), [TERN] * 199), format="kimi-k2")
     assert (result["finish"], result["calls"], result["repairs"]) == ("length", [TERN], ["loop"])
 
 
@@ -67,9 +68,10 @@ TEST_FILE = "".join(f"def test_{n}():\n    assert add({n}, 0) == {n}\n\n" for n 
         (hermes(q=TEST_FILE), 1),
         ("".join(hermes(q="tern", n=n) for n in range(30)), 30),
         (CALL * 5 + hermes("now") + CALL * 5, 11),
+        (CALL * 40, 40),
         ("-" * (LIMIT - 10) + "\nDone.", 0),
     ],
-    ids=["table", "test-file", "other-arguments", "deliberate", "rule"],
+    ids=["table", "test-file", "other-arguments", "deliberate", "dice", "rule"],
 )
 def test_honest_repetition_passes(script, calls):
     result, _ = long_turn(script)
@@ -78,6 +80,35 @@ def test_honest_repetition_passes(script, calls):
         [],
         False,
     )
+
+
+GRID = ("0," * 47 + "0\n") * 48
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("format", ["hermes", "qwen3-coder"])
+def test_a_model_that_repeats_itself_in_a_value_is_told_once_and_may_go_on(format, streams):
+    call = write_calls(load_format(format), [("find_bird", {"q": GRID})])
+    served = Served(
+        lambda prompt: call.removeprefix(prompt.rpartition("assistant\n")[2]),
+        format=format,
+        stream_arguments=streams,
+    )
+    result = served.chat(max_tokens=20_000)
+    assert (result["calls"], result["repairs"]) == ([("find_bird", {"q": GRID})], ["regenerated"])
+    assert notes.LOOP in served.driver.prompt()
+
+
+def test_a_model_that_was_looping_in_a_value_may_write_another():
+    assert long_turn(hermes(q="ab" * 999), CALL)[0]["calls"] == [TERN]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_limit_leaves_one_of_each_call(streams):
+    served = Served(CALL * 3 + hermes("now") + CALL * 99, stream_arguments=streams)
+    chunks = frames(served.ask(max_tokens=600, stream=True))
+    deltas = [call for c in chunks for call in c["choices"][0]["delta"].get("tool_calls", ())]
+    assert [d["function"]["name"] for d in deltas if d.get("id")] == ["find_bird", "now"]
 
 
 def test_a_limit_of_zero_ends_no_loop():

@@ -17,7 +17,7 @@ def test_each_retry_samples_with_another_seed_and_a_request_stays_repeatable():
 
 
 def test_each_call_of_a_turn_gets_its_own_retry():
-    second_bad, second_good = hermes("pay", amount=900), hermes("pay", amount=90)
+    second_bad, second_good = hermes("pay", amount="more"), hermes("pay", amount=90)
     result = Served(BAD, f"{GOOD}\n{second_bad}", second_good).chat(tools=[PAY])
     assert result["calls"] == [("pay", {"amount": 500}), ("pay", {"amount": 90})]
     assert result["repairs"] == ["regenerated"] * 2

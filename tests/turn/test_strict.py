@@ -1,18 +1,22 @@
-"""A strict tool's call is always valid, and the model is told a rule before a mask decides on it."""
+"""A strict tool's call is valid or is not sent, and the model is told a rule before any mask acts."""
 
 import json
 
 import pytest
 
+from proxy.core.request import AnswerSchema
+from proxy.core.tools import read_tools
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
 from proxy.turn import notes
 from tests.common import FIND, tool
 from tests.serving import HELLO, Served, frames, hermes
+from tests.turn.scripted_turn import run
 from tests.turn.test_token_cache import THINKING
 
-RULE = "amount: 2500 is greater than the maximum of 500"
-BAD, GOOD = hermes("pay", amount=2500), hermes("pay", amount=500)
+RULE = 'amount is "a lot", which is not of the type integer'
+BAD, GOOD = hermes("pay", amount="a lot"), hermes("pay", amount=500)
+WITHHELD = f"The call to pay was not made, because {RULE}."
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 
 
@@ -45,7 +49,7 @@ def test_at_a_second_break_it_answers_in_text():
     result = Served(BAD, BAD, "That is too much.").chat(tools=[PAY])
     assert (result["calls"], result["content"], result["finish"]) == (
         [],
-        "That is too much.",
+        f"That is too much.\n\n{WITHHELD}",
         "stop",
     )
     assert "withheld-call" in result["repairs"]
@@ -53,32 +57,69 @@ def test_at_a_second_break_it_answers_in_text():
 
 def test_a_model_that_will_only_call_gives_neither_a_call_nor_markup():
     result = Served(BAD).chat(tools=[PAY])
-    assert (result["calls"], result["content"].startswith("No call was made")) == ([], True)
-    assert RULE in result["content"]
+    assert (result["calls"], result["content"]) == ([], WITHHELD)
 
 
-@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "pay"}}])
-def test_where_a_call_is_demanded_the_mask_decides_last_and_says_so(choice):
-    served = Served(BAD)
-    result = served.chat(tools=[PAY, FIND], tool_choice=choice)
-    ((name, arguments),) = result["calls"]
-    assert (name, arguments["amount"] <= 500, len(served.driver.jobs)) == ("pay", True, 3)
-    assert result["repairs"][:3] == ["regenerated", "regenerated", "overruled"]
+@pytest.mark.parametrize(
+    ("reply", "added"), [("I can't help with that.", f"\n\n{WITHHELD}"), ("What amount?", "")]
+)
+def test_the_client_learns_why_unless_the_model_has_said_it(reply, added):
+    body = Served(BAD, reply).ask(tools=[PAY]).json()
+    assert body["choices"][0]["message"]["content"] == reply + added
+    assert body["toolcall_proxy"]["repairs"][-1]["detail"] == WITHHELD
 
 
-def test_a_demanded_call_that_twice_breaks_off_as_bare_json_is_masked():
-    name_only, unreadable = '[{"name": "pay"', '[{"name": "pay", "arguments": {"amount": 1 + +'
-    whole = '[{"name": "pay", "arguments": {"amount": 500}}]'
-    served = Served(name_only, unreadable, name_only, whole, format="xlam")
-    result = served.chat(tools=[PAY], tool_choice="required")
-    assert (result["calls"], result["content"]) == ([("pay", {"amount": 500})], None)
+@pytest.mark.parametrize(("first", "second"), [(2500, 500), (12.75, 13)])
+def test_a_number_that_is_changed_to_fit_is_a_second_break(first, second):
+    scripts = [hermes("pay", amount=amount) for amount in (first, second)]
+    result = Served(*scripts, "No.").chat(tools=[PAY])
+    assert (result["calls"], f"amount is {first}," in result["content"]) == ([], True)
+    error = Served(*scripts).ask(tools=[PAY], tool_choice="required").json()["error"]
+    assert (error["code"], f"$.amount: {first}" in error["message"]) == ("schema_not_met", True)
+
+
+def test_an_unknown_name_is_not_sent_where_all_tools_are_strict():
+    result = Served(hermes("send", amount=5)).chat(tools=[PAY])
+    assert (result["calls"], result["content"]) == (
+        [],
+        "The call to send was not made, because there is no such tool.",
+    )
+
+
+DATE = {"type": "string", "format": "date"}
+MASKED = {
+    "a required key": ({"enum": ["x"]}, {}, {"v": "x"}),
+    "a member": ({"enum": ["low", "high"]}, {"v": "hot"}, {"v": "high"}),
+    "a first character": ({"type": "string", "pattern": "^[0-9]+$"}, {"v": "#17"}, {"v": "17"}),
+    "a cut member": ({"enum": ["prod"]}, {"v": "prod-canary"}, None),
+    "a cut string": ({"type": "string", "pattern": "^[0-9]+$"}, {"v": "17b"}, None),
+    "a bent string": (DATE, {"v": "3 March 2027"}, None),
+    "a long string": ({"type": "string", "maxLength": 2}, {"v": "abc"}, None),
+    "a long list": ({"type": "array", "maxItems": 1}, {"v": [1, 2]}, None),
+    "another number": ({"enum": [100, 500]}, {"v": 5000}, None),
+}
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen3-coder", "lfm2", "gemma4", "answer"])
+@pytest.mark.parametrize("case", MASKED)
+def test_where_it_is_demanded_a_mask_may_begin_a_value_and_no_more(format, case):
+    schema, written, expected = MASKED[case]
+    (tool,) = read_tools([strict("t", v=schema)])
+    if format == "answer":
+        result = run(json.dumps(written), answer_schema=AnswerSchema(tool.parameters, True))
+        sent = None if result.error else json.loads(result.content)
+    else:
+        result = run(("t", written), format=format, tools=(tool,), tool_choice="required")
+        sent = result.calls[0][1] if result.calls else None
+    assert (sent, "overruled" in result.kinds) == (expected, bool(expected))
+    assert expected or "does not fit its schema at $.v" in result.error
 
 
 @pytest.mark.parametrize("format", ["hermes", "smollm2", "lfm2", "minimax-m2"])
 @pytest.mark.parametrize("mended", [True, False])
 def test_calls_before_a_broken_one_stand_and_are_sent_once(format, mended):
     def model(prompt):
-        amount = 500 if mended and RULE in prompt else 2500
+        amount = 500 if mended and RULE in prompt else "a lot"
         text = write_calls(
             load_format(format), [("find_bird", {"q": "a"}), ("pay", {"amount": amount})]
         )
@@ -86,7 +127,10 @@ def test_calls_before_a_broken_one_stand_and_are_sent_once(format, mended):
 
     result = Served(model, format=format).chat(tools=[PAY, FIND], tool_choice="required")
     assert result["calls"] == [("find_bird", {"q": "a"}), *[("pay", {"amount": 500})] * mended]
-    assert (result["content"], "withheld-call" in result["repairs"]) == (None, not mended)
+    assert (result["content"], "withheld-call" in result["repairs"]) == (
+        None if mended else WITHHELD,
+        not mended,
+    )
 
 
 @pytest.mark.parametrize("format", ["hermes", "qwen3-coder"])
@@ -118,12 +162,12 @@ def test_a_demand_that_no_mask_can_meet_ends_in_an_error_that_names_the_rule():
     assert (response.status_code, error["code"], len(served.driver.jobs)) == (
         422,
         "schema_not_met",
-        5,
+        2,
     )
     assert "$.v: [1, 1] has non-unique elements" in error["message"]
 
 
-@pytest.mark.parametrize(("flag", "amount"), [(False, 2500), (True, 500)])
+@pytest.mark.parametrize(("flag", "amount"), [(False, "a lot"), (True, 500)])
 def test_the_flag_makes_every_tool_strict_in_all_three_apis(flag, amount):
     served = Served(lambda prompt: GOOD if RULE in prompt else BAD, strict_tools=flag)
     loose = {"name": "pay", "parameters": PAY["function"]["parameters"]}
@@ -137,10 +181,10 @@ def test_the_flag_makes_every_tool_strict_in_all_three_apis(flag, amount):
 @pytest.mark.parametrize("thought", ["", "<think>\nHm.\n</think>"])
 @pytest.mark.parametrize("choice", ["auto", "none"])
 def test_a_note_is_never_sent_and_stays_in_the_cached_prefix(thought, choice):
-    served = Served(thought + BAD, "No.", "Bye.", driver={"template": THINKING})
+    served = Served(thought + BAD, "No amount.", "Bye.", driver={"template": THINKING})
     result = served.chat(tools=[PAY], tool_choice=choice)
     assert (result["content"], (result["reasoning"] or "").strip()) == (
-        "No.",
+        "No amount.",
         "Hm." * bool(thought),
     )
     later = {"role": "tool", "content": "More"} if not thought else None
@@ -148,7 +192,7 @@ def test_a_note_is_never_sent_and_stays_in_the_cached_prefix(thought, choice):
     first, second, third = (served.driver.prompt(index) for index in range(3))
     assert (notes.NO_CALL if choice == "none" else RULE) in second
     assert second.startswith(first + thought.removesuffix("</think>")) == bool(thought)
-    assert third.startswith(second + "No.")
+    assert third.startswith(second + "No amount.")
 
 
 def test_a_value_that_is_quoted_in_a_note_stays_text():
@@ -190,11 +234,11 @@ def contents(response):
 
 
 def test_an_answer_streams_and_rewinds_only_to_the_value_that_broke_a_rule():
-    served = Served('{"story": "Once upon a time", "amount": 2500}', "499}")
+    served = Served('{"story": "Once upon a time", "amount": "a lot"}', " 499}")
     parts = contents(served.ask(tools=[], response_format=answer_format(ANSWER), stream=True))
     assert "".join(parts) == '{"story": "Once upon a time", "amount": 499}'
     assert len(parts) > 10
-    assert '$.amount must fit this schema: {"maximum": 500' in served.driver.prompt()
+    assert RULE in served.driver.prompt()
 
 
 def test_an_inner_quote_in_an_answer_is_retried():
@@ -203,12 +247,31 @@ def test_an_inner_quote_in_an_answer_is_retried():
     assert json.loads(result["content"]) == {"story": 'Say "hi"', "amount": 1}
 
 
-def test_an_answer_is_overruled_only_after_the_model_was_told():
-    result = Served('{"story": "", "amount": 2500}', "2500}").chat(
-        tools=[], response_format=answer_format(ANSWER)
-    )
-    assert json.loads(result["content"])["amount"] <= 500
-    assert result["repairs"][:2] == ["regenerated", "overruled"]
+@pytest.mark.parametrize("second", [" 3200}", " 400}"])
+def test_a_number_in_an_answer_is_never_changed(second):
+    def ask(strict):
+        served = Served('{"story": "", "amount": 3200}', second)
+        return served.ask(tools=[], response_format=answer_format(ANSWER, strict)).json()
+
+    assert "3200 is greater than the maximum of 500" in ask(True)["error"]["message"]
+    loose = ask(False)
+    assert json.loads(loose["choices"][0]["message"]["content"])["amount"] == 3200
+    assert [each["kind"] for each in loose["toolcall_proxy"]["repairs"]] == ["invalid-answer"]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        '{"story": "a\nb", "amount": 1}',
+        '{"story": "a\\nb", "amount": 1}\n\nThat is all.',
+        '{"story": "a\\nb", "amount": 1,}',
+    ],
+    ids=["a raw line break", "words after it", "a spare comma"],
+)
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_answers_punctuation_is_ours(written, strict):
+    whole = '{"story": "a\\nb", "amount": 1}'
+    assert run(written, whole, answer_schema=AnswerSchema(ANSWER, strict)).content == whole
 
 
 def test_an_answer_that_no_mask_can_enforce_is_validated():
@@ -227,7 +290,7 @@ def test_an_answer_that_no_mask_can_enforce_is_validated():
 
 
 def test_an_answer_rewinds_to_a_key_that_took_the_place_of_a_required_one():
-    served = Served('{"story": "a", "sum": 5}', ', "amount": 5}')
+    served = Served('{"story": "a", "sum": 5}', '", "amount": 5}')
     parts = contents(served.ask(tools=[], response_format=answer_format(ANSWER), stream=True))
     assert "".join(parts) == '{"story": "a", "amount": 5}'
     extra = '{"by": "me", "story": "a", "amount": 5}'
@@ -242,6 +305,6 @@ def test_a_marker_inside_an_answers_string_is_part_of_it(format, marker):
 
 
 def test_an_answer_never_rewinds_into_what_was_sent():
-    served = Served('{"story": "a"', '"')
+    served = Served('{"story": "a"', '", "amount": 1}')
     result = served.chat(tools=[], response_format=answer_format(ANSWER))
     assert json.loads(result["content"])["story"] == "a"

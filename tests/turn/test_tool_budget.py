@@ -224,19 +224,18 @@ def test_real_thinking_templates_keep_the_prefix(name):
     assert defined(third) == [77]
 
 
-def test_any_tool_is_valid_for_its_schema_in_all_three_apis():
-    served = Served(continuing(hermes("tool_5", value=6)), tool_budget=500, strict_tools=True)
+def test_any_tool_can_be_demanded_in_all_three_apis():
+    def serving(number):
+        call = hermes(f"tool_{number}", value=number)
+        return Served(continuing(call), tool_budget=500, strict_tools=True)
+
     functions = [each["function"] for each in TOOLS]
-    assert served.chat(tools=TOOLS, tool_choice="required")["calls"] == [("tool_5", {"value": 5})]
-    body = {
-        "input": "a",
-        "tools": functions,
-        "tool_choice": {"type": "function", "name": "tool_50"},
-    }
-    assert "50" in served.post("/v1/responses", json=body).json()["output"][-1]["arguments"]
-    body = {
-        "messages": HELLO,
-        "tools": functions,
-        "tool_choice": {"type": "tool", "name": "tool_119"},
-    }
+    result = serving(5).chat(tools=TOOLS, tool_choice="required")
+    assert result["calls"] == [("tool_5", {"value": 5})]
+    choice = {"type": "function", "name": "tool_50"}
+    body = {"input": "a", "tools": functions, "tool_choice": choice}
+    assert "50" in serving(50).post("/v1/responses", json=body).json()["output"][-1]["arguments"]
+    served, choice = serving(119), {"type": "tool", "name": "tool_119"}
+    body = {"messages": HELLO, "tools": functions, "tool_choice": choice}
     assert served.post("/v1/messages", json=body).json()["content"][-1]["input"]["value"] == 119
+    assert served.driver.jobs[0].tokens.count(served.driver.info.vocabulary.eos) == 2

@@ -16,8 +16,6 @@ from tests.common import CASES, FORMATS, cases, exact, is_valid
 
 RUNNER = CaseRunner()
 SHAPES = ["hermes", "mistral", "harmony", "qwen3-coder", "glm", "deepseek-dsml", "lfm2", "gemma4"]
-UNMARKED = {"llama3-json", "pythonic", "xlam"}
-"""With no marker around it, only a declared name makes a call."""
 SCHEMA_CASES = [json.loads(line) for line in (CASES / "schemas.jsonl").read_text().splitlines()]
 each_choice = pytest.mark.parametrize("choice", ["auto", "required"])
 
@@ -172,7 +170,7 @@ def test_a_key_with_two_values_is_retried_and_with_one_counts_once(format):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("given", [{}, {"n": 2500}])
-def test_a_required_key_is_forced_and_the_model_gives_its_value(format, given):
+def test_the_model_is_asked_for_a_missing_key(format, given):
     schema = having(["q"], n={"type": "integer", "maximum": 500}, q={"type": "string"})
     result = turn(format, schema, given, given | {"q": "tern"})
     assert sent(result) == [given | {"q": "tern"}]
@@ -202,15 +200,15 @@ def test_an_undeclared_key_keeps_its_name_and_takes_its_type_from_its_pattern(fo
 
 
 @pytest.mark.parametrize("first", [1, 9], ids=["valid", "too large"])
-@pytest.mark.parametrize("format", sorted(set(FORMATS) - UNMARKED))
-def test_a_later_call_is_held_to_a_declared_name_whatever_the_first_ones_values(format, first):
+@pytest.mark.parametrize("format", sorted(set(FORMATS) - {"llama3-json"}))
+def test_a_later_call_keeps_its_undeclared_name_whatever_the_first_ones_values(format, first):
     schema, loaded = having(["n"], n={"type": "integer", "maximum": 5}), load_format(format)
     output = write_calls(loaded, [("pay", {"n": first}), ("xread", {"n": 77})])
     result = RUNNER.run(
         Case("", loaded, (Tool("pay", "", schema), Tool("read", "", schema)), output)
     )
     calls = [(call.name, call.arguments) for call in result.calls]
-    assert (calls, result.content) == ([("pay", {"n": first}), ("read", {"n": 77})], "")
+    assert (calls, result.content) == ([("pay", {"n": first}), ("xread", {"n": 77})], "")
 
 
 def opener_of(format):
@@ -237,9 +235,10 @@ def test_a_model_that_put_words_in_a_calls_tags_may_answer_or_call():
 @pytest.mark.parametrize(
     ("body", "choice"), [("call t now", "auto"), ("name: t", "auto"), ("17 degrees", "required")]
 )
-def test_words_that_show_a_call_or_stand_where_one_is_demanded_still_lead_to_one(body, choice):
-    result = turn("hermes", having(), f"<tool_call>\n{body}</tool_call>", choice=choice)
-    assert [call.name for call in result.calls] == ["t"]
+def test_words_in_a_calls_tags_lead_to_a_call_only_if_the_model_then_writes_one(body, choice):
+    text = f"<tool_call>\n{body}</tool_call>"
+    assert sent(turn("hermes", having(), text, {}, choice=choice)) == [{}]
+    assert sent(turn("hermes", having(), text)) == []
 
 
 @pytest.mark.parametrize("reader", ["user", "assistant"])

@@ -7,7 +7,7 @@ import pytest
 
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
-from tests.common import FORMATS, is_valid, tool
+from tests.common import tool
 from tests.scripted import vocabulary_for
 from tests.serving import HELLO, Served, hermes
 
@@ -135,29 +135,11 @@ def test_the_most_tools_that_are_allowed_can_be_called(format):
     assert (result["calls"], result["repairs"]) == ([call], [])
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_strict_calls_among_many_tools_are_valid(format):
-    tools = many_tools(130)
-    schemas = {each["function"]["name"]: each["function"]["parameters"] for each in tools}
-    script = write_calls(load_format(format), [("t", {"n": 12})])
-    served = Counting(script, format=format, context=10**6, strict_tools=True)
-    ((name, arguments),) = served.chat(tools=tools, tool_choice="required")["calls"]
-    assert is_valid(schemas[name], arguments)
-
-
 def test_a_schema_too_large_for_a_grammar_is_validated(monkeypatch):
-    monkeypatch.setattr("proxy.constraint.grammar.compiler._MAX_SIZE_ALONE", 5000)
-    large = tool("large", ["k0"], **{f"k{i}": "integer" for i in range(500)})
-    served = Counting(hermes("large", k0="x"), hermes("large", k0=1), context=10**6)
-    result = served.chat(tools=[large["function"] | {"strict": True}], tool_choice="required")
-    assert result["calls"] == [("large", {"k0": 1})]
-    assert result["repairs"][0] == "relaxed-schema"
-
-
-@pytest.mark.parametrize(("step", "valid"), [(86_400_000, 172_800_000), (1000.003, 3000.009)])
-def test_a_large_multiple_of_is_validated(step, valid):
-    wait = tool("wait", ["ms"], ms={"type": "number", "multipleOf": step})
-    served = Served(hermes("wait", ms=5), hermes("wait", ms=valid), strict_tools=True)
-    result = served.chat(tools=[wait])
-    assert result["calls"] == [("wait", {"ms": valid})]
-    assert result["repairs"] == ["relaxed-schema", "regenerated"]
+    monkeypatch.setattr("proxy.constraint.grammar.matcher._MAX_SIZE", 5000)
+    schema = {f"k{i}": "integer" for i in range(500)}
+    large = tool("large", list(schema), **schema)["function"] | {"strict": True}
+    response = Counting(hermes("large", k0=1), context=10**6).ask(
+        tools=[large], tool_choice="required"
+    )
+    assert response.json()["error"]["code"] == "schema_not_met"

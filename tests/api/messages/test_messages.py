@@ -79,7 +79,7 @@ def test_a_prefill_is_continued_and_not_repeated(format, start):
 
 
 def test_tool_choice_and_stop_sequences():
-    served = Served("One. Two.")
+    served = Served(*["One. Two.", hermes("b")] * 2, "One. Two.")
     tools = [
         {"name": name, "input_schema": {"type": "object", "additionalProperties": False}}
         for name in "ab"
@@ -105,10 +105,8 @@ def test_tool_choice_and_stop_sequences():
 def test_thinking_is_off_unless_asked_for_and_keeps_its_budget():
     served = Served("x" * 20, driver={"template": SWITCHED})
     assert [block["type"] for block in send(served)["content"]] == ["text"]
-    assert (
-        send(served, thinking={"type": "enabled", "budget_tokens": 5})["content"][0]["thinking"]
-        == "xxxxx"
-    )
+    blocks = send(served, thinking={"type": "enabled", "budget_tokens": 5})["content"]
+    assert blocks[0]["thinking"].startswith("xxxxx\n\nI have no more time")
 
 
 def test_a_deferred_tool_is_shown_where_it_was_found():

@@ -83,15 +83,16 @@ def test_an_update_changes_what_can_be_called_and_not_the_prompts_start(changes,
     for name in "abc":
         served.driver.scripts[0] = hermes(name)
         history = (*HELLO, HI, *(update(tools=change) for change in changes), MORE)
-        output = create(served, *history, tools=tools).output
-        called |= {name} & {item.name for item in output if item.type == "function_call"}
+        response = create(served, *history, tools=tools)
+        if any(item.type == "function_call" for item in response.output):
+            called |= set() if response.toolcall_proxy["repairs"] else {name}
     assert called == offered
     assert served.driver.prompt().startswith(served.driver.prompt(0).rpartition("Hello")[0])
 
 
 def test_an_update_outlasts_the_requests_own_effort_and_format():
     template = "{% for m in messages %}{{ m.content }}{% endfor %} {{ reasoning_effort }}"
-    served = Served("No.", driver={"template": template})
+    served = Served("No.", "7", driver={"template": template})
     format = {"type": "json_schema", "name": "n", "schema": {"enum": [7]}, "description": "Luck."}
     changed = update(reasoning={"effort": "high"}, text={"format": format})
     assert create(served, changed, *HELLO, reasoning={"effort": "low"}).output_text.strip() == "7"

@@ -165,13 +165,16 @@ def test_a_custom_tools_input_comes_back_as_written(format, control):
     ],
 )
 def test_a_custom_tools_grammar_is_enforced(format, syntax, definition, allowed):
-    served = Served(write_calls(load_format(format), [("edit", {"input": "zzz"})]), format=format)
-    assert (
-        respond(served, tools=[custom(syntax, definition)], tool_choice="required")["output"][0][
-            "input"
-        ]
-        in allowed
+    wrong, right = (
+        write_calls(load_format(format), [("edit", {"input": text})])
+        for text in ("zzz", allowed[1])
     )
+    fields = {"tools": [custom(syntax, definition)], "tool_choice": "required"}
+    assert (
+        respond(Served(wrong, right, format=format), **fields)["output"][0]["input"] == allowed[1]
+    )
+    stubborn = Served(wrong, format=format).post("/v1/responses", json={"input": "a"} | fields)
+    assert "leaves the tool's grammar" in stubborn.json()["error"]["message"]
 
 
 @pytest.mark.parametrize(
@@ -200,7 +203,7 @@ def test_a_truncated_call_is_never_done():
 
 
 def test_text_format_and_images():
-    served = Served("No.")
+    served = Served("No.", "7")
     text = {"format": {"type": "json_schema", "name": "a", "schema": {"enum": [7]}}}
     assert (
         json.loads(

@@ -72,6 +72,7 @@ def test_a_valid_call_is_never_masked(format, control):
     calls = [(tool, call) for c in own for call in c.parse().calls for tool in c.tools]
     calls = [(tool, call.arguments) for tool, call in calls if tool.name == call.name]
     calls = [(tool, given) for tool, given in calls if not tool.schema.violation(given)]
+    calls = [(tool, given) for tool, given in calls if "</" not in str(given)]  # it may end a value
     for each, arguments in [(TOOLS[0], {}), (TOOLS[1], {"n": 2, "q": "tern"}), *calls[:12]]:
         text, start = (
             write_calls(loaded, [(each.name, arguments)]),

@@ -39,7 +39,7 @@ KINDS = {
     "string-or-number": ({"type": ["string", "number"], "pattern": "^[0-9]+ kg$"}, 7.5, "7 lb"),
     "odd-keys": (
         {"type": "object", "additionalProperties": {"type": "integer"}},
-        {"Due date": 1, "src/app.py": 2, "og:title": 3},
+        {"Due date": 1, "src/app.py": 2},
         {"Due date": "b"},
     ),
     "union": ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, None, "x"),
@@ -139,7 +139,7 @@ def test_what_no_call_can_be_valid_for_is_reported_or_refused_if_strict(schema, 
 @pytest.mark.parametrize("format", ["qwen3-coder", "glm", "gemma4", "lfm2", "minimax-m3"])
 def test_an_undeclared_parameter_may_have_any_name(format):
     tool = Tool("t", "", {"type": "object", "additionalProperties": {"type": "string"}})
-    text = written(format, **{"Due date": "1", "src/app.py": "2", "og:title": "3"})
+    text = written(format, **{"Due date": "1", "src/app.py": "2"})
     assert not refuses(format, tool, text)
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import time
 from functools import cache
 
@@ -25,12 +24,6 @@ def split(text):
     return WORDS.tokenize(text, False)
 
 
-def grammar_of(body):
-    return (
-        body.get("grammar") or body.get("ebnf") or body.get("structured_outputs", {}).get("grammar")
-    )
-
-
 def _refusal(message, status=400):
     return JSONResponse({"error": {"message": message}}, status)
 
@@ -38,20 +31,17 @@ def _refusal(message, status=400):
 class MockUpstream:
     """A script is a list of texts, which may end in DIE or STALL; or a status and an error.
 
-    `flags` are SGLang's. `router` gives llama-server's models and their states. vLLM's
-    `reasoning_parser` either "waits" for reasoning in every turn, or only for what is "opened".
+    `flags` are SGLang's. `router` gives llama-server's models and their states.
     """
 
-    def __init__(self, kind, *scripts, key=None, flags=None, router=None, reasoning_parser=None):
+    def __init__(self, kind, *scripts, key=None, flags=None, router=None):
         self.bodies, self.running, self.scripts = [], 0, list(scripts)
         self.pause, self.stalled, self.tokenizes = 0, 0, True
         self.tokenized = []
-        self.governed = []
-        """For each body, the end of the script to which its grammar would have been applied."""
         self.router, self.autoloads = router, True
         self.template = "{{ bos_token }}" + CHATML
         self.app = app = FastAPI()
-        self._kind, self._parser = kind, reasoning_parser
+        self._kind = kind
         self._llama = llama = kind == "llama-server"
         self._flags = {"model_path": "owner/m", "sampling_defaults": "model"} | (flags or {})
         self._longest = min(CONTEXT, self._flags.get("max_total_num_tokens", CONTEXT))
@@ -141,24 +131,11 @@ class MockUpstream:
             return _refusal(f"This model's maximum context length is {self._longest} tokens.")
         return None
 
-    def _defers(self, body):
-        marks = re.findall(r"</?think>|<\|im_start\|>", self.spelled(body["prompt"]))
-        last = marks[-1] if marks else None
-        return {"waits": last != THOUGHT, "opened": last == THINK}.get(self._parser, False)
-
     def _complete(self, body):
-        if not body.get("stream"):  # no script is spent on this: a grammar of one text decides
-            only = re.fullmatch(r'root ::= "(\w+)"', grammar_of(body))[1]
-            return {"choices": [{"text": "Hm, well" if self._defers(body) else only}]}
         self.bodies.append(body)
         script = self.scripts.pop(0) if len(self.scripts) > 1 else self.scripts[0]
         if isinstance(script, tuple):
             return _refusal(script[1], script[0])
-        if grammar_of(body):
-            text = "".join(part for part in script if isinstance(part, str))
-            self.governed.append(text.partition(THOUGHT)[2] if self._defers(body) else text)
-        else:
-            self.governed.append("")
         return StreamingResponse(self._stream(script, body), media_type="text/event-stream")
 
     async def _stream(self, script, body):

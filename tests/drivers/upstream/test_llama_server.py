@@ -1,6 +1,5 @@
 """In front of a real llama-server, named by LLAMA_SERVER or found on the PATH."""
 
-import json
 import os
 import re
 import shutil
@@ -14,7 +13,6 @@ import pytest
 
 from proxy.bench.speed.workloads import short_calls
 from proxy.core.errors import ModelError
-from proxy.core.schema import Schema
 from proxy.support.child import serving
 from proxy.support.client import Client, ServerError
 from tests.serving import eventually
@@ -108,25 +106,15 @@ def test_a_limit_of_zero_warms_the_upstreams_cache(client):
     assert answer.cached >= answer.usage["prompt_tokens"] - 1 > 90
 
 
-def test_the_grammar_is_enforced(client):
-    body = short_calls()[0] | {"tool_choice": "required", "parallel_tool_calls": False}
-    body["tools"][0]["function"]["strict"] = True
-    (call,) = client.ask(body).calls
-    assert (
-        Schema(body["tools"][0]["function"]["parameters"]).violation(
-            json.loads(call["function"]["arguments"])
-        )
-        is None
-    )
-    wanted = {
-        "type": "json_schema",
-        "json_schema": {"schema": {"type": "integer", "minimum": 41, "maximum": 43}},
+def test_a_demanded_call_is_begun_for_a_model_that_only_writes_prose(client):
+    body = short_calls()[0] | {
+        "tool_choice": "required",
+        "logit_bias": {"97": 100},
+        "max_tokens": 60,
     }
-    assert json.loads(
-        client.ask(
-            asking("Say hello.", response_format=wanted, max_tokens=30, reasoning_budget=0)
-        ).text
-    ) in (41, 42, 43)
+    answer = client.ask(body)
+    repairs = [repair["kind"] for repair in answer.extension["repairs"]]
+    assert (answer.calls, repairs.count("regenerated") >= 2) == ([], True)
 
 
 def test_an_overflow_is_ours_and_a_dead_upstream_is_a_502(client, far):

@@ -4,6 +4,7 @@ import httpx2
 import pytest
 
 from proxy.api.app import create_app
+from proxy.constraint.decoding.plan import BUDGET_SENTENCE
 from proxy.core.errors import UpstreamError
 from proxy.core.settings import ModelSettings, ServerSettings, Upstream
 from proxy.drivers.upstream.connecting import connect
@@ -11,7 +12,7 @@ from proxy.prompt.template import CHATML
 from proxy.runtime.model import LoadedModel
 from proxy.support.client import Client, ServerError
 from tests.common import FIND, NOW, tool
-from tests.drivers.upstream.mock_upstream import BOS, DIE, STALL, WORDS, MockUpstream, grammar_of
+from tests.drivers.upstream.mock_upstream import BOS, DIE, STALL, WORDS, MockUpstream
 from tests.serving import HELLO, eventually, frames, hermes, listening
 
 each_kind = pytest.mark.parametrize("kind", ["llama-server", "vllm", "sglang"])
@@ -63,11 +64,7 @@ def test_control_tokens_come_back_and_only_the_templates_go_out(kind):
         body["prompt"].count(token) for token in (BOS, WORDS.eos, WORDS.controls["<|hidden|>"])
     ]
     assert (counts, text in mock.spelled(body["prompt"])) == ([1, 2, 0], True)
-    assert (body["top_k"], body.get("n_predict") or body["max_tokens"], grammar_of(body)) == (
-        3,
-        50,
-        None,
-    )
+    assert (body["top_k"], body.get("n_predict") or body["max_tokens"]) == (3, 50)
 
 
 def test_a_conversations_earlier_turns_are_not_tokenized_again():
@@ -96,21 +93,18 @@ def test_a_required_call_goes_on_after_its_definition_came_in(kind, thought, val
     assert [call["function"]["arguments"] for call in answer.calls] == ['{"q": "tern"}']
     first, second = (mock.spelled(body["prompt"]) for body in mock.bodies[:2])
     assert ('"q"' in first, '"q"' in second, second.endswith(begun)) == (False, True, True)
-    assert [bool(grammar_of(body)) for body in mock.bodies] == [True, False, True][: 3 - valid]
 
 
 @each_kind
-def test_an_invalid_call_is_generated_again_under_the_grammar(kind):
+def test_an_invalid_call_is_generated_again(kind):
     mock = MockUpstream(kind, ["Well.\n", hermes(n=1)], [CALL])
     with in_front_of(mock) as client:
         answer = client.ask(ASK)
-        client.ask(ASK | {"tool_choice": "required"})
     assert (answer.text, [call["function"]["arguments"] for call in answer.calls]) == (
         "Well.",
         ['{"q": "tern"}'],
     )
     assert mock.spelled(mock.bodies[1]["prompt"]).endswith("assistant\nWell.\n")
-    assert all('"<tool_call>"' in grammar_of(body) for body in mock.bodies[1:])
 
 
 PAY = tool("pay", ["amount"], amount={"enum": [100, 500]})
@@ -133,27 +127,34 @@ def test_no_grammar_decides_on_a_value(kind, choice):
         "regenerated",
         "invalid-call",
     ]
-    assert not any("amount" in (grammar_of(body) or "") for body in mock.bodies)
+    assert not any(body.keys() & {"grammar", "ebnf", "structured_outputs"} for body in mock.bodies)
     assert "work out any expression" in mock.spelled(mock.bodies[1]["prompt"])
 
 
 @each_kind
-def test_a_strict_call_gets_the_whole_grammar_only_after_the_model_was_told(kind):
-    mock = MockUpstream(kind, *([hermes("pay", amount=amount)] for amount in (2500, 2500, 500)))
+def test_a_demanded_call_is_asked_for_and_then_begun(kind):
+    rest = hermes("pay", amount=500).partition('"arguments":')[2]
+    mock = MockUpstream(kind, ["No, sorry."], ["No, sorry."], [rest])
     with in_front_of(mock) as client:
         answer = client.ask(ASK | {"tools": [STRICT_PAY], "tool_choice": "required"})
-    assert arguments_of(answer) == ['{"amount": 500}']
-    assert ['"500"' in grammar_of(body) for body in mock.bodies] == [False, False, True]
-    assert "2500 is not one of" in mock.spelled(mock.bodies[1]["prompt"])
+    _, told, begun = (mock.spelled(body["prompt"]) for body in mock.bodies)
+    assert (arguments_of(answer), answer.text) == (['{"amount": 500}'], "")
+    assert ("must be a call to pay" in told, begun.removeprefix(told)) == (
+        True,
+        '<tool_call>\n{"name": "pay", "arguments":',
+    )
     assert answer.extension["repairs"][-1]["kind"] == "overruled"
 
 
-def test_an_answer_with_rules_waits_until_it_is_valid():
-    mock = MockUpstream("vllm", *(['{"amount": ', f"{n}}}"] for n in (2500, 2500, 500)))
-    wanted = {"type": "json_schema", "json_schema": {"schema": PAY["function"]["parameters"]}}
-    with in_front_of(mock) as client:
-        assert client.ask({"messages": HELLO, "response_format": wanted}).text == '{"amount": 500}'
-    assert ['"500"' in grammar_of(body) for body in mock.bodies] == [False, False, True]
+def test_an_expression_in_an_answer_is_written_again_and_never_cut():
+    schema = tool("t", ["amount"], amount="integer")["function"]["parameters"]
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
+    body = {"messages": HELLO, "response_format": wanted}
+    with in_front_of(MockUpstream("vllm", ['{"amount": 25 * 100}'], [" 2500}"])) as client:
+        assert client.ask(body).text == '{"amount": 2500}'
+    stubborn = MockUpstream("vllm", ['{"amount": 25 * 100}'], [" 25 * 100}"])
+    with in_front_of(stubborn) as client, pytest.raises(ServerError, match="not well-formed"):
+        client.ask(body)
 
 
 @each_kind
@@ -172,8 +173,8 @@ def test_none_and_the_reasoning_budget_are_enforced():
             "content": "Words.",
         }
         answer = client.ask({"messages": HELLO, "reasoning_budget": 3})
-    assert (answer.reasoning, answer.text) == ("abc", "Done.")
-    assert mock.spelled(mock.bodies[-1]["prompt"]).endswith("<think>abc</think>")
+    assert (answer.reasoning, answer.text) == (f"abc\n\n{BUDGET_SENTENCE}", "Done.")
+    assert mock.spelled(mock.bodies[-1]["prompt"]).endswith(f"{BUDGET_SENTENCE}</think>")
 
 
 @each_kind
