@@ -33,11 +33,12 @@ class FaultyAnswer:
     format: Format
     guided: bool
 
-    def on_prose(self, said: str) -> Steps:
+    def on_prose(self, said: str, *, is_whole: bool) -> Steps:
         """The model has answered in words. From here on the turn can only become the JSON answer."""
         situation = self.situation
         if not situation.tried(RewindCause.PROSE):
-            return self._rewind(RewindCause.PROSE, _NOT_JSON), Inject(notes.answer_needed(said))
+            rewind = self._rewind(RewindCause.PROSE, replace(_NOT_JSON, value=said))
+            return rewind, Inject(notes.answer_needed(said if is_whole else ""))
         if self._opener and not situation.tried(RewindCause.BEGUN) and not self._is_restored:
             return (
                 self._rewind(RewindCause.BEGUN, _NOT_JSON, self._message_opener + self._opener),
@@ -75,8 +76,9 @@ class FaultyAnswer:
             return (replace(rewind, plan=plan),)
         if strict:
             raise SchemaNotMetError(_detail(rule), "response_format")
-        if (prose := situation.tried(RewindCause.PROSE)) and not rule.keyword and not self.begun:
-            return restoring(prose[0], prose[0].position, situation)
+        for prose in situation.tried(RewindCause.PROSE) if not (rule.keyword or self.begun) else ():
+            if prose.rule and prose.rule.value:  # The model's own words are better than no JSON.
+                return restoring(prose, prose.position, situation)
         if masked:
             return restoring(masked[0], masked[0].position, situation)
         for earlier in situation.tried(RewindCause.RETRY) if not rule.keyword else ():

@@ -11,6 +11,7 @@ from typing import Any
 from proxy.constraint.decoding.plan import Masked
 from proxy.core.errors import SchemaNotMetError
 from proxy.core.request import Request
+from proxy.core.schema import Violation
 from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.formats.writing import write_call_start
@@ -121,8 +122,10 @@ class FaultyCall:
             return ()
         kinds = (FaultKind.INVALID, FaultKind.UNREADABLE, FaultKind.TRUNCATED)
         named = [t for t in tries if t.kind in kinds and t.tool in self.request.callable_tools]
-        if named:
-            return self._mask(named[-1])
+        if named and named[-1].tool:
+            return self._mask(named[-1].tool, named[-1].violations)
+        if self._only_tool and situation.tried(RewindCause.BEGUN) and not self.fault.arguments:
+            return self._mask(self.request.callable_tools[0], ())
         names_a_tool = any(
             each.kind in (FaultKind.UNDECLARED, FaultKind.ANSWERED) for each in tries
         )
@@ -131,10 +134,8 @@ class FaultyCall:
         start = self._after_prompt(write_call_start(self.format, self._only_tool))
         return (self._rewind(RewindCause.BEGUN, start),)
 
-    def _mask(self, fault: Fault) -> Steps:
-        tool = fault.tool
-        assert tool
-        if not self.guided or tool.grammar or not mask_can_help(fault.violations):
+    def _mask(self, tool: Tool, broken: tuple[Violation, ...]) -> Steps:
+        if not self.guided or tool.grammar or not mask_can_help(broken):
             return ()
         target = Tool(tool.name, "", _masked_schema(tool, [*self.situation.faults, self.fault]))
         start = write_call_start(self.format, tool.name)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -85,12 +86,16 @@ class Fault:
 
 
 class FaultFinder:
-    """Judges the attempts of one request's turn. It changes nothing, and runs on the event loop."""
+    """Judges the attempts of one request's turn, on the event loop.
+
+    It owns `_broken`, the rules of strict tools that the turn has broken so far, by tool.
+    """
 
     def __init__(self, request: Request, format: Format) -> None:
         self._request = request
         self._format = format
         self._tools = {tool.name: tool for tool in request.callable_tools}
+        self._broken: defaultdict[str, list[Violation]] = defaultdict(list)
 
     def find(
         self, attempt: Attempt, text: str, earlier: Sequence[Fault], *, is_provoked: bool
@@ -126,7 +131,7 @@ class FaultFinder:
         was_asked = any(each.kind is FaultKind.DOUBTFUL for each in earlier)
         if call.has_repair(RepairKind.DOUBTFUL_VALUE) and not was_asked:
             return replace(fault, kind=FaultKind.DOUBTFUL, detail="a value has two readings")
-        if broken := self._broken_rules(fault, earlier):
+        if broken := self._broken_rules(self._tools[call.name], outcome.arguments):
             return replace(
                 fault,
                 kind=FaultKind.INVALID,
@@ -136,12 +141,13 @@ class FaultFinder:
             )
         return None
 
-    def _broken_rules(self, fault: Fault, earlier: Sequence[Fault]) -> list[Violation]:
+    def _broken_rules(self, tool: Tool, arguments: dict[str, Any]) -> list[Violation]:
         """A strict tool's rule is still broken if the model has met it by changing its number."""
-        tool, arguments = self._tools[fault.name], fault.arguments or {}
-        told = (rule for each in earlier if each.name == tool.name for rule in each.violations)
-        evaded = [rule for rule in told if tool.must_be_valid and rule.is_evaded_by(arguments)]
-        return evaded[:1] or violations(tool, arguments)
+        evaded = [rule for rule in self._broken[tool.name] if rule.is_evaded_by(arguments)]
+        broken = evaded[:1] or violations(tool, arguments)
+        if tool.must_be_valid:
+            self._broken[tool.name] += broken
+        return broken
 
     @property
     def _expects_known_names(self) -> bool:

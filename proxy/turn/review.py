@@ -222,7 +222,9 @@ class Reviewer:
             return (Finish("stop", position=self._end_of_calls),) if has_words else ()
         self.prose += event.text
         tools = len(self._request.callable_tools)
-        may_go_on = tools > self._request.demands_call and not self._is_provoked
+        # With one tool there is nothing to wait for, unless this is a call to an unknown one.
+        may_go_on = tools > self._request.demands_call or self.prose.lstrip().startswith(("{", "["))
+        may_go_on &= tools > 0 and not self._is_provoked
         is_due = len(self.prose.strip()) > (_MAX_PROSE if may_go_on else 0)
         if is_due and not scanner.attempts and not scanner.opening and not scanner.finish_reason:
             return self._on_prose()
@@ -230,9 +232,7 @@ class Reviewer:
 
     def _on_prose(self) -> Steps:
         scanner, situation = self.reader.scanner, self.situation
-        # Without tools the prose was ended at its first word, and after a broken call it is that call.
-        is_reply = self._request.callable_tools and not self._passed
-        said = self.prose.strip() if is_reply else ""
+        said = "" if self._passed else self.prose.strip()  # The text of a broken call is no reply.
         if steps := self._steering.on_prose(scanner.message_start, said, situation):
             return steps
         if self.reader.answer:

@@ -85,7 +85,9 @@ class Steering:
     def on_prose(self, position: int, said: str, situation: Situation) -> Steps:
         """The model has `said` something, or nothing, where a call or a JSON answer is demanded."""
         if self.request.demanded_answer:
-            return self.faulty_answer(position, "", situation).on_prose(said)
+            # Without tools no call could have followed, so the prose was ended at its first word.
+            is_whole = bool(self.request.callable_tools)
+            return self.faulty_answer(position, "", situation).on_prose(said, is_whole=is_whole)
         fault = Fault(FaultKind.NO_CALL, "a call is required, and the model made none", said)
         return self._faulty_call(fault, position, situation).steps()
 
@@ -184,13 +186,14 @@ class Steering:
         server writes the reply.
         """
         if self.request.demanded_answer:
-            if steps := self.on_prose(rewind.position, "", situation):
-                return steps
-        elif situation.has_text:
+            invalid = Repair(RepairKind.INVALID_ANSWER, "the model gave no answer")
+            steps = self.on_prose(rewind.position, "", situation)
+            return steps or (rewind, Finish("stop", invalid, notes.NO_ANSWER))
+        if situation.has_text:
             return rewind, Finish("stop", flush=True)
-        elif not situation.tried(RewindCause.LEAD_IN):
-            return with_lead_in(rewind, self.format)
-        return rewind, Finish("stop", text=notes.NO_ANSWER)
+        if situation.tried(RewindCause.LEAD_IN):
+            return rewind, Finish("stop", text=notes.NO_ANSWER)
+        return with_lead_in(rewind, self.format)
 
 
 def _mentions(said: str, fault: Fault) -> bool:

@@ -78,6 +78,12 @@ def test_a_number_that_is_changed_to_fit_is_a_second_break(first, second):
     assert (error["code"], f"$.amount: {first}" in error["message"]) == ("schema_not_met", True)
 
 
+def test_another_call_in_between_does_not_let_the_changed_number_through():
+    second = hermes(q="tern") + hermes("pay", amount=500)
+    result = Served(hermes("pay", amount=2500), second, "").chat(tools=[PAY, FIND])
+    assert result["calls"] == [("find_bird", {"q": "tern"})]
+
+
 def test_an_unknown_name_is_not_sent_where_all_tools_are_strict():
     result = Served(hermes("send", amount=5)).chat(tools=[PAY])
     assert (result["calls"], result["content"]) == (

@@ -14,10 +14,8 @@ _SHOWN_AS = {
     "tokens a pass": "tokens per forward pass",
     "tokens beyond the new ones": "old tokens prefilled again",
     "First token after": "Time to first token after",
-    "Compiling 100 tools": "Compiling the grammar for 100 tools",
-    "Compiling them again": "Compiling that grammar again",
-    "of reading their prompt": "of their prompt's prefill time",
-    "finished calls there": "finished calls under that mask",
+    "Masking, strict": "The guide and any mask, strict",
+    "finished calls there": "finished calls of those requests",
     "model, context and cache cap": "weights, KV cache and --cache-ram",
 }
 """Programs find a figure in the JSON file by its name, so a name or a unit never changes there.

@@ -150,7 +150,7 @@ class SpeedBenchmark(ExitStack):
     def constraint(self) -> Iterator[Figure]:
         """What the guide costs, and whether strict calls are valid."""
         overhead, valid = self.in_process.masking(workloads.short_calls(), 4 * self._repeats)
-        name = "The guide, strict calls required, temperature 1"
+        name = "Masking, strict calls required, temperature 1"
         yield Figure(name, 100 * overhead, "% added", most=3)
         name = f"Valid among {len(valid)} finished calls there"
         yield Figure(name, 100 * sum(valid) / max(len(valid), 1), "%", least=100)

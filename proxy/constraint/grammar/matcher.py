@@ -59,4 +59,5 @@ class Matcher:
         # next best token might make the string longer instead.
         if is_stop or tokens.closing[token]:
             mask = narrowed if (narrowed := mask & tokens.closing).any() else mask
-        return resample(mask)
+        # A model that is denied its token would rather stall than take another.
+        return resample(narrowed if (narrowed := mask & ~tokens.blank).any() else mask)

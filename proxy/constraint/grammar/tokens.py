@@ -77,6 +77,11 @@ class Tokens:
         return mask
 
     @cached_property
+    def blank(self) -> NDArray[np.bool_]:
+        """A mask of the tokens that are only whitespace, but for the one space before a number."""
+        return np.array([piece.isspace() and piece != b" " for piece in self.vocabulary.pieces])
+
+    @cached_property
     def closing(self) -> NDArray[np.bool_]:
         """A mask of the tokens that begin with a quote mark or a closing bracket."""
         firsts = [piece[:1] for piece in self.vocabulary.pieces]

@@ -118,7 +118,7 @@ def test_a_turn_that_rewinds_ends_in_a_valid_call_and_keeps_its_prefix(model):
 
         engine.generate = watched
         loaded = LoadedModel(engine, ModelSettings(strict_tools=True))
-        prompt = ask(loaded, body | {"max_tokens": 1}).usage["prompt_tokens"]
+        prompt = ask(loaded, body | {"max_tokens": 1, "tool_choice": "auto"}).usage["prompt_tokens"]
         cached.clear()
         answer = ask(loaded, body | {"temperature": 1, "seed": 0, "reasoning_budget": 0})
     (call,) = answer.calls

@@ -11,13 +11,14 @@ from proxy.cases.case import Case
 from proxy.cases.runner import CaseRunner
 from proxy.core.settings import ModelSettings, ServerSettings
 from proxy.core.tools import read_tools
-from proxy.formats.writing import write_calls
+from proxy.formats.writing import write_call_start, write_calls
 from proxy.prompt.detection import detect, learn
 from proxy.prompt.learning import UnlearnableError, turns
 from proxy.prompt.template import CHATML, Template
 from proxy.runtime.model import LoadedModel
 from tests.common import FAMILIES as REAL
 from tests.common import FIND, NOW, ROOT, TEMPLATES, cases, exact, needs_templates, summary, tool
+from tests.constraint.masks import matcher_for, refused
 from tests.prompt.learning.invented import (
     ARGUMENTS,
     CALLS,
@@ -106,9 +107,12 @@ def test_the_constraint_lets_the_familys_own_text_through(name):
 
 
 @pytest.mark.parametrize("name", ["B, in channels", "C, framing newlines", "E"])
-def test_a_required_call_is_forced_where_the_model_would_write_prose(name):
-    result = RUNNER.run(Case(None, FAMILIES[name].format, read_tools([NOW]), "No."), "required")
-    assert [call.name for call in result.calls] == ["now"]
+def test_a_required_call_can_be_begun_and_masked(name):
+    format, (now,) = FAMILIES[name].format, read_tools([NOW])
+    start, words = write_call_start(format, "now"), vocabulary()
+    rest = write_calls(format, [("now", {})]).removeprefix(start)
+    assert refused(matcher_for(words, format, now, start), words, rest) is None
+    assert refused(matcher_for(words, format, now, start), words, "No.") == b"N"
 
 
 @pytest.mark.parametrize(
