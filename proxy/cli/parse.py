@@ -46,7 +46,7 @@ def parse(
         bool,
         typer.Option(
             "--constrain",
-            help="Run a whole turn with constrained decoding, on a scripted model that tries to "
+            help="Run a whole turn with its retries, on a scripted model that tries to "
             "write the text.",
         ),
     ] = False,

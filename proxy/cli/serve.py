@@ -162,8 +162,8 @@ def serve(
         bool,
         flag(
             "--no-constrain",
-            "Constrain decoding only where a request demands it, as with strict tools, "
-            "tool_choice or response_format.",
+            "Have a faulty call written again only where a request demands a valid one, as with "
+            "strict tools, tool_choice or response_format.",
             _CALLS,
         ),
     ] = False,
@@ -179,7 +179,8 @@ def serve(
         int,
         flag(
             "--loop-limit",
-            "End a turn after this many tokens of exact repetition; 0 turns it off.",
+            "End a turn after this many tokens of exact repetition in prose, or eight times as many "
+            "in calls; 0 turns it off.",
             _CALLS,
             min=0,
         ),

@@ -18,12 +18,15 @@ Json = dict[str, Any]
 
 SERIOUS = frozenset(
     {
+        RepairKind.DOUBTFUL_VALUE,
         RepairKind.EXTRA_CALL,
         RepairKind.INVALID_ANSWER,
         RepairKind.INVALID_CALL,
         RepairKind.LOOP,
+        RepairKind.MISSING_CALL,
         RepairKind.NOT_A_LITERAL,
         RepairKind.OVERRULED,
+        RepairKind.REASONING_CUT,
         RepairKind.REGENERATED,
         RepairKind.TRUNCATED_CALL,
         RepairKind.UNPARSEABLE_CALL,

@@ -22,7 +22,8 @@ _LINE = re.compile(r"[^\n]*")
 _CLOSING_TAG_START = markers(["</"])
 _TAG_NAME = re.compile(r"[\w:.-]*")
 _LONGEST_TAG_NAME = 60
-_LAST_CLOSING_TAG = re.compile(r"</([^\s<>]*)>?$")
+_LIKENESS_OF_CLOSING_TAG = 0.7
+"""A whole closing tag needs less, so that `</arg_key>` can stand for `</arg_value>`."""
 
 
 def stem(tag: str) -> str:
@@ -36,8 +37,7 @@ def read_misspelt(source: Source, tags: Iterable[str]) -> Reading[tuple[str, flo
     for tag in sorted(tags):
         if (yield from source.match(markers([stem(tag)]))):
             written = yield from _read_like(source, tag)
-            likeness = difflib.SequenceMatcher(None, tag.lower(), written.lower()).ratio()
-            best = max(best, (likeness, tag, len(written)))
+            best = max(best, (_likeness(tag, written), tag, len(written)))
             source.seek(start)
     source.seek(start + best[2])
     return best[1], best[0]
@@ -82,17 +82,26 @@ def damaged_closer(value: str, closers: list[str]) -> tuple[str, bool]:
     ends = (tail[at:] for at in range(len(tail)) if tail[at] in "</|" or tail[at - 1] == "\n")
     likeness, end = max(
         (
-            (difflib.SequenceMatcher(None, closer.lower(), end.lower()).ratio(), end)
+            (_likeness(closer, end), end)
             for end in ends
             for closer in closers
             if "\n" not in end and ("<" in end or ">" in end)
         ),
         default=(0.0, ""),
     )
-    tag = _LAST_CLOSING_TAG.search(tail)
+    last_tag = rf"(?:{re.escape(closers[0][:-1])}[^<>\n]*|</([^<>\n]*))>?$"
+    tag = re.search(last_tag, value[-_LONGEST_TAG_NAME - len(tail) :])
     if tag and tag[1] and re.search(rf"<{re.escape(tag[1])}[\s>]", value):
         return "", False
-    return (end, True) if likeness >= LIKENESS else (tag[0] if tag else "", False)
+    if likeness >= LIKENESS or not tag:
+        return (end, True) if likeness >= LIKENESS else ("", False)
+    is_like = tag[0].startswith(closers[0][:-1])
+    is_like |= _likeness(closers[0], tag[0]) >= _LIKENESS_OF_CLOSING_TAG
+    return tag[0], is_like and len(tag[0]) <= len(tail)
+
+
+def _likeness(tag: str, written: str) -> float:
+    return difflib.SequenceMatcher(None, tag.lower(), written.lower()).ratio()
 
 
 def read_self_closing(source: Source, state: State) -> Reading[Edge | None]:

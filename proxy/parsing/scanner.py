@@ -38,7 +38,10 @@ PROMPT_END = 200
 _LONGEST_LEAD = 80
 """How much of the output is checked for text before a call that the prompt has opened."""
 _QUOTES = ('"', "'", "`")
-_OPENING_QUOTE = re.compile(r"""[\s(\[{=,:]["'`]""")
+_BEFORE_MENTION = re.compile(r"""([ (\[\u201c]|[\s(\[{=,:](["'`]|\*{1,2}))\Z""")
+"""A space, or an opening bracket or quote."""
+_MENTION_WINDOW = 80
+"""How far before a closer of reasoning its opener is looked for, as in `<think>.*</think>`."""
 _QUOTE_OR_ESCAPE = re.compile(r'\\.|"')
 
 
@@ -477,16 +480,20 @@ class Scanner:
         self, marker: str, *, in_code: bool
     ) -> Reading[Literal["plain", "doubtful", "quoted"]]:
         source = self._source
-        before = source.slice(max(source.position - 2, 0), source.position)
+        start = max(source.position - _MENTION_WINDOW, self._reasoning_start)
+        line = source.slice(start, source.position).rpartition("\n")[2]
         source.skip(marker)
         if in_code and self._reasoning.fence:
             return "doubtful"
-        if not (in_code or before.endswith((" ", *_QUOTES))):
+        has_opener = any(
+            text.strip() in line.rpartition(marker)[2] for text in self._format.reasoning.openers
+        )
+        is_mention = in_code or has_opener or _BEFORE_MENTION.search(line)
+        if not is_mention and not line.endswith(_QUOTES):
             return "plain"
         after = yield from source.peek()
-        if after in _QUOTES and before.endswith(after):
+        if after in _QUOTES and line.endswith(after):
             return "quoted"
-        is_mention = in_code or before.endswith(" ") or _OPENING_QUOTE.fullmatch(before)
         return "doubtful" if is_mention and after not in "\r\n" else "plain"
 
     def _skip_repeated_opener(self) -> Reading[None]:

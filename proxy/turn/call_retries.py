@@ -53,7 +53,7 @@ class FaultyCall:
         fault, situation = self.fault, self.situation
         if situation.streaming or (fault.rank and situation.tried(RewindCause.RESTORED)):
             return ()
-        if fault.kind is FaultKind.TRUNCATED:
+        if fault.kind is FaultKind.TRUNCATED and not situation.tried(RewindCause.MASKED):
             # A long call would reach the limit again. A retry that does was probably rambling.
             if any(map(_is_usable, situation.faults)):
                 return self._restore_better_try()

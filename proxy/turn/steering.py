@@ -30,8 +30,7 @@ _WORD = re.compile(r"[^\W_]{3,}|\d+")
 class Steering:
     """Decides on the steps of one request's turn.
 
-    It has no state: each `on_` method is a function of what happened and of a `Situation`, so the
-    policy can be tested without a driver.
+    It has no state: each `on_` method is a function of what happened and of a `Situation`.
     """
 
     request: Request

@@ -59,6 +59,8 @@ def closer_of(format):
         lambda tag: tag[:-5] + ">",
         lambda tag: "</body>",
         lambda tag: "</value>",
+        lambda tag: tag[:-1] + "=body>",
+        lambda tag: tag[:-1] + ' name="a rather long name for a key">',
         lambda tag: tag + "</extra>",
         lambda tag: tag + "<limit>3</limit>",
     ],
@@ -156,7 +158,16 @@ def test_a_lost_delimiter_moves_no_quote(format, raw, value, more):
 @pytest.mark.parametrize("format", THINKING)
 @pytest.mark.parametrize(
     "mention",
-    ['on "{}".', "split('{}')[1]", 'on "{}\\n" now', "the {} tag", "`a{}b`", "\n```\n{}\n```"],
+    [
+        'on "{}".',
+        "split('{}')[1]",
+        'on "{}\\n" now',
+        "the {} tag",
+        "a tag ({})",
+        "**{}**",
+        "`a{}b`",
+        "\n```\n{}\n```",
+    ],
 )
 def test_a_quoted_closer_does_not_end_the_reasoning(format, mention):
     loaded = load_format(format)
@@ -167,6 +178,11 @@ def test_a_quoted_closer_does_not_end_the_reasoning(format, mention):
     answer = "".join(loaded.text.openers[:1])
     result = parse(format, f"{loaded.reasoning.openers[0]}{thought}{closer}{answer}Yes.")
     assert (result.calls, result.content) == ([], "Yes.")
+
+
+def test_a_pair_of_tags_that_the_reasoning_mentions_does_not_end_it():
+    thought = 'It strips r"<think>.*?</think>" and <think>a</think> too.'
+    assert parse("hermes", f"<think>{thought}</think>Yes.").reasoning == thought
 
 
 @pytest.mark.parametrize("thought", ['Say "hi"', "Fine. ", "A ` here", "Code:\n```\na"])

@@ -21,6 +21,8 @@ _NOT_PARSER_REPAIRS = {
     "invalid-call",
     "regenerated",
     "empty-call-list",
+    "doubtful-value",
+    "reasoning-cut",
 }
 """These kinds do not mean that the parser mended a call, so the mode "strict" ignores them."""
 _BASELINES = {"constraint": "repair", "budget": "constraint", "stable prefix": "constraint"}

@@ -69,10 +69,7 @@ def strict_writing(question: str, tokens: int) -> Json:
 
 
 def many_tools(count: int) -> list[Json]:
-    """Numbered copies of our suite's tools.
-
-    The parameters are numbered too, so that no two tools can share a part of the compiled grammar.
-    """
+    """Numbered copies of our suite's tools. Their parameters are numbered too."""
     known = [tool["function"] for tool in _suite_tools().values()]
     tools = []
     for number in range(count):

@@ -15,6 +15,8 @@ from proxy.formats import Format
 
 _MAX_SIZE = 450_000
 """In characters of a grammar's text. This much compiles in about a second."""
+_MAX_REFUSALS = 200
+"""After this many in a row, the model is not coming back to the grammar, and the turn is ended."""
 
 
 class Matcher:
@@ -22,6 +24,7 @@ class Matcher:
 
     def __init__(self, tokens: Tokens, grammar: str) -> None:
         self._tokens = tokens
+        self._refusals = 0
         self._matcher = LLMatcher(
             tokens.tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=LIMITS
         )
@@ -49,8 +52,10 @@ class Matcher:
         matcher, tokens = self._matcher, self._tokens
         is_stop = token in tokens.vocabulary.stops
         if not is_stop and matcher.validate_tokens([token]):
+            self._refusals = 0
             return token
-        if matcher.is_accepting():
+        self._refusals += 1
+        if matcher.is_accepting() or self._refusals > _MAX_REFUSALS:
             return token if is_stop else tokens.stop
         mask = tokens.mask(matcher)
         if matcher.is_error():
