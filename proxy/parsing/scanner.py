@@ -480,8 +480,9 @@ class Scanner:
         self, marker: str, *, in_code: bool
     ) -> Reading[Literal["plain", "doubtful", "quoted"]]:
         source = self._source
-        start = max(source.position - _MENTION_WINDOW, self._reasoning_start)
-        line = source.slice(start, source.position).rpartition("\n")[2]
+        # An opener at the very start is a doubled one, and no mention.
+        start = max(source.position - _MENTION_WINDOW, self._reasoning_start + 1)
+        line = source.slice(start, max(start, source.position)).rpartition("\n")[2]
         source.skip(marker)
         if in_code and self._reasoning.fence:
             return "doubtful"

@@ -53,7 +53,9 @@ class FaultyCall:
         fault, situation = self.fault, self.situation
         if situation.streaming or (fault.rank and situation.tried(RewindCause.RESTORED)):
             return ()
-        if fault.kind is FaultKind.TRUNCATED and not situation.tried(RewindCause.MASKED):
+        has_broken_rule = any(each.violations for each in (*situation.faults, fault))
+        is_masked_in_vain = has_broken_rule and situation.tried(RewindCause.MASKED)
+        if fault.kind is FaultKind.TRUNCATED and not is_masked_in_vain:
             # A long call would reach the limit again. A retry that does was probably rambling.
             if any(map(_is_usable, situation.faults)):
                 return self._restore_better_try()
@@ -68,9 +70,8 @@ class FaultyCall:
             return self._rewind(cause, start), Inject(note)
         if steps := self._insist():
             return steps
-        tries = [*situation.faults, fault]
-        if self._must_call and not any(map(_is_usable, tries)):
-            if any(each.violations for each in tries):  # Only a strict tool's can be left by now.
+        if self._must_call and has_broken_rule:
+            if not any(map(_is_usable, (*situation.faults, fault))):  # So the tool is strict.
                 return self._withhold()
         if steps := self._restore_better_try():
             return steps

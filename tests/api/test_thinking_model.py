@@ -5,7 +5,8 @@ import json
 import openai
 import pytest
 
-from proxy.bench.speed.workloads import many_tools, short_calls
+from proxy.bench.speed.workloads import short_calls
+from proxy.bench.tasks import own_suite
 from proxy.support.child import serving
 from tests.common import tool
 
@@ -52,7 +53,8 @@ def calls_of(answer):
 @thinking_or_not
 @pytest.mark.parametrize("crowded", [False, True], ids=["one tool", "tools on demand"])
 def test_a_call_its_result_and_an_answer(ask, thinking, crowded):
-    others = [each for each in many_tools(12) if "weather" not in each["function"]["name"]]
+    suite = {each["function"]["name"]: each for task in own_suite() for each in task.tools}
+    others = [each for name, each in suite.items() if "weather" not in name]
     question, tools = "What is the weather in Lisbon?", WEATHER + others * crowded
     # The index is a system message, and with one this template no longer asks the model to think.
     fields = {"thinking": thinking, "system": [THINK] * (crowded and thinking)}

@@ -68,22 +68,5 @@ def strict_writing(question: str, tokens: int) -> Json:
     return chat(question, tokens, tools=[tool | {"function": tool["function"] | {"strict": True}}])
 
 
-def many_tools(count: int) -> list[Json]:
-    """Numbered copies of our suite's tools. Their parameters are numbered too."""
-    known = [tool["function"] for tool in _suite_tools().values()]
-    tools = []
-    for number in range(count):
-        function = known[number % len(known)]
-        schema = function["parameters"]
-        properties = {f"{key}_{number}": value for key, value in schema["properties"].items()}
-        renamed = {
-            "properties": properties,
-            "required": [f"{key}_{number}" for key in schema["required"]],
-        }
-        numbered = {"name": f"{function['name']}_{number}", "parameters": schema | renamed}
-        tools.append({"type": "function", "function": function | numbered})
-    return tools
-
-
 def _suite_tools() -> dict[str, Json]:
     return {tool["function"]["name"]: tool for task in own_suite() for tool in task.tools}

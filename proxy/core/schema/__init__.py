@@ -10,12 +10,12 @@
 from functools import cached_property
 from typing import Any
 
-from proxy.core.schema.flatten import MORE_PATTERNS, UNMET, Flattener, type_of
+from proxy.core.schema.flatten import MORE_PATTERNS, Flattener, type_of
 from proxy.core.schema.normalize import TYPES, Node, normalized
 from proxy.core.schema.patterns import finds
 from proxy.core.schema.validation import Violation, violations
 
-__all__ = ["ANY", "MORE_PATTERNS", "TYPES", "UNMET", "Node", "Schema", "Violation", "type_of"]
+__all__ = ["ANY", "MORE_PATTERNS", "TYPES", "Node", "Schema", "Violation", "type_of"]
 
 _LONG_TEXT = 256
 """A string that may have this many characters counts as free text."""
