@@ -48,6 +48,14 @@ def write_call_start(format: Format, name: str | None) -> str:
     return os.path.commonprefix(calls).rstrip("{(< ")  # noqa: RUF071 - these are not paths
 
 
+def write_call_up_to(format: Format, call: Call, key: str, *, is_string: bool) -> str:
+    """The call with one more `key`, up to where that key's value is to be written."""
+    name, arguments = call
+    value = _PLACEHOLDER if is_string else 7700770077
+    text = write_calls(format, [(name, arguments | {key: value})])
+    return text.rpartition(str(value))[0].rstrip(" ")
+
+
 def write_id(format: Format, name: str, index: int) -> str | None:
     """The id that a model gives its call, in a format whose rule `id` says how. Otherwise None."""
     if "id" not in format.rules:

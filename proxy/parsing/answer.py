@@ -56,6 +56,8 @@ class AnswerReader:
         """Start over at the scanner's `answer_start`, which moves on behind reasoning or a header."""
         self.broken: Violation | None = None
         """The first rule that the answer breaks. Reading ends there."""
+        self.place_for_key: int | None = None
+        """If all that is broken is that an object lacks keys: the end of its last member."""
         self._start = self._scanner.answer_start
         self._source = Source()
         self._parts: list[Part] = []
@@ -230,4 +232,7 @@ class AnswerReader:
         found = (replace(rule, path=(*path, *rule.path)) for rule in rules)
         if broken := next(iter(evaded or found), None):
             self.broken = broken
+            if not evaded and all(rule.keyword == "required" and not rule.path for rule in rules):
+                members = self._source.slice(start, self._source.position - 1).rstrip()
+                self.place_for_key = self._start + start + len(members)
             raise Unreadable

@@ -4,6 +4,7 @@ As with a call, the model is told what is wrong and writes freely again. A stric
 mask where that can help, and otherwise fails. Any other is sent as the model wrote it.
 """
 
+import json
 from dataclasses import dataclass, replace
 
 from proxy.constraint.decoding.plan import Masked
@@ -45,7 +46,7 @@ class FaultyAnswer:
             )
         return self._last_resort(_NOT_JSON, self._message_opener)
 
-    def on_broken_rule(self, rule: Violation) -> Steps:
+    def on_broken_rule(self, rule: Violation, place_for_key: int | None) -> Steps:
         situation = self.situation
         told = [(r.rule.path, r.rule.keyword) for r in situation.tried(RewindCause.RETRY) if r.rule]
         is_new = (rule.path, rule.keyword) not in told and len(told) < _MAX_NOTES
@@ -55,12 +56,16 @@ class FaultyAnswer:
             start = self._opener if situation.tried(RewindCause.BEGUN) and not self.begun else ""
             note = notes.broken_answer(rule, self.wanted.parsed)
             return self._rewind(RewindCause.RETRY, rule, start), Inject(note)
+        if place_for_key is not None and self.wanted.strict:
+            key = next(key for key in rule.rule if key not in rule.value)
+            start = ", " * bool(rule.value) + f"{json.dumps(key, ensure_ascii=False)}:"
+            rewind = self._rewind(RewindCause.KEY_WRITTEN, rule, start)
+            return (replace(rewind, position=place_for_key),)
         return self._last_resort(rule)
 
     def on_altered(self, broken: Violation | None) -> Steps:
         """The mask has decided on something that it may not. A rule may be `broken` besides."""
-        (masked,) = self.situation.tried(RewindCause.MASKED)
-        return self._last_resort(broken or masked.rule or _NOT_JSON)
+        return self._last_resort(broken or self.situation.rewinds[-1].rule or _NOT_JSON)
 
     def _last_resort(self, rule: Violation, inserted: str = "") -> Steps:
         """An answer that is not strict has only its syntax held."""

@@ -35,23 +35,26 @@ class Authorship:
 def of_call(
     attempt: Attempt, transcript: Transcript, request: Request, earlier: Sequence[Fault]
 ) -> Authorship:
-    """`earlier` has the tries that this one replaces. The server may repeat a name from those."""
+    """`earlier` has the tries that this one replaces. The server may repeat what those had."""
     call, outcome = attempt.call, attempt.outcome
     if not (dictated := transcript.dictated(attempt.within_block or attempt.block_start)):
         return Authorship()
     own_tries = [each for each in earlier if not each.is_begun_by_server]
     is_own_name = any(call and each.name == call.name for each in own_tries)
     may_name = is_own_name or len(request.callable_tools) == 1
-    found = _Judge(transcript.text, call.parts if call else (), may_name).judge(dictated)
+    may_repeat = isinstance(outcome, ToolCall) and any(e.is_start_of(outcome) for e in earlier)
+    judge = _Judge(transcript.text, call.parts if call else (), may_name, may_repeat)
+    found = judge.judge(dictated)
     found.is_altered |= not request.demands_call
-    if isinstance(outcome, ToolCall) and not is_own_name:
-        # What the model wrote for another tool is not carried over to the one that we named.
-        found.is_altered |= any(each.has_value_of(outcome) for each in own_tries)
+    if isinstance(outcome, ToolCall):
+        found.is_altered |= any(each.lends_value_to(outcome) for each in own_tries)
     return found
 
 
 def of_answer(parts: Sequence[Part], transcript: Transcript, start: int) -> Authorship:
-    return _Judge(transcript.text, parts, may_name=False).judge(transcript.dictated(start))
+    return _Judge(transcript.text, parts, may_name=False, may_repeat=False).judge(
+        transcript.dictated(start)
+    )
 
 
 class _Judge:
@@ -62,12 +65,14 @@ class _Judge:
     has no value of its own there, so none can be cut.
     """
 
-    def __init__(self, text: str, parts: Sequence[Part], may_name: bool) -> None:
+    def __init__(self, text: str, parts: Sequence[Part], may_name: bool, may_repeat: bool) -> None:
+        """With `may_repeat`, the call is an earlier try with nothing changed, and more keys."""
         self._text = text
         self._parts = [part for part in parts if part.kind not in ("list", "name")]
         self._name = next((part for part in parts if part.kind == "name"), None)
         self._list = next((part for part in parts if part.kind == "list"), None)
         self._may_name = may_name
+        self._may_repeat = may_repeat
         self._chosen: set[int] = set()
 
     def judge(self, dictated: Sequence[Site]) -> Authorship:
@@ -86,11 +91,13 @@ class _Judge:
         return found
 
     def _judge_insertion(self, site: Site) -> RepairKind | None:
-        if any(part.kind != "bracket" and _overlap(part, site) for part in self._parts):
+        written = [part for part in self._parts if part.kind != "bracket" and _overlap(part, site)]
+        names_tool = self._name and _overlap(self._name, site)
+        if not (self._may_repeat or all(part.required for part in written)):
             return None
-        if self._name and _overlap(self._name, site):
-            return RepairKind.OVERRULED if self._may_name else None
-        return RepairKind.FORCED_STRUCTURE
+        if names_tool and not self._may_name:
+            return None
+        return RepairKind.OVERRULED if written or names_tool else RepairKind.FORCED_STRUCTURE
 
     def _judge_replacement(self, site: Site, refused: str) -> RepairKind | None:
         chosen = self._text[site.start : site.end]
@@ -108,7 +115,7 @@ class _Judge:
         if last and is_after_value and last.start not in self._chosen:
             if last.kind == "raw" or not closes:
                 return None  # The value may have gone on, as in `25 * 100`.
-        if wanted.startswith((",", "]")):
+        if wanted.startswith((",", "]")) and not (last and last.kind == "key"):
             return None  # That is the model's word on how many members there are.
         if following:
             return self._judge_before(following, wanted, is_space=bool(refused) and not wanted)

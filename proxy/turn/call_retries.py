@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from proxy.constraint.decoding.plan import Masked
-from proxy.core.errors import SchemaNotMetError
+from proxy.core.errors import FormatError, SchemaNotMetError
 from proxy.core.request import Request
 from proxy.core.schema import Violation
 from proxy.core.tools import Tool
 from proxy.formats import Format
-from proxy.formats.writing import write_call_start
+from proxy.formats.writing import write_call_start, write_call_up_to
 from proxy.turn import notes
 from proxy.turn.faults import Fault, FaultKind
 from proxy.turn.steps import (
@@ -121,6 +121,8 @@ class FaultyCall:
             return ()
         if situation.tried(RewindCause.MASKED, RewindCause.RESTORED):
             return ()
+        if steps := self._write_missing_key():
+            return steps
         kinds = (FaultKind.INVALID, FaultKind.UNREADABLE, FaultKind.TRUNCATED)
         named = [t for t in tries if t.kind in kinds and t.tool in self.request.callable_tools]
         if named and named[-1].tool:
@@ -134,6 +136,26 @@ class FaultyCall:
             return ()
         start = self._after_prompt(write_call_start(self.format, self._only_tool))
         return (self._rewind(RewindCause.BEGUN, start),)
+
+    def _write_missing_key(self) -> Steps:
+        """If the call only lacks a key, the model is given its own call again, up to the value."""
+        fault, rules = self.fault, self.fault.violations
+        if not rules or any(rule.path or rule.keyword != "required" for rule in rules):
+            return ()
+        assert fault.tool
+        assert fault.arguments is not None
+        key = next(key for key in rules[0].rule if key not in fault.arguments)
+        is_string = fault.tool.schema.member(key).types == {"string"}
+        try:
+            call = (fault.name, fault.arguments)
+            start = self._after_prompt(
+                write_call_up_to(self.format, call, key, is_string=is_string)
+            )
+        except FormatError:
+            return ()
+        if any(each.inserted == start for each in self.situation.rewinds):
+            return ()
+        return (self._rewind(RewindCause.KEY_WRITTEN, start),)
 
     def _mask(self, tool: Tool, broken: tuple[Violation, ...]) -> Steps:
         if not self.guided or tool.grammar or not mask_can_help(broken):

@@ -74,15 +74,22 @@ class Fault:
         is_text = self.kind in (FaultKind.UNREADABLE, FaultKind.MARKED_TEXT)
         return (2, 0, 0) if is_text and not self.is_begun_by_server else None
 
-    def has_value_of(self, call: ToolCall) -> bool:
-        """Whether this try was a call to another tool, and had one of that call's values."""
-        if not self.name and not self.text.startswith(("{", "[")):
-            return False
-        given = (self.arguments or {}).values()
-        return any(
-            value in given if self.arguments else str(value) in self.text
-            for value in call.arguments.values()
-        )
+    def is_start_of(self, call: ToolCall) -> bool:
+        """Whether the call has all the arguments of this try, unchanged."""
+        later, is_same_tool = call.arguments, self.name == call.name
+        given = self.arguments.items() if self.arguments is not None and is_same_tool else None
+        return given is not None and all(key in later and later[key] == v for key, v in given)
+
+    def lends_value_to(self, call: ToolCall) -> bool:
+        """Whether the call has a value that this try gave to another tool, or to a key that is gone."""
+        later, given = call.arguments, self.arguments
+        if self.name == call.name:
+            gone = [value for key, value in (given or {}).items() if key not in later]
+            return any(value in gone for key, value in later.items() if key not in (given or ()))
+        if given:
+            return any(value in given.values() for value in later.values())
+        is_call = bool(self.name) or self.text.startswith(("{", "["))
+        return is_call and any(str(value) in self.text for value in later.values())
 
 
 class FaultFinder:

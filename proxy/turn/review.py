@@ -105,7 +105,7 @@ class Reviewer:
         events = reader.replay(self._transcript.text, rewind.position)
         if reader.answer:
             reader.answer.told = [each.rule for each in self._rewinds if each.rule]
-            reader.answer.is_held = bool(rewind.plan.masked)
+            reader.answer.is_held = rewind.cause in (RewindCause.MASKED, RewindCause.KEY_WRITTEN)
         return self._review_unless_cut(events)
 
     def after_piece(self, piece: Piece) -> Steps:
@@ -329,7 +329,7 @@ class Reviewer:
         return found.repairs, steps
 
     def _check_answer(self, answer: AnswerReader) -> Steps:
-        """Deal with a JSON answer that has broken a rule, or has been written under a mask."""
+        """Deal with a JSON answer that has broken a rule, or that the server has had a hand in."""
         scanner = self.reader.scanner
         is_due = answer.is_held and (answer.is_whole or scanner.finish_reason)
         if not scanner.spoken or answer.is_prose or not (answer.broken or is_due):
@@ -338,8 +338,7 @@ class Reviewer:
         begun = scanner.text(scanner.answer_start, position)
         faulty = self._steering.faulty_answer(position, begun, self.situation)
         if answer.is_held:
-            (masked,) = self.situation.tried(RewindCause.MASKED)
-            found = authorship.of_answer(answer.parts, self._transcript, masked.position)
+            found = authorship.of_answer(answer.parts, self._transcript, self._rewinds[-1].position)
             if found.is_altered:
                 return faulty.on_altered(answer.broken)
             for repair in found.repairs:
@@ -347,7 +346,7 @@ class Reviewer:
             answer.is_held = False
         if not (rule := answer.broken):
             return ()
-        if not (steps := faulty.on_broken_rule(rule)):
+        if not (steps := faulty.on_broken_rule(rule, answer.place_for_key)):
             repair = Repair(RepairKind.INVALID_ANSWER, f"it does not fit its schema at {rule}")
             self._emitter.report(locate(repair, Site(position, scanner.size)))
             answer.give_up()

@@ -42,6 +42,8 @@ class RewindCause(Enum):
     """The model wrote text where a call or a JSON answer is demanded, and was told so."""
     BEGUN = auto()
     """It did so again, and the server wrote the start of the call or the answer."""
+    KEY_WRITTEN = auto()
+    """A demanded call or answer still lacked a required key, and the server wrote it."""
     MASKED = auto()
     """A demanded call or answer is written under a mask, as the last resort."""
     RESTORED = auto()

@@ -35,7 +35,7 @@ def test_an_email_that_was_sent_is_not_sent_again(client, choice):
 def test_a_price_is_never_cut_to_its_maximum(client):
     schema = tool("a", ["price"], price=AMOUNT)["function"]["parameters"]
     wanted = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
-    with pytest.raises(ServerError, match=r"422.*3200 is greater than the maximum of 400"):
+    with pytest.raises(ServerError, match="3200 is greater than the maximum of 400"):
         client.ask(asking("The piano costs 3200 euros. What is its price?", response_format=wanted))
 
 

@@ -7,9 +7,9 @@ import pytest
 from proxy.core.request import AnswerSchema
 from proxy.core.tools import read_tools
 from proxy.formats import load_format
-from proxy.formats.writing import write_calls
+from proxy.formats.writing import write_call_up_to, write_calls
 from proxy.turn import notes
-from tests.common import FIND, tool
+from tests.common import FIND, FORMATS, tool
 from tests.serving import HELLO, Served, frames, hermes
 from tests.turn.scripted_turn import run
 from tests.turn.test_token_cache import THINKING
@@ -119,6 +119,44 @@ def test_where_it_is_demanded_a_mask_may_begin_a_value_and_no_more(format, case)
         sent = result.calls[0][1] if result.calls else None
     assert (sent, "overruled" in result.kinds) == (expected, bool(expected))
     assert expected or "does not fit its schema at $.v" in result.error
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_key_that_a_demanded_call_still_lacks_is_written_for_the_model(format):
+    loaded, given = load_format(format), {"to": "Ann"}
+    first, whole = (write_calls(loaded, [("t", each)]) for each in (given, given | {"amount": 25}))
+    rest = whole.removeprefix(write_call_up_to(loaded, ("t", given), "amount", is_string=False))
+    tools = [strict("t", to="string", amount="integer"), FIND]
+    result = Served(first, first, rest, format=format).chat(tools=tools, tool_choice="required")
+    assert (result["calls"], result["repairs"][-1]) == (
+        [("t", given | {"amount": 25})],
+        "overruled",
+    )
+
+
+def test_so_is_one_that_an_answer_still_lacks():
+    served = Served('{"story": "a"}', '"}', " 25}")
+    result = served.chat(tools=[], response_format=answer_format(ANSWER))
+    assert (result["content"], result["repairs"][-1]) == (
+        '{"story": "a", "amount": 25}',
+        "overruled",
+    )
+
+
+def test_a_required_key_never_gets_the_value_of_the_key_that_it_replaces():
+    (pay,) = read_tools([strict("pay", amount="integer")])
+    pay.parameters["additionalProperties"] = False
+    result = run(("pay", {"invoice": 88123}), tools=(pay,), tool_choice="required")
+    assert (result.calls, "amount" in result.error) == ([], True)
+
+
+@pytest.mark.parametrize("path", ["/v1/messages", "/api/chat"])
+def test_a_schema_is_strict_in_an_api_that_has_no_such_field(path):
+    served = Served('{"story": "", "amount": 3200}', " 3200}")
+    format = {"type": "json_schema", "schema": ANSWER}
+    fields = {"format": ANSWER} if path == "/api/chat" else {"output_config": {"format": format}}
+    body = {"model": "scripted", "messages": HELLO, "stream": False} | fields
+    assert served.post(path, json=body).status_code == 422
 
 
 @pytest.mark.parametrize("format", ["hermes", "smollm2", "lfm2", "minimax-m2"])

@@ -7,6 +7,8 @@ from pydantic import AliasChoices, Field
 
 from proxy.api.http.bodies import LenientModel, load_json, refuse, validated
 from proxy.core.request import AnswerSchema, Message, Request, Sampling, leading_system
+from proxy.core.schema import Schema
+from proxy.core.schema.defects import defects
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
@@ -132,6 +134,11 @@ class _Format(LenientModel):
     schema_: dict[str, Any] | None = Field(None, alias="schema")
     strict: bool | None = None
     description: str | None = None
+
+
+def guaranteed(schema: dict[str, Any]) -> AnswerSchema:
+    """For an API with no `strict` field, whose clients count on a valid answer. It refuses no schema."""
+    return AnswerSchema(schema, strict=not defects(Schema(schema)))
 
 
 def answer_schema(wanted: dict[str, Any] | None, where: str) -> AnswerSchema | None:

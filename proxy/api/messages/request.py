@@ -13,6 +13,7 @@ from proxy.api.common.fields import (
     Stops,
     Thinking,
     answer_schema,
+    guaranteed,
     with_prefill,
 )
 from proxy.api.common.skips import Skips
@@ -79,12 +80,11 @@ class MessagesBody(SamplingBody):
         messages += HistoryReader(toolset, skips, attachments).read(self.messages)
         self._report_unsupported(config, skips)
         choice, effort = self.tool_choice or _Choice(type="auto"), self._effort(config)
+        wanted = answer_schema(config.format or self.output_format, "output_config.format")
         request = Request(
             attachments.resolve(messages),
             parallel_calls=not choice.disable_parallel_tool_use,
-            answer_schema=answer_schema(
-                config.format or self.output_format, "output_config.format"
-            ),
+            answer_schema=wanted and guaranteed(wanted.schema),
             thinking=self.thinking.is_on if self.thinking else thinks_by_default,
             effort=None if effort == "none" else effort,
             reasoning_budget=self.thinking.budget_tokens if self.thinking else None,

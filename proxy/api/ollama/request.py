@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, get_args
 from pydantic import Field, StrictInt
 
 from proxy.api.common.attachments import Attachments
-from proxy.api.common.fields import Effort, with_effort, with_prefill
+from proxy.api.common.fields import Effort, guaranteed, with_effort, with_prefill
 from proxy.api.common.skips import Skips
 from proxy.api.common.toolset import ToolList, Toolset
 from proxy.api.http.bodies import refuse
@@ -14,8 +14,6 @@ from proxy.api.ollama.context import read_context
 from proxy.api.ollama.fields import OllamaBody
 from proxy.api.ollama.history import OllamaMessage, attach, read_history
 from proxy.core.request import AnswerSchema, Message, Request, leading_system
-from proxy.core.schema import Schema
-from proxy.core.schema.defects import defects
 from proxy.runtime.images import ImageReader
 
 _LEVELS: dict[str, Effort] = {level: level for level in get_args(Effort)}
@@ -56,8 +54,7 @@ class AnswerBody(OllamaBody):
         if self.format in ("json", {}):
             return AnswerSchema({"type": "object"})
         if isinstance(self.format, dict):
-            # Ollama's clients count on a valid answer, but it refuses no schema.
-            return AnswerSchema(self.format, strict=not defects(Schema(self.format)))
+            return guaranteed(self.format)
         if self.format:
             refuse("format", 'must be "json", or a JSON schema as an object')
         return None
