@@ -157,7 +157,8 @@ class LarkBuilder:
     ) -> str:
         """Each member at most once and the first `required` at least once, in any order.
 
-        `extra` may come any number of times.
+        `extra` may come any number of times, but only after the required members. A model that may
+        not close its object yet would otherwise stall in undeclared keys.
         """
         if not members:
             return f"({extra} ({separator} {extra})*)?" if extra else NOTHING
@@ -168,9 +169,10 @@ class LarkBuilder:
             f"{member} {rest}::set_bit({bit}) %if bit_clear({bit})"
             for bit, member in enumerate(members[:_MAX_TRACKED])
         ]
-        repeatable = [f"{other} {rest}::_" for other in (*members[_MAX_TRACKED:], extra) if other]
-        self.define(f"{name}::_", " | ".join(options + repeatable))
         if_complete = f" %if is_ones([0:{min(required, _MAX_TRACKED)}])" if required else ""
+        repeatable = [f"{other} {rest}::_" for other in members[_MAX_TRACKED:]]
+        repeatable += [f"{extra} {rest}::_{if_complete}"] if extra else []
+        self.define(f"{name}::_", " | ".join(options + repeatable))
         if_any_left = "" if repeatable else f" %if not(is_ones([0:{len(members)}]))"
         self.define(f"{rest}::_", f"{separator} {name}::_{if_any_left} | {NOTHING}{if_complete}")
         return self.rule(f"{name}::0x0") + "?" * (not required)

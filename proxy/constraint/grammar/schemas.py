@@ -65,11 +65,7 @@ class SchemaRules:
         return self._rules[identity]
 
     def properties(self, schema: Schema) -> list[Property]:
-        """The members of one object alternative: the required, the optional, then the undeclared.
-
-        A model that may not close its object would stall in undeclared keys. So those are allowed
-        only where the schema asks for them, or declares no key at all.
-        """
+        """The members of one object alternative: the required, the optional, then the undeclared."""
         option = schema.node
         declared, required = option.get("properties", {}), option.get("required", [])
         found = [
@@ -77,7 +73,7 @@ class SchemaRules:
             for key in dict.fromkeys([*required, *declared])
             if key in required or is_satisfiable(schema.member(key))
         ]
-        others = option.get("additionalProperties", "properties" not in option)
+        others = option.get("additionalProperties", True)
         others = schema.at(True if option.get("patternProperties") else others)
         return found + [Property(None, others)] * is_satisfiable(others)
 

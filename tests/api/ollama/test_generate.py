@@ -41,7 +41,9 @@ def test_a_raw_prompt_is_continued_as_it_is():
 
 def test_format_holds_the_response_to_its_schema():
     schema = {"type": "object", "properties": {"n": {"const": 4}}, "required": ["n"]}
-    (answer,) = lines(generate(Served('{"n": "four"}', " 4}"), format=schema | {"additionalProperties": False}))
+    (answer,) = lines(
+        generate(Served('{"n": "four"}', " 4}"), format=schema | {"additionalProperties": False})
+    )
     assert json.loads(answer["response"]) == {"n": 4}
 
 
