@@ -63,6 +63,13 @@ class Matcher:
         # A stop, or a refused token such as `"}`, shows that the model meant to end its string. The
         # next best token might make the string longer instead.
         if is_stop or tokens.closing[token]:
-            mask = narrowed if (narrowed := mask & tokens.closing).any() else mask
-        # A model that is denied its token would rather stall than take another.
-        return resample(narrowed if (narrowed := mask & ~tokens.blank).any() else mask)
+            mask = _preferring(mask, tokens.closing)
+        elif not mask[tokens.letter]:  # Outside a string, begin no member that is not needed.
+            mask = _preferring(mask, tokens.brackets)
+        # A model that is denied its token would rather stall in whitespace than take another.
+        return resample(_preferring(mask, ~tokens.blank))
+
+
+def _preferring(mask: Mask, preferred: Mask) -> Mask:
+    narrowed = mask & preferred
+    return narrowed if narrowed.any() else mask

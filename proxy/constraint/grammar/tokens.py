@@ -51,6 +51,8 @@ class Tokens:
         self.vocabulary = vocabulary
         self.stop = vocabulary.eos if vocabulary.eos in vocabulary.stops else min(vocabulary.stops)
         """The token with which the guide ends a turn."""
+        self.letter = vocabulary.tokenize("x", True)[-1]
+        """A token that any string may have, and no punctuation."""
         self.controls = any_of(text.strip() for text in vocabulary.controls)
         wrapper = TokenizerWrapper(_Wrapped(vocabulary, self.stop))
         self.tokenizer = LLTokenizer(wrapper, eos_token=sorted(vocabulary.stops))
@@ -82,7 +84,14 @@ class Tokens:
         return np.array([piece.isspace() and piece != b" " for piece in self.vocabulary.pieces])
 
     @cached_property
+    def brackets(self) -> NDArray[np.bool_]:
+        """A mask of the tokens that begin with a closing bracket."""
+        return self._beginning_with(b"}", b"]", b")")
+
+    @cached_property
     def closing(self) -> NDArray[np.bool_]:
-        """A mask of the tokens that begin with a quote mark or a closing bracket."""
-        firsts = [piece[:1] for piece in self.vocabulary.pieces]
-        return np.isin(firsts, [b'"', b"'", b"}", b"]"])
+        """The same, or with a quote mark."""
+        return self.brackets | self._beginning_with(b'"', b"'")
+
+    def _beginning_with(self, *marks: bytes) -> NDArray[np.bool_]:
+        return np.array([piece.startswith(marks) for piece in self.vocabulary.pieces])

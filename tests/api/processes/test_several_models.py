@@ -205,6 +205,9 @@ def test_no_child_listens_and_none_outlives_a_killed_server(site):
     assert children and not any(each.laddr for each in sockets)
     assert site.http.post(CHAT, json={}, headers={"x-api-key": "wrong"}).status_code == 401
     children[0].suspend()
+    # The kernel ends an orphaned process only if all its threads have stopped by then.
+    threads = [psutil.Process(thread.id) for thread in children[0].threads()]
+    eventually(lambda: all(each.status() == psutil.STATUS_STOPPED for each in threads))
     site.process.kill()
     for child in children:
         with suppress(psutil.NoSuchProcess):

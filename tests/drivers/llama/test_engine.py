@@ -104,7 +104,7 @@ def test_streams_at_once_do_not_mix(model):
 
 
 def test_a_turn_that_rewinds_ends_in_a_valid_call_and_keeps_its_prefix(model):
-    declared = tool("pick", ["n"], n={"enum": [1, 2]}, on="boolean")
+    declared = tool("pick", ["n"], n={"enum": ["one", "two"]}, on="boolean")
     messages = [{"role": "user", "content": "Choose one. " * 40}]
     body = {"messages": messages, "tools": [declared], "tool_choice": "required", "max_tokens": 300}
     with engine_of(model, ctx_size=4096) as engine:
