@@ -154,7 +154,7 @@ class AnswerReader:
         source, at = self._source, self._source.position - 1
         in_string = self._parts and self._parts[-1].end == sys.maxsize
         if kind == RepairKind.MALFORMED_JSON:
-            if not (in_string and source.slice(at, at + 1) < " " and at > self._parts[-1].start):
+            if not (in_string and at > self._parts[-1].start and source.slice(at, at + 1) < " "):
                 raise Unreadable
             self._unescaped.add(at)
 

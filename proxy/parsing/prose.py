@@ -120,7 +120,8 @@ class Prose:
         quotes a call only if it is closed behind that call, which `pass_call` passes.
         """
         start = source.position
-        if self.fence and self._code_span_starts_line and not self._is_indented:
+        is_at_margin = self._code_span_starts_line and not self._is_indented
+        if self.fence and (is_at_margin or not source.can_replay):
             source.skip(marker)
         elif self.fence:
             yield from pass_call()

@@ -318,6 +318,10 @@ def test_an_answers_punctuation_is_ours(written, strict):
     assert run(written, whole, answer_schema=AnswerSchema(ANSWER, strict)).content == whole
 
 
+def test_an_answer_in_single_quotes_is_written_again():
+    assert run("'a'", '"a"', answer_schema=AnswerSchema({"type": "string"})).content == '"a"'
+
+
 def test_an_answer_that_no_mask_can_enforce_is_validated():
     unique = {"type": "array", "uniqueItems": True}
 
