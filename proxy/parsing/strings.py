@@ -14,8 +14,13 @@ _VALID_JSON = {quote: re.compile(f"(?:{plain}++|{_ESCAPE})*+") for quote, plain 
 """A run that can be copied to the sink as it is."""
 _CHANGES_TEXT = re.compile(r"\\[\\bfnrt]")
 """An escape that has another reading, if the model was not escaping its backslashes."""
-_DOUBTFUL = re.compile(r"\\[bf][A-Za-z{]|(?:^[a-z]|(?<!\w)[A-Z]):\\[nrt][a-z]")
-r"""Valid escapes that were probably not meant as such, as in `\bword`, `\frac` and `C:\temp`."""
+_TEX_COMMAND = (
+    r"\\(?:times|theta|tilde|triangle|nabla|neq|notin|rho|right|rightarrow|rangle|rfloor|rceil)"
+    r"(?![A-Za-z])|\\text[a-z]*\{|[ $({=^_]\\(?:tan|tanh|tau|to|top|ne|neg|not|nu)(?![A-Za-z])"
+)
+r"""The short names count only in mid-line, since `\nu = 1` is also a new line of code."""
+_DOUBTFUL = re.compile(rf"\\[bf][A-Za-z{{]|(?:^[a-z]|(?<!\w)[A-Z]):\\[nrt][a-z]|{_TEX_COMMAND}")
+r"""Valid escapes that were probably not meant as such, as in `\bword`, `\times` and `C:\temp`."""
 _TWO_READINGS = "a string has a single backslash that is no escape, beside escapes"
 _HEX = re.compile(r"[0-9a-fA-F]*")
 _DIGITS = {"u": 4, "x": 2, "U": 8}
