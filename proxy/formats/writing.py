@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from proxy.core.errors import FormatError
+from proxy.core.events import ToolCall
 from proxy.core.schema import type_of
 from proxy.formats.format import Format
 from proxy.formats.rules import (
@@ -24,7 +25,8 @@ from proxy.formats.rules import (
 )
 
 Call = tuple[str, dict[str, Any]]
-_PLACEHOLDER = "stand_in_name"
+STAND_IN_TEXT, STAND_IN_NUMBER = "stand_in_text", 7700770077
+"""Values that are written into a call only so that their places can be found in its text."""
 
 
 def write_calls(format: Format, calls: Iterable[Call]) -> str:
@@ -42,18 +44,27 @@ def write_calls(format: Format, calls: Iterable[Call]) -> str:
 def write_call_start(format: Format, name: str | None) -> str:
     """A call's text up to its arguments or, with no `name`, up to the place of the name."""
     if name is None:
-        return write_calls(format, [(_PLACEHOLDER, {})]).partition(_PLACEHOLDER)[0]
+        return write_calls(format, [(STAND_IN_TEXT, {})]).partition(STAND_IN_TEXT)[0]
     calls = [write_calls(format, [(name, arguments)]) for arguments in ({}, {"key": 1})]
     # What is taken off the end often shares a token with what the model writes next.
     return os.path.commonprefix(calls).rstrip("{(< ")  # noqa: RUF071 - these are not paths
 
 
-def write_call_up_to(format: Format, call: Call, key: str, *, is_string: bool) -> str:
-    """The call with one more `key`, up to where that key's value is to be written."""
-    name, arguments = call
-    value = _PLACEHOLDER if is_string else 7700770077
-    text = write_calls(format, [(name, arguments | {key: value})])
-    return text.rpartition(str(value))[0].rstrip(" ")
+def write_call_up_to(format: Format, call: ToolCall, key: str, *, is_string: bool) -> str:
+    """The call with one more `key`, up to where that key's value is to be written.
+
+    A number keeps its digits, as in `1.50`, which it would not as a float.
+    """
+    digits: dict[str, int] = {}
+    arguments = json.loads(
+        call.arguments_json,
+        parse_float=lambda text: digits.setdefault(text, STAND_IN_NUMBER + 1 + len(digits)),
+    )
+    value = STAND_IN_TEXT if is_string else STAND_IN_NUMBER
+    text = write_calls(format, [(call.name, arguments | {key: value})]).rpartition(str(value))[0]
+    for written, stand_in in digits.items():
+        text = text.replace(str(stand_in), written)
+    return text.rstrip(" ")
 
 
 def write_id(format: Format, name: str, index: int) -> str | None:

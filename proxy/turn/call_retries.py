@@ -143,13 +143,12 @@ class FaultyCall:
         if not rules or any(rule.path or rule.keyword != "required" for rule in rules):
             return ()
         assert fault.tool
-        assert fault.arguments is not None
-        key = next(key for key in rules[0].rule if key not in fault.arguments)
+        assert fault.call
+        key = next(key for key in rules[0].rule if key not in fault.call.arguments)
         is_string = fault.tool.schema.member(key).types == {"string"}
         try:
-            call = (fault.name, fault.arguments)
             start = self._after_prompt(
-                write_call_up_to(self.format, call, key, is_string=is_string)
+                write_call_up_to(self.format, fault.call, key, is_string=is_string)
             )
         except FormatError:
             return ()

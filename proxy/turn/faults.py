@@ -53,13 +53,18 @@ class Fault:
     name: str = ""
     tool: Tool | None = None
     """The declared tool of that name, even if the request rules it out."""
-    arguments: dict[str, Any] | None = None
+    call: ToolCall | None = None
+    """The call, if it could be read."""
     violations: tuple[Violation, ...] = ()
     has_expression: bool = False
     """The parser keeps an expression such as `2 * math.pi` as a string, but it is bad syntax."""
     is_begun_by_server: bool = False
     is_unknown_to_client: bool = False
     """Whether the client would answer the name with an error, and neither run it nor fail on it."""
+
+    @cached_property
+    def arguments(self) -> dict[str, Any] | None:
+        return self.call.arguments if self.call else None
 
     @property
     def rank(self) -> tuple[int, int, int] | None:
@@ -75,10 +80,14 @@ class Fault:
         return (2, 0, 0) if is_text and not self.is_begun_by_server else None
 
     def is_start_of(self, call: ToolCall) -> bool:
-        """Whether the call has all the arguments of this try, unchanged."""
-        later, is_same_tool = call.arguments, self.name == call.name
-        given = self.arguments.items() if self.arguments is not None and is_same_tool else None
-        return given is not None and all(key in later and later[key] == v for key, v in given)
+        """Whether the call has all the arguments of this try, down to each digit of a number."""
+        if not self.call or self.name != call.name:
+            return False
+        given, later = (
+            json.loads(each.arguments_json, parse_float=lambda digits: (digits,))
+            for each in (self.call, call)
+        )
+        return all(key in later and later[key] == value for key, value in given.items())
 
     def lends_value_to(self, call: ToolCall) -> bool:
         """Whether the call has a value that this try gave to another tool, or to a key that is gone."""
@@ -125,7 +134,7 @@ class FaultFinder:
                 return Fault(FaultKind.MARKED_TEXT, "a call's opener was followed by text", text)
             return fault
         assert call
-        fault = replace(fault, arguments=outcome.arguments)
+        fault = replace(fault, call=outcome)
         if call.name not in self._tools:
             detail = f"{call.name!r} is not a tool that may be called"
             is_unknown = not call.tool and not self._expects_known_names

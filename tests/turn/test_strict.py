@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from proxy.core.events import ToolCall
 from proxy.core.request import AnswerSchema
 from proxy.core.tools import read_tools
 from proxy.formats import load_format
@@ -125,7 +126,8 @@ def test_where_it_is_demanded_a_mask_may_begin_a_value_and_no_more(format, case)
 def test_a_key_that_a_demanded_call_still_lacks_is_written_for_the_model(format):
     loaded, given = load_format(format), {"to": "Ann"}
     first, whole = (write_calls(loaded, [("t", each)]) for each in (given, given | {"amount": 25}))
-    rest = whole.removeprefix(write_call_up_to(loaded, ("t", given), "amount", is_string=False))
+    call = ToolCall("t", json.dumps(given))
+    rest = whole.removeprefix(write_call_up_to(loaded, call, "amount", is_string=False))
     tools = [strict("t", to="string", amount="integer"), FIND]
     result = Served(first, first, rest, format=format).chat(tools=tools, tool_choice="required")
     assert (result["calls"], result["repairs"][-1]) == (
@@ -141,6 +143,16 @@ def test_so_is_one_that_an_answer_still_lacks():
         '{"story": "a", "amount": 25}',
         "overruled",
     )
+
+
+@pytest.mark.parametrize("rate", ["1.50", "0.12345678901234567890123", "1e3"])
+def test_a_number_keeps_its_digits_when_the_server_writes_a_key(rate):
+    first = hermes("t", rate=4321).replace("4321", rate)
+    served = Served(first, first, " 25}}\n</tool_call>")
+    tools = [strict("t", rate="number", amount="integer"), FIND]
+    result = served.chat(tools=tools, tool_choice="required")
+    assert result["calls"] == [("t", {"rate": float(rate), "amount": 25})]
+    assert served.driver.prompt().endswith(f'{{"rate": {rate}, "amount":')
 
 
 def test_a_required_key_never_gets_the_value_of_the_key_that_it_replaces():

@@ -8,10 +8,12 @@ import pytest
 
 from proxy.cases.case import Case
 from proxy.cases.runner import CaseRunner
+from proxy.core.events import ToolCall
 from proxy.core.tools import Tool
 from proxy.formats import load_format
 from proxy.formats.rules import VALUES, Kind, Rule
-from proxy.formats.writing import write_calls
+from proxy.formats.writing import write_call_up_to, write_calls
+from proxy.turn.faults import Fault, FaultKind
 from tests.common import CASES, FORMATS, cases, exact, is_valid
 
 RUNNER = CaseRunner()
@@ -175,6 +177,20 @@ def test_the_model_is_asked_for_a_missing_key(format, given):
     result = turn(format, schema, given, given | {"q": "tern"})
     assert sent(result) == [given | {"q": "tern"}]
     assert kinds(result).count("regenerated") == 1
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_call_is_written_again_with_the_digits_of_its_numbers(format):
+    loaded, call = load_format(format), ToolCall("t", '{"n": 1.50, "all": [1e3, 1.50, 7]}')
+    whole = write_calls(loaded, [("t", {"n": 4321, "all": [8765, 4321, 7], "q": "VALUE"})])
+    wanted = whole.replace("4321", "1.50").replace("8765", "1e3").partition("VALUE")[0]
+    assert write_call_up_to(loaded, call, "q", is_string=True) == wanted.rstrip(" ")
+
+
+@pytest.mark.parametrize(("later", "is_same"), [("1.50", True), ("1.5", False), ('"1.50"', False)])
+def test_the_check_at_the_exit_compares_digits(later, is_same):
+    first = Fault(FaultKind.INVALID, "", name="t", call=ToolCall("t", '{"n": 1.50}'))
+    assert first.is_start_of(ToolCall("t", f'{{"n": {later}, "ok": true}}')) == is_same
 
 
 @pytest.mark.parametrize("format", ["qwen3-coder", "glm", "minimax-m3"])
