@@ -14,6 +14,11 @@ class Span:
     openers: tuple[str, ...] = ()
     closers: tuple[str, ...] = ()
 
+    @property
+    def opener(self) -> str:
+        """The opener that is written, if there is any."""
+        return self.openers[0] if self.openers else ""
+
 
 @dataclass(frozen=True, eq=False)
 class Format:

@@ -8,14 +8,13 @@ from proxy.parsing.calls import ARGUMENT_KEYS, OpenCall
 from proxy.parsing.names import NAME
 from proxy.parsing.parts import Part
 from proxy.parsing.source import SPACE, Markers, Reading, Source, Unreadable, complete
-from proxy.parsing.strings import escape
+from proxy.parsing.strings import QUOTES, escape, has_odd_quotes
 from proxy.parsing.values import Dialect, ValueReader
 
 _MAX_WRAPPING = 3
 """How many wrappers, such as `{"arguments": {...}}` or a string of JSON, are taken off a list."""
 _STARS = re.compile(r"[*\s]*")
 _PUNCTUATION = re.compile(r"[\s}\]),;]*")
-_QUOTE_OR_ESCAPE = re.compile(r'\\.|"')
 _LONGEST_ENDING = 40
 """How far the quote of a last string may stand from the end of its call."""
 _ANYTHING = re.compile(r"(?s).*")
@@ -62,7 +61,7 @@ def read_arguments(
         parts.append(whole := Part("list", source.position + 1))
         yield from reader.members(member, call.schema.keys, call.schema.ever_required)
         whole.end = source.position
-    elif first in ('"', "'"):
+    elif first in QUOTES:
         inner = Source((yield from reader.string()).strip())
         if not dialect.encodes_arguments:
             call.note(RepairKind.ARGUMENT_ENVELOPE)
@@ -100,8 +99,8 @@ def read_argument(reader: ValueReader, call: OpenCall, key: str) -> Reading[None
 
 def check_list_end(source: Source, after: State) -> Reading[None]:
     """Just behind an argument list: raise `Unreadable` if its bracket was not its real end."""
-    quoted = source.slice(source.position - 2, source.position - 1) in ('"', "'")
-    if quoted and after.ends_call and (yield from source.peek()) in ('"', "'"):
+    quoted = source.slice(source.position - 2, source.position - 1) in QUOTES
+    if quoted and after.ends_call and (yield from source.peek()) in QUOTES:
         raise Unreadable  # the bracket stood between unescaped quotes inside a string
     if after.accepting and "," not in after.markers:
         end = source.position
@@ -121,7 +120,7 @@ def check_string_end(source: Source, structure: Markers) -> Reading[None]:
     """
     end = source.position
     quote = source.slice(max(end - _LONGEST_ENDING, 0), end).rstrip("}]) \r\n\t")[-1:]
-    if quote not in ('"', "'") or not source.can_replay:
+    if quote not in QUOTES or not source.can_replay:
         return
     first = yield from source.run(_PUNCTUATION)
     if first not in "{" and not (yield from _call_or_marker_follows(source, end, structure)):
@@ -129,7 +128,7 @@ def check_string_end(source: Source, structure: Markers) -> Reading[None]:
         is_cut = not (yield from source.find(structure)) and source.ended == "length"
         rest = source.slice(start, source.position).rstrip()
         is_open = sum(map(rest.count, "}])")) > sum(map(rest.count, "{[("))
-        is_open |= _QUOTE_OR_ESCAPE.findall(rest).count(quote) % 2 == 1
+        is_open |= quote == '"' and has_odd_quotes(rest)
         ends_call = is_open and quote in rest and rest[-1] in "}])"
         if first == "\\" or ends_call or (is_cut and "\n" not in source.slice(end, start)):
             raise Unreadable("a quote inside a string is not escaped")

@@ -57,7 +57,7 @@ class CallFinder:
         encodes_arguments: bool,
     ) -> None:
         self._source = source
-        self._format = tolerant(format)
+        self._format = tolerant(format, own=True)
         self._entries = entries_of(format)
         self._delivery = Delivery(source, emit)
         closers = self._entries.closers

@@ -93,8 +93,10 @@ def damaged_closer(value: str, closers: list[str]) -> tuple[str, bool]:
     tag = re.search(last_tag, value[-_LONGEST_TAG_NAME - len(tail) :])
     if tag and tag[1] and re.search(rf"<{re.escape(tag[1])}[\s>]", value):
         return "", False
-    if likeness >= LIKENESS or not tag:
-        return (end, True) if likeness >= LIKENESS else ("", False)
+    if likeness >= LIKENESS:
+        return end, True
+    if not tag:
+        return "", False
     is_like = tag[0].startswith(closers[0][:-1])
     is_like |= _likeness(closers[0], tag[0]) >= _LIKENESS_OF_CLOSING_TAG
     return tag[0], is_like and len(tag[0]) <= len(tail)

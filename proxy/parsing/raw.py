@@ -293,9 +293,8 @@ class RawReader:
             elif marker and skip_strays:
                 pass  # the block will drop it
             elif tags > 1 and not marker and (marker := (yield from closing_tag(source, wanted))):
-                skip_strays = (
-                    False  # and this one too, but it is also what a file of XML would have
-                )
+                # It will drop this one too, but a file of XML would have the same.
+                skip_strays = False
             elif not character:
                 if source.ended == "stop" or ended:
                     return _Sequel.END

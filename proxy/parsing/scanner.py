@@ -4,11 +4,9 @@ A turn is a series of messages, each of which is reasoning, text or calls. A hea
 as `<think>` does. A frame only stands between messages, and is dropped.
 """
 
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 from proxy.core.events import (
     Event,
@@ -27,22 +25,18 @@ from proxy.formats.rules import is_tag
 from proxy.parsing.attempts import Attempt, Opening
 from proxy.parsing.finder import CallFinder
 from proxy.parsing.headers import Header, headers_of
+from proxy.parsing.mentions import CloserMentions
 from proxy.parsing.names import Toolbox
 from proxy.parsing.prose import CODE_MARKS, Prose
 from proxy.parsing.source import SPACE, Markers, Reading, Source, markers
 from proxy.parsing.spellings import spellings, tolerant
 from proxy.parsing.strays import Strays, stray_tag
+from proxy.parsing.strings import has_odd_quotes
 
 PROMPT_END = 200
 """How many of a prompt's last characters a scanner needs."""
 _LONGEST_LEAD = 80
 """How much of the output is checked for text before a call that the prompt has opened."""
-_QUOTES = ('"', "'", "`")
-_BEFORE_MENTION = re.compile(r"""([ (\[\u201c]|[\s(\[{=,:](["'`]|\*{1,2}))\Z""")
-"""A space, or an opening bracket or quote."""
-_MENTION_WINDOW = 80
-"""How far before a closer of reasoning its opener is looked for, as in `<think>.*</think>`."""
-_QUOTE_OR_ESCAPE = re.compile(r'\\.|"')
 
 
 def _lstripped(texts: Iterable[str]) -> frozenset[str]:
@@ -118,7 +112,7 @@ class Scanner:
             stream=stream_arguments,
             encodes_arguments=format.encodes_arguments(prompt_end),
         )
-        self._format = format = tolerant(format)
+        self._format = format = tolerant(format, own=True)
         self._headers = headers_of(format)
         self._strays = Strays(self._source, format, toolbox)
         self._has_tools = bool(toolbox.by_name)
@@ -246,10 +240,7 @@ class Scanner:
 
     def _in_data_string(self, position: int) -> bool:
         """Whether `position` is inside a string of an answer that is JSON."""
-        if not self._answer_is_data:
-            return False
-        text = self._source.slice(self.answer_start, position)
-        return _QUOTE_OR_ESCAPE.findall(text).count('"') % 2 == 1
+        return self._answer_is_data and has_odd_quotes(self.text(self.answer_start, position))
 
     def _new_prose(self, event: Callable[[str], Event]) -> Prose:
         return Prose(event, self._events.append)
@@ -432,6 +423,7 @@ class Scanner:
         yield from source.run(SPACE, reasoning.write)
         yield from self._skip_repeated_opener()
         closers = _lstripped((*format.reasoning.closers, format.reasoning_closer, *also_closers))
+        mentions = CloserMentions(source, self._reasoning_start, format.reasoning.openers, closers)
         header_marks = self._headers.breaks | self._headers.starts
         wanted = markers(closers, self._triggers, CODE_MARKS, header_marks, format.stops)
         while marker := (yield from source.find(wanted, reasoning.write)):
@@ -440,7 +432,7 @@ class Scanner:
                 yield from reasoning.read_code_mark(source, marker[0])
                 continue
             if marker in closers:
-                if (yield from self._closes_reasoning(marker, closers)):
+                if (yield from mentions.closes_reasoning(marker, reasoning)):
                     self.reasoning_closer = start if reasoning.spoken else 0
                     break
             elif reasoning.fence or reasoning.code_span:
@@ -459,43 +451,6 @@ class Scanner:
         self._thinking, self.at_boundary = False, True
         self._reasoning_end = source.position
         self._mark_answer_start()
-
-    def _closes_reasoning(self, marker: str, closers: frozenset[str]) -> Reading[bool]:
-        """Pass the closer at the cursor, and say whether it is one or the reasoning only quotes it.
-
-        Between two quotes it is quoted. In mid-sentence or in code, it is if a plain one follows.
-        """
-        source, end = self._source, self._source.position + len(marker)
-        in_code = bool(self._reasoning.fence or self._reasoning.code_span)
-        standing = yield from self._pass_closer(marker, in_code=in_code)
-        if standing != "doubtful" or not source.can_replay:
-            return standing != "quoted"
-        while later := (yield from source.find(markers(closers))):
-            if (yield from self._pass_closer(later, in_code=False)) == "plain":
-                break
-        source.seek(end)
-        return not later
-
-    def _pass_closer(
-        self, marker: str, *, in_code: bool
-    ) -> Reading[Literal["plain", "doubtful", "quoted"]]:
-        source = self._source
-        # An opener at the very start is a doubled one, and no mention.
-        start = max(source.position - _MENTION_WINDOW, self._reasoning_start + 1)
-        line = source.slice(start, max(start, source.position)).rpartition("\n")[2]
-        source.skip(marker)
-        if in_code and self._reasoning.fence:
-            return "doubtful"
-        has_opener = any(
-            text.strip() in line.rpartition(marker)[2] for text in self._format.reasoning.openers
-        )
-        is_mention = in_code or has_opener or _BEFORE_MENTION.search(line)
-        if not is_mention and not line.endswith(_QUOTES):
-            return "plain"
-        after = yield from source.peek()
-        if after in _QUOTES and line.endswith(after):
-            return "quoted"
-        return "doubtful" if is_mention and after not in "\r\n" else "plain"
 
     def _skip_repeated_opener(self) -> Reading[None]:
         """A model may write the opener although the prompt, or the model itself, already has."""

@@ -30,7 +30,7 @@ def without_ending(text: str, endings: tuple[str, ...]) -> str:
 
 
 @lru_cache(maxsize=256)
-def tolerant(format: Format, *, own: bool = True) -> Format:
+def tolerant(format: Format, *, own: bool) -> Format:
     """The format with the other spellings. Only the model's `own` gets those of words in tags.
 
     A format that has no such marker is returned as it is.

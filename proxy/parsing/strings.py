@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from proxy.parsing.paths import read_path
 from proxy.parsing.source import SPACE, Reading, Sink, Source, Unreadable, markers
 
+QUOTES = ('"', "'")
+_QUOTE_OR_ESCAPE = re.compile(r'\\.|"')
 _ESCAPE = r'\\(?:["\\bfnrt]|u[0-9a-fA-F]{4})'
 _PLAIN = {'"': r'[^"\\\x00-\x1f]', "'": r"""[^'"\\\x00-\x1f]"""}
 _UNTIL_ESCAPE = {quote: re.compile(f"{plain}*+") for quote, plain in _PLAIN.items()}
@@ -31,6 +33,11 @@ _TRIPLES = markers(['"""', "'''"])
 def escape(text: str) -> str:
     """`text` as it stands between the quotes of a JSON string."""
     return json.encoder.encode_basestring(text)[1:-1]
+
+
+def has_odd_quotes(text: str) -> bool:
+    """Whether `text` has an odd number of double quotes that are not escaped."""
+    return _QUOTE_OR_ESCAPE.findall(text).count('"') % 2 == 1
 
 
 def read_escaped(

@@ -26,7 +26,7 @@ from proxy.parsing.source import (
     complete,
     markers,
 )
-from proxy.parsing.strings import has_piece_of, read_delimited, read_escaped, read_raw
+from proxy.parsing.strings import QUOTES, has_piece_of, read_delimited, read_escaped, read_raw
 
 MAX_DEPTH = 64
 """How deeply values may nest. Each level adds generators, which count against Python's stack."""
@@ -36,7 +36,6 @@ _BARE_KEY = re.compile(r"""[^\n:=,{}()\[\]"'<`]*""")
 _KEY_WITH_COLONS = re.compile(r"""[^\n=,{}()\[\]"'<`]*""")
 _BRACKETS = {"{": "}", "[": "]", "(": ")"}
 _CLOSING = re.compile(r"[}\])]*")
-_QUOTES = ('"', "'")
 _NO_MARKERS = markers()
 _NO_ITEMS = markers(["()"])
 _END_OF_KEY = markers(['":', "':"])
@@ -100,12 +99,12 @@ class ValueReader:
         delimited = bool(self._dialect.quote and (yield from self._source.match(self._quote)))
         part = Part("literal", self._source.position, schema=schema)
         if first not in _BRACKETS:
-            part.quote = len(self._dialect.quote) if delimited else first in _QUOTES
+            part.quote = len(self._dialect.quote) if delimited else first in QUOTES
             self._parts.append(part)
-        if self._dialect.quote and first in _QUOTES and (yield from self._ends_in_delimiter(first)):
+        if self._dialect.quote and first in QUOTES and (yield from self._ends_in_delimiter(first)):
             self._source.at += 1
             sink(self._coerced((yield from self._unopened_string()), schema))
-        elif delimited or first in _QUOTES:
+        elif delimited or first in QUOTES:
             if schema.allows("string") and not schema.enum_strings:
                 sink('"')
                 yield from self._string(sink, siblings, delimited=delimited)
@@ -122,7 +121,7 @@ class ValueReader:
         else:
             sink((yield from self._scalar(schema)))
         part.end = self._source.position
-        self._last_was_string = delimited or first in _QUOTES
+        self._last_was_string = delimited or first in QUOTES
 
     def skip(self) -> Reading[None]:
         yield from self.value(ANY, _ignore)
@@ -266,7 +265,7 @@ class ValueReader:
 
     def _key(self, declared: tuple[str, ...]) -> Reading[str]:
         source = self._source
-        if (yield from source.peek()) in _QUOTES or (yield from source.match(self._quote)):
+        if (yield from source.peek()) in QUOTES or (yield from source.match(self._quote)):
             key = yield from self._quoted_key(declared)
         else:
             key = (yield from self._bare_key(declared)).rstrip()
@@ -342,7 +341,7 @@ class ValueReader:
         word = yield from source.take(_WORD)
         if not (yield from source.peek()) and not self._whole and word not in CONSTANTS:
             raise Unreadable  # a number that ends with the text may have been cut
-        if self._dialect.python and word in ("r", "R") and (yield from source.peek()) in _QUOTES:
+        if self._dialect.python and word in ("r", "R") and (yield from source.peek()) in QUOTES:
             return self._coerced((yield from read_raw(source)), schema)
         if self._dialect.python and word == "set" and (yield from source.match(_NO_ITEMS)):
             source.skip("()")

@@ -7,9 +7,9 @@ from proxy.formats.automaton import State
 from proxy.formats.rules import Kind
 from proxy.parsing.names import NAME, Toolbox
 from proxy.parsing.source import Markers, Reading, Source, Unreadable, markers
+from proxy.parsing.strings import QUOTES
 
 _LINE = re.compile(r"[^\n]*")
-_QUOTES = ('"', "'")
 _DIGITS = re.compile(r"[0-9]*")
 _RAN_PAST_TAG = re.compile(r'</|/$|"\s*/?>')
 """Signs that a key lost the marker that ends it, and has run into the next tag."""
@@ -28,7 +28,7 @@ def read_name(source: Source, after: State, toolbox: Toolbox) -> Reading[str]:
     if toolbox.odd_names.texts and (odd := (yield from source.match(toolbox.odd_names))):
         source.skip(odd)
         return odd
-    if (quote := (yield from source.peek())) in _QUOTES and ">" in after.markers:
+    if (quote := (yield from source.peek())) in QUOTES and ">" in after.markers:
         source.skip(quote)  # as in `<function="find">`
         name = yield from source.take(NAME, _MAX_WORD)
         if (yield from source.peek()) != quote:
@@ -84,5 +84,5 @@ def read_word(source: Source, kind: Kind, after: State, keys: tuple[str, ...] = 
     if word in keys:
         return word
     word = word.strip()
-    is_quoted = len(word) > 2 and word[0] == word[-1] and word[0] in _QUOTES
+    is_quoted = len(word) > 2 and word[0] == word[-1] and word[0] in QUOTES
     return word[1:-1] if is_quoted else word

@@ -4,15 +4,14 @@ import json
 import logging
 from collections.abc import AsyncGenerator
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from proxy.constraint.grammar.custom_checks import check_grammars
 from proxy.constraint.grammar.tokens import Tokens
 from proxy.core.errors import ContextOverflowError, RequestError
 from proxy.core.events import Repair, RepairKind
 from proxy.core.request import Request
-from proxy.core.schema import Schema
-from proxy.core.schema.defects import defects
+from proxy.core.schema.defects import cached_defects
 from proxy.core.settings import ModelSettings
 from proxy.core.vocabulary import Markup, Prompt, Vocabulary
 from proxy.drivers import Caching, Driver, Piece
@@ -172,18 +171,12 @@ def _unchecked_rules(request: Request) -> tuple[Repair, ...]:
         schemas.append(("response_format", "response_format", answer.schema, answer.strict))
     found = []
     for owner, param, schema, strict in schemas:
-        for defect in _defects(json.dumps(schema)):
+        for defect in cached_defects(json.dumps(schema)):
             if strict:
                 message = f"{owner}: {defect}, so it cannot be strict"
                 raise RequestError(message, param, "unsupported_schema")
             found.append(Repair(RepairKind.RELAXED_SCHEMA, f"{owner}: {defect}"))
     return tuple(found)
-
-
-@lru_cache(maxsize=1024)
-def _defects(schema: str) -> list[str]:
-    """Cached by the schema's JSON, since clients send the same tools every turn."""
-    return defects(Schema(json.loads(schema)))
 
 
 def _checkpoint_tokens(vocabulary: Vocabulary, format: Format) -> frozenset[int]:

@@ -42,9 +42,9 @@ class FaultyAnswer:
             return rewind, Inject(notes.answer_needed(said if is_whole else ""))
         if self._opener and not situation.tried(RewindCause.BEGUN) and not self._is_restored:
             return (
-                self._rewind(RewindCause.BEGUN, _NOT_JSON, self._message_opener + self._opener),
+                self._rewind(RewindCause.BEGUN, _NOT_JSON, self.format.text.opener + self._opener),
             )
-        return self._last_resort(_NOT_JSON, self._message_opener)
+        return self._last_resort(_NOT_JSON, self.format.text.opener)
 
     def on_broken_rule(self, rule: Violation, place_for_key: int | None) -> Steps:
         situation = self.situation
@@ -81,14 +81,17 @@ class FaultyAnswer:
             return (replace(rewind, plan=plan),)
         if strict:
             raise SchemaNotMetError(_detail(rule), "response_format")
-        for prose in situation.tried(RewindCause.PROSE) if not (rule.keyword or self.begun) else ():
-            if prose.rule and prose.rule.value:  # The model's own words are better than no JSON.
+        is_ill_formed = not rule.keyword
+        for prose in situation.tried(RewindCause.PROSE):
+            if is_ill_formed and not self.begun and prose.rule and prose.rule.value:
+                # The model's own words are better than no JSON.
                 return restoring(prose, prose.position, situation)
         if masked:
             return restoring(masked[0], masked[0].position, situation)
-        for earlier in situation.tried(RewindCause.RETRY) if not rule.keyword else ():
-            if earlier.position == self.position and earlier.rule and earlier.rule.keyword:
-                return restoring(earlier, self.position, situation)  # It was well-formed at least.
+        for earlier in situation.tried(RewindCause.RETRY):
+            was_well_formed = earlier.rule and earlier.rule.keyword
+            if is_ill_formed and was_well_formed and earlier.position == self.position:
+                return restoring(earlier, self.position, situation)
         return ()
 
     def _rewind(self, cause: RewindCause, rule: Violation, inserted: str = "") -> Rewind:
@@ -111,10 +114,6 @@ class FaultyAnswer:
     def _opener(self) -> str:
         """The bracket with which every valid answer begins, if there is one."""
         return _OPENERS.get(self.wanted.parsed.types, "")
-
-    @property
-    def _message_opener(self) -> str:
-        return "".join(self.format.text.openers[:1])
 
 
 def _detail(rule: Violation) -> str:

@@ -53,7 +53,7 @@ class FaultyCall:
         fault, situation = self.fault, self.situation
         if situation.streaming or (fault.rank and situation.tried(RewindCause.RESTORED)):
             return ()
-        has_broken_rule = any(each.violations for each in (*situation.faults, fault))
+        has_broken_rule = any(each.violations for each in self._tries)
         is_masked_in_vain = has_broken_rule and situation.tried(RewindCause.MASKED)
         if fault.kind is FaultKind.TRUNCATED and not is_masked_in_vain:
             # A long call would reach the limit again. A retry that does was probably rambling.
@@ -71,7 +71,7 @@ class FaultyCall:
         if steps := self._insist():
             return steps
         if self._must_call and has_broken_rule:
-            if not any(map(_is_usable, (*situation.faults, fault))):  # So the tool is strict.
+            if not any(map(_is_usable, self._tries)):  # So the tool is strict.
                 return self._withhold()
         if steps := self._restore_better_try():
             return steps
@@ -110,8 +110,7 @@ class FaultyCall:
 
     def _insist(self) -> Steps:
         """The remedies for when telling has failed, and no try is a call that the client could use."""
-        situation = self.situation
-        tries = [*situation.faults, self.fault]
+        situation, tries = self.situation, self._tries
         if not self._must_call:
             is_text = all(each.kind is FaultKind.MARKED_TEXT for each in tries)
             if is_text and not situation.tried(RewindCause.LEAD_IN):
@@ -159,7 +158,7 @@ class FaultyCall:
     def _mask(self, tool: Tool, broken: tuple[Violation, ...]) -> Steps:
         if not self.guided or tool.grammar or not mask_can_help(broken):
             return ()
-        target = Tool(tool.name, "", _masked_schema(tool, [*self.situation.faults, self.fault]))
+        target = Tool(tool.name, "", _masked_schema(tool, self._tries))
         start = write_call_start(self.format, tool.name)
         plan = replace(self.situation.plan, masked=Masked(target, start))
         return (replace(self._rewind(RewindCause.MASKED, self._after_prompt(start)), plan=plan),)
@@ -183,8 +182,7 @@ class FaultyCall:
     def _withhold(self) -> Steps:
         """Give up on a call that must not be sent. The turn ends on earlier calls, or else in text."""
         situation = self.situation
-        tries = [*situation.faults, self.fault]
-        fault = next((each for each in reversed(tries) if each.violations), self.fault)
+        fault = next((each for each in reversed(self._tries) if each.violations), self.fault)
         if self._must_call:
             raise SchemaNotMetError(fault.detail, "tools")
         rewind = self._rewind(RewindCause.WITHHELD, self.closer)
@@ -216,6 +214,11 @@ class FaultyCall:
                 if self.prompt_end.rstrip().endswith(opener):
                     return start.removeprefix(opener)
         return self.closer + start
+
+    @property
+    def _tries(self) -> list[Fault]:
+        """The earlier tries of this call, and then this one."""
+        return [*self.situation.faults, self.fault]
 
     @property
     def _must_call(self) -> bool:

@@ -12,7 +12,7 @@ def prefill_thinks(request: Request, format: Format) -> bool:
 
 def prefill_text(request: Request, format: Format, prompt_end: str) -> str:
     """All that follows the prompt. Reasoning stays open unless the answer's text has begun."""
-    answer = request.prefill and "".join(format.text.openers[:1]) + request.prefill
+    answer = request.prefill and format.text.opener + request.prefill
     is_open = format.opens_reasoning(prompt_end)
     frame = _message_opener(format)
     start = "" if prompt_end.endswith(frame) else frame

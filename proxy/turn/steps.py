@@ -140,8 +140,8 @@ class Situation:
 
 def with_lead_in(rewind: Rewind, format: Format) -> Steps:
     """Rewind, and then begin a text reply for the model, which leaves it little room to call."""
-    opener = "".join(format.text.openers[:1])
-    rewind = replace(rewind, cause=RewindCause.LEAD_IN, inserted=rewind.inserted + opener)
+    inserted = rewind.inserted + format.text.opener
+    rewind = replace(rewind, cause=RewindCause.LEAD_IN, inserted=inserted)
     return rewind, Inject(notes.LEAD_IN, "lead-in")
 
 

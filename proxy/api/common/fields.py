@@ -1,5 +1,6 @@
 """What the protocols have in common: sampling, past arguments and formats."""
 
+import json
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -7,8 +8,7 @@ from pydantic import AliasChoices, Field
 
 from proxy.api.http.bodies import LenientModel, load_json, refuse, validated
 from proxy.core.request import AnswerSchema, Message, Request, Sampling, leading_system
-from proxy.core.schema import Schema
-from proxy.core.schema.defects import defects
+from proxy.core.schema.defects import cached_defects
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
@@ -138,7 +138,7 @@ class _Format(LenientModel):
 
 def guaranteed(schema: dict[str, Any]) -> AnswerSchema:
     """For an API with no `strict` field, whose clients count on a valid answer. It refuses no schema."""
-    return AnswerSchema(schema, strict=not defects(Schema(schema)))
+    return AnswerSchema(schema, strict=not cached_defects(json.dumps(schema)))
 
 
 def answer_schema(wanted: dict[str, Any] | None, where: str) -> AnswerSchema | None:

@@ -18,7 +18,7 @@ from proxy.core.errors import FormatError
 from proxy.core.tools import Tool
 from proxy.drivers import GRAMMAR
 from proxy.formats import Format
-from proxy.formats.writing import write_calls
+from proxy.formats.writing import STAND_IN_NUMBER, STAND_IN_TEXT, write_calls
 from proxy.parsing import OpenCall
 
 # The kinds of prediction beside `GRAMMAR`. The drafter measures an acceptance rate for each.
@@ -29,8 +29,7 @@ OPTIONAL_KEY = "optional key"
 VALUE_END = "value end"
 """No piece of framing has begun, so this is a guess that the present value ends here."""
 
-_TEXT_PLACEHOLDER, _NUMBER_PLACEHOLDER = "stand-in-text", 7700770077
-_PLACEHOLDER = re.compile(f"{_TEXT_PLACEHOLDER}|{_NUMBER_PLACEHOLDER}")
+_PLACEHOLDER = re.compile(f"{STAND_IN_TEXT}|{STAND_IN_NUMBER}")
 _MAX_OPTIONAL_KEYS = 12
 """Bounds the work for each token, since every key that could come next is compared with the text."""
 
@@ -113,7 +112,7 @@ class CallPredictor:
 
 def _placeholder(tool: Tool, key: str) -> str | int:
     """A string's quotes are framing. Any other value is written without quotes, as a number is."""
-    return _TEXT_PLACEHOLDER if "string" in tool.schema.member(key).types else _NUMBER_PLACEHOLDER
+    return STAND_IN_TEXT if "string" in tool.schema.member(key).types else STAND_IN_NUMBER
 
 
 def _required_keys(tool: Tool) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from proxy.core.schema import TYPES, Node, Schema
@@ -30,6 +31,12 @@ def defects(schema: Schema) -> list[str]:
         for path, place in places
         if not is_satisfiable(place)
     ]
+
+
+@lru_cache(maxsize=1024)
+def cached_defects(schema: str) -> list[str]:
+    """The same for a schema's JSON, since clients send the same schemas every turn."""
+    return defects(Schema(json.loads(schema)))
 
 
 def is_satisfiable(schema: Schema) -> bool:
