@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from scripts.engine.environment import WHEELS, Environment, InstallError
+from scripts.engine.environment import WHEELS, Environment, InstallError, KeptBuildError
 from scripts.engine.hardware import Gpu, Nvidia, Unusable, cpu_flags, find_gpu, toolkits
 from scripts.engine.routes import Unavailable, Wheel, routes
 
@@ -120,7 +120,9 @@ def _install_for(environment: Environment, gpu: Gpu, root: Path, *, again: bool 
         else:
             _say(f"Building llama.cpp for {gpu.name}: {_WAIT}")
         try:
-            environment.install_checked(route, cpu, homes)
+            environment.install_checked(route, gpu, cpu, homes)
+        except KeptBuildError:
+            raise  # whatever stopped it would stop a build for the CPU too, or else will pass
         except InstallError as error:
             causes.append(str(error))
         else:

@@ -1,13 +1,17 @@
 """What pip does for llama-cpp-python in one virtual environment."""
 
+import hashlib
 import os
+import platform
 import re
 import shlex
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
+from scripts.engine.hardware import Gpu
 from scripts.engine.routes import Build, Wheel
 
 PACKAGE = "llama-cpp-python"
@@ -30,6 +34,10 @@ _CPU_FLAGS = {
 
 class InstallError(Exception):
     """An installation failed. The message is the cause, in one line."""
+
+
+class KeptBuildError(InstallError):
+    """A finished build could not be installed, through no fault of its own."""
 
 
 def pinned_version() -> str:
@@ -72,16 +80,31 @@ class Environment:
         self._pip("the build failed", "install", "--no-deps", *options, PACKAGE, env=variables)
         self.is_new = bool(flags)
 
-    def install_checked(self, route: Wheel | Build, cpu: set[str], homes: list[Path]) -> None:
+    def install_checked(
+        self, route: Wheel | Build, gpu: Gpu, cpu: set[str], homes: list[Path]
+    ) -> None:
         """Replaces what is installed only when the new package is seen to find a GPU.
 
         `cpu` holds the CPU's instruction sets, and `homes` the folders of the CUDA toolkits.
         """
-        name = f"the {route.tag} wheel" if isinstance(route, Wheel) else "the build"
         # The system's temporary folder may be too small, or may forbid running code.
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
-            wheel, trial, links = self._fetch(route, Path(scratch)), Path(scratch, "trial"), []
-            self._pip(f"{name} cannot be installed", "install", "-q", "--target", trial, wheel)
+            if isinstance(route, Wheel):
+                name, wheel = f"the {route.tag} wheel", self._download(route, Path(scratch))
+            else:
+                wheel = self._build(route, repr((gpu, sorted(cpu))), Path(scratch))
+                name = f"the build, which is kept as {wheel},"
+
+            def install(*options: str | Path) -> None:
+                try:
+                    self._pip(
+                        f"{name} cannot be installed", "install", "-q", "--no-deps", *options, wheel
+                    )
+                except InstallError as error:
+                    raise error if isinstance(route, Wheel) else KeptBuildError(error) from None
+
+            trial, links = Path(scratch, "trial"), []
+            install("--target", trial)
             fault = self.fault(cpu, trial)
             if missing := re.search(r"libcu(?:dart|blas|blasLt)\.so\.(\d+)", fault or ""):
                 links = self._cuda_libraries(int(missing[1]), homes)
@@ -89,8 +112,7 @@ class Environment:
                 fault = self.fault(cpu, trial)
             if fault:
                 raise InstallError(f"{name} {fault}")
-            forced = ("--no-deps", "--force-reinstall")
-            self._pip(f"{name} cannot be installed", "install", "-q", *forced, wheel)
+            install("--force-reinstall")
             _link(links, self._packages)
             self.is_new = True
 
@@ -101,6 +123,8 @@ class Environment:
         done = subprocess.run(command, capture_output=True, errors="replace", env=variables)
         if done.returncode < 0:
             return f"crashes when it is loaded ({signal.strsignal(-done.returncode)})"
+        if needed := re.search(r"GLIBC_([\d.]+)' not found", done.stderr):
+            return _needs_glibc(needed[1])
         if done.returncode:
             cause = done.stderr.strip().rpartition("\n")[2].rpartition("': ")[2]
             return f"does not import ({cause})"
@@ -112,16 +136,34 @@ class Environment:
             return f"finds no GPU ({said})" if said else "finds no GPU"
         return None
 
-    def _fetch(self, route: Wheel | Build, folder: Path) -> Path:
-        if isinstance(route, Wheel):
-            failure = f"no {route.tag} wheel of {PACKAGE} {pinned_version()} could be downloaded"
-            index = ("--index-url", f"{self._wheels}/{route.tag}", "--retries", "1")
-            wanted = ("--no-deps", "--only-binary", ":all:", "--dest", folder)
-            self._pip(failure, "download", *index, *wanted, f"{PACKAGE}=={pinned_version()}")
-        else:
-            source = ("--no-deps", "--no-binary", PACKAGE, "--wheel-dir", folder, PACKAGE)
+    def _download(self, route: Wheel, scratch: Path) -> Path:
+        version, log = pinned_version(), scratch / "pip.log"
+        index = ("--index-url", f"{self._wheels}/{route.tag}", "--retries", "1", "--log", log)
+        wanted = ("--no-deps", "--only-binary", ":all:", "--dest", scratch, f"{PACKAGE}=={version}")
+        failure = f"no {route.tag} wheel of {PACKAGE} {version} could be downloaded"
+        try:
+            self._pip(failure, "download", *index, *wanted)
+        except InstallError:
+            # Only pip's log names the wheels that it has passed over.
+            name = rf"-{re.escape(version)}-\S*?manylinux_(\d+)_(\d+)_{platform.machine()}"
+            tag = f"are compatible.*{name}"
+            if skipped := log.exists() and re.search(tag, log.read_text(errors="replace")):
+                fault = _needs_glibc(".".join(skipped.groups()))
+                raise InstallError(f"the {route.tag} wheel {fault}") from None
+            raise
+        return next(scratch.glob("*.whl"))
+
+    def _build(self, route: Build, machine: str, scratch: Path) -> Path:
+        """A build takes many minutes, so each is kept, and none is made twice for one `machine`."""
+        key = hashlib.sha256(repr((pinned_version(), route, machine)).encode()).hexdigest()[:12]
+        kept = self.folder / "builds" / key
+        if not any(kept.glob("*.whl")):
+            source = ("--no-deps", "--no-binary", PACKAGE, "--wheel-dir", scratch, PACKAGE)
             self._pip("the build failed", "wheel", "--no-cache-dir", *source, env=_building(route))
-        return next(folder.glob("*.whl"))
+            kept.mkdir(parents=True, exist_ok=True)
+            wheel = next(scratch.glob("*.whl"))
+            wheel.rename(kept / wheel.name)
+        return next(kept.glob("*.whl"))
 
     def _cuda_libraries(self, major: int, homes: list[Path]) -> list[Path]:
         """The CUDA runtime and cuBLAS: a toolkit's if there is one, or else NVIDIA's packages."""
@@ -138,8 +180,17 @@ class Environment:
 
     def _pip(self, failure: str, *arguments: str | Path, env: dict[str, str] | None = None) -> None:
         pip = [self._python, "-m", "pip", "--disable-pip-version-check"]
-        if subprocess.run([*pip, *arguments, "-c", _CONSTRAINTS], env=env).returncode:
-            raise InstallError(failure)
+        command = [*pip, *arguments, "-c", _CONSTRAINTS]
+        done = subprocess.run(command, env=env, stderr=subprocess.PIPE, errors="replace")
+        sys.stderr.write(done.stderr)
+        if done.returncode:
+            said = re.findall(r"(?m)^ERROR: (.+?)\.?$", done.stderr)
+            raise InstallError(f"{failure} ({said[-1]})" if said else failure)
+
+
+def _needs_glibc(version: str) -> str:
+    name, own = platform.libc_ver()
+    return f"needs glibc {version}, and this system has {own if name == 'glibc' else 'none'}"
 
 
 def _building(build: Build) -> dict[str, str]:

@@ -22,11 +22,14 @@ PINNED = pinned_version()
 
 _PACKAGE = """
 import json, pathlib, sys, types
+import numpy
 folder = pathlib.Path(__file__).parent
 built = json.loads((folder / "built.json").read_text())
 for name in built.get("needs", ()):
     if not (folder / "lib" / name).exists():
         raise RuntimeError(f"Failed to load shared library 'libllama.so': {name}: cannot open")
+if "error" in built:
+    raise RuntimeError(f"Failed to load shared library 'libllama.so': {built['error']}")
 llama_cpp = types.SimpleNamespace(
     llama_backend_init=lambda: None,
     llama_print_system_info=lambda: f"CPU : {built.get('cpu', 'AVX2')} = 1 |".encode(),
@@ -51,10 +54,10 @@ def build_wheel(wheel_directory, config_settings=None, metadata_directory=None):
 """
 
 
-def _wheel(name, version, files):
+def _wheel(name, version, files, needs=""):
     stem, data = f"{name.replace('-', '_')}-{version}", io.BytesIO()
     about = {
-        "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}",
         "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         "RECORD": "",
     }
@@ -66,7 +69,7 @@ def _wheel(name, version, files):
 
 def _llama(version, **files):
     own = {"llama_cpp/__init__.py": _PACKAGE, "llama_cpp/lib/libllama.so": ""}
-    return _wheel("llama-cpp-python", version, own | files)
+    return _wheel("llama-cpp-python", version, own | files, "Requires-Dist: numpy\n")
 
 
 def write(path, content):
@@ -128,10 +131,11 @@ class Index(ThreadingHTTPServer):
         with tarfile.open(archive, "w:gz") as packed:
             packed.add(source, stem)
 
-    def prebuilt(self, tag, version=PINNED, mtmd=True, **built):
+    def prebuilt(self, tag, version=PINNED, mtmd=True, platform="any", **built):
         about = json.dumps({"gpu": True, "tag": tag} | built)
         library = {"llama_cpp/lib/libmtmd.so": ""} if mtmd else {}
         name, data = _llama(version, **{"llama_cpp/built.json": about} | library)
+        name = name.replace("any.whl", f"{platform}.whl")
         write(self.folder / "whl" / tag / "llama-cpp-python" / name, data)
 
     def package(self, project, version, *paths):
@@ -149,5 +153,5 @@ def make_venv(folder):
 
 def installed(folder):
     """How the package in this venv was made. It must import."""
-    code = "import json, llama_cpp; print(json.dumps(llama_cpp.built))"
+    code = "import sys; sys.modules['numpy'] = sys; import json, llama_cpp; print(json.dumps(llama_cpp.built))"
     return json.loads(subprocess.check_output([folder / "bin/python", "-c", code]))

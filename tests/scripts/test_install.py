@@ -1,8 +1,11 @@
 """What `make install` does about llama.cpp, with the real pip and a mock index."""
 
 import os
+import platform
 import shutil
 import subprocess
+import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +15,7 @@ from tests.common import ROOT
 from tests.scripts.machine import PINNED, Index, installed, make_venv, write
 
 CUDA_12 = ["libcudart.so.12", "libcublas.so.12", "libcublasLt.so.12"]
+NEW_GLIBC = f"needs glibc 2.99, and this system has {platform.libc_ver()[1]}"
 MAKE = shutil.which("make")
 
 
@@ -92,6 +96,8 @@ def test_a_driver_alone_is_enough_for_the_wheel(machine, index, folder, install)
         ({"needs": ["libcuda.so.1"]}, "does not import (libcuda.so.1: cannot open)"),
         ({"gpu": False}, "finds no GPU"),
         ({"cpu": "AVX512"}, "needs AVX512, which this CPU lacks"),
+        ({"platform": f"manylinux_2_99_{platform.machine()}"}, NEW_GLIBC),
+        ({"error": "libc.so.6: version `GLIBC_2.99' not found (required by ggml)"}, NEW_GLIBC),
     ],
 )
 def test_a_wheel_that_cannot_work_is_never_installed(machine, index, folder, install, wheel, cause):
@@ -104,12 +110,35 @@ def test_a_wheel_that_cannot_work_is_never_installed(machine, index, folder, ins
 def test_a_failed_build_leaves_the_cpu_and_is_tried_again_on_request(machine, folder, install):
     machine.driver("11.4", "8.6")
     machine.toolkit("11.4", remark="broken")
-    assert f"the build failed. To try again, delete {folder / 'cmake-args'}." in install()
+    line = next(line for line in install().splitlines() if line.startswith("The GPU is not used"))
+    assert "the build failed" in line
+    assert line.endswith(f"To try again, delete {folder / 'cmake-args'}.")
     assert not installed(folder)["gpu"]
     machine.toolkit("11.4")
     (folder / "cmake-args").unlink()
     install()
     assert installed(folder)["gpu"]
+
+
+def test_a_build_that_cannot_be_installed_is_kept_and_the_cause_is_named(
+    machine, index, folder, install, monkeypatch
+):
+    machine.driver("11.4", "8.6")
+    machine.toolkit("11.4")
+    with monkeypatch.context() as patch:
+        patch.setenv("PIP_USER", "1")
+        with pytest.raises(InstallError, match=r"kept as .*\.whl, cannot be installed .*--user"):
+            install()
+    assert not Environment(folder).has_pinned_version()
+    install()
+    assert (installed(folder)["gpu"], index.asked) == (True, [])
+
+
+def test_the_real_package_is_tried_without_its_dependencies(tmp_path, folder):
+    (tmp_path / "trial").mkdir()
+    (tmp_path / "trial/llama_cpp").symlink_to(Path(sysconfig.get_path("purelib"), "llama_cpp"))
+    fault = Environment(folder).fault(set(), tmp_path / "trial")
+    assert fault is None or fault.startswith("finds no GPU")
 
 
 def test_the_users_flags_are_obeyed_and_kept(machine, index, folder, install):
