@@ -221,8 +221,11 @@ def write_sparse(path, design):
     return path
 
 
-def machine(ram, *cards):
-    gpus = (Gpu(index, f"card {index}", int(size * GIB)) for index, size in enumerate(cards))
+def machine(ram, *cards, cuda=False):
+    """Sizes are in GiB."""
+    gpus = (
+        Gpu(n, f"card {n}", int(size * GIB), cuda=cuda, pins=cuda) for n, size in enumerate(cards)
+    )
     return Machine(int(ram * GIB), tuple(gpus))
 
 
@@ -232,7 +235,9 @@ def table(folder):
     for name, design in DESIGNS.items():
         path = write_sparse(folder / "model.gguf", design)
         with measured(path, name) as shape:
-            plans = [plan_for(shape, machine(32, size), ModelSettings()) for size in cards]
+            plans = [
+                plan_for(shape, machine(32, size, cuda=True), ModelSettings()) for size in cards
+            ]
         cells = [_cell(shape, plan) for plan in plans]
         rows.append([name, f"{path.stat().st_size / GIB:.1f} GiB", *cells])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
@@ -241,6 +246,8 @@ def table(folder):
 def _cell(shape, plan):
     moved, experts = shape.layer_count - plan.offload.gpu_layers, plan.offload.cpu_moe_layers
     in_ram = f"{moved} layers" if moved else f"experts of {experts}" if experts else ""
+    if cache := plan.offload.expert_cache_bytes:
+        in_ram += f", {cache / GIB:.1f} GiB cached"
     return f"{plan.layout.size:,}" + (in_ram and f"; {in_ram}")
 
 

@@ -21,7 +21,17 @@ Flags = dict[str, Any]
 """Values by the names of `serve`'s parameters."""
 
 SERVER_FLAGS = frozenset(
-    ("host", "port", "api_key", "no_auth", "allow_origin", "allow_host", "max_queue", "traces")
+    (
+        "host",
+        "port",
+        "api_key",
+        "no_auth",
+        "allow_origin",
+        "allow_host",
+        "max_queue",
+        "traces",
+        "verbose",
+    )
 )
 """These hold for the whole server. Every other flag can differ between its models."""
 _TABLE_TYPES = {
@@ -116,6 +126,8 @@ class _Reader:
             value = [value]
         if name == "tensor_split" and isinstance(value, list):
             value = ",".join(map(str, value))
+        if name == "expert_cache" and type(value) is int:
+            value = str(value)
         if names_file := Path in allowed:
             kind = str
         try:

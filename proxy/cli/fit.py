@@ -11,6 +11,7 @@ from proxy.cli.options import (
     CpuMoe,
     CtxSize,
     DraftModel,
+    ExpertCache,
     GpuLayers,
     Mmproj,
     Model,
@@ -20,10 +21,10 @@ from proxy.cli.options import (
     TensorSplit,
     draft_model_name,
     numbers,
-    tensor_shares,
+    placement,
 )
 from proxy.core.errors import InputError
-from proxy.core.settings import CACHE_DIR, ModelSettings, Placement
+from proxy.core.settings import CACHE_DIR, ModelSettings
 from proxy.support.files import printable
 from proxy.support.machine import available_memory
 
@@ -34,7 +35,7 @@ def fit(
         str | None,
         typer.Option(
             metavar="GIB[,GIB...]",
-            help="Plan for GPUs with this much memory, such as 12 or 24,12; 0 is no GPU.",
+            help="Plan for CUDA cards with this much memory, such as 12 or 24,12; 0 is no GPU.",
         ),
     ] = None,
     ram: Annotated[
@@ -48,6 +49,7 @@ def fit(
     split_mode: SplitMode = "layer",
     tensor_split: TensorSplit = "",
     cpu_moe: CpuMoe = False,
+    expert_cache: ExpertCache = "auto",
     cache_type: CacheType = "f16",
     parallel: Parallel = ModelSettings.parallel,
     no_draft: NoDraft = False,
@@ -69,7 +71,7 @@ def fit(
     settings = ModelSettings(
         ctx_size=ctx_size,
         gpu_layers=gpu_layers,
-        placement=Placement(split_mode, tensor_shares(tensor_split), cpu_moe),
+        placement=placement(split_mode, tensor_split, expert_cache, cpu_moe=cpu_moe),
         cache_type=cache_type,
         parallel=parallel,
         draft=not no_draft,
@@ -80,7 +82,11 @@ def fit(
         gpus = fitting.this_machine(settings).gpus
     else:
         cards = enumerate(numbers(gpu_memory, "--gpu-memory takes GiB, such as 12 or 24,12"))
-        gpus = tuple(Gpu(index, f"card {index}", int(size * GIB)) for index, size in cards if size)
+        gpus = tuple(
+            Gpu(index, f"card {index}", int(size * GIB), cuda=True, pins=True)
+            for index, size in cards
+            if size
+        )
     local = resolve(model, cache_dir.expanduser())
     candidates = find_projectors(local, mmproj, cache_dir)
     machine = Machine(free_ram, gpus)

@@ -8,6 +8,7 @@ import typer
 
 from proxy.cli.completion import complete_model
 from proxy.core.errors import InputError
+from proxy.core.settings import Placement
 
 
 def flag(name: str, help: str, panel: str | None = None, **limits: Any) -> Any:
@@ -86,6 +87,16 @@ TensorSplit = Annotated[
 CpuMoe = Annotated[
     bool, flag("--cpu-moe", "Keep all experts of a mixture-of-experts model in RAM.", "Engine")
 ]
+ExpertCache = Annotated[
+    str,
+    flag(
+        "--expert-cache",
+        "GPU memory for the most used of the experts that are in RAM. With auto, a CUDA card "
+        "gives all that it can spare, unless that is measured to be slower.",
+        "Engine",
+        metavar="auto|off|MIB",
+    ),
+]
 CacheType = Annotated[
     Literal["f16", "q8_0", "q4_0"], flag("--cache-type", "The data type of the KV cache.", "Engine")
 ]
@@ -126,11 +137,18 @@ def draft_model_name(name: str | None, *, no_draft: bool) -> str | None:
     return name or None
 
 
-def tensor_shares(text: str) -> tuple[float, ...]:
-    shares = numbers(text, "--tensor-split takes shares such as 3,1")
+def placement(split_mode: str, tensor_split: str, expert_cache: str, *, cpu_moe: bool) -> Placement:
+    shares = numbers(tensor_split, "--tensor-split takes shares such as 3,1")
     if shares and not any(shares):
-        raise InputError(f"--tensor-split takes shares such as 3,1, not {text!r}")
-    return shares
+        raise InputError(f"--tensor-split takes shares such as 3,1, not {tensor_split!r}")
+    if not re.fullmatch(r"auto|off|[0-9]{1,9}", word := expert_cache.strip().lower()):
+        raise InputError(
+            f"--expert-cache takes auto, off or MiB such as 6000, not {expert_cache!r}"
+        )
+    mib = int(word) if word.isdigit() else {"auto": None, "off": 0}[word]
+    if mib and split_mode == "tensor":
+        raise InputError("--expert-cache MIB cannot be used with --split-mode tensor")
+    return Placement(split_mode, shares, cpu_moe, mib)
 
 
 def numbers(text: str, usage: str) -> tuple[float, ...]:

@@ -1,5 +1,6 @@
 """`serve` and `pull`. `settings.py` reads the flags, and `server.py` starts the server."""
 
+import logging
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,6 +14,7 @@ from proxy.cli.options import (
     CpuMoe,
     CtxSize,
     DraftModel,
+    ExpertCache,
     GpuLayers,
     Mmproj,
     Model,
@@ -124,12 +126,17 @@ def serve(
             min=0,
         ),
     ] = ServerSettings.traces,
+    verbose: Annotated[
+        bool,
+        flag("--verbose", "Log all that llama.cpp reports, and not only its warnings.", _ENGINE),
+    ] = False,
     ctx_size: CtxSize = None,
     threads: Threads = None,
     gpu_layers: GpuLayers = None,
     split_mode: SplitMode = "layer",
     tensor_split: TensorSplit = "",
     cpu_moe: CpuMoe = False,
+    expert_cache: ExpertCache = "auto",
     cache_type: CacheType = "f16",
     parallel: Parallel = ModelSettings.parallel,
     no_draft: NoDraft = False,
@@ -372,6 +379,8 @@ def serve(
         source = context.get_parameter_source(name)
         if source and source.name == "DEFAULT":
             flags[name] = value
+    if flags["verbose"]:
+        logging.getLogger("proxy").setLevel(logging.DEBUG)
     settings = server_settings(flags)
     key_is_generated = settings.access.key != (flags["api_key"] or None)
     run_server(Lineup(models or [], file, flags), settings, key_is_generated=key_is_generated)

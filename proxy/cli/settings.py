@@ -7,14 +7,13 @@ from contextlib import contextmanager
 from dataclasses import fields
 
 from proxy.cli.config import Config, Flags, ModelEntry
-from proxy.cli.options import draft_model_name, tensor_shares
+from proxy.cli.options import draft_model_name, placement
 from proxy.core.errors import InputError, ProxyError
 from proxy.core.request import Sampling
 from proxy.core.settings import (
     NO_PROJECTOR,
     Access,
     ModelSettings,
-    Placement,
     ServerSettings,
     Upstream,
 )
@@ -77,8 +76,11 @@ def _model_settings(model: str | None, flags: Flags) -> ModelSettings:
         return {each.name: flags[each.name] for each in fields(settings) if each.name in flags}
 
     derived = {
-        "placement": Placement(
-            flags["split_mode"], tensor_shares(flags["tensor_split"]), flags["cpu_moe"]
+        "placement": placement(
+            flags["split_mode"],
+            flags["tensor_split"],
+            flags["expert_cache"],
+            cpu_moe=flags["cpu_moe"],
         ),
         "upstream": _upstream(model, flags),
         "cache_dir": flags["cache_dir"].expanduser(),

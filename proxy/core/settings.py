@@ -41,6 +41,8 @@ class Placement:
     split_mode: str = "layer"
     tensor_split: tuple[float, ...] = ()
     cpu_moe: bool = False
+    expert_cache: int | None = None
+    """The MiB of GPU memory for copies of the experts that are in RAM. None leaves it to the plan."""
 
 
 @dataclass(frozen=True)
@@ -94,3 +96,5 @@ class ModelSettings:
     reasoning_budget: int | None = None
     idle_unload: float = 0
     """In seconds. With 0, the model is not unloaded for being idle."""
+    takes_turns: bool = False
+    """Whether it is unloaded whenever another of the server's models is used. No flag sets it."""

@@ -89,6 +89,7 @@ def _warn_of_engine_flags(settings: ModelSettings) -> None:
         "--split-mode": settings.placement.split_mode != defaults.placement.split_mode,
         "--tensor-split": settings.placement.tensor_split,
         "--cpu-moe": settings.placement.cpu_moe,
+        "--expert-cache": settings.placement.expert_cache is not None,
         "--cache-type": settings.cache_type != defaults.cache_type,
         "--cache-ram": settings.cache_ram != defaults.cache_ram,
         "--cache-disk": settings.cache_disk != defaults.cache_disk,

@@ -28,6 +28,8 @@ Shortage = Literal["gpu", "ram"]
 
 _PROCESS = Memory(ram=256 * MIB, gpu=384 * MIB)
 """What a model's process takes beyond its plan: Python, and the GPU driver's context."""
+_CACHE_AS_GOOD = 0.9
+"""An expert cache follows the free memory byte for byte, so this much of it counts as all."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,9 @@ def allotted(
         return limited, now
     with _room_test(spec, surveyed) as has_room:
         spared = _without(now, unloaded)
-        return limited, spared if has_room(spared) else now
+        if has_room(spared):
+            return limited, spared
+    return replace(limited, settings=replace(limited.settings, takes_turns=True)), now
 
 
 def as_surveyed(spec: ModelSpec, surveyed: Survey) -> ModelSpec:
@@ -169,6 +173,7 @@ def _is_as_good(
         and plan.layout.size >= context_size
         and plan.offload.gpu_layers >= offload.gpu_layers
         and plan.offload.cpu_moe_layers <= offload.cpu_moe_layers
+        and plan.offload.expert_cache_bytes >= offload.expert_cache_bytes * _CACHE_AS_GOOD
         and plan.projector_rank >= projector_rank
     )
 

@@ -3,9 +3,9 @@
 import logging
 
 
-def start_logging(prefix: str = "") -> None:
+def start_logging(prefix: str = "", level: int = logging.INFO) -> None:
     """`prefix` goes before each message."""
     handler, layout = logging.StreamHandler(), "%(asctime)s %(prefix)s%(message)s"
     handler.setFormatter(logging.Formatter(layout, "%H:%M:%S", defaults={"prefix": prefix}))
     logging.getLogger("proxy").addHandler(handler)
-    logging.getLogger("proxy").setLevel(logging.INFO)
+    logging.getLogger("proxy").setLevel(level)

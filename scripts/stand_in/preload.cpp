@@ -84,6 +84,22 @@ static bool takes_over(ggml_backend_dev_t, const ggml_tensor * node) {
     return (node->op == GGML_OP_MUL_MAT ? node->ne[1] : ggml_nrows(node)) >= 32;
 }
 
+// Plain RAM stands in for pinned memory, under a name that llama.cpp's log shows.
+static ggml_backend_buffer_type_t pinned_type(ggml_backend_dev_t device) {
+    static ggml_backend_buffer_type type = [device] {
+        ggml_backend_buffer_type copy = *ggml_backend_cpu_buffer_type();
+        copy.device = device;
+        copy.iface.get_name = [](ggml_backend_buffer_type_t) { return "Stand-in_Host"; };
+        copy.iface.alloc_buffer = [](ggml_backend_buffer_type_t own, size_t size) {
+            ggml_backend_buffer_t buffer = ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), size);
+            if (buffer) buffer->buft = own;
+            return buffer;
+        };
+        return copy;
+    }();
+    return &type;
+}
+
 // The Python package can hold two copies of libggml, each with its own list of devices.
 static std::set<void *> registries() {
     std::vector<std::string> paths;
@@ -105,6 +121,7 @@ static void add_devices() {
         if (!backend) fail("does not answer");
         ggml_backend_dev_t device = ggml_backend_reg_dev_get(backend, 0);
         device->iface.offload_op = takes_over;
+        device->iface.get_host_buffer_type = pinned_type;
         // The description is part of the disk cache's key, so it must not hold the port.
         device->iface.get_description = [](ggml_backend_dev_t) { return "Stand-in GPU"; };
         for (void * library : registries()) {

@@ -75,7 +75,9 @@ def test_a_load_keeps_the_listed_context_and_spares_the_room_of_unloaded_models(
     surveyed = room.survey(spec(long), CPU, None)
     limited, spared = room.allotted(spec(long), surveyed, [], [Memory(4 * GIB)])
     assert (limited.settings.ctx_limit, spared.ram < 4 * GIB) == (32768, True)
-    assert room.allotted(spec(long), surveyed, [], [Memory(8 * GIB)])[1] == CPU
+    crowded, all_of_it = room.allotted(spec(long), surveyed, [], [Memory(8 * GIB)])
+    assert all_of_it == CPU
+    assert (limited.settings.takes_turns, crowded.settings.takes_turns) == (False, True)
 
 
 def test_a_model_that_could_never_fit_fails_its_survey(long):

@@ -16,12 +16,12 @@ def _end_with_the_front() -> None:
     os._exit(0)
 
 
-async def _serve(name: str, link: int, table: int, slot: int, slots: int) -> None:
+async def _serve(name: str, link: int, table: int, slot: int, slots: int, log_level: int) -> None:
     from proxy.api.processes.host import Host
     from proxy.support.cores import BusyTable, core_share
     from proxy.support.logs import start_logging
 
-    start_logging(f"[{name}] ")
+    start_logging(f"[{name}] ", log_level)
     host = Host(lambda: core_share.join(BusyTable(table, slots), slot))
     await host.link.open(socket.socket(fileno=link))
     await host.link.closed

@@ -1,6 +1,7 @@
 """The front's hold on one model's process: starting it, talking to it, and seeing it end."""
 
 import asyncio
+import logging
 import math
 import os
 import secrets
@@ -66,7 +67,8 @@ class Launcher:
         """
         ours, theirs = socket.socketpair()
         inherited = (theirs.fileno(), self._file.fileno())
-        arguments = (printable(title), *inherited, slot, len(self.table.until))
+        log_level = logging.getLogger("proxy").getEffectiveLevel()
+        arguments = (printable(title), *inherited, slot, len(self.table.until), log_level)
         # -P keeps the working directory off the path, where a folder named `proxy` would replace ours.
         command = [sys.executable, "-P", "-m", __package__, *map(str, arguments)]
         with closing(theirs):

@@ -66,7 +66,7 @@ def load_embedder(
         try:
             return _load(path, plan)
         except ModelError as error:
-            if "alloc" not in str(error):
+            if not binding.is_out_of_memory(error):
                 raise
             _log.warning("%s; trying again on the CPU", error)
     return _load(path, fitting[-1])

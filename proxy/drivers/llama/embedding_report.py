@@ -38,6 +38,8 @@ def as_json(plan: EmbeddingPlan, machine: Machine) -> dict[str, Any]:
         "layers": plan.layers,
         "gpu_layers": plan.layers if plan.gpu else 0,
         "cpu_moe_layers": 0,
+        "expert_cache_bytes": 0,
+        "pinned_bytes": 0,
         "gpu_bytes": info.memory.gpu,
         "ram_bytes": info.memory.ram,
         "gpus": [

@@ -1,7 +1,8 @@
 """Planning for this machine, and loading a model as its plan says."""
 
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
@@ -12,8 +13,9 @@ from proxy.core.settings import ModelSettings
 from proxy.drivers import Memory
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.draft_context import DraftContext
+from proxy.drivers.llama.expert_trial import UselessCacheError, Verdict, judge, run_trial
 from proxy.drivers.llama.fit import report
-from proxy.drivers.llama.fit.placement import usable_gpus
+from proxy.drivers.llama.fit.placement import cacheable_experts, usable_gpus
 from proxy.drivers.llama.fit.planner import Plan, Planner
 from proxy.drivers.llama.fit.shape import (
     ContextCost,
@@ -65,6 +67,7 @@ def checked_planner(shape: ModelShape, machine: Machine, settings: ModelSettings
         given = {
             "--gpu-layers": settings.gpu_layers,
             "--tensor-split": placement.tensor_split,
+            "--expert-cache": placement.expert_cache,
             "--split-mode tensor": placement.split_mode == "tensor",
         }
         for flag in (flag for flag, value in given.items() if value):
@@ -95,19 +98,12 @@ def load_fitted(
     """
     measurements = measurements or Measurements(path, None)
     with _recalled_shape(path, name, settings, draft, projector, measurements) as shape:
-        first = checked_planner(shape, machine or this_machine(settings), settings)
-        failure = None
-        for planner, plan in _attempts(first):
-            if failure:
-                _log.warning("%s; trying again with less", failure)
-            _log_plan(planner, plan)
-            try:
-                return _load(path, draft, planner, plan, measurements)
-            except ModelError as error:
-                if "alloc" not in str(error):
-                    raise
-                failure = error
-    raise ModelError(f"{failure}; free some memory, or lower --ctx-size or --gpu-layers")
+        planner = checked_planner(shape, machine or this_machine(settings), settings)
+        try:
+            return _load_what_fits(path, draft, planner, measurements)
+        except UselessCacheError as error:
+            _log.warning("the expert cache %s; loading the model without it", error)
+        return _load_what_fits(path, draft, planner.without_expert_cache(), measurements)
 
 
 def first_plan(planner: Planner) -> Plan:
@@ -166,6 +162,23 @@ def _recalled_shape(
         yield replace(shape, name=name, context_cost=cost, projector=projector)
 
 
+def _load_what_fits(
+    path: Path, draft: Path | None, first: Planner, measurements: Measurements
+) -> FittedModel:
+    failure = None
+    for planner, plan in _attempts(first):
+        if failure:
+            _log.warning("%s; trying again with less", failure)
+        _log_plan(planner, plan)
+        try:
+            return _load(path, draft, planner, plan, measurements)
+        except ModelError as error:
+            if not binding.is_out_of_memory(error):
+                raise
+            failure = error
+    raise ModelError(f"{failure}; free some memory, or lower --ctx-size or --gpu-layers")
+
+
 def _attempts(planner: Planner) -> Iterator[tuple[Planner, Plan]]:
     """The best plan, then ever smaller ones, since a GPU driver may need more than was left for it."""
     machine, settings, plan = planner.machine, planner.settings, first_plan(planner)
@@ -192,40 +205,37 @@ def _log_plan(planner: Planner, plan: Plan) -> None:
     warn_if_projector_is_left_out(planner, plan)
     if report.concessions(planner, plan):
         for flag, other in report.alternatives(planner, plan):
-            if report.is_better(other, plan):
+            if report.is_better(planner, other, plan):
                 _log.info("%-8s %s", "option", report.gain(planner, plan, flag, other))
 
 
 def _load(
     path: Path, draft_path: Path | None, planner: Planner, plan: Plan, measurements: Measurements
 ) -> FittedModel:
-    shape, settings, offload = planner.shape, planner.settings, plan.offload
-    shares = plan.allocation.layer_gpus
-    devices = binding.Devices(
-        {share.gpu.index: share.share for share in shares},
-        settings.placement.split_mode == "tensor" and len(shares) > 1,
-        shape.expert_layers[: offload.cpu_moe_layers],
-    )
-    layers = -1 if offload.gpu_layers == shape.layer_count else offload.gpu_layers
+    shape, settings = planner.shape, planner.settings
     threads = settings.threads or usable_cores()
-    names = tuple(share.gpu.name for share in shares)
     with ExitStack() as stack:
-        own_head = bool(plan.draft) and not draft_path
-        model = stack.enter_context(
-            closing(binding.Model(path, layers, devices, with_head=own_head))
-        )
-        layout = plan.layout
-        setup = repr((names, offload, threads, settings.placement))
+
+        @cache
+        def load_weights() -> binding.Model:
+            own_head = bool(plan.draft) and not draft_path
+            return stack.enter_context(_weights(path, planner, plan, with_head=own_head))
+
+        experts = _expert_cache(path, planner, plan, load_weights, measurements)
+        model, layout, setup = load_weights(), plan.layout, _setup(planner, plan)
         if layout.snapshots and not _snapshots_are_cheap(
             model, layout, threads, measurements, setup
         ):
             layout = replace(layout, snapshots=0)
-        context = stack.enter_context(closing(binding.open_context(model, layout, threads)))
+        context = binding.open_context(model, layout, threads, experts)
+        stack.callback(context.close)
         draft = None
         if plan.draft:
             layout, source = plan.draft.layout, model
             if draft_path:
-                source = _load_draft_model(draft_path, devices, with_head=layout.head)
+                source = _load_draft_model(
+                    draft_path, _devices(planner, plan), with_head=layout.head
+                )
                 stack.callback(source.close)
             backend = stack.enter_context(closing(binding.open_context(source, layout, threads)))
             if layout.head:
@@ -235,10 +245,68 @@ def _load(
         if projector := _load_projector(shape, model, threads, plan):
             stack.callback(projector.close)
         device, memory = device_of(planner, plan), plan.allocation.memory
-        setup += repr((layout.cache_type, context.snapshots))
+        names = tuple(share.gpu.name for share in plan.allocation.layer_gpus)
+        setup += repr((layout.cache_type, context.snapshots, context.max_outputs))
         return FittedModel(
             model, context, device, names, memory, setup, draft, stack.pop_all(), projector
         )
+
+
+def _devices(planner: Planner, plan: Plan) -> binding.Devices:
+    shares = plan.allocation.layer_gpus
+    return binding.Devices(
+        {share.gpu.index: share.share for share in shares},
+        planner.settings.placement.split_mode == "tensor" and len(shares) > 1,
+        planner.shape.expert_layers[: plan.offload.cpu_moe_layers],
+        pinned=plan.pinned_bytes > 0,
+    )
+
+
+def _weights(
+    path: Path, planner: Planner, plan: Plan, *, with_head: bool = False
+) -> "closing[binding.Model]":
+    layers = -1 if plan.offload.gpu_layers == planner.shape.layer_count else plan.offload.gpu_layers
+    return closing(binding.Model(path, layers, _devices(planner, plan), with_head=with_head))
+
+
+def _setup(planner: Planner, plan: Plan) -> str:
+    """An expert cache follows the free memory, so only its tenths of the experts count."""
+    settings, offload = planner.settings, plan.offload
+    names = [share.gpu.name for share in plan.allocation.layer_gpus]
+    experts = sum(cacheable_experts(planner.shape, offload).values())
+    tenths = experts and math.ceil(10 * offload.expert_cache_bytes / experts)
+    placed = (offload.gpu_layers, offload.cpu_moe_layers, tenths, plan.pinned_bytes > 0)
+    return repr((names, placed, settings.threads or usable_cores(), settings.placement))
+
+
+def _expert_cache(
+    path: Path,
+    planner: Planner,
+    plan: Plan,
+    load_weights: Callable[[], binding.Model],
+    measurements: Measurements,
+) -> binding.ExpertCache | None:
+    """The plan's cache, once a trial has shown its worth. A known verdict needs no weights."""
+    if not (size := plan.offload.expert_cache_bytes):
+        return None
+    threads = planner.settings.threads or usable_cores()
+
+    def measure() -> Verdict:
+        _log.info("%-8s %s", "experts", "timing the cache, which later starts need not do")
+        rival, other = None, planner.without_expert_cache()
+        if planner.settings.placement.expert_cache is None and (uncached := other.best()):
+            with _weights(path, other, replace(uncached, pinned_bytes=0)) as model:
+                rival = run_trial(model, threads, None)
+        model = load_weights()
+        return judge(
+            lambda share: run_trial(model, threads, binding.ExpertCache(size, share)), rival
+        )
+
+    verdict = measurements.recall(f"expert cache {_setup(planner, plan)}", Verdict, measure)
+    if verdict.fault:
+        raise UselessCacheError(verdict.fault)
+    _log.info("%-8s the CPU computes %.0f%% of the misses", "experts", 100 * verdict.cpu_share)
+    return binding.ExpertCache(size, verdict.cpu_share)
 
 
 def _load_projector(

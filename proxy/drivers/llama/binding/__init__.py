@@ -1,9 +1,16 @@
 """llama.cpp's C API. This is the one package that touches ctypes."""
 
-from proxy.drivers.llama.binding.context import Context
+from proxy.drivers.llama.binding.context import Context, ExpertCache
 from proxy.drivers.llama.binding.embedding import EmbeddingContext
 from proxy.drivers.llama.binding.header import open_header
-from proxy.drivers.llama.binding.library import VERSION, build_stamp, find_gpus, quantize
+from proxy.drivers.llama.binding.library import (
+    VERSION,
+    build_stamp,
+    find_gpus,
+    hushed,
+    is_out_of_memory,
+    quantize,
+)
 from proxy.drivers.llama.binding.measuring import measured, measured_for_embedding, open_context
 from proxy.drivers.llama.binding.model import Devices, Model
 from proxy.drivers.llama.binding.projector import Projector
@@ -15,10 +22,13 @@ __all__ = [
     "Context",
     "Devices",
     "EmbeddingContext",
+    "ExpertCache",
     "Model",
     "Projector",
     "build_stamp",
     "find_gpus",
+    "hushed",
+    "is_out_of_memory",
     "measure_projector",
     "measured",
     "measured_for_embedding",

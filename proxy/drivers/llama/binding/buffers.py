@@ -10,7 +10,7 @@ import weakref
 import numpy as np
 
 from proxy.drivers.llama.backend import State
-from proxy.drivers.llama.binding.library import device_handle, forget_errors, ggml_function
+from proxy.drivers.llama.binding.library import forget_errors, ggml_function, pinned_buffer_type
 from proxy.support.buffers import new_buffer
 
 _ALIGNMENT = 4096
@@ -47,7 +47,7 @@ class BufferPool:
 
 def _pinned(size: int, gpu: int) -> "ctypes.Array[ctypes.c_uint8] | None":
     pointer = ctypes.c_void_p
-    kind = ggml_function("ggml_backend_dev_host_buffer_type", pointer, pointer)(device_handle(gpu))
+    kind = pinned_buffer_type(gpu)
     allocate = ggml_function("ggml_backend_buft_alloc_buffer", pointer, pointer, ctypes.c_size_t)
     if not (handle := kind and allocate(kind, size)):
         forget_errors()

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,14 @@ _LAST_SEQUENCE = 255
 
 _add_token = holding_gil(api.llama_batch_ext_add_token)
 _set_position = holding_gil(api.llama_batch_ext_set_pos)
+
+
+class ExpertCache(NamedTuple):
+    """llama.cpp's cache on the GPU, of the experts that are in RAM."""
+
+    size: int
+    cpu_share: float
+    """The share of the misses that the CPU computes. The others are copied into the cache."""
 
 
 def process(handle: Any, kind: int, batch: Any, threads: int) -> int:
@@ -67,6 +75,7 @@ class Context:
         max_outputs: int = 128,
         snapshots: int = 0,
         head: bool = False,
+        experts: ExpertCache | None = None,
     ) -> None:
         parameters = api.llama_context_default_params()
         parameters.n_ctx = size
@@ -82,6 +91,8 @@ class Context:
         parameters.n_threads = parameters.n_threads_batch = threads
         parameters.kv_unified = parameters.no_perf = True
         parameters.swa_full = False
+        if experts:
+            parameters.moe_cache_size, parameters.moe_cache_cpu_share = experts
         parameters.type_k = parameters.type_v = getattr(api, f"GGML_TYPE_{cache_type.upper()}")
         self._handle = api.llama_init_from_model(model.handle, parameters)
         if not self._handle:

@@ -2,16 +2,18 @@
 
 import ctypes
 import logging
+import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from proxy.core.errors import ModelError
 from proxy.drivers.llama.fit.shape import Gpu
+from proxy.support.files import printable
 
 try:
     from llama_cpp import __version__, llama_cpp
@@ -29,17 +31,52 @@ VERSION: str = __version__
 _log = logging.getLogger("proxy.llama")
 _errors: deque[str] = deque(maxlen=8)
 _listeners: list[Callable[[str], None]] = []
-_ERROR_LEVEL = 4
+_hushes: list[None] = []
+"""An entry for each `hushed` block that is open."""
+_DEBUG_LEVEL, _WARNING_LEVEL, _ERROR_LEVEL = 1, 3, 4
+_ROUTINE = re.compile(
+    "failed to find a memory slot"  # the scheduler makes room, and tries again
+    "|removing memory module entries"  # a pass was aborted for a request that arrived
+    "|non-consecutive token position"  # an image takes fewer positions than cells
+    "|model has unused tensor"  # the plan left the MTP head out
+    "|--load-mode none"  # the plan chose to map the file
+    "|is not in special_eog_ids"  # llama.cpp adds the token itself
+)
+"""Warnings that call for nothing from the user."""
+_MAX_LINE = 500
 _GPU, _INTEGRATED_GPU = 1, 2
 
 
 def _on_log(level: int, text: bytes, _data: object) -> None:
+    """An error is kept for `cause`, a warning is logged, and `--verbose` shows both with the rest."""
     line = text.decode(errors="replace").strip()
     if level == _ERROR_LEVEL:
         _errors.append(line)
     for listener in _listeners:
         listener(line)
-    _log.debug("%s", line)
+    if _hushes or level == _DEBUG_LEVEL or not any(map(str.isalnum, line.split(":", 1)[-1])):
+        return
+    # A line may quote the model's file, which must not be able to write lines of its own.
+    shown = f"llama.cpp: {printable(' '.join(line[:_MAX_LINE].split()))}"
+    if level == _WARNING_LEVEL and not _ROUTINE.search(line):
+        _warn_once(shown)
+    else:
+        _log.debug("%s", shown)
+
+
+@lru_cache(1024)
+def _warn_once(line: str) -> None:
+    _log.warning("%s", line)
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Keep llama.cpp out of the log during a trial, since it says nothing of the model as served."""
+    _hushes.append(None)
+    try:
+        yield
+    finally:
+        _hushes.pop()
 
 
 @cache
@@ -63,6 +100,11 @@ def cause() -> str:
     cause = " ".join(_errors[0].split(": ", 1)[-1].split()) if _errors else "no cause was given"
     _errors.clear()
     return cause
+
+
+def is_out_of_memory(error: ModelError) -> bool:
+    """llama.cpp has no status for it, so only the `cause` tells."""
+    return "alloc" in str(error)
 
 
 def forget_errors() -> None:
@@ -107,6 +149,14 @@ def device_handle(index: int) -> int:
     return handle
 
 
+def pinned_buffer_type(index: int) -> int | None:
+    pointer = ctypes.c_void_p
+    kind: int | None = ggml_function("ggml_backend_dev_host_buffer_type", pointer, pointer)(
+        device_handle(index)
+    )
+    return kind
+
+
 def find_gpus() -> list[Gpu]:
     """The GPUs that llama.cpp would use: an integrated one only where there is no other."""
     start()
@@ -122,9 +172,10 @@ def find_gpus() -> list[Gpu]:
         name = ggml_function("ggml_backend_dev_description", ctypes.c_char_p, pointer)(device)
         text = name.decode(errors="replace")
         # Apple's chips share the RAM, though llama.cpp does not list them as integrated.
-        found.append(
-            Gpu(index, text, free.value, kind == _INTEGRATED_GPU or text.startswith("Apple"))
-        )
+        integrated = kind == _INTEGRATED_GPU or text.startswith("Apple")
+        label = ggml_function("ggml_backend_dev_name", ctypes.c_char_p, pointer)(device)
+        cuda, pins = label.startswith(b"CUDA"), bool(pinned_buffer_type(index))
+        found.append(Gpu(index, text, free.value, integrated, cuda, pins))
     return [gpu for gpu in found if not gpu.integrated] or found
 
 

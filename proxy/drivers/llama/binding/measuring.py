@@ -12,10 +12,10 @@ from functools import cache, partial
 from pathlib import Path
 
 from proxy.core.errors import InputError, ModelError
-from proxy.drivers.llama.binding.context import Context
+from proxy.drivers.llama.binding.context import Context, ExpertCache
 from proxy.drivers.llama.binding.embedding import EmbeddingContext
 from proxy.drivers.llama.binding.header import open_header
-from proxy.drivers.llama.binding.library import listening
+from proxy.drivers.llama.binding.library import hushed, listening
 from proxy.drivers.llama.binding.model import EXPERTS, Devices, Model
 from proxy.drivers.llama.fit.shape import (
     MIB,
@@ -80,7 +80,7 @@ def _laid_out(
     path: Path, name: str, *, with_head: bool = False, embedding: bool = False
 ) -> Iterator[tuple[Model, ModelShape]]:
     log: list[str] = []
-    with listening(log.append):
+    with hushed(), listening(log.append):
         model = Model(
             path, 0, Devices(), layout_only=True, with_head=with_head, embedding=embedding
         )
@@ -175,7 +175,7 @@ def _context_cost(model: Model, layers: int, layout: ContextLayout) -> ContextCo
     if layout.size > _LARGEST_MEASURED:
         return _extrapolated(model, layers, layout)
     log: list[str] = []
-    with listening(log.append):
+    with hushed(), listening(log.append):
         (EmbeddingContext if model.embedding else open_context)(model, layout, 1).close()
     state, compute = [0] * layers, 0
     cache_layers: list[int] = []
@@ -207,7 +207,9 @@ def _extrapolated(model: Model, layers: int, layout: ContextLayout) -> ContextCo
     return ContextCost(state, extend(low.compute, high.compute), low.output)
 
 
-def open_context(model: Model, layout: ContextLayout, threads: int) -> Context:
+def open_context(
+    model: Model, layout: ContextLayout, threads: int, experts: ExpertCache | None = None
+) -> Context:
     """Both measuring and loading make their context here, so that the two cannot differ."""
     return Context(
         model,
@@ -219,6 +221,7 @@ def open_context(model: Model, layout: ContextLayout, threads: int) -> Context:
         max_outputs=layout.max_outputs,
         snapshots=layout.snapshots,
         head=layout.head,
+        experts=experts,
     )
 
 

@@ -34,6 +34,8 @@ class Devices:
     """Each GPU's share of the layers, by its index. The first GPU gets the first layers."""
     split_tensors: bool = False
     cpu_expert_layers: Sequence[int] = ()
+    pinned: bool = False
+    """Whether what stays in RAM is read into pinned memory. If not, the file is mapped."""
 
 
 class _Override(ctypes.Structure):
@@ -47,6 +49,8 @@ def _use_devices(parameters: Any, devices: Devices) -> object:
     parameters.devices, parameters.tensor_split = ctypes.addressof(handles), shares
     if devices.split_tensors:
         parameters.split_mode = api.LLAMA_SPLIT_MODE_TENSOR
+    if devices.pinned:
+        parameters.load_mode = api.LLAMA_LOAD_MODE_NONE
     layers = "|".join(map(str, devices.cpu_expert_layers))
     # Even an override that matches nothing turns off pipeline parallelism. That would keep four
     # copies of a pass's inputs on each GPU, and gains nothing where a pass is one micro-batch.

@@ -7,7 +7,7 @@ from pathlib import Path
 from proxy.core.errors import ImageError, ModelError
 from proxy.drivers.llama.backend import ChunkShape
 from proxy.drivers.llama.binding.header import open_header
-from proxy.drivers.llama.binding.library import listening
+from proxy.drivers.llama.binding.library import hushed, listening
 from proxy.drivers.llama.binding.model import Devices, Model
 from proxy.drivers.llama.binding.projector import LARGE_SIDE, Projector
 from proxy.drivers.llama.fit.shape import MIB, ProjectorShape
@@ -27,7 +27,7 @@ def measure_projector(model_path: Path, path: Path) -> ProjectorShape:
     if weights > path.stat().st_size:
         raise ModelError(f"cannot load the projector {path}: the file is cut short")
     log: list[str] = []
-    with closing(Model(model_path, 0, Devices(), layout_only=True)) as model:
+    with hushed(), closing(Model(model_path, 0, Devices(), layout_only=True)) as model:
         with listening(log.append):
             projector = Projector(path, model, 1, _ANY_BATCH_SIZE)
         with closing(projector):

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from proxy.core.settings import Placement
 from proxy.drivers import Memory
@@ -19,6 +19,8 @@ class Offload:
     model's layer count stands for all of them."""
     cpu_moe_layers: int = 0
     """The experts of this many layers, from the first on, stay in RAM."""
+    expert_cache_bytes: int = 0
+    """The GPU memory that holds copies of the most used of those. It counts among the buffers."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,17 @@ def usable_gpus(gpus: Sequence[Gpu], placement: Placement) -> dict[Gpu, float]:
     return dict.fromkeys(sorted(gpus, key=lambda gpu: -gpu.free), 0)
 
 
+def cacheable_experts(shape: ModelShape, offload: Offload) -> dict[int, int]:
+    """The layers that run on a GPU and have their experts in RAM, each with the bytes of those."""
+    first, kept = _first_on_gpu(shape, offload), shape.expert_layers[: offload.cpu_moe_layers]
+    return {index: shape.layers[index].experts for index in kept if index >= first}
+
+
+def _first_on_gpu(shape: ModelShape, offload: Offload) -> int:
+    whole = offload.gpu_layers >= shape.layer_count
+    return 0 if whole else len(shape.layers) + 1 - offload.gpu_layers
+
+
 def allocate(
     shape: ModelShape,
     cost: ContextCost,
@@ -103,9 +116,7 @@ def allocate(
     draft: DraftShape | None = None,
 ) -> Allocation:
     """Work out where each part goes. Whether the result fits is for the caller to check."""
-    whole = offload.gpu_layers >= shape.layer_count
-    first_on_gpu = 0 if whole else len(shape.layers) + 1 - offload.gpu_layers
-    kept = set(shape.expert_layers[: offload.cpu_moe_layers])
+    first_on_gpu, kept = _first_on_gpu(shape, offload), cacheable_experts(shape, offload)
     in_ram, on_gpu, staging = [], [], 0
     for index, (layer, state) in enumerate(zip(shape.layers, cost.state, strict=True)):
         if index < first_on_gpu:
@@ -138,7 +149,12 @@ def allocate(
     elif any(gpus.values()):
         split = _split_layers(on_gpu, list(gpus.values()))
     else:
-        split = _fill(on_gpu, [gpu.usable - size for gpu, size in zip(gpus, buffers, strict=True)])
+        rooms = [gpu.usable - size for gpu, size in zip(gpus, buffers, strict=True)]
+        split = _fill(on_gpu, rooms, offload.expert_cache_bytes // len(on_gpu))
+    if offload.expert_cache_bytes:
+        cached = {index - first_on_gpu for index in kept}
+        parts = _split_cache(offload.expert_cache_bytes, split, cached)
+        buffers = [size + part for size, part in zip(buffers, parts, strict=True)]
     shares = tuple(
         GpuShare(gpu, share, combined([footprint, Footprint(buffers=size)]))
         for gpu, (share, footprint), size in zip(gpus, split, buffers, strict=True)
@@ -179,13 +195,25 @@ def _split_layers(layers: list[Footprint], shares: list[float]) -> _Split:
     return [(len(group), combined(group)) for group in groups]
 
 
-def _fill(layers: list[Footprint], rooms: list[int]) -> _Split:
-    """Each GPU in turn takes the layers that it has room for, and the last takes the rest."""
+def _fill(layers: list[Footprint], rooms: list[int], cache: int) -> _Split:
+    """Each GPU in turn takes the layers that it has room for, and the last takes the rest.
+
+    Each layer brings `cache` bytes of the expert cache with it.
+    """
     groups: list[list[Footprint]] = [[] for _ in rooms]
     current = taken = 0
     for layer in layers:
-        while taken + layer.total > rooms[current] and current + 1 < len(rooms):
+        while taken + layer.total + cache > rooms[current] and current + 1 < len(rooms):
             current, taken = current + 1, 0
         groups[current].append(layer)
-        taken += layer.total
+        taken += layer.total + cache
     return [(len(group), combined(group)) for group in groups]
+
+
+def _split_cache(size: int, split: _Split, cached: set[int]) -> list[int]:
+    """llama.cpp divides the cache like the layers, among the GPUs that have a `cached` one."""
+    ends = accumulate((int(count) for count, _ in split), initial=0)
+    shares = [
+        (end - start) * (not cached.isdisjoint(range(start, end))) for start, end in pairwise(ends)
+    ]
+    return [size * share // sum(shares) for share in shares]

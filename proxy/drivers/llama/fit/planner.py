@@ -3,8 +3,10 @@
 The target is a context large enough for an agent, with the whole model on the GPU. Where that does not
 fit, the planner first drops the idle sequences (which keep other conversations' prompts cached), then
 moves experts to RAM layer by layer, then moves whole layers, and only then shortens the context.
-The model's MTP head and its rollback snapshots get only the memory that is left after all else, and
-a larger batch for a model that is wholly on the GPU gets what they leave.
+The model's MTP head and its rollback snapshots get only the memory that is left after all else. Long
+drafts and a larger batch, for a model that is wholly on the GPU, get what they leave.
+
+Once any experts must be in RAM, a CUDA card keeps none for good, and caches those that are used most.
 
 A vision projector goes on a GPU only where that costs no layer, expert or target context, since those
 speed up every token and it speeds up only images. It does come before the idle sequences.
@@ -16,12 +18,12 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from proxy.core.settings import ModelSettings
-from proxy.drivers.llama.drafts import MAX_DRAFT
 from proxy.drivers.llama.fit.placement import (
     Allocation,
     Footprint,
     Offload,
     allocate,
+    cacheable_experts,
     usable_gpus,
     with_projector,
 )
@@ -37,7 +39,14 @@ _GPU_BATCH_SIZES = (1024, 2048)
 _LARGE_BATCH_SIZES = (4096, 2048, 1024)
 _LARGE_BATCH_SPILL = 1.15
 """A large batch speeds up prefill, but its buffers push weights into RAM, which slows decoding. It is
-used only if the weights in RAM grow by no more than this factor."""
+used only if the weights in RAM grow, or the expert cache shrinks, by no more than this factor."""
+_DRAFT_ROWS = (32, 64, 128, 256)
+_MAX_SNAPSHOTS = 15
+_PINNED_SHARE = 0.7
+"""Pinned memory can neither be swapped nor dropped, so it takes at most this share of the free RAM."""
+_PINNING_PAYS_SECONDS = 600
+"""On an H100, pinning 17 GiB added 8 seconds to a load, and saved a second in 10,000 tokens of prompt
+or 1,300 of answer. An agent earns that back in minutes, but a model that is soon unloaded does not."""
 _RAM_SHARE, _RAM_SHARE_BEYOND_TARGET = 0.8, 0.5
 """The share of the RAM left by the weights that the context may take, unless `--ctx-size` is given."""
 _SNAPSHOT_SHARE = 0.25
@@ -56,6 +65,13 @@ class Plan:
     offload: Offload
     allocation: Allocation
     draft: DraftShape | None = None
+    pinned_bytes: int = 0
+    """The weights in RAM, if they are read into pinned memory. Otherwise the file is mapped."""
+
+    @property
+    def is_on_gpu(self) -> bool:
+        """Whether all of the layers and experts are."""
+        return self.offload.gpu_layers > 0 and not self.allocation.streamed
 
     @property
     def projector_place(self) -> ProjectorPlace:
@@ -105,10 +121,14 @@ class Planner:
             plan = _largest(sizes, lambda size: self._first_fit(replace(self.target, size=size)))
         if not plan:
             return None
-        plan = self._with_more_context(self._with_idle_sequences(self._with_large_batch(plan)))
+        plan = self._with_image_batch(plan)
+        plan = self._with_expert_cache(plan) or self._with_idle_sequences(
+            self._with_large_batch(plan)
+        )
+        plan = self._with_more_context(plan)
         if self.settings.draft:
-            plan = self._with_snapshots(self._with_head(plan))
-        return self._with_gpu_batch(plan)
+            plan = self._with_long_drafts(self._with_snapshots(self._with_head(plan)))
+        return self._with_pinning(self._with_gpu_batch(plan))
 
     def nearest(self) -> Plan:
         """The target context with as much on the GPUs as they hold, even if the rest exceeds the RAM."""
@@ -122,6 +142,10 @@ class Planner:
 
     def without_projector(self) -> "Planner":
         return Planner(replace(self.shape, projector=None), self.machine, self.settings)
+
+    def without_expert_cache(self) -> "Planner":
+        placement = replace(self.settings.placement, expert_cache=0)
+        return Planner(self.shape, self.machine, replace(self.settings, placement=placement))
 
     def ram_needed(self, plan: Plan) -> int:
         """The RAM that the plan takes, plus the headroom kept where the user set no context size."""
@@ -138,9 +162,16 @@ class Planner:
         experts = len(self.shape.expert_layers)
         first = experts if self.settings.placement.cpu_moe else 0
         offloads = [Offload(most, count) for count in range(first, experts + 1)]
+        if experts and (size := (self.settings.placement.expert_cache or 0) * MIB):
+            return [self._cached(offload, size) for offload in offloads]
         if given is None:
             offloads += [*(Offload(n, experts) for n in range(layers - 1, 0, -1)), Offload(0)]
         return offloads
+
+    def _cached(self, offload: Offload, size: int) -> Offload:
+        """A cache gains nothing by being larger than the experts that it is for."""
+        most = sum(cacheable_experts(self.shape, offload).values())
+        return replace(offload, expert_cache_bytes=min(size, most))
 
     def _place(
         self,
@@ -186,8 +217,8 @@ class Planner:
         if not plan.allocation.streamed:
             return plan
         whole = plan.offload.gpu_layers == self.shape.layer_count
-        for size in (size for size in _LARGE_BATCH_SIZES if size < plan.layout.size):
-            larger = self._first_fit(replace(plan.layout, batch_size=size))
+        for layout in self._with_large_batches(plan.layout):
+            larger = self._first_fit(layout)
             if (
                 larger
                 and 0 < larger.allocation.streamed <= plan.allocation.streamed * _LARGE_BATCH_SPILL
@@ -196,16 +227,90 @@ class Planner:
                 return larger
         return plan
 
+    def _with_expert_cache(self, plan: Plan) -> Plan | None:
+        """The plan with a cache in place of whole layers of experts, if the server is to choose one.
+
+        It is experimental in llama.cpp, and has been measured only on CUDA.
+        """
+        placement, gpus = self.settings.placement, self.gpus
+        if placement.expert_cache is not None or placement.split_mode == "tensor":
+            return None
+        if not all(gpu.cuda and not gpu.integrated for gpu in gpus):
+            return None
+        if not (least := self._largest_cache(plan, plan.layout)):
+            return None
+        wanted = least.offload.expert_cache_bytes / _LARGE_BATCH_SPILL
+        for layout in self._with_large_batches(least.layout):
+            larger = self._largest_cache(plan, layout)
+            if larger and larger.offload.expert_cache_bytes >= wanted:
+                return larger
+        return least
+
+    def _largest_cache(self, plan: Plan, layout: ContextLayout) -> Plan | None:
+        """RAM takes all the experts that it can, and the cache what idle sequences leave of the GPUs.
+
+        A cache smaller than one layer's experts would lose each of them before its next use.
+        """
+        if not (sizes := cacheable_experts(self.shape, plan.offload).values()):
+            return None
+        least, place = max(sizes), plan.projector_place
+        counts = range(len(self.shape.expert_layers), plan.offload.cpu_moe_layers - 1, -1)
+        offloads = (Offload(plan.offload.gpu_layers, count, least) for count in counts)
+        fitting = (self._fit(layout, offload, None, place) for offload in offloads)
+        if not (found := next(filter(None, fitting), None)):
+            return None
+        small = self._with_idle_sequences(found)
+        most = sum(cacheable_experts(self.shape, small.offload).values())
+
+        def fit(size: int) -> Plan | None:
+            return self._fit(small.layout, self._cached(small.offload, size), None, place)
+
+        return _largest(range(least - least % MIB + MIB, most + MIB, MIB), fit) or small
+
+    def _with_pinning(self, plan: Plan) -> Plan:
+        """A GPU copies weights from pinned RAM about twice as fast as from a mapped file."""
+        settings, allocation = self.settings, plan.allocation
+        if not allocation.streamed or allocation.gpus[0].gpu.integrated:
+            return plan
+        soon_unloaded = settings.takes_turns or 0 < settings.idle_unload < _PINNING_PAYS_SECONDS
+        has_room = allocation.system.total <= self.machine.usable_ram * _PINNED_SHARE
+        if soon_unloaded or not (has_room and allocation.gpus[0].gpu.pins):
+            return plan
+        return replace(plan, pinned_bytes=allocation.streamed + self.shape.embeddings)
+
+    def _with_large_batches(self, layout: ContextLayout) -> list[ContextLayout]:
+        sizes = sorted({*_LARGE_BATCH_SIZES, self._image_batch_size()}, reverse=True)
+        return [replace(layout, batch_size=n) for n in sizes if layout.batch_size < n < layout.size]
+
+    def _image_batch_size(self) -> int:
+        """Where an image must fit into one pass, as Gemma's must, a smaller batch costs it detail."""
+        projector = self.shape.projector
+        tokens = projector.most_tokens if projector and not projector.causal else 0
+        return tokens + -tokens % _CONTEXT_STEP
+
+    def _with_image_batch(self, plan: Plan) -> Plan:
+        layout = plan.layout
+        most = min(self._image_batch_size(), layout.size)
+        sizes = range(layout.batch_size + _CONTEXT_STEP, most + 1, _CONTEXT_STEP)
+        return self._grown(plan, sizes, lambda size: replace(layout, batch_size=size))
+
+    def _with_long_drafts(self, plan: Plan) -> Plan:
+        """Only where all weights are on a GPU does a long draft cost little more than a short one."""
+        if not plan.is_on_gpu:
+            return plan
+        return self._grown(plan, _DRAFT_ROWS, lambda rows: replace(plan.layout, draft_rows=rows))
+
     def _with_gpu_batch(self, plan: Plan) -> Plan:
         """A GPU that holds the whole model also prefills faster in larger batches."""
-        if not plan.offload.gpu_layers or plan.allocation.streamed:
+        if not plan.is_on_gpu:
             return plan
-        sizes = [size for size in _GPU_BATCH_SIZES if size < plan.layout.size]
-        return self._grown(plan, sizes, lambda size: replace(plan.layout, batch_size=size))
+        layout = plan.layout
+        sizes = [size for size in _GPU_BATCH_SIZES if layout.batch_size < size < layout.size]
+        return self._grown(plan, sizes, lambda size: replace(layout, batch_size=size))
 
     def _with_idle_sequences(self, plan: Plan) -> Plan:
         """Add idle sequences from the memory that is left, so they never cost a layer or any context."""
-        counts = range(plan.layout.sequences + 1, plan.layout.sequences + self.idle_sequences + 1)
+        counts = range(plan.layout.sequences + 1, self.target.sequences + self.idle_sequences + 1)
         return self._grown(plan, counts, lambda count: replace(plan.layout, sequences=count))
 
     def _with_more_context(self, plan: Plan) -> Plan:
@@ -231,13 +336,13 @@ class Planner:
         def layout(count: int) -> ContextLayout:
             return replace(plan.layout, snapshots=count)
 
-        bare, full = (sum(self.shape.context_cost(layout(n)).state) for n in (0, MAX_DRAFT))
+        bare, full = (sum(self.shape.context_cost(layout(n)).state) for n in (0, _MAX_SNAPSHOTS))
         if full == bare:
             return plan  # llama.cpp has none for this architecture
         allowed = self.shape.weights * _SNAPSHOT_SHARE
         if plan.allocation.gpus:
             allowed = max(allowed, _GPU_SNAPSHOT_BYTES)
-        most = min(round(MAX_DRAFT * allowed / (full - bare)), MAX_DRAFT)
+        most = min(round(_MAX_SNAPSHOTS * allowed / (full - bare)), _MAX_SNAPSHOTS)
         return self._grown(plan, range(1, most + 1), layout)
 
     def _grown(

@@ -6,7 +6,7 @@ from typing import Any
 
 from proxy.core.errors import ModelError
 from proxy.core.settings import ModelSettings
-from proxy.drivers.llama.fit.placement import Footprint
+from proxy.drivers.llama.fit.placement import Footprint, cacheable_experts
 from proxy.drivers.llama.fit.planner import Plan, Planner, fits_gpus, plan_for
 from proxy.drivers.llama.fit.shape import format_bytes
 
@@ -25,6 +25,17 @@ def summary(planner: Planner, plan: Plan) -> list[tuple[str, str]]:
     lines.append(
         ("engine", f"{sequences}, batches of {layout.batch_size}, {layout.cache_type} cache")
     )
+    if size := plan.offload.expert_cache_bytes:
+        cached = sum(cacheable_experts(planner.shape, plan.offload).values())
+        text = (
+            f"a cache of {format_bytes(size)} on the GPU holds {size / cached:.0%} of those in RAM"
+        )
+        lines.append(("experts", text))
+    if allocation.streamed:
+        held = f"{format_bytes(plan.pinned_bytes)} in RAM are pinned, for faster copies to the GPU"
+        lines.append(
+            ("weights", held if plan.pinned_bytes else "those in RAM are mapped from the file")
+        )
     if drafts := _drafts(planner, plan):
         lines.append(("drafts", drafts))
     if projector := planner.shape.projector:
@@ -78,7 +89,7 @@ def alternatives(planner: Planner, plan: Plan | None) -> Iterator[tuple[str, Pla
         if other := _plan_with(planner, replace(settings, cache_type=cache_type)):
             yield f"--cache-type {cache_type}", other
     other = _plan_with(planner, replace(settings, parallel=1))
-    if other and (not plan or is_better(other, plan)):
+    if other and (not plan or is_better(planner, other, plan)):
         yield "--parallel 1", other
     projector = planner.shape.projector
     has_projector = plan.projector_place if plan else projector and not projector.optional
@@ -86,11 +97,13 @@ def alternatives(planner: Planner, plan: Plan | None) -> Iterator[tuple[str, Pla
         yield "--mmproj none", other
 
 
-def is_better(other: Plan, plan: Plan) -> bool:
+def is_better(planner: Planner, other: Plan, plan: Plan) -> bool:
     """Whether `other` has more context, more of the model on the GPU, or a better placed projector."""
+    layer = max(each.experts for each in planner.shape.layers) or 1
+    more = round((_experts_to_fetch(planner, plan) - _experts_to_fetch(planner, other)) / layer)
     ranks = [
-        (p.layout.size, p.offload.gpu_layers, -p.offload.cpu_moe_layers, p.projector_rank)
-        for p in (other, plan)
+        (p.layout.size, p.offload.gpu_layers, experts, p.projector_rank)
+        for p, experts in ((other, more), (plan, 0))
     ]
     return ranks[0] > ranks[1]
 
@@ -102,8 +115,8 @@ def gain(planner: Planner, plan: Plan, flag: str, other: Plan) -> str:
         gains.append(f"{other.layout.size} tokens")
     if (layers := other.offload.gpu_layers - plan.offload.gpu_layers) > 0:
         gains.append(f"{layers} more of the layers on the GPU")
-    if (experts := plan.offload.cpu_moe_layers - other.offload.cpu_moe_layers) > 0:
-        gains.append(f"the experts of {experts} more of the layers on the GPU")
+    if (experts := _experts_to_fetch(planner, plan) - _experts_to_fetch(planner, other)) > 0:
+        gains.append(f"{format_bytes(experts)} more of the experts on the GPU")
     if other.projector_rank > plan.projector_rank:
         gains.append(f"room for the projector{' on the GPU' * (other.projector_place == 'gpu')}")
     if other.draft and not plan.draft:
@@ -146,7 +159,9 @@ def refusal(planner: Planner) -> ModelError:
     if settings.ctx_size and (plan := _plan_with(planner, replace(settings, ctx_size=None))):
         remedies.append(f"--ctx-size {plan.layout.size}")
     unpinned = replace(settings, gpu_layers=None)
-    if plan := _plan_with(planner, unpinned):
+    if settings.placement.expert_cache and planner.without_expert_cache().best():
+        remedies.append("a smaller --expert-cache")
+    elif plan := _plan_with(planner, unpinned):
         remedies.append(f"--gpu-layers {plan.offload.gpu_layers}")
     elif _plan_with(planner, replace(unpinned, placement=ModelSettings().placement)):
         remedies.append("none of the flags that place layers")
@@ -165,6 +180,13 @@ def refusal(planner: Planner) -> ModelError:
     return ModelError(
         f"too little memory for {planner.shape.name}: {_shortage(planner)}; it would fit with {choices}"
     )
+
+
+def _experts_to_fetch(planner: Planner, plan: Plan) -> int:
+    """The bytes of experts that are neither kept nor cached on a GPU."""
+    shape, offload = planner.shape, plan.offload
+    in_ram = shape.expert_layers[: offload.cpu_moe_layers]
+    return sum(shape.layers[index].experts for index in in_ram) - offload.expert_cache_bytes
 
 
 def _shortage(planner: Planner) -> str:
@@ -247,6 +269,7 @@ def _outcome(planner: Planner, plan: Plan) -> dict[str, int]:
         **asdict(plan.offload),
         "gpu_bytes": plan.allocation.gpu_bytes,
         "ram_bytes": plan.allocation.ram.total,
+        "pinned_bytes": plan.pinned_bytes,
     }
 
 

@@ -19,11 +19,12 @@ class ContextLayout:
     """The earlier recurrent states that each sequence keeps, to roll back a rejected draft."""
     head: bool = False
     """Whether the context is that of an MTP head."""
+    draft_rows: int = 16
+    """The rows of logits that a pass has for drafts, beside one for each sequence."""
 
     @property
     def max_outputs(self) -> int:
-        """The rows of logits in one pass: one for each sequence, and some for drafts."""
-        return max(32, self.sequences + 16)
+        return max(32, self.sequences + self.draft_rows)
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,9 @@ class Gpu:
     free: int
     integrated: bool = False
     """Its memory is the machine's RAM."""
+    cuda: bool = False
+    pins: bool = False
+    """Whether its driver can pin RAM, from which it then copies at the full speed of its link."""
 
     @property
     def usable(self) -> int:

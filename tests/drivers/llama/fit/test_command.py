@@ -11,6 +11,7 @@ from proxy.drivers.llama import binding
 from proxy.drivers.llama.fit.shape import GIB
 
 SMALL_CARD = ("--gpu-memory", 8, "--ram", 32)
+LAYERED = ("--expert-cache", "off")
 COSTS = defaultdict(dict)
 
 
@@ -28,7 +29,7 @@ def each_layout_is_measured_once(monkeypatch):
 
 
 def test_json_has_the_plan_and_what_a_smaller_cache_would_gain(command, files):
-    status, said = command("fit", files["Qwen3-30B-A3B"], *SMALL_CARD, "--json")
+    status, said = command("fit", files["Qwen3-30B-A3B"], *SMALL_CARD, "--json", *LAYERED)
     plan = json.loads(said)
     assert (status, plan["context"], plan["layers"], plan["gpu_layers"]) == (0, 32768, 48, 48)
     assert plan["gpu_bytes"] == sum(
@@ -39,7 +40,7 @@ def test_json_has_the_plan_and_what_a_smaller_cache_would_gain(command, files):
 
 
 def test_the_text_says_what_was_chosen_and_why(command, files):
-    said = command("fit", files["gpt-oss-20b"], "--gpu-memory", "12", "--ram", "15.5")[1]
+    said = command("fit", files["gpt-oss-20b"], "--gpu-memory", "12", "--ram", "15.5", *LAYERED)[1]
     assert "context  32768 tokens" in said
     assert re.search(r"why +the experts of \d layers stay in RAM", said)
     assert "--cache-type q8_0 would give" in said
@@ -48,7 +49,7 @@ def test_the_text_says_what_was_chosen_and_why(command, files):
 
 def test_a_draft_model_is_counted_and_a_refusal_names_it(command, files):
     model, draft = files["Qwen3-30B-A3B"], ("--draft-model", files["Qwen3-8B"])
-    card = ("--gpu-memory", 16, "--ram", 32, "--json")
+    card = ("--gpu-memory", 16, "--ram", 32, *LAYERED, "--json")
     alone, both = (json.loads(command("fit", model, *card, *flags)[1]) for flags in ((), draft))
     assert (alone["draft_bytes"], round(both["draft_bytes"] / GIB)) == (0, 5)
     assert both["cpu_moe_layers"] > alone["cpu_moe_layers"] + 10

@@ -77,10 +77,10 @@ def test_a_refusal_names_the_model_and_not_its_file(tiny):
 
 
 def test_a_failed_allocation_is_planned_again_but_a_given_size_is_kept(tiny, monkeypatch, caplog):
-    def limited(model, layout, threads):
+    def limited(model, layout, *more):
         if layout.size > 5000:
             raise ModelError("failed to allocate buffer for kv cache")
-        return open_context(model, layout, threads)
+        return open_context(model, layout, *more)
 
     open_context = binding.open_context
     monkeypatch.setattr(binding, "open_context", limited)

@@ -114,7 +114,7 @@ def test_snapshots_and_a_head_take_only_what_is_left(shapes, name):
             plan_for(shape, machine(32, card), ModelSettings(draft=draft))
             for draft in (True, False)
         )
-        same = replace(chosen.layout, snapshots=0, batch_size=bare.layout.batch_size)
+        same = replace(chosen.layout, snapshots=0, draft_rows=16, batch_size=bare.layout.batch_size)
         assert (same, chosen.offload) == (bare.layout, bare.offload)
         assert (bare.layout.snapshots, bare.draft) == (0, None)
         (ours,), (theirs,) = chosen.allocation.gpus, bare.allocation.gpus
@@ -125,6 +125,17 @@ def test_snapshots_and_a_head_take_only_what_is_left(shapes, name):
         assert chosen.layout.snapshots * 400 * MIB <= added < 0.3 * shape.weights
         seen.add((chosen.layout.snapshots, bool(chosen.draft)))
     assert {(0, False), (3, True)} <= seen
+
+
+def test_only_a_model_that_is_wholly_on_a_gpu_gets_long_drafts_and_a_large_batch(plan):
+    whole = plan(DENSE, machine(32, 12)).layout
+    assert (whole.max_outputs > 256, whole.batch_size) == (True, 2048)
+    for other in (
+        plan(DENSE, machine(32)),
+        plan(DENSE, machine(32, 6)),
+        plan(MOE, machine(32, 12)),
+    ):
+        assert other.layout.max_outputs == 32
 
 
 def test_a_flag_is_never_overridden(plan):

@@ -48,6 +48,13 @@ def test_it_never_costs_a_layer_or_an_expert(planner, name, cards, gpu):
     assert all(share.footprint.total <= share.gpu.usable for share in allocation.gpus)
 
 
+@pytest.mark.parametrize("cards", [[], [8], [12], [24]], ids=str)
+def test_an_image_that_must_fit_one_pass_gets_a_batch_of_its_size(planner, cards):
+    gemmas = replace(NAMED, warm_up_tokens=280, most_tokens=1120, causal=False)
+    plan = planner("Qwen3-8B", machine(32, *cards), gemmas).best()
+    assert (plan.layout.batch_size >= 1120, plan.layout.size >= 32768) == (True, True)
+
+
 def test_no_gpu_layers_keep_it_in_ram(planner):
     assert planner("Qwen3-8B", machine(32, 24), NAMED, gpu_layers=0).best().projector_place == "ram"
 
