@@ -7,7 +7,6 @@ from proxy.drivers.llama.backend import Backend, Feed, State
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.draft_pricing import Pricing
-from proxy.drivers.llama.drafts import MAX_DRAFT
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.prefill_cost import MIN_CHUNK
 
@@ -55,6 +54,8 @@ class Batcher:
         self._costs = costs
         self._fail = fail
         self._clock = 0
+        self._was_plain = False
+        """Whether the last pass had neither prefill nor a draft."""
 
     def build(
         self,
@@ -69,16 +70,18 @@ class Batcher:
         `others_wait` says that requests outside the pass have work to do between passes.
         """
         queue = [each for each in _in_serving_order(running) if not each.image_is_next]
-        decoding = [generation for generation in queue if _is_decoding(generation)]
-        prefilling = [generation for generation in queue if not _is_decoding(generation)]
+        decoding = [generation for generation in queue if self._is_decoding(generation)]
+        prefilling = [generation for generation in queue if not self._is_decoding(generation)]
         batch_size = self._backend.batch_size
         if prefilling:
+            self._was_plain = False
             batch = _schedule_decode(decoding, batch_size - 1)  # prefill gets at least one token
             room = batch_size - _token_count(batch)
             alone = not (decoding or others_wait)
             return batch + self._schedule_prefill(prefilling, room, alone=alone)
         batch = _schedule_decode(decoding, batch_size)
         self._add_drafts(batch, None if full_drafts else self._costs, draft_model)
+        self._was_plain = not any(item.draft for item in batch)
         return [item for item in batch if item.generation.slot]  # without any that failed just now
 
     def lengthen(self, item: BatchItem) -> None:
@@ -99,7 +102,7 @@ class Batcher:
     def build_image(self, generation: Generation, running: Sequence[Generation]) -> BatchItem:
         """The pass of a request whose next chunk is encoded. It is as long as one of prefill."""
         assert generation.slot
-        alone = not any(map(_is_decoding, running))
+        alone = not any(map(self._is_decoding, running))
         size = self._costs.chunk_size(generation.images.left(generation.evaluated), alone=alone)
         feed = generation.images.feed(generation.slot, min(size, self._backend.batch_size))
         return BatchItem(generation, len(feed.tokens), prefill=True, image=feed)
@@ -126,7 +129,7 @@ class Batcher:
     ) -> None:
         """Fill the rest of a decode batch with drafts. Each draft token takes a row of logits."""
         backend = self._backend
-        pricing = Pricing(costs, _token_count(batch), float(len(batch)))
+        pricing = Pricing(costs, _token_count(batch), float(len(batch)), interrupts=self._was_plain)
         room = min(backend.max_outputs - len(batch), backend.batch_size - pricing.size)
         if len(batch) > 1:
             if not backend.can_roll_back:
@@ -137,11 +140,11 @@ class Batcher:
             if not (generation.drafter and room and item.count == generation.unevaluated):
                 continue
             # A pass yields one token more than it accepts of the draft.
-            limit = min(room, MAX_DRAFT, generation.tokens_left - 1)
+            limit = min(room, generation.tokens_left - 1)
             if not backend.can_roll_back:
                 pricing.free = max(backend.snapshots + 1 - item.count, 0)
                 # What is evaluated again after a checkpoint must still count as decoding.
-                limit = min(limit, max(pricing.free, MAX_DRAFT - item.count))
+                limit = min(limit, max(pricing.free, backend.max_outputs - item.count))
             try:
                 draft, gain = _best_draft(generation, pricing, limit, draft_model)
                 item.draft = _before_checkpoint_token(draft, generation.job.checkpoint_tokens)
@@ -154,7 +157,7 @@ class Batcher:
                 continue
             if item.draft:
                 pricing.size, room = pricing.size + len(item.draft), room - len(item.draft)
-                pricing.expected += gain
+                pricing.expected, pricing.interrupts = pricing.expected + gain, False
                 self._mark_served(generation)
 
     def _add_equal_drafts(self, batch: list[BatchItem], pricing: Pricing, room: int) -> None:
@@ -189,6 +192,14 @@ class Batcher:
         for item, draft in zip(batch, drafts, strict=True):
             item.draft = (draft + [_PADDING] * length)[:length]
 
+    def _is_decoding(self, generation: Generation) -> bool:
+        """Whether it has sampled, and has only that token and a few forced ones to evaluate.
+
+        Tokens that a checkpoint has undone count like forced ones. A longer run of either than a
+        draft can be is prefilled, and so is a request that has lost its state.
+        """
+        return generation.passes > 0 and generation.unevaluated <= self._backend.max_outputs
+
     def _mark_served(self, generation: Generation) -> None:
         self._clock += 1
         generation.last_served = self._clock
@@ -198,15 +209,6 @@ def _in_serving_order(running: Sequence[Generation]) -> list[Generation]:
     """The least recently served first. After a failed pass, just one of the requests in it."""
     isolated = [generation for generation in running if generation.isolated]
     return isolated[:1] or sorted(running, key=lambda generation: generation.last_served)
-
-
-def _is_decoding(generation: Generation) -> bool:
-    """Whether it has sampled, and has only that token and a few forced ones to evaluate.
-
-    Tokens that a checkpoint has undone count like forced ones. A long run of either is prefilled,
-    and so is a request that has lost its state.
-    """
-    return generation.passes > 0 and generation.unevaluated <= MAX_DRAFT
 
 
 def _schedule_decode(decoding: list[Generation], budget: int) -> list[BatchItem]:

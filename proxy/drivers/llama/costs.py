@@ -1,6 +1,7 @@
 """What a pass costs on this machine, as measured while it runs."""
 
 import bisect
+import math
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -8,6 +9,9 @@ from proxy.drivers.llama.backend import Backend, Feed
 from proxy.drivers.llama.prefill_cost import PrefillCost
 
 _CALIBRATED_SIZES = (1, 2, 3, 4, 8, 16)
+_GPU_SIZES = (32, 64, 128, 256)
+_SETTLING_PASSES = 3
+"""CUDA replays a recorded graph, which is fastest, only after this many passes of one shape."""
 _CALIBRATION_SECONDS = 1.0
 """No further round of calibration starts after this long."""
 _BASELINE_LIFETIME = 32
@@ -27,22 +31,31 @@ class Timings:
     passes: dict[int, float]
     save: float = 0.0
     load: float = 0.0
+    settling: float = 0.0
+    """What the passes of one token lose in all, when they follow a pass of another size."""
 
 
-def time_passes(backend: Backend, token: int) -> Timings:
+def time_passes(backend: Backend, token: int, *, on_gpu: bool = False) -> Timings:
     """The context must be empty."""
     backend.decode([Feed(0, 0, [token], 1)])  # which brings the weights into memory
-    best: dict[int, float] = {}
+    extra = _SETTLING_PASSES * on_gpu
+    larger = (size for size in _GPU_SIZES if on_gpu and size <= backend.max_outputs)
+    sizes = [1] * extra + [*_CALIBRATED_SIZES, *larger]
+    best = [math.inf] * len(sizes)
     began = perf_counter()
     for _ in range(5):
-        for size in _CALIBRATED_SIZES:
+        # The largest comes first, so that even in the first round the smallest follow other sizes.
+        for index, size in reversed(list(enumerate(sizes))):
             backend.truncate(0, 0)
             start = perf_counter()
             backend.decode([Feed(0, 0, [token] * size, min(size, backend.max_outputs))])
-            best[size] = min(best.get(size, float("inf")), perf_counter() - start)
+            best[index] = min(best[index], perf_counter() - start)
         if perf_counter() - began > _CALIBRATION_SECONDS:
             break
-    timings = Timings(best) if backend.can_roll_back else Timings(best, *_time_checkpoint(backend))
+    of_one = best[: extra + 1]
+    passes = dict(zip(sizes, best, strict=True)) | {1: min(of_one)}
+    checkpoint = (0.0, 0.0) if backend.can_roll_back else _time_checkpoint(backend)
+    timings = Timings(passes, *checkpoint, sum(of_one) - len(of_one) * passes[1])
     backend.truncate(0, 0)
     return timings
 
@@ -65,6 +78,8 @@ class Costs:
         """The time of a pass of one token in an empty context."""
         self.save_ratio = self.load_ratio = 0.0
         """The time to save and to load a checkpoint of a recurrent state, as ratios likewise."""
+        self.settling_ratio = 0.0
+        """What a draft costs the plain passes that follow it, likewise."""
 
     @property
     def per_token(self) -> float:
@@ -76,8 +91,9 @@ class Costs:
         self._prefill.per_token = seconds
 
     def calibrate(self, timings: Timings, batch_size: int, *, on_cpu: bool = False) -> None:
-        passes, largest = timings.passes, max(timings.passes)
-        self.pass_seconds, self.per_token = passes[1], passes[largest] / largest
+        passes = timings.passes
+        self.pass_seconds, self.settling_ratio = passes[1], timings.settling / passes[1]
+        self.per_token = min(seconds / size for size, seconds in passes.items())
         self.save_ratio, self.load_ratio = timings.save / passes[1], timings.load / passes[1]
         self._prefill.set_machine(batch_size, on_cpu=on_cpu)
         self.set_ratios({size: max(1.0, seconds / passes[1]) for size, seconds in passes.items()})
@@ -128,8 +144,11 @@ class Costs:
             self._baseline = blend(self._baseline, seconds, 0.25) if fresh else seconds
             self._baseline_age = 0
         elif self._baseline_age <= _BASELINE_LIFETIME:
-            ratio = blend(self.ratio(size), max(1.0, seconds / self._baseline), 0.15)
-            self.set_ratios(self._ratios | {size: ratio})
+            expected = self.ratio(size)
+            factor = blend(expected, max(1.0, seconds / self._baseline), 0.15) / expected
+            # Large sizes are many and seldom come twice, so each teaches the nearest power of two.
+            size = size if size <= _CALIBRATED_SIZES[-1] else 1 << round(math.log2(size))
+            self.set_ratios(self._ratios | {size: self.ratio(size) * factor})
 
 
 def _time_checkpoint(backend: Backend) -> tuple[float, float]:

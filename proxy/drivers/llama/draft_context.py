@@ -14,11 +14,13 @@ from proxy.core.errors import ModelError
 from proxy.core.images import without_embeddings
 from proxy.drivers.llama.backend import Backend, Feed, HiddenState
 from proxy.drivers.llama.costs import blend
-from proxy.drivers.llama.drafts import MAX_DRAFT
 from proxy.drivers.llama.generation import Generation
 
 LEAD_IN = 512
 """The most tokens that are read on joining a request, or on starting again in a full context."""
+
+MAX_DRAFT = 15
+"""Each token of a draft takes a pass of the draft model, so a longer one never pays."""
 
 _CALIBRATED_SIZE = 32
 _MIN_TIMED_SIZE = 16

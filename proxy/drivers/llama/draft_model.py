@@ -14,7 +14,7 @@ from time import perf_counter
 
 from proxy.drivers.llama.backend import Feed
 from proxy.drivers.llama.costs import Costs, blend
-from proxy.drivers.llama.draft_context import LEAD_IN, DraftContext
+from proxy.drivers.llama.draft_context import LEAD_IN, MAX_DRAFT, DraftContext
 from proxy.drivers.llama.draft_pricing import Pricing, undo_time
 from proxy.drivers.llama.generation import Generation
 
@@ -64,7 +64,7 @@ class DraftModel:
             return []
         start = perf_counter()
         try:
-            draft = self._draft(generation, pricing, limit, rival)
+            draft = self._draft(generation, pricing, min(limit, MAX_DRAFT), rival)
         except Exception as error:
             self._give_up(error)
             return []

@@ -1,9 +1,9 @@
 """How long a draft should be, from what it may gain and from what checking and undoing it cost."""
 
+import sys
 from dataclasses import dataclass
 
 from proxy.drivers.llama.costs import Costs
-from proxy.drivers.llama.drafts import MAX_DRAFT
 
 _MIN_SPEEDUP = 1.06
 """A draft is used only if it is expected to beat plain decoding by this factor."""
@@ -26,8 +26,10 @@ class Pricing:
     """How many tokens it is expected to yield so far."""
     streams: int = 1
     """How many requests are about to get a draft, all of one length."""
-    free: int = MAX_DRAFT
+    free: int = sys.maxsize
     """The longest draft that can be rolled back. A longer one needs a checkpoint."""
+    interrupts: bool = False
+    """Whether a draft would end a run of passes that all have one shape."""
 
     def best(self, gains: list[float], token_cost: float = 0.0) -> tuple[int, float]:
         """The draft length that makes the pass fastest, and the tokens it then yields in unit time.
@@ -38,23 +40,19 @@ class Pricing:
         if costs is None:
             return len(gains) - 1, 0.0
         length, speed = 0, self.expected / costs.ratio(self.size) * _MIN_SPEEDUP
+        settling, undoing = costs.settling_ratio * self.interrupts, 0.0
+        reached, may_need_checkpoint = 1.0, len(gains) - 1 > self.free
         for n in range(1, len(gains)):
-            time = costs.ratio(self.size + n * self.streams) + n * token_cost
+            time = costs.ratio(self.size + n * self.streams) + n * token_cost + settling
+            if may_need_checkpoint:
+                passed = gains[n] - gains[n - 1]
+                undoing += (reached - passed) * undo_time(costs, self.size + n - 1)
+                reached = passed
             if n > self.free:
-                time += _CHECKPOINT_WEIGHT * (
-                    costs.save_ratio + self._expected_undo_time(costs, gains, n)
-                )
+                time += _CHECKPOINT_WEIGHT * (costs.save_ratio + undoing)
             if (faster := (self.expected + gains[n]) / time) > speed:
                 length, speed = n, faster
         return length, speed
-
-    def _expected_undo_time(self, costs: Costs, gains: list[float], length: int) -> float:
-        time, reached = 0.0, 1.0
-        for accepted in range(length):
-            passed = gains[accepted + 1] - gains[accepted]
-            time += (reached - passed) * undo_time(costs, self.size + accepted)
-            reached = passed
-        return time
 
 
 def undo_time(costs: Costs, kept: int) -> float:

@@ -6,33 +6,26 @@ own distribution; a draft only decides which positions get logits. Guesses are s
 is generated even when they are not put in a batch, so acceptance rates are learned for free.
 """
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from proxy.core.images import without_embeddings
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import GRAMMAR, Guide
-from proxy.drivers.llama.corpus import Corpus
-
-MAX_DRAFT = 15
-"""The most draft tokens of one request in one pass."""
+from proxy.drivers.llama.lookup import Lookup
 
 _MAX_FRAMING = 7
 """How many tokens `framing` drafts. It has no costs to go by, and so short a pass is cheap."""
-_LOOKUP_SIZES = (3, 6, 12, 32)
-"""Prompt lookup searches for the text's last bytes, at each of these lengths."""
-_LOOKUP_BYTES = 96
-"""How much of what follows a match is copied."""
+_TOKEN_BYTES = 4
+"""About the length of a token, by which a match's bytes count as tokens."""
 _LOOKUPS_PER_SKIP, _MAX_SKIP = 8, 3
 """After each eight lookups in a row that led nowhere, one more token is skipped between lookups."""
-_MAX_DEPTH = 4
+_DEEPEST = 64
 """Tokens this far into a guess, or further, share one acceptance rate."""
 _HISTORY, _REQUEST_HISTORY = 200, 32
-"""An acceptance rate is a moving average over about this many tokens: of all requests, and of one."""
+"""An acceptance rate is a moving average over about this many guesses: of all requests, and of one."""
 _PRIOR_TRIES = 4
-"""The initial acceptance rate weighs as much as this many observed tokens."""
+"""The initial acceptance rate weighs as much as this many observed guesses."""
 _MIN_CHANCE = 0.1
 """A draft is not extended once its chance of being accepted whole falls below this."""
 
@@ -44,7 +37,17 @@ class Guess:
     kind: str
     text: bytes
     depth: int = 0
-    """How many tokens of it have been generated already, and are no longer in `text`."""
+    """How many tokens before `text` have matched: those of a copy's match, and those generated since."""
+
+
+def _band(depth: int) -> range:
+    """The depths that share a rate with this one: 0, 1, 2 to 3, 4 to 7, and so on.
+
+    The longer a copy has gone on, the longer it is likely to last, and the more tokens it takes to
+    tell how long.
+    """
+    start = 1 << min(depth, _DEEPEST).bit_length() >> 1
+    return range(start, max(2 * start, 1))
 
 
 class AcceptanceRates:
@@ -58,28 +61,30 @@ class AcceptanceRates:
 
     def __init__(self, shared: "AcceptanceRates | None" = None) -> None:
         self._shared = shared
-        self._decay = 1 - 1 / (_REQUEST_HISTORY if shared else _HISTORY)
-        self._counts: dict[tuple[str, int], tuple[float, float]] = {}
+        self._history = _REQUEST_HISTORY if shared else _HISTORY
+        self._counts: dict[tuple[str, range], tuple[float, float]] = {}
 
     def rate(self, kind: str, depth: int) -> float:
-        hits, tries = self._tally(kind, depth)
+        hits, tries = self._tally(kind, _band(depth))
         return min(hits / tries, self._shared.rate(kind, depth)) if self._shared else hits / tries
 
     def record(self, guess: Guess, *, hit: bool) -> None:
-        hits, tries = self._tally(guess.kind, guess.depth)
-        key = guess.kind, min(guess.depth, _MAX_DEPTH)
-        self._counts[key] = (hits * self._decay + hit, tries * self._decay + 1)
+        band = _band(guess.depth)
+        hits, tries = self._tally(guess.kind, band)
+        decay = 1 - 1 / (self._history * len(band))
+        self._counts[guess.kind, band] = (hits * decay + hit, tries * decay + 1)
         if self._shared:
             self._shared.record(guess, hit=hit)
 
-    def _tally(self, kind: str, depth: int) -> tuple[float, float]:
-        if counts := self._counts.get((kind, min(depth, _MAX_DEPTH))):
+    def _tally(self, kind: str, band: range) -> tuple[float, float]:
+        if counts := self._counts.get((kind, band)):
             return counts
+        tries = _PRIOR_TRIES * len(band)
         if self._shared:
-            return self._shared.rate(kind, depth) * _PRIOR_TRIES, _PRIOR_TRIES
+            return self._shared.rate(kind, band.start) * tries, tries
         # Framing is nearly always right. Other guesses earn trust with each token that matches.
-        prior = 0.85 if kind == GRAMMAR else 0.3 + 0.1 * min(depth, _MAX_DEPTH)
-        return prior * _PRIOR_TRIES, _PRIOR_TRIES
+        earned = 1 - 1 / (1.4 + band.start / 2)
+        return (max(earned, 0.85) if kind == GRAMMAR else earned) * tries, tries
 
 
 class Drafter:
@@ -102,8 +107,7 @@ class Drafter:
         self._guide = guide
         text = without_embeddings(prompt)
         self._text = bytearray().join(vocabulary.pieces[token] for token in text)
-        self._corpus = Corpus(self._text)
-        self._prompt_size = len(self._text)
+        self._lookup = Lookup(self._text)
         self._looked_up: Guess | None = None
         self._predicted: Guess | None = None
         self._chosen: Guess | None = None
@@ -114,7 +118,7 @@ class Drafter:
         self._text += piece
         self._looked_up = self._advanced(self._looked_up, piece, sampled=sampled)
         self._predicted = self._advanced(self._predicted, piece, sampled=sampled)
-        if not sampled or (self._looked_up and self._looked_up.depth > 1):
+        if not sampled or (self._looked_up and self._looked_up.depth > 3):
             self._vain_lookups = self._skip = 0  # a value is about to begin, or a copy has
 
     def guess(self, limit: int, *, stop_early: bool) -> list[float]:
@@ -123,8 +127,11 @@ class Drafter:
         gains, chance = [0.0], 1.0
         if guess is None:
             return gains
-        for ahead in range(limit):
-            chance *= self._rates.rate(guess.kind, guess.depth + ahead)
+        rate = self._rates.rate(guess.kind, guess.depth)
+        for depth in range(guess.depth, guess.depth + min(limit, len(guess.text))):
+            if depth.bit_count() == 1:  # a band begins
+                rate = self._rates.rate(guess.kind, depth)
+            chance *= rate
             gains.append(gains[-1] + chance)
             if stop_early and chance < _MIN_CHANCE:
                 break
@@ -134,7 +141,8 @@ class Drafter:
         """The first tokens of the chosen guess. Tokenizing is spared until a draft seems to pay."""
         if self._chosen is None:
             return []
-        return self._vocabulary.tokenize(self._chosen.text.decode(errors="ignore"), True)[:limit]
+        text = self._chosen.text[: 2 * _TOKEN_BYTES * (limit + 4)]
+        return self._vocabulary.tokenize(text.decode(errors="ignore"), True)[:limit]
 
     def framing(self, limit: int) -> list[int]:
         """The framing that the guide is sure of. Unlike a guess, it depends on the text alone."""
@@ -160,13 +168,13 @@ class Drafter:
             # A guess that still matches keeps its depth, unless the grammar now knows better.
             if text and (not self._predicted or kind == GRAMMAR):
                 self._predicted = Guess(kind, text)
-        if self._looked_up is None and self._is_lookup_due():
+        if self._looked_up is None and (expected or self._is_lookup_due()):
             self._looked_up = self._look_up(in_call=expected is not None)
         guesses = [guess for guess in (self._predicted, self._looked_up) if guess]
         return max(guesses, key=lambda g: self._rates.rate(g.kind, g.depth), default=None)
 
     def _is_lookup_due(self) -> bool:
-        """In new text, a lookup for every token would be a fifth of Python's time for it."""
+        """In new prose, a lookup for every token would be a fifth of Python's time for it."""
         if self._skip:
             self._skip -= 1
             return False
@@ -174,26 +182,8 @@ class Drafter:
         self._skip = min(self._vain_lookups // _LOOKUPS_PER_SKIP, _MAX_SKIP)
         return True
 
-    @cached_property
-    def _escaped_prompt(self) -> Corpus:
-        """The prompt as it would stand inside a JSON string."""
-        text = self._text[: self._prompt_size].decode(errors="ignore")
-        return Corpus(bytearray(json.dumps(text, ensure_ascii=False).encode()))
-
     def _look_up(self, *, in_call: bool) -> Guess | None:
-        """Prompt lookup: what followed the latest earlier occurrence of the text's longest suffix.
-
-        In a call the escaped prompt is searched too, since an argument often quotes from a file.
-        """
-        best, matched = None, 0
-        for corpus in (self._escaped_prompt, self._corpus) if in_call else (self._corpus,):
-            end = len(corpus.text) - 1  # so that the suffix does not match itself
-            for size in _LOOKUP_SIZES:
-                at = corpus.rfind(self._text[-size:], end)
-                if at < 0:
-                    break
-                end = at + size  # a longer suffix cannot end later than this one does
-                if size > matched:
-                    following = bytes(corpus.text[end : end + _LOOKUP_BYTES])
-                    best, matched = Guess(f"copy {size} {in_call}", following), size
-        return best
+        if not (match := self._lookup.find(in_call=in_call)):
+            return None
+        kind = "copy in a call" if in_call else "copy in prose"
+        return Guess(kind, match.following, match.length // _TOKEN_BYTES)

@@ -115,7 +115,7 @@ def _started(
     info = _info(model, name, fitted.device, context.size, fitted.memory)
     vocabulary = info.vocabulary
     costs = Costs()
-    measure = partial(time_passes, context, vocabulary.bos or 0)
+    measure = partial(time_passes, context, vocabulary.bos or 0, on_gpu=bool(fitted.gpu_names))
     timings = measurements.recall(f"passes {fitted.setup}", Timings, measure)
     costs.calibrate(timings, context.batch_size, on_cpu=not fitted.gpu_names)
     draft_model = None

@@ -1,0 +1,97 @@
+"""Prompt lookup: guessing what comes next from what followed the same text earlier."""
+
+import json
+import os
+import re
+from collections import Counter
+from functools import cached_property
+from typing import NamedTuple
+
+from proxy.drivers.llama.corpus import Corpus
+
+_NEEDLE_SIZES = (3, 6, 12, 32)
+"""The text's last bytes are searched for at each of these lengths."""
+_MAX_PLACES = 8
+"""How many of the latest places that match are compared, in each corpus."""
+_MAX_MATCH = 256
+_COPIED_BYTES = 2048
+_LINE_NUMBER = re.compile(r"\n *\d{1,7}(?:\t|→|: |\| )")
+"""As agents' tools put them before the lines of a file."""
+
+
+class Match(NamedTuple):
+    length: int
+    """How many bytes at the end of the text stood there too."""
+    following: bytes
+
+
+class Lookup:
+    """Owns the indexes of `text`, which is the prompt. The caller appends what is generated.
+
+    The prompt has the conversation's earlier calls as the model wrote them, so a call finds those
+    of its own tool, and the paths and commands that were used most.
+    """
+
+    def __init__(self, text: bytearray) -> None:
+        self._text = text
+        self._corpus = Corpus(text)
+        self._prompt_size = len(text)
+
+    def find(self, *, in_call: bool) -> Match | None:
+        """The most frequent continuation among the longest matches. A tie goes to the latest."""
+        corpora = (self._quotable, self._corpus) if in_call else (self._corpus,)
+        tail = bytes(self._text[-_MAX_MATCH:])
+        latest = [(corpus, *_longest_needle(corpus, tail)) for corpus in corpora]
+        if not (size := max(size for _, size, _ in latest)):
+            return None
+        matches = [
+            match
+            for corpus, own_size, end in latest
+            if own_size == size
+            for match in _matches(corpus, tail, size, end)
+        ]
+        longest = max(match.length for match in matches)
+        following = [match.following for match in matches if match.length == longest]
+        return Match(longest, _most_frequent(following))
+
+    @cached_property
+    def _quotable(self) -> Corpus:
+        """The prompt as an argument quotes it: with no line numbers, and raw or inside a JSON string."""
+        prompt = self._text[: self._prompt_size].decode(errors="ignore")
+        bare, numbers = _LINE_NUMBER.subn("\n", prompt)
+        escaped = json.dumps(bare, ensure_ascii=False)
+        return Corpus(bytearray((bare + escaped if numbers else escaped).encode()))
+
+
+def _longest_needle(corpus: Corpus, tail: bytes) -> tuple[int, int]:
+    """The size of the longest needle that is found, or 0, and where its latest place ends."""
+    found, end = 0, len(corpus.text) - 1  # so that the text's own end is no match
+    for size in _NEEDLE_SIZES:
+        if size > len(tail) or (at := corpus.rfind(tail[-size:], end)) < 0:
+            break
+        found, end = size, at + size  # a longer needle cannot end later than this one does
+    return found, end
+
+
+def _matches(corpus: Corpus, tail: bytes, size: int, end: int) -> list[Match]:
+    """The latest places of the needle of `size` bytes. The very latest is known to be at `end`."""
+    text, needle, wanted, matches = corpus.text, tail[-size:], int.from_bytes(tail), []
+    while True:
+        before = text[max(end - len(tail), 0) : end]
+        # The lowest bit in which the two numbers differ is in the last byte in which the texts do.
+        unlike = int.from_bytes(before) ^ wanted | 1 << 8 * len(before)
+        length = ((unlike & -unlike).bit_length() - 1) // 8
+        matches.append(Match(length, bytes(text[end : end + _COPIED_BYTES])))
+        if len(matches) == _MAX_PLACES or (at := corpus.rfind(needle, end - 1)) < 0:
+            return matches
+        end = at + size
+
+
+def _most_frequent(texts: list[bytes]) -> bytes:
+    """Wherever the texts part, follow the largest group of them."""
+    while (first := min(texts)) != (last := max(texts)):
+        at = len(os.path.commonprefix([first, last]))  # noqa: RUF071 - these are not paths
+        votes = Counter(text[at] for text in texts if len(text) > at)
+        winner = max(votes, key=votes.__getitem__)
+        texts = [text for text in texts if len(text) > at and text[at] == winner]
+    return first
