@@ -87,6 +87,9 @@ class Guide(Protocol):
     The llama.cpp driver makes these calls on its engine thread.
     """
 
+    has_grammar: bool
+    """Whether a mask may refuse many tokens. Otherwise none refuses more than one."""
+
     def choose(self, token: int, resample: Callable[[Mask], int]) -> int:
         """The token to keep.
 

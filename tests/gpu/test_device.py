@@ -13,7 +13,9 @@ from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings, Placement
 from proxy.drivers import Job, Piece
 from proxy.drivers.llama import binding
+from proxy.drivers.llama.backend import Candidates
 from proxy.drivers.llama.binding.library import listening
+from proxy.drivers.llama.device_sampling import SamplingTimes
 from proxy.drivers.llama.engine import Engine
 from proxy.drivers.llama.loading import load_engine
 from tests.drivers.llama.rig import make_caching_pay
@@ -220,3 +222,23 @@ def test_streams_at_once_do_not_mix(model):
         gpu.engine.scheduler.drafting = "full"
         for prompt, (_, tokens, rows) in zip(prompts, asyncio.run(together(gpu)), strict=True):
             assert distance(rows[-1], cpu.answer(prompt + tokens[:-1], 1)[2][0]) < TOLERANCE
+
+
+def test_sampling_on_the_device_draws_the_tokens_of_whole_rows(model, tmp_path, monkeypatch):
+    async def answers(gpu):
+        async def one(seed):
+            sampling = Sampling(seed=seed, temperature=1.5)
+            job = Job(message(seed, 40), sampling, 20)
+            return [o async for outputs in gpu.engine.generate(job) for o in outputs]
+
+        return [[o.token for o in await one(seed) if isinstance(o, Piece)] for seed in range(6)]
+
+    found = []
+    for row_seconds in (1, -1):
+        times = SamplingTimes(row_seconds, 1)
+        monkeypatch.setattr("proxy.drivers.llama.loading.time_sampling", lambda *_, t=times: t)
+        with on_gpu(model, cache_dir=tmp_path / str(row_seconds)) as gpu:
+            found.append(asyncio.run(answers(gpu)))
+            rows = [slot.logits[1] for slot in gpu.engine.cache.slots if slot.logits]
+            assert {isinstance(row, Candidates) for row in rows} == {row_seconds > 0}
+    assert found[0] == found[1]

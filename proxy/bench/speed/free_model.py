@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from proxy.core.vocabulary import Vocabulary, any_of
-from proxy.drivers.llama.backend import Feed, Logits, State, StateSizes
+from proxy.drivers.llama.backend import CANDIDATES, Candidates, Feed, Logits, Row, State, StateSizes
 
 VOCABULARY_SIZE = 262_144
 ANY_WORD = -1
@@ -53,10 +53,11 @@ class FreeBackend:
 
     The model writes `script`, whose first token goes at the position `start`. Elsewhere it writes
     words. A pass takes no CPU time to speak of, but sleeps for `pass_seconds`, as if it waited for
-    a GPU. The caller may set these three between requests, and the engine thread reads them.
+    a GPU, which also picks each row's best tokens if `picks`. The caller may set these four between
+    requests, and the engine thread reads them.
     """
 
-    size, sequences, batch_size, max_outputs = 16_384, 4, 512, _ROWS
+    size, sequences, batch_size, max_outputs = 16_384, _ROWS, 512, _ROWS
     window = snapshots = 0
     can_truncate = can_roll_back = True
     can_abort = False
@@ -65,6 +66,10 @@ class FreeBackend:
         self.script: Sequence[int] = ()
         self.start = 0
         self.pass_seconds = 0.0
+        self.picks = False
+        self.gaps: list[tuple[int, float]] = []
+        """For each pass, its requests and the seconds since the one before it ended."""
+        self._ended = 0.0
         random = np.random.default_rng(0)
         noise = random.standard_normal((_ROWS, VOCABULARY_SIZE), np.float32)
         self._rows: list[Logits] = list(2.5 * noise)
@@ -74,14 +79,26 @@ class FreeBackend:
         """For each row, the tokens that stand out from its noise."""
         self._turn = 0
 
-    def decode(self, feeds: list[Feed]) -> list[list[Logits]]:
-        if self.pass_seconds:
-            time.sleep(self.pass_seconds)
+    def decode(self, feeds: list[Feed]) -> list[list[Row]]:
+        began = time.perf_counter()
+        self.gaps.append((len(feeds), began - self._ended))
         ends = (feed.position + len(feed.tokens) + 1 for feed in feeds)
-        return [
-            [self._logits(position) for position in range(end - feed.outputs, end)]
+        rows = [
+            [self._row(position) for position in range(end - feed.outputs, end)]
             for feed, end in zip(feeds, ends, strict=True)
         ]
+        self._ended = max(began + self.pass_seconds, time.perf_counter())
+        if self.pass_seconds:
+            time.sleep(max(self._ended - time.perf_counter(), 0))
+        return rows
+
+    def _row(self, position: int) -> Row:
+        logits = self._logits(position)
+        if not self.picks:
+            return logits
+        raised = np.unique(self._raised[self._turn])
+        tokens = np.append(raised, np.arange(CANDIDATES - len(raised))).astype(np.int32)
+        return Candidates(tokens, logits[tokens])
 
     def _logits(self, position: int) -> Logits:
         turn = self._turn = (self._turn + 1) % _ROWS

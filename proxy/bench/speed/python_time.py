@@ -5,11 +5,14 @@ the client's thread is ours: the scheduler, drafts, sampling, the guide, the par
 """
 
 import gc
+import multiprocessing
 import socket
 import statistics
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from itertools import product
 from time import process_time, thread_time
 
 import numpy as np
@@ -37,6 +40,9 @@ _LINE = [ANY_WORD] * 10
 _LINES = 50
 _GPU_PASS_SECONDS = 0.005
 """With passes of this length, the threads sleep between tokens and wake with cold caches."""
+_STREAM_PASS_SECONDS = {1: 0.0037, 32: 0.009}
+"""What an H100 takes for a pass of an 8B model over this many streams."""
+_STREAM_TOKENS = 200
 
 
 def python_time_figures(repeats: int) -> Iterator[Figure]:
@@ -62,6 +68,32 @@ def python_time_figures(repeats: int) -> Iterator[Figure]:
             yield Figure(
                 f"Python's time for each token, {name}", median, "ms of CPU", most=_TARGET_MS
             )
+        backend.script = ()
+        yield from _gap_figures(client.url, backend, repeats)
+
+
+def _gap_figures(url: str, backend: FreeBackend, repeats: int) -> Iterator[Figure]:
+    """How long a GPU would have nothing to do. The clients run elsewhere, so as to need no GIL here."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients:
+        for (streams, seconds), picks in product(_STREAM_PASS_SECONDS.items(), (False, True)):
+            backend.pass_seconds, backend.picks, rounds = seconds, picks, []
+            for _ in range(repeats):
+                backend.gaps.clear()
+                clients.submit(_ask_at_once, url, streams).result()
+                gaps = [gap for count, gap in backend.gaps[2:] if count == streams]
+                rounds.append(1000 * statistics.fmean(gaps))
+            rows = "the best tokens from the GPU" if picks else "whole rows of logits"
+            name = f"Time between two passes of {streams} {'streams' if streams > 1 else 'stream'}"
+            yield Figure(f"{name}, {rows}", statistics.median(rounds), "ms")
+
+
+def _ask_at_once(url: str, streams: int) -> None:
+    bodies = [
+        workloads.chat(workloads.filler(5), _STREAM_TOKENS, temperature=None)
+        for _ in range(streams)
+    ]
+    with ThreadPoolExecutor(streams) as pool:
+        list(pool.map(Client(url).ask, bodies))
 
 
 def _scripts(vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
@@ -99,10 +131,10 @@ def _serving(backend: FreeBackend, vocabulary: Vocabulary) -> Iterator[Client]:
     costs = Costs()
     costs.calibrate(time_passes(backend, 0), backend.batch_size)
     with (
-        closing(Engine(backend, info, costs, EngineOptions())) as engine,
+        closing(Engine(backend, info, costs, EngineOptions(backend.sequences))) as engine,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
-        settings = ModelSettings(format="hermes", read_ahead=False)
+        settings = ModelSettings(format="hermes", read_ahead=False, parallel=backend.sequences)
         app = create_app(LoadedModel(engine, settings), ServerSettings())
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -60,6 +60,7 @@ class Guide:
         self._budget = plan.reasoning_budget
         self._scanner = scanner
         self._matcher = matcher
+        self.has_grammar = matcher is not None
         self._predictor = CallPredictor(format, tools) if tools and not plan.no_calls else None
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._queue: deque[int] = deque()

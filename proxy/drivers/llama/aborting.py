@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from proxy.core.errors import ModelError
-from proxy.drivers.llama.backend import Backend, Feed, Logits, PassAbortedError
+from proxy.drivers.llama.backend import Backend, Feed, PassAbortedError, Row
 
 
 def decode_unless(
     condition: Callable[[], bool], backend: Backend, feed: Feed
-) -> list[list[Logits]] | None:
+) -> list[list[Row]] | None:
     """Like `Backend.decode`, but it raises `PassAbortedError` as soon as `condition` holds.
 
     The sequence is then as it was before. The backend must be one that `can_abort`.

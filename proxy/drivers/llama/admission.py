@@ -68,7 +68,7 @@ class Admission:
         if whole_prompt and shared < len(other.tokens):
             shared -= 1  # the other keeps no logits there, so this one evaluates its last token
         shared = before_chunk(generation.tokens, shared)
-        if shared <= other.evaluated:
+        least = 1 if whole_prompt else MIN_SHARED_PREFIX
+        if shared <= other.evaluated or shared < least:
             return 0
-        gain = shared - self._cache.reusable_length(generation.tokens)
-        return shared if gain >= (1 if whole_prompt else MIN_SHARED_PREFIX) else 0
+        return shared if shared - self._cache.reusable_length(generation.tokens) >= least else 0

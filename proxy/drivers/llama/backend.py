@@ -14,6 +14,24 @@ HiddenState = NDArray[np.float32]
 State = NDArray[np.uint8]
 """A part of a sequence's state, as llama.cpp writes it."""
 
+CANDIDATES = 128
+"""How many tokens the device picks. That covers the usual `top_k`, which for Gemma is 64."""
+CANDIDATE_ROWS = 16
+"""The most rows that a feed can have picked. Each adds nodes to every graph, whether used or not."""
+
+
+class Candidates(NamedTuple):
+    """The best tokens of a row of logits, in any order, with their scores; see `device_sampling`."""
+
+    tokens: NDArray[np.int32]
+    scores: Logits
+
+    def copy(self) -> "Candidates":
+        return Candidates(self.tokens.copy(), self.scores.copy())
+
+
+Row = Logits | Candidates
+
 
 class PassAbortedError(Exception):
     """See `Backend.abort_when`."""
@@ -124,7 +142,7 @@ class Backend(Protocol):
     can_abort: bool
     """Whether `abort_when` works, as it does on a CPU."""
 
-    def decode(self, feeds: list[Feed]) -> list[list[Logits]] | None:
+    def decode(self, feeds: list[Feed]) -> list[list[Row]] | None:
         """Run one pass, whether of prefill or decode, as `llama_decode` does.
 
         Returns each feed's rows of logits, which the next pass overwrites, or None if the KV cache

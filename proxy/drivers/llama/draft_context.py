@@ -15,6 +15,7 @@ from proxy.core.images import without_embeddings
 from proxy.drivers.llama.backend import Backend, Feed, HiddenState
 from proxy.drivers.llama.costs import blend
 from proxy.drivers.llama.generation import Generation
+from proxy.drivers.llama.sampling import whole
 
 LEAD_IN = 512
 """The most tokens that are read on joining a request, or on starting again in a full context."""
@@ -143,7 +144,7 @@ class DraftContext:
         results = self._backend.decode([Feed(0, position, tokens, outputs, states)])
         if results is None:
             raise ModelError("the draft model's context has no room")
-        predicted = [int(row[: self._shared_tokens].argmax()) for row in results[0]]
+        predicted = [int(whole(row)[: self._shared_tokens].argmax()) for row in results[0]]
         seconds, self._last_index = perf_counter() - start, len(tokens) - 1
         if len(tokens) >= _MIN_TIMED_SIZE:
             self.token_seconds = blend(self.token_seconds, seconds / len(tokens), 0.25)

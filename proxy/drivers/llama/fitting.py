@@ -47,7 +47,9 @@ class FittedModel:
     """All that the time of a pass depends on, apart from the model and the machine."""
     draft: DraftContext | None
     resources: ExitStack
-    projector: binding.Projector | None = None
+    projector: binding.Projector | None
+    is_on_gpu: bool
+    """Whether all of its layers and experts are."""
 
     def close(self) -> None:
         self.resources.close()
@@ -248,7 +250,16 @@ def _load(
         names = tuple(share.gpu.name for share in plan.allocation.layer_gpus)
         setup += repr((layout.cache_type, context.snapshots, context.max_outputs))
         return FittedModel(
-            model, context, device, names, memory, setup, draft, stack.pop_all(), projector
+            model,
+            context,
+            device,
+            names,
+            memory,
+            setup,
+            draft,
+            stack.pop_all(),
+            projector,
+            plan.is_on_gpu,
         )
 
 

@@ -3,12 +3,13 @@
 import codecs
 from array import array
 from collections.abc import Callable, Sequence
+from time import perf_counter
 
 from proxy.core.events import FinishReason
 from proxy.core.images import without_embeddings
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Ended, Job, Output, Piece
-from proxy.drivers.llama.backend import Logits
+from proxy.drivers.llama.backend import Row
 from proxy.drivers.llama.cache.slots import Slot
 from proxy.drivers.llama.drafts import Drafter
 from proxy.drivers.llama.sampling import Sampler, logprobs
@@ -37,6 +38,11 @@ class Generation:
         self.images = PromptImages(self.tokens, job.images)
         text = without_embeddings(job.tokens) if job.images else job.tokens
         self.sampler = Sampler(job.sampling, text, banned, job.generated)
+        self.needs_whole_rows = (
+            self.sampler.needs_whole_rows
+            or job.logprobs is not None
+            or bool(job.guide and job.guide.has_grammar)
+        )
         self.stops = vocabulary.stops | job.stops
         self.deliver = deliver
         self.outputs: list[Output] = []
@@ -92,7 +98,11 @@ class Generation:
     def checkpoint_token_is_next(self) -> bool:
         return self.unevaluated > 0 and self.tokens[self.evaluated] in self.job.checkpoint_tokens
 
-    def advance(self, rows: list[Logits], draft: list[int]) -> int:
+    def flush(self) -> None:
+        outputs, self.outputs, self.delivered_at = self.outputs, [], perf_counter()
+        self.deliver(outputs)
+
+    def advance(self, rows: list[Row], draft: list[int]) -> int:
         """Sample from one pass's logits, and return how many draft tokens were accepted.
 
         The first row follows the last real token, and each further row follows a draft token, so it
@@ -118,7 +128,7 @@ class Generation:
                 if not self.ended:
                     self._append(Piece(token, "", inserted=True))
 
-    def _sample(self, logits: Logits) -> int:
+    def _sample(self, logits: Row) -> int:
         piece = Piece(self.sampler.sample(logits), "")
         if self.job.guide:
             piece.sampled = piece.token

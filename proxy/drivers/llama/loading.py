@@ -16,6 +16,7 @@ from proxy.drivers import Memory, ModelInfo
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.cache.disk import DiskStore
 from proxy.drivers.llama.costs import Costs, Timings, time_passes
+from proxy.drivers.llama.device_sampling import DeviceSampling, SamplingTimes, time_sampling
 from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.drivers.llama.fit.planner import Plan, Planner
@@ -118,6 +119,7 @@ def _started(
     measure = partial(time_passes, context, vocabulary.bos or 0, on_gpu=bool(fitted.gpu_names))
     timings = measurements.recall(f"passes {fitted.setup}", Timings, measure)
     costs.calibrate(timings, context.batch_size, on_cpu=not fitted.gpu_names)
+    device_sampling = _device_sampling(fitted, settings, vocabulary.bos or 0, measurements)
     draft_model = None
     if fitted.draft:
         fitted.draft.calibrate(vocabulary.bos or 0)
@@ -138,8 +140,25 @@ def _started(
         settings.parallel, drafting, cache_bytes, disk, model.suppressed(), vision
     )
     engine = Engine(context, info, costs, options, fitted.close)
-    engine.scheduler.draft_model = draft_model
+    engine.scheduler.draft_model, engine.scheduler.device_sampling = draft_model, device_sampling
     return engine
+
+
+def _device_sampling(
+    fitted: FittedModel, settings: ModelSettings, token: int, measurements: Measurements
+) -> DeviceSampling | None:
+    """None where it saves no time. Beside weights in RAM, what it might save is lost in a pass."""
+    if not fitted.is_on_gpu or settings.placement.split_mode == "tensor":
+        return None
+    context, streams = fitted.context, settings.parallel
+    switch = context.outputs.pick_on_device
+    measure = partial(time_sampling, context, switch, token, min(streams, context.max_outputs))
+    times = measurements.recall(f"sampling {streams} {fitted.setup}", SamplingTimes, measure)
+    if times.row <= 0:
+        _log.info("%-8s on the host, which is measured to be faster here", "sampling")
+        return None
+    _log.info("%-8s on the GPU, which saves %.2f ms a token", "sampling", 1000 * times.row)
+    return DeviceSampling(switch, times)
 
 
 def _recommended(model: binding.Model) -> Sampling:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from proxy.core.errors import ModelError
 from proxy.core.request import Sampling
 from proxy.drivers import Mask
-from proxy.drivers.llama.backend import Logits
+from proxy.drivers.llama.backend import CANDIDATES, Candidates, Logits, Row
 from proxy.drivers.llama.ranked_sampling import MAX_RANKED, near_best, sample_ranked, top_k_tokens
 from proxy.drivers.llama.rejection_sampling import masked, sample_by_rejection
 
@@ -61,6 +61,15 @@ class Sampler:
         self._bias = np.fromiter(bias.values(), np.float32)
         self._repeat_penalty = settings.repeat_penalty or 1.0
         self._penalizes_counts = bool(settings.presence_penalty or settings.frequency_penalty)
+        self._is_greedy = self._temperature < _GREEDY_BELOW or self._top_k == 1
+        kept = 1 if self._is_greedy else self._top_k or CANDIDATES
+        self.needs_whole_rows = bool(
+            settings.logit_bias
+            or self._repeat_penalty != 1
+            or self._penalizes_counts
+            or kept + len(banned) >= CANDIDATES
+        )
+        """If not, `Candidates` hold all that top-k keeps, even after a mask has refused one token."""
 
     @property
     def reproducible(self) -> bool:
@@ -72,8 +81,10 @@ class Sampler:
         if self._penalizes_counts:
             self._counts[token] += 1
 
-    def sample(self, logits: Logits, mask: Mask | None = None) -> int:
+    def sample(self, logits: Row, mask: Mask | None = None) -> int:
         """Penalties and bias are applied to `logits` in place and undone, which saves a copy."""
+        if isinstance(logits, Candidates):
+            return self._sample_candidates(logits, mask)
         originals: list[tuple[NDArray[np.int64], Logits]] = []
         try:
             for tokens, adjusted in self._adjustments(logits):
@@ -83,6 +94,15 @@ class Sampler:
         finally:
             for tokens, original in reversed(originals):
                 logits[tokens] = original
+
+    def _sample_candidates(self, row: Candidates, mask: Mask | None) -> int:
+        """They are put in the vocabulary's order, so that a tie falls as it does in a whole row."""
+        assert not self.needs_whole_rows
+        order = row.tokens.argsort()
+        tokens, scores = row.tokens[order], row.scores[order]
+        if len(self._biased_tokens):  # only the banned ones can be among them
+            scores[(tokens == self._biased_tokens[:, None]).any(axis=0)] = -np.inf
+        return int(tokens[self._choose(scores if mask is None else masked(scores, mask[tokens]))])
 
     def _adjustments(self, scores: Logits) -> Iterator[tuple[NDArray[np.int64], Logits]]:
         """Tokens and their new scores. Each step must be applied before the next is asked for."""
@@ -100,7 +120,7 @@ class Sampler:
 
     def _choose(self, scores: Logits) -> int:
         temperature, top_p, random = self._temperature, self._top_p, self._random
-        if temperature < _GREEDY_BELOW or self._top_k == 1:
+        if self._is_greedy:
             best = int(scores.argmax())
             _check_usable(scores.item(best))
             return best
@@ -144,9 +164,15 @@ def _check_usable(best_score: float) -> None:
         raise ModelError("the model gave no usable token; its file may be damaged")
 
 
-def logprobs(logits: Logits, token: int, count: int) -> tuple[float, tuple[tuple[int, float], ...]]:
+def whole(row: Row) -> Logits:
+    """For a caller that has seen to it that its passes give whole rows."""
+    assert not isinstance(row, Candidates)
+    return row
+
+
+def logprobs(row: Row, token: int, count: int) -> tuple[float, tuple[tuple[int, float], ...]]:
     """The model's own log probability of `token`, and its `count` likeliest tokens."""
-    shifted = logits - logits.max()
+    shifted = (logits := whole(row)) - logits.max()
     # The floor keeps minus infinity, which JSON cannot hold, out of the answer.
     values = np.maximum(shifted - np.log(np.exp(shifted).sum()), -9999.0)
     top = np.argpartition(values, -count)[-count:] if count else np.array([], np.int64)

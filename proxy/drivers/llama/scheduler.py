@@ -10,12 +10,13 @@ from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Progress, Started
 from proxy.drivers.llama.aborting import decode_unless
 from proxy.drivers.llama.admission import Admission
-from proxy.drivers.llama.backend import Backend, Feed, Logits, PassAbortedError
+from proxy.drivers.llama.backend import Backend, Feed, PassAbortedError, Row
 from proxy.drivers.llama.batching import Batcher, BatchItem
 from proxy.drivers.llama.cache.checkpoints import checkpoint_positions, those_that_pay
 from proxy.drivers.llama.cache.prompt_cache import PromptCache
 from proxy.drivers.llama.cache.slots import Slot, Step
 from proxy.drivers.llama.costs import Costs
+from proxy.drivers.llama.device_sampling import DeviceSampling
 from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.drafts import AcceptanceRates, Drafter
 from proxy.drivers.llama.generation import Generation
@@ -57,7 +58,8 @@ class Scheduler:
         self.running: list[Generation] = []
         self.drafting = drafting
         self.draft_model: DraftModel | None = None
-        """It may be set until the first request arrives."""
+        """It may be set until the first request arrives, and so may `device_sampling`."""
+        self.device_sampling: DeviceSampling | None = None
         self._backend = backend
         self._vocabulary = vocabulary
         self._cache = cache
@@ -105,7 +107,7 @@ class Scheduler:
         try:
             self._release_slot(generation, keep_state=False)
         finally:
-            generation.deliver(generation.outputs)
+            generation.flush()
             generation.deliver(error)
 
     def _check_progress(self) -> None:
@@ -166,18 +168,23 @@ class Scheduler:
             self._run([self._batcher.build_image(generation, ready)])
 
     def _retire_and_deliver(self, *, everything: bool = False) -> None:
-        """Remove finished requests, and send the outputs that cannot wait for another pass."""
-        now = time.perf_counter()
+        """Remove finished requests, and send the outputs that cannot wait: the first and the last."""
         for generation in self.running.copy():
-            due = now + self._last_pass_seconds - generation.delivered_at > _DELIVERY_SECONDS
             if generation.ended or generation.cancelled:
                 self._release_slot(generation, keep_state=True)
                 self._stalls = 0
-            if generation.outputs and (everything or due or generation.ended):
-                outputs, generation.outputs = generation.outputs, []
-                # A prefill's outputs do not start the clock, so the first token is never held back.
-                generation.delivered_at = now if generation.passes else 0.0
-                generation.deliver(outputs)
+            if generation.outputs and (everything or generation.ended or generation.passes <= 1):
+                generation.flush()
+
+    def _deliver_streams(self) -> None:
+        """Send what is due just as a pass begins, so that it is parsed and written during the pass.
+
+        At any other time the event loop would take the GIL, while the model has nothing to do.
+        """
+        due = time.perf_counter() + self._last_pass_seconds - _DELIVERY_SECONDS
+        for generation in self.running:
+            if generation.outputs and generation.delivered_at < due:
+                generation.flush()
 
     def _release_slot(self, generation: Generation, *, keep_state: bool) -> None:
         if generation in self.running:
@@ -199,6 +206,8 @@ class Scheduler:
                 continue
             if not self._admission.fits(generation, self.running):
                 break  # later requests may not overtake it, or short ones could starve a long one
+            if generation.needs_whole_rows:
+                self._cache.forget_candidates()
             try:
                 generation.diverged_at = self._cache.longest_match(generation.tokens)
                 slot = self._cache.acquire(generation.tokens, generation.job.branch_points)
@@ -252,6 +261,9 @@ class Scheduler:
         """Run one pass. While the KV cache has no room, evict idle sequences, and then preempt."""
         while batch := [item for item in batch if item.generation.slot]:
             feeds = [item.feed() for item in batch]
+            if self.device_sampling:
+                self.device_sampling.prepare([item.generation for item in batch], feeds)
+            self._deliver_streams()
             start = time.perf_counter()
             try:
                 if batch[0].abortable:
@@ -270,7 +282,7 @@ class Scheduler:
                 self._preempt()
 
     def _record_pass(
-        self, batch: list[BatchItem], feeds: list[Feed], results: list[list[Logits]]
+        self, batch: list[BatchItem], feeds: list[Feed], results: list[list[Row]]
     ) -> None:
         self._stalls = 0
         size = sum(len(feed.tokens) for feed in feeds)
@@ -282,7 +294,7 @@ class Scheduler:
             except Exception as error:
                 self.fail(item.generation, error)
 
-    def _record_item(self, item: BatchItem, feed: Feed, rows: list[Logits], *, alone: bool) -> None:
+    def _record_item(self, item: BatchItem, feed: Feed, rows: list[Row], *, alone: bool) -> None:
         """Bring a request's slot up to date with the pass, and sample from its logits."""
         generation, slot = item.generation, item.generation.slot
         assert slot
@@ -323,8 +335,7 @@ class Scheduler:
         backend.truncate(slot.sequence, slot.positions)
         if generation.ended and loaded:
             # No next token comes, so they get a pass after all, for which the client need not wait.
-            outputs, generation.outputs = generation.outputs, []
-            generation.deliver(outputs)
+            generation.flush()
             if backend.decode([Feed(slot.sequence, start, kept, 0, lag=slot.lag)]) is not None:
                 slot.tokens.extend(kept)
 
@@ -354,5 +365,5 @@ class Scheduler:
     def _requeue(self, generation: Generation, *, keep_state: bool) -> None:
         self.waiting.insert(0, generation)
         self._release_slot(generation, keep_state=keep_state)
-        outputs, generation.outputs = generation.outputs, []
-        generation.deliver([*outputs, Progress(None)])
+        generation.outputs.append(Progress(None))
+        generation.flush()

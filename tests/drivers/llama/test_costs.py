@@ -153,3 +153,27 @@ def test_a_checkpoint_must_save_more_tokens_where_a_pass_costs_more_of_them(monk
         chunks(costs := calibrated(machine, monkeypatch), machine, alone=True)
         gains.append(costs.min_checkpoint_gain())
     assert gains[0] == 0 < gains[1] < 16 and gains[2] > 100
+
+
+def test_on_a_gpu_long_passes_are_timed_and_so_is_a_change_of_shape(monkeypatch):
+    backend, costs, now, sizes = FakeBackend(max_outputs=128), Costs(), [0.0], []
+
+    def decode(feeds):
+        sizes.append(size := len(feeds[0].tokens))
+        now[0] += 0.004 + size / 8000 + 0.001 * (sizes[-3:] != [size] * 3)
+
+    backend.decode = decode
+    monkeypatch.setattr("proxy.drivers.llama.costs.perf_counter", lambda: now[0])
+    costs.calibrate(time_passes(backend, 0, on_gpu=True), backend.batch_size)
+    assert max(sizes) == 128
+    assert costs.settling_ratio == pytest.approx(0.002 / 0.004125)
+    assert costs.ratio(128) == pytest.approx(0.021 / 0.004125)
+
+
+def test_a_long_pass_teaches_the_cost_of_its_neighbours():
+    costs = Costs()
+    costs.set_ratios({1: 1, 16: 2, 32: 2.5, 64: 3, 128: 5})
+    for size in range(50, 80):
+        costs.record(1, 0.01, has_prefill=False)
+        costs.record(size, 0.06, has_prefill=False)
+    assert min(map(costs.ratio, range(60, 90))) > 5.5

@@ -70,6 +70,7 @@ def test_a_short_request_does_not_overtake_a_long_one_that_waits_for_room(new_ri
 
 def test_forced_tokens_stop_at_the_token_limit(new_rig):
     guide = SimpleNamespace(
+        has_grammar=False,
         choose=lambda token, resample: token,
         accept=lambda token: None,
         forced=lambda: list(b"12345"),

@@ -2,23 +2,26 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from proxy.core.errors import ModelError
 from proxy.drivers.llama.backend import (
+    CANDIDATE_ROWS,
     Embeddings,
     Feed,
     HiddenState,
-    Logits,
     PassAbortedError,
+    Row,
     State,
     StateSizes,
 )
 from proxy.drivers.llama.binding.buffers import BufferPool
 from proxy.drivers.llama.binding.library import api, cause, forget_errors, holding_gil
 from proxy.drivers.llama.binding.model import Model
+from proxy.drivers.llama.binding.outputs import Outputs
 from proxy.support.cores import core_share
 
 _NO_ROOM, _ABORTED = 1, 2
@@ -28,6 +31,9 @@ _BYTES = ctypes.POINTER(ctypes.c_uint8)
 _LAST_SEQUENCE = 255
 """A unified KV cache lets this sequence hold cells, however few sequences the context has."""
 
+_clear = holding_gil(api.llama_batch_ext_clear)
+_want_logits = holding_gil(api.llama_batch_ext_set_output_logits)
+_count_threads = holding_gil(api.llama_n_threads)
 _add_token = holding_gil(api.llama_batch_ext_add_token)
 _set_position = holding_gil(api.llama_batch_ext_set_pos)
 
@@ -44,7 +50,8 @@ def process(handle: Any, kind: int, batch: Any, threads: int) -> int:
     """One forward pass, on as many of `threads` as the server's other models leave. Gives its status."""
     share = core_share.begin_pass(threads)
     try:
-        api.llama_set_n_threads(handle, share, share)
+        if share != _count_threads(handle):
+            api.llama_set_n_threads(handle, share, share)
         status: int = api.llama_process(handle, kind, batch)
     finally:
         core_share.end_pass()
@@ -88,6 +95,7 @@ class Context:
         if head:
             parameters.ctx_type = api.LLAMA_CONTEXT_TYPE_MTP
         parameters.n_outputs_max = max(min(max_outputs, batch_size, size), parameters.n_seq_max)
+        parameters.n_outputs_max_per_seq = CANDIDATE_ROWS  # it binds only the back-end samplers
         parameters.n_threads = parameters.n_threads_batch = threads
         parameters.kv_unified = parameters.no_perf = True
         parameters.swa_full = False
@@ -101,7 +109,7 @@ class Context:
         if not self._memory:
             raise ModelError("this model keeps no state between tokens, so it cannot generate text")
         self._batch = api.llama_batch_ext_init(self._handle)
-        self._row = ctypes.c_float * model.tokens
+        self.outputs = Outputs(self._handle, sequences, model.tokens)
         self._width = model.width
         self._threads = threads
         self._gpu = model.first_gpu
@@ -128,12 +136,12 @@ class Context:
         """From now on a pass keeps one for each row of logits, which adds no work to a prefill."""
         api.llama_set_embeddings_nextn(self._handle, True, True)
 
-    def decode(self, feeds: list[Feed]) -> list[list[Logits]] | None:
+    def decode(self, feeds: list[Feed]) -> list[list[Row]] | None:
         if (count := sum(feed.outputs for feed in feeds)) > self.max_outputs:
             # llama.cpp asserts this limit, and a failed assertion would end the process.
             raise ModelError(f"a pass asks for {count} rows of logits, of {self.max_outputs}")
         batch = self._batch
-        api.llama_batch_ext_clear(batch)
+        _clear(batch)
         wanted = []
         for feed in feeds:
             index = self._add_image(feed, feed.image) if feed.image else self._add_tokens(feed)
@@ -141,7 +149,7 @@ class Context:
                 self._set_states(index + 1 - len(feed.tokens), feed.states)
             wanted.append(range(index + 1 - feed.outputs, index + 1))
             for row in wanted[-1]:
-                api.llama_batch_ext_set_output_logits(batch, row, True)
+                _want_logits(batch, row, True)
         status = self._process(causal=not (image := feeds[0].image) or image.causal)
         if status == _NO_ROOM:
             forget_errors()
@@ -151,9 +159,10 @@ class Context:
             raise PassAbortedError
         if status:
             raise ModelError(f"llama.cpp failed with status {status}: {cause()}")
-        if not any(wanted):
-            api.llama_synchronize(self._handle)
-        return [[self._logits(row) for row in rows] for rows in wanted]
+        api.llama_synchronize(self._handle)
+        first = next((each.start for each in wanted if each), None)
+        rows = iter(() if first is None else self.outputs.rows(first, count))
+        return [list(islice(rows, len(each))) for each in wanted]
 
     def abort_when(self, condition: Callable[[], bool] | None) -> None:
         kind = api.ggml_abort_callback
@@ -189,10 +198,6 @@ class Context:
         finally:
             if not causal:
                 api.llama_set_causal_attn(self._handle, True)
-
-    def _logits(self, row: int) -> Logits:
-        address = ctypes.addressof(api.llama_get_logits_ith(self._handle, row).contents)
-        return np.frombuffer(memoryview(self._row.from_address(address)), np.float32)
 
     def _set_states(self, first: int, states: Sequence[HiddenState]) -> None:
         for index, state in enumerate(states, first):
@@ -307,5 +312,6 @@ class Context:
         return bool(read)
 
     def close(self) -> None:
+        self.outputs.close()
         api.llama_batch_ext_free(self._batch)
         api.llama_free(self._handle)

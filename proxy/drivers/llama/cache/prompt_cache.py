@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable
 from functools import partial
 
-from proxy.drivers.llama.backend import Backend, State, StateSizes
+from proxy.drivers.llama.backend import Backend, Candidates, State, StateSizes
 from proxy.drivers.llama.cache.blocks import Match, Part
 from proxy.drivers.llama.cache.restoring import FEW_TOKENS, Evict, Restorer, Reuse
 from proxy.drivers.llama.cache.saving import Saver
@@ -60,6 +60,12 @@ class PromptCache:
         length = self.length_in_context(prompt)
         parts = self.store.index.match(prompt).parts_from(length)
         return parts[-1].end if parts else length
+
+    def forget_candidates(self) -> None:
+        """Have a prompt's last token evaluated again, where only its best successors were kept."""
+        for slot in self._sources():
+            if slot.logits and isinstance(slot.logits[1], Candidates):
+                slot.logits = None
 
     def acquire(
         self, prompt: "array[int]", branch_points: frozenset[int] = frozenset()

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from proxy.drivers.llama.backend import Feed, Logits
+from proxy.drivers.llama.backend import Feed, Row
 from proxy.drivers.llama.image_tokens import before_chunk, count_without_position
 
 MIN_SHARED_PREFIX = 16
@@ -47,7 +47,7 @@ class Slot:
 
     sequence: int
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
-    logits: tuple[int, Logits] | None = None
+    logits: tuple[int, Row] | None = None
     """The last prompt's length and final logits, so that the same prompt again needs no pass."""
     lag: int = 0
     """How many of its tokens take no position; see `image_tokens`."""
