@@ -242,9 +242,35 @@ def speed(
             help="Run only this section: plain (decode and prefill), streams (four at once), calls "
             "(short tool calls), drafts (speculative decoding), turn (the prefix cache), restart "
             "(the cache on disk), constraint, sampling, python (its time for each token), "
-            "memory or hop (a model in its own process). Repeatable."
+            "memory, hop (a model in its own process) or tuned (see --llama-server). Repeatable."
         ),
     ] = None,
+    llama_server: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COMMAND",
+            help="Run the section tuned, which starts this llama-server with its default flags, "
+            "and then with each --tuned-flags.",
+        ),
+    ] = None,
+    tuned_flags: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FLAGS",
+            help="A set of llama-server's flags. Each row takes the best set. By default, they are "
+            "'-bs -ub 2048' and '--spec-default'. Repeatable.",
+        ),
+    ] = None,
+    ballast: Annotated[
+        int,
+        typer.Option(
+            min=1,
+            max=256,
+            metavar="TIMES",
+            help="Measure a copy of the model with feed-forward layers this many times as wide, "
+            "and the same answers.",
+        ),
+    ] = 1,
     repeats: Annotated[int, typer.Option(min=1, help="How many rounds each comparison takes.")] = 5,
     api_key: ApiKey = None,
     threads: Threads = None,
@@ -257,23 +283,41 @@ def speed(
 
     Leave the machine idle while it runs.
     """
-    from proxy.bench.speed.figures import report
+    from proxy.bench.speed.ballast import write_with_ballast
+    from proxy.bench.speed.figures import Figure, report
     from proxy.bench.speed.run import SECTIONS, SpeedBenchmark
+    from proxy.bench.speed.tuned import TUNED_FLAGS, TunedComparison
     from proxy.models.resolve import resolve
     from proxy.support.client import Client
 
     logging.getLogger("proxy").setLevel(logging.WARNING)
-    for name in set(only or ()) - set(SECTIONS):
-        raise InputError(f"--only takes {', '.join(SECTIONS)}, not {name!r}")
+    for name in set(only or ()) - {*SECTIONS, "tuned"}:
+        raise InputError(f"--only takes {', '.join(SECTIONS)} or tuned, not {name!r}")
+    if tuned_flags and not llama_server:
+        raise InputError("--tuned-flags needs --llama-server COMMAND")
+    peer = _words(llama_server or "", "--llama-server")
+    tunings = [_words(flags, "--tuned-flags") for flags in tuned_flags or TUNED_FLAGS]
     other = Client(against, api_key) if against else None
-    versus = f" The other server is {other.url}, with {other.model_name}." if other else ""
-    local, figures = resolve(model, cache_dir), []
-    settings = ModelSettings(threads=threads, gpu_layers=gpu_layers)
-    with SpeedBenchmark(local.path, settings, other, repeats) as benchmark:
-        for section in only or SECTIONS:
-            typer.echo(f"Measuring: {section}", err=True)
-            figures += getattr(benchmark, section)()
-    setup = f"{local.path.name} on {benchmark.in_process.device}.{versus}"
+    path, figures = resolve(model, cache_dir).path, list[Figure]()
+    settings = ModelSettings(threads=threads, gpu_layers=gpu_layers, cache_dir=cache_dir)
+    cache_dir.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="ballast-", dir=cache_dir) as folder:
+        if ballast > 1:
+            write_with_ballast(path, path := Path(folder, f"{path.stem}-x{ballast}.gguf"), ballast)
+        if peer or "tuned" in (only or ()):
+            typer.echo("Measuring: tuned", err=True)
+            comparison = TunedComparison(path, settings, peer, tunings, repeats)
+            figures += comparison.figures()
+            device = comparison.device
+        if sections := [section for section in only or SECTIONS if section != "tuned"]:
+            with SpeedBenchmark(path, settings, other, repeats) as benchmark:
+                device = benchmark.in_process.device
+                for section in sections:
+                    typer.echo(f"Measuring: {section}", err=True)
+                    figures += getattr(benchmark, section)()
+    setup = f"{path.name} on {device}."
+    setup += f" The other server is {other.url}, with {other.model_name}." if other else ""
+    setup += f" llama-server's tuned flags: {'; '.join(map(shlex.join, tunings))}." if peer else ""
     report(figures, setup).publish(json_file, html_file or json_file.with_suffix(".html"))
 
 

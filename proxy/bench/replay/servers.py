@@ -110,7 +110,7 @@ class OtherServer(Server):
         while self._status() in (0, 503):  # llama-server answers 503 while it loads
             if process.poll() is not None:
                 last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
-                raise ServerError(f"--against-command ended before it served: {last_line}")
+                raise ServerError(f"{self._command[0]} ended before it served: {last_line}")
             if time.monotonic() > deadline:
                 raise ServerError(f"nothing served at {self.url} after {_START_SECONDS} seconds")
             time.sleep(0.1)

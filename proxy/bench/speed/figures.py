@@ -26,7 +26,7 @@ _METHOD = (
     "A ratio is the median of rounds in which both sides are measured one after the other. Decode "
     "and the four streams are measured without speculative decoding. The other server is not "
     "restarted: it is timed on a prompt that it has not seen. Its rows for tool calls need a chat "
-    "template that supports tools."
+    "template that supports tools. The rows against llama-server are from servers that ran in turn."
 )
 
 

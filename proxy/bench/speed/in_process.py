@@ -66,7 +66,7 @@ class InProcessModel(ExitStack):
     measurements that need an engine load a second copy of the model, and free it when they end.
     """
 
-    def __init__(self, path: Path, settings: ModelSettings, context_size: int) -> None:
+    def __init__(self, path: Path, settings: ModelSettings, context_size: int | None) -> None:
         super().__init__()
         self._path = path
         self._settings = replace(settings, ctx_size=context_size, cache_disk=0, read_ahead=False)
@@ -74,7 +74,8 @@ class InProcessModel(ExitStack):
         self.device, self._context = fitted.device, fitted.context
         self._vocabulary = fitted.model.vocabulary()
         sizes = on_temporary_thread(self._context.measure_state)
-        self.kv_cache_bytes = sizes.cell * context_size + sizes.checkpoint * self._context.sequences
+        self.kv_cache_bytes = sizes.cell * self._context.size
+        self.kv_cache_bytes += sizes.checkpoint * self._context.sequences
 
     def filler(self, tokens: int) -> str:
         """Random text of that many tokens, which no prefix cache holds."""

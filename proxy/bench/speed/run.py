@@ -2,11 +2,9 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from time import perf_counter
 
 import psutil
 
@@ -25,11 +23,20 @@ from proxy.bench.speed.comparison import (
 from proxy.bench.speed.figures import Figure
 from proxy.bench.speed.in_process import InProcessModel
 from proxy.bench.speed.python_time import python_time_figures
+from proxy.bench.speed.rates import (
+    ask,
+    cached_answer,
+    decode_rate,
+    decode_tokens,
+    prefill_rate,
+    rate_of,
+    streams_rate,
+)
 from proxy.bench.speed.sampling import sampling_figures
 from proxy.core.errors import ModelError
 from proxy.core.settings import NO_PROJECTOR, ModelSettings
 from proxy.support.child import Child, serving
-from proxy.support.client import Answer, Client, Json
+from proxy.support.client import Client, Json
 
 SECTIONS = (
     "plain",
@@ -48,8 +55,6 @@ SECTIONS = (
 
 _MIB = 1 << 20
 _CONTEXT_TOKENS = 4096
-_DECODE_SECONDS = 2.5
-"""About how long one measurement of decode should take, whatever the model's speed."""
 _MEMORY_CACHE_MIB = 32
 """The `--cache-ram` of the memory section. It is small, so that the cache fills up early."""
 _MEMORY_REQUESTS = 1000
@@ -78,8 +83,7 @@ class SpeedBenchmark(ExitStack):
         self._repeats = repeats
         self._folder = self.enter_context(tempfile.TemporaryDirectory())
         self.in_process = self.enter_context(InProcessModel(model, settings, _CONTEXT_TOKENS))
-        tokens = int(_DECODE_SECONDS * self.in_process.bare_decode_rate(8))
-        self._decode_tokens = min(max(tokens, 24), 256)
+        self._decode_tokens = decode_tokens(self.in_process.bare_decode_rate(8))
         self._prefill_tokens = min(max(self._decode_tokens * 4, 128), 1024)
 
     def plain(self) -> Iterator[Figure]:
@@ -121,10 +125,10 @@ class SpeedBenchmark(ExitStack):
         """Whether a conversation stays in the prefix cache while unrelated requests come between."""
         for server, client in self._servers.items():
             body = workloads.short_calls()[0]
-            first = _ask(client, body)
+            first = ask(client, body)
             for _ in range(10):
-                _ask(client, workloads.chat("Give this a title.", 2, self.in_process.filler(10)))
-            second = _ask(client, workloads.next_turn(body, first))
+                ask(client, workloads.chat("Give this a title.", 2, self.in_process.filler(10)))
+            second = ask(client, workloads.next_turn(body, first))
             prefilled_again = max(0, first.usage["total_tokens"] - second.cached)
             name = f"Next turn after ten side requests, {server}"
             most = 8 if server == OURS else None
@@ -136,7 +140,7 @@ class SpeedBenchmark(ExitStack):
 
         def on_a_new_server(question: str) -> float:
             with self._serving() as child:
-                return _ask(Client(child.url), workloads.chat(question, 1, system)).seconds
+                return ask(Client(child.url), workloads.chat(question, 1, system)).seconds
 
         cold = on_a_new_server("Say hello.")  # this server writes its cache as it stops
         warm = on_a_new_server("Name a bird.")
@@ -144,7 +148,7 @@ class SpeedBenchmark(ExitStack):
         yield Figure(name, warm, "s")
         yield Figure(f"{name}, against our own first run", cold / warm, "×", least=10)
         if self._against:
-            theirs = _ask(self._against, workloads.chat("Name a bird.", 1, system)).seconds
+            theirs = ask(self._against, workloads.chat("Name a bird.", 1, system)).seconds
             yield Figure(f"{name}, against {OTHER}", theirs / warm, "×", least=10)
 
     def constraint(self) -> Iterator[Figure]:
@@ -168,7 +172,7 @@ class SpeedBenchmark(ExitStack):
             repeated = workloads.short_calls()[0] | {"max_tokens": 1}
             for number in range(_MEMORY_REQUESTS):
                 new = workloads.chat(self.in_process.filler(40), 1)
-                _ask(client, new if number % 10 == 0 else repeated)
+                ask(client, new if number % 10 == 0 else repeated)
                 sizes.append(process.memory_info().rss / _MIB)
         weights_and_kv = self._model.stat().st_size + self.in_process.kv_cache_bytes
         overhead = max(sizes) - (weights_and_kv / _MIB + _MEMORY_CACHE_MIB)
@@ -195,22 +199,13 @@ class SpeedBenchmark(ExitStack):
                 yield from rate_and_ratios(f"{name} in a model's own process", rates, least=0.97)
 
     def _decode_rate(self, client: Client, number: int, tokens: int = 0) -> float:
-        """Tokens a second after the first token, which leaves out the prefill."""
-        answer = _complete(client, workloads.story(number, tokens or self._decode_tokens))
-        return _generated(answer, skipped=1) / max(answer.seconds - answer.first_seconds, 1e-6)
+        return decode_rate(client, number, tokens or self._decode_tokens)
 
     def _prefill_rate(self, client: Client, _number: int) -> float:
-        prompt = self.in_process.filler(self._prefill_tokens)
-        answer = _complete(client, {"prompt": prompt, "max_tokens": 1})
-        return float(answer.usage["prompt_tokens"] - answer.cached) / answer.seconds
+        return prefill_rate(client, self.in_process.filler(self._prefill_tokens))
 
     def _four_streams_rate(self, client: Client, number: int, tokens: int = 0) -> float:
-        tokens = tokens or self._decode_tokens
-        bodies = [workloads.story(100 + 4 * number + i, tokens) for i in range(4)]
-        began = perf_counter()
-        with ThreadPoolExecutor(4) as pool:
-            answers = list(pool.map(partial(_complete, client), bodies))
-        return sum(map(_generated, answers)) / (perf_counter() - began)
+        return streams_rate(client, number, tokens or self._decode_tokens)
 
     @cached_property
     def _servers(self) -> dict[str, Client]:
@@ -254,28 +249,9 @@ def _contenders(
     return {name: partial(measure, client) for name, client in servers.items()}
 
 
-def _ask(client: Client, body: Json, path: str = "/chat/completions") -> Answer:
-    return client.ask(body | {"model": client.model_name}, path)
-
-
-def _complete(client: Client, body: Json) -> Answer:
-    return _ask(client, body, "/completions")
-
-
 def _first_token_seconds(body: Json, client: Client, _number: int) -> float:
-    return _ask(client, body).first_seconds
-
-
-def _generated(answer: Answer, skipped: int = 0) -> int:
-    return max(int(answer.usage["completion_tokens"]) - skipped, 1)
+    return ask(client, body).first_seconds
 
 
 def _cached_rate(client: Client, body: Json) -> float:
-    """Tokens a second for a request whose prompt is cached.
-
-    A call is sent only when it is whole, so a client cannot see where the prefill ended. A first
-    request for one token takes the prefill out of the time.
-    """
-    _ask(client, body | {"max_tokens": 1})
-    answer = _ask(client, body)
-    return _generated(answer) / answer.seconds
+    return rate_of(cached_answer(client, body))

@@ -1,7 +1,10 @@
 """The requests of `bench speed`."""
 
+import colorsys
+import inspect
 import random
 import secrets
+import textwrap
 
 from proxy.bench.tasks import own_suite
 from proxy.support.client import Answer, Json
@@ -56,10 +59,16 @@ def cached_first_tokens() -> dict[str, Json]:
     return {"small request": small, "200 KB request": small | {"user": filler(36_000)}}
 
 
-def copying() -> Json:
+def copying(code: str = _CODE, tokens: int = 120) -> Json:
     """A request for a call whose argument is already in the prompt, the best case for drafts."""
     tool = _suite_tools()["write_file"]
-    return chat(f"Save this code, unchanged, as tides.py:\n{_CODE}", 120, tools=[tool])
+    return chat(f"Save this code, unchanged, as tides.py:\n{code}", tokens, tools=[tool])
+
+
+def long_copies() -> list[Json]:
+    """The same, with functions of Python's own library, of about 200 tokens each."""
+    functions = (colorsys.rgb_to_hls, colorsys.hsv_to_rgb, textwrap.indent, colorsys.rgb_to_hsv)
+    return [copying(inspect.getsource(function), 500) for function in functions]
 
 
 def strict_writing(question: str, tokens: int) -> Json:

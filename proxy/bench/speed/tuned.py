@@ -1,0 +1,139 @@
+"""The section `tuned`: our default flags against llama-server's, and against its best flags.
+
+The servers run one after another, so that each has the whole card, however small that is.
+"""
+
+import shutil
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from proxy.bench.replay.servers import OtherServer
+from proxy.bench.speed import rates, workloads
+from proxy.bench.speed.figures import Figure
+from proxy.bench.speed.in_process import InProcessModel
+from proxy.core.errors import InputError
+from proxy.core.settings import NO_PROJECTOR, ModelSettings
+from proxy.support.child import serving
+from proxy.support.client import Client
+
+TUNED_FLAGS = ("-bs -ub 2048", "--spec-default")
+"""They suit a model that is wholly on the GPU."""
+
+_ONE, _PREFILL, _CALLS, _COPIES = "One stream", "A long prompt", "Short calls", "Code copied"
+_MANY_STREAMS = (16, 32)
+_TARGETS = {_ONE: 0.9, _PREFILL: 0.9, _COPIES: 3.0}
+"""As multiples of the tuned figure. That of any other row is 1."""
+_LEAST_AGAINST_BARE = 0.92
+_PROMPT_WORDS = 3300
+"""They are about 4,000 tokens."""
+
+_Start = Callable[[int | None], AbstractContextManager[Client]]
+"""Runs a server that takes this many requests at once, or else as many as it does by default."""
+
+
+class TunedComparison:
+    """`peer` is llama-server's command, and `tunings` are its sets of flags. Each row takes the best."""
+
+    def __init__(
+        self,
+        model: Path,
+        settings: ModelSettings,
+        peer: Sequence[str],
+        tunings: Sequence[Sequence[str]],
+        repeats: int,
+    ) -> None:
+        if peer and not shutil.which(peer[0]):
+            raise InputError(f"--llama-server: there is no program {peer[0]!r}")
+        self._model = model
+        self._settings = settings
+        self._peer = peer
+        self._tunings = tunings
+        self._repeats = repeats
+        self._tokens = self._words = 0
+        """The lengths of an answer and of the long prompt. Our own server's speed sets them."""
+        self.device = ""
+
+    def figures(self) -> Iterator[Figure]:
+        ours = self._measure(self._ours)
+        peers = [[], *self._tunings] if self._peer else []
+        found = [self._measure(partial(self._theirs, flags)) for flags in peers]
+        # It comes last, since a GPU's driver keeps memory for as long as this process lives.
+        with InProcessModel(self._model, self._settings, None) as model:
+            bare = median(model.bare_decode_rate(self._tokens) for _ in range(self._repeats))
+            self.device = model.device
+        for row, rate in ours.items():
+            yield Figure(f"{row}, default flags", rate, "tokens/s")
+            if row == _ONE:
+                yield Figure(f"{row}, against a bare loop", rate / bare, "×", _LEAST_AGAINST_BARE)
+            if found and all(row in each for each in found):
+                best = max(each[row] for each in found)
+                yield Figure(f"{row}, against llama-server", rate / found[0][row], "×")
+                name = f"{row}, against llama-server at its best"
+                yield Figure(name, rate / best, "×", _TARGETS.get(row, 1.0))
+
+    def _measure(self, start: _Start) -> dict[str, float]:
+        """The rows for calls are left out if the model writes none, as with generated weights."""
+        found = {}
+        with start(None) as client:
+            first = rates.decode_rate(client, 99, 24)  # which also warms the server up
+            if not self._tokens:
+                self._tokens, context = rates.decode_tokens(first), client.model()["context_length"]
+                self._words = min(16 * self._tokens, _PROMPT_WORDS, context // 8)
+            found[_ONE] = self._median(partial(rates.decode_rate, client, tokens=self._tokens))
+            found[_PREFILL] = self._median(
+                lambda _: rates.prefill_rate(client, workloads.filler(self._words))
+            )
+            found |= self._streams(client, 4)
+            for row, bodies in (
+                (_CALLS, workloads.short_calls()),
+                (_COPIES, workloads.long_copies()),
+            ):
+                answers = [
+                    rates.cached_answer(client, body) for body in bodies[: 2 * self._repeats]
+                ]
+                if not any(answer.calls for answer in answers):
+                    break
+                found[row] = rates.rate_of(*answers)
+        with start(max(_MANY_STREAMS)) as client:
+            rates.decode_rate(client, 99, 24)
+            for count in _MANY_STREAMS:
+                found |= self._streams(client, count)
+        return found
+
+    def _streams(self, client: Client, count: int) -> dict[str, float]:
+        rate = partial(rates.streams_rate, client, tokens=self._tokens, streams=count)
+        return {f"{count} streams": self._median(lambda number: rate(count + number))}
+
+    def _median(self, rate: Callable[[int], float]) -> float:
+        return median(map(rate, range(self._repeats)))
+
+    def _shared_flags(self, parallel: int | None) -> list[str]:
+        """The two servers spell these alike."""
+        settings = self._settings
+        given = {"--threads": settings.threads, "--gpu-layers": settings.gpu_layers}
+        pairs = (given | {"--parallel": parallel}).items()
+        return [str(word) for pair in pairs if pair[1] is not None for word in pair]
+
+    @contextmanager
+    def _ours(self, parallel: int | None) -> Iterator[Client]:
+        fixed = (
+            "--cache-dir",
+            self._settings.cache_dir,
+            "--cache-disk",
+            0,
+            "--mmproj",
+            NO_PROJECTOR,
+        )
+        with serving(self._model, *fixed, *self._shared_flags(parallel)) as child:
+            yield Client(child.url)
+
+    def _theirs(self, flags: Sequence[str], parallel: int | None) -> AbstractContextManager[Client]:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        command = [*self._peer, "-m", str(self._model), "--port", str(port), "--jinja"]
+        command += ["--kv-unified", *self._shared_flags(parallel), *flags]
+        return OtherServer(f"http://127.0.0.1:{port}", None, command).running()
