@@ -21,7 +21,7 @@ INNER_LAYERS = {
         "common",
         "http",
     ],
-    "bench": ["parsers models speed replay", "report local tasks"],
+    "bench": ["parsers models speed replay", "report local peer tasks"],
     "constraint": ["decoding", "grammar"],
     "drivers": ["llama upstream scripted", "embedding"],
 }

@@ -38,12 +38,12 @@ def rate_and_ratios(name: str, rates: Rates, least: float) -> Iterator[Figure]:
         if other == NO_DRAFT:
             yield speculative_gain(name, rates)
         elif other != OURS:
-            yield _ratio(name, rates, other, least)
+            yield ratio(name, rates, other, least)
 
 
 def speculative_gain(name: str, rates: Rates) -> Figure:
     """Our rate with speculative decoding, as a multiple of our rate without it."""
-    return _ratio(name, rates, NO_DRAFT, _LEAST_AGAINST_NO_DRAFT)
+    return ratio(name, rates, NO_DRAFT, _LEAST_AGAINST_NO_DRAFT)
 
 
 def added_milliseconds(name: str, seconds: Rates, other: str, most: float) -> Figure:
@@ -52,7 +52,7 @@ def added_milliseconds(name: str, seconds: Rates, other: str, most: float) -> Fi
     return Figure(name, 1000 * statistics.median(added), "ms added", most=most)
 
 
-def _ratio(name: str, rates: Rates, other: str, least: float) -> Figure:
+def ratio(name: str, rates: Rates, other: str, least: float | None) -> Figure:
     """The median of each round's own ratio. A slow moment hits both sides, and so cancels out."""
     ratios = [ours / theirs for ours, theirs in zip(rates[OURS], rates[other], strict=True)]
     spread = (min(ratios), max(ratios))

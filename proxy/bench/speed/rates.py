@@ -47,8 +47,8 @@ def cached_answer(client: Client, body: Json) -> Answer:
     return ask(client, body)
 
 
-def rate_of(*answers: Answer) -> float:
-    return sum(map(_generated, answers)) / sum(answer.seconds for answer in answers)
+def rate_of(answer: Answer) -> float:
+    return _generated(answer) / answer.seconds
 
 
 def _complete(client: Client, body: Json) -> Answer:

@@ -11,8 +11,9 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from proxy.bench.replay.servers import OtherServer
+from proxy.bench.peer import running_peer
 from proxy.bench.speed import rates, workloads
+from proxy.bench.speed.comparison import BARE, OURS, Rates, ratio
 from proxy.bench.speed.figures import Figure
 from proxy.bench.speed.in_process import InProcessModel
 from proxy.core.errors import InputError
@@ -24,6 +25,7 @@ TUNED_FLAGS = ("-bs -ub 2048", "--spec-default")
 """They suit a model that is wholly on the GPU."""
 
 _ONE, _PREFILL, _CALLS, _COPIES = "One stream", "A long prompt", "Short calls", "Code copied"
+_DEFAULT, _BEST = "llama-server", "llama-server at its best"
 _MANY_STREAMS = (16, 32)
 _TARGETS = {_ONE: 0.9, _PREFILL: 0.9, _COPIES: 3.0}
 """As multiples of the tuned figure. That of any other row is 1."""
@@ -63,19 +65,19 @@ class TunedComparison:
         found = [self._measure(partial(self._theirs, flags)) for flags in peers]
         # It comes last, since a GPU's driver keeps memory for as long as this process lives.
         with InProcessModel(self._model, self._settings, None) as model:
-            bare = median(model.bare_decode_rate(self._tokens) for _ in range(self._repeats))
+            bare = self._rounds(lambda _: model.bare_decode_rate(self._tokens))
             self.device = model.device
-        for row, rate in ours.items():
-            yield Figure(f"{row}, default flags", rate, "tokens/s")
+        for row, own in ours.items():
+            yield Figure(f"{row}, default flags", median(own), "tokens/s")
             if row == _ONE:
-                yield Figure(f"{row}, against a bare loop", rate / bare, "×", _LEAST_AGAINST_BARE)
-            if found and all(row in each for each in found):
-                best = max(each[row] for each in found)
-                yield Figure(f"{row}, against llama-server", rate / found[0][row], "×")
-                name = f"{row}, against llama-server at its best"
-                yield Figure(name, rate / best, "×", _TARGETS.get(row, 1.0))
+                yield ratio(row, {OURS: own, BARE: bare}, BARE, _LEAST_AGAINST_BARE)
+            if theirs := [each[row] for each in found if row in each]:
+                sides = {OURS: own, _DEFAULT: theirs[0], _BEST: max(theirs, key=median)}
+                if row in found[0]:
+                    yield ratio(row, sides, _DEFAULT, None)
+                yield ratio(row, sides, _BEST, _TARGETS.get(row, 1.0))
 
-    def _measure(self, start: _Start) -> dict[str, float]:
+    def _measure(self, start: _Start) -> Rates:
         """The rows for calls are left out if the model writes none, as with generated weights."""
         found = {}
         with start(None) as client:
@@ -83,8 +85,8 @@ class TunedComparison:
             if not self._tokens:
                 self._tokens, context = rates.decode_tokens(first), client.model()["context_length"]
                 self._words = min(16 * self._tokens, _PROMPT_WORDS, context // 8)
-            found[_ONE] = self._median(partial(rates.decode_rate, client, tokens=self._tokens))
-            found[_PREFILL] = self._median(
+            found[_ONE] = self._rounds(partial(rates.decode_rate, client, tokens=self._tokens))
+            found[_PREFILL] = self._rounds(
                 lambda _: rates.prefill_rate(client, workloads.filler(self._words))
             )
             found |= self._streams(client, 4)
@@ -97,19 +99,19 @@ class TunedComparison:
                 ]
                 if not any(answer.calls for answer in answers):
                     break
-                found[row] = rates.rate_of(*answers)
+                found[row] = list(map(rates.rate_of, answers))
         with start(max(_MANY_STREAMS)) as client:
             rates.decode_rate(client, 99, 24)
             for count in _MANY_STREAMS:
                 found |= self._streams(client, count)
         return found
 
-    def _streams(self, client: Client, count: int) -> dict[str, float]:
+    def _streams(self, client: Client, count: int) -> Rates:
         rate = partial(rates.streams_rate, client, tokens=self._tokens, streams=count)
-        return {f"{count} streams": self._median(lambda number: rate(count + number))}
+        return {f"{count} streams": self._rounds(lambda number: rate(count + number))}
 
-    def _median(self, rate: Callable[[int], float]) -> float:
-        return median(map(rate, range(self._repeats)))
+    def _rounds(self, rate: Callable[[int], float]) -> list[float]:
+        return list(map(rate, range(self._repeats)))
 
     def _shared_flags(self, parallel: int | None) -> list[str]:
         """The two servers spell these alike."""
@@ -131,9 +133,11 @@ class TunedComparison:
         with serving(self._model, *fixed, *self._shared_flags(parallel)) as child:
             yield Client(child.url)
 
-    def _theirs(self, flags: Sequence[str], parallel: int | None) -> AbstractContextManager[Client]:
+    @contextmanager
+    def _theirs(self, flags: Sequence[str], parallel: int | None) -> Iterator[Client]:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         command = [*self._peer, "-m", str(self._model), "--port", str(port), "--jinja"]
         command += ["--kv-unified", *self._shared_flags(parallel), *flags]
-        return OtherServer(f"http://127.0.0.1:{port}", None, command).running()
+        with running_peer(command, client := Client(f"http://127.0.0.1:{port}")):
+            yield client
