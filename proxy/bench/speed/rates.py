@@ -19,9 +19,9 @@ def ask(client: Client, body: Json, path: str = "/chat/completions") -> Answer:
     return client.ask(body | {"model": client.model_name}, path)
 
 
-def decode_rate(client: Client, number: int, tokens: int) -> float:
+def decode_rate(client: Client, number: int, tokens: int, **fields: object) -> float:
     """After the first token, which leaves out the prefill. Each number asks for another text."""
-    answer = _complete(client, workloads.story(number, tokens))
+    answer = _complete(client, workloads.story(number, tokens) | fields)
     return _generated(answer, skipped=1) / max(answer.seconds - answer.first_seconds, 1e-6)
 
 
@@ -30,8 +30,10 @@ def prefill_rate(client: Client, prompt: str) -> float:
     return float(answer.usage["prompt_tokens"] - answer.cached) / answer.seconds
 
 
-def streams_rate(client: Client, number: int, tokens: int, streams: int = 4) -> float:
-    bodies = [workloads.story(100 + streams * number + i, tokens) for i in range(streams)]
+def streams_rate(
+    client: Client, number: int, tokens: int, streams: int = 4, **fields: object
+) -> float:
+    bodies = [workloads.story(100 + streams * number + i, tokens) | fields for i in range(streams)]
     began = perf_counter()
     with ThreadPoolExecutor(streams) as pool:
         answers = list(pool.map(partial(_complete, client), bodies))

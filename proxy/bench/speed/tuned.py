@@ -30,6 +30,8 @@ _MANY_STREAMS = (16, 32)
 _TARGETS = {_ONE: 0.9, _PREFILL: 0.9, _COPIES: 3.0}
 """As multiples of the tuned figure. That of any other row is 1."""
 _LEAST_AGAINST_BARE = 0.92
+_SEED = 1
+"""A seeded story gets no drafts from us. A small model repeats itself, so they would flatter us."""
 _PROMPT_WORDS = 3300
 """They are about 4,000 tokens."""
 
@@ -85,7 +87,9 @@ class TunedComparison:
             if not self._tokens:
                 self._tokens, context = rates.decode_tokens(first), client.model()["context_length"]
                 self._words = min(16 * self._tokens, _PROMPT_WORDS, context // 8)
-            found[_ONE] = self._rounds(partial(rates.decode_rate, client, tokens=self._tokens))
+            found[_ONE] = self._rounds(
+                partial(rates.decode_rate, client, tokens=self._tokens, seed=_SEED)
+            )
             found[_PREFILL] = self._rounds(
                 lambda _: rates.prefill_rate(client, workloads.filler(self._words))
             )
@@ -107,7 +111,7 @@ class TunedComparison:
         return found
 
     def _streams(self, client: Client, count: int) -> Rates:
-        rate = partial(rates.streams_rate, client, tokens=self._tokens, streams=count)
+        rate = partial(rates.streams_rate, client, tokens=self._tokens, streams=count, seed=_SEED)
         return {f"{count} streams": self._rounds(lambda number: rate(count + number))}
 
     def _rounds(self, rate: Callable[[int], float]) -> list[float]:
