@@ -39,8 +39,9 @@ class Lookup:
 
     def find(self, *, in_call: bool) -> Match | None:
         """The most frequent continuation among the longest matches. A tie goes to the latest."""
-        corpora = (self._quotable, self._corpus) if in_call else (self._corpus,)
-        tail = bytes(self._text[-_MAX_MATCH:])
+        tail, corpora = bytes(self._text[-_MAX_MATCH:]), [self._corpus]
+        if in_call:
+            corpora.insert(0, self._quoted_twice if rb"\\n" in tail else self._quoted)
         latest = [(corpus, *_longest_needle(corpus, tail)) for corpus in corpora]
         if not (size := max(size for _, size, _ in latest)):
             return None
@@ -48,19 +49,28 @@ class Lookup:
             match
             for corpus, own_size, end in latest
             if own_size == size
-            for match in _matches(corpus, tail, size, end)
+            for match in _matches(corpus, tail, size, end, grows=corpus is self._corpus)
         ]
         longest = max(match.length for match in matches)
         following = [match.following for match in matches if match.length == longest]
         return Match(longest, _most_frequent(following))
 
     @cached_property
-    def _quotable(self) -> Corpus:
+    def _quoted(self) -> Corpus:
         """The prompt as an argument quotes it: with no line numbers, and raw or inside a JSON string."""
         prompt = self._text[: self._prompt_size].decode(errors="ignore")
         bare, numbers = _LINE_NUMBER.subn("\n", prompt)
-        escaped = json.dumps(bare, ensure_ascii=False)
-        return Corpus(bytearray((bare + escaped if numbers else escaped).encode()))
+        return Corpus(bytearray((bare * bool(numbers) + _escaped(bare)).encode()))
+
+    @cached_property
+    def _quoted_twice(self) -> Corpus:
+        """The same for a model that writes all its arguments as one JSON string, as Granite may."""
+        quoted = self._quoted.text.decode()
+        return Corpus(bytearray((quoted + _escaped(quoted)).encode()))
+
+
+def _escaped(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def _longest_needle(corpus: Corpus, tail: bytes) -> tuple[int, int]:
@@ -73,15 +83,19 @@ def _longest_needle(corpus: Corpus, tail: bytes) -> tuple[int, int]:
     return found, end
 
 
-def _matches(corpus: Corpus, tail: bytes, size: int, end: int) -> list[Match]:
-    """The latest places of the needle of `size` bytes. The very latest is known to be at `end`."""
+def _matches(corpus: Corpus, tail: bytes, size: int, end: int, *, grows: bool) -> list[Match]:
+    """The latest places of the needle of `size` bytes. The very latest is known to be at `end`.
+
+    In the text that `grows`, a copy that reaches the end goes on to copy itself, as in `0, 0, 0, `.
+    """
     text, needle, wanted, matches = corpus.text, tail[-size:], int.from_bytes(tail), []
     while True:
         before = text[max(end - len(tail), 0) : end]
         # The lowest bit in which the two numbers differ is in the last byte in which the texts do.
         unlike = int.from_bytes(before) ^ wanted | 1 << 8 * len(before)
         length = ((unlike & -unlike).bit_length() - 1) // 8
-        matches.append(Match(length, bytes(text[end : end + _COPIED_BYTES])))
+        following = bytes(text[end : end + _COPIED_BYTES])
+        matches.append(Match(length, following * (_COPIED_BYTES // len(following) if grows else 1)))
         if len(matches) == _MAX_PLACES or (at := corpus.rfind(needle, end - 1)) < 0:
             return matches
         end = at + size

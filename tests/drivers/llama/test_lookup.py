@@ -7,7 +7,7 @@ import pytest
 
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.draft_pricing import Pricing
-from proxy.drivers.llama.lookup import Lookup, Match
+from proxy.drivers.llama.lookup import Lookup
 from tests.drivers.llama.rig import FAKES, on
 
 CODE = 'def area(width, height):\n    """In metres."""\n\n    return width * height\n'
@@ -33,17 +33,19 @@ def test_the_longest_match_beats_the_most_frequent():
 
 
 def test_a_period_is_continued_and_new_text_is_not():
-    assert found("", "ab " * 200).following.startswith(b"ab ab ab")
+    assert found("", "ab " * 4).following.startswith(b"ab ab ab")
     assert found("one two", " three") is None
     assert found("", "a") is None
-    assert found("abc", "abc") == Match(3, b"abc")
+    assert found("abc", "abc").length == 3
 
 
 @pytest.mark.parametrize("numbered", ["{1}", "{}: {}", "{:6}\t{}", "{:05}| {}", "{:6}→{}"])
-@pytest.mark.parametrize("escaped", [True, False])
-def test_a_call_quotes_a_file_without_its_line_numbers(numbered, escaped):
+@pytest.mark.parametrize("escapes", [0, 1, 2])
+def test_a_call_quotes_a_file_without_its_line_numbers(numbered, escapes):
     read = "".join(numbered.format(*each) for each in enumerate(CODE.splitlines(True), 98))
-    quoted = json.dumps(CODE)[1:-1] if escaped else CODE
+    quoted = CODE
+    for _ in range(escapes):
+        quoted = json.dumps(quoted)[1:-1]
     match = found(f"Read:\n{read}", f"old={quoted[:30]}", in_call=True)
     assert match.following.startswith(quoted[30:].encode())
 
