@@ -17,6 +17,7 @@ idle-unload = 300
 model = "weights/a b.gguf"
 temperature = 1
 tensor-split = [3, 1]
+expert-cache = 6000
 chat-template = "plain.jinja"
 aliases = "claude-*"
 
@@ -62,7 +63,7 @@ def test_each_model_gets_its_own_settings(serve, tmp_path, saved):
     assert (large.name, large.local.path) == ("large", tmp_path / "etc/weights/a b.gguf")
     first, second = large.settings, small.settings
     assert (first.ctx_size, first.idle_unload, first.sampling.temperature) == (1024, 300, 1)
-    assert first.placement.tensor_split == (3, 1)
+    assert (first.placement.tensor_split, first.placement.expert_cache) == ((3, 1), 6000)
     assert first.chat_template == tmp_path / "etc/plain.jinja"
     assert (second.ctx_size, second.idle_unload, second.thinking) == (512, 0, False)
     assert (first.draft, second.draft, second.sampling.temperature) == (True, False, None)

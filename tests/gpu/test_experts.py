@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from proxy.core.settings import Placement
-from proxy.drivers.llama import binding, fitting
+from proxy.drivers.llama import binding, plan_loading
 from proxy.drivers.llama.backend import Feed
 from proxy.drivers.llama.binding.library import listening
 from proxy.drivers.llama.expert_trial import Trial
@@ -66,14 +66,14 @@ def test_the_servers_own_cache_must_win_its_trial_once(
     path, tmp_path, monkeypatch, caplog, seconds, kept
 ):
     gpus, trials = [replace(binding.find_gpus()[0], cuda=True)], []
-    run_trial = fitting.run_trial
+    run_trial = plan_loading.run_trial
 
     def timed(model, threads, cache):
         trials.append(cache)
         return Trial(seconds if cache else 0.2, run_trial(model, threads, cache).surprise)
 
     monkeypatch.setattr(binding, "find_gpus", lambda: gpus)
-    monkeypatch.setattr(fitting, "run_trial", timed)
+    monkeypatch.setattr(plan_loading, "run_trial", timed)
     monkeypatch.setattr("proxy.drivers.llama.measurements._WORTH_KEEPING_SECONDS", 0)
     for _ in range(2):
         log = []

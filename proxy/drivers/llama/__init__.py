@@ -14,7 +14,8 @@ Start at `engine`, which owns the thread, and go on to `scheduler`, which runs e
     costs       the measured time of a pass, which sizes prefill chunks and drafts
 
 These see the model only through `backend.Backend`, so they are tested without one. Only `binding`,
-`expert_trial`, `fitting`, `loading`, `measurements` and `projector_trial` need llama.cpp itself.
+`expert_trial`, `fitting`, `loading`, `measurements`, `plan_loading` and `projector_trial`
+need llama.cpp itself.
 
 An embedding model uses none of that. `embedding` loads it as its `embedding_plan` says, and gives an
 `embedding_engine`, which has a thread of its own.

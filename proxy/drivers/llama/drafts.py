@@ -6,8 +6,10 @@ own distribution; a draft only decides which positions get logits. Guesses are s
 is generated even when they are not put in a batch, so acceptance rates are learned for free.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from proxy.core.images import without_embeddings
 from proxy.core.vocabulary import Vocabulary
@@ -18,6 +20,9 @@ _MAX_FRAMING = 7
 """How many tokens `framing` drafts. It has no costs to go by, and so short a pass is cheap."""
 _TOKEN_BYTES = 4
 """About the length of a token, by which a match's bytes count as tokens."""
+_COPIED_TOKENS = 512
+_IN_CALL, _IN_PROSE = "copy in a call", "copy in prose"
+"""The kinds of guess that prompt lookup makes."""
 _LOOKUPS_PER_SKIP, _MAX_SKIP = 8, 3
 """After each eight lookups in a row that led nowhere, one more token is skipped between lookups."""
 _DEEPEST = 64
@@ -38,6 +43,8 @@ class Guess:
     text: bytes
     depth: int = 0
     """How many tokens before `text` have matched: those of a copy's match, and those generated since."""
+    tokens: Sequence[int] = ()
+    """Those of the start of `text`, if they are known yet."""
 
 
 def _band(depth: int) -> range:
@@ -83,16 +90,17 @@ class AcceptanceRates:
         if self._shared:
             return self._shared.rate(kind, band.start) * tries, tries
         # Framing is nearly always right. Other guesses earn trust with each token that matches.
-        earned = 1 - 1 / (1.4 + band.start / 2)
+        # A match in prose is more often a coincidence, so it earns that more slowly.
+        earned = 1 - 1 / (1.15 + band.start / 4 if kind == _IN_PROSE else 1.4 + band.start / 2)
         return (max(earned, 0.85) if kind == GRAMMAR else earned) * tries, tries
 
 
 class Drafter:
     """Proposes the draft tokens of one generation, on the engine thread.
 
-    It owns the text so far, as bytes, and at most one guess from each source. Both guesses start
-    where the text ends: `accept` shortens one that matches the new token, and drops one that does
-    not.
+    It owns the text so far, as bytes and as tokens, and at most one guess from each source. Both
+    guesses start where the text ends: `accept` shortens one that matches the new token, and drops one
+    that does not.
     """
 
     def __init__(
@@ -105,8 +113,11 @@ class Drafter:
         self._vocabulary = vocabulary
         self._rates = AcceptanceRates(rates)
         self._guide = guide
-        text = without_embeddings(prompt)
-        self._text = bytearray().join(vocabulary.pieces[token] for token in text)
+        self._tokens = list(without_embeddings(prompt))
+        pieces = list(map(vocabulary.pieces.__getitem__, self._tokens))
+        self._text = bytearray().join(pieces)
+        self._starts = list(accumulate(map(len, pieces), initial=0))
+        """Where each token starts in the text, and then where that ends."""
         self._lookup = Lookup(self._text)
         self._looked_up: Guess | None = None
         self._predicted: Guess | None = None
@@ -114,10 +125,11 @@ class Drafter:
         self._vain_lookups = self._skip = 0
 
     def accept(self, token: int, *, sampled: bool) -> None:
-        piece = self._vocabulary.pieces[token]
-        self._text += piece
-        self._looked_up = self._advanced(self._looked_up, piece, sampled=sampled)
-        self._predicted = self._advanced(self._predicted, piece, sampled=sampled)
+        self._text += self._vocabulary.pieces[token]
+        self._tokens.append(token)
+        self._starts.append(len(self._text))
+        self._looked_up = self._advanced(self._looked_up, token, sampled=sampled)
+        self._predicted = self._advanced(self._predicted, token, sampled=sampled)
         if not sampled or (self._looked_up and self._looked_up.depth > 3):
             self._vain_lookups = self._skip = 0  # a value is about to begin, or a copy has
 
@@ -139,10 +151,12 @@ class Drafter:
 
     def tokens(self, limit: int) -> list[int]:
         """The first tokens of the chosen guess. Tokenizing is spared until a draft seems to pay."""
-        if self._chosen is None:
+        if (guess := self._chosen) is None:
             return []
-        text = self._chosen.text[: 2 * _TOKEN_BYTES * (limit + 4)]
-        return self._vocabulary.tokenize(text.decode(errors="ignore"), True)[:limit]
+        if len(guess.tokens) < limit:
+            text = guess.text[: 2 * _TOKEN_BYTES * (limit + 4)].decode(errors="ignore")
+            guess.tokens = self._vocabulary.tokenize(text, True)[:limit]
+        return list(guess.tokens[:limit])
 
     def framing(self, limit: int) -> list[int]:
         """The framing that the guide is sure of. Unlike a guess, it depends on the text alone."""
@@ -151,15 +165,24 @@ class Drafter:
             return []
         return self._vocabulary.tokenize(text.decode(), True)[: min(limit, _MAX_FRAMING)]
 
-    def _advanced(self, guess: Guess | None, piece: bytes, *, sampled: bool) -> Guess | None:
-        """What is left of a guess after the token `piece`."""
+    def _advanced(self, guess: Guess | None, token: int, *, sampled: bool) -> Guess | None:
+        """What is left of a guess after `token`.
+
+        The right text in other tokens than the draft's, such as `a` `a` for `aa`, ends a draft all
+        the same. So it counts as a miss, and the guess goes on with half of its trust.
+        """
         if guess is None:
             return None
-        hit = bool(piece) and guess.text.startswith(piece)
+        piece = self._vocabulary.pieces[token]
+        fits = bool(piece) and guess.text.startswith(piece)
+        hit = fits and (not guess.tokens or guess.tokens[0] == token)
         if sampled:  # a forced token says nothing about what the model would choose
             self._rates.record(guess, hit=hit)
-        rest = guess.text[len(piece) :]
-        return Guess(guess.kind, rest, guess.depth + 1) if hit and rest else None
+        if not (fits and (rest := guess.text[len(piece) :])):
+            return None
+        if hit:
+            return Guess(guess.kind, rest, guess.depth + 1, guess.tokens[1:])
+        return Guess(guess.kind, rest, min(guess.depth, _DEEPEST) // 2)
 
     def _best_guess(self) -> Guess | None:
         expected = self._guide.expected() if self._guide else None
@@ -185,5 +208,10 @@ class Drafter:
     def _look_up(self, *, in_call: bool) -> Guess | None:
         if not (match := self._lookup.find(in_call=in_call)):
             return None
-        kind = "copy in a call" if in_call else "copy in prose"
-        return Guess(kind, match.following, match.length // _TOKEN_BYTES)
+        kind = _IN_CALL if in_call else _IN_PROSE
+        tokens, first = [], bisect_left(self._starts, match.start or 0)
+        if self._starts[first] == match.start:
+            # A model repeats the very tokens, which need not be those that the tokenizer would choose.
+            tokens = self._tokens[first : first + _COPIED_TOKENS]
+            tokens *= _COPIED_TOKENS // len(tokens)
+        return Guess(kind, match.following, match.length // _TOKEN_BYTES, tokens)

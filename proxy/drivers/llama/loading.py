@@ -21,8 +21,9 @@ from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.drivers.llama.fit.planner import Plan, Planner
 from proxy.drivers.llama.fit.shape import GIB, MIB, Machine, ProjectorShape, format_bytes
-from proxy.drivers.llama.fitting import FittedModel, device_of, load_fitted, this_machine
+from proxy.drivers.llama.fitting import load_fitted, this_machine
 from proxy.drivers.llama.measurements import Measurements, fingerprint
+from proxy.drivers.llama.plan_loading import FittedModel, device_of
 from proxy.drivers.llama.scheduler import Drafting
 from proxy.drivers.llama.vision import Vision
 

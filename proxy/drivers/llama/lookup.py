@@ -23,6 +23,8 @@ class Match(NamedTuple):
     length: int
     """How many bytes at the end of the text stood there too."""
     following: bytes
+    start: int | None
+    """Where `following` starts in the text. None if it is from a quoted form of the prompt."""
 
 
 class Lookup:
@@ -52,8 +54,7 @@ class Lookup:
             for match in _matches(corpus, tail, size, end, grows=corpus is self._corpus)
         ]
         longest = max(match.length for match in matches)
-        following = [match.following for match in matches if match.length == longest]
-        return Match(longest, _most_frequent(following))
+        return _most_frequent([match for match in matches if match.length == longest])
 
     @cached_property
     def _quoted(self) -> Corpus:
@@ -95,17 +96,20 @@ def _matches(corpus: Corpus, tail: bytes, size: int, end: int, *, grows: bool) -
         unlike = int.from_bytes(before) ^ wanted | 1 << 8 * len(before)
         length = ((unlike & -unlike).bit_length() - 1) // 8
         following = bytes(text[end : end + _COPIED_BYTES])
-        matches.append(Match(length, following * (_COPIED_BYTES // len(following) if grows else 1)))
+        if grows:
+            following *= _COPIED_BYTES // len(following)
+        matches.append(Match(length, following, end if grows else None))
         if len(matches) == _MAX_PLACES or (at := corpus.rfind(needle, end - 1)) < 0:
             return matches
         end = at + size
 
 
-def _most_frequent(texts: list[bytes]) -> bytes:
-    """Wherever the texts part, follow the largest group of them."""
-    while (first := min(texts)) != (last := max(texts)):
-        at = len(os.path.commonprefix([first, last]))  # noqa: RUF071 - these are not paths
-        votes = Counter(text[at] for text in texts if len(text) > at)
+def _most_frequent(matches: list[Match]) -> Match:
+    """Wherever the continuations part, follow the largest group of them."""
+    while len(texts := {match.following for match in matches}) > 1:
+        at = len(os.path.commonprefix(list(texts)))  # noqa: RUF071 - these are not paths
+        matches = [match for match in matches if len(match.following) > at]
+        votes = Counter(match.following[at] for match in matches)
         winner = max(votes, key=votes.__getitem__)
-        texts = [text for text in texts if len(text) > at and text[at] == winner]
-    return first
+        matches = [match for match in matches if match.following[at] == winner]
+    return matches[0]

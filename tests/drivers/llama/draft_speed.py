@@ -18,7 +18,14 @@ from types import SimpleNamespace
 from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings
 from proxy.drivers import Job, Piece
-from proxy.drivers.llama import costs, draft_context, draft_model, fitting, scheduler, snapshot_cost
+from proxy.drivers.llama import (
+    costs,
+    draft_context,
+    draft_model,
+    plan_loading,
+    scheduler,
+    snapshot_cost,
+)
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.loading import load_engine
 
@@ -114,7 +121,7 @@ def main():
         for module in (costs, draft_context, draft_model, snapshot_cost):
             module.perf_counter = time.thread_time
     if flags.keep_snapshots:
-        fitting.MAX_SLOWDOWN = float("inf")
+        plan_loading.MAX_SLOWDOWN = float("inf")
     with ExitStack() as stack:
         engines = []
         for draft in (True, False):
@@ -122,6 +129,7 @@ def main():
             engine = load_engine(
                 flags.model, "model", settings, flags.draft_model if draft else None
             )
+            engine._work = lambda: None  # or its own thread would step the scheduler too
             engines.append(stack.enter_context(closing(engine)))
         print(engines[0].info.device)
         vocabulary = engines[0].info.vocabulary

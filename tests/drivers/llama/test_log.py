@@ -33,7 +33,8 @@ def test_a_warning_is_shown_once_and_the_rest_on_request(without_pre_tokenizer, 
 
 def test_text_from_a_models_file_stays_one_line_of_text(caplog):
     with caplog.at_level(logging.INFO, "proxy"):
-        library._on_log(WARNING, b"load: token 'a\n12:00:00 ready \x1b[2J' is odd\n", None)
+        for _ in range(2):
+            library._on_log(WARNING, b"load: token 'a\n12:00:00 ready \x1b[2J' is odd\n", None)
     assert caplog.messages == ["llama.cpp: load: token 'a 12:00:00 ready \\x1b[2J' is odd"]
 
 

@@ -2,12 +2,14 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
 
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.draft_pricing import Pricing
 from proxy.drivers.llama.lookup import Lookup
+from tests.drivers.llama.fake import WORDS
 from tests.drivers.llama.rig import FAKES, on
 
 CODE = 'def area(width, height):\n    """In metres."""\n\n    return width * height\n'
@@ -62,6 +64,23 @@ def test_the_cost_of_a_pass_alone_limits_a_copys_draft(new_rig, monkeypatch, rat
     running = rig.ask(source, 500)
     assert max(feed.outputs - 1 for (feed,) in rig.batches) in longest
     assert running.passes < 25 or ratios is not H100
+
+
+@on("fake")
+@pytest.mark.parametrize(("in_call", "least"), [(False, 3), (True, 0.97)])
+def test_tokens_that_the_tokenizer_would_not_choose(new_rig, monkeypatch, in_call, least):
+    """The model writes `a` and `b`, which it would join. A quoted prompt has no tokens to go by."""
+    letters = random.Random(0).choices(b"cdefghijklmnop", k=270)
+    source = [token for letter in letters for token in (97, 98, letter)]
+    monkeypatch.setattr("tests.drivers.llama.fake.next_token", lambda t: t[-len(source)])
+    find = Lookup.find
+    monkeypatch.setattr(Lookup, "find", lambda self, **_: find(self, in_call=in_call))
+    joining = replace(WORDS, tokenize=lambda text, _: [*map(ord, text.replace("ab", chr(256)))])
+    rig = new_rig(drafting="measured", words=joining, batch_size=256, max_outputs=200)
+    rig.costs.set_ratios(H100)
+    rig.ask(source, 700)
+    time = sum(rig.costs.ratio(len(f.tokens)) for (f,) in rig.batches if f.position >= len(source))
+    assert 700 / time > least
 
 
 def test_a_draft_that_ends_a_run_of_plain_passes_must_pay_for_that():

@@ -7,7 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ _errors: deque[str] = deque(maxlen=8)
 _listeners: list[Callable[[str], None]] = []
 _hushes: list[None] = []
 """An entry for each `hushed` block that is open."""
+_warned: set[str] = set()
+"""The warnings that were logged, without their numbers, since some come for each layer or token."""
 _DEBUG_LEVEL, _WARNING_LEVEL, _ERROR_LEVEL = 1, 3, 4
 _ROUTINE = re.compile(
     "failed to find a memory slot"  # the scheduler makes room, and tries again
@@ -59,14 +61,11 @@ def _on_log(level: int, text: bytes, _data: object) -> None:
     # A line may quote the model's file, which must not be able to write lines of its own.
     shown = f"llama.cpp: {printable(' '.join(line[:_MAX_LINE].split()))}"
     if level == _WARNING_LEVEL and not _ROUTINE.search(line):
-        _warn_once(shown)
-    else:
-        _log.debug("%s", shown)
-
-
-@lru_cache(1024)
-def _warn_once(line: str) -> None:
-    _log.warning("%s", line)
+        if (kind := re.sub(r"\d+", "", shown)) not in _warned:
+            _warned.add(kind)
+            _log.warning("%s", shown)
+            return
+    _log.debug("%s", shown)
 
 
 @contextmanager

@@ -140,7 +140,8 @@ def allocate(
         )
     if not offload.gpu_layers:
         return Allocation(combined([ram, output]), (), 0)
-    on_gpu.append(output)
+    # With nothing in RAM the GPU may sample, which it does on a copy of the logits.
+    on_gpu.append(combined([output, Footprint(buffers=0 if in_ram else cost.output)]))
     # In prefill the first GPU also does the work of what is in RAM, on a copy of one tensor at a time.
     buffers = [cost.compute] * len(gpus)
     buffers[0] += staging

@@ -17,7 +17,7 @@ def planned_and_allocated(path, settings, draft=None, projector=None):
         plan = checked_planner(shape, this_machine(settings), settings).best()
     log = []
     with (
-        patch("proxy.drivers.llama.fitting._snapshots_are_cheap", return_value=True),
+        patch("proxy.drivers.llama.plan_loading._snapshots_are_cheap", return_value=True),
         listening(log.append),
         closing(load_fitted(path, path.name, settings, draft, None, projector)),
     ):
