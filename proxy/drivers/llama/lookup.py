@@ -13,6 +13,8 @@ _NEEDLE_SIZES = (3, 6, 12, 32)
 """The text's last bytes are searched for at each of these lengths."""
 _MAX_PLACES = 8
 """How many of the latest places that match are compared, in each corpus."""
+_LEAST_COMPARED = 12
+"""A shorter needle is found after nearly any token and says little, so it gets only its latest place."""
 _MAX_MATCH = 256
 _COPIED_BYTES = 2048
 _LINE_NUMBER = re.compile(r"\n *\d{1,7}(?:\t|→|: |\| )")
@@ -99,7 +101,8 @@ def _matches(corpus: Corpus, tail: bytes, size: int, end: int, *, grows: bool) -
         if grows:
             following *= _COPIED_BYTES // len(following)
         matches.append(Match(length, following, end if grows else None))
-        if len(matches) == _MAX_PLACES or (at := corpus.rfind(needle, end - 1)) < 0:
+        is_enough = size < _LEAST_COMPARED or len(matches) == _MAX_PLACES
+        if is_enough or (at := corpus.rfind(needle, end - 1)) < 0:
             return matches
         end = at + size
 

@@ -54,7 +54,7 @@ def test_a_call_quotes_a_file_without_its_line_numbers(numbered, escapes):
 
 @on(*FAKES)
 @pytest.mark.parametrize(
-    ("ratios", "longest"), [(H100, range(50, 200)), ({1: 1, 16: 16}, range(1))]
+    ("ratios", "longest"), [(H100, range(33, 200)), ({1: 1, 16: 16}, range(1))]
 )
 def test_the_cost_of_a_pass_alone_limits_a_copys_draft(new_rig, monkeypatch, ratios, longest):
     source = random.Random(0).choices(range(32, 127), k=600)

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from proxy.core.settings import ModelSettings
-from proxy.drivers.llama import binding, fitting, loading, measurements
+from proxy.drivers.llama import binding, loading, measurements, plan_loading
 from proxy.drivers.llama.fit.shape import GIB, MIB
 from tests.tiny import write_model
 
@@ -22,7 +22,7 @@ def start(tmp_path, monkeypatch):
         monkeypatch.setattr(module, name, lambda *a, **k: measured.append(name) or measure(*a, **k))
 
     watch(binding, "measured")
-    watch(fitting, "slowdown")
+    watch(plan_loading, "slowdown")
     watch(loading, "time_passes")
 
     def started(**changes):
