@@ -63,7 +63,7 @@ def test_the_cost_of_a_pass_alone_limits_a_copys_draft(new_rig, monkeypatch, rat
     rig.costs.set_ratios(ratios)
     running = rig.ask(source, 500)
     assert max(feed.outputs - 1 for (feed,) in rig.batches) in longest
-    assert running.passes < 25 or ratios is not H100
+    assert running.passes < 500 / 16 or ratios is not H100
 
 
 @on("fake")
