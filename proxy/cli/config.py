@@ -126,7 +126,7 @@ class _Reader:
             value = [value]
         if name == "tensor_split" and isinstance(value, list):
             value = ",".join(map(str, value))
-        if name == "expert_cache" and type(value) is int:
+        if name == "expert_cache" and isinstance(value, int | float):
             value = str(value)
         if names_file := Path in allowed:
             kind = str
