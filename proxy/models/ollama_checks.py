@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from proxy.core.errors import ModelError, TemplateError
+from proxy.core.errors import ModelError, TemplateError, is_out_of_memory
 from proxy.models.resolve import LocalModel
 from proxy.prompt.template import Template
 
@@ -28,7 +28,7 @@ def ollama_checks(model: LocalModel, chat_template: Path | None) -> Iterator[Non
     except ModelError as error:
         cause = str(error)
         is_of_weights = cause.startswith("cannot load") and "the projector" not in cause
-        if model.from_ollama and is_of_weights and "alloc" not in cause:
+        if model.from_ollama and is_of_weights and not is_out_of_memory(error):
             raise ModelError(
                 f"{cause}; some of Ollama's files load only in Ollama, so {_FROM_HUB}"
             ) from None

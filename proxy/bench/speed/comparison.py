@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator, Mapping
 
 from proxy.bench.speed.figures import Figure
+from proxy.core.settings import ModelSettings
 
 OURS, OTHER, BARE, NO_DRAFT = "toolcall-proxy", "the other server", "a bare loop", "--no-draft"
 """The contenders. Their names become part of the figures' names."""
@@ -15,6 +16,16 @@ Rates = dict[str, list[float]]
 
 _LEAST_AGAINST_NO_DRAFT = 0.97
 """Speculative decoding may cost 3% on text where it gains nothing."""
+
+
+def shared_flags(settings: ModelSettings, parallel: int | None = None) -> list[str]:
+    """The flags that every server of a comparison gets. llama-server spells them as we do."""
+    given = {
+        "--threads": settings.threads,
+        "--gpu-layers": settings.gpu_layers,
+        "--parallel": parallel,
+    }
+    return [str(word) for pair in given.items() if pair[1] is not None for word in pair]
 
 
 def run_rounds(contenders: Mapping[str, Contender], rounds: int) -> Rates:

@@ -18,6 +18,7 @@ from proxy.bench.speed.comparison import (
     added_milliseconds,
     rate_and_ratios,
     run_rounds,
+    shared_flags,
     speculative_gain,
 )
 from proxy.bench.speed.figures import Figure
@@ -225,12 +226,8 @@ class SpeedBenchmark(ExitStack):
     @contextmanager
     def _serving(self, *flags: object) -> Iterator[Child]:
         """Our server in a child process, with this run's settings and these further flags."""
-        optional = {"--threads": self._settings.threads, "--gpu-layers": self._settings.gpu_layers}
         # A server that reads ahead would take the cores from the side that is measured next.
-        common: list[object] = ["--no-read-ahead"]
-        for flag, value in optional.items():
-            if value is not None:
-                common += [flag, value]
+        common: list[object] = ["--no-read-ahead", *shared_flags(self._settings)]
         common += ["--ctx-size", _CONTEXT_TOKENS, "--cache-dir", self._folder]
         common += ["--mmproj", NO_PROJECTOR]  # it would count as memory beyond the weights
         with serving(self._model, *common, *flags) as child:

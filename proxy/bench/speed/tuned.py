@@ -13,7 +13,7 @@ from statistics import median
 
 from proxy.bench.peer import running_peer
 from proxy.bench.speed import rates, workloads
-from proxy.bench.speed.comparison import BARE, OURS, Rates, ratio
+from proxy.bench.speed.comparison import BARE, OURS, Rates, ratio, shared_flags
 from proxy.bench.speed.figures import Figure
 from proxy.bench.speed.in_process import InProcessModel
 from proxy.core.errors import InputError
@@ -117,13 +117,6 @@ class TunedComparison:
     def _rounds(self, rate: Callable[[int], float]) -> list[float]:
         return list(map(rate, range(self._repeats)))
 
-    def _shared_flags(self, parallel: int | None) -> list[str]:
-        """The two servers spell these alike."""
-        settings = self._settings
-        given = {"--threads": settings.threads, "--gpu-layers": settings.gpu_layers}
-        pairs = (given | {"--parallel": parallel}).items()
-        return [str(word) for pair in pairs if pair[1] is not None for word in pair]
-
     @contextmanager
     def _ours(self, parallel: int | None) -> Iterator[Client]:
         fixed = (
@@ -134,7 +127,7 @@ class TunedComparison:
             "--mmproj",
             NO_PROJECTOR,
         )
-        with serving(self._model, *fixed, *self._shared_flags(parallel)) as child:
+        with serving(self._model, *fixed, *shared_flags(self._settings, parallel)) as child:
             yield Client(child.url)
 
     @contextmanager
@@ -142,6 +135,6 @@ class TunedComparison:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         command = [*self._peer, "-m", str(self._model), "--port", str(port), "--jinja"]
-        command += ["--kv-unified", *self._shared_flags(parallel), *flags]
+        command += ["--kv-unified", *shared_flags(self._settings, parallel), *flags]
         with running_peer(command, client := Client(f"http://127.0.0.1:{port}")):
             yield client

@@ -4,7 +4,7 @@ import logging
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from proxy.core.errors import ModelError
+from proxy.core.errors import ModelError, is_out_of_memory
 from proxy.core.settings import ModelSettings
 from proxy.drivers.embedding import Embedder, EmbeddingInfo
 from proxy.drivers.llama import binding
@@ -66,7 +66,7 @@ def load_embedder(
         try:
             return _load(path, plan)
         except ModelError as error:
-            if not binding.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             _log.warning("%s; trying again on the CPU", error)
     return _load(path, fitting[-1])

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean, median
 from time import perf_counter
 
-from proxy.core.errors import ModelError
+from proxy.core.errors import ModelError, is_out_of_memory
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.backend import Feed
 from proxy.drivers.llama.sampling import logprobs
@@ -75,7 +75,7 @@ def judge(with_cpu_share: Callable[[float], Trial], rival: Trial | None) -> Verd
                 break
             share, best = larger, trial
     except ModelError as error:
-        if binding.is_out_of_memory(error):
+        if is_out_of_memory(error):
             raise  # a smaller plan is tried next
         return Verdict(fault=f"fails ({error})")
     if not abs(best.surprise - (rival or best).surprise) <= _SURPRISE_TOLERANCE:  # or it is NaN

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from proxy.core.errors import InputError, ModelError
+from proxy.core.errors import InputError, ModelError, is_out_of_memory
 from proxy.core.settings import ModelSettings
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.expert_trial import UselessCacheError
@@ -144,7 +144,7 @@ def _load_what_fits(
         try:
             return load_plan(path, draft, planner, plan, measurements)
         except ModelError as error:
-            if not binding.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             failure = error
     raise ModelError(f"{failure}; free some memory, or lower --ctx-size or --gpu-layers")

@@ -81,10 +81,7 @@ def load_engine(
 @contextmanager
 def planned_info(path: Path, planner: Planner, plan: Plan) -> Iterator[ModelInfo]:
     """What the engine would say of itself under `plan`. No weight is read."""
-    with (
-        binding.hushed(),
-        closing(binding.Model(path, 0, binding.Devices(), layout_only=True)) as model,
-    ):
+    with closing(binding.Model(path, 0, binding.Devices(), layout_only=True)) as model:
         device, memory = device_of(planner, plan), plan.allocation.memory
         info = _info(model, planner.shape.name, device, plan.layout.size, memory)
         projector = planner.shape.projector if plan.projector_place else None

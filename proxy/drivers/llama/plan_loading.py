@@ -16,10 +16,7 @@ from proxy.drivers.llama.expert_trial import UselessCacheError, Verdict, judge, 
 from proxy.drivers.llama.fit import report
 from proxy.drivers.llama.fit.placement import cacheable_experts
 from proxy.drivers.llama.fit.planner import Plan, Planner
-from proxy.drivers.llama.fit.shape import (
-    ContextLayout,
-    ModelShape,
-)
+from proxy.drivers.llama.fit.shape import ContextLayout, ModelShape
 from proxy.drivers.llama.measurements import Measurements
 from proxy.drivers.llama.snapshot_cost import MAX_SLOWDOWN, slowdown
 from proxy.support.machine import usable_cores
@@ -50,16 +47,15 @@ class FittedModel:
 
 
 def device_of(planner: Planner, plan: Plan) -> str:
-    if names := [share.gpu.name for share in plan.allocation.layer_gpus]:
+    if names := _gpu_names(plan):
         return ", ".join([*names, report.layers_on_gpu(planner, plan)])
-    return report.on_cpu(planner.settings.threads or usable_cores())
+    return report.on_cpu(_threads(planner))
 
 
 def load_plan(
     path: Path, draft_path: Path | None, planner: Planner, plan: Plan, measurements: Measurements
 ) -> FittedModel:
-    shape, settings = planner.shape, planner.settings
-    threads = settings.threads or usable_cores()
+    shape, threads = planner.shape, _threads(planner)
     with ExitStack() as stack:
 
         @cache
@@ -91,13 +87,12 @@ def load_plan(
         if projector := _load_projector(shape, model, threads, plan):
             stack.callback(projector.close)
         device, memory = device_of(planner, plan), plan.allocation.memory
-        names = tuple(share.gpu.name for share in plan.allocation.layer_gpus)
         setup += repr((layout.cache_type, context.snapshots, context.max_outputs))
         return FittedModel(
             model,
             context,
             device,
-            names,
+            _gpu_names(plan),
             memory,
             setup,
             draft,
@@ -105,6 +100,14 @@ def load_plan(
             projector,
             plan.is_on_gpu,
         )
+
+
+def _threads(planner: Planner) -> int:
+    return planner.settings.threads or usable_cores()
+
+
+def _gpu_names(plan: Plan) -> tuple[str, ...]:
+    return tuple(share.gpu.name for share in plan.allocation.layer_gpus)
 
 
 def _devices(planner: Planner, plan: Plan) -> binding.Devices:
@@ -126,12 +129,11 @@ def _weights(
 
 def _setup(planner: Planner, plan: Plan) -> str:
     """An expert cache follows the free memory, so only its tenths of the experts count."""
-    settings, offload = planner.settings, plan.offload
-    names = [share.gpu.name for share in plan.allocation.layer_gpus]
+    offload = plan.offload
     experts = sum(cacheable_experts(planner.shape, offload).values())
     tenths = experts and math.ceil(10 * offload.expert_cache_bytes / experts)
     placed = (offload.gpu_layers, offload.cpu_moe_layers, tenths, plan.pinned_bytes > 0)
-    return repr((names, placed, settings.threads or usable_cores(), settings.placement))
+    return repr((_gpu_names(plan), placed, _threads(planner), planner.settings.placement))
 
 
 def _expert_cache(
@@ -144,7 +146,7 @@ def _expert_cache(
     """The plan's cache, once a trial has shown its worth. A known verdict needs no weights."""
     if not (size := plan.offload.expert_cache_bytes):
         return None
-    threads = planner.settings.threads or usable_cores()
+    threads = _threads(planner)
 
     def measure() -> Verdict:
         _log.info("%-8s %s", "experts", "timing the cache, which later starts need not do")

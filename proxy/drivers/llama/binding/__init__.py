@@ -8,7 +8,6 @@ from proxy.drivers.llama.binding.library import (
     build_stamp,
     find_gpus,
     hushed,
-    is_out_of_memory,
     quantize,
 )
 from proxy.drivers.llama.binding.measuring import measured, measured_for_embedding, open_context
@@ -28,7 +27,6 @@ __all__ = [
     "build_stamp",
     "find_gpus",
     "hushed",
-    "is_out_of_memory",
     "measure_projector",
     "measured",
     "measured_for_embedding",

@@ -101,11 +101,6 @@ def cause() -> str:
     return cause
 
 
-def is_out_of_memory(error: ModelError) -> bool:
-    """llama.cpp has no status for it, so only the `cause` tells."""
-    return "alloc" in str(error)
-
-
 def forget_errors() -> None:
     """Drop the logged errors of a failure that the caller handles, so `cause` will not report them."""
     _errors.clear()

@@ -80,7 +80,7 @@ def _laid_out(
     path: Path, name: str, *, with_head: bool = False, embedding: bool = False
 ) -> Iterator[tuple[Model, ModelShape]]:
     log: list[str] = []
-    with hushed(), listening(log.append):
+    with listening(log.append):
         model = Model(
             path, 0, Devices(), layout_only=True, with_head=with_head, embedding=embedding
         )

@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from proxy.drivers.llama.binding.library import (
     device_handle,
     ggml_function,
     holding_gil,
+    hushed,
     start,
 )
 from proxy.drivers.llama.binding.long_runs import safe_parts
@@ -106,7 +108,8 @@ class Model:
             parameters.no_alloc, parameters.load_mode = True, api.LLAMA_LOAD_MODE_NONE
             # This makes llama.cpp log every tensor that it uses, with the kind of buffer it chose.
             self._arrays.append(_keep_in_ram(parameters, ""))
-        self.handle = api.llama_model_load_from_file(os.fsencode(path), parameters)
+        with hushed() if layout_only else nullcontext():
+            self.handle = api.llama_model_load_from_file(os.fsencode(path), parameters)
         if not self.handle:
             raise ModelError(f"cannot load {path}: {cause()}")
         self._path = path
