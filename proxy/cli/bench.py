@@ -298,6 +298,7 @@ def speed(
     peer = _words(llama_server or "", "--llama-server")
     tunings = [_words(flags, "--tuned-flags") for flags in tuned_flags or TUNED_FLAGS]
     other = Client(against, api_key) if against else None
+    versus = f" The other server is {other.url}, with {other.model_name}." if other else ""
     path, figures = resolve(model, cache_dir).path, list[Figure]()
     settings = ModelSettings(threads=threads, gpu_layers=gpu_layers, cache_dir=cache_dir)
     cache_dir.mkdir(parents=True, exist_ok=True)
@@ -315,8 +316,7 @@ def speed(
                 for section in sections:
                     typer.echo(f"Measuring: {section}", err=True)
                     figures += getattr(benchmark, section)()
-    setup = f"{path.name} on {device}."
-    setup += f" The other server is {other.url}, with {other.model_name}." if other else ""
+    setup = f"{path.name} on {device}.{versus}"
     setup += f" llama-server's tuned flags: {'; '.join(map(shlex.join, tunings))}." if peer else ""
     report(figures, setup).publish(json_file, html_file or json_file.with_suffix(".html"))
 

@@ -1,4 +1,5 @@
 import json
+import socket
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -109,3 +110,11 @@ def test_ballast_leaves_the_logits_as_they_were(tiny, tmp_path):
     write_with_ballast(tiny, heavy := tmp_path / "heavy.gguf", 8)
     assert heavy.stat().st_size > 2 * tiny.stat().st_size
     assert np.allclose(logits(heavy), logits(tiny), atol=1e-4)
+
+
+def test_a_server_that_does_not_answer_is_found_before_anything_is_measured(command, tiny):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        status, shown = command("bench", "speed", tiny, "--against", url, "--only", "sampling")
+    assert (status, "no answer from" in shown, "Measuring" in shown) == (1, True, False)
