@@ -24,9 +24,9 @@ from proxy.core.vocabulary import any_of
 from proxy.formats import Format, builtin_formats
 from proxy.formats.rules import Marker, Rule
 from proxy.parsing.entries import entries_of
-from proxy.prompt.detection import learn
-from proxy.prompt.learning import UnlearnableError
-from proxy.prompt.template import Template
+from proxy.prompt.template.detection import learn
+from proxy.prompt.template.learning import UnlearnableError
+from proxy.prompt.template.sandbox import Template
 
 Json = dict[str, Any]
 Rename = Callable[[str], str]

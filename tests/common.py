@@ -12,7 +12,7 @@ import pytest
 from proxy import Parser, Reasoning, Repair, Text, ToolCall
 from proxy.cases.files import read_cases
 from proxy.formats import builtin_formats
-from proxy.prompt.template import Template
+from proxy.prompt.template.sandbox import Template
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "cases"
@@ -94,5 +94,5 @@ def set_today(monkeypatch, *day):
     class Clock(datetime):
         now = today = classmethod(lambda _: datetime(*day))
 
-    monkeypatch.setattr("proxy.prompt.builder.datetime", Clock)
-    monkeypatch.setattr("proxy.drivers.llama.cache.read_ahead.date", Clock)
+    monkeypatch.setattr("proxy.prompt.render.builder.datetime", Clock)
+    monkeypatch.setattr("proxy.drivers.llama.cache.prefetch.date", Clock)

@@ -5,7 +5,7 @@ import pytest
 
 from proxy.cli import main
 from proxy.core.settings import CACHE_DIR
-from proxy.models.hub import HubError
+from proxy.models.hub.client import HubError
 from proxy.models.resolve import resolve
 from tests.tiny import write_model
 

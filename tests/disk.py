@@ -6,7 +6,8 @@ import os
 
 from huggingface_hub import constants
 
-from proxy.models import hub, ollama
+from proxy.models.hub import client as hub
+from proxy.models.ollama import store as ollama
 
 MAIN, OLD = "a" * 40, "b" * 40
 

@@ -13,7 +13,7 @@ from proxy.core.vocabulary import Vocabulary, any_of
 from proxy.drivers import ModelInfo, Started
 from proxy.drivers.llama.generation import Generation
 from proxy.formats import load_format
-from proxy.prompt.template import CHATML
+from proxy.prompt.template.sandbox import CHATML
 
 _TAG = re.compile(r"""\]<\]\w+\[>\[|<[^<>\s=]+>|\[/?[A-Z_]+\]""")
 END = "<|im_end|>"

@@ -14,9 +14,9 @@ from fastapi.testclient import TestClient
 
 from proxy.api.app import create_app
 from proxy.core.settings import ModelSettings, ServerSettings
-from proxy.drivers.llama.image_tokens import chunk_tokens
-from proxy.prompt.probing import probe
-from proxy.prompt.template import Template
+from proxy.drivers.llama.vision.image_tokens import chunk_tokens
+from proxy.prompt.template.probing import probe
+from proxy.prompt.template.sandbox import Template
 from proxy.runtime.model import LoadedModel
 from tests.common import FIND, NOW
 from tests.scripted import ScriptedDriver, vocabulary_for
@@ -30,7 +30,7 @@ def _loaded_model(driver, settings):
     """A new model, which shares compiled templates with earlier ones like it."""
     with (
         patch("proxy.runtime.describing.Template", _template),
-        patch("proxy.prompt.builder.probe", _probe),
+        patch("proxy.prompt.render.builder.probe", _probe),
     ):
         return LoadedModel(driver, settings)
 

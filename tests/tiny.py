@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from proxy.prompt.template import CHATML
+from proxy.prompt.template.sandbox import CHATML
 
 KINDS = {"attention": "llama", "sliding-window": "gemma3", "recurrent": "mamba", "hybrid": "lfm2"}
 WIDTH, HEADS, LAYERS = 64, 2, 6

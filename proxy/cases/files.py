@@ -11,9 +11,9 @@ from proxy.core.errors import InputError, ProxyError
 from proxy.core.request import Message, Request
 from proxy.core.tools import Tool, read_tools
 from proxy.formats import Format, format_from_text, load_format
-from proxy.prompt.builder import PromptBuilder
-from proxy.prompt.detection import detect
-from proxy.prompt.template import Template
+from proxy.prompt.render.builder import PromptBuilder
+from proxy.prompt.template.detection import detect
+from proxy.prompt.template.sandbox import Template
 from proxy.support.files import json_values, read_json_values, read_text
 
 log = logging.getLogger(__name__)

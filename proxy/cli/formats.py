@@ -17,7 +17,7 @@ from proxy.support.chat_templates import read_chat_template
 from proxy.support.files import printable
 
 if TYPE_CHECKING:
-    from proxy.prompt.template import Template
+    from proxy.prompt.template.sandbox import Template
 
 
 def formats(
@@ -52,8 +52,8 @@ def formats(
 
 
 def _print_learned(name: str, cache_dir: Path) -> None:
-    from proxy.prompt.detection import learn
-    from proxy.prompt.learning import UnlearnableError
+    from proxy.prompt.template.detection import learn
+    from proxy.prompt.template.learning import UnlearnableError
 
     try:
         print(learn(*_template_and_tokens(name, cache_dir)).source, end="")
@@ -62,7 +62,7 @@ def _print_learned(name: str, cache_dir: Path) -> None:
 
 
 def _print_detected(name: str, cache_dir: Path) -> None:
-    from proxy.prompt.detection import detect
+    from proxy.prompt.template.detection import detect
 
     found = detect(*_template_and_tokens(name, cache_dir))
     lines = (found.format.name, f"  why: {found.reason}", f"  example: {_example(found.format)}")
@@ -71,7 +71,7 @@ def _print_detected(name: str, cache_dir: Path) -> None:
 
 def _template_and_tokens(name: str, cache_dir: Path) -> "tuple[Template, Collection[str]]":
     """A template file, or a model's template with the model's special tokens."""
-    from proxy.prompt.template import CHATML, Template
+    from proxy.prompt.template.sandbox import CHATML, Template
 
     path = Path(name).expanduser()
     if path.suffix in (".jinja", ".jinja2", ".j2") or (path.is_file() and not _is_model(path)):

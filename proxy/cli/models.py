@@ -14,7 +14,7 @@ from proxy.models.files import size_of
 from proxy.support.files import printable
 
 if TYPE_CHECKING:
-    from proxy.models.hub_cache import Deletion
+    from proxy.models.hub.cache import Deletion
     from proxy.models.inventory import Inventory
     from proxy.models.removal import Removal
 

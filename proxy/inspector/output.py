@@ -12,7 +12,7 @@ from typing import Any
 from proxy.cases.case import Case
 from proxy.core.events import Reasoning, Repair, RepairKind, Text, ToolCall
 from proxy.parsing import Span, SpanScanner
-from proxy.turn.record import Injected, Repaired, TurnRecord
+from proxy.turn.trace import Injected, Repaired, TurnRecord
 
 Json = dict[str, Any]
 

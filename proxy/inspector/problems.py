@@ -9,7 +9,7 @@ from proxy.inspector.output import SERIOUS
 from proxy.inspector.titles import one_line
 from proxy.turn.chat import Chat
 from proxy.turn.events import Finished
-from proxy.turn.record import Repaired
+from proxy.turn.trace import Repaired
 
 _MISSED_TOKENS = 256
 """A request that prefills this many of its predecessor's tokens again has missed the cache."""

@@ -8,13 +8,13 @@ from enum import StrEnum
 from pathlib import Path
 
 from proxy.core.errors import ModelError
-from proxy.models import ollama
-from proxy.models.address import Address
 from proxy.models.choice import choose_gguf
-from proxy.models.conversions import Conversion, conversions_in
-from proxy.models.fetching import address_stem
+from proxy.models.convert.cache import Conversion, conversions_in
 from proxy.models.files import is_gguf, part_names
-from proxy.models.hub_cache import HubCache, Snapshot
+from proxy.models.hub.address import Address
+from proxy.models.hub.cache import HubCache, Snapshot
+from proxy.models.hub.fetching import address_stem
+from proxy.models.ollama import store as ollama
 from proxy.models.projector_names import is_projector
 from proxy.models.quantisation import quantisation_of
 from proxy.models.resolve import models_folder

@@ -9,13 +9,14 @@ from typing import Literal
 
 from proxy.core.errors import InputError, ModelError
 from proxy.core.settings import NO_PROJECTOR
-from proxy.models import hub, ollama
-from proxy.models.address import Address
-from proxy.models.fetching import pointer_path
 from proxy.models.files import DiskFullError, checked
+from proxy.models.hub import client as hub
+from proxy.models.hub.address import Address
+from proxy.models.hub.fetching import pointer_path
+from proxy.models.hub.remembered import Choice, recall, remember
+from proxy.models.ollama import store as ollama
 from proxy.models.projector_names import hold_one_model, projectors_for, published_projector
 from proxy.models.quantisation import quantisation_of
-from proxy.models.remembered import Choice, recall, remember
 from proxy.models.resolve import LocalModel, models_folder
 
 _log = logging.getLogger(__name__)

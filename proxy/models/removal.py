@@ -9,16 +9,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from proxy.core.errors import ModelError
-from proxy.models import ollama
-from proxy.models.address import Address, parse_address
 from proxy.models.choice import choose_gguf, named_gguf
-from proxy.models.conversions import Conversion, folder_stem
-from proxy.models.fetching import address_stem, pointer_path
+from proxy.models.convert.cache import Conversion, folder_stem
 from proxy.models.files import part_names, real_place
-from proxy.models.hub import repository_folder
-from proxy.models.hub_cache import Deletion
+from proxy.models.hub.address import Address, parse_address
+from proxy.models.hub.cache import Deletion
+from proxy.models.hub.client import repository_folder
+from proxy.models.hub.fetching import address_stem, pointer_path
+from proxy.models.hub.remembered import pointers_in, recall
 from proxy.models.inventory import Inventory, Kind
-from proxy.models.remembered import pointers_in, recall
+from proxy.models.ollama import store as ollama
 from proxy.models.resolve import named_path
 
 _PAGE_OF_A_FILE = re.compile(r"(^|/)[^/]*\.(md|json|jinja|safetensors|txt)$")

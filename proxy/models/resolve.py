@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from proxy.core.errors import ModelError
-from proxy.models import hub, ollama
-from proxy.models.address import Address, names_hub, parse_address
 from proxy.models.choice import choose_gguf, holds_model
-from proxy.models.conversions import converted, folder_stem
-from proxy.models.fetching import fetch, fetched
+from proxy.models.convert.cache import converted, folder_stem
 from proxy.models.files import checked, display_name, files_under
-from proxy.models.modelfile import Modelfile
+from proxy.models.hub import client as hub
+from proxy.models.hub.address import Address, names_hub, parse_address
+from proxy.models.hub.fetching import fetch, fetched
+from proxy.models.ollama import store as ollama
+from proxy.models.ollama.modelfile import Modelfile
 from proxy.support.files import printable
 
 DEFAULT_MODEL = "Qwen/Qwen3-4B-GGUF:Q4_K_M"

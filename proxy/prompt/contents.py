@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from proxy.core.request import Message, Request
 from proxy.core.tools import Tool
-from proxy.prompt.budget import is_index, split_definitions
+from proxy.prompt.render.tool_index import is_index, split_definitions
 
 _ROLES = {"system": "system text", "user": "user messages", "assistant": "earlier answers"}
 _DEFINITIONS = "definitions on demand"

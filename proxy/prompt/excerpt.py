@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from proxy.core.request import Message, Request
 from proxy.core.tools import Tool
 from proxy.formats import Format
-from proxy.prompt.history import split_reasoning
+from proxy.prompt.render.history import split_reasoning
 
 _T = TypeVar("_T")
 _MARKUP_CHARACTERS = 20

@@ -6,8 +6,8 @@ from proxy.core.settings import ModelSettings
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import ModelInfo
 from proxy.formats import Format, load_format
-from proxy.prompt.detection import Detection, detect
-from proxy.prompt.template import CHATML, Template
+from proxy.prompt.template.detection import Detection, detect
+from proxy.prompt.template.sandbox import CHATML, Template
 from proxy.runtime.card import ModelCard
 from proxy.runtime.sampling import sampling_defaults
 from proxy.support.chat_templates import read_chat_template

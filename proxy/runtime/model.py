@@ -18,17 +18,17 @@ from proxy.core.vocabulary import Markup, Prompt, Vocabulary
 from proxy.drivers import Caching, Driver, Piece
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
-from proxy.prompt.overflow import OverflowCheck
+from proxy.prompt.encoder import EncodedPrompt, PromptEncoder
+from proxy.prompt.limits import OverflowCheck
+from proxy.prompt.render.prefill import prefill_text
+from proxy.prompt.reuse.tokenizing import CachingTokenizer
 from proxy.runtime.describing import describe
 from proxy.runtime.images import ImageCache, ImageReader
 from proxy.runtime.sampling import sampling_defaults
 from proxy.turn.chat import Chat
 from proxy.turn.context import Prepared, pieces_of
 from proxy.turn.events import TurnEvent
-from proxy.turn.prefill import prefill_text
-from proxy.turn.prompt_encoder import EncodedPrompt, PromptEncoder
 from proxy.turn.raw import complete
-from proxy.turn.tokenizing import CachingTokenizer
 
 _log = logging.getLogger(__name__)
 _SEED_STRIDE = 0x9E3779B97F4A7C15

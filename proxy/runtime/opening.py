@@ -11,8 +11,8 @@ from proxy.core.errors import ProxyError
 from proxy.core.settings import ModelSettings, Upstream
 from proxy.drivers import Driver
 from proxy.drivers.llama.fit.shape import Machine
-from proxy.models.hub import download, tokenizer_config
-from proxy.models.ollama_checks import check_servable
+from proxy.models.hub.client import download, tokenizer_config
+from proxy.models.ollama.checks import check_servable
 from proxy.runtime.card import ModelCard
 from proxy.runtime.embedding import EmbeddingModel
 from proxy.runtime.model import LoadedModel
@@ -30,7 +30,7 @@ def opened(spec: ModelSpec, machine: Machine | None = None) -> Iterator[ServedMo
     """The model, until the block ends. It is fitted to `machine`, or else to what is free now."""
     spec = spec.with_modelfile()
     if local := spec.local:
-        from proxy.drivers.llama.embedding import is_embedding_model, load_embedder
+        from proxy.drivers.llama.embedding.loading import is_embedding_model, load_embedder
 
         check_servable(local, spec.settings.chat_template)
         if is_embedding_model(local.path):

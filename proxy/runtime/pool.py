@@ -12,9 +12,9 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from proxy.core.errors import ModelError
 from proxy.drivers import Memory
+from proxy.runtime.budget import Shortage, Survey
 from proxy.runtime.card import ModelCard
 from proxy.runtime.catalog import Catalog
-from proxy.runtime.room import Shortage, Survey
 from proxy.runtime.spec import ModelSpec
 
 _log = logging.getLogger("proxy")

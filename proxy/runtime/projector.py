@@ -30,7 +30,7 @@ class _Header:
 
 def choose_projector(model: Path, name: str, candidates: Candidates) -> ProjectorShape | None:
     """A fault in the file that `--mmproj` names is an error. In any other, it is a warning."""
-    from proxy.drivers.llama.projector_trial import try_projector
+    from proxy.drivers.llama.vision.projector_trial import try_projector
 
     if not candidates.files:
         return None

@@ -10,7 +10,7 @@ from typing import Any
 from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings
 from proxy.drivers import ModelInfo
-from proxy.drivers.llama.sampling import DEFAULTS
+from proxy.drivers.llama.sampling.sampler import DEFAULTS
 
 _UNFILTERED = Sampling(temperature=1.0, top_p=1.0, min_p=0.0)
 """A publisher who names a part of the sampling expects the rest to change nothing."""

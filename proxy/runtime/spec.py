@@ -9,7 +9,7 @@ from proxy.drivers.llama.fit.shape import ProjectorShape
 from proxy.formats import load_format
 from proxy.models.projectors import Candidates, find_projectors
 from proxy.models.resolve import LocalModel, resolve
-from proxy.prompt.template import Template
+from proxy.prompt.template.sandbox import Template
 from proxy.support.chat_templates import read_chat_template
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from proxy.core.events import Repair, RepairKind, Site, ToolCall, locate
 from proxy.core.request import Request
 from proxy.parsing import Attempt, Part
-from proxy.turn.faults import Fault
+from proxy.turn.policy.faults import Fault
 from proxy.turn.transcript import Transcript
 
 _NUMBER = re.compile(r"-?\.?[0-9]|-$")

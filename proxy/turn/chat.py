@@ -26,12 +26,12 @@ from proxy.parsing import AnswerReader, Scanner, SpanScanner
 from proxy.turn.context import Prepared, TurnModel, logged, logprob_events
 from proxy.turn.emitter import EventEmitter
 from proxy.turn.events import Durations, Finished, TokenLogprob, TurnEvent, Usage
+from proxy.turn.policy.steering import Steering
+from proxy.turn.policy.steps import Finish, Inject, Rewind, Step, Steps
 from proxy.turn.reader import TurnReader
-from proxy.turn.record import Place, TurnRecord
 from proxy.turn.review import Reviewer
-from proxy.turn.steering import Steering
-from proxy.turn.steps import Finish, Inject, Rewind, Step, Steps
 from proxy.turn.stopwatch import Stopwatch
+from proxy.turn.trace import Place, TurnRecord
 from proxy.turn.transcript import Transcript
 
 _Scanner = TypeVar("_Scanner", bound=Scanner)

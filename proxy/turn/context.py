@@ -6,14 +6,14 @@ from typing import Protocol
 
 from proxy.constraint.grammar.tokens import Tokens
 from proxy.core.events import Repair
+from proxy.core.ids import new_request_id
 from proxy.core.request import Request
 from proxy.core.settings import ModelSettings
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Caching, Driver, Piece
 from proxy.formats import Format
-from proxy.turn.call_ids import new_request_id
+from proxy.prompt.encoder import EncodedPrompt, PromptEncoder
 from proxy.turn.events import Finished, TokenLogprob
-from proxy.turn.prompt_encoder import EncodedPrompt, PromptEncoder
 
 _log = logging.getLogger("proxy.turn")
 

@@ -18,8 +18,8 @@ from proxy.core.events import (
 from proxy.core.request import Request
 from proxy.parsing import is_attempt
 from proxy.turn.events import TokenLogprob, TurnEvent
-from proxy.turn.record import TurnRecord
 from proxy.turn.stops import StopFilter
+from proxy.turn.trace import TurnRecord
 
 _log = logging.getLogger("proxy.turn")
 

@@ -4,7 +4,7 @@ from proxy.core.events import Event, FinishReason
 from proxy.drivers import Piece
 from proxy.formats import Format
 from proxy.parsing import AnswerReader, SpanScanner
-from proxy.turn.roles import RoleTokenFilter
+from proxy.prompt.template.delimiters import RoleTokenFilter
 
 
 class TurnReader:

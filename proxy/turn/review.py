@@ -19,13 +19,13 @@ from proxy.core.events import (
 from proxy.drivers import Piece
 from proxy.parsing import AnswerReader, Attempt, is_attempt
 from proxy.turn import authorship
-from proxy.turn.cut import ReasoningCut
 from proxy.turn.emitter import EventEmitter
-from proxy.turn.faults import Fault, FaultFinder, FaultKind
-from proxy.turn.loops import LoopDetector
+from proxy.turn.policy.cut import ReasoningCut
+from proxy.turn.policy.faults import Fault, FaultFinder, FaultKind
+from proxy.turn.policy.loops import LoopDetector
+from proxy.turn.policy.steering import Steering
+from proxy.turn.policy.steps import Finish, Rewind, RewindCause, Situation, Steps
 from proxy.turn.reader import TurnReader
-from proxy.turn.steering import Steering
-from proxy.turn.steps import Finish, Rewind, RewindCause, Situation, Steps
 from proxy.turn.transcript import Transcript
 
 _MAX_REWINDS = 64

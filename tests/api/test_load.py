@@ -17,7 +17,7 @@ from proxy.drivers.llama.backend import Feed
 from proxy.drivers.llama.binding import Model
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.engine import Engine, EngineOptions
-from proxy.prompt.template import CHATML
+from proxy.prompt.template.sandbox import CHATML
 from proxy.runtime.model import LoadedModel
 from tests.drivers.llama.fake import WORDS, FakeBackend, cold
 from tests.drivers.llama.rig import NOT_LETTERS, STATES, TOLERANCE, TinyContext

@@ -16,8 +16,8 @@ from proxy.bench.replay.tables import report
 from proxy.core.errors import InputError
 from proxy.core.request import Message, Request
 from proxy.core.tools import Tool
-from proxy.drivers.llama.cache import read_ahead
-from proxy.prompt.template import CHATML
+from proxy.drivers.llama.cache import prefetch as read_ahead
+from proxy.prompt.template.sandbox import CHATML
 from tests.bench.saved import results
 from tests.serving import Served, listening
 

@@ -3,7 +3,7 @@
 import json
 
 from tests.common import FIND, NOW
-from tests.prompt.learning.invented import CALLS, FAMILIES
+from tests.prompt.template.learning.invented import CALLS, FAMILIES
 
 FAMILY = FAMILIES["A, a list with other keys and ids"]
 EXPECTED = [{"name": name, "arguments": arguments} for name, arguments in CALLS]

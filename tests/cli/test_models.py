@@ -7,9 +7,10 @@ from filelock import FileLock
 from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 
 from proxy.core.errors import ModelError
-from proxy.models import convert, hub
-from proxy.models.address import Address
-from proxy.models.fetching import address_stem
+from proxy.models.convert import converter as convert
+from proxy.models.hub import client as hub
+from proxy.models.hub.address import Address
+from proxy.models.hub.fetching import address_stem
 from proxy.models.resolve import resolve
 from tests.disk import MAIN, OLD, write
 

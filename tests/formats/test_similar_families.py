@@ -7,9 +7,9 @@ from proxy.cases.runner import CaseRunner
 from proxy.core.tools import read_tools
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
-from proxy.prompt.detection import detect
-from proxy.prompt.probing import CALLS
-from proxy.prompt.template import Template
+from proxy.prompt.template.detection import detect
+from proxy.prompt.template.probing import CALLS
+from proxy.prompt.template.sandbox import Template
 from tests.common import FIND, parse
 
 CALL = ("find_bird", {"q": "tern"})

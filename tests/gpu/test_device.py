@@ -15,9 +15,9 @@ from proxy.drivers import Job, Piece
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.backend import Candidates
 from proxy.drivers.llama.binding.library import listening
-from proxy.drivers.llama.device_sampling import SamplingTimes
 from proxy.drivers.llama.engine import Engine
 from proxy.drivers.llama.loading import load_engine
+from proxy.drivers.llama.sampling.device import SamplingTimes
 from tests.drivers.llama.rig import make_caching_pay
 from tests.gpu.weights import write_random
 from tests.shapes import lfm2, qwen3

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from proxy.core.settings import ModelSettings
-from proxy.drivers.llama.embedding import load_embedder
+from proxy.drivers.llama.embedding.loading import load_embedder
 from tests.tiny_embedding import write_embedding_model
 
 pytestmark = pytest.mark.gpu

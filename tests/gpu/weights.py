@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from proxy.prompt.template import CHATML
+from proxy.prompt.template.sandbox import CHATML
 from tests.shapes import DESIGNS, THIN, described, lfm2
 from tests.tiny import CONTROLS, byte_tokens
 

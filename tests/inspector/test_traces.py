@@ -13,7 +13,7 @@ from proxy.inspector import titles, traces
 from proxy.parsing import Scanner
 from proxy.runtime.model import LoadedModel
 from tests.common import FIND, NOW, tool
-from tests.prompt.learning.invented import FAMILIES
+from tests.prompt.template.learning.invented import FAMILIES
 from tests.scripted import ScriptedDriver, vocabulary
 from tests.serving import HELLO, Served, hermes, owners_client
 
@@ -173,7 +173,7 @@ def test_a_trace_opens_although_the_upstream_cannot_tokenize(monkeypatch):
     def down(*_):
         raise UpstreamError("it is down")
 
-    monkeypatch.setattr("proxy.turn.prompt_encoder.PromptEncoder.count", down)
+    monkeypatch.setattr("proxy.prompt.encoder.PromptEncoder.count", down)
     trace = newest(served)
     assert (trace["context"], trace["content"]) == (None, "Hi")
 

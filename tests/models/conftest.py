@@ -1,6 +1,7 @@
 import pytest
 
-from proxy.models import hub, ollama
+from proxy.models.hub import client as hub
+from proxy.models.ollama import store as ollama
 
 
 @pytest.fixture(autouse=True)

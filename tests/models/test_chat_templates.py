@@ -6,7 +6,7 @@ import pytest
 
 from proxy.core.errors import ProxyError
 from proxy.core.settings import ModelSettings
-from proxy.prompt.template import CHATML
+from proxy.prompt.template.sandbox import CHATML
 from proxy.runtime.spec import check_files
 from tests.serving import Served
 

@@ -17,7 +17,8 @@ import pytest
 from huggingface_hub import constants, file_download, scan_cache_dir
 
 from proxy.core.errors import ModelError
-from proxy.models import convert, hub
+from proxy.models.convert import converter as convert
+from proxy.models.hub import client as hub
 from proxy.models.resolve import DEFAULT_MODEL, FALLBACK_MODEL, resolve
 from tests.disk import write
 from tests.serving import eventually

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from proxy.core.errors import ModelError
-from proxy.models import hub
+from proxy.models.hub import client as hub
 from proxy.models.resolve import resolve
 
 DEFAULT, LARGE, SPACED = "m-Q4_K_M.gguf", "m-Q8_0.gguf", "old files/m+ Q2_K.gguf"

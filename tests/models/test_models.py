@@ -11,7 +11,7 @@ from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings, Placement
 from proxy.drivers import Job
 from proxy.drivers.llama.loading import load_engine
-from proxy.models import hub
+from proxy.models.hub import client as hub
 from proxy.models.resolve import FALLBACK_MODEL, resolve
 from tests.tiny import byte_tokens, write_model
 

@@ -14,8 +14,8 @@ from proxy.core.request import Message, Request, Sampling
 from proxy.core.settings import ModelSettings
 from proxy.drivers.llama.binding import Model
 from proxy.models.resolve import resolve
-from proxy.prompt.template import CHATML
-from proxy.runtime import room
+from proxy.prompt.template.sandbox import CHATML
+from proxy.runtime import budget as room
 from proxy.runtime.opening import opened
 from proxy.runtime.spec import resolved
 from tests.tiny import byte_tokens, write_file, write_model

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from proxy.core.errors import InputError
-from proxy.models import hub
+from proxy.models.hub import client as hub
 from proxy.models.projector_names import agreement, published_projector
 from proxy.models.projectors import Candidates, find_projectors
 from proxy.models.resolve import resolve

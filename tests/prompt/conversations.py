@@ -6,8 +6,8 @@ from proxy.core.request import Message, PastCall, Request
 from proxy.core.tools import read_tools
 from proxy.core.vocabulary import Markup
 from proxy.formats import load_format
-from proxy.prompt.builder import PromptBuilder
-from proxy.prompt.template import Template
+from proxy.prompt.render.builder import PromptBuilder
+from proxy.prompt.template.sandbox import Template
 from tests.common import FAMILIES, FIND, NOW, template
 
 CONTROLS = ("<|im_start|>", "<|im_end|>")

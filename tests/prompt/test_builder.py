@@ -7,10 +7,10 @@ from proxy.core.request import Message, PastCall, Request
 from proxy.core.tools import read_tools
 from proxy.core.vocabulary import Markup, Prompt
 from proxy.formats import load_format
-from proxy.prompt import template as template_module
-from proxy.prompt.builder import PromptBuilder
-from proxy.prompt.detection import detect
-from proxy.prompt.template import CHATML, Template
+from proxy.prompt.render.builder import PromptBuilder
+from proxy.prompt.template import sandbox as template_module
+from proxy.prompt.template.detection import detect
+from proxy.prompt.template.sandbox import CHATML, Template
 from tests.common import FIND
 from tests.scripted import END, vocabulary
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from proxy.core.request import Message, Request
-from proxy.prompt.template import CHATML
+from proxy.prompt.template.sandbox import CHATML
 from tests.common import each_template
 from tests.prompt.conversations import (
     SECOND_TASK,

@@ -11,9 +11,9 @@ from proxy.core.schema.notation import described
 from proxy.core.schema.outline import Outline
 from proxy.core.tools import Tool
 from proxy.formats import load_format
-from proxy.prompt import template as template_module
-from proxy.prompt.builder import PromptBuilder
-from proxy.prompt.template import Template
+from proxy.prompt.render.builder import PromptBuilder
+from proxy.prompt.template import sandbox as template_module
+from proxy.prompt.template.sandbox import Template
 from tests.prompt.schemas import KINDS, array, declared, hidden_words, of, ref
 from tests.scripted import END, vocabulary
 from tests.serving import Served, hermes

@@ -7,10 +7,10 @@ import pytest
 
 from proxy.core.request import Message, PastCall, Request
 from proxy.formats import load_format
-from proxy.prompt import template as template_module
-from proxy.prompt.builder import PromptBuilder
-from proxy.prompt.probing import TOOLS
-from proxy.prompt.template import Template
+from proxy.prompt.render.builder import PromptBuilder
+from proxy.prompt.template import sandbox as template_module
+from proxy.prompt.template.probing import TOOLS
+from proxy.prompt.template.sandbox import Template
 from tests.common import FAMILIES, TEMPLATES, needs_templates, set_today
 
 EACH = "{% for m in messages %}{% set at = loop.index0 %}{% set id = m.id %}BODY|{% endfor %}"

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from proxy.core.request import Message, Request
-from proxy.prompt.template import CHATML
-from proxy.prompt.volatile import paths_last
+from proxy.prompt.render.volatile import paths_last
+from proxy.prompt.template.sandbox import CHATML
 from tests.common import each_template, set_today
 from tests.prompt.conversations import (
     HEAD,

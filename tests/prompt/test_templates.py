@@ -12,9 +12,9 @@ from proxy.core.request import Message, PastCall, Request
 from proxy.core.tools import read_tools
 from proxy.core.vocabulary import Markup
 from proxy.formats import load_format
-from proxy.prompt.builder import PromptBuilder
-from proxy.prompt.detection import detect
-from proxy.prompt.template import Template
+from proxy.prompt.render.builder import PromptBuilder
+from proxy.prompt.template.detection import detect
+from proxy.prompt.template.sandbox import Template
 from tests.common import CASES, FAMILIES, FIND, NOW, each_template, needs_templates, template, tool
 from tests.prompt.conversations import real_builder as builder
 from tests.prompt.schemas import KINDS, declared, hidden_words

@@ -11,10 +11,10 @@ from proxy.core.settings import ModelSettings
 from proxy.drivers import Memory
 from proxy.models.resolve import LocalModel
 from proxy.runtime import pool as pooling
+from proxy.runtime.budget import Survey
 from proxy.runtime.card import ModelCard
 from proxy.runtime.catalog import Catalog
 from proxy.runtime.pool import Pool, ProcessEndedError
-from proxy.runtime.room import Survey
 from proxy.runtime.spec import ModelSpec
 
 ROOM = 10

@@ -11,9 +11,10 @@ import pytest
 from proxy.core.errors import ModelError
 from proxy.core.settings import ModelSettings
 from proxy.drivers import Memory
-from proxy.drivers.llama import binding, projector_trial
+from proxy.drivers.llama import binding
 from proxy.drivers.llama.fit.shape import GIB, Gpu, Machine, ProjectorShape
-from proxy.runtime import room
+from proxy.drivers.llama.vision import projector_trial
+from proxy.runtime import budget as room
 from proxy.runtime.opening import opened
 from proxy.runtime.projector import choose_projector
 from proxy.runtime.spec import resolved

@@ -7,7 +7,7 @@ from proxy.core.settings import ModelSettings
 from proxy.drivers import Memory
 from proxy.drivers.llama.fit.shape import GIB, MIB, Gpu, Machine
 from proxy.models.resolve import LocalModel
-from proxy.runtime import room
+from proxy.runtime import budget as room
 from proxy.runtime.spec import ModelSpec
 from tests.tiny import write_model
 from tests.tiny_embedding import write_embedding_model

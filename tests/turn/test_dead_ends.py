@@ -6,8 +6,8 @@ import pytest
 
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
-from proxy.prompt.template import CHATML
-from proxy.turn import notes
+from proxy.prompt.template.sandbox import CHATML
+from proxy.turn.policy import notes
 from tests.common import FAMILIES, TEMPLATES, needs_templates
 from tests.scripted import vocabulary
 from tests.serving import HELLO, Served, frames, hermes

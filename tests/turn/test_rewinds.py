@@ -1,6 +1,6 @@
 """What a rewind keeps, and what starts afresh after it."""
 
-from proxy.turn import notes
+from proxy.turn.policy import notes
 from tests.serving import Served, hermes
 from tests.turn.test_strict import BAD, GOOD, PAY
 

@@ -9,11 +9,11 @@ from proxy.core.request import AnswerSchema
 from proxy.core.tools import read_tools
 from proxy.formats import load_format
 from proxy.formats.writing import write_call_up_to, write_calls
-from proxy.turn import notes
+from proxy.turn.policy import notes
 from tests.common import FIND, FORMATS, tool
+from tests.prompt.reuse.test_token_cache import THINKING
 from tests.serving import HELLO, Served, frames, hermes
 from tests.turn.scripted_turn import run
-from tests.turn.test_token_cache import THINKING
 
 RULE = 'amount is "a lot", which is not of the type integer'
 BAD, GOOD = hermes("pay", amount="a lot"), hermes("pay", amount=500)

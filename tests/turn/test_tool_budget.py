@@ -10,7 +10,7 @@ from proxy.core.settings import ModelSettings
 from proxy.core.tools import read_tools
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
-from proxy.turn.prompt_encoder import PromptEncoder
+from proxy.prompt.encoder import PromptEncoder
 from tests.common import (
     FAMILIES,
     FORMATS,
@@ -20,9 +20,9 @@ from tests.common import (
     template,
     tool,
 )
+from tests.prompt.reuse.test_token_cache import THINKING
 from tests.scripted import vocabulary
 from tests.serving import HELLO, Served, hermes
-from tests.turn.test_token_cache import THINKING
 
 
 def numbered(number):

@@ -13,7 +13,7 @@ from proxy.core.tools import Tool
 from proxy.formats import load_format
 from proxy.formats.rules import VALUES, Kind, Rule
 from proxy.formats.writing import write_call_up_to, write_calls
-from proxy.turn.faults import Fault, FaultKind
+from proxy.turn.policy.faults import Fault, FaultKind
 from tests.common import CASES, FORMATS, cases, exact, is_valid
 
 RUNNER = CaseRunner()

@@ -9,7 +9,7 @@ from proxy.api.common.logprobs import logprob_entry
 from proxy.api.common.toolset import Toolset
 from proxy.api.http.replies import Json
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
-from proxy.turn.call_ids import new_call_id
+from proxy.core.ids import new_call_id
 from proxy.turn.events import Finished, TokenLogprob, TurnEvent
 
 

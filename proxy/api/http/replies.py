@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from proxy.core.errors import ProxyError, RequestError, SchemaNotMetError, UpstreamError
 from proxy.core.events import Repair
-from proxy.turn.call_ids import new_request_id
+from proxy.core.ids import new_request_id
 from proxy.turn.events import Finished, TurnEvent
 
 KEEP_ALIVE_SECONDS = 5.0

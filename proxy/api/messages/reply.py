@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from proxy.api.http.replies import Failure, Json, StreamWriter, Writer, new_id, sse
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
-from proxy.turn.call_ids import new_call_id
+from proxy.core.ids import new_call_id
 from proxy.turn.context import Prepared
 from proxy.turn.events import Finished, TurnEvent
 

@@ -14,8 +14,8 @@ from proxy.api.http.replies import EXTENSION, Failure, Json, StreamWriter, Write
 from proxy.api.ollama.context import write_context
 from proxy.api.ollama.durations import RequestTimer, nanoseconds
 from proxy.core.events import Reasoning, Repair, Text, ToolCall
+from proxy.core.ids import new_call_id
 from proxy.core.request import Message
-from proxy.turn.call_ids import new_call_id
 from proxy.turn.events import TokenLogprob, TurnEvent
 
 Shape = Literal["message", "response"]

@@ -29,9 +29,9 @@ from proxy.drivers import Memory
 from proxy.drivers.llama.fit.shape import Machine
 from proxy.inspector.trace import Trace
 from proxy.inspector.views import TraceViews
+from proxy.runtime.budget import Shortage, Survey
 from proxy.runtime.card import ModelCard
 from proxy.runtime.pool import ProcessEndedError
-from proxy.runtime.room import Shortage, Survey
 from proxy.runtime.spec import ModelSpec
 from proxy.support.cores import BusyTable
 from proxy.support.files import printable

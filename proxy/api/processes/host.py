@@ -22,7 +22,7 @@ from proxy.inspector.saving import CaseWriter
 from proxy.inspector.trace import Trace
 from proxy.inspector.traces import Traces
 from proxy.inspector.views import TraceViews, View
-from proxy.runtime import room
+from proxy.runtime import budget as room
 from proxy.runtime.card import Kind, ModelCard
 from proxy.runtime.catalog import Catalog
 from proxy.runtime.model import LoadedModel

@@ -12,8 +12,8 @@ from proxy.drivers.llama.fit.shape import Machine
 from proxy.inspector.saving import CaseWriter
 from proxy.inspector.trace import Trace
 from proxy.inspector.views import View
+from proxy.runtime.budget import Shortage, Survey
 from proxy.runtime.card import Kind, ModelCard
-from proxy.runtime.room import Shortage, Survey
 from proxy.runtime.spec import ModelSpec
 
 

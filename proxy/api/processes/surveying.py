@@ -11,8 +11,8 @@ from dataclasses import replace
 from proxy.api.processes.child import Child, Launcher
 from proxy.api.processes.messages import ToHost
 from proxy.core.errors import InputError, ModelError
+from proxy.runtime.budget import Survey, as_surveyed
 from proxy.runtime.card import Kind, ModelCard
-from proxy.runtime.room import Survey, as_surveyed
 from proxy.runtime.spec import ModelSpec
 
 _log = logging.getLogger("proxy")

@@ -12,7 +12,7 @@ from proxy.api.http.replies import Failure, Handover, Json, Writer, new_id, sse
 from proxy.api.responses.client_tools import CLIENT_TOOLS, call_fields
 from proxy.api.responses.request import ResponsesBody
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
-from proxy.turn.call_ids import new_call_id
+from proxy.core.ids import new_call_id
 from proxy.turn.events import Finished, TokenLogprob, TurnEvent
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}

@@ -115,7 +115,7 @@ def _clients(target: str, settings: ModelSettings, options: Options) -> Iterator
         yield {"server": lambda body: client.ask(body | fields)}
         return
     from proxy.drivers.llama.loading import load_engine
-    from proxy.models.ollama_checks import check_servable
+    from proxy.models.ollama.checks import check_servable
     from proxy.models.resolve import resolve
     from proxy.runtime.model import LoadedModel
 

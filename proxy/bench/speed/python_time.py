@@ -29,7 +29,7 @@ from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import ModelInfo
 from proxy.drivers.llama.costs import Costs, time_passes
 from proxy.drivers.llama.engine import Engine, EngineOptions
-from proxy.prompt.template import CHATML
+from proxy.prompt.template.sandbox import CHATML
 from proxy.runtime.model import LoadedModel
 from proxy.support.client import Answer, Client, Json
 

@@ -10,7 +10,7 @@ from proxy.bench.speed.figures import Figure
 from proxy.core.request import Sampling
 from proxy.drivers import Mask
 from proxy.drivers.llama.backend import Logits
-from proxy.drivers.llama.sampling import Sampler
+from proxy.drivers.llama.sampling.sampler import Sampler
 
 _VOCABULARY_SIZE = 262_144
 _TARGET_MS = 3

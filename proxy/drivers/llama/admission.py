@@ -6,7 +6,7 @@ from proxy.drivers.llama.backend import Backend
 from proxy.drivers.llama.cache.prompt_cache import PromptCache
 from proxy.drivers.llama.cache.slots import MIN_SHARED_PREFIX, shared_cells, shared_length
 from proxy.drivers.llama.generation import Generation
-from proxy.drivers.llama.image_tokens import before_chunk
+from proxy.drivers.llama.vision.image_tokens import before_chunk
 
 _OUTPUT_RESERVE = 256
 """The cells set aside for each request's output. Preemption deals with answers that need more."""

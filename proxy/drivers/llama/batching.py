@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from proxy.drivers.llama.backend import Backend, Feed, State
 from proxy.drivers.llama.costs import Costs
-from proxy.drivers.llama.draft_model import DraftModel
-from proxy.drivers.llama.draft_pricing import Pricing
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.prefill_cost import MIN_CHUNK
+from proxy.drivers.llama.speculative.draft_model import DraftModel
+from proxy.drivers.llama.speculative.pricing import Pricing
 
 _PADDING = 0
 

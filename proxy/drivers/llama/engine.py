@@ -17,14 +17,14 @@ from proxy.drivers import Ended, Job, ModelInfo, Output, ReadAhead
 from proxy.drivers.llama.backend import Backend
 from proxy.drivers.llama.cache.blocks import span_size_for
 from proxy.drivers.llama.cache.disk import DiskStore
+from proxy.drivers.llama.cache.prefetch import Reader
 from proxy.drivers.llama.cache.prompt_cache import PromptCache
-from proxy.drivers.llama.cache.read_ahead import Reader
 from proxy.drivers.llama.cache.slots import Step, Task
 from proxy.drivers.llama.cache.store import READERS, BlockStore, Workers
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.scheduler import Drafting, Scheduler
-from proxy.drivers.llama.vision import Vision
+from proxy.drivers.llama.vision.encoding import Vision
 
 _log = logging.getLogger(__name__)
 _PAUSE_SECONDS = 30.0

@@ -15,7 +15,7 @@ from time import perf_counter
 from proxy.core.errors import ModelError, is_out_of_memory
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.backend import Feed
-from proxy.drivers.llama.sampling import logprobs
+from proxy.drivers.llama.sampling.sampler import logprobs
 
 _CPU_SHARES = (0.5, 0.95)
 """They are tried in turn after 0, for as long as each is faster than the last."""

@@ -11,9 +11,9 @@ from proxy.drivers import Ended, Job, Output, Piece
 from proxy.drivers.llama.backend import Row
 from proxy.drivers.llama.cache.salt import salted
 from proxy.drivers.llama.cache.slots import Slot
-from proxy.drivers.llama.drafts import Drafter
-from proxy.drivers.llama.sampling import Sampler, logprobs
-from proxy.drivers.llama.vision import PromptImages
+from proxy.drivers.llama.sampling.sampler import Sampler, logprobs
+from proxy.drivers.llama.speculative.drafter import Drafter
+from proxy.drivers.llama.vision.encoding import PromptImages
 
 Deliver = Callable[[list[Output] | Exception], None]
 """Passes outputs, or the error that ends them, from the engine thread to the event loop."""

@@ -16,11 +16,11 @@ from proxy.drivers.llama.cache.checkpoints import checkpoint_positions, those_th
 from proxy.drivers.llama.cache.prompt_cache import PromptCache
 from proxy.drivers.llama.cache.slots import Slot, Step
 from proxy.drivers.llama.costs import Costs
-from proxy.drivers.llama.device_sampling import DeviceSampling
-from proxy.drivers.llama.draft_model import DraftModel
-from proxy.drivers.llama.drafts import AcceptanceRates, Drafter
 from proxy.drivers.llama.generation import Generation
-from proxy.drivers.llama.vision import Vision
+from proxy.drivers.llama.sampling.device import DeviceSampling
+from proxy.drivers.llama.speculative.draft_model import DraftModel
+from proxy.drivers.llama.speculative.drafter import AcceptanceRates, Drafter
+from proxy.drivers.llama.vision.encoding import Vision
 
 Drafting = Literal["off", "measured", "full"]
 """How long drafts are: none, as long as measured costs say pays, or as long as possible."""

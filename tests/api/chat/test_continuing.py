@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from proxy.prompt.template import CHATML
+from proxy.prompt.template.sandbox import CHATML
 from tests.api.sdks import openai_client, repairs
 from tests.serving import HELLO, Served, frames
 

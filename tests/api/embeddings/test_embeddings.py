@@ -12,7 +12,7 @@ from openai.types import EmbeddingCreateParams
 from proxy.api.app import create_app
 from proxy.api.embeddings.request import EmbeddingsBody
 from proxy.core.settings import ModelSettings, ServerSettings
-from proxy.drivers.llama.embedding import load_embedder
+from proxy.drivers.llama.embedding.loading import load_embedder
 from proxy.runtime.embedding import MAX_INPUTS, EmbeddingModel
 from tests.serving import Served
 from tests.tiny_embedding import CLS, SEP, WIDTH, WORD_PIECES, write_embedding_model

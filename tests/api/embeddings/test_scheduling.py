@@ -12,7 +12,7 @@ from proxy.api.common.embedding import embedding_response
 from proxy.core.errors import ModelError
 from proxy.drivers import Memory, ModelFile
 from proxy.drivers.embedding import EmbeddingInfo
-from proxy.drivers.llama.embedding_engine import EmbeddingEngine, PassLimits
+from proxy.drivers.llama.embedding.engine import EmbeddingEngine, PassLimits
 from proxy.runtime.embedding import EmbeddingModel
 from tests.serving import eventually
 

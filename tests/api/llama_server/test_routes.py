@@ -8,7 +8,7 @@ from proxy.core.errors import UpstreamError
 from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings, Upstream
 from proxy.drivers.upstream.connecting import connect
-from proxy.prompt.template import CHATML
+from proxy.prompt.template.sandbox import CHATML
 from tests.scripted import vocabulary
 from tests.serving import Served, listening
 

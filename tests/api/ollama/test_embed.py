@@ -7,7 +7,7 @@ from fastapi.testclient import TestClient
 
 from proxy.api.app import create_app
 from proxy.core.settings import ModelSettings, ServerSettings
-from proxy.drivers.llama.embedding import load_embedder
+from proxy.drivers.llama.embedding.loading import load_embedder
 from proxy.runtime.embedding import EmbeddingModel
 from tests.api.ollama.asking import error, ollama_client, reports
 from tests.serving import Served

@@ -18,16 +18,10 @@ from types import SimpleNamespace
 from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings
 from proxy.drivers import Job, Piece
-from proxy.drivers.llama import (
-    costs,
-    draft_context,
-    draft_model,
-    plan_loading,
-    scheduler,
-    snapshot_cost,
-)
+from proxy.drivers.llama import costs, plan_loading, scheduler
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.loading import load_engine
+from proxy.drivers.llama.speculative import draft_context, draft_model, snapshot_cost
 
 TURN = 5
 TIE = 0.25

@@ -12,7 +12,7 @@ from proxy.drivers import Job
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.backend import Feed
 from proxy.drivers.llama.binding.projector import mtmd
-from proxy.drivers.llama.vision import Vision
+from proxy.drivers.llama.vision.encoding import Vision
 from proxy.support.images import decode
 from tests.drivers.llama.rig import TOLERANCE, Rig, Running
 from tests.tiny_vision import noise

@@ -2,8 +2,8 @@ from random import Random
 
 import pytest
 
-from proxy.drivers.llama import corpus
-from proxy.drivers.llama.corpus import Corpus
+from proxy.drivers.llama.speculative import corpus
+from proxy.drivers.llama.speculative.corpus import Corpus
 
 
 @pytest.mark.parametrize("multiplier", [corpus._MULTIPLIER, 1], ids=["hashed", "colliding"])

@@ -8,8 +8,8 @@ import pytest
 from proxy.core.request import Sampling
 from proxy.drivers import Job
 from proxy.drivers.llama.backend import CANDIDATE_ROWS, CANDIDATES, Candidates, Feed
-from proxy.drivers.llama.device_sampling import DeviceSampling, SamplingTimes, time_sampling
-from proxy.drivers.llama.sampling import Sampler
+from proxy.drivers.llama.sampling.device import DeviceSampling, SamplingTimes, time_sampling
+from proxy.drivers.llama.sampling.sampler import Sampler
 from tests.drivers.llama.rig import STATES, Running, on, text
 
 EASY = [
@@ -140,7 +140,7 @@ def test_the_two_ways_are_timed_and_the_context_is_left_empty(new_rig, monkeypat
         return decode(feeds)
 
     backend.decode = timed
-    monkeypatch.setattr("proxy.drivers.llama.device_sampling.perf_counter", lambda: now[0])
+    monkeypatch.setattr("proxy.drivers.llama.sampling.device.perf_counter", lambda: now[0])
     times = time_sampling(backend, lambda on: state.update(on=on, switched=1), 5, 4)
     assert times == SamplingTimes(0.5, 30)
     assert (state["on"], backend.length(3)) == (False, 0)

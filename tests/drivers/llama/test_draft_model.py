@@ -10,9 +10,9 @@ from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings
 from proxy.drivers import Job, Piece
 from proxy.drivers.llama import binding
-from proxy.drivers.llama.draft_context import LEAD_IN, DraftContext
-from proxy.drivers.llama.draft_model import DraftModel
 from proxy.drivers.llama.loading import load_engine
+from proxy.drivers.llama.speculative.draft_context import LEAD_IN, DraftContext
+from proxy.drivers.llama.speculative.draft_model import DraftModel
 from tests.drivers.llama.fake import WORDS, FakeBackend
 from tests.drivers.llama.headed import write_headed
 from tests.drivers.llama.rig import FAKES, on, text
@@ -24,7 +24,9 @@ ALPHABET = list(b"abcdefghijklmnopqrstuvwxyz")
 
 @pytest.fixture(autouse=True)
 def no_prompt_lookup(monkeypatch):
-    monkeypatch.setattr("proxy.drivers.llama.drafts.Drafter._look_up", lambda *_, **__: None)
+    monkeypatch.setattr(
+        "proxy.drivers.llama.speculative.drafter.Drafter._look_up", lambda *_, **__: None
+    )
 
 
 def attach(rig, backend, *, head=False, tokens=TOKENS):
@@ -140,7 +142,9 @@ class Machine:
     def __init__(self, rig, monkeypatch, token, share):
         self.rig, self.now, self.draft_tokens, self.right = rig, 0.0, 0, True
         for module in ("draft_context", "draft_model"):
-            monkeypatch.setattr(f"proxy.drivers.llama.{module}.perf_counter", lambda: self.now)
+            monkeypatch.setattr(
+                f"proxy.drivers.llama.speculative.{module}.perf_counter", lambda: self.now
+            )
         clock = SimpleNamespace(perf_counter=lambda: self.now)
         monkeypatch.setattr("proxy.drivers.llama.scheduler.time", clock)
         rig.costs.set_ratios({1: 1, 16: 1 + 15 * token})

@@ -10,8 +10,8 @@ import pytest
 
 from proxy.core.errors import ModelError
 from proxy.core.settings import ModelSettings
-from proxy.drivers.llama import embedding_plan
-from proxy.drivers.llama.embedding import is_embedding_model, load_embedder, plan_embedder
+from proxy.drivers.llama.embedding import plan as embedding_plan
+from proxy.drivers.llama.embedding.loading import is_embedding_model, load_embedder, plan_embedder
 from proxy.drivers.llama.fit.shape import GIB, MIB, Gpu, Machine
 from proxy.drivers.llama.loading import load_engine
 from tests.common import ROOT

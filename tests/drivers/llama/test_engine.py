@@ -15,7 +15,7 @@ from proxy.drivers import Job, ModelInfo, Piece, Started
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.drivers.llama.loading import load_engine
-from proxy.prompt.template import CHATML
+from proxy.prompt.template.sandbox import CHATML
 from proxy.runtime.model import LoadedModel
 from tests.common import is_valid, tool
 from tests.drivers.llama.fake import WORDS, FakeBackend, cold

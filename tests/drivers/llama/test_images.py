@@ -12,10 +12,10 @@ from proxy.core.errors import ImageError, ModelError
 from proxy.core.settings import ModelSettings
 from proxy.drivers import ReadAhead
 from proxy.drivers.llama import binding
-from proxy.drivers.llama.cache.read_ahead import Reader
-from proxy.drivers.llama.draft_context import DraftContext
-from proxy.drivers.llama.draft_model import DraftModel
-from proxy.drivers.llama.image_tokens import chunks_in
+from proxy.drivers.llama.cache.prefetch import Reader
+from proxy.drivers.llama.speculative.draft_context import DraftContext
+from proxy.drivers.llama.speculative.draft_model import DraftModel
+from proxy.drivers.llama.vision.image_tokens import chunks_in
 from proxy.runtime.opening import opened
 from proxy.runtime.spec import resolved
 from tests.api.conversations import File, send
@@ -199,7 +199,9 @@ def test_another_stream_gets_a_token_between_any_two_encodings_or_passes_of_an_i
 @on(*SEEING)
 @pytest.mark.parametrize("snapshots", [0, 3])
 def test_drafts_that_are_rejected_after_an_image_change_nothing(new_rig, snapshots, monkeypatch):
-    monkeypatch.setattr("proxy.drivers.llama.drafts.Drafter._look_up", lambda *_, **__: None)
+    monkeypatch.setattr(
+        "proxy.drivers.llama.speculative.drafter.Drafter._look_up", lambda *_, **__: None
+    )
     rig = new_rig(drafting="full", snapshots=snapshots)
     head = rig.model.head_layers > 0
     with closing(binding.Context(rig.model, 1024, 1, 1, head=head)) as backend:

@@ -11,7 +11,7 @@ from proxy.core.settings import ModelSettings
 from proxy.drivers import ModelInfo
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.engine import Engine, EngineOptions
-from proxy.prompt.template import CHATML
+from proxy.prompt.template.sandbox import CHATML
 from proxy.runtime.model import LoadedModel
 from tests.drivers.llama.fake import WORDS
 from tests.drivers.llama.rig import NOT_LETTERS, on

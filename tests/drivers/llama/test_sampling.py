@@ -8,8 +8,8 @@ from proxy.core.errors import ModelError
 from proxy.core.request import Sampling
 from proxy.drivers import Job, Piece
 from proxy.drivers.llama.generation import Generation
-from proxy.drivers.llama.rejection_sampling import ENVELOPE_SLACK, TokenWeights, sample_by_rejection
-from proxy.drivers.llama.sampling import Sampler, logprobs
+from proxy.drivers.llama.sampling.rejection import ENVELOPE_SLACK, TokenWeights, sample_by_rejection
+from proxy.drivers.llama.sampling.sampler import Sampler, logprobs
 from tests.scripted import vocabulary
 
 LOGITS = np.log(np.array([0.5, 0.3, 0.15, 0.05], np.float32))

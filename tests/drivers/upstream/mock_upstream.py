@@ -8,7 +8,7 @@ from functools import cache
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from proxy.prompt.template import CHATML
+from proxy.prompt.template.sandbox import CHATML
 from tests.scripted import END, vocabulary
 
 THINK, THOUGHT = "<think>", "</think>"

@@ -8,7 +8,7 @@ from proxy.constraint.decoding.plan import BUDGET_SENTENCE
 from proxy.core.errors import UpstreamError
 from proxy.core.settings import ModelSettings, ServerSettings, Upstream
 from proxy.drivers.upstream.connecting import connect
-from proxy.prompt.template import CHATML
+from proxy.prompt.template.sandbox import CHATML
 from proxy.runtime.model import LoadedModel
 from proxy.support.client import Client, ServerError
 from tests.common import FIND, NOW, tool

@@ -22,7 +22,7 @@ from proxy.drivers.llama.binding.library import (
 )
 from proxy.drivers.llama.binding.long_runs import safe_parts
 from proxy.drivers.llama.binding.pre_tokenizers import missing_pre_tokenizer
-from proxy.drivers.llama.pooling import embeds
+from proxy.drivers.llama.embedding.pooling import embeds
 
 EXPERTS = r"\.ffn_\w+_(ch)?exps"
 """What the names of the experts' tensors have after their layer's number."""

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from proxy.drivers.llama.backend import State, StateSizes
 from proxy.drivers.llama.cache.slots import shared_length
-from proxy.drivers.llama.image_tokens import after_chunk, before_chunk
+from proxy.drivers.llama.vision.image_tokens import after_chunk, before_chunk
 
 _BLOCK_BYTES = 32 << 20
 """Copying a block of this size holds up the engine for 1 ms on a GPU, and for a few on a CPU."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from proxy.drivers import Job
 from proxy.drivers.llama.cache.slots import MIN_SHARED_PREFIX
-from proxy.drivers.llama.image_tokens import before_chunk, chunks_in
+from proxy.drivers.llama.vision.image_tokens import before_chunk, chunks_in
 
 _SPACING = 2048
 """A long history or message gets a checkpoint in this many tokens, or in a batch if that is more."""

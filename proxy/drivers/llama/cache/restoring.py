@@ -13,7 +13,7 @@ from proxy.drivers.llama.backend import Backend, State
 from proxy.drivers.llama.cache.blocks import Block, Match, Part
 from proxy.drivers.llama.cache.slots import Slot, Step, Task
 from proxy.drivers.llama.cache.store import READERS, BlockStore
-from proxy.drivers.llama.image_tokens import before_chunk, position_at, prefill_work
+from proxy.drivers.llama.vision.image_tokens import before_chunk, position_at, prefill_work
 
 FEW_TOKENS = 8
 """Prefilling this many tokens again is too cheap to be worth avoiding."""

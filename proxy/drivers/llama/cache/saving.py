@@ -14,7 +14,7 @@ from proxy.drivers.llama.cache.blocks import Block, Match
 from proxy.drivers.llama.cache.checkpoints import by_usefulness, serving
 from proxy.drivers.llama.cache.slots import Leaving, Slot, Step, Task
 from proxy.drivers.llama.cache.store import BlockStore
-from proxy.drivers.llama.image_tokens import before_chunk, position_at, prefill_work
+from proxy.drivers.llama.vision.image_tokens import before_chunk, position_at, prefill_work
 
 _MIN_LASTING = 256
 """A shorter conversation is not written to disk."""

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from proxy.drivers.llama.backend import Feed, Row
-from proxy.drivers.llama.image_tokens import before_chunk, count_without_position
+from proxy.drivers.llama.vision.image_tokens import before_chunk, count_without_position
 
 MIN_SHARED_PREFIX = 16
 """A shorter common prefix is not worth waiting for another request, or taking a checkpoint."""

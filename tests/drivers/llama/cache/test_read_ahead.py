@@ -6,7 +6,7 @@ import pytest
 
 from proxy.core.request import Sampling
 from proxy.drivers import Job, ReadAhead
-from proxy.drivers.llama.cache.read_ahead import Reader
+from proxy.drivers.llama.cache.prefetch import Reader
 from tests.common import set_today
 from tests.drivers.llama.fake import POISON, WORDS
 from tests.drivers.llama.rig import FAKES, STATES, AtOnce, Held, on, text

@@ -44,7 +44,9 @@ def test_snapshots_that_slow_every_pass_are_dropped(tmp_path, monkeypatch, caplo
         return decode(context, feeds)
 
     monkeypatch.setattr(binding.Context, "decode", timed)
-    monkeypatch.setattr("proxy.drivers.llama.snapshot_cost.perf_counter", lambda: now[0])
+    monkeypatch.setattr(
+        "proxy.drivers.llama.speculative.snapshot_cost.perf_counter", lambda: now[0]
+    )
     path = write_model(tmp_path / "m.gguf", "hybrid")
     settings = ModelSettings(ctx_size=512, threads=1, gpu_layers=0)
     with (

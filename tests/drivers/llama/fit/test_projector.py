@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 from proxy.core.settings import ModelSettings
-from proxy.drivers.llama import binding, projector_trial
+from proxy.drivers.llama import binding
 from proxy.drivers.llama.fit import report
 from proxy.drivers.llama.fit.planner import Planner
 from proxy.drivers.llama.fit.shape import MIB, ProjectorShape
+from proxy.drivers.llama.vision import projector_trial
 from tests.drivers.llama.fit.allocated import planned_and_allocated
 from tests.shapes import machine
 from tests.tiny_vision import write_projector, write_seeing_model

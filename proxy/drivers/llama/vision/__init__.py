@@ -1,0 +1,1 @@
+"""Images in the engine: the projector, and the tokens that stand for an image."""

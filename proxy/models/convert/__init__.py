@@ -1,0 +1,1 @@
+"""Converting safetensors to GGUF, without torch."""

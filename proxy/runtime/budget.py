@@ -1,0 +1,224 @@
+"""Whether a model has room beside others. A model's process asks this of the fit plan.
+
+Each model is surveyed once, as if it had the machine to itself. Later it has room if a plan for the
+memory that the others leave is as good: the same context, with as much on the GPU, and with
+its vision projector.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from proxy.drivers import Memory
+from proxy.drivers.llama.fit.placement import Offload
+from proxy.drivers.llama.fit.planner import AGENT_CONTEXT, Plan, Planner, plan_for
+from proxy.drivers.llama.fit.shape import MIB, Machine, ModelShape, ProjectorShape
+from proxy.models.ollama.checks import check_servable
+from proxy.models.projectors import Candidates
+from proxy.models.resolve import LocalModel
+from proxy.runtime.card import Kind, ModelCard
+from proxy.runtime.describing import describe
+from proxy.runtime.embedding import embedding_card
+from proxy.runtime.opening import connected
+from proxy.runtime.projector import choose_projector, refuse_for_embedding
+from proxy.runtime.spec import ModelSpec
+
+Shortage = Literal["gpu", "ram"]
+
+_PROCESS = Memory(ram=256 * MIB, gpu=384 * MIB)
+"""What a model's process takes beyond its plan: Python, and the GPU driver's context."""
+_CACHE_AS_GOOD = 0.9
+"""An expert cache follows the free memory byte for byte, so this much of it counts as all."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a model gets on `machine`, which is the memory that was free when the server started."""
+
+    card: ModelCard
+    machine: Machine | None = None
+    offload: Offload | None = None
+    """Only a chat model that runs here has one."""
+    on_cpu: bool = False
+    """Whether the CPU does any of its layers' work."""
+    has_failed: bool = False
+    """Then the card has only a name and a kind."""
+    projector: ProjectorShape | None = None
+    """The one that it is loaded with."""
+    projector_rank: int = 0
+
+
+def free_memory(specs: Iterable[ModelSpec]) -> Machine | None:
+    """It is None if an upstream runs every model, for then llama.cpp need not be usable."""
+    if not (local := [spec.settings for spec in specs if spec.local]):
+        return None
+    from proxy.drivers.llama.fitting import this_machine
+
+    return this_machine(max(local, key=lambda settings: settings.gpu_layers != 0))
+
+
+def kind_of(spec: ModelSpec) -> Kind:
+    """A file that cannot be read counts as a chat model."""
+    if not spec.local:
+        return "chat"
+    from proxy.drivers.llama.embedding.loading import is_embedding_model
+
+    return "embedding" if is_embedding_model(spec.local.path) else "chat"
+
+
+def survey(spec: ModelSpec, machine: Machine | None, others: list[Memory] | None) -> Survey:
+    """The model gets more than an agent's context only from what is left beside all `others`.
+
+    If that is None, it gets no more.
+    """
+    if upstream := spec.settings.upstream:
+        with closing(connected(spec, upstream)) as driver:
+            return Survey(describe(driver.info, spec.settings).card)
+    from proxy.drivers.llama.embedding.loading import fitting_plans
+
+    spec, local = spec.with_modelfile(), _file(spec)
+    assert machine, "the memory is measured if any model runs here"
+    check_servable(local, spec.settings.chat_template)
+    if kind_of(spec) == "chat":
+        return _survey_chat_model(spec, machine, others)
+    refuse_for_embedding(spec.name, spec.candidates)
+    info = fitting_plans(local.path, spec.name, spec.settings, machine)[0].info
+    return Survey(embedding_card(info), machine, on_cpu=not info.memory.gpu)
+
+
+def shortage(spec: ModelSpec, surveyed: Survey, loaded: list[Memory]) -> Shortage | None:
+    """Which memory is too short for the model beside those that are `loaded`. If both are, the RAM."""
+    if not (at_start := surveyed.machine):
+        return None
+    now = _left(spec, at_start, loaded)
+    with _room_test(spec, surveyed) as has_room:
+        if has_room(now):
+            return None
+        has_own_memory = now.gpus and not any(gpu.integrated for gpu in now.gpus)
+        return "gpu" if has_own_memory and has_room(replace(at_start, ram=now.ram)) else "ram"
+
+
+def allotted(
+    spec: ModelSpec, surveyed: Survey, loaded: list[Memory], unloaded: list[Memory]
+) -> tuple[ModelSpec, Machine | None]:
+    """What to load the model with. Its extras, such as idle sequences, yield to `unloaded` models."""
+    if not (at_start := surveyed.machine):
+        return spec, None
+    now = _left(spec, at_start, loaded)
+    limited = _with_limit(as_surveyed(spec, surveyed), surveyed.card.context_size)
+    if not (unloaded and surveyed.offload):
+        return limited, now
+    with _room_test(spec, surveyed) as has_room:
+        spared = _without(now, unloaded)
+        if has_room(spared):
+            return limited, spared
+    return replace(limited, settings=replace(limited.settings, takes_turns=True)), now
+
+
+def as_surveyed(spec: ModelSpec, surveyed: Survey) -> ModelSpec:
+    """The model with the projector that its survey chose, so that no file is tried again."""
+    return replace(spec, candidates=Candidates(), projector=surveyed.projector)
+
+
+@contextmanager
+def _room_test(spec: ModelSpec, surveyed: Survey) -> Iterator[Callable[[Machine], bool]]:
+    """Says whether a machine gives the model a plan as good as its survey's, until the block ends."""
+    from proxy.drivers.llama.embedding.loading import plan_embedder
+
+    spec = spec.with_modelfile()
+    if not (offload := surveyed.offload):
+        path = _file(spec).path
+        yield lambda machine: bool(plan_embedder(path, spec.name, spec.settings, machine))
+        return
+    size = surveyed.card.context_size
+    settings = _with_limit(spec, size).settings
+    wanted = (size, offload, surveyed.projector_rank)
+    with _measured(spec, surveyed.projector) as shape:
+        yield lambda machine: _is_as_good(plan_for(shape, machine, settings), *wanted)
+
+
+def _survey_chat_model(spec: ModelSpec, machine: Machine, others: list[Memory] | None) -> Survey:
+    from proxy.drivers.llama.fitting import first_plan, warn_if_projector_is_left_out
+    from proxy.drivers.llama.loading import planned_info
+
+    projector = spec.projector or choose_projector(_file(spec).path, spec.name, spec.candidates)
+    with _measured(spec, projector) as shape:
+        planner = Planner(shape, machine, _with_limit(spec, AGENT_CONTEXT).settings)
+        plan = first_plan(planner)
+        if others is not None:
+            # One more process is left room for, so that a small change in the free memory is borne.
+            spare = _without(machine, [*others, _PROCESS]) if others else machine
+            grown = plan_for(shape, spare, spec.settings)
+            if grown and _is_as_good(grown, plan.layout.size, plan.offload, plan.projector_rank):
+                plan = grown
+        warn_if_projector_is_left_out(planner, plan)
+        on_cpu = not plan.allocation.gpus or plan.allocation.streamed > 0
+        with planned_info(_file(spec).path, planner, plan) as info:
+            card = describe(info, spec.settings).card
+    return Survey(
+        card,
+        machine,
+        plan.offload,
+        on_cpu,
+        projector=projector if plan.projector_place else None,
+        projector_rank=plan.projector_rank,
+    )
+
+
+def _is_as_good(
+    plan: Plan | None, context_size: int, offload: Offload, projector_rank: int
+) -> bool:
+    return (
+        plan is not None
+        and plan.layout.size >= context_size
+        and plan.offload.gpu_layers >= offload.gpu_layers
+        and plan.offload.cpu_moe_layers <= offload.cpu_moe_layers
+        and plan.offload.expert_cache_bytes >= offload.expert_cache_bytes * _CACHE_AS_GOOD
+        and plan.projector_rank >= projector_rank
+    )
+
+
+def _left(spec: ModelSpec, at_start: Machine, loaded: list[Memory]) -> Machine:
+    """The less of what is free now, and of what the `loaded` models leave by their plans.
+
+    Measuring alone would not do: mapped weights count as free RAM, and some GPU drivers tell a
+    process only of its own memory. Of several GPUs we do not know which holds a model, so those are
+    only measured.
+    """
+    now, planned = free_memory([spec]) or at_start, _without(at_start, loaded)
+    gpus = now.gpus
+    if len(gpus) == len(planned.gpus) == 1:
+        gpus = (min(*gpus, *planned.gpus, key=lambda gpu: gpu.free),)
+    return Machine(min(now.ram, planned.ram), gpus)
+
+
+def _without(machine: Machine, models: list[Memory]) -> Machine:
+    """The GPUs give up their memory in the order in which the planner fills them."""
+    ram = sum(memory.ram + _PROCESS.ram for memory in models if memory.ram)
+    on_gpu = sum(memory.gpu + _PROCESS.gpu for memory in models if memory.gpu)
+    if any(gpu.integrated for gpu in machine.gpus):
+        ram = on_gpu = ram + on_gpu
+    left = {}
+    for gpu in sorted(machine.gpus, key=lambda gpu: -gpu.free):
+        left[gpu], on_gpu = max(gpu.free - on_gpu, 0), max(on_gpu - gpu.free, 0)
+    gpus = tuple(replace(gpu, free=left[gpu]) for gpu in machine.gpus)
+    return Machine(max(machine.ram - ram, 0), gpus)
+
+
+def _with_limit(spec: ModelSpec, context_size: int) -> ModelSpec:
+    return replace(spec, settings=replace(spec.settings, ctx_limit=context_size))
+
+
+@contextmanager
+def _measured(spec: ModelSpec, projector: ProjectorShape | None) -> Iterator[ModelShape]:
+    from proxy.drivers.llama.binding import measured
+
+    path, head = _file(spec).path, spec.settings.draft
+    with measured(path, spec.name, spec.draft, projector, head=head) as shape:
+        yield shape
+
+
+def _file(spec: ModelSpec) -> LocalModel:
+    assert spec.local, "a model without an upstream has a file"
+    return spec.local

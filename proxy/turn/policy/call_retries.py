@@ -1,0 +1,252 @@
+"""The part of the policy that deals with a faulty call: retry it, send it as it is, or withhold it.
+
+One rule explains most choices here: only the model decides whether to call, which tool, and with
+what. So a faulty call is taken back, the model is told why, and it writes freely again. Only where
+the request demands a call does the server ever write a part of it, and that as the last resort.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from proxy.constraint.decoding.plan import Masked
+from proxy.core.errors import FormatError, SchemaNotMetError
+from proxy.core.request import Request
+from proxy.core.schema import Violation
+from proxy.core.tools import Tool
+from proxy.formats import Format
+from proxy.formats.writing import write_call_start, write_call_up_to
+from proxy.turn.policy import notes
+from proxy.turn.policy.faults import Fault, FaultKind
+from proxy.turn.policy.steps import (
+    Finish,
+    Inject,
+    Rewind,
+    RewindCause,
+    Situation,
+    Steps,
+    mask_can_help,
+    restoring,
+    with_lead_in,
+)
+
+
+@dataclass(frozen=True)
+class FaultyCall:
+    """One try that has a fault, with all that the choice of a remedy depends on."""
+
+    fault: Fault
+    position: int
+    """The last position at which the model could still decide not to make this call."""
+    closer: str
+    """If the call stood inside reasoning: the closer to insert, so that the retry stands outside."""
+    situation: Situation
+    request: Request
+    format: Format
+    prompt_end: str
+    guided: bool
+    """Whether the driver can mask tokens, and says which it refused. An upstream does not."""
+    is_within_block: bool = False
+    """Whether a call before it in the same block has been sent."""
+
+    def steps(self) -> Steps:
+        """The next remedy. With no steps, the call is sent, or its text if it is unreadable."""
+        fault, situation = self.fault, self.situation
+        if situation.streaming or (fault.rank and situation.tried(RewindCause.RESTORED)):
+            return ()
+        has_broken_rule = any(each.violations for each in self._tries)
+        is_masked_in_vain = has_broken_rule and situation.tried(RewindCause.MASKED)
+        if fault.kind is FaultKind.TRUNCATED and not is_masked_in_vain:
+            # A long call would reach the limit again. A retry that does was probably rambling.
+            if any(map(_is_usable, situation.faults)):
+                return self._restore_better_try()
+            return self._insist() if situation.faults and self._must_call else ()
+        if fault.kind is FaultKind.NO_CALL and not self._must_call:
+            return self._restore_better_try()
+        if note := self._note():
+            is_prose = fault.kind is FaultKind.NO_CALL
+            begun = situation.tried(RewindCause.BEGUN)
+            start = begun[-1].inserted if begun else self.closer
+            cause = RewindCause.PROSE if is_prose else RewindCause.RETRY
+            return self._rewind(cause, start), Inject(note)
+        if steps := self._insist():
+            return steps
+        if self._must_call and has_broken_rule:
+            if not any(map(_is_usable, self._tries)):  # So the tool is strict.
+                return self._withhold()
+        if steps := self._restore_better_try():
+            return steps
+        return () if fault.rank else self._withhold()
+
+    def _note(self) -> str:
+        """What to tell the model before it writes again. Nothing, if it gets no further free try."""
+        fault, situation, must_call = self.fault, self.situation, self._must_call
+        tries = [each for each in situation.faults if each.kind is not FaultKind.NO_CALL]
+        is_new = all(each.kind is not fault.kind for each in tries)
+        if situation.tried(RewindCause.MASKED, RewindCause.RESTORED):
+            return ""
+        match fault.kind:
+            case FaultKind.NO_CALL if not situation.faults:
+                return notes.call_needed(fault.text, self._only_tool)
+            case FaultKind.ANSWERED if is_new and must_call:
+                return notes.answered(fault.name)
+            case FaultKind.DOUBTFUL:
+                return notes.DOUBTFUL
+            case FaultKind.INVALID if is_new and fault.tool and fault.tool.must_be_valid:
+                return notes.broken_rule(fault.name, fault.violations, must_call=must_call)
+            case _ if tries:
+                return ""
+            case FaultKind.MARKED_TEXT if not must_call:
+                return notes.MARKED_TEXT
+            case FaultKind.UNREADABLE | FaultKind.MARKED_TEXT:
+                return notes.ill_formed(fault.name, fault.detail)
+            case FaultKind.UNDECLARED:
+                names = [tool.name for tool in self.request.callable_tools]
+                return notes.undeclared(fault.name, names, must_call=must_call)
+            case FaultKind.INVALID if fault.has_expression:
+                return notes.ill_formed(fault.name, "")
+            case FaultKind.INVALID if any(rule.keyword == "required" for rule in fault.violations):
+                return notes.incomplete(fault.name, fault.violations, must_call=must_call)
+        return ""
+
+    def _insist(self) -> Steps:
+        """The remedies for when telling has failed, and no try is a call that the client could use."""
+        situation, tries = self.situation, self._tries
+        if not self._must_call:
+            is_text = all(each.kind is FaultKind.MARKED_TEXT for each in tries)
+            if is_text and not situation.tried(RewindCause.LEAD_IN):
+                return with_lead_in(self._rewind(RewindCause.LEAD_IN, self.closer), self.format)
+            return ()
+        if any(map(_is_usable, tries)):
+            return ()
+        if situation.tried(RewindCause.MASKED, RewindCause.RESTORED):
+            return ()
+        if steps := self._write_missing_key():
+            return steps
+        kinds = (FaultKind.INVALID, FaultKind.UNREADABLE, FaultKind.TRUNCATED)
+        named = [t for t in tries if t.kind in kinds and t.tool in self.request.callable_tools]
+        if named and named[-1].tool:
+            return self._mask(named[-1].tool, named[-1].violations)
+        if self._only_tool and situation.tried(RewindCause.BEGUN) and not self.fault.arguments:
+            return self._mask(self.request.callable_tools[0], ())
+        names_a_tool = any(
+            each.kind in (FaultKind.UNDECLARED, FaultKind.ANSWERED) for each in tries
+        )
+        if situation.tried(RewindCause.BEGUN) or (names_a_tool and not self._only_tool):
+            return ()
+        start = self._after_prompt(write_call_start(self.format, self._only_tool))
+        return (self._rewind(RewindCause.BEGUN, start),)
+
+    def _write_missing_key(self) -> Steps:
+        """If the call only lacks a key, the model is given its own call again, up to the value."""
+        fault, rules = self.fault, self.fault.violations
+        if not rules or any(rule.path or rule.keyword != "required" for rule in rules):
+            return ()
+        assert fault.tool
+        assert fault.call
+        key = next(key for key in rules[0].rule if key not in fault.call.arguments)
+        is_string = fault.tool.schema.member(key).types == {"string"}
+        try:
+            start = self._after_prompt(
+                write_call_up_to(self.format, fault.call, key, is_string=is_string)
+            )
+        except FormatError:
+            return ()
+        if any(each.inserted == start for each in self.situation.rewinds):
+            return ()
+        return (self._rewind(RewindCause.KEY_WRITTEN, start),)
+
+    def _mask(self, tool: Tool, broken: tuple[Violation, ...]) -> Steps:
+        if not self.guided or tool.grammar or not mask_can_help(broken):
+            return ()
+        target = Tool(tool.name, "", _masked_schema(tool, self._tries))
+        start = write_call_start(self.format, tool.name)
+        plan = replace(self.situation.plan, masked=Masked(target, start))
+        return (replace(self._rewind(RewindCause.MASKED, self._after_prompt(start)), plan=plan),)
+
+    def _restore_better_try(self) -> Steps:
+        """Of two tries that are as good, the first is better: no note has had a hand in it."""
+        ranked = [
+            (rank, rewind)
+            for rewind in self.situation.rewinds
+            if rewind.fault and (rank := rewind.fault.rank)
+        ]
+        if not ranked or self.situation.tried(RewindCause.RESTORED):
+            return ()
+        rank, best = min(ranked, key=lambda pair: pair[0])
+        if best.fault == self.fault or (self.fault.rank and self.fault.rank < rank):
+            return ()
+        # A later call of a block, such as `, b()]`, makes sense only in its own place.
+        position = best.position if best.is_within_block else self.position
+        return restoring(best, position, self.situation, self.closer)
+
+    def _withhold(self) -> Steps:
+        """Give up on a call that must not be sent. The turn ends on earlier calls, or else in text."""
+        situation = self.situation
+        fault = next((each for each in reversed(self._tries) if each.violations), self.fault)
+        if self._must_call:
+            raise SchemaNotMetError(fault.detail, "tools")
+        rewind = self._rewind(RewindCause.WITHHELD, self.closer)
+        rewind = replace(rewind, plan=situation.plan_without_calls)
+        if situation.sent_blocks:
+            return rewind, Finish("stop", flush=True)
+        told = (
+            notes.not_possible(fault.name, fault.violations) if fault.violations else notes.NO_CALL
+        )
+        return rewind, Inject(told)
+
+    def _rewind(self, cause: RewindCause, inserted: str) -> Rewind:
+        fault, situation = self.fault, self.situation
+        return Rewind(
+            self.position,
+            situation.free_plan,
+            fault.detail,
+            cause,
+            inserted,
+            fault,
+            is_last_text=situation.has_stopped,
+            is_within_block=self.is_within_block,
+        )
+
+    def _after_prompt(self, start: str) -> str:
+        """What to insert to begin a call. Some prompts end with the opener already."""
+        if not self.position:
+            for opener in self.format.automaton.start.markers:
+                if self.prompt_end.rstrip().endswith(opener):
+                    return start.removeprefix(opener)
+        return self.closer + start
+
+    @property
+    def _tries(self) -> list[Fault]:
+        """The earlier tries of this call, and then this one."""
+        return [*self.situation.faults, self.fault]
+
+    @property
+    def _must_call(self) -> bool:
+        """Whether the request demands a call and none has been sent yet."""
+        return self.request.demands_call and not self.situation.sent_blocks
+
+    @property
+    def _only_tool(self) -> str | None:
+        tools = self.request.callable_tools
+        return tools[0].name if len(tools) == 1 else None
+
+
+def _is_usable(fault: Fault) -> bool:
+    """Whether the try is a call to a declared tool, and may be sent."""
+    return fault.kind is FaultKind.INVALID and fault.rank is not None
+
+
+def _masked_schema(tool: Tool, tries: list[Fault]) -> dict[str, Any]:
+    """The mask must not add an optional key, so it is offered only those that the model has written.
+
+    A tool that is not strict has no rules for values, since those are sent as they are written.
+    """
+    schema = tool.schema
+    required = [*schema.always_required]
+    keys = [k for k in schema.keys if k in required or any(k in each.text for each in tries)]
+    if not tool.strict:
+        return {"properties": dict.fromkeys(keys, True), "required": required}
+    if len(schema.options) != 1 or not schema.keys:
+        return tool.parameters
+    properties = {key: schema.member(key).node for key in keys}
+    return schema.options[0] | {"properties": properties, "$defs": schema.definitions}

@@ -1,0 +1,167 @@
+"""The three ways in which a turn is steered, and what the choice between them depends on.
+
+`Steering` decides on steps and `Chat` carries them out. A decision is a tuple of steps, which are
+carried out in order, and the empty tuple means that generation goes on undisturbed.
+"""
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Literal
+
+from proxy.constraint.decoding.plan import Plan
+from proxy.core.events import FinishReason, Repair
+from proxy.core.schema import Violation
+from proxy.formats import Format
+from proxy.turn.policy import notes
+from proxy.turn.policy.faults import Fault
+
+
+@dataclass(frozen=True)
+class Finish:
+    """End the turn."""
+
+    reason: FinishReason
+    repair: Repair | None = None
+    """Tells the client why the server ended the turn."""
+    text: str = ""
+    """The server's own words, which follow any of the model's."""
+    flush: bool = False
+    """Whether the parser must first be told that the text has ended, which may lead to more steps."""
+    cacheable: bool = False
+    """Whether the client gets all that the model wrote, so that `TurnTokenCache` may keep it."""
+    position: int | None = None
+    """Where the turn ends, if the model has gone on to something that is not allowed."""
+
+
+class RewindCause(Enum):
+    """Why a turn was rewound. The policy counts these, so that it does not repeat a failed remedy."""
+
+    RETRY = auto()
+    """A call or a JSON answer was faulty, and the model was told why."""
+    PROSE = auto()
+    """The model wrote text where a call or a JSON answer is demanded, and was told so."""
+    BEGUN = auto()
+    """It did so again, and the server wrote the start of the call or the answer."""
+    KEY_WRITTEN = auto()
+    """A demanded call or answer still lacked a required key, and the server wrote it."""
+    MASKED = auto()
+    """A demanded call or answer is written under a mask, as the last resort."""
+    RESTORED = auto()
+    """An earlier try was better than the last, and was put back."""
+    WITHHELD = auto()
+    """The server gave up on a call that must not be sent."""
+    FORBIDDEN = auto()
+    """The model began a call where none is allowed."""
+    EMPTY_ANSWER = auto()
+    """The turn ended with neither text nor a call."""
+    LEAD_IN = auto()
+    """The reply is generated again after `notes.LEAD_IN`, to get text out of the model."""
+    LOOP = auto()
+    """The model seemed to loop inside a value, and was told so."""
+    STOPPED_IN_REASONING = auto()
+    REASONING_BUDGET = auto()
+    ROLE_TOKEN = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Rewind:
+    """Truncate the turn's text at `position`, append `inserted`, and generate on under `plan`."""
+
+    position: int
+    plan: Plan
+    detail: str
+    """The reason in words, which the client gets as the detail of a `regenerated` repair."""
+    cause: RewindCause
+    inserted: str = ""
+    fault: Fault | None = None
+    """The faulty call that is removed."""
+    rule: Violation | None = None
+    """The rule that is broken by the part of a JSON answer that is removed."""
+    is_last_text: bool = False
+    """Whether the model had stopped after the text that is removed."""
+    is_within_block: bool = False
+    """Whether that text goes on with a block of calls, and so makes sense in no other place."""
+    restores: "Rewind | None" = None
+    """An earlier rewind, whose removed text is appended."""
+    hides_until: int | None = None
+    """With this, nothing is removed. The text from `position` up to here becomes an aside."""
+
+
+@dataclass(frozen=True)
+class Inject:
+    """Show the model a few words that the client never sees, and go on.
+
+    A note goes at the end of the turn's reasoning or, if there is none, at the end of the prompt's
+    last message. So does a definition, for which `text` is the name of the tool. A lead-in goes at
+    the end of the turn so far, as if the model had written it.
+    """
+
+    text: str
+    kind: Literal["note", "definition", "lead-in"] = "note"
+
+
+Step = Finish | Rewind | Inject
+Steps = tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Situation:
+    """A snapshot of the turn, which `Reviewer` takes for each decision of the policy."""
+
+    plan: Plan
+    rewinds: tuple[Rewind, ...] = ()
+    """The rewinds since the last call was sent, so that each call gets its own retries."""
+    has_text: bool = False
+    """Whether the client has, or is to get, answer text other than whitespace."""
+    sent_blocks: frozenset[int] = frozenset()
+    """The start position of each block of calls from which a call has been sent."""
+    streaming: bool = False
+    """Whether the client already has part of the open call."""
+    has_stopped: bool = False
+    """Whether the model has ended its turn."""
+
+    def tried(self, *causes: RewindCause) -> list[Rewind]:
+        """The rewinds that had one of these causes."""
+        return [rewind for rewind in self.rewinds if rewind.cause in causes]
+
+    @property
+    def faults(self) -> list[Fault]:
+        """The earlier tries of the present call."""
+        return [rewind.fault for rewind in self.rewinds if rewind.fault]
+
+    @property
+    def free_plan(self) -> Plan:
+        return replace(self.plan, masked=None)
+
+    @property
+    def plan_without_calls(self) -> Plan:
+        return replace(self.plan, masked=None, no_calls=True)
+
+
+def with_lead_in(rewind: Rewind, format: Format) -> Steps:
+    """Rewind, and then begin a text reply for the model, which leaves it little room to call."""
+    inserted = rewind.inserted + format.text.opener
+    rewind = replace(rewind, cause=RewindCause.LEAD_IN, inserted=inserted)
+    return rewind, Inject(notes.LEAD_IN, "lead-in")
+
+
+def restoring(earlier: Rewind, position: int, situation: Situation, inserted: str = "") -> Steps:
+    """Put back the try that `earlier` removed. The turn ends on it, if it did the first time."""
+    detail, cause = "the earlier try was the better one", RewindCause.RESTORED
+    rewind = Rewind(position, situation.free_plan, detail, cause, inserted, restores=earlier)
+    return (rewind, Finish("stop", flush=True)) if earlier.is_last_text else (rewind,)
+
+
+def mask_can_help(rules: tuple[Violation, ...]) -> bool:
+    """Whether punctuation, a required key or the beginning of a value might meet all these rules."""
+    keywords = (
+        "",
+        "required",
+        "additionalProperties",
+        "type",
+        "enum",
+        "const",
+        "pattern",
+        "format",
+    )
+    return all(rule.keyword in keywords and not rule.is_about_number for rule in rules)
