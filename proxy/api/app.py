@@ -20,7 +20,7 @@ from proxy.runtime.opening import ServedModel
 def create_app(model: ServedModel, settings: ServerSettings, aliases: Aliases = ()) -> FastAPI:
     chat_model = model if isinstance(model, LoadedModel) else None
     cache = chat_model.cache if chat_model else None
-    metrics, traces = Metrics(cache.read_ahead_progress if cache else None), Traces(settings.traces)
+    metrics, traces = Metrics(cache.prefetch_progress if cache else None), Traces(settings.traces)
     service = Responder(chat_model, metrics, traces) if chat_model else model
     catalog = Catalog([model.card], aliases)
     catalog.loaded[model.card.name] = None

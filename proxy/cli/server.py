@@ -18,7 +18,7 @@ from proxy.core.errors import InputError
 from proxy.core.settings import ServerSettings
 from proxy.drivers import Interruptible
 from proxy.runtime.model import LoadedModel
-from proxy.runtime.opening import opened
+from proxy.runtime.opening import load_model
 from proxy.runtime.spec import ModelSpec
 from proxy.support.running import announced
 
@@ -49,7 +49,7 @@ def run_server(lineup: Lineup, settings: ServerSettings, *, key_is_generated: bo
         return server
 
     def serve_in_this_process(spec: ModelSpec) -> None:
-        with opened(spec) as model:
+        with load_model(spec) as model:
             app, driver = (
                 create_app(model, settings, [(alias, model.card.name) for alias, _ in aliases]),
                 isinstance(model, LoadedModel) and model.driver,

@@ -18,7 +18,7 @@ from proxy.core.settings import (
     Upstream,
 )
 from proxy.runtime.catalog import ANY, Aliases, is_pattern
-from proxy.runtime.spec import ModelSpec, check_files, resolved
+from proxy.runtime.spec import ModelSpec, check_files, fetch_spec
 from proxy.support.machine import is_loopback
 
 
@@ -50,7 +50,7 @@ class Lineup:
         typed: dict[str, str] = {}
         for entry, settings in zip(self._entries, self._settings, strict=True):
             with _naming(entry):
-                spec = resolved(entry.model, settings, entry.name)
+                spec = fetch_spec(entry.model, settings, entry.name)
             if spec.name in specs:
                 raise InputError(
                     f"two models would have the name {spec.name}; give each its own in a --config file"

@@ -35,7 +35,7 @@ class Capabilities:
     takes_checkpoints: bool = False
     """It can reuse a prefix only up to a checkpoint, and so has a use for `Job.branch_points`."""
     reports_progress: bool = True
-    """It gives `Started` when a job leaves its queue, and `Progress` during a long prefill."""
+    """It gives `Started` when a job leaves its queue, and `JobProgress` during a long prefill."""
     numbers_images: bool = False
     """Its projector tells the model which of a prompt's images each one is; see `Image.number`."""
 
@@ -55,7 +55,7 @@ class ModelFile:
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryUse:
     """The bytes that a loaded model takes by its plan."""
 
     ram: int = 0
@@ -73,7 +73,7 @@ class ModelInfo:
     """What the model's file recommends."""
     capabilities: Capabilities = Capabilities()
     file: ModelFile = ModelFile()
-    memory: Memory = Memory()
+    memory: MemoryUse = MemoryUse()
     projector: str = ""
     """The name of its vision projector's file. It is empty for a model that takes no images."""
     image_tokens: ImageTokens | None = None
@@ -144,7 +144,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class ReadAhead:
+class Prefetch:
     """An answer that has ended, and how to get the start of its conversation's next prompt."""
 
     tokens: Sequence[int]
@@ -170,7 +170,7 @@ class Started:
 
 
 @dataclass(frozen=True)
-class Progress:
+class JobProgress:
     """A job that has started has no piece to give yet. It follows each chunk of a long prefill."""
 
     evaluated: int | None
@@ -201,7 +201,7 @@ class Ended:
     """The numbers of cached and of generated tokens, from a driver that learns them only now."""
 
 
-Output = Started | Progress | Piece | Ended
+Output = Started | JobProgress | Piece | Ended
 
 
 class Driver(Protocol):
@@ -218,10 +218,10 @@ class Driver(Protocol):
 class Caching(Protocol):
     """A driver whose prompt cache is in this process. Any thread may use these, and none blocks."""
 
-    def read_ahead(self, answer: ReadAhead) -> None:
+    def prefetch(self, answer: Prefetch) -> None:
         """Prefill the conversation's next prompt when there is nothing else to do."""
 
-    def read_ahead_progress(self) -> tuple[int, int]:
+    def prefetch_progress(self) -> tuple[int, int]:
         """How many tokens have been read ahead in all, and at most how many are still to be."""
 
     def store_record(self, record: bytes) -> None:
@@ -233,8 +233,8 @@ class Caching(Protocol):
     def clear(self) -> Future[None]:
         """Drop all state and records, in memory and on disk, except the state of running jobs."""
 
-    def expect_return(self) -> None:
-        """Have `close` save every conversation, and not only the long ones, for they will go on."""
+    def close(self, *, persist_all: bool = False) -> None:
+        """Block until the cache is saved. `persist_all` saves short conversations too."""
 
 
 @runtime_checkable

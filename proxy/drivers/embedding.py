@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from proxy.drivers import Memory, ModelFile
+from proxy.drivers import MemoryUse, ModelFile
 
 Tokens = NDArray[np.int32]
 """The tokens of one text."""
@@ -24,7 +24,7 @@ class EmbeddingInfo:
     context_size: int
     """The most tokens that one text may have, with the special tokens around it."""
     file: ModelFile
-    memory: Memory
+    memory: MemoryUse
     pooling: str
     vocabulary_size: int
     special_tokens: tuple[Sequence[int], Sequence[int]] = ((), ())

@@ -21,10 +21,10 @@ from proxy.formats.rules import (
     Kind,
     Marker,
     Node,
+    Placeholder,
     Repeat,
     Rule,
     Sequence,
-    Slot,
     Space,
     Tolerated,
     is_tag,
@@ -38,7 +38,7 @@ LABELS = (Kind.ID, Kind.INDEX, Kind.ORDINAL)
 
 _Continuation = tuple[Node | str, ...]
 """The nodes that remain to be matched, in order. A string among them is a note."""
-_Leaf = Marker | Slot | CallObject
+_Leaf = Marker | Placeholder | CallObject
 _Branch = tuple[_Leaf | None, _Continuation, frozenset[str]]
 """The next leaf (None at the end of the rules), what follows it, and the notes passed before it."""
 
@@ -84,7 +84,7 @@ class State:
             if isinstance(leaf, Marker):
                 groups.setdefault(leaf.text, []).append((leaf, rest, notes))
             elif leaf is not None:
-                key = leaf.kind if isinstance(leaf, Slot) else CallObject
+                key = leaf.kind if isinstance(leaf, Placeholder) else CallObject
                 groups.setdefault(key, []).append((leaf, rest, notes))
         edges = []
         for group in groups.values():
@@ -111,7 +111,7 @@ class State:
 
     @cached_property
     def slots(self) -> dict[Kind, Edge]:
-        return {edge.leaf.kind: edge for edge in self.edges if isinstance(edge.leaf, Slot)}
+        return {edge.leaf.kind: edge for edge in self.edges if isinstance(edge.leaf, Placeholder)}
 
     @cached_property
     def object(self) -> Edge | None:

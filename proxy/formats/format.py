@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from proxy.formats.automaton import Automaton
-from proxy.formats.rules import Kind, Marker, Node, Rule, Slot, is_tag, walk
+from proxy.formats.rules import Kind, Marker, Node, Placeholder, Rule, is_tag, walk
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Format:
 
     def kinds(self, node: Node) -> set[Kind]:
         """The kinds of all slots at or under `node`."""
-        return {part.kind for part in self.nodes(node) if isinstance(part, Slot)}
+        return {part.kind for part in self.nodes(node) if isinstance(part, Placeholder)}
 
     def encodes_arguments(self, prompt_end: str) -> bool:
         return prompt_end.rstrip().endswith(self.encodes_after)

@@ -25,10 +25,10 @@ from proxy.formats.rules import (
     Marker,
     Member,
     Node,
+    Placeholder,
     Repeat,
     Rule,
     Sequence,
-    Slot,
     Space,
     Tolerated,
     walk,
@@ -165,7 +165,7 @@ class _Loader:
                 spellings = tuple(_literal(text) for text in self._strings(first.name))
                 return spellings[0] if len(spellings) == 1 else Choice(spellings)
             case "value":
-                return Slot(self._kind(first.name))
+                return Placeholder(self._kind(first.name))
         self._fail("only `?`, `*` and `+` can repeat a part")
 
     def _kind(self, name: str) -> Kind:
@@ -256,7 +256,7 @@ class _Loader:
             for node in walk(body, self._rules, set(self._rules)):
                 if isinstance(node, Repeat) and self._can_be_empty(node.item, ()):
                     self._fail("a repeated part must not be able to match nothing")
-                if isinstance(node, Slot) and node.kind in (Kind.TEXT, Kind.REASONING):
+                if isinstance(node, Placeholder) and node.kind in (Kind.TEXT, Kind.REASONING):
                     self._fail(f"{node.kind.name} belongs in the rule `{node.kind.name.lower()}`")
 
     def _check_call(self) -> None:
@@ -265,7 +265,7 @@ class _Loader:
             self._fail("`start` never reaches `call`")
         self._current = "call"
         nodes = list(walk(Rule("call"), self._rules))
-        kinds = {node.kind for node in nodes if isinstance(node, Slot)}
+        kinds = {node.kind for node in nodes if isinstance(node, Placeholder)}
         if Kind.NAME not in kinds and not any(isinstance(node, CallObject) for node in nodes):
             self._fail("`call` needs a NAME or an `object`")
         if Kind.KEY in kinds or kinds & set(VALUES):
@@ -273,7 +273,7 @@ class _Loader:
 
     def _check_argument(self) -> None:
         inner = walk(self._rules.get("argument", _EMPTY), self._rules)
-        held = {node.kind for node in inner if isinstance(node, Slot)}
+        held = {node.kind for node in inner if isinstance(node, Placeholder)}
         if Kind.KEY not in held or not held & set(VALUES):
             self._fail("KEY and its value must stand together in a rule named `argument`")
         self._current = "argument"
@@ -291,7 +291,7 @@ class _Loader:
         ends: list[Node] = [self._rules["argument"]]
         for node in ends:
             match node:
-                case Slot(kind) if kind in VALUES:
+                case Placeholder(kind) if kind in VALUES:
                     return True
                 case Sequence(items):
                     ends += items[-1:]
@@ -339,10 +339,10 @@ def _with_framing(parts: list[Node]) -> Node:
     result: list[Node] = []
     for item in items:
         last = result[-1] if result else None
-        if isinstance(item, Slot) and item.kind in VALUES and isinstance(last, Space):
-            result[-1] = Slot(item.kind, last.text, item.after)
-        elif isinstance(item, Space) and isinstance(last, Slot) and last.kind in VALUES:
-            result[-1] = Slot(last.kind, last.before, last.after + item.text)
+        if isinstance(item, Placeholder) and item.kind in VALUES and isinstance(last, Space):
+            result[-1] = Placeholder(item.kind, last.text, item.after)
+        elif isinstance(item, Space) and isinstance(last, Placeholder) and last.kind in VALUES:
+            result[-1] = Placeholder(last.kind, last.before, last.after + item.text)
         else:
             result.append(item)
     return result[0] if len(result) == 1 else Sequence(tuple(result))

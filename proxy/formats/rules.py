@@ -51,7 +51,7 @@ class Space:
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class Placeholder:
     """A declared terminal, which the model fills with a name, a key, a value or the like.
 
     Beside a raw value, `before` and `after` are the whitespace that belongs to the markers around
@@ -117,7 +117,7 @@ class Tolerated:
     repair: str
 
 
-Node = Marker | Space | Slot | CallObject | Rule | Sequence | Choice | Repeat | Tolerated
+Node = Marker | Space | Placeholder | CallObject | Rule | Sequence | Choice | Repeat | Tolerated
 
 _SYMBOL = r"(?:[^\x00-\x7f\w\s]|[@#$%~^]{2})"
 _TAG = re.compile(

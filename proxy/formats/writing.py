@@ -17,10 +17,10 @@ from proxy.formats.rules import (
     Kind,
     Marker,
     Node,
+    Placeholder,
     Repeat,
     Rule,
     Sequence,
-    Slot,
     Space,
 )
 
@@ -149,7 +149,7 @@ class _Writer:
                 return self.write(self._format.rules[name], cursor)
             case CallObject():
                 return self._object(node, cursor), replace(cursor, pending=())
-            case Slot() if cursor.index < len(self.calls):
+            case Placeholder() if cursor.index < len(self.calls):
                 spelled = self._slot(node.kind, cursor)
                 if spelled is not None:
                     done = "ARGUMENTS" in node.kind.name

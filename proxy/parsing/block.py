@@ -37,7 +37,15 @@ from dataclasses import dataclass
 from proxy.core.events import Repair, RepairKind, Site, ToolCall, locate
 from proxy.formats import drift_format
 from proxy.formats.automaton import END_OF_CALL, Edge, Path, State
-from proxy.formats.rules import ARGUMENT_LISTS, VALUES, CallObject, Kind, Marker, Slot, is_tag
+from proxy.formats.rules import (
+    ARGUMENT_LISTS,
+    VALUES,
+    CallObject,
+    Kind,
+    Marker,
+    Placeholder,
+    is_tag,
+)
 from proxy.parsing.arguments import (
     check_list_end,
     check_string_end,
@@ -251,7 +259,7 @@ class Block:
         """Move on in the grammar over parts that the model left out, which are no evidence."""
         for edge in path:
             self._enter(edge)
-            if isinstance(edge.leaf, Slot) and edge.leaf.kind is Kind.END_KEY:
+            if isinstance(edge.leaf, Placeholder) and edge.leaf.kind is Kind.END_KEY:
                 self._end_key()
             self._leave(edge)
 
@@ -499,7 +507,7 @@ class Block:
                 return self._take(word, (*path, state.markers[word]))
             for kind, edge in state.slots.items() if path else ():
                 if self._fits(kind, character, word, following):
-                    if isinstance(edge.leaf, Slot) and edge.leaf.before:
+                    if isinstance(edge.leaf, Placeholder) and edge.leaf.before:
                         source.seek(start)  # the value takes its own framing off the whitespace
                     site = self._supplied(path, source.position)
                     self._note(RepairKind.MISSING_INNER_TAG, f"supplied {_spelled(path)!r}", site)
@@ -608,4 +616,6 @@ def _spelled(path: Path) -> str:
 
 def _skips_list(path: Path) -> bool:
     """Whether following the path would leave out a whole argument list."""
-    return any(isinstance(edge.leaf, Slot) and edge.leaf.kind in ARGUMENT_LISTS for edge in path)
+    return any(
+        isinstance(edge.leaf, Placeholder) and edge.leaf.kind in ARGUMENT_LISTS for edge in path
+    )

@@ -11,7 +11,7 @@ from enum import IntEnum
 
 from proxy.core.events import RepairKind
 from proxy.formats.automaton import END_OF_CALL, Automaton, Edge, State
-from proxy.formats.rules import Kind, Slot, is_tag
+from proxy.formats.rules import Kind, Placeholder, is_tag
 from proxy.parsing.calls import OpenCall
 from proxy.parsing.near_misses import as_element, closing_tag, damaged_closer, longest_damaged
 from proxy.parsing.parts import Part
@@ -76,7 +76,7 @@ class RawReader:
         opener: str,
     ) -> None:
         """A value never runs past one of `reasoning_closers`. `opener` is the marker before it."""
-        assert isinstance(edge.leaf, Slot)
+        assert isinstance(edge.leaf, Placeholder)
         self._source = source
         self._automaton = automaton
         self._slot = edge.leaf
@@ -300,7 +300,7 @@ class RawReader:
                     return _Sequel.END
                 break
             elif edge := state.slots.get(Kind.KEY) or state.slots.get(Kind.END_KEY):
-                assert isinstance(edge.leaf, Slot)
+                assert isinstance(edge.leaf, Placeholder)
                 try:
                     key = yield from read_word(source, edge.leaf.kind, edge.target, declared)
                 except Unreadable:

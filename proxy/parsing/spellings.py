@@ -12,7 +12,7 @@ from functools import lru_cache
 from proxy.core.events import RepairKind
 from proxy.formats import Format
 from proxy.formats.format import Span
-from proxy.formats.rules import Choice, Kind, Marker, Node, Repeat, Sequence, Slot, Tolerated
+from proxy.formats.rules import Choice, Kind, Marker, Node, Placeholder, Repeat, Sequence, Tolerated
 
 _WORD_IN_TAG = re.compile(r'(<[^\s<>=]+)(=| name=")')
 
@@ -73,9 +73,14 @@ def _with_other_tags(items: tuple[Node, ...]) -> tuple[Node, ...]:
     another family.
     """
     match items:
-        case (Marker(opener), Slot(Kind.KEY | Kind.NAME) as word, Marker(">" | '">'), *rest) if (
-            found := _WORD_IN_TAG.fullmatch(opener)
-        ) and (word.kind is Kind.KEY or found[2] == "="):
+        case (
+            Marker(opener),
+            Placeholder(Kind.KEY | Kind.NAME) as word,
+            Marker(">" | '">'),
+            *rest,
+        ) if (found := _WORD_IN_TAG.fullmatch(opener)) and (
+            word.kind is Kind.KEY or found[2] == "="
+        ):
             openers = {f"{found[1]}=", f"{found[1]} name="} - {opener}
             tags = (Sequence((Marker(text), word, Marker(">"))) for text in sorted(openers))
             others = (Tolerated(tag, RepairKind.FORMAT_DRIFT) for tag in tags)

@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from proxy.drivers import Memory
+from proxy.drivers import MemoryUse
 from proxy.drivers.llama.fit.placement import Offload
 from proxy.drivers.llama.fit.planner import AGENT_CONTEXT, Plan, Planner, plan_for
 from proxy.drivers.llama.fit.shape import MIB, Machine, ModelShape, ProjectorShape
@@ -20,13 +20,13 @@ from proxy.models.resolve import LocalModel
 from proxy.runtime.card import Kind, ModelCard
 from proxy.runtime.describing import describe
 from proxy.runtime.embedding import embedding_card
-from proxy.runtime.opening import connected
+from proxy.runtime.opening import connect_upstream
 from proxy.runtime.projector import choose_projector, refuse_for_embedding
 from proxy.runtime.spec import ModelSpec
 
 Shortage = Literal["gpu", "ram"]
 
-_PROCESS = Memory(ram=256 * MIB, gpu=384 * MIB)
+_PROCESS = MemoryUse(ram=256 * MIB, gpu=384 * MIB)
 """What a model's process takes beyond its plan: Python, and the GPU driver's context."""
 _CACHE_AS_GOOD = 0.9
 """An expert cache follows the free memory byte for byte, so this much of it counts as all."""
@@ -67,13 +67,13 @@ def kind_of(spec: ModelSpec) -> Kind:
     return "embedding" if is_embedding_model(spec.local.path) else "chat"
 
 
-def survey(spec: ModelSpec, machine: Machine | None, others: list[Memory] | None) -> Survey:
+def survey(spec: ModelSpec, machine: Machine | None, others: list[MemoryUse] | None) -> Survey:
     """The model gets more than an agent's context only from what is left beside all `others`.
 
     If that is None, it gets no more.
     """
     if upstream := spec.settings.upstream:
-        with closing(connected(spec, upstream)) as driver:
+        with closing(connect_upstream(spec, upstream)) as driver:
             return Survey(describe(driver.info, spec.settings).card)
     from proxy.drivers.llama.embedding.loading import fitting_plans
 
@@ -87,7 +87,7 @@ def survey(spec: ModelSpec, machine: Machine | None, others: list[Memory] | None
     return Survey(embedding_card(info), machine, on_cpu=not info.memory.gpu)
 
 
-def shortage(spec: ModelSpec, surveyed: Survey, loaded: list[Memory]) -> Shortage | None:
+def shortage(spec: ModelSpec, surveyed: Survey, loaded: list[MemoryUse]) -> Shortage | None:
     """Which memory is too short for the model beside those that are `loaded`. If both are, the RAM."""
     if not (at_start := surveyed.machine):
         return None
@@ -100,7 +100,7 @@ def shortage(spec: ModelSpec, surveyed: Survey, loaded: list[Memory]) -> Shortag
 
 
 def allotted(
-    spec: ModelSpec, surveyed: Survey, loaded: list[Memory], unloaded: list[Memory]
+    spec: ModelSpec, surveyed: Survey, loaded: list[MemoryUse], unloaded: list[MemoryUse]
 ) -> tuple[ModelSpec, Machine | None]:
     """What to load the model with. Its extras, such as idle sequences, yield to `unloaded` models."""
     if not (at_start := surveyed.machine):
@@ -138,7 +138,7 @@ def _room_test(spec: ModelSpec, surveyed: Survey) -> Iterator[Callable[[Machine]
         yield lambda machine: _is_as_good(plan_for(shape, machine, settings), *wanted)
 
 
-def _survey_chat_model(spec: ModelSpec, machine: Machine, others: list[Memory] | None) -> Survey:
+def _survey_chat_model(spec: ModelSpec, machine: Machine, others: list[MemoryUse] | None) -> Survey:
     from proxy.drivers.llama.fitting import first_plan, warn_if_projector_is_left_out
     from proxy.drivers.llama.loading import planned_info
 
@@ -179,7 +179,7 @@ def _is_as_good(
     )
 
 
-def _left(spec: ModelSpec, at_start: Machine, loaded: list[Memory]) -> Machine:
+def _left(spec: ModelSpec, at_start: Machine, loaded: list[MemoryUse]) -> Machine:
     """The less of what is free now, and of what the `loaded` models leave by their plans.
 
     Measuring alone would not do: mapped weights count as free RAM, and some GPU drivers tell a
@@ -193,7 +193,7 @@ def _left(spec: ModelSpec, at_start: Machine, loaded: list[Memory]) -> Machine:
     return Machine(min(now.ram, planned.ram), gpus)
 
 
-def _without(machine: Machine, models: list[Memory]) -> Machine:
+def _without(machine: Machine, models: list[MemoryUse]) -> Machine:
     """The GPUs give up their memory in the order in which the planner fills them."""
     ram = sum(memory.ram + _PROCESS.ram for memory in models if memory.ram)
     on_gpu = sum(memory.gpu + _PROCESS.gpu for memory in models if memory.gpu)

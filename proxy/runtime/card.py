@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from proxy.core.request import Sampling
-from proxy.drivers import Memory, ModelFile
+from proxy.drivers import MemoryUse, ModelFile
 
 Kind = Literal["chat", "embedding"]
 
@@ -20,7 +20,7 @@ class ModelCard:
     parallel: int = 1
     device: str = ""
     file: ModelFile = field(default_factory=ModelFile)
-    memory: Memory = field(default_factory=Memory)
+    memory: MemoryUse = field(default_factory=MemoryUse)
     """What it takes while it is loaded."""
     format: str = ""
     template: str = ""

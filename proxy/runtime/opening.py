@@ -26,7 +26,7 @@ ServedModel = LoadedModel | EmbeddingModel
 
 
 @contextmanager
-def opened(spec: ModelSpec, machine: Machine | None = None) -> Iterator[ServedModel]:
+def load_model(spec: ModelSpec, machine: Machine | None = None) -> Iterator[ServedModel]:
     """The model, until the block ends. It is fitted to `machine`, or else to what is free now."""
     spec = spec.with_modelfile()
     if local := spec.local:
@@ -42,7 +42,7 @@ def opened(spec: ModelSpec, machine: Machine | None = None) -> Iterator[ServedMo
         yield _logged(LoadedModel(driver, spec.settings))
 
 
-def connected(spec: ModelSpec, upstream: Upstream) -> Driver:
+def connect_upstream(spec: ModelSpec, upstream: Upstream) -> Driver:
     from proxy.drivers.upstream.connecting import connect
 
     driver = connect(upstream, spec.settings, _from_hub)
@@ -54,7 +54,7 @@ def _driver(spec: ModelSpec, machine: Machine | None) -> Driver:
     settings, local = spec.settings, spec.local
     if settings.upstream:
         _warn_of_engine_flags(settings)
-        return connected(spec, settings.upstream)
+        return connect_upstream(spec, settings.upstream)
     from proxy.drivers.llama.loading import load_engine
 
     assert local, "a model without an upstream has a file"

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from proxy.core.errors import ModelError
-from proxy.drivers import Memory
+from proxy.drivers import MemoryUse
 from proxy.runtime.budget import Shortage, Survey
 from proxy.runtime.card import ModelCard
 from proxy.runtime.catalog import Catalog
@@ -38,10 +38,10 @@ class Process(Protocol):
 
     async def survey(self) -> Survey: ...
 
-    async def shortage(self, surveyed: Survey, loaded: list[Memory]) -> Shortage | None: ...
+    async def shortage(self, surveyed: Survey, loaded: list[MemoryUse]) -> Shortage | None: ...
 
     async def load(
-        self, surveyed: Survey, loaded: list[Memory], unloaded: list[Memory]
+        self, surveyed: Survey, loaded: list[MemoryUse], unloaded: list[MemoryUse]
     ) -> ModelCard: ...
 
     async def stop(self) -> None:
@@ -236,7 +236,7 @@ class Pool(Generic[_P]):
     def _others(self, model: _Model[_P]) -> list[_Model[_P]]:
         return [other for other in self._models.values() if other is not model and other.process]
 
-    def _memory(self, models: list[_Model[_P]]) -> list[Memory]:
+    def _memory(self, models: list[_Model[_P]]) -> list[MemoryUse]:
         return [self.catalog.cards[model.spec.name].memory for model in models]
 
     def _install(self, model: _Model[_P], process: _P, card: ModelCard) -> None:

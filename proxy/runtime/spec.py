@@ -47,7 +47,7 @@ def check_files(settings: ModelSettings) -> None:
             )
 
 
-def resolved(model: str | None, settings: ModelSettings, name: str | None = None) -> ModelSpec:
+def fetch_spec(model: str | None, settings: ModelSettings, name: str | None = None) -> ModelSpec:
     """Find or download the files of `model`, as the user typed it. `name` replaces its own name."""
     if upstream := settings.upstream:
         return ModelSpec(name or upstream.model or "", settings)

@@ -15,7 +15,7 @@ from proxy.core.errors import ModelError
 
 
 @dataclass(frozen=True)
-class Child:
+class ServerProcess:
     """A running server. The file `log` holds its output, and is deleted when it has stopped."""
 
     url: str
@@ -24,7 +24,7 @@ class Child:
 
 
 @contextmanager
-def serving(*arguments: object, module: str = "proxy") -> Iterator[Child]:
+def serving(*arguments: object, module: str = "proxy") -> Iterator[ServerProcess]:
     """Runs `serve` on a free port while the block lasts. The block begins once it is ready.
 
     Only these arguments count: the variables that stand for flags are not passed on. `module`
@@ -43,7 +43,7 @@ def serving(*arguments: object, module: str = "proxy") -> Iterator[Child]:
                     cause = re.sub("^[Ee]rror: ", "", last_line)
                     raise ModelError(f"the server did not start: {cause}")
                 time.sleep(0.05)
-            yield Child(ready[1], process, log)
+            yield ServerProcess(ready[1], process, log)
         finally:
             process.terminate()
             process.wait()

@@ -21,7 +21,7 @@ from proxy.constraint.grammar.matcher import Matcher
 from proxy.core.events import Event, FinishReason, Repair, RepairKind
 from proxy.core.request import Message
 from proxy.core.vocabulary import Generated
-from proxy.drivers import Ended, Job, Output, Piece, Progress, ReadAhead, Started
+from proxy.drivers import Ended, Job, JobProgress, Output, Piece, Prefetch, Started
 from proxy.parsing import AnswerReader, Scanner, SpanScanner
 from proxy.turn.context import Prepared, TurnModel, logged, logprob_events
 from proxy.turn.emitter import EventEmitter
@@ -225,7 +225,7 @@ class Chat:
     def _on_status(self, output: Output) -> None:
         """Only the first job's cache hit is reported, since later jobs hit the turn's own tokens."""
         usage = self.usage
-        if isinstance(output, Started | Progress):
+        if isinstance(output, Started | JobProgress):
             self.record.set_evaluated(
                 output.cached if isinstance(output, Started) else output.evaluated
             )
@@ -377,7 +377,7 @@ class Chat:
             await self._cache_turn(finish.reason, finish.text)
         events = emitter.take(last=True)
         if self._model.settings.read_ahead and not emitter.calls:
-            await self._read_ahead(complete=finish.reason == "stop" and emitter.has_text)
+            await self._prefetch(complete=finish.reason == "stop" and emitter.has_text)
         reason = "tool_calls" if emitter.calls and finish.reason == "stop" else finish.reason
         used = self.usage.prompt_tokens + self.usage.completion_tokens
         is_full = reason == "length" and used >= self.info.context_size
@@ -413,13 +413,13 @@ class Chat:
         spans = self.scanner.spans()
         return "".join(text[start:end] for start, end, kind in spans if kind != "text")
 
-    async def _read_ahead(self, *, complete: bool) -> None:
+    async def _prefetch(self, *, complete: bool) -> None:
         """Without a call it is the user's turn, and the driver can prefill the next prompt meanwhile."""
         if cache := self._model.cache:
             tokens = self.prompt.tokens + (await self.transcript.with_asides()).tokens
             salt, dated = self.request.cache_salt, self._model.prompt_encoder.prints_date
-            cache.read_ahead(
-                ReadAhead(tokens, len(self.prompt.tokens), complete, self._next_prompt, salt, dated)
+            cache.prefetch(
+                Prefetch(tokens, len(self.prompt.tokens), complete, self._next_prompt, salt, dated)
             )
 
     def _next_prompt(self) -> Job | None:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from proxy.constraint.decoding.plan import Plan
+from proxy.constraint.decoding.plan import GuideRules
 from proxy.core.errors import ModelError
 from proxy.core.events import (
     Event,
@@ -256,7 +256,7 @@ class Reviewer:
     def _send_call(self, call: ToolCall, repairs: list[Repair]) -> Steps:
         emitter, tokens = self._emitter, len(self._transcript.pieces)
         self._rewinds = ()
-        self.plan = Plan(reasoning_budget=self.plan.reasoning_budget)
+        self.plan = GuideRules(reasoning_budget=self.plan.reasoning_budget)
         is_repeat = self._loops.is_repeat(call, tokens)
         for repair in repairs:
             emitter.report(repair)

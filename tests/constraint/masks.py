@@ -3,7 +3,7 @@
 from functools import cache
 
 from proxy.constraint.decoding.guide import Guide
-from proxy.constraint.decoding.plan import Plan
+from proxy.constraint.decoding.plan import GuideRules
 from proxy.constraint.grammar.matcher import Matcher
 from proxy.constraint.grammar.tokens import Tokens
 from proxy.parsing import Scanner
@@ -16,7 +16,7 @@ def matcher_for(words, format, target, begun=""):
 
 
 def guide_for(format, words, tools, matcher=None, **plan):
-    return Guide(words, format, Plan(**plan), tools, Scanner(format, tools), [], matcher)
+    return Guide(words, format, GuideRules(**plan), tools, Scanner(format, tools), [], matcher)
 
 
 def lowest_allowed(mask):

@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from proxy.bench.replay.recording import read_run
 from proxy.core.settings import Access
-from proxy.drivers import Capabilities, Progress, Started
+from proxy.drivers import Capabilities, JobProgress, Started
 from tests.api.conversations import CALL, File, send
 from tests.common import FIND, ROOT, tool
 from tests.inspector.site import Site
@@ -296,11 +296,11 @@ def test_a_long_prompt_shows_its_progress_and_a_running_clock(visit):
     status, total = site.detail.locator(".status"), site.detail.locator("[data-key=total] dd")
     expect(status).to_have_text("queued")
     expect(total).not_to_have_text(total.inner_text())
-    held.give(Started(1000, 1000), Progress(2000))
+    held.give(Started(1000, 1000), JobProgress(2000))
     expect(status).to_contain_text("prefilling, 2,000 of 3,0")
     expect(site.rows).to_contain_text("prefilling, 2,000 of 3,0")
     expect(site.detail.get_by_role("progressbar")).to_have_attribute("value", "2000")
-    held.give(Progress(None))
+    held.give(JobProgress(None))
     expect(status).to_have_text("queued")
     held.write("Hi")
     expect(status).to_have_text("generating")

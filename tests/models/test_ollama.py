@@ -16,8 +16,8 @@ from proxy.drivers.llama.binding import Model
 from proxy.models.resolve import resolve
 from proxy.prompt.template.sandbox import CHATML
 from proxy.runtime import budget as room
-from proxy.runtime.opening import opened
-from proxy.runtime.spec import resolved
+from proxy.runtime.opening import load_model
+from proxy.runtime.spec import fetch_spec
 from tests.tiny import byte_tokens, write_file, write_model
 
 LIBRARY = "manifests/registry.ollama.ai/library"
@@ -173,11 +173,11 @@ def test_a_damaged_layer_is_named(tmp_path, store, layers):
 
 
 def spec_of(name, cache, **flags):
-    return resolved(name, ModelSettings(cache_dir=cache, cache_disk=0, threads=1, **flags))
+    return fetch_spec(name, ModelSettings(cache_dir=cache, cache_disk=0, threads=1, **flags))
 
 
 def served_prompt(name, cache, chat_template=None):
-    with opened(spec_of(name, cache, ctx_size=256, chat_template=chat_template)) as model:
+    with load_model(spec_of(name, cache, ctx_size=256, chat_template=chat_template)) as model:
         return model.prepare(HI).prompt.text
 
 
@@ -185,7 +185,7 @@ def test_the_system_prompt_and_the_messages_begin_a_conversation(tmp_path, store
     examples = [{"role": "user", "content": "Rum?"}, {"role": "assistant", "content": "Aye."}]
     system = "\ufeffBe a pirate.\r\nAlways.".encode()
     with_layers(store, tiny.read_bytes(), system=system, messages=examples)
-    with opened(spec_of("tiny", tmp_path, ctx_size=256)) as model:
+    with load_model(spec_of("tiny", tmp_path, ctx_size=256)) as model:
         for own in (None, " ", "Be brief."):
             request = Request((*[Message("system", own)] * bool(own), *HI.messages))
             text = model.prepare(request).prompt.text
@@ -199,7 +199,7 @@ def test_parameters_yield_to_flags_and_requests(tmp_path, store, tiny):
     params = {"temperature": 0.1, "top_k": 7, "stop": ["END"], "num_ctx": 512, "num_predict": 9}
     with_layers(store, tiny.read_bytes(), params=params | {"num_gpu": 99, "seed": -1})
     spec = spec_of("tiny", tmp_path)
-    with opened(spec) as model:
+    with load_model(spec) as model:
         assert model.card.context_size == 512
         prepared = model.prepare(HI)
         assert (prepared.request.stop, prepared.max_tokens) == (("END",), 9)
@@ -209,7 +209,7 @@ def test_parameters_yield_to_flags_and_requests(tmp_path, store, tiny):
     surveyed = room.survey(spec, room.free_memory([spec]), []).card
     assert (surveyed.context_size, surveyed.sampling) == (512, model.card.sampling)
     flags = {"ctx_size": 256, "max_tokens": 3, "sampling": Sampling(temperature=1)}
-    with opened(spec_of("tiny", tmp_path, **flags)) as model:
+    with load_model(spec_of("tiny", tmp_path, **flags)) as model:
         card = model.card
         assert (card.context_size, card.max_tokens, card.sampling.temperature) == (256, 3, 1)
 
@@ -316,7 +316,7 @@ def test_an_embedding_model_needs_no_template(tmp_path, store, monkeypatch):
 
     monkeypatch.setattr(gguf.GGUFWriter, "add_chat_template", pooled)
     with_layers(store, write_model(tmp_path / "m.gguf").read_bytes(), params={"num_ctx": 300})
-    with opened(spec_of("tiny", tmp_path)) as model:
+    with load_model(spec_of("tiny", tmp_path)) as model:
         assert (model.card.kind, model.card.context_size) == ("embedding", 300)
 
 

@@ -12,8 +12,8 @@ from proxy.core.request import Message, Request, Sampling
 from proxy.core.settings import ModelSettings, ServerSettings
 from proxy.drivers import ModelFile
 from proxy.runtime.model import LoadedModel
-from proxy.runtime.opening import opened
-from proxy.runtime.spec import resolved
+from proxy.runtime.opening import load_model
+from proxy.runtime.spec import fetch_spec
 from tests.scripted import ScriptedDriver
 from tests.tiny import write_model
 
@@ -86,7 +86,7 @@ def test_the_log_and_props_give_each_value_with_its_source(tmp_path, monkeypatch
     path = write_model(tmp_path / "m.gguf", temperature=0.3)
     settings = ModelSettings(ctx_size=256, cache_dir=tmp_path, threads=1, sampling=Sampling(seed=1))
     caplog.set_level(logging.INFO, "proxy")
-    with opened(resolved(str(path), settings)) as model:
+    with load_model(fetch_spec(str(path), settings)) as model:
         app = create_app(model, ServerSettings())
         props = TestClient(app, base_url="http://localhost").get("/props").json()
     params = props["default_generation_settings"]["params"]

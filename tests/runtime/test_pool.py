@@ -8,7 +8,7 @@ import pytest
 
 from proxy.core.errors import ModelError
 from proxy.core.settings import ModelSettings
-from proxy.drivers import Memory
+from proxy.drivers import MemoryUse
 from proxy.models.resolve import LocalModel
 from proxy.runtime import pool as pooling
 from proxy.runtime.budget import Survey
@@ -58,7 +58,7 @@ class Pretended:
 
 class World:
     def __init__(self, idle=0, path=None, **sizes):
-        memories = {k: v if isinstance(v, Memory) else Memory(v) for k, v in sizes.items()}
+        memories = {k: v if isinstance(v, MemoryUse) else MemoryUse(v) for k, v in sizes.items()}
         self.cards = {name: ModelCard(name, "chat", memory=m) for name, m in memories.items()}
         self.log, self.errors, self.resident, self.started = [], {}, set(), []
         settings, local = ModelSettings(idle_unload=idle), path and LocalModel("", path)
@@ -134,7 +134,7 @@ async def test_an_idle_model_goes_before_an_older_one_that_is_busy():
 
 @scenario
 async def test_only_a_model_in_the_memory_that_is_short_is_unloaded():
-    world = World(on_cpu=2, a=Memory(1, 8), b=Memory(1, 8))
+    world = World(on_cpu=2, a=MemoryUse(1, 8), b=MemoryUse(1, 8))
     await world.use("on_cpu", "a", "b")
     assert world.log[2:] == ["unload a", "load b"]
 

@@ -10,14 +10,14 @@ import pytest
 
 from proxy.core.errors import ModelError
 from proxy.core.settings import ModelSettings
-from proxy.drivers import Memory
+from proxy.drivers import MemoryUse
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.fit.shape import GIB, Gpu, Machine, ProjectorShape
 from proxy.drivers.llama.vision import projector_trial
 from proxy.runtime import budget as room
-from proxy.runtime.opening import opened
+from proxy.runtime.opening import load_model
 from proxy.runtime.projector import choose_projector
-from proxy.runtime.spec import resolved
+from proxy.runtime.spec import fetch_spec
 from tests.common import ROOT
 from tests.tiny import WIDTH
 from tests.tiny_embedding import write_embedding_model
@@ -33,7 +33,7 @@ def spec(tiny, tmp_path):
 
     def make(**flags):
         defaults = {"ctx_size": 512, "threads": 1, "cache_disk": 0, "cache_dir": tmp_path}
-        return resolved(str(tmp_path / MODEL), ModelSettings(**defaults | flags))
+        return fetch_spec(str(tmp_path / MODEL), ModelSettings(**defaults | flags))
 
     return make
 
@@ -128,7 +128,7 @@ def test_a_card_is_the_same_before_and_after_the_load(tmp_path, spec, mmproj):
     write_projector(tmp_path / "mmproj.gguf")
     model = spec(mmproj=mmproj, gpu_layers=0)
     surveyed = room.survey(model, Machine(GIB), None)
-    with opened(*room.allotted(model, surveyed, [], [])) as loaded:
+    with load_model(*room.allotted(model, surveyed, [], [])) as loaded:
         assert loaded.card == surveyed.card
     assert surveyed.card.takes_images == (mmproj is None)
 
@@ -138,14 +138,14 @@ def test_a_projector_that_fails_after_its_trial_leaves_a_text_model(tmp_path, sp
     path = write_projector(tmp_path / "mmproj.gguf")
     model = replace(spec(), projector=chosen(spec()))
     path.unlink()
-    with opened(model) as loaded:
+    with load_model(model) as loaded:
         assert not loaded.card.takes_images
     assert "takes only text: cannot load the projector" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("gpus", "loaded", "short"),
-    [((), Memory(3 * GIB), "ram"), ((Gpu(0, "card", 4 * GIB),), Memory(1, 2 * GIB), "gpu")],
+    [((), MemoryUse(3 * GIB), "ram"), ((Gpu(0, "card", 4 * GIB),), MemoryUse(1, 2 * GIB), "gpu")],
 )
 def test_a_model_has_no_room_where_its_projector_has_none(
     tmp_path, spec, monkeypatch, gpus, loaded, short
@@ -161,7 +161,7 @@ def test_a_projector_that_does_not_fit_is_left_out_with_a_warning(tmp_path, spec
     shape = ProjectorShape(tmp_path / "mmproj.gguf", 2 * GIB, 0, 1, 1, optional=True)
     model = replace(spec(), projector=shape)
     assert not room.survey(model, Machine(GIB), None).card.takes_images
-    with opened(model, Machine(GIB)) as loaded:
+    with load_model(model, Machine(GIB)) as loaded:
         assert not loaded.card.takes_images
     assert caplog.text.count("takes only text: mmproj.gguf does not fit") == 2
 
@@ -169,12 +169,12 @@ def test_a_projector_that_does_not_fit_is_left_out_with_a_warning(tmp_path, spec
 def test_an_embedding_model_refuses_a_named_projector_and_ignores_another(tmp_path):
     path = write_embedding_model(tmp_path / "search.gguf")
     projector = write_projector(tmp_path / "mmproj.gguf")
-    found, named = (resolved(str(path), ModelSettings(mmproj=m)) for m in (None, str(projector)))
+    found, named = (fetch_spec(str(path), ModelSettings(mmproj=m)) for m in (None, str(projector)))
     assert room.survey(found, Machine(GIB), None).card.kind == "embedding"
     refusal = "--mmproj is for a chat model, and search is an embedding model"
     with pytest.raises(ModelError, match=refusal):
         room.survey(named, Machine(GIB), None)
-    with pytest.raises(ModelError, match=refusal), opened(named):
+    with pytest.raises(ModelError, match=refusal), load_model(named):
         pass
 
 

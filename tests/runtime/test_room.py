@@ -4,7 +4,7 @@ import pytest
 
 from proxy.core.errors import ModelError
 from proxy.core.settings import ModelSettings
-from proxy.drivers import Memory
+from proxy.drivers import MemoryUse
 from proxy.drivers.llama.fit.shape import GIB, MIB, Gpu, Machine
 from proxy.models.resolve import LocalModel
 from proxy.runtime import budget as room
@@ -32,7 +32,7 @@ def free(monkeypatch):
 
 
 def test_a_model_gets_more_than_an_agents_context_only_from_what_the_others_leave(long):
-    others = (None, [], [Memory(GIB)], [Memory(8 * GIB)])
+    others = (None, [], [MemoryUse(GIB)], [MemoryUse(8 * GIB)])
     sizes = [room.survey(spec(long), CPU, each).card.context_size for each in others]
     assert sizes == [32768, 65536, 65536, 32768]
 
@@ -40,16 +40,16 @@ def test_a_model_gets_more_than_an_agents_context_only_from_what_the_others_leav
 @pytest.mark.parametrize(
     ("at_start", "now", "loaded", "short"),
     [
-        (CPU, CPU, Memory(GIB), None),
-        (CPU, CPU, Memory(int(7.7 * GIB)), "ram"),
-        (CPU, Machine(64 * MIB), Memory(MIB), "ram"),
-        (CARD, CARD, Memory(GIB, GIB), None),
-        (CARD, CARD, Memory(GIB, int(3.6 * GIB)), "gpu"),
-        (CARD, Machine(8 * GIB, (Gpu(0, "card", 32 * MIB),)), Memory(GIB, MIB), "gpu"),
-        (CARD, CARD, Memory(int(7.75 * GIB), GIB), "ram"),
-        (CARD, CARD, Memory(8 * GIB, 4 * GIB), "ram"),
-        (SHARED, SHARED, Memory(GIB, GIB), None),
-        (SHARED, SHARED, Memory(4 * GIB, 4 * GIB), "ram"),
+        (CPU, CPU, MemoryUse(GIB), None),
+        (CPU, CPU, MemoryUse(int(7.7 * GIB)), "ram"),
+        (CPU, Machine(64 * MIB), MemoryUse(MIB), "ram"),
+        (CARD, CARD, MemoryUse(GIB, GIB), None),
+        (CARD, CARD, MemoryUse(GIB, int(3.6 * GIB)), "gpu"),
+        (CARD, Machine(8 * GIB, (Gpu(0, "card", 32 * MIB),)), MemoryUse(GIB, MIB), "gpu"),
+        (CARD, CARD, MemoryUse(int(7.75 * GIB), GIB), "ram"),
+        (CARD, CARD, MemoryUse(8 * GIB, 4 * GIB), "ram"),
+        (SHARED, SHARED, MemoryUse(GIB, GIB), None),
+        (SHARED, SHARED, MemoryUse(4 * GIB, 4 * GIB), "ram"),
     ],
 )
 def test_less_context_or_fewer_layers_on_the_gpu_is_no_room(
@@ -61,7 +61,7 @@ def test_less_context_or_fewer_layers_on_the_gpu_is_no_room(
 
 def test_a_model_on_the_cpu_needs_no_room_on_the_gpu(long, free, tmp_path):
     free(CARD)
-    full, embedder = [Memory(GIB, 4 * GIB)], write_embedding_model(tmp_path / "embedder.gguf")
+    full, embedder = [MemoryUse(GIB, 4 * GIB)], write_embedding_model(tmp_path / "embedder.gguf")
     for model, short in [
         (spec(long, gpu_layers=0), None),
         (spec(embedder), None),
@@ -73,9 +73,9 @@ def test_a_model_on_the_cpu_needs_no_room_on_the_gpu(long, free, tmp_path):
 def test_a_load_keeps_the_listed_context_and_spares_the_room_of_unloaded_models(long, free):
     free(CPU)
     surveyed = room.survey(spec(long), CPU, None)
-    limited, spared = room.allotted(spec(long), surveyed, [], [Memory(4 * GIB)])
+    limited, spared = room.allotted(spec(long), surveyed, [], [MemoryUse(4 * GIB)])
     assert (limited.settings.ctx_limit, spared.ram < 4 * GIB) == (32768, True)
-    crowded, all_of_it = room.allotted(spec(long), surveyed, [], [Memory(8 * GIB)])
+    crowded, all_of_it = room.allotted(spec(long), surveyed, [], [MemoryUse(8 * GIB)])
     assert all_of_it == CPU
     assert (limited.settings.takes_turns, crowded.settings.takes_turns) == (False, True)
 

@@ -35,11 +35,11 @@ class Metrics:
     loop updates the series.
     """
 
-    def __init__(self, read_ahead_progress: Callable[[], tuple[int, int]] | None = None) -> None:
+    def __init__(self, prefetch_progress: Callable[[], tuple[int, int]] | None = None) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        if read_ahead_progress:
-            registry.register(_ReadAheadCollector(read_ahead_progress))
+        if prefetch_progress:
+            registry.register(_ReadAheadCollector(prefetch_progress))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"toolcall_proxy_{name}", meaning, labels, registry=registry)

@@ -25,7 +25,7 @@ from proxy.api.http.tallies import Tally
 from proxy.api.processes.messages import ToFront, ToHost
 from proxy.api.responses.store import ResponseStore
 from proxy.core.errors import ModelError
-from proxy.drivers import Memory
+from proxy.drivers import MemoryUse
 from proxy.drivers.llama.fit.shape import Machine
 from proxy.inspector.trace import Trace
 from proxy.inspector.views import TraceViews
@@ -148,11 +148,11 @@ class Child(ToFront):
     async def survey(self) -> Survey:
         return await self._busy(self.ask(ToHost.survey, self._spec, self._launcher.machine, None))
 
-    async def shortage(self, surveyed: Survey, loaded: list[Memory]) -> Shortage | None:
+    async def shortage(self, surveyed: Survey, loaded: list[MemoryUse]) -> Shortage | None:
         return await self._busy(self.ask(ToHost.shortage, self._spec, surveyed, loaded))
 
     async def load(
-        self, surveyed: Survey, loaded: list[Memory], unloaded: list[Memory]
+        self, surveyed: Survey, loaded: list[MemoryUse], unloaded: list[MemoryUse]
     ) -> ModelCard:
         views, name = self._records.views, self._spec.name
         earlier = [trace for trace in views.traces.kept.values() if trace.model == name]

@@ -75,7 +75,7 @@ class _Front:
     def __init__(self, launcher: Launcher, traces: int) -> None:
         self._launcher = launcher
         views = _AllViews(Traces(traces), lambda: self.pool.processes())
-        self._records = Records(Metrics(self._read_ahead_progress), views, ResponseStore(), {})
+        self._records = Records(Metrics(self._prefetch_progress), views, ResponseStore(), {})
         self._on_refusal = refusal_listener(views.traces)
 
     def child(self, spec: ModelSpec, slot: int) -> Child:
@@ -116,12 +116,12 @@ class _Front:
 
     async def _ask_for_read_ahead(self) -> None:
         children = list(self.pool.processes().values())
-        asked = (_if_answered(child.ask(ToHost.read_ahead_progress)) for child in children)
+        asked = (_if_answered(child.ask(ToHost.prefetch_progress)) for child in children)
         for child, progress in zip(children, await asyncio.gather(*asked), strict=True):
             if progress and not child.ended.done():
                 self._records.read_ahead[child] = progress
 
-    def _read_ahead_progress(self) -> tuple[int, int]:
+    def _prefetch_progress(self) -> tuple[int, int]:
         running = self._records.read_ahead.values()
         done = self._records.read_ahead_before + sum(done for done, _ in running)
         return done, sum(pending for _, pending in running)

@@ -16,7 +16,7 @@ from proxy.api.http.tallies import Tally
 from proxy.api.processes.messages import ToFront, ToHost
 from proxy.api.protocols import protocol_routes
 from proxy.api.responses.store import ResponseStore
-from proxy.drivers import Caching, Memory
+from proxy.drivers import Caching, MemoryUse
 from proxy.drivers.llama.fit.shape import Machine
 from proxy.inspector.saving import CaseWriter
 from proxy.inspector.trace import Trace
@@ -26,7 +26,7 @@ from proxy.runtime import budget as room
 from proxy.runtime.card import Kind, ModelCard
 from proxy.runtime.catalog import Catalog
 from proxy.runtime.model import LoadedModel
-from proxy.runtime.opening import opened
+from proxy.runtime.opening import load_model
 from proxy.runtime.spec import ModelSpec
 from proxy.support.link import Link
 
@@ -72,21 +72,25 @@ class Host(ToHost):
         return room.kind_of(spec)
 
     async def survey(
-        self, spec: ModelSpec, machine: Machine | None, others: list[Memory] | None
+        self, spec: ModelSpec, machine: Machine | None, others: list[MemoryUse] | None
     ) -> room.Survey:
         return await asyncio.to_thread(room.survey, spec, machine, others)
 
     async def shortage(
-        self, spec: ModelSpec, surveyed: room.Survey, loaded: list[Memory]
+        self, spec: ModelSpec, surveyed: room.Survey, loaded: list[MemoryUse]
     ) -> room.Shortage | None:
         return room.shortage(spec, surveyed, loaded)
 
     async def load(
-        self, spec: ModelSpec, surveyed: room.Survey, loaded: list[Memory], unloaded: list[Memory]
+        self,
+        spec: ModelSpec,
+        surveyed: room.Survey,
+        loaded: list[MemoryUse],
+        unloaded: list[MemoryUse],
     ) -> tuple[ModelCard, CaseWriter | None]:
         if surveyed.on_cpu:
             self._share_cores()
-        loading = opened(*room.allotted(spec, surveyed, loaded, unloaded))
+        loading = load_model(*room.allotted(spec, surveyed, loaded, unloaded))
         self._service = model = await asyncio.to_thread(self._resources.enter_context, loading)
         if isinstance(model, LoadedModel):
             traces, self._cache = self._views.traces, model.cache
@@ -134,15 +138,15 @@ class Host(ToHost):
         if isinstance(self._service, Responder):
             await self._service.model.clear_cache()
 
-    async def read_ahead_progress(self) -> tuple[int, int]:
-        return self._cache.read_ahead_progress() if self._cache else (0, 0)
+    async def prefetch_progress(self) -> tuple[int, int]:
+        return self._cache.prefetch_progress() if self._cache else (0, 0)
 
     async def close(self) -> int:
         if self._cache:  # these have been cancelled, but their threads may still be using the model
             await asyncio.gather(*(task for task, _ in self._requests.values()))
-            self._cache.expect_return()
+            await asyncio.to_thread(self._cache.close, persist_all=True)
             await asyncio.to_thread(self._resources.close)
-        return (await self.read_ahead_progress())[0]
+        return (await self.prefetch_progress())[0]
 
     async def _respond(self, id: int, request: Received, gone: "asyncio.Future[Message]") -> None:
         async def receive() -> Message:

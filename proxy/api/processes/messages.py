@@ -7,7 +7,7 @@ from starlette.types import Message
 from proxy.api.http.app import Received
 from proxy.api.http.replies import Failure, Json
 from proxy.api.http.tallies import Tally
-from proxy.drivers import Memory
+from proxy.drivers import MemoryUse
 from proxy.drivers.llama.fit.shape import Machine
 from proxy.inspector.saving import CaseWriter
 from proxy.inspector.trace import Trace
@@ -25,15 +25,15 @@ class ToHost(Protocol):
     async def kind_of(self, spec: ModelSpec) -> Kind: ...
 
     async def survey(
-        self, spec: ModelSpec, machine: Machine | None, others: list[Memory] | None
+        self, spec: ModelSpec, machine: Machine | None, others: list[MemoryUse] | None
     ) -> Survey: ...
 
     async def shortage(
-        self, spec: ModelSpec, surveyed: Survey, loaded: list[Memory]
+        self, spec: ModelSpec, surveyed: Survey, loaded: list[MemoryUse]
     ) -> Shortage | None: ...
 
     async def load(
-        self, spec: ModelSpec, surveyed: Survey, loaded: list[Memory], unloaded: list[Memory]
+        self, spec: ModelSpec, surveyed: Survey, loaded: list[MemoryUse], unloaded: list[MemoryUse]
     ) -> tuple[ModelCard, CaseWriter | None]: ...
 
     def restore_traces(self, limit: int, traces: list[Trace]) -> None:
@@ -53,7 +53,7 @@ class ToHost(Protocol):
 
     async def clear_cache(self) -> None: ...
 
-    async def read_ahead_progress(self) -> tuple[int, int]: ...
+    async def prefetch_progress(self) -> tuple[int, int]: ...
 
     async def close(self) -> int:
         """Write the prompt cache to disk. Gives the number of tokens that were read ahead."""

@@ -85,7 +85,7 @@ class ReplayClient(Client):
     def _uncounted(self) -> ServerError:
         return ServerError(f"{self.url} did not say how many prompt tokens it had cached", 200)
 
-    def read_ahead(self) -> ReadAhead:
+    def prefetch(self) -> ReadAhead:
         """A server without these metrics is taken not to read ahead."""
         try:
             with self._request("GET", f"{self.url}/metrics") as response:

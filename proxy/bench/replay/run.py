@@ -83,7 +83,7 @@ class _Replay:
         if footprint := self._server.footprint:
             self._stack.enter_context(footprint.measuring())
         self._client: ReplayClient = self._stack.enter_context(self._server.running())
-        self._counted = self._client.read_ahead().total
+        self._counted = self._client.prefetch().total
 
     def send(self, recorded: Recorded, *, is_first: bool) -> Outcome:
         """The user thinks before a restart, and not after it, as when a laptop is shut down."""
@@ -115,13 +115,13 @@ class _Replay:
 
     def _pause(self, outcome: Outcome, limit: float | None) -> None:
         """Wait for the server to finish reading ahead. With no `limit`, only count what it read."""
-        began, state = time.perf_counter(), self._client.read_ahead()
+        began, state = time.perf_counter(), self._client.prefetch()
         while state.pending and limit is not None:
             if outcome.think_seconds >= limit:
                 outcome.remarks.append(f"{state.pending:,} tokens were left to read ahead")
                 break
             time.sleep(min(_POLL_SECONDS, limit - outcome.think_seconds))
-            state = self._client.read_ahead()
+            state = self._client.prefetch()
             outcome.think_seconds = time.perf_counter() - began
         outcome.read_ahead_tokens, self._counted = state.total - self._counted, state.total
 

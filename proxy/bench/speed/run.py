@@ -36,7 +36,7 @@ from proxy.bench.speed.rates import (
 from proxy.bench.speed.sampling import sampling_figures
 from proxy.core.errors import ModelError
 from proxy.core.settings import NO_PROJECTOR, ModelSettings
-from proxy.support.child import Child, serving
+from proxy.support.child import ServerProcess, serving
 from proxy.support.client import Client, Json
 
 SECTIONS = (
@@ -224,7 +224,7 @@ class SpeedBenchmark(ExitStack):
         return self._servers | {OURS: self._ours_without_drafts}
 
     @contextmanager
-    def _serving(self, *flags: object) -> Iterator[Child]:
+    def _serving(self, *flags: object) -> Iterator[ServerProcess]:
         """Our server in a child process, with this run's settings and these further flags."""
         # A server that reads ahead would take the cores from the side that is measured next.
         common: list[object] = ["--no-read-ahead", *shared_flags(self._settings)]

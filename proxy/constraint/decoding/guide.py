@@ -19,7 +19,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from proxy.constraint.decoding.plan import BUDGET_SENTENCE, Plan
+from proxy.constraint.decoding.plan import BUDGET_SENTENCE, GuideRules
 from proxy.constraint.decoding.predictor import OPENER, CallPredictor
 from proxy.constraint.grammar.matcher import Matcher
 from proxy.core.tools import Tool
@@ -48,7 +48,7 @@ class Guide:
         self,
         vocabulary: Vocabulary,
         format: Format,
-        plan: Plan,
+        plan: GuideRules,
         tools: tuple[Tool, ...],
         scanner: Scanner,
         written: Sequence[int],

@@ -23,7 +23,7 @@ class Masked:
 
 
 @dataclass(frozen=True)
-class Plan:
+class GuideRules:
     """The constraints on one generation. By default, the model writes freely."""
 
     no_calls: bool = False

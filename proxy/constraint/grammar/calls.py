@@ -15,10 +15,10 @@ from proxy.formats.rules import (
     Marker,
     Member,
     Node,
+    Placeholder,
     Repeat,
     Rule,
     Sequence,
-    Slot,
     Space,
 )
 
@@ -66,7 +66,7 @@ class CallRules:
                 return (once := self._write(item)) and f"({once}){'+' if least else '*'}"
             case CallObject():
                 return self._object(node)
-            case Slot(kind):
+            case Placeholder(kind):
                 return self._slot(kind, spaced=True)
         return None
 
@@ -90,7 +90,7 @@ class CallRules:
         parts, after_call = [], False
         for index, item in enumerate(items):
             has_call = self._format.contains(item, "call")
-            if isinstance(item, Slot):
+            if isinstance(item, Placeholder):
                 spaced = _allows_space(items[index - 1] if index else None)
                 parts.append(self._slot(item.kind, spaced=spaced))
             elif not (has_call and after_call):

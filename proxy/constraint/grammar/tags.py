@@ -19,10 +19,10 @@ from proxy.formats.rules import (
     Kind,
     Marker,
     Node,
+    Placeholder,
     Repeat,
     Rule,
     Sequence,
-    Slot,
     Space,
     Tolerated,
 )
@@ -109,9 +109,9 @@ class TagRules:
                 return one_of(filter(None, ways)) if any(ways) else None
             case Tolerated():
                 return None
-            case Slot(kind) if kind in VALUES:
+            case Placeholder(kind) if kind in VALUES:
                 return self._value(head, rest, key, schema, rivals)
-            case Slot(Kind.KEY | Kind.END_KEY):
+            case Placeholder(Kind.KEY | Kind.END_KEY):
                 written = key
             case Repeat() if self._format.contains(head, "argument"):
                 written = self._nested(schema)
@@ -133,7 +133,7 @@ class TagRules:
         return one_of(ways) if ways else None
 
     def _value(
-        self, slot: Slot, rest: _Items, key: str, schema: Schema, rivals: _Items
+        self, slot: Placeholder, rest: _Items, key: str, schema: Schema, rivals: _Items
     ) -> str | None:
         """The value in `slot`, its closer, and the rest of the argument."""
         openings = self._first_markers(rest)
@@ -157,7 +157,7 @@ class TagRules:
         return f"{one_of(ways)} {following}" if ways else None
 
     def _value_forms(
-        self, slot: Slot, schema: Schema, closers: list[str]
+        self, slot: Placeholder, schema: Schema, closers: list[str]
     ) -> tuple[list[str | None], tuple[str, ...]]:
         """The terminals for the values that are bare text, and the types that are written as literals.
 
@@ -183,7 +183,7 @@ class TagRules:
             texts += [values.scalar_terminal(k, o) for k, o in scalars]
         return texts, ()
 
-    def _text_and_closer(self, text: str, slot: Slot, closers: list[str]) -> str:
+    def _text_and_closer(self, text: str, slot: Placeholder, closers: list[str]) -> str:
         closing = f"{quoted(slot.after)} {one_of(map(self._lark.marker, closers))}"
         return f"{quoted(slot.before)} {self._lark.terminal(f'{text} {closing}')}"
 

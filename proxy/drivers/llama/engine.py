@@ -13,7 +13,7 @@ from functools import partial
 from typing import Literal
 
 from proxy.core.errors import ModelError
-from proxy.drivers import Ended, Job, ModelInfo, Output, ReadAhead
+from proxy.drivers import Ended, Job, ModelInfo, Output, Prefetch
 from proxy.drivers.llama.backend import Backend
 from proxy.drivers.llama.cache.blocks import span_size_for
 from proxy.drivers.llama.cache.disk import DiskStore
@@ -113,7 +113,7 @@ class Engine:
         self._backend = backend
         self._banned = options.banned
         self._on_close = on_close
-        self._returns = False
+        self._persists_all = False
         self._sent = self._received = 0
         """How many requests the event loop has put into the inbox, and the engine thread taken out."""
         self._idle_since = 0.0
@@ -148,11 +148,11 @@ class Engine:
         finally:
             generation.cancelled = True
 
-    def read_ahead(self, answer: ReadAhead) -> None:
+    def prefetch(self, answer: Prefetch) -> None:
         self._reader.add(answer)
         self._inbox.put("wake")
 
-    def read_ahead_progress(self) -> tuple[int, int]:
+    def prefetch_progress(self) -> tuple[int, int]:
         return self._reader.tokens_read, self._reader.tokens_pending
 
     def store_record(self, record: bytes) -> None:
@@ -167,12 +167,10 @@ class Engine:
         self._inbox.put(cleared := Future[None]())
         return cleared
 
-    def expect_return(self) -> None:
-        self._returns = True
-
-    def close(self) -> None:
+    def close(self, *, persist_all: bool = False) -> None:
         """Block until the cache is saved and the thread has ended. Unfinished requests fail."""
         if self._thread.is_alive():
+            self._persists_all = persist_all
             self._inbox.put("close")
             self._thread.join()
             self._on_close()
@@ -240,7 +238,7 @@ class Engine:
                     if step == "waiting":
                         self._receive(_POLL_SECONDS)
             self._renderer.shutdown(cancel_futures=True)
-            self.cache.close(short_ones=self._returns)
+            self.cache.close(short_ones=self._persists_all)
         except Exception:
             _log.exception("the prompt cache could not be saved")
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from proxy.core.recommendations import from_header
 from proxy.core.settings import ModelSettings
-from proxy.drivers import Memory, ModelInfo
+from proxy.drivers import MemoryUse, ModelInfo
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.cache.disk import FOLDER, DiskStore
 from proxy.drivers.llama.costs import Costs, Timings, time_passes
@@ -77,7 +77,7 @@ def planned_info(path: Path, planner: Planner, plan: Plan) -> Iterator[ModelInfo
         yield replace(info, projector=projector.path.name) if projector else info
 
 
-def _info(model: binding.Model, name: str, device: str, size: int, memory: Memory) -> ModelInfo:
+def _info(model: binding.Model, name: str, device: str, size: int, memory: MemoryUse) -> ModelInfo:
     facts = (model.vocabulary(), model.template(), from_header(model.metadata))
     own_name = model.metadata("general.name") or ""
     return ModelInfo(

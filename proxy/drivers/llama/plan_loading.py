@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from proxy.core.errors import ModelError
-from proxy.drivers import Memory
+from proxy.drivers import MemoryUse
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.expert_trial import UselessCacheError, Verdict, judge, run_trial
 from proxy.drivers.llama.fit import report
@@ -33,7 +33,7 @@ class FittedModel:
     context: binding.Context
     device: str
     gpu_names: tuple[str, ...]
-    memory: Memory
+    memory: MemoryUse
     setup: str
     """All that the time of a pass depends on, apart from the model and the machine."""
     draft: DraftContext | None

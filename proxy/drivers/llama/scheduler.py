@@ -7,7 +7,7 @@ from typing import Literal
 
 from proxy.core.errors import ModelError, ProxyError
 from proxy.core.vocabulary import Vocabulary
-from proxy.drivers import Progress, Started
+from proxy.drivers import JobProgress, Started
 from proxy.drivers.llama.aborting import decode_unless
 from proxy.drivers.llama.admission import Admission
 from proxy.drivers.llama.backend import Backend, Feed, PassAbortedError, Row
@@ -305,7 +305,7 @@ class Scheduler:
             self._cache.checkpoint(slot)
         if not rows:  # a prefill chunk that was not the last
             if item.prefill:
-                generation.outputs.append(Progress(len(slot.tokens)))
+                generation.outputs.append(JobProgress(len(slot.tokens)))
             return
         if not generation.passes:
             slot.logits = (len(slot.tokens), rows[0].copy())  # the next pass overwrites the row
@@ -366,5 +366,5 @@ class Scheduler:
     def _requeue(self, generation: Generation, *, keep_state: bool) -> None:
         self.waiting.insert(0, generation)
         self._release_slot(generation, keep_state=keep_state)
-        generation.outputs.append(Progress(None))
+        generation.outputs.append(JobProgress(None))
         generation.flush()

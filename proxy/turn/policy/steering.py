@@ -11,7 +11,7 @@ answer_retries.py. docs/tool-calls.md describes the policy for users.
 import re
 from dataclasses import dataclass, replace
 
-from proxy.constraint.decoding.plan import Plan
+from proxy.constraint.decoding.plan import GuideRules
 from proxy.core.errors import SchemaNotMetError
 from proxy.core.events import Repair, RepairKind, Site, locate
 from proxy.core.request import Request
@@ -49,9 +49,9 @@ class Steering:
     """Without it, calls are retried only if the request itself asks for a guarantee."""
     prompt_end: str = ""
 
-    def first_plan(self) -> Plan:
+    def first_plan(self) -> GuideRules:
         request = self.request
-        return Plan(
+        return GuideRules(
             no_calls=request.tool_choice == "none" and bool(request.tools),
             reasoning_budget=request.reasoning_budget if self.format.reasoning.openers else None,
         )

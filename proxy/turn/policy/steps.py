@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Literal
 
-from proxy.constraint.decoding.plan import Plan
+from proxy.constraint.decoding.plan import GuideRules
 from proxy.core.events import FinishReason, Repair
 from proxy.core.schema import Violation
 from proxy.formats import Format
@@ -68,7 +68,7 @@ class Rewind:
     """Truncate the turn's text at `position`, append `inserted`, and generate on under `plan`."""
 
     position: int
-    plan: Plan
+    plan: GuideRules
     detail: str
     """The reason in words, which the client gets as the detail of a `regenerated` repair."""
     cause: RewindCause
@@ -108,7 +108,7 @@ Steps = tuple[Step, ...]
 class Situation:
     """A snapshot of the turn, which `Reviewer` takes for each decision of the policy."""
 
-    plan: Plan
+    plan: GuideRules
     rewinds: tuple[Rewind, ...] = ()
     """The rewinds since the last call was sent, so that each call gets its own retries."""
     has_text: bool = False
@@ -130,11 +130,11 @@ class Situation:
         return [rewind.fault for rewind in self.rewinds if rewind.fault]
 
     @property
-    def free_plan(self) -> Plan:
+    def free_plan(self) -> GuideRules:
         return replace(self.plan, masked=None)
 
     @property
-    def plan_without_calls(self) -> Plan:
+    def plan_without_calls(self) -> GuideRules:
         return replace(self.plan, masked=None, no_calls=True)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from proxy.api.common.embedding import embedding_response
 from proxy.core.errors import ModelError
-from proxy.drivers import Memory, ModelFile
+from proxy.drivers import MemoryUse, ModelFile
 from proxy.drivers.embedding import EmbeddingInfo
 from proxy.drivers.llama.embedding.engine import EmbeddingEngine, PassLimits
 from proxy.runtime.embedding import EmbeddingModel
@@ -24,7 +24,7 @@ class Backend:
 
     def __init__(self):
         self.passes, self.release = [], threading.Event()
-        info = EmbeddingInfo("held", "CPU", 100, ModelFile(width=2), Memory(), "mean", 1000)
+        info = EmbeddingInfo("held", "CPU", 100, ModelFile(width=2), MemoryUse(), "mean", 1000)
         self.engine = EmbeddingEngine(self, None, info, PassLimits(tokens=8, texts=4))
 
     def embed(self, texts):

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 import httpx2
 import pytest
 
-from proxy.support.child import Child
+from proxy.support.child import ServerProcess
 from tests.common import FIND
 from tests.drivers.upstream.mock_upstream import STALL, MockUpstream
 from tests.serving import HELLO, eventually, hermes, listening
@@ -42,7 +42,7 @@ def started(folder, grace, *arguments):
             eventually(lambda: "ready " in log.read_text() or process.poll() is not None)
             ready = re.search(r"ready +(\S+)/v1", log.read_text())
             assert ready, log.read_text()
-            yield Child(ready[1], process, log)
+            yield ServerProcess(ready[1], process, log)
         finally:
             process.kill()
 

@@ -12,7 +12,7 @@ from proxy.api.ollama.routes import ollama_routes
 from proxy.core.errors import UpstreamError
 from proxy.core.request import Sampling
 from proxy.core.settings import Access, ModelSettings, Upstream
-from proxy.drivers import Memory, ModelFile
+from proxy.drivers import MemoryUse, ModelFile
 from proxy.drivers.upstream.connecting import connect
 from proxy.runtime.card import ModelCard
 from proxy.runtime.catalog import Catalog
@@ -22,7 +22,7 @@ from tests.serving import Served, listening
 FILE = ModelFile(900, 86400, "qwen3", 1_720_000_000, "Q4_K_M", 2048)
 CARDS = [
     ModelCard("search", "embedding", 512, file=ModelFile(40, 0, "bert", 22_000_000, "F16", 384)),
-    ModelCard("org/big", "chat", 8192, file=FILE, memory=Memory(300, 700), thinks=True),
+    ModelCard("org/big", "chat", 8192, file=FILE, memory=MemoryUse(300, 700), thinks=True),
     ModelCard("small:1b", "chat", 4096, sampling=Sampling(temperature=0.699999988)),
 ]
 

@@ -10,14 +10,14 @@ import pytest
 
 from proxy.core.errors import ImageError, ModelError
 from proxy.core.settings import ModelSettings
-from proxy.drivers import ReadAhead
+from proxy.drivers import Prefetch
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.cache.prefetch import Reader
 from proxy.drivers.llama.speculative.draft_context import DraftContext
 from proxy.drivers.llama.speculative.draft_model import DraftModel
 from proxy.drivers.llama.vision.image_tokens import chunks_in
-from proxy.runtime.opening import opened
-from proxy.runtime.spec import resolved
+from proxy.runtime.opening import load_model
+from proxy.runtime.spec import fetch_spec
 from tests.api.conversations import File, send
 from tests.drivers.llama.rig import AtOnce, on
 from tests.drivers.llama.seeing import BATCH_SIZE, SeeingRig
@@ -233,7 +233,7 @@ def test_a_prompt_with_an_image_is_read_ahead(new_rig):
     following = [OPENING, image, QUESTION, "An answer."]
     prompt, answer = rig.tokens(first), rig.ask(first).tokens
     reader = Reader(rig.backend, rig.cache, rig.costs, rig.words.stops, AtOnce(), rig.vision)
-    reader.add(ReadAhead(prompt + answer, len(prompt), True, lambda: rig.job(following, 0)))
+    reader.add(Prefetch(prompt + answer, len(prompt), True, lambda: rig.job(following, 0)))
     while reader.step():
         pass
     assert rig.ask([*following, AGAIN]).cached == len(rig.tokens(following))
@@ -309,7 +309,7 @@ def test_a_projector_that_numbers_images_is_given_each_ones_number(tmp_path, mon
     write_model(model := tmp_path / "tiny.gguf", m_rope=True)
     projector = write_projector(tmp_path / "mmproj.gguf", "numbering")
     settings = ModelSettings(ctx_size=2048, threads=1, cache_dir=tmp_path, mmproj=str(projector))
-    with opened(resolved(str(model), replace(settings, max_tokens=1))) as loaded:
+    with load_model(fetch_spec(str(model), replace(settings, max_tokens=1))) as loaded:
         monkeypatch.setattr(binding.Context, "decode", decode)
         turns = [("user", shot, shot), ("assistant", "Twins."), ("user", shot)]
         assert send(owners_client(loaded), "chat", *turns).status_code == 200

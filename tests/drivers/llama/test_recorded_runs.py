@@ -63,7 +63,7 @@ def replay(client, template, folder, *, can_truncate, **settings):
         (engine, http), counted = start(), 0
         for recorded in read_run(ROOT / "tests" / "agent-runs" / f"{client}.jsonl"):
             if recorded.follows_user:
-                eventually(lambda engine=engine: not engine.read_ahead_progress()[1])
+                eventually(lambda engine=engine: not engine.prefetch_progress()[1])
             if recorded.begins_phase and recorded.phase == RESTART:
                 stack.close()
                 (engine, http), counted = start(), 0

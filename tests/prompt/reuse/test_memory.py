@@ -138,10 +138,9 @@ def records(monkeypatch):
     methods = {
         "store_record": lambda _, record: stored.append(record),
         "stored_records": lambda _: stored.copy(),
-        "read_ahead": lambda *_: None,
+        "prefetch": lambda *_: None,
         "clear": lambda _: None,
-        "expect_return": lambda _: None,
-        "read_ahead_progress": lambda _: (0, 0),
+        "prefetch_progress": lambda _: (0, 0),
     }
     for name, method in methods.items():
         monkeypatch.setattr(ScriptedDriver, name, method, raising=False)

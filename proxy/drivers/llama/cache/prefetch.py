@@ -14,7 +14,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from datetime import date
 
-from proxy.drivers import Job, ReadAhead
+from proxy.drivers import Job, Prefetch
 from proxy.drivers.llama.aborting import decode_unless
 from proxy.drivers.llama.backend import Backend, Feed, PassAbortedError
 from proxy.drivers.llama.cache.checkpoints import checkpoint_positions
@@ -33,7 +33,7 @@ _IDLE_SECONDS, _IDLE_SECONDS_IF_CUT = 0.1, 0.5
 class _Reading:
     """One conversation's reading."""
 
-    answer: ReadAhead
+    answer: Prefetch
     tokens_left: int
     task: Task = field(init=False)
 
@@ -74,7 +74,7 @@ class Reader:
         self._has_request = has_request
         # No more conversations than this can be in the context, and only those are read ahead.
         self._readings: deque[_Reading] = deque(maxlen=backend.sequences)
-        self._dated: deque[ReadAhead] = deque(maxlen=backend.sequences)
+        self._dated: deque[Prefetch] = deque(maxlen=backend.sequences)
         self._day = date.today()
 
     @property
@@ -87,7 +87,7 @@ class Reader:
         """How long the engine should have been idle before the next step. None if there is none."""
         return self._readings[-1].idle_seconds if self._readings else None
 
-    def add(self, answer: ReadAhead) -> None:
+    def add(self, answer: Prefetch) -> None:
         self._begin(answer)
         if answer.dated:
             self._dated.append(answer)
@@ -119,7 +119,7 @@ class Reader:
             self._readings.remove(reading)
         return "worked"
 
-    def _begin(self, answer: ReadAhead) -> None:
+    def _begin(self, answer: Prefetch) -> None:
         reading = _Reading(answer, len(answer.tokens))
         reading.task = self._read(reading)
         self._readings.append(reading)
@@ -146,7 +146,7 @@ class Reader:
             raise
         cache.release(slot)
 
-    def _render(self, answer: ReadAhead) -> Generator[Step, None, Job | None]:
+    def _render(self, answer: Prefetch) -> Generator[Step, None, Job | None]:
         if not self._slot_of(answer):
             return None
         rendering = self._renderer.submit(answer.next_job)
@@ -156,7 +156,7 @@ class Reader:
         return rendering.result()
 
     def _acquire(
-        self, answer: ReadAhead, prompt: "array[int]", job: Job
+        self, answer: Prefetch, prompt: "array[int]", job: Job
     ) -> Generator[Step, None, Slot | None]:
         """None if the conversation has gone on, or there is nothing to read, or no room."""
         while answered := self._slot_of(answer):
@@ -214,7 +214,7 @@ class Reader:
             if len(slot.tokens) in checkpoints:
                 cache.checkpoint(slot)
 
-    def _slot_of(self, answer: ReadAhead) -> Slot | None:
+    def _slot_of(self, answer: Prefetch) -> Slot | None:
         """The slot that generated the answer, unless it has been evicted or continued since."""
         tokens = salted(answer.tokens, answer.cache_salt)
         shared = {slot: shared_length(slot.tokens, tokens) for slot in self._cache.slots}

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass, replace
 from itertools import accumulate, pairwise
 
 from proxy.core.settings import Placement
-from proxy.drivers import Memory
+from proxy.drivers import MemoryUse
 from proxy.drivers.llama.fit.shape import ContextCost, DraftShape, Gpu, ModelShape
 
 
@@ -76,8 +76,8 @@ class Allocation:
         return sum(share.footprint.total for share in self.gpus)
 
     @property
-    def memory(self) -> Memory:
-        return Memory(self.ram.total, self.gpu_bytes)
+    def memory(self) -> MemoryUse:
+        return MemoryUse(self.ram.total, self.gpu_bytes)
 
     @property
     def system(self) -> Footprint:

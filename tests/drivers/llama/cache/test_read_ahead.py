@@ -5,7 +5,7 @@ from array import array
 import pytest
 
 from proxy.core.request import Sampling
-from proxy.drivers import Job, ReadAhead
+from proxy.drivers import Job, Prefetch
 from proxy.drivers.llama.cache.prefetch import Reader
 from tests.common import set_today
 from tests.drivers.llama.fake import POISON, WORDS
@@ -31,7 +31,7 @@ def answer(rig, reader, *, complete=True, prompt=SYSTEM + TASK + WORK, following
     running = rig.submit(Job(prompt, Sampling(temperature=0), 3, branch_points=TASK_START))
     rig.finish()
     tokens = prompt + running.tokens
-    reader.add(ReadAhead(tokens, len(prompt), complete, lambda: Job(following, Sampling(), 0)))
+    reader.add(Prefetch(tokens, len(prompt), complete, lambda: Job(following, Sampling(), 0)))
     return tokens
 
 
@@ -63,7 +63,7 @@ def test_after_midnight_a_prompt_with_a_date_is_read_again(new_rig, monkeypatch)
     prompt = SYSTEM + TASK + WORK
     tokens = prompt + rig.ask(prompt).tokens
     reader.add(
-        ReadAhead(tokens, len(prompt), True, lambda: Job(following[0], Sampling(), 0), dated=True)
+        Prefetch(tokens, len(prompt), True, lambda: Job(following[0], Sampling(), 0), dated=True)
     )
     read_all(rig, reader)
     following[0] = [*NEXT[:20], ord("7"), *NEXT[21:]]
