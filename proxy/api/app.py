@@ -6,7 +6,7 @@ from pydantic import BaseModel
 from proxy.api.assembly import Parts, assemble
 from proxy.api.common.responder import Responder
 from proxy.api.common.routes import ModelRoute
-from proxy.api.http.app import Received, handle
+from proxy.api.http.middleware import Received, handle
 from proxy.api.http.metrics import Metrics
 from proxy.api.responses.store import ResponseStore
 from proxy.core.settings import ServerSettings

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from fastapi import FastAPI, Response
 
 from proxy.api.common.routes import ModelRoute
-from proxy.api.http.app import (
+from proxy.api.http.middleware import (
     RawRoute,
     add_error_handlers,
     add_middleware,

@@ -4,7 +4,7 @@ from proxy.api.chat.routes import CHAT_ROUTES
 from proxy.api.common.routes import ModelRoute
 from proxy.api.completions.routes import COMPLETIONS_ROUTES
 from proxy.api.embeddings.routes import EMBEDDINGS_ROUTES
-from proxy.api.http.app import Route
+from proxy.api.http.middleware import Route
 from proxy.api.llama_server.routes import TOKENIZER_ROUTES, llama_server_routes
 from proxy.api.messages.routes import MESSAGES_ROUTES
 from proxy.api.ollama.routes import ollama_routes

@@ -58,7 +58,7 @@ def run_server(lineup: Lineup, settings: ServerSettings, *, key_is_generated: bo
             server.run([listener])
 
     async def serve_in_processes() -> None:
-        from proxy.api.processes.front import front_app
+        from proxy.runtime.remote.models import front_app
 
         async with front_app(specs, aliases, settings) as app:
             await begin(app).serve([listener])

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from starlette.types import Message, Receive, Scope, Send
 
-from proxy.api.http.app import received
+from proxy.api.http.middleware import received
 from proxy.api.http.replies import Choice, Json, Reply, Writer
 from proxy.api.http.tallies import Observer, observed
 from proxy.inspector.conversations import Sent

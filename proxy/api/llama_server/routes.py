@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from proxy.api.common.responder import Responder
 from proxy.api.common.routes import ModelRoute
-from proxy.api.http.app import QueryRoute, Route
+from proxy.api.http.middleware import QueryRoute, Route
 from proxy.api.http.bodies import LenientModel, refuse
 from proxy.api.http.replies import EXTENSION, Json, json_response
 from proxy.core.vocabulary import Markup, Plain, Prompt

@@ -2,7 +2,7 @@
 
 import time
 
-from proxy.api.http.app import received
+from proxy.api.http.middleware import received
 from proxy.api.http.replies import Json
 
 

@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from proxy.api.common.responder import Responder
 from proxy.api.common.routes import KeepAlive, ModelRoute
-from proxy.api.http.app import PostRoute, QueryRoute, Route
+from proxy.api.http.middleware import PostRoute, QueryRoute, Route
 from proxy.api.http.bodies import LenientModel
 from proxy.api.http.replies import EXTENSION, Json, json_response
 from proxy.api.ollama import cards, embedding

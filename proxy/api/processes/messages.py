@@ -4,7 +4,7 @@ from typing import Protocol
 
 from starlette.types import Message
 
-from proxy.api.http.app import Received
+from proxy.api.http.middleware import Received
 from proxy.api.http.replies import Failure, Json
 from proxy.api.http.tallies import Tally
 from proxy.drivers import MemoryUse

@@ -11,11 +11,11 @@ from starlette.types import Message, Receive, Scope, Send
 
 from proxy.api.common.routes import ModelRoute
 from proxy.api.http import replies
-from proxy.api.http.app import Received
+from proxy.api.http.middleware import Received
 from proxy.api.http.bodies import parse_body
 from proxy.api.http.refusals import Listener, refusing
 from proxy.api.http.replies import SHUTTING_DOWN, Failure, Handover, StreamWriter, disconnected
-from proxy.api.processes.child import Child, Exchange
+from proxy.runtime.remote.process import Child, Exchange
 from proxy.core.errors import ProxyError
 from proxy.runtime.pool import Pool
 

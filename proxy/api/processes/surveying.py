@@ -8,7 +8,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from proxy.api.processes.child import Child, Launcher
+from proxy.runtime.remote.process import Child, Launcher
 from proxy.api.processes.messages import ToHost
 from proxy.core.errors import InputError, ModelError
 from proxy.runtime.budget import Survey, as_surveyed

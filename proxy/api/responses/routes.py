@@ -10,7 +10,7 @@ from proxy.api.common.responder import Responder
 from proxy.api.common.routes import ModelRoute
 from proxy.api.common.skips import Skips
 from proxy.api.common.toolset import Toolset
-from proxy.api.http.app import PostRoute, QueryRoute, Route
+from proxy.api.http.middleware import PostRoute, QueryRoute, Route
 from proxy.api.http.bodies import LenientModel, refuse
 from proxy.api.http.replies import Json, json_response
 from proxy.api.responses.input_items import Order, listed_items, page

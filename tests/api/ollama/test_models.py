@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from proxy.api.common.routes import ModelRoute
-from proxy.api.http.app import add_routes
+from proxy.api.http.middleware import add_routes
 from proxy.api.ollama.routes import ollama_routes
 from proxy.core.errors import UpstreamError
 from proxy.core.request import Sampling

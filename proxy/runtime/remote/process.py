@@ -18,7 +18,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from starlette.types import Message
 
-from proxy.api.http.app import Received
+from proxy.api.http.middleware import Received
 from proxy.api.http.metrics import Metrics
 from proxy.api.http.replies import Failure
 from proxy.api.http.tallies import Tally
@@ -35,7 +35,7 @@ from proxy.runtime.pool import ProcessEndedError
 from proxy.runtime.spec import ModelSpec
 from proxy.support.cores import BusyTable
 from proxy.support.files import printable
-from proxy.support.link import Link, LinkClosedError
+from proxy.runtime.remote.link import Link, LinkClosedError
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -10,7 +10,7 @@ from starlette.types import Message
 
 from proxy.api.common.responder import Responder
 from proxy.api.common.routes import ModelRoute
-from proxy.api.http.app import Received, handle
+from proxy.api.http.middleware import Received, handle
 from proxy.api.http.replies import Failure, Json
 from proxy.api.http.tallies import Tally
 from proxy.api.processes.messages import ToFront, ToHost
@@ -28,7 +28,7 @@ from proxy.runtime.catalog import Catalog
 from proxy.runtime.model import LoadedModel
 from proxy.runtime.opening import load_model
 from proxy.runtime.spec import ModelSpec
-from proxy.support.link import Link
+from proxy.runtime.remote.link import Link
 
 
 class _FrontStore(ResponseStore):

@@ -17,7 +17,7 @@ def _end_with_the_front() -> None:
 
 
 async def _serve(name: str, link: int, table: int, slot: int, slots: int, log_level: int) -> None:
-    from proxy.api.processes.host import Host
+    from proxy.runtime.remote.host import Host
     from proxy.support.cores import BusyTable, core_share
     from proxy.support.logs import start_logging
 

@@ -12,7 +12,7 @@ import pytest
 
 from proxy.core.errors import ModelError
 from proxy.support.child import serving
-from tests.api.processes.site import APIS, KEY, started
+from tests.runtime.remote.site import APIS, KEY, started
 from tests.serving import HELLO, eventually
 from tests.tiny import write_model
 from tests.tiny_embedding import write_embedding_model
@@ -236,7 +236,7 @@ def test_no_child_listens_and_none_outlives_a_killed_server(site):
 
 
 _TIGHT = """
-from proxy.api.processes.child import Launcher
+from proxy.runtime.remote.process import Launcher
 from proxy.drivers.llama.fit.shape import MIB, Machine
 Launcher.machine = property(lambda _: Machine(280 * MIB), lambda *_: None)
 """

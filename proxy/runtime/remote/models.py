@@ -19,7 +19,7 @@ from proxy.api.http.bodies import parse_body
 from proxy.api.http.metrics import Metrics
 from proxy.api.http.replies import Json
 from proxy.api.inspector import refusal_listener
-from proxy.api.processes.child import Child, Launcher, Records
+from proxy.runtime.remote.process import Child, Launcher, Records
 from proxy.api.processes.messages import ToHost
 from proxy.api.processes.relay import Relay, Routed
 from proxy.api.processes.surveying import survey_all
