@@ -14,9 +14,7 @@ LAYERS = {name.strip(" `"): depth for depth, row in enumerate(ROWS) for name in 
 
 INNER_LAYERS = {
     "api": [
-        "app processes",
-        "assembly",
-        "protocols",
+        "app",
         "chat completions embeddings llama_server messages ollama responses inspector model_list",
         "common",
         "http",

@@ -4,6 +4,8 @@
 - `common/` holds what two or more protocols share.
 - Each protocol has a folder with `request.py`, `reply.py` and `routes.py`, and imports from no
   other protocol's folder.
-- `protocols.py` lists the protocols, and `assembly.py` makes an application of them: for `app.py`,
-  whose model is in this process, and for `processes/`, whose models each have their own.
+- `app.py` makes an application of the protocols, for any `runtime.interface.Models`.
+
+A handler translates its request and makes its writer on a worker thread. From then on only the event
+loop uses them.
 """

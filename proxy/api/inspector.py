@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
 from importlib.resources import files
 from pathlib import PurePath
 
@@ -11,19 +10,19 @@ from fastapi import Request as HttpRequest
 from pydantic import Field
 
 from proxy.api.common.toolset import ToolList
-from proxy.api.http.bodies import LenientModel, parse_body, read_body, refuse
-from proxy.api.http.refusals import Listener, Refusal
-from proxy.api.http.replies import Json, json_response
+from proxy.api.http.bodies import LenientModel, load_body, read_body, refuse, validated
+from proxy.api.http.failures import Json, json_response
 from proxy.cases.case import Case
 from proxy.core.errors import RequestError
 from proxy.core.events import FinishReason
 from proxy.core.tools import read_tools
 from proxy.formats import Format, builtin_formats
 from proxy.inspector.output import describe_pasted
-from proxy.inspector.refusals import Refused
+from proxy.inspector.prompts import describe_prompt
+from proxy.inspector.saving import case_text, format_of
+from proxy.inspector.trace import Trace
 from proxy.inspector.traces import Traces
-from proxy.inspector.views import TraceViews, View
-from proxy.runtime.catalog import Catalog
+from proxy.runtime.interface import Models
 
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _HEADERS = {
@@ -42,44 +41,47 @@ class _Pasted(LenientModel):
     """A model's output that was pasted into the playground, and what is needed to parse it."""
 
     format: str
+    model: str = ""
     tools: ToolList
     output: str = Field(max_length=1 << 20)
     prompt_end: str = ""
     finish: FinishReason = "stop"
 
 
-def refusal_listener(traces: Traces) -> Listener:
-    """Only a POST gets a row. Browsers and clients ask for much else that they can do without."""
-
-    def listen(refusal: Refusal) -> None:
-        if refusal.method == "POST" and refusal.path != "/inspector/parse":
-            error = (refusal.status, refusal.message, refusal.param, refusal.code)
-            traces.refusals.add(Refused(refusal.path, *error), refusal.body)
-
-    return listen
-
-
-def inspector_routes(
-    catalog: Catalog, views: TraceViews, clear_cache: Callable[[], Awaitable[None]]
-) -> APIRouter:
+def inspector_routes(models: Models, traces: Traces) -> APIRouter:
     router = APIRouter(include_in_schema=False)
     _add_static_routes(router)
-    started, refusals = time.time(), views.traces.refusals.kept
+    started, catalog, refusals = time.time(), models.catalog, traces.refusals.kept
 
-    def all_formats() -> dict[str, Format]:
-        return builtin_formats() | views.formats()
+    async def refresh(*among: Trace) -> None:
+        names = {trace.card.name for trace in among if trace.status == "running"}
+        await asyncio.gather(*(models.model(name).publish_snapshots() for name in names))
 
-    async def viewed(id: int, view: View) -> Json:
-        if (body := await views.view(id, view)) is None:
+    async def kept(id: int) -> Trace:
+        if not (trace := traces.kept.get(id)):
             raise _NotKeptError("this request is no longer kept")
-        return body
+        await refresh(trace)
+        return trace
+
+    def named_format(name: str, model: str) -> Format:
+        """Two models' own formats can have one name, so that of the chosen `model` comes first."""
+        cards = sorted(catalog.cards.values(), key=lambda card: card.name != model)
+        if card := next((card for card in cards if name and card.format == name), None):
+            return format_of(card)
+        return builtin_formats().get(name) or refuse("format", "is not a known format")
 
     @router.get("/inspector/requests")
     async def requests() -> Response:
         """`bench replay` takes the first of `requests` for the newest turn."""
-        default = catalog.choose(None)
-        models = [
-            {"name": name, "kind": card.kind, "loaded": name in catalog.loaded}
+        await refresh(*traces.kept.values())
+        default, own = catalog.choose(None), (card.format for card in catalog.cards.values())
+        listed = [
+            {
+                "name": name,
+                "kind": card.kind,
+                "format": card.format,
+                "loaded": name in catalog.loaded,
+            }
             for name, card in catalog.cards.items()
         ]
         server = {
@@ -88,44 +90,61 @@ def inspector_routes(
             "device": default.device,
             "context_size": default.context_size,
             "format": default.format,
-            "models": models,
-            "formats": list(all_formats()),
-            "tracing": bool(views.traces.limit),
+            "models": listed,
+            "formats": list(dict.fromkeys((*builtin_formats(), *filter(None, own)))),
+            "tracing": bool(traces.limit),
         }
         refused = [each.summary() for each in reversed(refusals.values())]
-        return _json(server | {"requests": await views.rows(), "refusals": refused})
+        rows = [trace.summary() for trace in reversed(traces.kept.values())]
+        return _json(server | {"requests": rows, "refusals": refused})
 
     @router.get("/inspector/requests/{id:int}/output")
     async def output(id: int) -> Response:
         if refused := refusals.get(id):
             return _json(refused.summary() | {"body": refused.body})
-        return _json(await viewed(id, "output"))
+        return _json((await kept(id)).output())
 
     @router.get("/inspector/requests/{id:int}")
     async def request(id: int) -> Response:
-        return _json(await viewed(id, "whole"))
+        trace = await kept(id)
+        name, turn, analysis = trace.card.name, trace.turn, trace.analysis
+        if trace.prompt.text and analysis.shares is None:
+            analysis = await models.model(name).analyse_prompt(trace.prompt, turn)
+            if trace.turn is turn:
+                trace.analysis = analysis
+        earlier = [each for each in traces.kept.values() if each.id < id and each.card.name == name]
+        return _json(
+            trace.output() | await asyncio.to_thread(describe_prompt, trace, analysis, earlier)
+        )
 
     @router.get("/inspector/requests/{id:int}/case")
     async def case(id: int) -> Response:
-        return _json(await viewed(id, "case"))
+        trace = await kept(id)
+        if not (card := catalog.cards[trace.card.name]).format:
+            raise RequestError(f"{card.name} has not loaded, so its format is not known")
+        return _json({"case": await asyncio.to_thread(case_text, trace, card)})
 
     @router.get("/inspector/requests/{id:int}/run.jsonl")
     async def run(id: int) -> Response:
         headers = _HEADERS | {"content-disposition": 'attachment; filename="run.jsonl"'}
-        return Response((await viewed(id, "run"))["run"], 200, headers, "application/jsonl")
+        conversation = traces.conversation(await kept(id))
+        lines = await asyncio.to_thread("".join, (sent.line() for sent in conversation))
+        return Response(lines, 200, headers, "application/jsonl")
 
     @router.post("/inspector/parse")
     async def parse(http: HttpRequest) -> Response:
-        pasted, formats = parse_body(await read_body(http), _Pasted), all_formats()
-        if pasted.format not in formats:
-            refuse("format", "is not a known format")
-        format, tools = formats[pasted.format], read_tools(pasted.tools)
-        case = Case(None, format, tools, pasted.output, pasted.prompt_end, pasted.finish)
-        return _json(await asyncio.to_thread(describe_pasted, case))
+        def described(body: bytes) -> Json:
+            pasted = validated(load_body(body), _Pasted)
+            format, tools = named_format(pasted.format, pasted.model), read_tools(pasted.tools)
+            return describe_pasted(
+                Case(None, format, tools, pasted.output, pasted.prompt_end, pasted.finish)
+            )
+
+        return _json(await asyncio.to_thread(described, await read_body(http)))
 
     @router.delete("/inspector/cache")
     async def clear() -> Response:
-        await clear_cache()
+        await models.clear_caches()
         return _json({})
 
     return router

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import uvicorn
 from fastapi import FastAPI
 
-from proxy.api.app import create_app
+from proxy.api.app import assemble, create_app
 from proxy.api.http.shutdown import GracefulServer
 from proxy.cli.settings import Lineup
 from proxy.core.errors import InputError
@@ -58,10 +58,10 @@ def run_server(lineup: Lineup, settings: ServerSettings, *, key_is_generated: bo
             server.run([listener])
 
     async def serve_in_processes() -> None:
-        from proxy.runtime.remote.models import front_app
+        from proxy.runtime.remote.models import start_models
 
-        async with front_app(specs, aliases, settings) as app:
-            await begin(app).serve([listener])
+        async with start_models(specs, aliases, settings.max_queue) as models:
+            await begin(assemble(models, settings)).serve([listener])
 
     # The port is bound before the load, so that a port in use fails at once. Listening begins only
     # after the load, so that a client is refused until then, and is not left waiting.

@@ -1,8 +1,18 @@
 """The errors that a user can act on. Each message is one line that names the cause."""
 
+from typing import Any
+
 
 class ProxyError(Exception):
     """Base of the errors that are shown without a traceback."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An error can cross to another process, whatever its class's `__init__` takes."""
+        return _restore, (type(self), self.args), vars(self)
+
+
+def _restore(kind: type[ProxyError], args: tuple[object, ...]) -> ProxyError:
+    return kind.__new__(kind, *args)
 
 
 class FormatError(ProxyError):
@@ -45,6 +55,22 @@ class RequestError(ProxyError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+
+class QueueFullError(RequestError):
+    status = 429
+
+    def __init__(self) -> None:
+        super().__init__("the queue is full; try again, or raise --max-queue")
+
+
+class ModelLostError(RequestError):
+    """The model crashed or hung while it had the request."""
+
+    status = 502
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause, code="model_process_ended")
 
 
 class SchemaNotMetError(RequestError):

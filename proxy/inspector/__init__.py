@@ -1,1 +1,1 @@
-"""The data behind the inspector page: what the model really generated, and what became of it."""
+"""What the inspector's page shows. Only the event loop changes a trace, in the server's own process."""

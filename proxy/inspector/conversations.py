@@ -1,28 +1,70 @@
 """Which requests form one conversation, and that conversation as a run for `bench replay`."""
 
+import base64
+import hashlib
 import json
+import threading
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
+from cachetools import LRUCache, cached
+
 from proxy.core.request import Request
+from proxy.support.base64_files import decode_file, split_at_files
+from proxy.support.images import blank
+
+_NO_IMAGE = base64.b64encode(b"left out")
+_MAX_REMEMBERED = 1024
+"""Each turn of a conversation has the images of the turns before it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Sent:
-    """A request's path and its JSON, as sent but for its large files. No header is kept."""
+    """A request's path and its JSON. No header is kept.
+
+    Large files would soon push every other trace out of memory, so the JSON is kept in pieces, with the
+    digest of each such file in its place.
+    """
 
     path: str
-    body: bytes
-    resolved: str = "{}"
+    body: list[bytes | str]
+    resolved: list[bytes | str]
     """A JSON object of the fields that replace those which refer to responses stored here."""
-    stored_as: str = ""
+    stored_as: str
     """The id of its response, if a client can delete that."""
+    image_sizes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """See `Accepted.image_sizes`."""
+
+    @staticmethod
+    def of(path: str, body: bytes, resolved: bytes, stored_as: str, request: Request) -> "Sent":
+        """It decodes new files, so it is for a worker thread."""
+        has_images = any(message.images for message in request.messages)
+
+        def without_files(json_text: bytes) -> list[bytes | str]:
+            pieces = enumerate(split_at_files(json_text))
+            return [(_digest(each) if has_images else "") if i % 2 else each for i, each in pieces]
+
+        return Sent(path, without_files(body), without_files(resolved), stored_as)
 
     def line(self) -> str:
-        body: dict[str, Any] = json.loads(self.body) | json.loads(self.resolved)
+        body = self._with_stand_ins(self.body) | self._with_stand_ins(self.resolved)
         return json.dumps({"path": self.path, "body": body}) + "\n"
+
+    def _with_stand_ins(self, pieces: list[bytes | str]) -> dict[str, Any]:
+        """An image that the model saw becomes a blank one of its size, whose colour is from its digest.
+
+        So a replay has the same tokens and the same cache hits. Any other file was a note for the model,
+        and will be one again.
+        """
+
+        def stand_in(digest: str) -> bytes:
+            size = self.image_sizes.get(digest)
+            return _blank(*size, digest) if size else _NO_IMAGE
+
+        return dict(json.loads(b"".join(stand_in(p) if isinstance(p, str) else p for p in pieces)))
 
 
 class Lineage:
@@ -62,3 +104,17 @@ def _marks(request: Request) -> Iterator[object]:
         has_ids |= bool(ids)
         if message.role == "assistant" or (message.role != "system" and not has_ids):
             yield ids if has_ids else (message.role, message.content.strip(), message.images)
+
+
+@cached(LRUCache(_MAX_REMEMBERED), key=hash, lock=threading.Lock())
+def _digest(escaped: bytes) -> str:
+    """The key is the text's hash, so that the cache does not hold on to the text."""
+    try:
+        return hashlib.sha256(decode_file(json.loads(b'"%b"' % escaped))).hexdigest()
+    except ValueError:
+        return ""
+
+
+@lru_cache(_MAX_REMEMBERED)
+def _blank(width: int, height: int, digest: str) -> bytes:
+    return base64.b64encode(blank(width, height, bytes.fromhex(digest[:6])))

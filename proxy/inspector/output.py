@@ -5,13 +5,15 @@ A turn and output that is pasted into the playground both come through here.
 
 from bisect import bisect
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
 from typing import Any
 
 from proxy.cases.case import Case
 from proxy.core.events import Reasoning, Repair, RepairKind, Text, ToolCall
 from proxy.parsing import Span, SpanScanner
+from proxy.turn.events import Usage
+from proxy.turn.snapshot import TurnSnapshot
 from proxy.turn.trace import Injected, Repaired, TurnRecord
 
 Json = dict[str, Any]
@@ -39,7 +41,7 @@ _LONGEST_MARK = 30
 
 
 class Delivered:
-    """Owns the text, the reasoning and the calls that one answer has given its client."""
+    """The text, the reasoning and the calls that one answer has given its client."""
 
     def __init__(self) -> None:
         self.text: list[str] = []
@@ -55,24 +57,16 @@ class Delivered:
             elif isinstance(event, ToolCall):
                 self.calls.append(event)
 
+    def compact(self) -> None:
+        """A piece of text takes far more memory than its characters."""
+        self.text, self.reasoning = ["".join(self.text)], ["".join(self.reasoning)]
 
-def describe(
-    text: str,
-    scanner: SpanScanner,
-    record: TurnRecord,
-    delivered: Delivered,
-    asides: Mapping[int, str],
-    prefilled: int = 0,
-) -> Json:
-    """`asides` are by their positions in `text`, whose first `prefilled` characters are the client's."""
-    record.catch_up()
-    spans = [span for span in scanner.spans() if span[1] > span[0]]
-    # The parser never gets a role token, nor what a rewind has only just put in.
-    spans.append((scanner.size, len(text), "marker"))
+
+def describe(turn: TurnSnapshot, delivered: Delivered) -> Json:
     return {
-        "spans": list(_pieces(text, spans, record, asides, prefilled)),
-        "events": [_event(entry) for entry in record.entries],
-        "unreported": record.unreported,
+        "spans": list(_pieces(turn)),
+        "events": [_event(entry) for entry in turn.entries],
+        "unreported": turn.unreported,
         "content": "".join(delivered.text),
         "reasoning": "".join(delivered.reasoning),
         "calls": [{"name": c.name, "arguments": c.arguments_json} for c in delivered.calls],
@@ -80,6 +74,7 @@ def describe(
 
 
 def describe_pasted(case: Case) -> Json:
+    """As in a turn, a call is checked against the tools."""
     scanner = SpanScanner(case.format, case.tools, case.prompt_end)
     record, delivered = TurnRecord(lambda: case.output), Delivered()
     events = scanner.feed(case.output) + scanner.finish(case.finish)
@@ -87,7 +82,9 @@ def describe_pasted(case: Case) -> Json:
     for event in events:
         if isinstance(event, Repair):
             record.add_repair(event)
-    return describe(case.output, scanner, record, delivered, {})
+    spans = [span for span in scanner.spans() if span[1] > span[0]]
+    turn = TurnSnapshot("", 0, Usage(0), text=case.output, spans=spans)
+    return describe(replace(turn, entries=record.entries, unreported=record.unreported), delivered)
 
 
 def _event(entry: Repaired | Injected) -> Json:
@@ -96,16 +93,17 @@ def _event(entry: Repaired | Injected) -> Json:
     return {"type": "repair", "serious": entry.kind in SERIOUS} | asdict(entry)
 
 
-def _pieces(
-    text: str, spans: list[Span], record: TurnRecord, asides: Mapping[int, str], prefilled: int
-) -> Iterator[Json]:
+def _pieces(turn: TurnSnapshot) -> Iterator[Json]:
     """The spans, cut wherever a mark begins or ends, with the pins and the asides between them.
 
     A pin has no text. It holds the numbers of the events that happened there, counted from 1.
     """
+    text, asides, prefilled = turn.text, turn.asides, turn.prefill_characters
+    # The parser never gets a role token, nor what a rewind has only just put in.
+    spans: list[Span] = [*turn.spans, (turn.spans[-1][1] if turn.spans else 0, len(text), "marker")]
     pins: defaultdict[int, list[int]] = defaultdict(list)
     opened: Counter[int] = Counter()
-    for number, entry in enumerate(record.entries, 1):
+    for number, entry in enumerate(turn.entries, 1):
         for change in entry.changes if isinstance(entry, Repaired) else ():
             if change.in_output:
                 pins[change.end].append(number)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from proxy.core.events import RepairKind
 from proxy.inspector.output import SERIOUS
 from proxy.inspector.titles import one_line
-from proxy.turn.chat import Chat
 from proxy.turn.events import Finished
+from proxy.turn.snapshot import TurnSnapshot
 from proxy.turn.trace import Repaired
 
 _MISSED_TOKENS = 256
@@ -35,9 +35,11 @@ class Previous:
     calls_digest: int
 
 
-def ending(chat: Chat, status: str, finished: Finished | None, error: str) -> Iterator[Problem]:
+def ending(
+    turn: TurnSnapshot, status: str, finished: Finished | None, error: str
+) -> Iterator[Problem]:
     """A turn that the server ended as a loop has a repair that says so."""
-    generated = chat.usage.completion_tokens
+    generated = turn.usage.completion_tokens
     if status == "failed":
         yield Problem("failed", error[:2000], fatal=True)
     elif status == "cancelled":
@@ -45,21 +47,21 @@ def ending(chat: Chat, status: str, finished: Finished | None, error: str) -> It
         yield Problem("cancelled", f"The client hung up {when}.")
     elif finished and finished.context_is_full:
         yield Problem("context full", f"The context was full after {generated:,} tokens.")
-    elif status == "length" and RepairKind.LOOP not in chat.record.counts:
-        if chat.request.max_tokens != 0:
-            text = f"The answer was cut off at its limit of {chat.prepared.max_tokens:,} tokens"
-            # `scanner.thinking` cannot tell, since finishing the parser closes any open reasoning.
-            kinds = [kind for start, end, kind in chat.scanner.spans() if end > start]
-            where = ", while the model was still reasoning" if kinds[-1:] == ["reasoning"] else ""
+    elif status == "length" and RepairKind.LOOP not in turn.counts:
+        if turn.max_tokens:
+            text = f"The answer was cut off at its limit of {turn.max_tokens:,} tokens"
+            is_reasoning = turn.spans and turn.spans[-1][2] == "reasoning"
+            where = ", while the model was still reasoning" if is_reasoning else ""
             yield Problem("token limit", f"{text}{where}.")
-    elif finished and status == "stop" and not (chat.scanner.spoken or finished.stop_string):
+    elif finished and status == "stop" and not (turn.has_spoken or finished.stop_string):
         yield Problem("empty", "The model ended its turn with neither text nor a call.")
 
 
-def call_as_text(chat: Chat, content: str) -> Iterator[Problem]:
+def call_as_text(callable_tools: set[str], content: str) -> Iterator[Problem]:
     """For a turn that ended in text. It may be only an example, but an agent stops on it."""
-    declared = {tool.name for tool in chat.request.callable_tools}
-    if name := next((name for name in _CALL_OBJECT.findall(content) if name in declared), None):
+    if name := next(
+        (name for name in _CALL_OBJECT.findall(content) if name in callable_tools), None
+    ):
         text = (
             f"The answer holds what looks like a call to {one_line(name)}, and the client got it as "
             "text. The server takes JSON amid prose for an example."
@@ -67,27 +69,27 @@ def call_as_text(chat: Chat, content: str) -> Iterator[Problem]:
         yield Problem("call as text", text)
 
 
-def serious_repairs(chat: Chat) -> Iterator[Problem]:
+def serious_repairs(turn: TurnSnapshot) -> Iterator[Problem]:
     """One for each kind, with the detail of its first repair."""
-    record, details = chat.record, {}
-    for entry in reversed(record.entries):
+    details = {}
+    for entry in reversed(turn.entries):
         if isinstance(entry, Repaired):
             details[entry.kind] = entry.detail
-    for kind, count in record.counts.items():
+    for kind, count in turn.counts.items():
         if kind in SERIOUS:
             more = f" (and {count - 1:,} more)" if count > 1 else ""
             yield Problem(kind, one_line(details[kind]) + more)
 
 
-def against(previous: Previous, chat: Chat, calls_digest: int) -> Iterator[Problem]:
+def against(previous: Previous, turn: TurnSnapshot, calls_digest: int) -> Iterator[Problem]:
     """With an upstream, 0 cached tokens may only mean that it has not said how many."""
     if calls_digest and calls_digest == previous.calls_digest:
         yield Problem(
             "repeated", f"The model made the very same calls as in request {previous.id}."
         )
-    usage = chat.usage
+    usage = turn.usage
     again = min(previous.prompt_tokens, usage.prompt_tokens) - usage.cached_tokens
-    if again >= _MISSED_TOKENS and (usage.cached_tokens or chat.record.has_started):
+    if again >= _MISSED_TOKENS and (usage.cached_tokens or turn.has_started):
         text = (
             f"This request continues request {previous.id}, whose prompt had "
             f"{previous.prompt_tokens:,} tokens, but only {usage.cached_tokens:,} came from the cache."

@@ -26,6 +26,7 @@ class Refused:
     message: str
     param: str | None
     code: str | None
+    model: str
     id: int = field(default=0, compare=False)
     time: float = field(default=0, compare=False)
     count: int = field(default=1, compare=False)
@@ -36,11 +37,12 @@ class Refused:
         problem = {"label": f"refused {self.status}", "text": self.message, "fatal": True}
         own = {"http_status": self.status, "param": self.param, "code": self.code}
         common = {"id": self.id, "time": self.time, "path": self.path, "status": "refused"}
+        common |= {"model": self.model}
         return common | own | {"count": self.count, "problems": [problem]}
 
 
 class Refusals:
-    """Owns the latest refusals. `kept` holds them by id, oldest first. Only the event loop uses it."""
+    """The latest refusals. `kept` holds them by id, oldest first."""
 
     def __init__(self, limit: int, ids: Iterator[int]) -> None:
         self.kept: dict[int, Refused] = {}
@@ -53,6 +55,7 @@ class Refusals:
             refused,
             path=refused.path[:_MAX_CHARACTERS],
             message=refused.message[:_MAX_CHARACTERS],
+            model=refused.model[:_MAX_CHARACTERS],
             param=refused.param and refused.param[:_MAX_CHARACTERS],
         )
         same = next((each for each in self.kept.values() if each == refused), None)

@@ -42,7 +42,7 @@ def _said(messages: Iterable[Message]) -> str:
 
 
 def _text(message: Message) -> str:
-    return message.content or " ".join(image.label for _, image in message.images)
+    return message.content or " ".join("[image]" for _ in message.images)
 
 
 def _unwrapped(text: str) -> str:

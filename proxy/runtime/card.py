@@ -23,8 +23,12 @@ class ModelCard:
     memory: MemoryUse = field(default_factory=MemoryUse)
     """What it takes while it is loaded."""
     format: str = ""
+    grammar: str | None = None
+    """The text of the format's grammar file, unless the format is built in."""
     template: str = ""
     thinks: bool = False
+    thinks_by_default: bool = False
+    """Whether `--thinking` turns it on for a request that does not say."""
     takes_images: bool = False
     bos: str = ""
     eos: str = ""
@@ -33,3 +37,8 @@ class ModelCard:
     max_tokens: int | None = None
     sampling_sources: tuple[tuple[str, str], ...] = ()
     """The name of each value in `sampling`, with where it comes from."""
+
+    @property
+    def may_take_images(self) -> bool:
+        """Nothing is known of a model that could not be read at the start, until it has loaded."""
+        return self.takes_images or not self.context_size

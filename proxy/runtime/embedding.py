@@ -1,5 +1,6 @@
 """A loaded embedding model: from a request's inputs to checked tokens, and from those to vectors."""
 
+import asyncio
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,9 +8,7 @@ import numpy as np
 from proxy.core.errors import ModelError, RequestError
 from proxy.drivers.embedding import Embedder, EmbeddingInfo, Tokens, Vectors
 from proxy.runtime.card import ModelCard
-
-Inputs = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
-"""One text or several, each as a string or as token ids."""
+from proxy.runtime.interface import Embedded, EmbeddingTask, Inputs
 
 MAX_INPUTS = 2048
 """As in OpenAI's API. It bounds the size of an answer."""
@@ -41,6 +40,15 @@ class EmbeddingModel:
         self.info = embedder.info
         self.card = embedding_card(embedder.info)
 
+    async def embed(self, task: EmbeddingTask) -> Embedded:
+        self._check_dimensions(task.dimensions)
+        texts = await asyncio.to_thread(
+            self.prepare, task.inputs, task.param, truncate=task.truncate
+        )
+        vectors = await self.embedder.embed(texts)
+        vectors = await asyncio.to_thread(self._normalised, vectors, task.dimensions)
+        return Embedded(vectors, sum(map(len, texts)))
+
     def prepare(self, inputs: Inputs, param: str, *, truncate: bool = False) -> list[Tokens]:
         """The tokens of each text. This blocks, so it is for a worker thread.
 
@@ -61,7 +69,7 @@ class EmbeddingModel:
             for index, text in enumerate(texts)
         ]
 
-    def check_dimensions(self, dimensions: int | None) -> None:
+    def _check_dimensions(self, dimensions: int | None) -> None:
         width = self.info.file.width
         if dimensions is not None and not 1 <= dimensions <= width:
             message = (
@@ -69,7 +77,7 @@ class EmbeddingModel:
             )
             raise RequestError(message, "dimensions")
 
-    def normalised(self, vectors: Vectors, dimensions: int | None) -> Vectors:
+    def _normalised(self, vectors: Vectors, dimensions: int | None) -> Vectors:
         """The first `dimensions` numbers of each vector, scaled to unit length."""
         if not np.isfinite(vectors).all():
             raise ModelError(f"{self.info.name} gave numbers that are not finite; try another file")

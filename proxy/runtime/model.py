@@ -1,4 +1,4 @@
-"""A loaded model: the one object through which the API layer prepares and runs turns."""
+"""A loaded model: what its turns share, and the checks that a request must pass."""
 
 import asyncio
 import json
@@ -23,7 +23,7 @@ from proxy.prompt.limits import OverflowCheck
 from proxy.prompt.render.prefill import prefill_text
 from proxy.prompt.reuse.tokenizing import CachingTokenizer
 from proxy.runtime.describing import describe
-from proxy.runtime.images import ImageCache, ImageReader
+from proxy.runtime.images import ImageReader
 from proxy.runtime.sampling import sampling_defaults
 from proxy.turn.chat import Chat
 from proxy.turn.context import Prepared, pieces_of
@@ -36,7 +36,7 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 class LoadedModel:
-    """Owns what all turns on one model share: its driver, vocabulary, format and prompt encoder.
+    """What all turns on one model share: its driver, vocabulary, format and prompt encoder.
 
     The vocabulary is the driver's, with the tags of the template and the format made control tokens.
     No field changes after construction. `prepare` can take long, so worker threads call it, several
@@ -76,7 +76,7 @@ class LoadedModel:
             _log.warning("the model has no chat template, so ChatML is used; see --chat-template")
         for warning in self.prompt_encoder.warnings:
             _log.warning("%s", warning)
-        self._images = ImageCache(info.image_tokens) if info.image_tokens else None
+        self._images = ImageReader(info)
         self.checkpoint_tokens = _checkpoint_tokens(vocabulary, format)
 
     @cached_property
@@ -84,15 +84,9 @@ class LoadedModel:
         """Made on a worker thread when the first mask is needed, which on most servers is never."""
         return Tokens(self.vocabulary)
 
-    def image_reader(self, *, only_counting: bool = False) -> ImageReader | None:
-        """A reader for one request, or None if the model takes no images. See `ImageReader`."""
-        if not self._images:
-            return None
-        return ImageReader(self._images, self.info.context_size, only_counting=only_counting)
-
     def prepare(self, request: Request) -> Prepared:
         """Everything that can refuse a request happens here, before any answer begins."""
-        request = self._completed(request)
+        request = self._completed(self._images.read(request))
         if self.settings.strict_tools:
             request = replace(request, tools=tuple(replace(t, strict=True) for t in request.tools))
         self._overflow.check(Prompt((Markup(request.prefill_reasoning + request.prefill),)))
@@ -104,6 +98,7 @@ class LoadedModel:
 
     def preview(self, request: Request) -> tuple[str, int]:
         """All that the model would be given, and its size in tokens, even if that is too long."""
+        request = self._images.read(request, only_counting=True)
         prompt = self.prompt_encoder.render(self._completed(request))
         prefill = self._prefill_pieces(request, prompt)
         text = prompt.text + "".join(piece.text for piece in prefill)
@@ -137,10 +132,8 @@ class LoadedModel:
             await asyncio.wrap_future(self.cache.clear())
 
     def _completed(self, request: Request) -> Request:
-        """The request with what the model adds: its system prompt, its examples, its images' numbers."""
+        """The request with what the model adds: its system prompt and its examples."""
         messages, settings = request.messages, self.settings
-        if self._images and self.info.capabilities.numbers_images:
-            messages = self._images.numbered(messages)
         system = messages[: (count := leading_system(messages))]
         if settings.system and not any(message.content.strip() for message in system):
             system = (Message("system", settings.system),)

@@ -6,11 +6,11 @@ import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
-from proxy.core.errors import ModelError
+from proxy.core.errors import ModelError, QueueFullError
 from proxy.drivers import MemoryUse
 from proxy.runtime.budget import Shortage, Survey
 from proxy.runtime.card import ModelCard
@@ -83,7 +83,7 @@ class _Model(Generic[_P]):
 
 
 class Pool(Generic[_P]):
-    """Owns the process of each model, and keeps `catalog` up to date. Only the event loop uses it.
+    """Has the process of each model, and keeps `catalog` up to date. Only the event loop uses it.
 
     Models load one at a time, in the order in which they were asked for. A model that must make room
     takes no new request, and a model that has loaded first serves all that waited for it. So two
@@ -95,6 +95,7 @@ class Pool(Generic[_P]):
         catalog: Catalog,
         surveys: dict[ModelSpec, Survey],
         start: Callable[[ModelSpec], Coroutine[Any, Any, _P]],
+        max_queue: int,
     ) -> None:
         """A model is surveyed again before its load if its survey failed, or its file has changed."""
         self.catalog = catalog
@@ -105,6 +106,7 @@ class Pool(Generic[_P]):
             for spec, surveyed in surveys.items()
         }
         self._start = start
+        self._max_queue = max_queue
         self._turn_to_load = asyncio.Lock()
         self._changed = asyncio.Event()
         """Tells a loader that is waiting for room to look again."""
@@ -114,6 +116,11 @@ class Pool(Generic[_P]):
         """Those that hold a model and are not stopping. To use one does not keep it loaded."""
         running = (model for model in self._models.values() if not model.is_stopping)
         return {model.spec.name: model.process for model in running if model.process}
+
+    def is_open(self, name: str) -> bool:
+        """Whether a lease on the model would be granted at once."""
+        model = self._models[name]
+        return bool(model.process) and not model.is_closed
 
     @asynccontextmanager
     async def steady(self) -> AsyncIterator[list[_P]]:
@@ -128,9 +135,13 @@ class Pool(Generic[_P]):
     def lease(self, name: str, keep_alive: float | None = None) -> Iterator["asyncio.Future[_P]"]:
         """The model's process, once it is loaded. It is not unloaded before the block ends.
 
-        `keep_alive` replaces the model's idle limit until it is next unloaded.
+        `keep_alive` replaces the model's idle limit until it is next unloaded. The models share one
+        queue, but a full queue does not keep a request from a model that has a free slot.
         """
         model = self._models[name]
+        if self._queued(model) >= 0:
+            if sum(max(self._queued(each), 0) for each in self._models.values()) >= self._max_queue:
+                raise QueueFullError
         lease: asyncio.Future[_P] = asyncio.get_running_loop().create_future()
         model.waiting.append(lease)
         if model.process and not model.is_closed:
@@ -171,7 +182,8 @@ class Pool(Generic[_P]):
     async def _load_in_turn(self, model: _Model[_P]) -> None:
         """Returns once no request waits for the model, because each was admitted, failed or left."""
         deaths = 0
-        async with self._turn_to_load:
+        # An upstream's model takes no memory here, and may be silent for as long as its timeout.
+        async with nullcontext() if model.spec.settings.upstream else self._turn_to_load:
             while model.waiting:
                 if model.process:  # it is stopping, or it would have admitted them
                     await asyncio.wait([model.process.ended])
@@ -228,6 +240,10 @@ class Pool(Generic[_P]):
                 closed.is_closed = False
                 self._admit(closed, closed.process)
         return bool(holders)
+
+    def _queued(self, model: _Model[_P]) -> int:
+        """How many requests it has beyond those that it runs at once."""
+        return len(model.users) + len(model.waiting) - self.catalog.cards[model.spec.name].parallel
 
     def _holds(self, model: _Model[_P], short: Shortage) -> bool:
         memory = self.catalog.cards[model.spec.name].memory

@@ -1,16 +1,13 @@
 """The real command, over a real socket, on real weights."""
 
 import json
-import signal
 
-import httpx2
 import openai
 import pytest
 
 from proxy.bench.speed.workloads import short_calls
 from proxy.core.schema import Schema
 from proxy.support.child import serving
-from tests.serving import HELLO
 
 
 @pytest.fixture(scope="module")
@@ -82,22 +79,6 @@ def test_a_model_that_never_learned_tools_makes_only_valid_calls(client):
             assert Schema(declared["parameters"]).violation(arguments) is None
             finished += 1
     assert finished >= 2
-
-
-def test_another_address_gets_a_key_and_sigterm_lets_an_answer_finish(tiny, tmp_path):
-    with serving(tiny, "--host", "0.0.0.0", "--cache-dir", tmp_path) as server:
-        url = server.url.replace("0.0.0.0", "127.0.0.1")
-        key = server.log.read_text().partition("API key")[2].split()[0]
-        never_ends = {"257": -100, "258": -100}  # <|im_start|> ends a turn, as <|im_end|> does
-        body = {"messages": HELLO, "stream": True, "max_tokens": 1500, "logit_bias": never_ends}
-        assert httpx2.post(f"{url}/v1/chat/completions", json=body).status_code == 401
-        with httpx2.stream(
-            "POST", f"{url}/v1/chat/completions", json=body, headers={"x-api-key": key}, timeout=60
-        ) as response:
-            server.process.send_signal(signal.SIGTERM)
-            assert '"finish_reason":"length"' in response.read().decode()
-        assert server.process.wait() == 0
-        assert server.log.read_text().count(key) == 1
 
 
 @pytest.mark.real_model

@@ -37,7 +37,7 @@ def test_a_trace_shows_each_image_and_counts_its_tokens():
     parts = [["result of now", 2402], ["user message", 3]]
     assert trace["context"][0] == {"name": "images", "tokens": 2405, "parts": parts}
     assert sum(share["tokens"] for share in trace["context"]) == trace["prompt_tokens"]
-    assert trace["topic"] == trace["images"][0]["label"]
+    assert trace["topic"] == "[image]"
     assert all(each["label"] in trace["prompt"] for each in trace["images"])
 
 
@@ -62,11 +62,11 @@ def test_an_image_tells_two_conversations_apart():
 
 @pytest.mark.parametrize("sees", [True, False])
 def test_a_trace_keeps_no_image_file(sees):
-    served = Served("Hi", sees=sees)
-    with patch.object(Traces, "keep", autospec=True, side_effect=Traces.keep) as keep:
-        id = send(served, "responses", ("user", SHOTS[0]), ANSWER, ("user", "Well?")).json()["id"]
-        send(served, "responses", CALL, ("tool", SHOTS[1]), previous_response_id=id)
-    trace = keep.call_args.args[1]
+    with patch("proxy.api.app.Traces", return_value=(traces := Traces(100))):
+        served = Served("Hi", sees=sees)
+    id = send(served, "responses", ("user", SHOTS[0]), ANSWER, ("user", "Well?")).json()["id"]
+    send(served, "responses", CALL, ("tool", SHOTS[1]), previous_response_id=id)
+    *_, trace = traces.kept.values()
     assert len(pickle.dumps(trace)) < trace.size + 10_000 < len(SHOTS[0].source) // 10
 
 

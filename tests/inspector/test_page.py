@@ -1,5 +1,6 @@
 """The page in a real browser, used as a person would use it."""
 
+import asyncio
 import json
 import os
 import re
@@ -11,8 +12,11 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from proxy.bench.replay.recording import read_run
+from proxy.core.errors import ModelError
 from proxy.core.settings import Access
 from proxy.drivers import Capabilities, JobProgress, Started
+from proxy.runtime.in_process import InProcessModel
+from proxy.runtime.interface import Loading
 from tests.api.conversations import CALL, File, send
 from tests.common import FIND, ROOT, tool
 from tests.inspector.site import Site
@@ -266,6 +270,38 @@ def test_the_playground_works_on_a_phone_and_can_stop(visit):
     expect(result).to_contain_text("The tools are not valid JSON")
 
 
+def test_the_playground_shows_a_load_and_its_failure_or_its_stop(visit, monkeypatch):
+    failures = []
+
+    async def never_loads(model, task):
+        yield Loading()
+        while not failures:
+            await asyncio.sleep(0.005)
+        raise failures.pop()
+
+    monkeypatch.setattr("proxy.api.http.replies.KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(InProcessModel, "generate", never_loads)
+    page = visit(Served(""), "#playground").page
+    result = page.locator("#result")
+    page.get_by_role("button", name="Send").click()
+    expect(result.locator(".status")).to_have_text("waiting for its model to load")
+    expect(result.locator("[data-key='waited for the model']")).to_be_visible()
+    page.get_by_role("button", name="Stop").click()
+    expect(result.locator(".status")).to_have_text("cancelled")
+    page.get_by_role("button", name="Send").click()
+    expect(result.locator(".status")).to_have_text("waiting for its model to load")
+    failures.append(ModelError("scripted could not be loaded: it is damaged"))
+    expect(result).to_have_text("scripted could not be loaded: it is damaged")
+
+
+def test_the_playground_checks_a_pasted_call_against_the_tools(visit):
+    page = visit(Served(""), "#playground").page
+    for output, fault in ((hermes("get_weather", town="Faro"), "city"), (hermes("swim"), "swim")):
+        page.locator("#output").fill(output)
+        page.get_by_role("button", name="Parse").click()
+        expect(page.locator("#result .repair")).to_have_text(re.compile(f"^invalid-call.*{fault}"))
+
+
 def test_the_playground_answers_with_traces_off(visit):
     site = visit(Served("Sunny.", traces=0))
     expect(site.page.locator("#list")).to_contain_text("Traces are off")
@@ -357,7 +393,9 @@ def test_of_several_models_a_row_names_its_own_and_the_playground_offers_each(vi
     def with_more_models(route):
         server = route.fetch().json()
         more = [(HOSTILE, "chat"), ("search", "embedding")]
-        server["models"] += [{"name": name, "kind": kind, "loaded": False} for name, kind in more]
+        server["models"] += [
+            {"name": name, "kind": kind, "format": "gemma4", "loaded": False} for name, kind in more
+        ]
         route.fulfill(json=server)
 
     site = visit(Served("Hi"), "#playground")
@@ -365,7 +403,9 @@ def test_of_several_models_a_row_names_its_own_and_the_playground_offers_each(vi
     page.route("**/inspector/requests?*", with_more_models)
     expect(page.locator("#server")).to_have_text(f"3 models · loaded: {default}")
     expect(page.locator("#model option")).to_have_text([default, HOSTILE])
+    expect(page.locator("#format")).to_have_value("hermes")
     page.locator("#model").select_option(index=1)
+    expect(page.locator("#format")).to_have_value("gemma4")
     with page.expect_request("**/v1/chat/completions") as sent:
         page.get_by_role("button", name="Send").click()
     assert sent.value.post_data_json["model"] == HOSTILE

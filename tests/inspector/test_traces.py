@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from proxy.core.errors import UpstreamError
+from proxy.core.errors import ModelError, UpstreamError
 from proxy.core.request import Message, PastCall
 from proxy.core.settings import Access, ModelSettings
-from proxy.drivers import Started
+from proxy.drivers import Piece, Started
 from proxy.inspector import titles, traces
 from proxy.parsing import Scanner
 from proxy.runtime.model import LoadedModel
@@ -254,3 +254,16 @@ def test_titles_leave_out_what_a_client_wraps_around_the_users_words():
     history += [Message("tool", "No such file", call_id="a")]
     assert titles.news(history) == ("read", "No such file")
     assert titles.news([*history, Message("user", "Stop.")]) == ("user", "Stop.")
+
+
+@pytest.mark.parametrize(("stream", "got"), [(True, "I began."), (False, "")])
+def test_the_client_of_a_failed_request_got_only_what_was_streamed(stream, got):
+    async def generate(job):
+        yield [Piece(ord("x"), "I began.")]
+        raise ModelError("the device is lost")
+
+    served = Served("")
+    served.driver.generate = generate
+    served.ask(stream=stream)
+    shown = served.get("/inspector/requests/1").json()
+    assert (shown["status"], shown["spans"][0]["text"], shown["content"]) == ("failed", "I began.", got)

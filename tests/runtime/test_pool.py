@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from proxy.core.errors import ModelError
-from proxy.core.settings import ModelSettings
+from proxy.core.errors import ModelError, QueueFullError
+from proxy.core.settings import ModelSettings, Upstream
 from proxy.drivers import MemoryUse
 from proxy.models.resolve import LocalModel
 from proxy.runtime import pool as pooling
@@ -38,6 +38,8 @@ class Pretended:
     async def load(self, surveyed, loaded, unloaded):
         await asyncio.sleep(0)
         self.world.log.append(f"load {self.name}")
+        if self.name == "upstream":
+            await asyncio.Future()
         if errors := self.world.errors.get(self.name):
             raise errors.pop()
         self.world.resident.add(self)
@@ -57,13 +59,17 @@ class Pretended:
 
 
 class World:
-    def __init__(self, idle=0, path=None, **sizes):
+    def __init__(self, idle=0, path=None, queue=256, **sizes):
         memories = {k: v if isinstance(v, MemoryUse) else MemoryUse(v) for k, v in sizes.items()}
         self.cards = {name: ModelCard(name, "chat", memory=m) for name, m in memories.items()}
         self.log, self.errors, self.resident, self.started = [], {}, set(), []
         settings, local = ModelSettings(idle_unload=idle), path and LocalModel("", path)
-        surveys = {ModelSpec(n, settings, local): Survey(card) for n, card in self.cards.items()}
-        self.pool = Pool(Catalog(self.cards.values()), surveys, self.start)
+        special = {"upstream": ModelSettings(upstream=Upstream("http://localhost:1"))}
+        surveys = {
+            ModelSpec(name, special.get(name, settings), local): Survey(card)
+            for name, card in self.cards.items()
+        }
+        self.pool = Pool(Catalog(self.cards.values()), surveys, self.start, queue)
 
     async def start(self, spec):
         self.started.append(Pretended(self, spec.name))
@@ -271,3 +277,25 @@ async def test_any_mix_of_requests_departures_and_deaths_is_served_within_the_me
         await asyncio.gather(*(client() for _ in range(8)))
         await world.pool.close()
         assert all(process.ended.done() for process in world.started)
+
+
+@scenario
+async def test_a_silent_upstream_holds_up_no_other_load_and_no_clearing_of_the_cache():
+    world = World(upstream=0, a=1)
+    _request, lease = world.hold("upstream")
+    await settled()
+    await world.use("a")
+    async with world.pool.steady() as processes:
+        assert ([process.name for process in processes], lease.done()) == (["a"], False)
+
+
+@scenario
+async def test_one_models_waiting_requests_leave_the_others_their_slots():
+    world = World(queue=2, upstream=0, a=1)
+    _requests = [world.hold("upstream") for _ in range(3)]
+    with pytest.raises(QueueFullError):
+        world.hold("upstream")
+    _running, lease = world.hold("a")
+    await lease
+    with pytest.raises(QueueFullError):
+        world.hold("a")

@@ -183,10 +183,10 @@ import sys
 from fastapi.testclient import TestClient
 from proxy.api.app import create_app
 from proxy.core.settings import ModelSettings, ServerSettings
-from proxy.runtime.opening import opened
-from proxy.runtime.spec import resolved
+from proxy.runtime.opening import load_model
+from proxy.runtime.spec import fetch_spec
 
-with opened(resolved(sys.argv[1], ModelSettings(512, threads=1, cache_disk=0))) as model:
+with load_model(fetch_spec(sys.argv[1], ModelSettings(512, threads=1, cache_disk=0))) as model:
     with TestClient(create_app(model, ServerSettings()), "http://localhost") as client:
         body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
         answer = client.post("/v1/chat/completions", json=body)

@@ -7,7 +7,7 @@ from proxy.api.common.choices import ChoicesWriter
 from proxy.api.common.declarations import custom_tool_input
 from proxy.api.common.logprobs import logprob_entry
 from proxy.api.common.toolset import Toolset
-from proxy.api.http.replies import Json
+from proxy.api.http.failures import Json
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
 from proxy.core.ids import new_call_id
 from proxy.turn.events import Finished, TokenLogprob, TurnEvent
@@ -54,10 +54,8 @@ class ChatWriter(ChoicesWriter):
         self._logprobs = logprobs
 
     def begin(self) -> Iterable[str]:
-        # Clients join the deltas of every field, so the role must come only once.
-        role = {} if self.is_open else {"role": "assistant"}
         return (
-            self._delta(choice, role | {"content": answer.content[0]})
+            self._delta(choice, {"role": "assistant", "content": answer.content[0]})
             for choice, answer in enumerate(self._answers)
         )
 

@@ -23,7 +23,6 @@ from proxy.api.common.skips import Skips
 from proxy.api.common.toolset import ToolList, Toolset
 from proxy.api.http.bodies import LenientModel, refuse
 from proxy.core.request import Message, PastCall, Request, Role
-from proxy.runtime.images import ImageReader
 
 _WITHOUT_EFFECT = {
     "moderation": "this server has no model that moderates",
@@ -110,10 +109,10 @@ class ChatBody(ChoicesBody, ReasoningFields):
     add_generation_prompt: bool | None = None
     echo: bool | None = None
 
-    def translated(self, reader: ImageReader | None = None) -> tuple[Request, Toolset]:
+    def translated(self, *, takes_images: bool = False) -> tuple[Request, Toolset]:
         self._refuse_unsupported()
         base, skips = self.base_request(), Skips()
-        toolset, attachments = Toolset(skips), Attachments(skips, reader)
+        toolset, attachments = Toolset(skips), Attachments(skips, takes_images)
         toolset.add(self.tools)
         messages = attachments.resolve(
             message.translated(f"messages[{index}]", skips, attachments)

@@ -4,42 +4,30 @@ from starlette.responses import Response
 
 from proxy.api.chat.reply import ChatWriter
 from proxy.api.chat.request import ChatBody
-from proxy.api.common.responder import Responder
-from proxy.api.common.routes import ModelRoute
-from proxy.api.common.skips import Skips
-from proxy.api.common.toolset import Toolset
-from proxy.api.http.replies import json_response
+from proxy.api.common.responder import PostRoute, Responder
 
 
 def chat_completions(responder: Responder, body: ChatBody) -> Response:
-    model = responder.model
-    request, toolset = body.translated(model.image_reader())
-    prepared, count = model.prepare(request), body.n or 1
+    model, choices = responder.choose(), body.n or 1
+    request, toolset = body.translated(takes_images=model.card.may_take_images)
     writer = ChatWriter(
-        model.info.name,
-        count,
+        model.card.name,
+        choices,
         toolset,
         include_usage=body.include_usage,
         logprobs=bool(body.logprobs),
         echoed=request.prefill if body.echo else "",
     )
-    return responder.chat(writer, prepared, body.stream, count=count)
+    return responder.generate(model, request, writer, stream=body.stream, choices=choices)
 
 
 def apply_template(responder: Responder, body: ChatBody) -> Response:
-    model = responder.model
-    request, _ = body.translated(model.image_reader(only_counting=True))
-    text, _ = model.preview(request)
-    return json_response({"prompt": text})
-
-
-def _stream_writer(name: str, body: ChatBody) -> ChatWriter | None:
-    if not body.stream:
-        return None
-    return ChatWriter(name, body.n or 1, Toolset(Skips()), include_usage=False, logprobs=False)
+    model = responder.choose()
+    request, _ = body.translated(takes_images=model.card.may_take_images)
+    return responder.preview(model, request, lambda text, _: {"prompt": text})
 
 
 CHAT_ROUTES = (
-    ModelRoute("/v1/chat/completions", ChatBody, chat_completions, stream_writer=_stream_writer),
-    ModelRoute("/apply-template", ChatBody, apply_template),
+    PostRoute("/v1/chat/completions", ChatBody, chat_completions),
+    PostRoute("/apply-template", ChatBody, apply_template),
 )

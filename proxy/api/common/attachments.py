@@ -5,6 +5,7 @@ becomes a note, since a client sends its history again and again, and a refusal 
 conversation for good.
 """
 
+import hashlib
 import re
 import secrets
 from collections.abc import Iterable, Sequence
@@ -15,18 +16,13 @@ from proxy.api.common.fields import Objects
 from proxy.api.common.parts import Attachment, read_part
 from proxy.api.common.reminders import fold_reminders
 from proxy.api.common.skips import Skips
-from proxy.api.http.bodies import refuse
 from proxy.core.errors import ImageError
-from proxy.core.images import Image
+from proxy.core.images import Image, Origin
 from proxy.core.request import Message, Role
-from proxy.runtime.images import ImageReader
 
 MAX_PER_MESSAGE = 100
 
 _ONLY_TEXT = "this model reads only text"
-_REFUSAL_ENDINGS = {"image": " (could not process image)", "document": " (could not process PDF)"}
-"""Do not reword these: Claude Code looks for them, and then drops the attachment. Otherwise it adds the
-user's next words to the refused message, which is then refused for ever."""
 _HOW_TO_SEE = (
     "for images, serve a GGUF model that has a vision projector (see --mmproj), with no --upstream"
 )
@@ -38,12 +34,12 @@ class Attachments:
     What becomes of one depends on the messages after it. So until `resolve`, a tag stands for it in
     its message's text. The tags are random, and no text of the client's can be taken for one. `_gap`
     is the tag between an attachment and the next part: a line break beside a note, and nothing beside
-    an image, as in llama-server. Without a `reader`, the model takes only text.
+    an image, as in llama-server. The model itself decodes the images later.
     """
 
-    def __init__(self, skips: Skips, reader: ImageReader | None) -> None:
+    def __init__(self, skips: Skips, takes_images: bool) -> None:
         self._skips = skips
-        self._reader = reader
+        self._takes_images = takes_images
         self._prefix = secrets.token_hex(12)
         self._gap = f"{self._prefix};"
         self._tagged: dict[str, tuple[Attachment, Role]] = {}
@@ -82,20 +78,17 @@ class Attachments:
 
     def note(self, attachment: Attachment, why: str) -> str:
         """Report that it is left out, and give the words that the model reads in its place."""
-        why = why if self._reader else _ONLY_TEXT
-        self._skips.input(attachment.where, attachment.kind, why)
-        return f"[{attachment.name} left out: {why}]"
+        note, report = attachment.leave_out(why if self._takes_images else _ONLY_TEXT)
+        self._skips.repairs.append(report)
+        return note
 
     def resolve(self, messages: Iterable[Message]) -> tuple[Message, ...]:
         """The finished history: its reminders are folded, and no tag is left in it."""
         folded = fold_reminders(messages)
         if not self._tagged:
             return folded
-        new, resolved = _awaiting_answer(folded), list(folded)
-        # The new ones come first, so that a refusal does not wait for the history's images.
-        for index in sorted(range(len(folded)), key=lambda index: index not in new):
-            resolved[index] = self._resolved(folded[index], may_refuse=index in new)
-        return tuple(resolved)
+        new = _awaiting_answer(folded)
+        return tuple(self._resolved(each, may_refuse=at in new) for at, each in enumerate(folded))
 
     def _ends_in_tag(self, text: str) -> bool:
         start = text.rfind(self._prefix)
@@ -125,15 +118,15 @@ class Attachments:
     def _outcome(self, tag: str, count: int, may_refuse: bool) -> Image | str:
         """The image, or its note. Its message has `count` attachments."""
         attachment, sender = self._tagged[tag]
+        attachment = replace(attachment, is_required=may_refuse and sender == "user")
         try:
             return self._image(attachment, count)
         except ImageError as error:
-            if may_refuse and sender == "user":
-                refuse(attachment.where, f"{error}{_REFUSAL_ENDINGS.get(attachment.name, '')}")
+            attachment.check_optional(str(error))
             return self.note(attachment, f"it {error}")
 
     def _image(self, attachment: Attachment, count: int) -> Image:
-        if not self._reader:
+        if not self._takes_images:
             what = f"is of type {attachment.kind!r}: {attachment.name} input is not supported"
             raise ImageError(f"{what}, since {_ONLY_TEXT}; {_HOW_TO_SEE}")
         if count > MAX_PER_MESSAGE:
@@ -141,10 +134,11 @@ class Attachments:
             raise ImageError(
                 f"is one of {count} in its message, and the limit is {MAX_PER_MESSAGE}"
             )
-        image = self._reader.read(attachment.data())
+        data = attachment.data()
         for name in attachment.scaling_options():
             self._skips.field(f"{attachment.where}: {name}", "the projector scales every image")
-        return image
+        origin = Origin(attachment.where, attachment.kind, attachment.name, attachment.is_required)
+        return Image(hashlib.sha256(data).hexdigest(), data=data, origin=origin)
 
 
 def _awaiting_answer(messages: Sequence[Message]) -> range:

@@ -7,7 +7,8 @@ from pydantic import Field
 
 from proxy.api.common.fields import SamplingBody, Stop, Stops
 from proxy.api.http.bodies import LenientModel, refuse
-from proxy.api.http.replies import Failure, Handover, Json, Writer, new_id, sse
+from proxy.api.http.failures import Failure, Json
+from proxy.api.http.replies import Writer, new_id, sse
 from proxy.core.request import Request
 from proxy.turn.events import Finished
 
@@ -68,15 +69,8 @@ class ChoicesWriter(Writer):
             "model": model,
         }
         self.count = choices
-        self.is_open = False
-        """Whether another process has sent the stream's first chunks."""
-        self._prefix = prefix
         self._prompts = prompts
         self._include_usage = include_usage
-
-    def adopt(self, handover: Handover) -> None:
-        self.head |= {"id": self._prefix + handover.key, "created": handover.created}
-        self.is_open = handover.frames > 0
 
     def chunk(self, choice: int, fields: Json, finished: Finished | None = None) -> str:
         """The chunk that finishes the last choice also carries our extension field."""

@@ -1,6 +1,6 @@
 """A token's log probabilities, in the shape that Chat Completions and Responses share."""
 
-from proxy.api.http.replies import Json
+from proxy.api.http.failures import Json
 from proxy.turn.events import TokenLogprob
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from proxy.api.http.bodies import refuse
 from proxy.core.errors import ImageError
+from proxy.core.images import Origin
 from proxy.support.base64_files import decode_file
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
@@ -19,20 +20,16 @@ _URL = re.compile(r"\s*(?!data:)[a-z][a-z0-9+.-]{1,20}:", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Attachment:
-    """A part that is not text. `where` is its place in the request, and `kind` its `type`."""
+class Attachment(Origin):
+    """A part that is not text."""
 
-    where: str
-    kind: str
-    name: str
-    """What a note calls it."""
     fields: dict[str, Any] | None = field(default=None, repr=False)
     """The part's fields, with those of the objects in it. None if it cannot be an image."""
 
     @staticmethod
     def image(where: str, data: object) -> "Attachment":
         """An image that is no part, but only its base64 or its bytes."""
-        return Attachment(where, "image", "image", {"data": data})
+        return Attachment(where, fields={"data": data})
 
     def data(self) -> bytes:
         """The file that it holds. If it holds none, an `ImageError` says why."""
@@ -82,5 +79,5 @@ def _attachment(part: dict[str, Any], kind: str, where: str) -> Attachment:
         fields |= nested if isinstance(nested, dict) else {}
     if kind == "document" and isinstance(source := part.get("source"), dict):
         # A document of text is taken, so it is the source that is at fault.
-        return Attachment(f"{where}.source", str(source.get("type"))[:40], name, fields)
-    return Attachment(where, kind, name, fields)
+        return Attachment(f"{where}.source", str(source.get("type"))[:40], name, fields=fields)
+    return Attachment(where, kind, name, fields=fields)

@@ -1,93 +1,182 @@
-"""What every protocol's handlers use to run the model and send its answer."""
+"""How a protocol declares its routes, and what their handlers use to have a model answer."""
 
+import asyncio
 import json
-from collections.abc import Awaitable
-from dataclasses import replace
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
 
-from starlette.types import Message, Receive, Scope, Send
+from pydantic import BaseModel
+from starlette.responses import Response
+from starlette.types import Scope
 
-from proxy.api.http.middleware import received
-from proxy.api.http.replies import Choice, Json, Reply, Writer
-from proxy.api.http.tallies import Observer, observed
+from proxy.api.http.bodies import load_body, validated
+from proxy.api.http.failures import Failure, Json, json_response
+from proxy.api.http.metrics import AnswerCounter, Metrics
+from proxy.api.http.replies import Deferred, Reply, Writer
+from proxy.core.request import Request
+from proxy.drivers.embedding import Vectors
 from proxy.inspector.conversations import Sent
-from proxy.inspector.stand_ins import with_stand_ins
-from proxy.inspector.traces import Traces
-from proxy.runtime.model import LoadedModel
-from proxy.turn.context import Prepared
+from proxy.inspector.refusals import Refused
+from proxy.inspector.traces import Traces, Tracing
+from proxy.runtime.card import Kind
+from proxy.runtime.interface import (
+    Accepted,
+    Embedded,
+    EmbeddingTask,
+    GenerationTask,
+    Model,
+    Models,
+    Update,
+)
+
+_SCOPE_KEY = "toolcall_proxy.responder"
 
 
-class _NamedReply(Reply):
-    """A reply that gives its request's id in `x-request-id`, by which the inspector lists it too."""
+@dataclass(frozen=True)
+class PostRoute:
+    """A route that takes a JSON body.
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        def with_header(message: Message) -> Awaitable[None]:
-            if message["type"] == "http.response.start":
-                header = (b"x-request-id", self._writer.request_id.encode())
-                message["headers"] = [*message["headers"], header]
-            return send(message)
+    `handler` is given a `Responder` and an instance of `body`. It runs on a worker thread, because
+    reading a large body would hold up the event loop. To refuse a request, it raises `RequestError`.
+    `/openapi.json` shows the handler's name, and the names and docstrings of the body's classes.
+    """
 
-        await super().__call__(scope, receive, with_header)
+    path: str
+    body: type[BaseModel]
+    handler: Callable[["Responder", Any], Response]
+
+
+@dataclass(frozen=True)
+class QueryRoute:
+    """A route without a body. FastAPI fills the handler's parameters from the path and the query."""
+
+    method: str
+    path: str
+    handler: Callable[..., Response | Awaitable[Response]]
+
+
+Route = PostRoute | QueryRoute
+
+
+@dataclass(frozen=True)
+class Server:
+    """What all the requests to one application share."""
+
+    models: Models
+    metrics: Metrics
+    traces: Traces
+
+    def on_refusal(self, failure: Failure, scope: Scope) -> None:
+        """Only a POST gets a row. Browsers and clients ask for much else that they can do without."""
+        if scope["method"] == "POST" and scope["path"] != "/inspector/parse":
+            responder: Responder | None = scope.get(_SCOPE_KEY)
+            error = (failure.status, failure.message, failure.param, failure.code)
+            model, body = (responder.model_name, responder.body) if responder else ("", None)
+            self.traces.refusals.add(Refused(scope["path"], *error, model), body)
 
 
 class Responder:
-    """Holds the served model, and sees to it that every answer is counted and every chat traced.
+    """One request, as its handler sees it.
 
-    No field changes after construction, so handlers call it from worker threads, several at once.
-    Its methods only set an answer up. Nothing is generated, traced or counted until the event loop
-    runs the `Reply`.
+    The methods only set a response up. Nothing is loaded, generated, traced or counted until the event
+    loop runs that response.
     """
 
-    def __init__(self, model: LoadedModel, observer: Observer, traces: Traces) -> None:
-        self.model = model
-        self._observer = observer
-        self._traces = traces
+    def __init__(self, server: Server, scope: Scope, body: bytes) -> None:
+        self.models = server.models
+        self.body = body
+        self.model_name = ""
+        """The name that the body gives, and later that of the model which was chosen by it."""
+        self._server = server
+        self._scope = scope
+        scope[_SCOPE_KEY] = self
 
-    def chat(
+    def handle(self, route: PostRoute) -> Response:
+        data = load_body(self.body)
+        self.model_name = name if isinstance(name := data.get("model"), str) else ""
+        return route.handler(self, validated(data, route.body))
+
+    def choose(self, kind: Kind = "chat", keep_alive: float | None = None) -> Model:
+        """The model that the body names."""
+        self.model_name = self.models.catalog.choose(self.model_name, kind).name
+        return self.models.model(self.model_name, keep_alive)
+
+    def generate(
         self,
+        model: Model,
+        request: Request,
         writer: Writer,
-        prepared: Prepared,
-        stream: bool | None,
         *,
-        count: int = 1,
+        stream: bool | None,
+        choices: int = 1,
+        raw_prompts: list[str | list[int]] | None = None,
         resolved: Json | None = None,
-    ) -> Reply:
-        """The reply with `count` chat turns, whose events the inspector records as they pass.
+    ) -> Response:
+        """With the fields of `resolved` in its body, the request needs nothing that is stored here."""
+        traces, tracing = self._server.traces, None
+        is_traced = bool(traces.limit and not raw_prompts)
+        task = GenerationTask(request, choices, raw_prompts or (), is_traced, writer.request_id)
+        if is_traced:
+            path, fields = self._scope["path"], json.dumps(resolved or {}).encode()
+            sent = Sent.of(path, self.body, fields, writer.stored_as, request)
+            tracing = Tracing(traces, task, model.card, sent, streams=bool(stream))
+        counter = AnswerCounter(self._server.metrics, task.answers)
+        observers = (counter, _Inspection(self._server, self._scope, tracing))
+        return Reply(writer, model.generate(task), observers, stream=bool(stream))
 
-        With the fields of `resolved` in its body, the request needs nothing that is stored here.
-        """
-        path, body, handover = received.get()
-        if handover:
-            prepared = replace(prepared, id=handover.request_id)
-            writer.adopt(handover)
-        writer.request_id = prepared.id
-        messages, fields = prepared.request.messages, json.dumps(resolved or {}).encode()
-        if self._traces.limit:
-            body, fields = with_stand_ins(body, messages), with_stand_ins(fields, messages)
-        sent = Sent(path, body, fields.decode(), writer.stored_as)
-        choices = [
-            self._traces.traced(
-                self.model.chat(prepared, choice),
-                sent,
-                choice,
-                handover.trace_id + choice if handover else None,
+    def preview(
+        self, model: Model, request: Request, render: Callable[[str, int], Json]
+    ) -> Response:
+        """`render` makes the body from the prompt's text and its size in tokens."""
+
+        async def work() -> Response:
+            return json_response(render(*await model.preview(request)))
+
+        return Deferred(work)
+
+    def embed(
+        self, model: Model, task: EmbeddingTask, render: Callable[[Embedded], Json]
+    ) -> Response:
+        """`render` should put the array or its rows into the body without `tolist`; see `_listed`."""
+
+        def encoded(embedded: Embedded) -> Response:
+            return json_response(
+                json.dumps(render(embedded), separators=(",", ":"), default=_listed)
             )
-            for choice in range(count)
-        ]
-        return self._reply(writer, choices, stream)
 
-    def reply(self, writer: Writer, choices: list[Choice], stream: bool | None) -> Reply:
-        if handover := received.get().handover:
-            writer.request_id = handover.request_id
-            writer.adopt(handover)
-        return self._reply(writer, choices, stream)
+        async def work() -> Response:
+            return await asyncio.to_thread(encoded, await model.embed(task))
 
-    def _reply(self, writer: Writer, choices: list[Choice], stream: bool | None) -> Reply:
-        may_refuse = self.model.info.capabilities.may_refuse
-        if handover := received.get().handover:
-            may_refuse &= not handover.frames  # it is too late for an error's status
-        return _NamedReply(
-            writer,
-            [observed(choice, self._observer) for choice in choices],
-            stream=bool(stream),
-            may_refuse=may_refuse,
-        )
+        return Deferred(work)
+
+
+@dataclass
+class _Inspection:
+    """The `Observer` that gives a request its traces, or a refusal's row if no answer begins."""
+
+    server: Server
+    scope: Scope
+    tracing: Tracing | None
+    is_accepted: bool = False
+
+    def take(self, update: Update) -> None:
+        self.is_accepted |= isinstance(update, Accepted)
+        if self.tracing:
+            self.tracing.take(update)
+
+    def end(self, failure: Failure | None) -> None:
+        if failure and not self.is_accepted:
+            self.server.on_refusal(failure, self.scope)
+            if self.tracing:
+                self.tracing.discard()
+        elif self.tracing:
+            self.tracing.end(failure.message if failure else None)
+
+
+def _listed(array: Vectors) -> object:
+    """The JSON encoder is in C, and would hold the GIL for the seconds that a large answer takes.
+
+    It calls this for each row, and each call lets the event loop's thread run.
+    """
+    return list(array) if array.ndim > 1 else array.tolist()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from proxy.api.common.choices import ChoicesWriter
 from proxy.api.completions.request import CompletionBody
-from proxy.api.http.replies import Json
+from proxy.api.http.failures import Json
 from proxy.core.events import Text
 from proxy.turn.events import Finished, TokenLogprob, TurnEvent
 

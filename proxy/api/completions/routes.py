@@ -2,24 +2,18 @@
 
 from starlette.responses import Response
 
-from proxy.api.common.responder import Responder
-from proxy.api.common.routes import ModelRoute
+from proxy.api.common.responder import PostRoute, Responder
 from proxy.api.completions.reply import CompletionsWriter
 from proxy.api.completions.request import CompletionBody
 
 
 def completions(responder: Responder, body: CompletionBody) -> Response:
-    model = responder.model
+    model = responder.choose()
     request, prompts = body.translated()
-    prepared = [model.prepare_raw(prompt, request) for prompt in prompts]
-    choices = [model.complete(each, index) for each in prepared for index in range(body.n or 1)]
-    return responder.reply(CompletionsWriter(model.info.name, body, prompts), choices, body.stream)
+    writer = CompletionsWriter(model.card.name, body, prompts)
+    return responder.generate(
+        model, request, writer, stream=body.stream, choices=body.n or 1, raw_prompts=prompts
+    )
 
 
-def _stream_writer(name: str, body: CompletionBody) -> CompletionsWriter | None:
-    return CompletionsWriter(name, body, []) if body.stream else None
-
-
-COMPLETIONS_ROUTES = (
-    ModelRoute("/v1/completions", CompletionBody, completions, stream_writer=_stream_writer),
-)
+COMPLETIONS_ROUTES = (PostRoute("/v1/completions", CompletionBody, completions),)

@@ -9,7 +9,6 @@ from typing import Any, NoReturn, TypeVar
 from fastapi import Request as HttpRequest
 from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import ClientDisconnect
-from starlette.types import Scope
 
 from proxy.core.errors import RequestError
 from proxy.support.base64_files import size_without_files
@@ -22,7 +21,6 @@ MAX_DEPTH = 100
 """How deep a body may nest. Schemas and arguments are later walked by recursion."""
 
 _Body = TypeVar("_Body", bound=BaseModel)
-_BODY_KEY = "toolcall_proxy.body"
 _CONTAINERS = frozenset({dict, list})
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 """A UTF-16 surrogate. Text that was decoded from UTF-8 can hold one only as a JSON escape."""
@@ -32,6 +30,9 @@ class LenientModel(BaseModel):
     """Unknown fields are kept, so that those that would change the answer can be refused by name."""
 
     model_config = ConfigDict(extra="allow")
+
+    def model_post_init(self, context: Any, /) -> None:
+        """Pydantic holds the GIL while it validates, but each call of this lets the event loop run."""
 
     def refuse_fields(self, advice: dict[str, str]) -> None:
         """Refuse the request if it sets a field that is a key of `advice`.
@@ -74,23 +75,17 @@ async def read_body(http: HttpRequest) -> bytes:
             raise BodyTooLargeError(
                 f"the request body is over {MAX_BODY_BYTES >> 20} MiB, not counting its images"
             )
-    http.scope[_BODY_KEY] = whole
     return whole
 
 
-def received_body(scope: Scope) -> bytes | None:
-    """What `read_body` returned for this request, if it did."""
-    return scope.get(_BODY_KEY)
-
-
-def parse_body(body: bytes, model: type[_Body]) -> _Body:
+def load_body(body: bytes) -> dict[str, Any]:
     try:
         data = load_json(body.decode("utf-8-sig"))
     except ValueError as error:
         raise RequestError(f"the request body is not valid JSON: {error}") from None
     if not isinstance(data, dict):
         raise RequestError("the request body must be a JSON object")
-    return validated(data, model)
+    return data
 
 
 def validated(data: Any, model: type[_Body], where: str = "") -> _Body:
@@ -112,7 +107,7 @@ def load_json(text: str) -> Any:
     """
     too_deep = f"it is nested more than {MAX_DEPTH} deep"
     try:
-        data = json.loads(text, parse_constant=_finite, parse_float=_finite)
+        data = json.loads(text, parse_constant=_finite, parse_float=_finite, object_hook=_yielding)
     except RecursionError:
         raise ValueError(too_deep) from None
     if _is_too_deep(data):
@@ -120,6 +115,11 @@ def load_json(text: str) -> Any:
     if _SURROGATE.search(text):
         data = json.loads(json.dumps(data, ensure_ascii=False).encode(errors="replace"))
     return data
+
+
+def _yielding(value: dict[str, Any]) -> dict[str, Any]:
+    """The JSON parser is in C and holds the GIL, but each call of this lets the event loop run."""
+    return value
 
 
 def _is_too_deep(data: Any) -> bool:

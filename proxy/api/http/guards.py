@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers, QueryParams
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from proxy.api.http.refusals import Listener, refusing
-from proxy.api.http.replies import Failure
+from proxy.api.http.failures import Failure, OnRefusal, refusing
+from proxy.core.errors import QueueFullError
 from proxy.core.settings import Access
 
 _OWNERS = re.compile(r"/inspector/(?!\w+\.(js|css)$)")
@@ -26,7 +26,7 @@ class AdmissionMiddleware:
     under any load. Only the event loop uses this, so the count needs no lock.
     """
 
-    def __init__(self, app: ASGIApp, access: Access, capacity: int, on_refusal: Listener) -> None:
+    def __init__(self, app: ASGIApp, access: Access, capacity: int, on_refusal: OnRefusal) -> None:
         self._app = app
         self._on_refusal = on_refusal
         self._access = access
@@ -39,7 +39,7 @@ class AdmissionMiddleware:
         takes_slot = scope["method"] == "POST"
         failure = self._refusal(scope)
         if not failure and takes_slot and not self._free_slots:
-            failure = Failure(429, "the queue is full; try again, or raise --max-queue")
+            failure = Failure.of(QueueFullError())
         if failure:
             response = refusing(failure, scope, self._on_refusal)
             if failure.status == 401:

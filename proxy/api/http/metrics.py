@@ -1,45 +1,40 @@
 """What `GET /metrics` reports. No label holds text from a request."""
 
-from collections.abc import Callable
+import time
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from proxy.api.http.tallies import Tally
+from proxy.api.http.failures import Failure
+from proxy.core.events import Repair, ToolCall
+from proxy.runtime.interface import Accepted, Models, Update
+from proxy.turn.events import Finished
 
 _BUCKET_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
 
-class _ReadAheadCollector(Collector):
-    """Reading ahead belongs to no answer, so its figures are asked of the driver at each scrape."""
-
-    def __init__(self, progress: Callable[[], tuple[int, int]]) -> None:
-        self._progress = progress
-
-    def collect(self) -> list[Metric]:
-        done, pending = self._progress()
-        name = "toolcall_proxy_read_ahead"
-        return [
-            CounterMetricFamily(f"{name}_tokens", "Tokens prefilled ahead of a request.", done),
-            GaugeMetricFamily(f"{name}_pending_tokens", "Tokens still to be read ahead.", pending),
-        ]
-
-
-class Metrics:
-    """Owns one application's Prometheus registry, and all the series in it.
+class Metrics(Collector):
+    """One application's Prometheus registry, and all the series in it.
 
     An "answer" is one choice of a request. It counts as active from its start until it is counted
-    in `answers`, with the finish `unfinished` if it failed or its client hung up. Only the event
-    loop updates the series.
+    in `answers`, with the finish `unfinished` if it failed or its client hung up.
     """
 
-    def __init__(self, prefetch_progress: Callable[[], tuple[int, int]] | None = None) -> None:
-        self.registry = registry = CollectorRegistry()
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._prefetched = (0, 0)
+        self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        if prefetch_progress:
-            registry.register(_ReadAheadCollector(prefetch_progress))
+        registry.register(self)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"toolcall_proxy_{name}", meaning, labels, registry=registry)
@@ -50,19 +45,44 @@ class Metrics:
             )
 
         self._requests = counter("requests", "HTTP requests.", "route", "status")
-        self._answers = counter("answers", "Answers, by how they ended.", "finish")
-        self._prompt = counter("prompt_tokens", "Tokens of prompts, cached ones included.")
-        self._cached = counter("cached_tokens", "Tokens of prompts that came from the cache.")
-        self._generated = counter("generated_tokens", "Tokens generated.")
-        self._calls = counter("tool_calls", "Calls returned.")
-        self._repairs = counter("repairs", "Repairs.", "kind")
-        self._first_output_seconds = histogram(
+        self.answers = counter("answers", "Answers, by how they ended.", "finish")
+        self.prompt = counter("prompt_tokens", "Tokens of prompts, cached ones included.")
+        self.cached = counter("cached_tokens", "Tokens of prompts that came from the cache.")
+        self.generated = counter("generated_tokens", "Tokens generated.")
+        self.calls = counter("tool_calls", "Calls returned.")
+        self.repairs = counter("repairs", "Repairs.", "kind")
+        self.first_output_seconds = histogram(
             "first_output_seconds", "Time to an answer's first text or call."
         )
-        self._answer_seconds = histogram("answer_seconds", "Time to an answer's end.")
-        self._active = Gauge(
+        self.answer_seconds = histogram("answer_seconds", "Time to an answer's end.")
+        self.active = Gauge(
             "toolcall_proxy_active_answers", "Answers that run or wait.", registry=registry
         )
+
+    async def scrape(self) -> bytes:
+        self._prefetched = await self._models.prefetch_progress()
+        return generate_latest(self._registry)
+
+    def collect(self) -> list[Metric]:
+        """The series that belong to no answer, and so are asked of the models at each scrape."""
+        models, prefix, labels = self._models, "toolcall_proxy_model", ["model"]
+        loaded = GaugeMetricFamily(f"{prefix}_loaded", "1 if the model is loaded.", labels=labels)
+        loads = CounterMetricFamily(f"{prefix}_loads", "Times it was loaded.", labels=labels)
+        crashes = CounterMetricFamily(f"{prefix}_crashes", "Times its process died.", labels=labels)
+        for name in models.catalog.cards:
+            loaded.add_metric([name], name in models.catalog.loaded)
+            loads.add_metric([name], models.loads[name])
+            crashes.add_metric([name], models.crashes[name])
+        (done, pending), prefix = self._prefetched, "toolcall_proxy_read_ahead"
+        return [
+            loaded,
+            loads,
+            crashes,
+            CounterMetricFamily(f"{prefix}_tokens", "Tokens prefilled ahead of a request.", done),
+            GaugeMetricFamily(
+                f"{prefix}_pending_tokens", "Tokens still to be read ahead.", pending
+            ),
+        ]
 
     def counting(self, app: ASGIApp) -> ASGIApp:
         """Middleware that counts each response, by its route's pattern and its status."""
@@ -78,19 +98,46 @@ class Metrics:
 
         return counted
 
-    def answer_began(self) -> None:
-        self._active.inc()
 
-    def answer_ended(self, tally: Tally) -> None:
-        self._active.dec()
-        self._answers.labels(tally.finish).inc()
-        self._calls.inc(tally.calls)
-        for kind, count in tally.repairs.items():
-            self._repairs.labels(kind).inc(count)
-        if tally.first_output_seconds is not None:
-            self._first_output_seconds.observe(tally.first_output_seconds)
-        if usage := tally.usage:
-            self._answer_seconds.observe(tally.seconds)
-            self._prompt.inc(usage.prompt_tokens)
-            self._cached.inc(usage.cached_tokens)
-            self._generated.inc(usage.completion_tokens)
+class AnswerCounter:
+    """The `Observer` that counts and times one request's answers, once the model has accepted it."""
+
+    def __init__(self, metrics: Metrics, answers: int) -> None:
+        self._metrics = metrics
+        self._answers = answers
+        self._active = 0
+        self._silent = set(range(answers))
+        self._began = 0.0
+
+    def take(self, update: Update) -> None:
+        if isinstance(update, tuple):
+            for event in update[1]:
+                self._count(update[0], event)
+        elif isinstance(update, Accepted):
+            self._active, self._began = self._answers, time.perf_counter()
+            self._metrics.active.inc(self._active)
+
+    def end(self, failure: Failure | None) -> None:
+        if self._active:
+            self._end(self._active, "unfinished")
+
+    def _count(self, choice: int, event: object) -> None:
+        metrics = self._metrics
+        if isinstance(event, Repair):
+            return metrics.repairs.labels(event.kind).inc()
+        if choice in self._silent:
+            self._silent.remove(choice)
+            metrics.first_output_seconds.observe(time.perf_counter() - self._began)
+        if isinstance(event, ToolCall):
+            metrics.calls.inc()
+        elif isinstance(event, Finished):
+            self._end(1, event.reason)
+            metrics.answer_seconds.observe(time.perf_counter() - self._began)
+            metrics.prompt.inc(event.usage.prompt_tokens)
+            metrics.cached.inc(event.usage.cached_tokens)
+            metrics.generated.inc(event.usage.completion_tokens)
+
+    def _end(self, answers: int, finish: str) -> None:
+        self._active -= answers
+        self._metrics.active.dec(answers)
+        self._metrics.answers.labels(finish).inc(answers)

@@ -1,149 +1,26 @@
-"""The parts of the application that are the same for every protocol. `api/app.py` joins them."""
+"""What every request passes through, whatever its route: the middleware and the error handlers."""
 
-import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Awaitable
 
 from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
 from fastapi.exceptions import RequestValidationError
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import BaseModel
-from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route as AnyRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from proxy.api.http.bodies import parse_body, read_body
+from proxy.api.http.failures import Failure, OnRefusal, log_request, refusing, url_advice
 from proxy.api.http.guards import AdmissionMiddleware
 from proxy.api.http.metrics import Metrics
-from proxy.api.http.refusals import Listener, refusing, url_advice
-from proxy.api.http.replies import Failure, Handover, Json, log_request
 from proxy.api.http.shutdown import answering_when_cancelled
 from proxy.core.errors import ProxyError, RequestError
 from proxy.core.settings import Access
 
-_SCHEMA_REF = "#/components/schemas/{model}"
 
-
-class Received(NamedTuple):
-    """A request as it came. It has a `handover` if another process has passed it on."""
-
-    path: str
-    body: bytes
-    handover: Handover | None = None
-
-
-received: ContextVar[Received] = ContextVar("received")
-"""For a handler, the request that it is handling."""
-
-
-@dataclass(frozen=True)
-class PostRoute:
-    """A route that takes a JSON body.
-
-    `handler` is given an instance of `body`. It runs on a worker thread, because rendering a prompt
-    and compiling a grammar would hold up the event loop. To refuse a request, it raises
-    `RequestError`.
-
-    `/openapi.json` shows the handler's name, and the names and docstrings of the body's classes.
-    """
-
-    path: str
-    body: type[BaseModel]
-    handler: Callable[[Any], Response]
-
-
-@dataclass(frozen=True)
-class QueryRoute:
-    """A route without a body. `handler` may raise the same error. Unless async, it runs on a thread.
-
-    FastAPI reads its signature, and fills its parameters from the path and the query.
-    """
-
-    method: str
-    path: str
-    handler: Callable[..., Response | Awaitable[Response]]
-
-
-@dataclass(frozen=True)
-class RawRoute:
-    """A POST route whose `endpoint` gets the body's bytes, on the event loop.
-
-    `name` and `body` are only for `/openapi.json`.
-    """
-
-    path: str
-    body: type[BaseModel]
-    name: str
-    endpoint: Callable[[bytes], Awaitable[Response]]
-
-
-Route = PostRoute | RawRoute | QueryRoute
-
-
-async def handle(
-    request: Received, body: type[BaseModel], handler: Callable[[Any], Response]
-) -> Response:
-    """Parse a request into an instance of `body`, and run its handler, both on a worker thread."""
-    received.set(request)
-    return await asyncio.to_thread(lambda: handler(parse_body(request.body, body)))
-
-
-def add_routes(app: FastAPI, routes: list[Route]) -> None:
-    """We parse the bodies ourselves, under our own limits, so FastAPI must be told their schemas."""
-    for route in routes:
-        if isinstance(route, QueryRoute):
-            app.add_api_route(route.path, route.handler, methods=[route.method])
-        else:
-            _add_post_route(app, route)
-    without_bodies = app.openapi
-
-    def openapi() -> Json:
-        bodies = dict.fromkeys(r.body for r in routes if not isinstance(r, QueryRoute))
-        _, schemas = models_json_schema(
-            [(body, "validation") for body in bodies], ref_template=_SCHEMA_REF
-        )
-        document = without_bodies()
-        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
-        return document
-
-    app.openapi = openapi  # type: ignore[method-assign]
-
-
-def _add_post_route(app: FastAPI, route: PostRoute | RawRoute) -> None:
-    async def endpoint(http: HttpRequest) -> Response:
-        body = await read_body(http)
-        if isinstance(route, RawRoute):
-            return await route.endpoint(body)
-        return await handle(Received(route.path, body), route.body, route.handler)
-
-    schema = {"$ref": _SCHEMA_REF.format(model=route.body.__name__)}
-    extra = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-    name = route.name if isinstance(route, RawRoute) else route.handler.__name__
-    app.post(route.path, name=name, openapi_extra=extra)(endpoint)
-
-
-def add_monitoring_routes(
-    app: FastAPI, metrics: Metrics, before_scrape: Callable[[], Awaitable[None]] | None = None
-) -> None:
-    @app.get("/health")
-    async def health() -> Json:
-        return {"status": "ok"}
-
-    @app.get("/metrics")
-    async def prometheus() -> Response:
-        if before_scrape:
-            await before_scrape()
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-
-def add_error_handlers(app: FastAPI, on_refusal: Listener) -> None:
+def add_error_handlers(app: FastAPI, on_refusal: OnRefusal) -> None:
     async def on_error(http: HttpRequest, error: Exception) -> Response:
         if isinstance(error, RequestValidationError):
             problem = error.errors()[0]
@@ -166,7 +43,7 @@ def add_error_handlers(app: FastAPI, on_refusal: Listener) -> None:
 def _logging_hang_ups(app: ASGIApp) -> ASGIApp:
     """Middleware that logs a request whose client leaves, whatever that request is waiting for."""
 
-    async def logged(scope: Scope, receive: Receive, send: Send) -> None:
+    async def logging_app(scope: Scope, receive: Receive, send: Send) -> None:
         began, is_over = time.monotonic(), False
 
         async def receiving() -> Message:
@@ -185,11 +62,11 @@ def _logging_hang_ups(app: ASGIApp) -> ASGIApp:
 
         await app(scope, receiving, sending)
 
-    return logged
+    return logging_app
 
 
 def add_middleware(
-    app: FastAPI, access: Access, capacity: int, metrics: Metrics, on_refusal: Listener
+    app: FastAPI, access: Access, capacity: int, metrics: Metrics, on_refusal: OnRefusal
 ) -> None:
     """`capacity` is how many POST requests may be running or waiting at once.
 

@@ -1,23 +1,21 @@
-"""From a turn's events to an HTTP response, streamed or whole. A disconnect cancels either."""
+"""From a model's updates to an HTTP response, streamed or whole. A disconnect cancels either."""
 
 import asyncio
 import json
-import logging
-import re
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal, Protocol
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from proxy.core.errors import ProxyError, RequestError, SchemaNotMetError, UpstreamError
+from proxy.api.http.failures import SHUTTING_DOWN, Failure, Json, json_response
 from proxy.core.events import Repair
 from proxy.core.ids import new_request_id
+from proxy.runtime.interface import Accepted, Update
 from proxy.turn.events import Finished, TurnEvent
 
 KEEP_ALIVE_SECONDS = 5.0
@@ -25,14 +23,7 @@ KEEP_ALIVE_SECONDS = 5.0
 EXTENSION = "toolcall_proxy"
 """The one field that this server adds to a response."""
 
-Json = dict[str, Any]
-Choice = AsyncGenerator[list[TurnEvent]]
-"""The events of one answer, in batches. A request with `n` set to 3 has three of these."""
-
-_log = logging.getLogger(__name__)
 _compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_PLAIN_ERRORS = re.compile(r"/api/(\w+|blobs/.*)")
-"""Ollama's routes, whose clients take only a text as the error."""
 
 
 def new_id(prefix: str) -> str:
@@ -45,137 +36,29 @@ def sse(data: Json, *, named: bool = False) -> str:
     return f"{name}data: {_compact_json(data)}\n\n"
 
 
-def log_request(level: int, outcome: str, scope: Scope, cause: str) -> None:
-    """One line. The client chose the path and may be quoted, so control characters are escaped."""
-    line = f"{outcome} {scope['method']} {scope['path'][:200]}: {cause}"
-    _log.log(level, "%s", "".join(c if c.isprintable() else repr(c)[1:-1] for c in line))
+class Writer(ABC):
+    """Turns the events of one request into a protocol's stream frames, and into its whole response.
 
-
-@dataclass(frozen=True)
-class Failure:
-    """An error as the client sees it."""
-
-    status: int
-    message: str
-    param: str | None = None
-    code: str | None = None
-
-    @staticmethod
-    def of(error: BaseException) -> "Failure":
-        """An unforeseen error's text goes to the log, and not to the client."""
-        if isinstance(error, RequestError):
-            return Failure(error.status, str(error), error.param, error.code)
-        if isinstance(error, ProxyError):
-            return Failure(error.status if isinstance(error, UpstreamError) else 500, str(error))
-        _log.error("a request failed", exc_info=error)
-        return Failure(500, "the server failed on this request; its log has the cause")
-
-    def log(self, scope: Scope) -> None:
-        # That message quotes the model's values, which may be secrets.
-        cause = self.code if self.status == SchemaNotMetError.status else self.message[:1000]
-        level = logging.ERROR if self.status >= 500 else logging.WARNING
-        log_request(level, f"{self.status} for", scope, str(cause))
-
-    @property
-    def kind(self) -> str:
-        kinds = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
-        kinds |= {413: "request_too_large", 429: "rate_limit_error"}
-        return kinds.get(
-            self.status, "api_error" if self.status >= 500 else "invalid_request_error"
-        )
-
-    def body(self) -> Json:
-        """It has the fields of OpenAI's errors and of Anthropic's."""
-        error: Json = {
-            "type": self.kind,
-            "message": self.message,
-            "param": self.param,
-            "code": self.code,
-        }
-        if self.code:
-            error["details"] = {"error_code": self.code}
-        return {"type": "error", "error": error}
-
-    def response(self, scope: Scope) -> Response:
-        body = {"error": self.message} if _PLAIN_ERRORS.fullmatch(scope["path"]) else self.body()
-        headers = {"retry-after": "2"} if self.status in (429, 503) else None
-        return json_response(body, self.status, headers)
-
-
-SHUTTING_DOWN = Failure(503, "the server is shutting down")
-
-
-def json_response(
-    body: Json | str, status: int = 200, headers: dict[str, str] | None = None
-) -> Response:
-    text = body if isinstance(body, str) else json.dumps(body)
-    return Response(text.encode(errors="backslashreplace"), status, headers, "application/json")
-
-
-@dataclass(frozen=True)
-class Handover:
-    """How the server's process and a model's process write one response between them.
-
-    The former may have to open the stream before the model is loaded, or to end it when the model's
-    process has died. So it chooses the ids, and counts the `frames` that the client has been sent.
+    A `Reply` calls `begin`, `accept`, then `take` for each event, then `end` or `fail`. It does so
+    whether or not the client asked for a stream, and discards the frames if not. The whole response is
+    thus made from what streaming has collected, and the two cannot drift apart. Many of the methods are
+    generators, so they have no effect until their frames are consumed.
     """
-
-    request_id: str = field(default_factory=new_request_id)
-    key: str = field(default_factory=lambda: new_id(""))
-    """The response's id without its prefix."""
-    created: int = field(default_factory=lambda: int(time.time()))
-    frames: int = 0
-    load_seconds: float = 0
-    """How long the request has waited for its model."""
-    trace_id: int = 0
-    """The number under which the inspector lists the first choice. The others follow it."""
-
-
-class StreamWriter(ABC):
-    """The frames of a protocol's stream that need no model: its opening, keep-alives and errors."""
 
     media_type = "text/event-stream; charset=utf-8"
 
-    def adopt(self, handover: Handover) -> None:  # noqa: B027 - not every protocol has ids
-        """Use the handover's ids. If it has frames, `begin` must leave out those that were sent."""
-
-    def headers(self) -> list[tuple[bytes, bytes]]:
-        return [
-            (b"content-type", self.media_type.encode()),
-            (b"cache-control", b"no-cache"),
-            (b"x-accel-buffering", b"no"),  # or nginx would hold the frames back
-        ]
-
-    @abstractmethod
-    def begin(self) -> Iterable[str]:
-        """The frames that open the stream."""
-
-    @abstractmethod
-    def keep_alive(self) -> Iterable[str]:
-        """Frames that add no content, but reset the idle timeout of this protocol's clients."""
-
-    @abstractmethod
-    def fail(self, failure: Failure) -> Iterable[str]:
-        """The frames that close the stream with an error."""
-
-
-class Writer(StreamWriter):
-    """Turns the events of one request into a protocol's stream frames, and into its whole response.
-
-    A `Reply` calls `begin`, then `take` for each event, then `end` or `fail`. It does so whether or
-    not the client asked for a stream, and discards the frames if not. The whole response is thus
-    made from what streaming has collected, and the two cannot drift apart. Many of the methods are
-    generators, so they have no effect until their frames are consumed.
-
-    This base class owns the repairs so far, and the `Finished` event of each choice that has ended.
-    A writer is made on a worker thread, and from then on only the event loop uses it.
-    """
-
     def __init__(self) -> None:
         self.request_id = new_request_id()
-        """It goes into the id of each call. A chat's is that of its `Prepared`."""
+        """It goes into `x-request-id` and into the id of each call, and the inspector shows it."""
         self.repairs: list[Json] = []
         self.finished: dict[int, Finished] = {}
+
+    def accept(self, accepted: Accepted) -> Iterable[str]:
+        """The frames that had to wait for the model to be loaded and the prompt to be counted."""
+        return ()
+
+    def explain(self, error: Exception) -> Failure:
+        return Failure.of(error)
 
     def take(self, choice: int, event: TurnEvent) -> Iterable[str]:
         if isinstance(event, Repair):
@@ -205,6 +88,14 @@ class Writer(StreamWriter):
         return json.dumps(self.whole())
 
     @abstractmethod
+    def begin(self) -> Iterable[str]:
+        """The frames that open the stream."""
+
+    @abstractmethod
+    def keep_alive(self) -> Iterable[str]:
+        """Frames that add no content, but reset the idle timeout of this protocol's clients."""
+
+    @abstractmethod
     def write(self, choice: int, event: TurnEvent) -> Iterable[str]:
         """The frames for one event. It is never a `Repair`."""
 
@@ -213,47 +104,84 @@ class Writer(StreamWriter):
         """The frames that close the stream, once every choice has finished."""
 
     @abstractmethod
+    def fail(self, failure: Failure) -> Iterable[str]:
+        """The frames that close the stream with an error."""
+
+    @abstractmethod
     def whole(self) -> Json:
         """The response as one object, once every choice has finished."""
 
 
-async def disconnected(receive: Receive) -> None:
+class Observer(Protocol):
+    """What follows a reply beside its writer, such as the metrics."""
+
+    def take(self, update: Update) -> None: ...
+
+    def end(self, failure: Failure | None) -> None:
+        """There is no failure if the answers have finished, or if the client has left."""
+
+
+async def _disconnected(receive: Receive) -> None:
     """Returns when the client has gone. The request's body must have been read."""
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
+class Deferred(Response):
+    """The response that `work` gives on the event loop. A disconnect cancels the work."""
+
+    def __init__(self, work: Callable[[], Awaitable[Response]]) -> None:
+        super().__init__()
+        self._work = work
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = asyncio.ensure_future(self._work())
+        disconnect = asyncio.create_task(_disconnected(receive))
+        try:
+            await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            work.cancel()
+            disconnect.cancel()
+            await asyncio.gather(work, disconnect, return_exceptions=True)
+        if not work.cancelled():
+            await work.result()(scope, receive, send)
+
+
 class Reply(Response):
-    """Runs one request's choices, and sends what the writer makes of them.
+    """Sends what the writer makes of one request's updates.
 
-    It is made on a worker thread and then runs on the event loop, as three tasks. One generates,
-    one responds, and one waits for the client to disconnect, which cancels the other two.
-
-    `_frames` holds the frames that are generated and not yet sent, and stays empty unless we stream.
-    `_wake` tells the responding task that there are new frames, or that generation has ended.
-    `_accepted` is set once any choice has yielded, which shows that the driver took the job.
-    `_answered` is set then too, or when generation ends first. `_sent_at` is when the stream last sent.
+    It runs as three tasks. One generates, one responds, and one waits for the client to disconnect,
+    which cancels the other two. Generating never waits for the client, so one that has stopped reading
+    holds no model.
     """
 
     def __init__(
-        self, writer: Writer, choices: list[Choice], *, stream: bool, may_refuse: bool = False
+        self,
+        writer: Writer,
+        updates: AsyncGenerator[Update],
+        observers: Sequence[Observer],
+        *,
+        stream: bool,
     ) -> None:
-        """`may_refuse` says that the driver can still reject the job, as an upstream server can."""
         super().__init__()
         self._writer = writer
-        self._choices = choices
+        self._updates = updates
+        self._observers = observers
         self._stream = stream
-        self._may_refuse = may_refuse
+        self._body = ""
         self._frames: list[str] = []
+        """Those that are generated and not yet sent."""
         self._wake = asyncio.Event()
-        self._answered = asyncio.Event()
-        self._accepted = False
+        """It is set when there are new frames, when `_stage` has changed, and when generation ends."""
+        self._stage: Literal["preparing", "waiting", "answering"] = "preparing"
+        """A request that is waiting, for a load or for an upstream, can still be refused."""
+        self._has_left = False
         self._sent_at = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = asyncio.create_task(self._generate(scope))
         response = asyncio.create_task(self._respond(generation, scope, receive, send))
-        disconnect = asyncio.create_task(disconnected(receive))
+        disconnect = asyncio.create_task(_disconnected(receive))
         try:
             await asyncio.wait([response, disconnect], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
@@ -261,33 +189,49 @@ class Reply(Response):
             generation.cancel()
             await asyncio.wait([response, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
+            self._has_left = True
             for task in (generation, response, disconnect):
                 task.cancel()
             await asyncio.gather(generation, response, disconnect, return_exceptions=True)
+        if not response.cancelled():
+            response.result()  # an error in reporting an error must still end the connection
 
     async def _generate(self, scope: Scope) -> Failure | None:
-        """Run all choices at once. This never waits for the client, so a slow one delays nobody."""
-        failure = None
-        self._enqueue(self._writer.begin())
+        writer, failure = self._writer, None
         try:
-            async with asyncio.TaskGroup() as group:
-                for index, choice in enumerate(self._choices):
-                    group.create_task(self._consume(index, choice))
-        except ExceptionGroup as errors:
-            failure = Failure.of(errors.exceptions[0])
+            self._enqueue(writer.begin())
+            async with aclosing(self._updates) as updates:
+                async for update in updates:
+                    self._take(update)
+            self._enqueue(writer.end())
+            self._body = "" if self._stream else writer.body()
+        except Exception as error:
+            failure = writer.explain(error)
             failure.log(scope)
         except asyncio.CancelledError:
-            failure = SHUTTING_DOWN
-        self._enqueue(self._writer.fail(failure) if failure else self._writer.end())
+            failure = None if self._has_left else SHUTTING_DOWN
+        for observer in self._observers:
+            observer.end(failure)
+        if failure and self._stream:
+            self._enqueue(writer.fail(failure))
         return failure
 
-    async def _consume(self, index: int, choice: Choice) -> None:
-        async with aclosing(choice):
-            async for events in choice:
-                self._accepted = True
-                self._answered.set()
-                for event in events:
-                    self._enqueue(self._writer.take(index, event))
+    def _take(self, update: Update) -> None:
+        for observer in self._observers:
+            observer.take(update)
+        is_waiting = False
+        if isinstance(update, tuple):
+            choice, events = update
+            for event in events:
+                self._enqueue(self._writer.take(choice, event))
+        elif isinstance(update, Accepted):
+            self._enqueue(self._writer.accept(update))
+            is_waiting = update.may_refuse
+        else:
+            is_waiting = True
+        if self._stage != "answering":
+            self._stage = "waiting" if is_waiting else "answering"
+            self._wake.set()
 
     def _enqueue(self, frames: Iterable[str]) -> None:
         frames = list(frames)
@@ -302,35 +246,48 @@ class Reply(Response):
         if self._stream and await self._may_begin_stream(generation):
             return await self._send_stream(generation, send)
         failure = await generation
-        response = failure.response(scope) if failure else json_response(self._writer.body())
+        response = failure.response(scope) if failure else json_response(self._body)
+        response.headers["x-request-id"] = self._writer.request_id
         await response(scope, receive, send)
 
     async def _may_begin_stream(self, generation: "asyncio.Task[Failure | None]") -> bool:
-        """False if the driver has refused the job, so that the client can get a real error status.
+        """False if the request has been refused, so that the client can get a real error status.
 
-        A stream's headers say 200, and cannot be taken back. So we wait for a driver that may
-        refuse, but no longer than a stream may be silent.
+        A stream's headers say 200, and cannot be taken back. So they wait for a load or an upstream,
+        but no longer than a stream may be silent.
         """
-        if not self._may_refuse:
-            return True
-        generation.add_done_callback(lambda _: self._answered.set())
+        await self._wait_out("preparing", generation)
         with suppress(TimeoutError):
             async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                await self._answered.wait()
-        return self._accepted or not generation.done()
+                await self._wait_out("waiting", generation)
+        return self._stage == "answering" or not generation.done()
+
+    async def _wait_out(self, stage: str, generation: "asyncio.Task[Failure | None]") -> None:
+        while self._stage == stage and not generation.done():
+            self._wake.clear()
+            await self._wake.wait()
 
     async def _send_stream(self, generation: "asyncio.Task[Failure | None]", send: Send) -> None:
-        await send(
-            {"type": "http.response.start", "status": 200, "headers": self._writer.headers()}
-        )
+        headers = [
+            (b"content-type", self._writer.media_type.encode()),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # or nginx would hold the frames back
+            (b"x-request-id", self._writer.request_id.encode()),
+        ]
+        if self._stage == "waiting" and not self._frames:
+            self._enqueue(self._writer.keep_alive())
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         self._sent_at = time.monotonic()
         keeping_alive = asyncio.create_task(self._keep_alive(generation))
         try:
             more = True
             while more:
-                await self._wake.wait()
-                self._wake.clear()
+                if not (self._frames or generation.done()):
+                    self._wake.clear()
+                    await self._wake.wait()
                 body, self._frames, more = "".join(self._frames).encode(), [], not generation.done()
+                if not more:
+                    generation.result()
                 self._sent_at = time.monotonic()
                 await send({"type": "http.response.body", "body": body, "more_body": more})
         finally:

@@ -10,7 +10,7 @@ from types import FrameType
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from proxy.api.http.replies import SHUTTING_DOWN
+from proxy.api.http.failures import SHUTTING_DOWN
 
 _log = logging.getLogger(__name__)
 _FLUSH_SECONDS = 2

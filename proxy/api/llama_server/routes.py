@@ -1,18 +1,17 @@
 """llama-server's `/props`, `/tokenize` and `/detokenize`."""
 
-from dataclasses import asdict, replace
+import asyncio
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Annotated
 
 from pydantic import Field, StrictInt
 from starlette.responses import Response
 
-from proxy.api.common.responder import Responder
-from proxy.api.common.routes import ModelRoute
-from proxy.api.http.middleware import QueryRoute, Route
-from proxy.api.http.bodies import LenientModel, refuse
-from proxy.api.http.replies import EXTENSION, Json, json_response
-from proxy.core.vocabulary import Markup, Plain, Prompt
+from proxy.api.common.responder import PostRoute, QueryRoute, Responder, Route
+from proxy.api.http.bodies import LenientModel
+from proxy.api.http.failures import Json, json_response
+from proxy.api.http.replies import EXTENSION, Deferred
 from proxy.runtime.card import ModelCard
 from proxy.runtime.catalog import Catalog
 
@@ -32,35 +31,40 @@ def llama_server_routes(catalog: Catalog) -> list[Route]:
     def props(model: str | None = None) -> Response:
         return json_response(_properties(catalog.choose(model)))
 
-    return [QueryRoute("GET", "/props", props)]
+    return [
+        QueryRoute("GET", "/props", props),
+        PostRoute("/tokenize", TokenizeBody, tokenize),
+        PostRoute("/detokenize", DetokenizeBody, detokenize),
+    ]
 
 
 def tokenize(responder: Responder, body: TokenizeBody) -> Response:
-    vocabulary = responder.model.info.vocabulary
-    if body.with_pieces and vocabulary.detokenize:
-        refuse("with_pieces", "is not supported in front of an upstream server")
-    segment: Markup | Plain = Markup(body.content)
-    if body.parse_special is False:
-        vocabulary, segment = vocabulary.with_controls_in(body.content), Plain(body.content)
-    if not body.add_special:
-        vocabulary = replace(vocabulary, adds_bos=False)
-    tokens = vocabulary.encode(Prompt((segment,)))
-    if not body.with_pieces:
-        return json_response({"tokens": tokens})
-    pieces = [{"id": token, "piece": _shown(vocabulary.pieces[token])} for token in tokens]
-    return json_response({"tokens": pieces})
+    model = responder.choose()
+
+    def listed(tokens: list[tuple[int, bytes]]) -> Response:
+        if not body.with_pieces:
+            return json_response({"tokens": [token for token, _ in tokens]})
+        return json_response({"tokens": [{"id": id, "piece": _shown(text)} for id, text in tokens]})
+
+    async def work() -> Response:
+        tokens = await model.tokenize(
+            body.content,
+            add_bos=bool(body.add_special),
+            parse_controls=body.parse_special is not False,
+            with_pieces=bool(body.with_pieces),
+        )
+        return await asyncio.to_thread(listed, tokens)
+
+    return Deferred(work)
 
 
 def detokenize(responder: Responder, body: DetokenizeBody) -> Response:
-    model = responder.model
-    model.check_tokens(body.tokens, "tokens")
-    return json_response({"content": model.vocabulary.decode(body.tokens)})
+    model = responder.choose()
 
+    async def work() -> Response:
+        return json_response({"content": await model.detokenize(body.tokens)})
 
-TOKENIZER_ROUTES = (
-    ModelRoute("/tokenize", TokenizeBody, tokenize),
-    ModelRoute("/detokenize", DetokenizeBody, detokenize),
-)
+    return Deferred(work)
 
 
 def _properties(card: ModelCard) -> Json:

@@ -4,10 +4,12 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from proxy.api.http.replies import Failure, Json, StreamWriter, Writer, new_id, sse
+from proxy.api.http.failures import Failure, Json
+from proxy.api.http.replies import Writer, new_id, sse
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
 from proxy.core.ids import new_call_id
-from proxy.turn.context import Prepared
+from proxy.core.request import Request
+from proxy.runtime.interface import Accepted
 from proxy.turn.events import Finished, TurnEvent
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -37,20 +39,7 @@ def _event(kind: str, **fields: object) -> str:
     return sse({"type": kind} | fields, named=True)
 
 
-class PingWriter(StreamWriter):
-    """The stream until the model is loaded. `message_start` must wait, for it counts the prompt."""
-
-    def begin(self) -> Iterable[str]:
-        return self.keep_alive()
-
-    def keep_alive(self) -> Iterable[str]:
-        return (_event("ping"),)
-
-    def fail(self, failure: Failure) -> Iterable[str]:
-        return (sse(failure.body(), named=True),)
-
-
-class MessagesWriter(Writer, PingWriter):
+class MessagesWriter(Writer):
     """Owns the content blocks of one message. Once it is made, only the event loop uses it.
 
     `_open` is the block that deltas go to, and is either the last of `_blocks` or None. A call that
@@ -58,19 +47,24 @@ class MessagesWriter(Writer, PingWriter):
     response leaves it out. `_pings` counts the keep-alives since the last event.
     """
 
-    def __init__(self, model: str, prepared: Prepared) -> None:
+    def __init__(self, model: str, request: Request) -> None:
         super().__init__()
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
-        self._prompt_tokens = prepared.size
-        self._answers = prepared.request.max_tokens != 0
+        self._has_started = False
+        self._answers = request.max_tokens != 0
         """False if the request only warms the cache, and so gets no block at all."""
-        self._thinking = self._answers and bool(prepared.request.thinking)
+        self._thinking = self._answers and bool(request.thinking)
         self._blocks: list[_Block] = []
         self._open: _Block | None = None
         self._pings = 0
 
     def begin(self) -> Iterable[str]:
-        usage = {"input_tokens": self._prompt_tokens, "output_tokens": 0}
+        """`message_start` counts the prompt, so until `accept` the stream has only pings."""
+        return ()
+
+    def accept(self, accepted: Accepted) -> Iterable[str]:
+        self._has_started = True
+        usage = {"input_tokens": accepted.prompt_tokens, "output_tokens": 0}
         fields: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return (_event("message_start", message=self._head | fields),)
 
@@ -82,6 +76,8 @@ class MessagesWriter(Writer, PingWriter):
         call, and inside a text block only after a long silence, because that splits the text.
         """
         yield _event("ping")
+        if not self._has_started:
+            return
         self._pings += 1
         kind = self._open.kind if self._open else None
         long_silent = kind == "text" and self._pings > _MAX_PINGS_IN_TEXT
@@ -113,6 +109,9 @@ class MessagesWriter(Writer, PingWriter):
     def end(self) -> Iterable[str]:
         fields = {"delta": self._stop_fields(), "usage": self._usage()} | self.extension()
         return _event("message_delta", **fields), _event("message_stop")
+
+    def fail(self, failure: Failure) -> Iterable[str]:
+        return (sse(failure.body(), named=True),)
 
     def whole(self) -> Json:
         """All but `content`, which `body` adds."""

@@ -26,7 +26,6 @@ from proxy.api.messages.client_tools import define
 from proxy.api.messages.history import HistoryReader, SentMessage
 from proxy.core.errors import RequestError
 from proxy.core.request import Message, Request
-from proxy.runtime.images import ImageReader
 
 _BILLING_LINE = re.compile(r"(?m)^x-anthropic-billing-header:.*\n*")
 """Claude Code begins its system prompt with this line, which differs in each conversation.
@@ -69,10 +68,10 @@ class MessagesBody(SamplingBody, ReasoningFields):
     context_management: _ContextManagement | None = None
     thread: Any = None
 
-    def translated(self, reader: ImageReader | None = None, *, thinks_by_default: bool) -> Request:
+    def translated(self, *, takes_images: bool = False, thinks_by_default: bool) -> Request:
         self._refuse_unsupported()
         config, skips = self.output_config or _OutputConfig.model_validate({}), Skips()
-        toolset, attachments = Toolset(skips, define), Attachments(skips, reader)
+        toolset, attachments = Toolset(skips, define), Attachments(skips, takes_images)
         toolset.add(self.tools)
         # We skip Anthropic's hosted tool search. If the request relies on that, the model has no
         # way to find a deferred tool.

@@ -2,37 +2,33 @@
 
 from starlette.responses import Response
 
-from proxy.api.common.responder import Responder
-from proxy.api.common.routes import ModelRoute
-from proxy.api.http.replies import json_response
-from proxy.api.messages.reply import MessagesWriter, PingWriter
+from proxy.api.common.responder import PostRoute, Responder
+from proxy.api.messages.reply import MessagesWriter
 from proxy.api.messages.request import MessagesBody
 from proxy.core.request import Request
-from proxy.runtime.model import LoadedModel
+from proxy.runtime.card import ModelCard
 
 
 def messages(responder: Responder, body: MessagesBody) -> Response:
-    model = responder.model
-    prepared = model.prepare(_translated(body, model))
-    return responder.chat(MessagesWriter(model.info.name, prepared), prepared, body.stream)
+    model = responder.choose()
+    request = _translated(body, model.card)
+    writer = MessagesWriter(model.card.name, request)
+    return responder.generate(model, request, writer, stream=body.stream)
 
 
 def count_tokens(responder: Responder, body: MessagesBody) -> Response:
-    model = responder.model
-    _, size = model.preview(_translated(body, model, only_counting=True))
-    return json_response({"input_tokens": size})
+    model = responder.choose()
+    request = _translated(body, model.card)
+    return responder.preview(model, request, lambda _, size: {"input_tokens": size})
 
 
-def _translated(body: MessagesBody, model: LoadedModel, *, only_counting: bool = False) -> Request:
-    reader = model.image_reader(only_counting=only_counting)
-    return body.translated(reader, thinks_by_default=bool(model.settings.thinking))
-
-
-def _stream_writer(_: str, body: MessagesBody) -> PingWriter | None:
-    return PingWriter() if body.stream else None
+def _translated(body: MessagesBody, card: ModelCard) -> Request:
+    return body.translated(
+        takes_images=card.may_take_images, thinks_by_default=card.thinks_by_default
+    )
 
 
 MESSAGES_ROUTES = (
-    ModelRoute("/v1/messages", MessagesBody, messages, stream_writer=_stream_writer),
-    ModelRoute("/v1/messages/count_tokens", MessagesBody, count_tokens),
+    PostRoute("/v1/messages", MessagesBody, messages),
+    PostRoute("/v1/messages/count_tokens", MessagesBody, count_tokens),
 )

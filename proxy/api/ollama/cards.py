@@ -4,7 +4,7 @@ import hashlib
 import time
 from dataclasses import asdict
 
-from proxy.api.http.replies import Json
+from proxy.api.http.failures import Json
 from proxy.api.ollama.keep_alive import FOR_EVER
 from proxy.api.ollama.reply import timestamp
 from proxy.runtime.card import ModelCard

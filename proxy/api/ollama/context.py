@@ -4,25 +4,40 @@ Ollama sends the prompt's tokens. Ours are the bytes of the messages as JSON, so
 rendered like any other history, and nothing in them can become a control token. Clients only send
 the numbers back.
 
-An image would be millions of numbers. So a context has only its digest, and the model keeps the files
+An image would be millions of numbers. So a context has only its digest, and the server keeps the files
 of recent ones.
 """
 
 import json
+import threading
 from collections.abc import Iterable
+
+from cachetools import LRUCache
 
 from proxy.api.common.attachments import Attachments
 from proxy.api.common.parts import Attachment
 from proxy.api.http.bodies import load_json, refuse
 from proxy.core.request import Message
-from proxy.runtime.images import ImageReader
+
+MAX_KEPT_BYTES = 64 << 20
 
 
-def keep_images(messages: Iterable[Message], reader: ImageReader) -> None:
-    """Have the model keep the images that a context of these messages will name."""
-    for message in messages:
-        for _, image in message.images:
-            reader.cache.keep(image)
+class KeptImages:
+    """The files of recent images, by their digests. Worker threads share it."""
+
+    def __init__(self) -> None:
+        self._files: LRUCache[str, bytes] = LRUCache(MAX_KEPT_BYTES, len)
+        self._lock = threading.Lock()
+
+    def keep(self, messages: Iterable[Message]) -> None:
+        with self._lock:
+            for image in (image for message in messages for _, image in message.images):
+                if len(image.data) <= self._files.maxsize:
+                    self._files[image.digest] = image.data
+
+    def get(self, digest: str) -> bytes | None:
+        with self._lock:
+            return self._files.get(digest)
 
 
 def write_context(messages: Iterable[Message]) -> list[int]:
@@ -32,10 +47,10 @@ def write_context(messages: Iterable[Message]) -> list[int]:
 
 
 def read_context(
-    numbers: list[int], attachments: Attachments, reader: ImageReader | None
+    numbers: list[int], attachments: Attachments, kept: KeptImages | None
 ) -> list[Message]:
     def attached(digest: str) -> str:
-        data = reader.cache.kept(digest) if reader else None
+        data = kept.get(digest) if kept else None
         image = Attachment.image("context", data)
         if data is None:
             return attachments.note(image, "the server no longer has it")

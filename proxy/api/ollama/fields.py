@@ -9,6 +9,7 @@ from proxy.api.common.fields import SamplingFields, Stop, Stops
 from proxy.api.common.skips import Skips
 from proxy.api.http.bodies import LenientModel
 from proxy.api.ollama.keep_alive import keep_alive_seconds
+from proxy.core.events import Repair
 from proxy.core.request import Request
 
 _WITHOUT_EFFECT = frozenset(
@@ -78,11 +79,19 @@ class OllamaBody(LenientModel):
     def only_loads(self) -> bool:
         return not getattr(self, self.INPUT)
 
+    @property
+    def keep_alive_seconds(self) -> float | None:
+        return keep_alive_seconds(self.keep_alive)
+
+    def reports_without_input(self, context_size: int | None) -> Iterable[Repair]:
+        """Check a request that only loads its model, and give its reports."""
+        return self.skips(context_size).repairs
+
     def skips(self, context_size: int | None) -> Skips:
-        """Check `keep_alive`, and begin the request's reports with those of these fields."""
+        """Begin the request's reports with those of these fields."""
         skips = Skips()
-        if keep_alive_seconds(self.keep_alive) == 0 and self.only_loads:
-            # A server that can unload answers such a request before it gets to a handler.
+        if self.keep_alive_seconds == 0 and self.only_loads:
+            # A server that can unload does so, and asks for no reports.
             why = "the model runs in the server's own process, and stays loaded"
             skips.field("keep_alive", f"{why}; start the server with --idle-unload to change that")
         if self.options:

@@ -7,15 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Literal
 
-from starlette.responses import Response
-
 from proxy.api.common.logprobs import logprob_entry
-from proxy.api.http.replies import EXTENSION, Failure, Json, StreamWriter, Writer, json_response
+from proxy.api.http.failures import Failure, Json
+from proxy.api.http.replies import EXTENSION, Writer
 from proxy.api.ollama.context import write_context
-from proxy.api.ollama.durations import RequestTimer, nanoseconds
 from proxy.core.events import Reasoning, Repair, Text, ToolCall
 from proxy.core.ids import new_call_id
 from proxy.core.request import Message
+from proxy.runtime.interface import Accepted
 from proxy.turn.events import TokenLogprob, TurnEvent
 
 Shape = Literal["message", "response"]
@@ -35,58 +34,28 @@ def reports(notes: Iterable[Repair]) -> Json:
     }
 
 
-def without_answer(model: str, shape: Shape, reason: str, notes: Iterable[Repair] = ()) -> Response:
-    """For a request that only loads or unloads. It is one line, so it serves as a stream too."""
-    fields = {"done": True, "done_reason": reason} | reports(notes)
-    return json_response(LineWriter(model, shape).line(fields))
+def durations(began: float, load_seconds: float) -> Json:
+    """`began` is the `perf_counter` at which the request was read."""
+    total = _nanoseconds(time.perf_counter() - began)
+    return {"total_duration": total, "load_duration": _nanoseconds(load_seconds)}
 
 
-class LineWriter(StreamWriter):
-    """Makes the lines of one stream. By itself it is the stream until the model is loaded."""
-
-    media_type = "application/x-ndjson"
-
-    def __init__(self, model: str, shape: Shape) -> None:
-        super().__init__()
-        self._model = model
-        self._shape = shape
-
-    def begin(self) -> Iterable[str]:
-        return self.keep_alive()
-
-    def keep_alive(self) -> Iterable[str]:
-        """Clients parse every line, even an empty one, so this is a piece without text."""
-        return (self.line({"done": False}),)
-
-    def fail(self, failure: Failure) -> Iterable[str]:
-        return (json.dumps({"error": failure.message}) + "\n",)
-
-    def line(
-        self, fields: Json, text: str = "", thinking: str = "", calls: Sequence[str] = ()
-    ) -> str:
-        """Each of `calls` is JSON already."""
-        head = {"model": self._model, "created_at": timestamp(time.time())} | fields
-        said = {"thinking": thinking} if thinking else {}
-        listed = {"tool_calls": f"[{', '.join(calls)}]"} if calls else {}
-        if self._shape == "response":
-            return _object(head | {"response": text} | said, **listed) + "\n"
-        message = _object({"role": "assistant", "content": text} | said, **listed)
-        return _object(head, message=message) + "\n"
-
-
-class OllamaWriter(Writer, LineWriter):
+class OllamaWriter(Writer):
     """Owns what one answer has produced so far. Once it is made, only the event loop uses it.
 
     The first `_logprobs_sent` of `_logprobs` have been streamed, and the rest go with the next line.
     `total_duration` counts from the moment at which the writer is made.
     """
 
+    media_type = "application/x-ndjson"
+
     def __init__(self, model: str, shape: Shape, history: Sequence[Message] = ()) -> None:
         """With a `history`, the last line has a `context` that holds it and the answer."""
-        Writer.__init__(self)
-        LineWriter.__init__(self, model, shape)
+        super().__init__()
+        self._model = model
+        self._shape = shape
         self._history = history
-        self._timer = RequestTimer()
+        self._began, self._load_seconds = time.perf_counter(), 0.0
         self._texts: list[str] = []
         self._thoughts: list[str] = []
         self._calls: list[str] = []
@@ -95,6 +64,14 @@ class OllamaWriter(Writer, LineWriter):
 
     def begin(self) -> Iterable[str]:
         return ()
+
+    def accept(self, accepted: Accepted) -> Iterable[str]:
+        self._load_seconds = accepted.load_seconds
+        return ()
+
+    def keep_alive(self) -> Iterable[str]:
+        """Clients parse every line, even an empty one, so this is a piece without text."""
+        return (self.line({"done": False}),)
 
     def write(self, choice: int, event: TurnEvent) -> Iterator[str]:
         """The protocol has no part of a call, so each is sent when it is whole."""
@@ -114,12 +91,27 @@ class OllamaWriter(Writer, LineWriter):
     def end(self) -> Iterable[str]:
         return (self.line(self._closing_fields() | self._new_logprobs()),)
 
+    def fail(self, failure: Failure) -> Iterable[str]:
+        return (json.dumps({"error": failure.message}) + "\n",)
+
     def whole(self) -> Json:
         """All but the answer itself, which `body` adds."""
         return self._closing_fields() | ({"logprobs": self._logprobs} if self._logprobs else {})
 
     def body(self) -> str:
         return self.line(self.whole(), "".join(self._texts), "".join(self._thoughts), self._calls)
+
+    def line(
+        self, fields: Json, text: str = "", thinking: str = "", calls: Sequence[str] = ()
+    ) -> str:
+        """Each of `calls` is JSON already."""
+        head = {"model": self._model, "created_at": timestamp(time.time())} | fields
+        said = {"thinking": thinking} if thinking else {}
+        listed = {"tool_calls": f"[{', '.join(calls)}]"} if calls else {}
+        if self._shape == "response":
+            return _object(head | {"response": text} | said, **listed) + "\n"
+        message = _object({"role": "assistant", "content": text} | said, **listed)
+        return _object(head, message=message) + "\n"
 
     def _closing_fields(self) -> Json:
         """Ollama has no reason for calls: an answer that ends in one has stopped like any other."""
@@ -128,13 +120,13 @@ class OllamaWriter(Writer, LineWriter):
         fields: Json = {
             "done": True,
             "done_reason": "length" if finished.reason == "length" else "stop",
-            **self._timer.fields(),
+            **durations(self._began, self._load_seconds),
             "prompt_eval_count": usage.prompt_tokens,
             "prompt_eval_cached_count": usage.cached_tokens,
-            "prompt_eval_duration": nanoseconds(finished.durations.prefill),
+            "prompt_eval_duration": _nanoseconds(finished.durations.prefill),
             "eval_count": usage.completion_tokens,
             # Clients divide by it.
-            "eval_duration": max(nanoseconds(finished.durations.decode), 1),
+            "eval_duration": max(_nanoseconds(finished.durations.decode), 1),
         }
         if self._history:
             answer = Message("assistant", "".join(self._texts))
@@ -150,6 +142,10 @@ class OllamaWriter(Writer, LineWriter):
         named = {"index": len(self._calls), "name": call.name}
         function = _object(named, arguments=_on_one_line(call.arguments_json))
         return _object({"id": new_call_id("call_", self.request_id)}, function=function)
+
+
+def _nanoseconds(seconds: float) -> int:
+    return round(seconds * 1e9)
 
 
 def _object(fields: Json, **spliced: str) -> str:

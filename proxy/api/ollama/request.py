@@ -1,5 +1,7 @@
-"""`/api/chat` and `/api/generate`: from the request body to a `Request`."""
+"""The bodies of the routes that run a model, and the `Request` of those that generate text."""
 
+from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
@@ -10,11 +12,11 @@ from proxy.api.common.fields import ReasoningFields, guaranteed, with_prefill
 from proxy.api.common.skips import Skips
 from proxy.api.common.toolset import ToolList, Toolset
 from proxy.api.http.bodies import refuse
-from proxy.api.ollama.context import read_context
+from proxy.api.ollama.context import KeptImages, read_context
 from proxy.api.ollama.fields import OllamaBody
 from proxy.api.ollama.history import OllamaMessage, attach, read_history
+from proxy.core.events import Repair
 from proxy.core.request import AnswerSchema, Message, Request, leading_system
-from proxy.runtime.images import ImageReader
 
 
 class AnswerBody(OllamaBody, ReasoningFields):
@@ -32,6 +34,12 @@ class AnswerBody(OllamaBody, ReasoningFields):
     @property
     def streams(self) -> bool:
         return self.stream is not False
+
+    @abstractmethod
+    def translated(self, context_size: int | None = None) -> Request: ...
+
+    def reports_without_input(self, context_size: int | None) -> Iterable[Repair]:
+        return self.translated(context_size).notes
 
     def _base_request(self, skips: Skips) -> Request:
         self.refuse_fields({"_debug_render_only": "use /apply-template"})
@@ -61,15 +69,15 @@ class OllamaChatBody(AnswerBody):
     messages: list[OllamaMessage] | None = None
     tools: ToolList | None = None
 
-    def translated(
-        self, context_size: int | None = None, reader: ImageReader | None = None
-    ) -> Request:
+    def translated(self, context_size: int | None = None, *, takes_images: bool = False) -> Request:
         """As in Ollama, a last message that is the assistant's and has no call is continued."""
         skips = self.skips(context_size)
         request, toolset = self._base_request(skips), Toolset(skips)
         toolset.add(self.tools)
         messages = (
-            read_history(self.messages, skips, Attachments(skips, reader)) if self.messages else ()
+            read_history(self.messages, skips, Attachments(skips, takes_images))
+            if self.messages
+            else ()
         )
         request = replace(request, messages=messages, notes=tuple(skips.repairs))
         request = toolset.apply(request, None)
@@ -92,7 +100,11 @@ class OllamaGenerateBody(AnswerBody):
         return not (self.prompt or self.images)
 
     def translated(
-        self, context_size: int | None = None, reader: ImageReader | None = None
+        self,
+        context_size: int | None = None,
+        *,
+        takes_images: bool = False,
+        kept: KeptImages | None = None,
     ) -> Request:
         """With `raw` it has no messages, and the prompt goes to the model as it is."""
         self._refuse_unsupported()
@@ -100,13 +112,12 @@ class OllamaGenerateBody(AnswerBody):
         if self.raw and self.think is not None:
             skips.field("think", "a raw prompt has no template that could switch it")
         request = self._base_request(skips)
-        messages = () if self.raw else self._messages(skips, reader)
+        messages = () if self.raw else self._messages(Attachments(skips, takes_images), kept)
         return replace(request, messages=messages, notes=tuple(skips.repairs))
 
-    def _messages(self, skips: Skips, reader: ImageReader | None) -> tuple[Message, ...]:
+    def _messages(self, attachments: Attachments, kept: KeptImages | None) -> tuple[Message, ...]:
         """A `system` takes the place of the one that the context holds."""
-        attachments = Attachments(skips, reader)
-        earlier = read_context(self.context, attachments, reader) if self.context else []
+        earlier = read_context(self.context, attachments, kept) if self.context else []
         if self.system:
             earlier[: leading_system(earlier)] = [Message("system", self.system)]
         images = attach(self.images, "images", "user", attachments)
@@ -124,3 +135,17 @@ class OllamaGenerateBody(AnswerBody):
         for name in ("system", "context", "format", "images"):
             if self.raw and getattr(self, name):
                 refuse(name, "is not supported together with raw")
+
+
+class OllamaEmbedBody(OllamaBody):
+    INPUT: ClassVar[str] = "input"
+
+    input: str | Annotated[list[str], Field(fail_fast=True)] | None = None
+    dimensions: int | None = None
+    truncate: bool | None = None
+
+
+class OllamaEmbeddingsBody(OllamaBody):
+    INPUT: ClassVar[str] = "prompt"
+
+    prompt: str | None = None

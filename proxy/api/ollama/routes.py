@@ -1,24 +1,30 @@
 """Ollama's API: its routes and their handlers."""
 
-from collections.abc import Callable
-from functools import partial
+import time
+from collections.abc import Callable, Iterable
 from importlib.metadata import version
 
 from starlette.responses import Response
 
-from proxy.api.common.responder import Responder
-from proxy.api.common.routes import KeepAlive, ModelRoute
-from proxy.api.http.middleware import PostRoute, QueryRoute, Route
+from proxy.api.common.responder import PostRoute, QueryRoute, Responder, Route
 from proxy.api.http.bodies import LenientModel
-from proxy.api.http.replies import EXTENSION, Json, json_response
-from proxy.api.ollama import cards, embedding
-from proxy.api.ollama.context import keep_images
+from proxy.api.http.failures import Json, json_response
+from proxy.api.http.replies import EXTENSION, Deferred
+from proxy.api.ollama import cards
+from proxy.api.ollama.context import KeptImages
 from proxy.api.ollama.fields import OllamaBody
-from proxy.api.ollama.keep_alive import keep_alive_seconds
-from proxy.api.ollama.reply import LineWriter, OllamaWriter, Shape, without_answer
-from proxy.api.ollama.request import AnswerBody, OllamaChatBody, OllamaGenerateBody
+from proxy.api.ollama.reply import OllamaWriter, Shape, durations, reports
+from proxy.api.ollama.request import (
+    OllamaChatBody,
+    OllamaEmbedBody,
+    OllamaEmbeddingsBody,
+    OllamaGenerateBody,
+)
 from proxy.core.errors import RequestError
+from proxy.core.events import Repair
+from proxy.runtime.card import Kind
 from proxy.runtime.catalog import Catalog
+from proxy.runtime.interface import Embedded, EmbeddingTask
 
 OLLAMA_VERSION = "0.14.0"
 """Clients compare it with Ollama's releases to turn features on, so it cannot be our own version.
@@ -37,6 +43,8 @@ _MANAGING = {
     ("DELETE", "/api/delete"): "run `toolcall-proxy models rm MODEL` on the server's machine",
 }
 """The routes that manage models, each with what to do instead."""
+_Answer = Callable[[str, str, Iterable[Repair]], Response]
+"""Makes the response to a request without input, from the model's name, the reason and the reports."""
 
 
 class OllamaShowBody(LenientModel):
@@ -44,7 +52,9 @@ class OllamaShowBody(LenientModel):
     name: str | None = None  # the older name of `model`
 
 
-def ollama_routes(catalog: Catalog) -> list[ModelRoute | Route]:
+def ollama_routes(catalog: Catalog) -> list[Route]:
+    kept = KeptImages()
+
     def tags() -> Response:
         return json_response({"models": [cards.listed(card) for card in catalog.cards.values()]})
 
@@ -52,16 +62,25 @@ def ollama_routes(catalog: Catalog) -> list[ModelRoute | Route]:
         loaded = catalog.loaded.copy().items()
         return json_response({"models": [cards.running(catalog.cards[n], at) for n, at in loaded]})
 
-    def show(body: OllamaShowBody) -> Response:
+    def show(responder: Responder, body: OllamaShowBody) -> Response:
         return json_response(cards.shown(catalog.choose(body.model or body.name)))
 
+    def generate(responder: Responder, body: OllamaGenerateBody) -> Response:
+        if body.only_loads:
+            return _load_or_unload(responder, body, "chat", _without_answer("response"))
+        model = responder.choose("chat", body.keep_alive_seconds)
+        card = model.card
+        request = body.translated(card.context_size, takes_images=card.may_take_images, kept=kept)
+        kept.keep(request.messages)
+        writer = OllamaWriter(card.name, "response", request.messages)
+        raw: list[str | list[int]] = [body.prompt or ""] if body.raw else []
+        return responder.generate(model, request, writer, stream=body.streams, raw_prompts=raw)
+
     return [
-        _answering("/api/chat", OllamaChatBody, chat, "message"),
-        _answering("/api/generate", OllamaGenerateBody, generate, "response"),
-        _embedding("/api/embed", embedding.OllamaEmbedBody, embedding.embed, "embeddings"),
-        _embedding(
-            "/api/embeddings", embedding.OllamaEmbeddingsBody, embedding.embeddings, "embedding"
-        ),
+        PostRoute("/api/chat", OllamaChatBody, chat),
+        PostRoute("/api/generate", OllamaGenerateBody, generate),
+        PostRoute("/api/embed", OllamaEmbedBody, embed),
+        PostRoute("/api/embeddings", OllamaEmbeddingsBody, embeddings),
         PostRoute("/api/show", OllamaShowBody, show),
         QueryRoute("GET", "/api/ps", ps),
         *(QueryRoute(method, "/api/tags", tags) for method in ("GET", "HEAD")),
@@ -71,26 +90,40 @@ def ollama_routes(catalog: Catalog) -> list[ModelRoute | Route]:
 
 
 def chat(responder: Responder, body: OllamaChatBody) -> Response:
-    model = responder.model
-    request = body.translated(model.card.context_size, model.image_reader())
     if body.only_loads:
-        return without_answer(model.card.name, "message", "load", request.notes)
+        return _load_or_unload(responder, body, "chat", _without_answer("message"))
+    model = responder.choose("chat", body.keep_alive_seconds)
+    request = body.translated(model.card.context_size, takes_images=model.card.may_take_images)
     writer = OllamaWriter(model.card.name, "message")
-    return responder.chat(writer, model.prepare(request), body.streams)
+    return responder.generate(model, request, writer, stream=body.streams)
 
 
-def generate(responder: Responder, body: OllamaGenerateBody) -> Response:
-    model, reader = responder.model, responder.model.image_reader()
-    request = body.translated(model.card.context_size, reader)
-    if body.only_loads:
-        return without_answer(model.card.name, "response", "load", request.notes)
-    if reader:
-        keep_images(request.messages, reader)
-    writer = OllamaWriter(model.card.name, "response", request.messages)
-    if body.raw:
-        prepared = model.prepare_raw(body.prompt or "", request)
-        return responder.reply(writer, [model.complete(prepared)], body.streams)
-    return responder.chat(writer, model.prepare(request), body.streams)
+def embed(responder: Responder, body: OllamaEmbedBody) -> Response:
+    """Ollama cuts a long text unless it is told not to. We cut one only when we are told to."""
+    if not body.input:
+        return _load_or_unload(responder, body, "embedding", _without_vectors("embeddings"))
+    began, model = time.perf_counter(), responder.choose("embedding", body.keep_alive_seconds)
+    reported = reports(body.skips(model.card.context_size).repairs)
+
+    def render(embedded: Embedded) -> Json:
+        fields = {"model": model.card.name, "embeddings": embedded.vectors}
+        counted = {"prompt_eval_count": embedded.tokens}
+        return fields | counted | durations(began, embedded.load_seconds) | reported
+
+    task = EmbeddingTask(body.input, "input", body.dimensions or None, bool(body.truncate))
+    return responder.embed(model, task, render)
+
+
+def embeddings(responder: Responder, body: OllamaEmbeddingsBody) -> Response:
+    if not body.prompt:
+        return _load_or_unload(responder, body, "embedding", _without_vectors("embedding"))
+    model = responder.choose("embedding", body.keep_alive_seconds)
+    reported = reports(body.skips(model.card.context_size).repairs)
+
+    def render(embedded: Embedded) -> Json:
+        return {"model": model.card.name, "embedding": embedded.vectors[0]} | reported
+
+    return responder.embed(model, EmbeddingTask(body.prompt, "prompt"), render)
 
 
 def ollama_version() -> Response:
@@ -98,31 +131,42 @@ def ollama_version() -> Response:
     return json_response({"version": OLLAMA_VERSION, EXTENSION: ours})
 
 
-def _answering(
-    path: str, body: type[AnswerBody], handler: Callable[..., Response], shape: Shape
-) -> ModelRoute:
-    def stream_writer(name: str, sent: AnswerBody) -> LineWriter | None:
-        return LineWriter(name, shape) if sent.streams and not sent.only_loads else None
+def _load_or_unload(
+    responder: Responder, body: OllamaBody, kind: Kind, answer: _Answer
+) -> Response:
+    """A request without input loads its model, or unloads it if its `keep_alive` is 0."""
+    models, seconds = responder.models, body.keep_alive_seconds
 
-    keep_alive = partial(_keep_alive, body, lambda name: without_answer(name, shape, "unload"))
-    return ModelRoute(path, body, handler, stream_writer=stream_writer, keep_alive=keep_alive)
+    async def unload() -> Response:
+        # Any route can unload a model of either kind, so a typo may have meant either.
+        catalog, exact = models.catalog, len(models.catalog.cards) > 1
+        name = (catalog.named(body.model) or catalog.choose(body.model, kind, exact=exact)).name
+        await models.unload(name)
+        return answer(name, "unload", ())
+
+    if seconds == 0 and models.can_unload:
+        return Deferred(unload)
+    model = responder.choose(kind, seconds)
+    notes = body.reports_without_input(model.card.context_size)
+
+    async def load() -> Response:
+        await model.load()
+        return answer(model.card.name, "load", notes)
+
+    return Deferred(load)
 
 
-def _embedding(
-    path: str, body: type[OllamaBody], handler: Callable[..., Response], field: str
-) -> ModelRoute:
-    unloaded = partial(embedding.without_vectors, field, reason="unload")
-    keep_alive = partial(_keep_alive, body, unloaded)
-    return ModelRoute(path, body, handler, "embedding", keep_alive=keep_alive)
+def _without_answer(shape: Shape) -> _Answer:
+    """It is one line, so it serves as a stream too."""
+    return lambda name, reason, notes: json_response(
+        OllamaWriter(name, shape).line({"done": True, "done_reason": reason} | reports(notes))
+    )
 
 
-def _keep_alive(
-    body: type[OllamaBody], unloaded: Callable[[str], Response], data: Json
-) -> KeepAlive | None:
-    if (seconds := keep_alive_seconds(data.get("keep_alive"))) is None:
-        return None
-    only_unloads = seconds == 0 and data.get(body.INPUT) in (None, "", [])
-    return KeepAlive(seconds, unloaded if only_unloads else None)
+def _without_vectors(field: str) -> _Answer:
+    return lambda name, reason, notes: json_response(
+        {"model": name, field: [], "done_reason": reason} | reports(notes)
+    )
 
 
 def _refusing(advice: str) -> Callable[[], Response]:

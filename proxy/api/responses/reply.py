@@ -2,15 +2,18 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import count
 
 from proxy.api.common.declarations import custom_tool_input
 from proxy.api.common.fields import Objects
 from proxy.api.common.logprobs import logprob_entry
 from proxy.api.common.toolset import Toolset
-from proxy.api.http.replies import Failure, Handover, Json, Writer, new_id, sse
+from proxy.api.http.failures import Failure, Json
+from proxy.api.http.replies import Writer, new_id, sse
 from proxy.api.responses.client_tools import CLIENT_TOOLS, call_fields
 from proxy.api.responses.request import ResponsesBody
+from proxy.core.errors import ContextOverflowError
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
 from proxy.core.ids import new_call_id
 from proxy.turn.events import Finished, TokenLogprob, TurnEvent
@@ -48,7 +51,7 @@ class ResponsesWriter(Writer):
         self._save = save
         self._only_warms_cache = body.only_warms_cache
         self._sequence_numbers = count()
-        self._is_open = False
+        self._wants_truncation = body.truncation == "auto"
         self._output: Objects = []
         self._open: Json | None = None
         self._texts: list[str] = []
@@ -82,15 +85,14 @@ class ResponsesWriter(Writer):
     def stored_as(self) -> str:
         return str(self._head["id"])
 
-    def adopt(self, handover: Handover) -> None:
-        self._key = handover.key
-        self._head |= {"id": f"resp_{self._key}", "created_at": handover.created}
-        self._sequence_numbers = count(handover.frames)
-        self._is_open = handover.frames > 0
+    def explain(self, error: Exception) -> Failure:
+        failure = super().explain(error)
+        if isinstance(error, ContextOverflowError) and self._wants_truncation:
+            advice = "truncation is not supported, so shorten the input"
+            return replace(failure, message=f"{error}; {advice}")
+        return failure
 
     def begin(self) -> Iterable[str]:
-        if self._is_open:
-            return ()
         return self._event("created", response=self._head), *self.keep_alive()
 
     def keep_alive(self) -> Iterable[str]:

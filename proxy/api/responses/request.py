@@ -20,7 +20,6 @@ from proxy.api.responses.client_tools import define
 from proxy.api.responses.history import HistoryReader, ReasoningOptions
 from proxy.api.responses.store import ResponseStore
 from proxy.core.request import Message, Request
-from proxy.runtime.images import ImageReader
 
 
 class _Text(LenientModel):
@@ -64,7 +63,7 @@ class ResponsesBody(SamplingBody, ReasoningFields):
         ]
 
     def translated(
-        self, earlier: Objects, added: Objects, reader: ImageReader | None = None
+        self, earlier: Objects, added: Objects, *, takes_images: bool = False
     ) -> tuple[Request, Toolset]:
         self.refuse_fields(
             {
@@ -76,7 +75,7 @@ class ResponsesBody(SamplingBody, ReasoningFields):
             }
         )
         skips = Skips()
-        toolset, attachments = Toolset(skips, define), Attachments(skips, reader)
+        toolset, attachments = Toolset(skips, define), Attachments(skips, takes_images)
         toolset.add(self.tools)
         history = HistoryReader(toolset, skips, attachments)
         # Stored items count up to -1, so that errors give the client's own indexes for the rest.

@@ -1,56 +1,48 @@
 """The Responses API: its routes and their handlers."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import Query
 from starlette.responses import Response
 
-from proxy.api.common.responder import Responder
-from proxy.api.common.routes import ModelRoute
-from proxy.api.common.skips import Skips
-from proxy.api.common.toolset import Toolset
-from proxy.api.http.middleware import PostRoute, QueryRoute, Route
+from proxy.api.common.responder import PostRoute, QueryRoute, Responder, Route
 from proxy.api.http.bodies import LenientModel, refuse
-from proxy.api.http.replies import Json, json_response
+from proxy.api.http.failures import Json, json_response
 from proxy.api.responses.input_items import Order, listed_items, page
 from proxy.api.responses.reply import ResponsesWriter
 from proxy.api.responses.request import ResponsesBody
 from proxy.api.responses.store import ResponseStore, Stored
-from proxy.core.errors import ContextOverflowError, RequestError
-
-OnDelete = Callable[[str], Awaitable[None]]
-"""It is given the id of a response of which no other copy may stay."""
+from proxy.core.errors import RequestError
 
 
-def responses_routes(store: ResponseStore, on_delete: OnDelete) -> list[ModelRoute | Route]:
+def responses_routes(on_delete: Callable[[str], None]) -> list[Route]:
+    """`on_delete` is given the id of a response of which no other copy may stay."""
+    store = ResponseStore()
+
     def responses(responder: Responder, body: ResponsesBody) -> Response:
-        model = responder.model
+        model = responder.choose()
         earlier, added = body.items(store)
 
         def save(response: Json) -> None:
             store.save(Stored(response, [*earlier, *added]))
 
-        try:
-            request, toolset = body.translated(earlier, added, model.image_reader())
-            prepared = model.prepare(request)
-        except ContextOverflowError as error:
-            if body.truncation == "auto":
-                advice = "truncation is not supported, so shorten the input"
-                raise RequestError(f"{error}; {advice}", error.param, error.code) from None
-            raise
-        writer = ResponsesWriter(model.info.name, body, toolset, save)
+        request, toolset = body.translated(earlier, added, takes_images=model.card.may_take_images)
+        writer = ResponsesWriter(model.card.name, body, toolset, save)
         uses_store = earlier or (isinstance(body.input, list) and added != body.input)
-        whole = {"input": [*earlier, *added], "previous_response_id": None}
-        return responder.chat(writer, prepared, body.stream, resolved=whole if uses_store else None)
+        whole = {"input": [*earlier, *added], "previous_response_id": None} if uses_store else None
+        return responder.generate(model, request, writer, stream=body.stream, resolved=whole)
 
     def input_tokens(responder: Responder, body: ResponsesBody) -> Response:
-        model = responder.model
-        request, _ = body.translated(*body.items(store), model.image_reader(only_counting=True))
-        _, size = model.preview(request)
-        return json_response({"object": "response.input_tokens", "input_tokens": size})
+        model = responder.choose()
+        request, _ = body.translated(*body.items(store), takes_images=model.card.may_take_images)
+        return responder.preview(
+            model,
+            request,
+            lambda _, size: {"object": "response.input_tokens", "input_tokens": size},
+        )
 
-    def compact(_: LenientModel) -> Response:
+    def compact(responder: Responder, body: LenientModel) -> Response:
         raise RequestError("/v1/responses/compact is not supported; compact in the client")
 
     def retrieve(response_id: str, stream: bool = False) -> Response:
@@ -59,7 +51,7 @@ def responses_routes(store: ResponseStore, on_delete: OnDelete) -> list[ModelRou
         return json_response(store.get(response_id).response)
 
     async def delete(response_id: str) -> Response:
-        await on_delete(response_id)
+        on_delete(response_id)
         store.delete(response_id)
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
@@ -73,14 +65,10 @@ def responses_routes(store: ResponseStore, on_delete: OnDelete) -> list[ModelRou
         return json_response(page(items, order, after, limit))
 
     return [
-        ModelRoute("/v1/responses", ResponsesBody, responses, stream_writer=_stream_writer),
-        ModelRoute("/v1/responses/input_tokens", ResponsesBody, input_tokens),
+        PostRoute("/v1/responses", ResponsesBody, responses),
+        PostRoute("/v1/responses/input_tokens", ResponsesBody, input_tokens),
         PostRoute("/v1/responses/compact", LenientModel, compact),
         QueryRoute("GET", "/v1/responses/{response_id}", retrieve),
         QueryRoute("DELETE", "/v1/responses/{response_id}", delete),
         QueryRoute("GET", "/v1/responses/{response_id}/input_items", input_items),
     ]
-
-
-def _stream_writer(name: str, body: ResponsesBody) -> ResponsesWriter | None:
-    return ResponsesWriter(name, body, Toolset(Skips()), lambda _: None) if body.stream else None

@@ -93,14 +93,13 @@ class ResponseStore:
         self._lock = threading.Lock()
 
     def save(self, stored: Stored) -> None:
+        """A conversation that alone is over a limit is not kept."""
         fields = (stored.response | {"output": None}).items()
         lines = [stored.response["output"], len(fields), *fields, *stored.input]
-        self.write(
-            stored.response["id"], "".join(f"{json.dumps(line)}\n" for line in lines).encode()
+        id, entry = (
+            stored.response["id"],
+            "".join(f"{json.dumps(line)}\n" for line in lines).encode(),
         )
-
-    def write(self, id: str, entry: bytes) -> None:
-        """A conversation that alone is over a limit is not kept."""
         pieces = split_at_files(entry)
         texts = [line for text in pieces[::2] for line in text.splitlines(keepends=True)]
         files = pieces[1::2]
@@ -114,7 +113,7 @@ class ResponseStore:
             while self._files.size > MAX_FILE_BYTES:
                 self._remove(next(key for key, each in self._entries.items() if each.files))
 
-    def read(self, id: str, lines: int | None = None) -> bytes | None:
+    def _read(self, id: str, lines: int | None = None) -> bytes | None:
         """The entry, or its first `lines`."""
         with self._lock:
             if (entry := self._entries.get(id)) is None:
@@ -148,12 +147,12 @@ class ResponseStore:
 
     def _items_of(self, key: str) -> Iterator[dict[str, Any]]:
         """The output comes first, since most references are to that, and it is quick to read."""
-        yield from json.loads(self.read(f"resp_{key}", 1) or "[]")
+        yield from json.loads(self._read(f"resp_{key}", 1) or "[]")
         if stored := self._find(f"resp_{key}"):
             yield from listed_items(stored.input, key)
 
     def _find(self, id: str) -> Stored | None:
-        if (entry := self.read(id)) is None:
+        if (entry := self._read(id)) is None:
             return None
         output, count, *rest = json.loads(b"[%b]" % entry[:-1].replace(b"\n", b","))
         return Stored(dict(rest[:count]) | {"output": output}, rest[count:])

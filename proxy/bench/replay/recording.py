@@ -14,7 +14,6 @@ from proxy.api.responses.request import ResponsesBody
 from proxy.api.responses.store import ResponseStore
 from proxy.core.errors import InputError, RequestError
 from proxy.core.request import Request
-from proxy.runtime.images import ImageCache, ImageReader
 from proxy.support.client import Json
 from proxy.support.files import read_json_values
 
@@ -49,11 +48,9 @@ class Recorded:
 def read_run(file: Path) -> list[Recorded]:
     """All of the file is checked before any request is sent."""
     run: list[Recorded] = []
-    # It is for the server to refuse or to count an image, so here none takes a token.
-    reader = ImageReader(ImageCache(lambda *_: ()), context_size=0)
     for line, value in read_json_values(file):
         try:
-            run.append(_recorded(value, run[-1].phase if run else "", reader))
+            run.append(_recorded(value, run[-1].phase if run else ""))
         except (RequestError, ValueError) as error:
             raise InputError(f"{file}:{line}: {error}") from None
     if not run:
@@ -61,7 +58,7 @@ def read_run(file: Path) -> list[Recorded]:
     return run
 
 
-def _recorded(value: Any, last_phase: str, reader: ImageReader) -> Recorded:
+def _recorded(value: Any, last_phase: str) -> Recorded:
     """A line without a phase stays in that of the line before it."""
     if not isinstance(value, dict) or not isinstance(value.get("body"), dict):
         raise ValueError('each line must be an object such as {"path": "...", "body": {...}}')
@@ -72,20 +69,20 @@ def _recorded(value: Any, last_phase: str, reader: ImageReader) -> Recorded:
     if not isinstance(phase, str):
         raise ValueError("phase must be text")
     body = load_json(json.dumps(value["body"]))
-    return Recorded(path, body, _translated(path, body, reader), phase, phase != last_phase)
+    return Recorded(path, body, _translated(path, body), phase, phase != last_phase)
 
 
-def _translated(path: str, body: Json, reader: ImageReader) -> Request:
+def _translated(path: str, body: Json) -> Request:
     if path == CHAT:
-        return validated(body, ChatBody).translated(reader)[0]
+        return validated(body, ChatBody).translated(takes_images=True)[0]
     if path == MESSAGES:
-        return validated(body, MessagesBody).translated(reader, thinks_by_default=False)
+        return validated(body, MessagesBody).translated(takes_images=True, thinks_by_default=False)
     if path in OLLAMA:
         ollama = validated(body, OLLAMA[path])
         if ollama.only_loads or body.get("raw"):
             raise ValueError("a request that is raw, or only loads the model, cannot be replayed")
-        return ollama.translated(reader=reader)
+        return ollama.translated(takes_images=True)
     responses = validated(body, ResponsesBody)
     if responses.previous_response_id:
         raise ValueError("previous_response_id cannot be replayed; give the whole history as input")
-    return responses.translated(*responses.items(ResponseStore()), reader)[0]
+    return responses.translated(*responses.items(ResponseStore()), takes_images=True)[0]

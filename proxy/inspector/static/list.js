@@ -13,7 +13,7 @@ export function listView(rows, current, namesModels) {
     const topic = members.at(-1).topic;
     const items = members.map((row) => {
       const attributes = { href: `#${row.id}`, "aria-current": row === current && "true", tabindex: row === tabStop ? 0 : -1 };
-      return element("li", { "data-key": row.id }, element("a", attributes, row.status === "refused" ? refusalRow(row) : turnRow(row, topic, namesModels)));
+      return element("li", { "data-key": row.id }, element("a", attributes, row.status === "refused" ? refusalRow(row, namesModels) : turnRow(row, topic, namesModels)));
     });
     const heading = topic != null && element("h2", { title: topic }, span("clipped", topic || "(no text)"), span("quiet", counted(members.length, "request")));
     return element("section", { "data-key": key }, heading, element("ol", {}, items));
@@ -27,8 +27,8 @@ function footer(row, ...facts) {
   return span("facts", span("quiet", text), row.problems.map(flag));
 }
 
-function refusalRow(row) {
-  return [line("", row.problems[0].text), line("quiet", `POST ${row.path}`), footer(row, row.count > 1 && `${row.count} times`)];
+function refusalRow(row, namesModel) {
+  return [line("", row.problems[0].text), line("quiet", `POST ${row.path}`), namesModel && row.model && line("quiet", row.model), footer(row, row.count > 1 && `${row.count} times`)];
 }
 
 /** What the model answered, and below that what it answered to, unless the heading already says so. */

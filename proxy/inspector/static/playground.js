@@ -11,9 +11,12 @@ let tracing = true;
 /** The id by which the server has named the request that the pane is to show. */
 let requestId = null;
 let underWay = null;
+/** The format of each model, by its name. */
+let formats = {};
 
 export async function showPlayground(server) {
   tracing = server.tracing;
+  formats = Object.fromEntries(server.models.map((each) => [each.name, each.format]));
   const models = server.models.filter((each) => each.kind === "chat").map((each) => each.name);
   offer(byId("format"), server.formats, server.format);
   offer(byId("model"), models, server.model);
@@ -47,11 +50,20 @@ async function ask(signal, refresh) {
   }
   requestId = response.headers.get("x-request-id");
   refresh();
-  await response.arrayBuffer();
+  // A request that fails before its answer begins, as in a load, has no trace that could say so.
+  const last = (await response.text()).split("\n\n").findLast((event) => event.startsWith("data: {"));
+  const { error } = JSON.parse(last.slice("data: ".length));
+  if (error) throw new Error(error.message);
+}
+
+/** Whether the server has a trace of the request, which then tells how it ended. */
+async function isTraced() {
+  const server = requestId && (await fetched("inspector/requests").catch(() => null));
+  return Boolean(server?.requests.some((row) => row.request_id === requestId));
 }
 
 async function parse(signal) {
-  const body = { format: byId("format").value, tools: tools(), output: byId("output").value, prompt_end: byId("prompt-end").value, finish: byId("finish").value };
+  const body = { format: byId("format").value, model: byId("model").value, tools: tools(), output: byId("output").value, prompt_end: byId("prompt-end").value, finish: byId("finish").value };
   pane.showInstead(outputView(await fetched("inspector/parse", body, signal)));
 }
 
@@ -70,11 +82,12 @@ export function startPlayground(refresh) {
       try {
         await work(own.signal, refresh);
       } catch (error) {
-        if (underWay === own && !requestId) pane.showInstead(own.signal.aborted ? paragraph("quiet", "Stopped.") : paragraph("error", error.message));
+        if (!(await isTraced()) && underWay === own) pane.showInstead(own.signal.aborted ? paragraph("quiet", "Stopped.") : paragraph("error", error.message));
       }
       if (underWay === own) byId("stop-bar").hidden = true;
       refresh();
     });
   }
+  byId("model").addEventListener("change", ({ target }) => (byId("format").value = formats[target.value] || byId("format").value));
   byId("stop").addEventListener("click", () => underWay.abort());
 }

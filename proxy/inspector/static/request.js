@@ -56,7 +56,7 @@ export class RequestPane {
   #draw(shown) {
     if (shown !== this.#shown) return;
     const { key, output, prompt } = shown;
-    const body = output.status === "refused" ? refusalView(output) : [figures(output), inputView(output), outputView(output), prompt && promptView(prompt)];
+    const body = output.status === "refused" ? refusalView(output) : [figures(output), inputView(output), outputView(output), prompt?.prompt && promptView(prompt)];
     render(this.#node, element("div", { "data-key": key }, heading(output), problemsView(output), body));
   }
 }
@@ -87,15 +87,16 @@ function figureList(figures) {
 }
 
 function figures(turn) {
-  const { completion_tokens: generated, first_seconds: first, queued_seconds: queued, seconds } = turn;
+  const { completion_tokens: generated, first_seconds: first, queued_seconds: queued, load_seconds: load, seconds } = turn;
   // After a rewind or a note, the time also holds a prefill, and tokens that no longer count.
   const wasSteered = turn.events.some(({ type, kind }) => type === "note" || kind === "regenerated");
   const decoding = first == null || wasSteered ? 0 : seconds - first;
   return figureList({
-    "prompt tokens": `${number(turn.prompt_tokens)} of ${number(turn.context_size)}`,
+    "prompt tokens": turn.stage !== "loading" && `${number(turn.prompt_tokens)} of ${number(turn.context_size)}`,
     "from the cache": number(turn.cached_tokens),
     generated: number(generated),
     "model passes": turn.passes && number(turn.passes),
+    "waited for the model": load >= 0.1 && duration(load),
     queued: queued >= 0.1 && duration(queued),
     "first token": first != null && duration(first),
     total: duration(seconds),

@@ -12,6 +12,7 @@ export function duration(seconds) {
 /** What a running turn is doing. */
 export function activity({ stage, evaluated, to_evaluate: total }) {
   return {
+    loading: "waiting for its model to load",
     queued: "queued",
     upstream: "waiting for the upstream",
     prefill: `prefilling, ${number(evaluated)} of ${number(total)} tokens`,

@@ -1,12 +1,9 @@
-"""A server whose models each run in a process of their own.
+"""Models that each run in a process of their own, which the server's process, the front, controls.
 
-The front process holds the socket, the guards, the metrics, the inspector and the stored responses. It
-reads a request's `model`, passes the body on as it came, and relays the response's bytes.
+    models    `RemoteModel`, which sends each call to the model's process, and the server's start
+    process   the front's hold on one process: starting it, and seeing it end or hang
+    host      what that process does for the front; `__main__` starts it
+    link      calls between the two
 
-    front      the front's application, and what it keeps for all models
-    relay      one request in the front: waiting for its model, and relaying the response
-    child      the front's hold on one model's process
-    host       what that process does for the front; `__main__` starts it
-    messages   what the two say to each other
-    surveying  learning at start what each model is, and how much memory it takes
+Only the event loop of each process uses these classes.
 """

@@ -1,4 +1,4 @@
-"""The start of a model's process. Only the front runs this, with the arguments that `child.py` gives."""
+"""The start of a model's process. The front runs this, with the arguments that `process.py` gives."""
 
 import os
 import signal

@@ -1,186 +1,243 @@
-"""The front's application, and what it keeps for all of its models."""
+"""The `Model` whose calls go to a process of its own, and the start of a server that has such."""
 
 import asyncio
-import json
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, closing, suppress
-from itertools import islice
-from typing import TypeVar
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager, closing, suppress
+from dataclasses import dataclass, replace
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from fastapi import FastAPI, Response
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
-
-from proxy.api.assembly import Parts, assemble
-from proxy.api.common.choices import MAX_CHOICES
-from proxy.api.common.routes import ModelRoute
-from proxy.api.http.bodies import parse_body
-from proxy.api.http.metrics import Metrics
-from proxy.api.http.replies import Json
-from proxy.api.inspector import refusal_listener
-from proxy.runtime.remote.process import Child, Launcher, Records
-from proxy.api.processes.messages import ToHost
-from proxy.api.processes.relay import Relay, Routed
-from proxy.api.processes.surveying import survey_all
-from proxy.api.responses.store import ResponseStore
-from proxy.core.errors import ProxyError
-from proxy.core.settings import ServerSettings
+from proxy.core.errors import InputError, ModelError, ModelLostError, ProxyError
+from proxy.core.request import Request
+from proxy.drivers import MemoryUse
 from proxy.drivers.llama.fit.shape import format_bytes
-from proxy.inspector.traces import Traces
-from proxy.inspector.views import TraceViews, View
+from proxy.runtime.budget import Survey, as_surveyed
+from proxy.runtime.card import Kind, ModelCard
 from proxy.runtime.catalog import Aliases, Catalog
+from proxy.runtime.in_process import InProcessModel
+from proxy.runtime.interface import (
+    Accepted,
+    Embedded,
+    EmbeddingTask,
+    GenerationTask,
+    Loading,
+    Model,
+    Models,
+    Update,
+)
 from proxy.runtime.pool import Pool
+from proxy.runtime.remote.host import Host
+from proxy.runtime.remote.link import LinkClosedError, packed
+from proxy.runtime.remote.process import Launcher, ModelProcess
 from proxy.runtime.spec import ModelSpec
+from proxy.turn.snapshot import PromptAnalysis, PromptSnapshot, TurnSnapshot
 
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
-_Processes = Callable[[], dict[str, Child]]
 _log = logging.getLogger("proxy")
+_SENDINGS = 3
+"""How often a call is sent to a process that turns out to have died before the call arrived."""
 _POLL_SECONDS = 2
 """The inspector and the metrics do without a process that has not answered by then."""
 
 
-@asynccontextmanager
-async def front_app(
-    specs: list[ModelSpec], aliases: Aliases, settings: ServerSettings
-) -> AsyncIterator[FastAPI]:
-    """The application, with its default model loaded. Every process has ended when the block has."""
-    with closing(Launcher(len(specs))) as launcher:
-        front = _Front(launcher, settings.traces)
-        surveys = await survey_all(
-            specs, launcher, lambda: front.child(specs[0], 0).start("survey")
+@dataclass
+class RemoteModel(Model):
+    """One request's hold on a model. Each call keeps the model loaded until the process has answered."""
+
+    _pool: Pool[ModelProcess]
+    _name: str
+    _keep_alive: float | None
+    _load_seconds: float = 0
+    _sendings: int = 0
+
+    @property
+    def card(self) -> ModelCard:
+        return self._pool.catalog.cards[self._name]
+
+    async def generate(self, task: GenerationTask) -> AsyncGenerator[Update]:
+        task = await packed(task)
+        while True:
+            if not self._pool.is_open(self._name):
+                yield Loading()
+            async with (
+                self._lease(tokens=True) as process,
+                aclosing(process.link.stream(Model.generate, task)) as updates,
+            ):
+                async for update in updates:
+                    if isinstance(update, Accepted):
+                        update = replace(update, load_seconds=self._load_seconds)
+                    else:
+                        process.progress()
+                    yield update
+                return
+
+    async def embed(self, task: EmbeddingTask) -> Embedded:
+        embedded = await self._call(Model.embed, await packed(task))
+        return replace(embedded, load_seconds=self._load_seconds)
+
+    async def load(self) -> None:
+        await self._call(Model.load)
+
+    async def preview(self, request: Request) -> tuple[str, int]:
+        return await self._call(Model.preview, await packed(request))
+
+    async def tokenize(
+        self, text: str, *, add_bos: bool, parse_controls: bool, with_pieces: bool
+    ) -> list[tuple[int, bytes]]:
+        return await self._call(
+            Model.tokenize,
+            text,
+            add_bos=add_bos,
+            parse_controls=parse_controls,
+            with_pieces=with_pieces,
         )
-        catalog, slots = Catalog((each.card for each in surveys.values()), aliases), list(surveys)
-        front.pool = pool = Pool(
-            catalog, surveys, lambda spec: front.child(spec, slots.index(spec)).start(spec.name)
-        )
-        try:
-            with pool.lease(catalog.choose(None).name) as lease:
-                app = assemble(front.parts(), settings)
-                await asyncio.shield(lease)
-            _log_models(catalog)
-            yield app
-        finally:
-            await pool.close()
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        return await self._call(Model.detokenize, tokens)
+
+    async def publish_snapshots(self) -> None:
+        if process := self._pool.processes().get(self._name):
+            await _if_answered(process.link.call(Model.publish_snapshots))
+
+    async def analyse_prompt(self, prompt: PromptSnapshot, turn: TurnSnapshot) -> PromptAnalysis:
+        found = None
+        if process := self._pool.processes().get(self._name):
+            found = await _if_answered(process.link.call(Model.analyse_prompt, prompt, turn))
+        return found or PromptAnalysis()
+
+    async def _call(
+        self,
+        method: Callable[Concatenate[Any, _P], Awaitable[_T]],
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> _T:
+        while True:
+            async with self._lease() as process:
+                return await process.link.call(method, *args, **kwargs)
+
+    @asynccontextmanager
+    async def _lease(self, *, tokens: bool = False) -> AsyncIterator[ModelProcess]:
+        """If the block's call never reached a dying process, the block ends quietly, to be run again."""
+        with self._pool.lease(self._name, self._keep_alive) as lease:
+            if not lease.done():
+                began = time.monotonic()
+                await asyncio.wait([lease])
+                self._load_seconds += time.monotonic() - began
+            process = lease.result()
+            self._sendings += 1
+            try:
+                with process.owing(tokens=tokens):
+                    yield process
+            except LinkClosedError as error:
+                how = await asyncio.shield(process.ended)
+                if error.arrived or self._sendings >= _SENDINGS:
+                    cause = f"the process of {self._name} {how}; the next request starts it again"
+                    raise ModelLostError(cause) from None
 
 
-class _Front:
-    """Owns the `Records`, and sends each request to its model. Only the event loop uses it.
+class RemoteModels(Models):
+    """`_started` has every process that may still change its count of prefetched tokens."""
 
-    `pool` is set once the models have been surveyed, which is before any request.
-    """
+    can_unload = True
 
-    pool: Pool[Child]
-
-    def __init__(self, launcher: Launcher, traces: int) -> None:
+    def __init__(
+        self, surveys: dict[ModelSpec, Survey], aliases: Aliases, launcher: Launcher, max_queue: int
+    ) -> None:
+        self.catalog = Catalog((each.card for each in surveys.values()), aliases)
+        self.pool = Pool(self.catalog, surveys, self._start, max_queue)
+        self.loads, self.crashes = self.pool.loads, self.pool.crashes
+        self.on_snapshot = lambda _: None
         self._launcher = launcher
-        views = _AllViews(Traces(traces), lambda: self.pool.processes())
-        self._records = Records(Metrics(self._prefetch_progress), views, ResponseStore(), {})
-        self._on_refusal = refusal_listener(views.traces)
+        self._slots = list(surveys)
+        self._started: set[ModelProcess] = set()
+        self._prefetched_before = 0
 
-    def child(self, spec: ModelSpec, slot: int) -> Child:
-        return Child(spec, self._launcher, slot, self._records)
+    def model(self, name: str, keep_alive: float | None = None) -> Model:
+        return RemoteModel(self.pool, name, keep_alive)
 
-    def parts(self) -> Parts:
-        records = self._records
-        records.metrics.registry.register(_PoolCollector(self.pool))
-        kept = (records.store, records.metrics, records.views)
-        return Parts(
-            self.pool.catalog, *kept, self._answer, self._clear_caches, self._ask_for_read_ahead
-        )
+    async def unload(self, name: str) -> None:
+        await self.pool.unload(name)
 
-    async def _answer(self, route: ModelRoute, body: bytes) -> Response:
-        fields = _fields(route, body)
-        catalog, wanted = self.pool.catalog, fields.get("model")
-        keep_alive = route.keep_alive(fields)
-        if keep_alive and keep_alive.unloaded:
-            # Any route can unload a model of either kind, so a typo may have meant either.
-            exact = len(catalog.cards) > 1
-            name = (catalog.named(wanted) or catalog.choose(wanted, route.kind, exact=exact)).name
-            await self.pool.unload(name)
-            return keep_alive.unloaded(name)
-        name = catalog.choose(wanted, route.kind).name
-        seconds = keep_alive.seconds if keep_alive else None
-        trace_id = self._trace_id(fields.get("n")) if route.kind == "chat" else 0
-        return Relay(Routed(route, body, name, seconds, trace_id), self.pool, self._on_refusal)
-
-    def _trace_id(self, choices: object) -> int:
-        """The first of as many ids as the request may have choices."""
-        count = choices if isinstance(choices, int) and 0 < choices <= MAX_CHOICES else MAX_CHOICES
-        return min(islice(self._records.views.traces.ids, 1 if choices is None else count))
-
-    async def _clear_caches(self) -> None:
+    async def clear_caches(self) -> None:
         """A process that is loading may have read the cache, and one that is stopping writes it."""
-        async with self.pool.steady() as children:
-            await asyncio.gather(*(child.ask(ToHost.clear_cache) for child in children))
+        async with self.pool.steady() as processes:
+            await asyncio.gather(*(each.ask(InProcessModel.clear_cache) for each in processes))
 
-    async def _ask_for_read_ahead(self) -> None:
-        children = list(self.pool.processes().values())
-        asked = (_if_answered(child.ask(ToHost.prefetch_progress)) for child in children)
-        for child, progress in zip(children, await asyncio.gather(*asked), strict=True):
-            if progress and not child.ended.done():
-                self._records.read_ahead[child] = progress
+    async def prefetch_progress(self) -> tuple[int, int]:
+        async def update(process: ModelProcess) -> None:
+            progress = await _if_answered(process.link.call(InProcessModel.prefetch_progress))
+            process.prefetched = progress or process.prefetched
 
-    def _prefetch_progress(self) -> tuple[int, int]:
-        running = self._records.read_ahead.values()
-        done = self._records.read_ahead_before + sum(done for done, _ in running)
-        return done, sum(pending for _, pending in running)
+        await asyncio.gather(*map(update, self.pool.processes().values()))
+        counts = [process.prefetched for process in self._started]
+        done = self._prefetched_before + sum(done for done, _ in counts)
+        return done, sum(pending for _, pending in counts)
 
+    async def _start(self, spec: ModelSpec) -> ModelProcess:
+        def retire(_: object) -> None:
+            self._started.remove(process)
+            self._prefetched_before += process.prefetched[0]
 
-class _AllViews(TraceViews):
-    """The traces that have ended, which the front keeps, and those that run in the models' processes."""
-
-    def __init__(self, traces: Traces, processes: _Processes) -> None:
-        super().__init__(traces)
-        self._processes = processes
-
-    async def forget(self, stored_as: str) -> None:
-        await super().forget(stored_as)
-        children = self._processes().values()
-        await asyncio.gather(*(_if_answered(c.ask(ToHost.forget, stored_as)) for c in children))
-
-    async def rows(self) -> list[Json]:
-        children = self._processes().values()
-        asked = (_if_answered(child.ask(ToHost.running_rows)) for child in children)
-        running = [row for rows in await asyncio.gather(*asked) for row in rows or ()]
-        by_id = {row["id"]: row for row in (*running, *await super().rows())}
-        return sorted(by_id.values(), key=lambda row: -row["time"])
-
-    async def view(self, id: int, view: View) -> Json | None:
-        """A model's own process is asked first where it helps, since only that can count tokens."""
-        children = self._processes()
-        if trace := self.traces.kept.get(id):
-            children = {name: child for name, child in children.items() if name == trace.model}
-        for child in children.values() if view == "whole" or not trace else ():
-            if body := await _if_answered(child.ask(ToHost.view, id, view)):
-                return body
-        return await super().view(id, view)
+        process = ModelProcess(spec, self._launcher, self._slots.index(spec), self)
+        self._started.add(await process.start(spec.name))
+        process.ended.add_done_callback(retire)
+        return process
 
 
-class _PoolCollector(Collector):
-    """The series that only a server with several processes has. Their label is no request's text."""
-
-    def __init__(self, pool: Pool[Child]) -> None:
-        self._pool = pool
-
-    def collect(self) -> Iterator[Metric]:
-        pool, prefix, labels = self._pool, "toolcall_proxy_model", ["model"]
-        loaded = GaugeMetricFamily(f"{prefix}_loaded", "1 if the model is loaded.", labels=labels)
-        loads = CounterMetricFamily(f"{prefix}_loads", "Times it was loaded.", labels=labels)
-        crashes = CounterMetricFamily(f"{prefix}_crashes", "Times its process died.", labels=labels)
-        for name in pool.catalog.cards:
-            loaded.add_metric([name], name in pool.catalog.loaded)
-            loads.add_metric([name], pool.loads[name])
-            crashes.add_metric([name], pool.crashes[name])
-        yield from (loaded, loads, crashes)
+@asynccontextmanager
+async def start_models(
+    specs: list[ModelSpec], aliases: Aliases, max_queue: int
+) -> AsyncIterator[RemoteModels]:
+    """The models, with the default one loaded. Every process has ended when the block has."""
+    with closing(Launcher(len(specs))) as launcher:
+        models = RemoteModels(await _survey_all(specs, launcher), aliases, launcher, max_queue)
+        try:
+            await models.model(models.catalog.choose(None).name).load()
+            _log_models(models.catalog)
+            yield models
+        finally:
+            await models.pool.close()
 
 
-def _fields(route: ModelRoute, body: bytes) -> Json:
-    """The body as JSON. It is validated only where that fails, for the usual error."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(fields := json.loads(body), dict):
-            return fields
-    return parse_body(body, route.body).model_dump()
+async def _survey_all(specs: list[ModelSpec], launcher: Launcher) -> dict[ModelSpec, Survey]:
+    """Learn what each model is and how much memory it takes. A failure is fatal only for the default.
+
+    This runs in a process that then ends. The front must never open a model's file or touch a GPU: a bad
+    file could crash it, and a GPU's driver would keep memory for it for as long as it runs.
+    """
+    surveys: dict[ModelSpec, Survey] = {}
+    process, default = await ModelProcess(specs[0], launcher, 0).start("survey"), None
+    try:
+        launcher.machine = await process.ask(Host.free_memory, specs)
+        for spec in specs:
+            kind: Kind = "chat"
+            try:
+                process.spec = spec
+                kind = await process.ask(Host.kind_of, spec)
+                others: list[MemoryUse] | None = None if specs[1:] else []
+                surveyed = await process.ask(Host.survey, spec, launcher.machine, others)
+            except ModelError as error:
+                if kind == "chat" and not default:
+                    raise ModelError(f"{spec.name} could not be loaded: {error}") from None
+                _log.warning("%s cannot be loaded as it is: %s", spec.name, error)
+                card = ModelCard(spec.name, kind, thinks_by_default=bool(spec.settings.thinking))
+                surveyed = Survey(card, has_failed=True)
+                if process.ended.done():
+                    process = await ModelProcess(spec, launcher, 0).start("survey")
+            spec = replace(spec, name=surveyed.card.name)  # an upstream may have named it
+            surveys[spec] = surveyed
+            default = default or (spec if kind == "chat" else None)
+        if default and default.local and specs[1:] and not default.settings.ctx_size:
+            others = [each.card.memory for spec, each in surveys.items() if spec is not default]
+            process.spec = settled = as_surveyed(default, surveys[default])
+            surveys[default] = await process.ask(Host.survey, settled, launcher.machine, others)
+    finally:
+        await process.stop()
+    if len({spec.name for spec in surveys}) < len(specs):
+        raise InputError("an upstream's model has the name of another; name them apart in --config")
+    return surveys
 
 
 async def _if_answered(call: Awaitable[_T]) -> _T | None:

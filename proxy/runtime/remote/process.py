@@ -1,64 +1,59 @@
-"""The front's hold on one model's process: starting it, talking to it, and seeing it end."""
+"""The front's hold on one model's process: starting it, talking to it, and seeing it end or hang."""
 
 import asyncio
 import logging
 import math
 import os
-import secrets
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
-from itertools import count
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from starlette.types import Message
+import psutil
 
-from proxy.api.http.middleware import Received
-from proxy.api.http.metrics import Metrics
-from proxy.api.http.replies import Failure
-from proxy.api.http.tallies import Tally
-from proxy.api.processes.messages import ToFront, ToHost
-from proxy.api.responses.store import ResponseStore
-from proxy.core.errors import ModelError
+from proxy.core.errors import ModelError, ProxyError
 from proxy.drivers import MemoryUse
 from proxy.drivers.llama.fit.shape import Machine
-from proxy.inspector.trace import Trace
-from proxy.inspector.views import TraceViews
 from proxy.runtime.budget import Shortage, Survey
 from proxy.runtime.card import ModelCard
 from proxy.runtime.pool import ProcessEndedError
+from proxy.runtime.remote.host import Front, Host
+from proxy.runtime.remote.link import Link, LinkClosedError
 from proxy.runtime.spec import ModelSpec
 from proxy.support.cores import BusyTable
 from proxy.support.files import printable
-from proxy.runtime.remote.link import Link, LinkClosedError
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+TICK_SECONDS = 1.0
+"""Silence is counted in ticks and not by the clock, so that a pause of the front itself is none."""
+IDLE_TICKS = 30
+"""A process that owes an answer and computes nothing for this long hangs, as on a file that blocks."""
+_IDLE_TICKS_WHEN_STOPPING = 5
+"""With no answer to `ping` either, it is not writing its cache, and the server's exit waits for it."""
+BUSY_TICKS = 600
+"""A process that computes hangs if it gives no token for this long, as when it spins on a lost GPU."""
+_IDLE_CPU_SECONDS = 0.1
+"""More than a process takes to answer the pings of `IDLE_TICKS`."""
 _CLOSING_SECONDS = 120
-"""A process that takes longer than this to write its prompt cache is taken to hang, and is killed."""
+"""The longest that a process may work at writing its prompt cache."""
+_REAPING_SECONDS = 5
+"""A process that the kernel holds in a read, as from a lost network drive, outlives its killing."""
 
 
 class Launcher:
-    """Owns what all of one server's processes inherit: the `BusyTable`, and the seed of `hash`.
-
-    The inspector tells a conversation by the hashes of its messages, so these must not change when
-    a model is loaded again. `machine` is the memory that was free at the start, once that is known.
-    """
+    """Starts the processes of one server, which all inherit its `BusyTable`."""
 
     def __init__(self, models: int) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - `close` closes it
         self._file.truncate(BusyTable.size(models))
         self.table = BusyTable(self._file.fileno(), models)
         self.machine: Machine | None = None
-        self._environment = os.environ | {
-            "PYTHONHASHSEED": str(secrets.randbits(32)),
-            "PYTHONPATH": os.pathsep.join(sys.path),
-        }
+        """The memory that was free at the start, once that is known."""
 
     def launch(self, title: str, slot: int) -> tuple["subprocess.Popen[bytes]", socket.socket]:
         """The process and our end of its link. `title` is for its log, and for `ps`.
@@ -76,7 +71,7 @@ class Launcher:
                 command,
                 stdin=subprocess.PIPE,
                 pass_fds=inherited,
-                env=self._environment,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 process_group=0,
             )
         return process, ours
@@ -85,158 +80,145 @@ class Launcher:
         self._file.close()
 
 
-@dataclass
-class Records:
-    """What the front keeps for all models, so that it outlasts their processes."""
+class ModelProcess:
+    """A `pool.Process`. `prefetched` is the last `prefetch_progress` that it gave."""
 
-    metrics: Metrics
-    views: TraceViews
-    store: ResponseStore
-    read_ahead: dict["Child", tuple[int, int]]
-    """The figures that each running process gave last."""
-    read_ahead_before: int = 0
-    """The tokens that were read ahead by processes which have ended."""
-
-
-@dataclass
-class Exchange:
-    """One request that a process has been sent. None in `replies` says that the process has ended."""
-
-    replies: "asyncio.Queue[Message | Failure | None]" = field(default_factory=asyncio.Queue)
-    is_accepted: bool = False
-
-
-class Child(ToFront):
-    """Owns one model's process, the link to it, and the requests that it has. It is a `pool.Process`.
-
-    `_answers` counts those that have begun and not ended, for the metrics. Only the event loop uses it.
-    """
-
-    def __init__(self, spec: ModelSpec, launcher: Launcher, slot: int, records: Records) -> None:
-        self._link = Link(self)
+    def __init__(
+        self, spec: ModelSpec, launcher: Launcher, slot: int, front: Front | None = None
+    ) -> None:
+        self.link = Link(front)
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._spec = spec
+        self.spec = spec
+        self.prefetched = (0, 0)
         self._launcher = launcher
         self._slot = slot
-        self._records = records
-        self._exchanges: dict[int, Exchange] = {}
-        self._ids = count()
-        self._answers = 0
-        self._is_loaded = False
+        self._is_loaded = self._is_stopping = False
+        self._hang = ""
+        self._owed = self._owed_tokens = 0
+        self._silent_ticks = 0
 
-    async def start(self, title: str) -> "Child":
+    async def start(self, title: str) -> "ModelProcess":
         try:
             self._process, end = self._launcher.launch(title, self._slot)
         except OSError as error:
             raise ModelError(f"its process cannot be started: {error.strerror}") from None
         self._watcher = asyncio.create_task(self._watch())
-        await self._link.open(end)
+        await self.link.open(end)
         return self
+
+    @contextmanager
+    def owing(self, *, tokens: bool = False) -> Iterator[None]:
+        """In this block the process has work, so that its silence counts towards a hang.
+
+        With `tokens` it must also show `progress`, whereas a load may compute for as long as it takes.
+        An upstream's silence does not count, since `--upstream-timeout` limits that.
+        """
+        counts = not self.spec.settings.upstream
+        self._owed += counts
+        self._owed_tokens += counts and tokens
+        try:
+            yield
+        finally:
+            self._owed -= counts
+            self._owed_tokens -= counts and tokens
+            if counts and not self._owed:
+                self.progress()
+
+    def progress(self) -> None:
+        self._silent_ticks = 0
 
     async def ask(
         self,
-        method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _T]],
+        method: Callable[Concatenate[Any, _P], Awaitable[_T]],
         *args: _P.args,
         **kwargs: _P.kwargs,
     ) -> _T:
-        """Call a method of `ToHost`. If the process ends first, the error says how."""
+        """Call a method of the `Host`. Any failure is a `ModelError`."""
         try:
-            return await self._link.call(method, *args, **kwargs)
+            with self.owing():
+                return await self.link.call(method, *args, **kwargs)
         except LinkClosedError:
-            raise ProcessEndedError(f"its process {await asyncio.shield(self.ended)}") from None
+            how = await asyncio.shield(self.ended)
+            raise (ModelError if self._hang else ProcessEndedError)(f"its process {how}") from None
+        except ProxyError as error:
+            raise ModelError(str(error)) from None
 
     async def survey(self) -> Survey:
-        return await self._busy(self.ask(ToHost.survey, self._spec, self._launcher.machine, None))
+        return await self._busy(self.ask(Host.survey, self.spec, self._launcher.machine, None))
 
     async def shortage(self, surveyed: Survey, loaded: list[MemoryUse]) -> Shortage | None:
-        return await self._busy(self.ask(ToHost.shortage, self._spec, surveyed, loaded))
+        return await self._busy(self.ask(Host.shortage, self.spec, surveyed, loaded))
 
     async def load(
         self, surveyed: Survey, loaded: list[MemoryUse], unloaded: list[MemoryUse]
     ) -> ModelCard:
-        views, name = self._records.views, self._spec.name
-        earlier = [trace for trace in views.traces.kept.values() if trace.model == name]
-        self._link.notify(ToHost.restore_traces, views.traces.limit, earlier)
-        loading = self.ask(ToHost.load, self._spec, surveyed, loaded, unloaded)
-        card, case_writer = await self._busy(loading)
-        if case_writer:
-            views.case_writers[name] = case_writer
+        card = await self._busy(self.ask(Host.open, self.spec, surveyed, loaded, unloaded))
         self._is_loaded = True
         return card
 
     async def stop(self) -> None:
         """With its cache written, the process has nothing left to lose by being killed."""
+        self._is_stopping = True
         if self._is_loaded:
             with suppress(TimeoutError, ModelError):
-                read = await asyncio.wait_for(self.ask(ToHost.close), _CLOSING_SECONDS)
-                self._records.read_ahead[self] = (read, 0)
-        self._process.kill()
+                tokens = await asyncio.wait_for(self.ask(Host.close), _CLOSING_SECONDS)
+                self.prefetched = (tokens, 0)
+        self._kill()
         await asyncio.shield(self.ended)
-
-    @contextmanager
-    def exchange(self, request: Received) -> Iterator[Exchange]:
-        """Send a request. If it is still running when the block ends, it is cancelled."""
-        id, exchange = next(self._ids), Exchange()
-        self._exchanges[id] = exchange
-        self._link.notify(ToHost.answer, id, request)
-        if self.ended.done():
-            exchange.replies.put_nowait(None)
-        try:
-            yield exchange
-        finally:
-            del self._exchanges[id]
-            self._link.notify(ToHost.cancel, id)
-
-    def accepted(self, id: int) -> None:
-        if exchange := self._exchanges.get(id):
-            exchange.is_accepted = True
-
-    def respond(self, id: int, message: Message | Failure) -> None:
-        if exchange := self._exchanges.get(id):
-            exchange.replies.put_nowait(message)
-
-    def answer_began(self) -> None:
-        self._answers += 1
-        self._records.metrics.answer_began()
-
-    def answer_ended(self, tally: Tally) -> None:
-        self._answers -= 1
-        self._records.metrics.answer_ended(tally)
-
-    def keep_trace(self, trace: Trace) -> None:
-        self._records.views.traces.keep(trace)
-
-    def write_response(self, id: str, entry: bytes) -> None:
-        self._records.store.write(id, entry)
-
-    async def read_response(self, id: str, lines: int | None) -> bytes | None:
-        return self._records.store.read(id, lines)
 
     async def _busy(self, work: Awaitable[_T]) -> _T:
         """Starting and loading take a core too, which the running models must leave."""
-        self._launcher.table.until[self._slot] = math.inf
+        self._launcher.table.until[self._slot] = 0 if self.spec.settings.upstream else math.inf
         try:
             return await work
         finally:
             self._launcher.table.until[self._slot] = 0
 
+    def _kill(self) -> None:
+        self._process.kill()
+        self.link.abort()
+
     async def _watch(self) -> None:
-        process, records = self._process, self._records
-        await asyncio.shield(self._link.closed)
-        process.kill()  # which changes nothing for one that is exiting, as it should be
-        status = await asyncio.to_thread(process.wait)
+        process = self._process
+        with suppress(psutil.Error):  # it has ended
+            self._hang = await self._wait_for_hang()
+        self._kill()  # which changes nothing for one that is exiting, as it should be
+        with suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(process.wait, _REAPING_SECONDS)
         if process.stdin:
             process.stdin.close()
         self._launcher.table.until[self._slot] = 0
-        while self._answers:
-            self.answer_ended(Tally())
-        records.read_ahead_before += records.read_ahead.pop(self, (0, 0))[0]
-        self.ended.set_result(_how_it_ended(status))
-        for exchange in self._exchanges.values():
-            exchange.replies.put_nowait(None)
+        self.ended.set_result(self._hang or _how_it_ended(process.returncode))
+
+    async def _wait_for_hang(self) -> str:
+        """How the process hangs, or nothing once its link has closed."""
+        watched, ping = psutil.Process(self._process.pid), asyncio.create_task(self._ping())
+        unanswered = idle = 0
+        cpu = 0.0
+        while not (await asyncio.wait([self.link.closed], timeout=TICK_SECONDS))[0]:
+            unanswered = 0 if ping.done() else unanswered + 1
+            ping = asyncio.create_task(self._ping()) if ping.done() else ping
+            self._silent_ticks += bool(self._owed)
+            # A helper process may be at work in its place, such as the trial of a projector.
+            now = sum(watched.cpu_times()[:4])
+            if max(unanswered, self._silent_ticks) <= 1 or now - cpu > _IDLE_CPU_SECONDS:
+                idle, cpu = 0, now
+            elif not watched.children():
+                idle += 1
+            is_mute = self._is_stopping and min(unanswered, idle) >= _IDLE_TICKS_WHEN_STOPPING
+            silence = max(unanswered, self._silent_ticks if self._owed_tokens else 0)
+            if is_mute or idle >= IDLE_TICKS or silence >= BUSY_TICKS:
+                return f"hung for {max(idle, silence) * TICK_SECONDS:.0f} seconds, and was killed"
+        return ""
+
+    async def _ping(self) -> None:
+        with suppress(LinkClosedError):
+            await self.link.call(Host.ping)
 
 
-def _how_it_ended(status: int) -> str:
+def _how_it_ended(status: int | None) -> str:
+    if status is None:
+        return "was killed"
     if status >= 0:
         return f"exited with status {status}"
     if -status == signal.SIGKILL:

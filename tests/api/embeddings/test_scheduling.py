@@ -8,8 +8,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from proxy.api.common.embedding import embedding_response
+from proxy.api.app import create_app
 from proxy.core.errors import ModelError
+from proxy.core.settings import ServerSettings
 from proxy.drivers import MemoryUse, ModelFile
 from proxy.drivers.embedding import EmbeddingInfo
 from proxy.drivers.llama.embedding.engine import EmbeddingEngine, PassLimits
@@ -26,6 +27,14 @@ class Backend:
         self.passes, self.release = [], threading.Event()
         info = EmbeddingInfo("held", "CPU", 100, ModelFile(width=2), MemoryUse(), "mean", 1000)
         self.engine = EmbeddingEngine(self, None, info, PassLimits(tokens=8, texts=4))
+        self.app = create_app(EmbeddingModel(self.engine), ServerSettings())
+        self.requests, embed = 0, self.engine.embed
+
+        def counted(texts):
+            self.requests += 1
+            return embed(texts)
+
+        self.engine.embed = counted
 
     def embed(self, texts):
         self.passes.append(firsts := [int(tokens[0]) for tokens in texts])
@@ -45,32 +54,31 @@ def backend():
 
 async def ask(backend, texts, gone=None, dimensions=None):
     """The status and body, or None if nothing was sent. Setting `gone` disconnects the client."""
-    sent = []
+    sent, body = [], json.dumps({"input": texts, "dimensions": dimensions}).encode()
+    unread = [{"type": "http.request", "body": body}]
 
     async def receive():
+        if unread:
+            return unread.pop()
         await (gone or asyncio.Event()).wait()
         return {"type": "http.disconnect"}
 
     async def send(message):
         sent.append(message)
 
-    response = embedding_response(
-        EmbeddingModel(backend.engine),
-        texts,
-        "input",
-        dimensions=dimensions,
-        render=lambda vectors, tokens: {"vectors": vectors, "tokens": tokens},
-    )
-    await response({"type": "http", "method": "POST", "path": "/v1/embeddings"}, receive, send)
+    scope = {"type": "http", "method": "POST", "path": "/v1/embeddings", "query_string": b""}
+    await backend.app(scope | {"headers": [(b"host", b"localhost")]}, receive, send)
     return (sent[0]["status"], json.loads(sent[1]["body"])) if sent else None
+
+
+def vectors(body):
+    return [each["embedding"] for each in body["data"]]
 
 
 async def started(backend, request):
     """The request's task, once it has reached the engine and some pass is running."""
-    task = asyncio.create_task(request)
-    for _ in range(3):
-        await asyncio.sleep(0)
-    await asyncio.to_thread(eventually, lambda: backend.passes)
+    before, task = backend.requests, asyncio.create_task(request)
+    await asyncio.to_thread(eventually, lambda: backend.requests > before and backend.passes)
     return task
 
 
@@ -79,8 +87,8 @@ def test_a_pass_is_bounded_in_texts_and_in_tokens(backend):
     lengths = [1, 1, 1, 1, 1, 7, 50, 1]
     status, body = asyncio.run(ask(backend, [[n] * size for n, size in enumerate(lengths)]))
     assert backend.passes == [[0, 1, 2, 3], [4, 5], [6], [7]]
-    assert (status, body["tokens"]) == (200, sum(lengths))
-    assert [a / b for a, b in body["vectors"]] == pytest.approx(range(8))
+    assert (status, body["usage"]["total_tokens"]) == (200, sum(lengths))
+    assert [a / b for a, b in vectors(body)] == pytest.approx(range(8))
 
 
 def test_a_small_request_joins_the_next_pass_of_a_large_one(backend):
@@ -88,7 +96,7 @@ def test_a_small_request_joins_the_next_pass_of_a_large_one(backend):
         large = await started(backend, ask(backend, [[1]] * 100))
         small = await started(backend, ask(backend, [[2]]))
         backend.release.set()
-        return [len(body["vectors"]) for _, body in await asyncio.gather(large, small)]
+        return [len(vectors(body)) for _, body in await asyncio.gather(large, small)]
 
     assert asyncio.run(run()) == [100, 1]
     assert backend.passes[:2] == [[1, 1, 1, 1], [1, 2, 1, 1]]
@@ -119,7 +127,7 @@ def test_a_failure_is_reported_and_the_next_request_is_served(backend, token, wo
 
 def test_a_vector_of_zeros_stays_valid_json(backend):
     backend.release.set()
-    assert asyncio.run(ask(backend, [[ZERO]], dimensions=1))[1]["vectors"] == [[0]]
+    assert vectors(asyncio.run(ask(backend, [[ZERO]], dimensions=1))[1]) == [[0]]
 
 
 def test_closing_fails_what_is_unfinished_and_what_comes_later(backend):

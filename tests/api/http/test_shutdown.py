@@ -183,3 +183,21 @@ def test_no_stuck_client_and_no_stuck_upstream_holds_up_the_exit(tmp_path):
         assert_refused(tokenizing.result())
         assert uploading.recv(4096).startswith(b"HTTP/1.1 503")
         assert_clean_exit(server)
+
+
+def test_another_address_gets_a_key_and_sigterm_lets_an_answer_finish(tiny, tmp_path):
+    """The grace period outlasts the test's own limit, so the machine's speed plays no part."""
+    flags = ("--host", "0.0.0.0", "--threads", 1, "--cache-dir", tmp_path)
+    with started(tmp_path, 6000, tiny, *flags) as server:
+        url = server.url.replace("0.0.0.0", "127.0.0.1") + CHAT
+        key = server.log.read_text().partition("API key")[2].split()[0]
+        never_ends = {"257": -100, "258": -100}  # <|im_start|> ends a turn, as <|im_end|> does
+        body = {"messages": HELLO, "stream": True, "max_tokens": 1500, "logit_bias": never_ends}
+        assert httpx2.post(url, json=body).status_code == 401
+        with httpx2.stream(
+            "POST", url, json=body, headers={"x-api-key": key}, timeout=None
+        ) as sent:
+            server.process.send_signal(signal.SIGTERM)
+            assert '"finish_reason":"length"' in sent.read().decode()
+        assert server.process.wait() == 0
+        assert server.log.read_text().count(key) == 1

@@ -12,8 +12,12 @@ from ollama import _types as client
 from pydantic import BaseModel
 
 from proxy.api.http.bodies import validated
-from proxy.api.ollama.embedding import OllamaEmbedBody, OllamaEmbeddingsBody
-from proxy.api.ollama.request import OllamaChatBody, OllamaGenerateBody
+from proxy.api.ollama.request import (
+    OllamaChatBody,
+    OllamaEmbedBody,
+    OllamaEmbeddingsBody,
+    OllamaGenerateBody,
+)
 from tests.api.sdk_walk import HONOURED, LISTED, REFUSED, SKIPPED, Walk
 from tests.serving import HELLO
 

@@ -3,20 +3,16 @@ from datetime import UTC, datetime
 
 import ollama
 import pytest
-from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from proxy.api.common.routes import ModelRoute
-from proxy.api.http.middleware import add_routes
-from proxy.api.ollama.routes import ollama_routes
+from proxy.api.app import assemble
 from proxy.core.errors import UpstreamError
 from proxy.core.request import Sampling
-from proxy.core.settings import Access, ModelSettings, Upstream
+from proxy.core.settings import Access, ModelSettings, ServerSettings, Upstream
 from proxy.drivers import MemoryUse, ModelFile
 from proxy.drivers.upstream.connecting import connect
 from proxy.runtime.card import ModelCard
-from proxy.runtime.catalog import Catalog
-from tests.api.ollama.asking import ollama_client
+from tests.api.ollama.asking import Unloadable, ollama_client
 from tests.serving import Served, listening
 
 FILE = ModelFile(900, 86400, "qwen3", 1_720_000_000, "Q4_K_M", 2048)
@@ -30,10 +26,9 @@ CARDS = [
 @pytest.fixture(scope="module")
 def several():
     """The routes that need no model, on a catalog of three."""
-    app, catalog = FastAPI(), Catalog(CARDS)
-    catalog.loaded |= {"org/big": None, "search": 86400.5}
-    add_routes(app, [each for each in ollama_routes(catalog) if not isinstance(each, ModelRoute)])
-    return TestClient(app)
+    models = Unloadable(*CARDS)
+    models.catalog.loaded |= {"org/big": None, "search": 86400.5}
+    return TestClient(assemble(models, ServerSettings()), "http://localhost")
 
 
 def test_tags_lists_every_model_with_the_default_first(several):

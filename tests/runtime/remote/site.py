@@ -55,6 +55,10 @@ class Site:
         assert self.ollama.generate(name, keep_alive=0).done_reason == "unload"
         eventually(lambda: name not in self.loaded())
 
+    def rows(self, kind="requests"):
+        """The inspector's, newest first."""
+        return self.http.get("/inspector/requests").json()[kind]
+
     def metric(self, series):
         found = re.search(
             rf"(?m)^toolcall_proxy_{re.escape(series)} (.*)", self.http.get("/metrics").text

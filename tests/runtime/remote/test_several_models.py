@@ -3,6 +3,7 @@
 import json
 import random
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -106,6 +107,11 @@ def test_a_stream_waits_for_its_model_and_ends_in_an_error_when_that_is_killed(s
         site.streamed(api, "small", 4000, on_text=kill)
     assert site.streamed(api, "large", 2) == ("large", "xx")
     assert site.metric("active_answers") == 0
+    _, died, waited = site.rows()[:3]
+    assert (died["status"], "small was killed" in died["problems"][0]["text"]) == ("failed", True)
+    assert site.http.get(f"/inspector/requests/{died['id']}").json()["content"].startswith("y")
+    assert waited["seconds"] > waited["first_seconds"] > waited["load_seconds"] > 0
+    assert died["load_seconds"] == 0
 
 
 def test_a_model_that_cannot_load_gives_its_cause_until_its_file_is_mended(site, folder):
@@ -114,6 +120,7 @@ def test_a_model_that_cannot_load_gives_its_cause_until_its_file_is_mended(site,
         assert response.status_code == 500
         assert "broken could not be loaded: cannot load" in response.json()["error"]["message"]
     assert ("broken" in site.children(), site.http.get("/health").status_code) == (False, 200)
+    assert (site.rows("refusals")[0]["model"], site.rows("refusals")[0]["count"]) == ("broken", 3)
     write_model(folder / "broken.gguf", says="w")
     too_long = [{"role": "user", "content": "word " * 2000}]
     *_, error, done = ask(site, "broken", messages=too_long, stream=True).text.strip().split("\n\n")
@@ -145,7 +152,7 @@ def test_a_conversation_outlives_an_unload(site, name):
     assert len(site.http.get(f"{path}/run.jsonl").text.splitlines()) == 2
 
 
-def test_a_deleted_response_leaves_the_inspector_of_both_processes(site):
+def test_a_deleted_response_leaves_the_inspector(site):
     response = site.openai.responses.create(model="large", input="A secret", max_output_tokens=16)
     id = site.http.get("/inspector/requests").json()["requests"][0]["id"]
     site.openai.responses.delete(response.id)
@@ -272,3 +279,21 @@ def test_a_default_model_that_cannot_load_stops_the_start(folder, tmp_path):
         serving(damaged, folder / "large.gguf"),
     ):
         pass
+
+
+def test_a_client_that_stops_reading_does_not_keep_its_model_from_making_room(folder, tmp_path):
+    models = (folder / "large.gguf", folder / "hybrid.gguf", "--threads", 1, "--loop-limit", 0)
+    # With its alternatives each token takes a kilobyte, so the answer is more than the sockets hold.
+    body = {"model": "large", "messages": HELLO, "max_tokens": 600, "n": 8, "stream": True}
+    data = json.dumps(body | {"logprobs": True, "top_logprobs": 20}).encode()
+    head = f"POST {CHAT} HTTP/1.1\r\nhost: localhost\r\nx-api-key: {KEY}\r\ncontent-length: "
+    with (
+        started(tmp_path, *models, "--temperature", 0, more=_TIGHT) as site,
+        socket.socket() as stuck,
+    ):
+        stuck.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        stuck.connect(("127.0.0.1", site.http.base_url.port))
+        stuck.sendall(f"{head}{len(data)}\r\n\r\n".encode() + data)
+        eventually(site.rows)
+        assert site.streamed("chat", "hybrid", 2) == ("hybrid", "zz")
+        assert "unloading large: hybrid needs the room" in site.log.read_text()
