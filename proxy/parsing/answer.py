@@ -7,10 +7,10 @@ from dataclasses import replace
 from proxy.core.events import Event, RepairKind, Text
 from proxy.core.schema import TYPES, Schema, Violation
 from proxy.parsing.parts import Part
-from proxy.parsing.scanner import Scanner
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable
-from proxy.parsing.strings import escape
-from proxy.parsing.values import Dialect, ValueReader
+from proxy.parsing.text.scanner import Scanner
+from proxy.parsing.values.reader import Dialect, ValueReader
+from proxy.parsing.values.strings import escape
 
 Path = tuple[str | int, ...]
 

@@ -7,7 +7,7 @@ from typing import Any
 from proxy.core.events import Event, FinishReason
 from proxy.core.tools import read_tools
 from proxy.formats import load_format
-from proxy.parsing.scanner import Scanner
+from proxy.parsing.text.scanner import Scanner
 
 
 class Parser:

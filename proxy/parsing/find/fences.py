@@ -2,8 +2,8 @@
 
 import re
 
-from proxy.parsing.prose import RUNS
 from proxy.parsing.source import SPACE, Reading, Source, markers
+from proxy.parsing.text.prose import RUNS
 
 FENCES = markers(["```", "~~~"])
 _LABEL = re.compile(r"[^\n`{\[<]*")

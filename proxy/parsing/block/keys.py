@@ -5,8 +5,8 @@ import re
 
 from proxy.formats.automaton import Path, State
 from proxy.formats.rules import Kind
+from proxy.parsing.block.words import read_word, watched
 from proxy.parsing.source import Reading, Source, Unreadable, markers
-from proxy.parsing.words import read_word, watched
 
 _REST_OF_LINE = re.compile(r"[^\n<]*")
 

@@ -12,14 +12,14 @@ from enum import IntEnum
 from proxy.core.events import RepairKind
 from proxy.formats.automaton import END_OF_CALL, Automaton, Edge, State
 from proxy.formats.rules import Kind, Placeholder, is_tag
-from proxy.parsing.calls import OpenCall
-from proxy.parsing.near_misses import as_element, closing_tag, damaged_closer, longest_damaged
+from proxy.parsing.block.calls import OpenCall
+from proxy.parsing.block.near_misses import as_element, closing_tag, damaged_closer, longest_damaged
+from proxy.parsing.block.spellings import spellings, without_ending
+from proxy.parsing.block.words import read_word, watched
 from proxy.parsing.parts import Part
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
-from proxy.parsing.spellings import spellings, without_ending
-from proxy.parsing.strings import escape
-from proxy.parsing.values import coercer
-from proxy.parsing.words import read_word, watched
+from proxy.parsing.values.reader import coercer
+from proxy.parsing.values.strings import escape
 
 _REST_OF_TAG = re.compile(r"""["'>]*""")
 _LEADING_TAG = re.compile(r"\s*<[^<>\n]*(?:>[\w-]+<)?")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from proxy.core.events import Event, Repair, RepairKind, ToolCall
-from proxy.parsing.calls import OpenCall
+from proxy.parsing.block.calls import OpenCall
 
 
 @dataclass(frozen=True)

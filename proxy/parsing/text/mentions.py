@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from proxy.parsing.prose import Prose
 from proxy.parsing.source import Reading, Source, markers
-from proxy.parsing.strings import QUOTES
+from proxy.parsing.text.prose import Prose
+from proxy.parsing.values.strings import QUOTES
 
 _QUOTES = (*QUOTES, "`")
 _BEFORE_MENTION = re.compile(r"""([ (\[\u201c]|[\s(\[{=,:](["'`]|\*{1,2}))\Z""")

@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Callable, Iterable
 
-from proxy.parsing.paths import read_path
 from proxy.parsing.source import SPACE, Reading, Sink, Source, Unreadable, markers
+from proxy.parsing.values.paths import read_path
 
 QUOTES = ('"', "'")
 _QUOTE_OR_ESCAPE = re.compile(r'\\.|"')

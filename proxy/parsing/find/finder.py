@@ -10,17 +10,17 @@ from dataclasses import dataclass, field, replace
 from proxy.core.events import Event, Repair, RepairKind, Site, locate, shown_call, sites_of
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
-from proxy.parsing.attempts import Attempt, Opening
-from proxy.parsing.block import Block, BlockContext
-from proxy.parsing.delivery import Delivery
-from proxy.parsing.entries import Entry, entries_of
-from proxy.parsing.fences import FENCES, close_fence, open_fence
-from proxy.parsing.named_tags import read_named_tags
-from proxy.parsing.names import Toolbox
-from proxy.parsing.near_misses import LIKENESS, closing_tag, read_misspelt
+from proxy.parsing.block.attempts import Attempt, Opening
+from proxy.parsing.block.named_tags import read_named_tags
+from proxy.parsing.block.names import Toolbox
+from proxy.parsing.block.near_misses import LIKENESS, closing_tag, read_misspelt
+from proxy.parsing.block.spellings import tolerant
+from proxy.parsing.block.walk import Block, BlockContext
+from proxy.parsing.find.delivery import Delivery
+from proxy.parsing.find.entries import Entry, entries_of
+from proxy.parsing.find.fences import FENCES, close_fence, open_fence
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
-from proxy.parsing.spellings import tolerant
-from proxy.parsing.strays import stray_tag
+from proxy.parsing.text.strays import stray_tag
 
 _CUT_TEXT_SHOWN = 200
 """How many characters of a cut call its repair quotes."""

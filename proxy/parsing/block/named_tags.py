@@ -1,10 +1,10 @@
 """Calls written as plain XML, `<tool><key>value</key></tool>`, which models of any family drift into."""
 
 from proxy.core.events import ToolCall
-from proxy.parsing.calls import OpenCall
-from proxy.parsing.names import NAME, Toolbox
+from proxy.parsing.block.calls import OpenCall
+from proxy.parsing.block.names import NAME, Toolbox
+from proxy.parsing.block.spellings import spellings, without_ending
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
-from proxy.parsing.spellings import spellings, without_ending
 
 
 def read_named_tags(source: Source, toolbox: Toolbox) -> Reading[list[tuple[OpenCall, ToolCall]]]:

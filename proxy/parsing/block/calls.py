@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from proxy.core.events import Repair, RepairKind, Site, ToolCall, locate, shown_call, sites_of
 from proxy.core.schema import ANY, Schema
-from proxy.parsing.members import MemberWriter
-from proxy.parsing.names import Toolbox
+from proxy.parsing.block.names import Toolbox
 from proxy.parsing.parts import Part
 from proxy.parsing.source import Reading, Sink, Source, Unreadable, complete
-from proxy.parsing.values import MAX_DEPTH, Dialect, ValueReader, coercer
+from proxy.parsing.values.members import MemberWriter
+from proxy.parsing.values.reader import MAX_DEPTH, Dialect, ValueReader, coercer
 
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input", "tool_input")
 """The names under which models put all of a call's arguments."""

@@ -15,9 +15,9 @@ from proxy.core.events import (
     ToolCall,
     dropping,
 )
-from proxy.parsing.attempts import Attempt
-from proxy.parsing.block import Block
-from proxy.parsing.calls import OpenCall
+from proxy.parsing.block.attempts import Attempt
+from proxy.parsing.block.calls import OpenCall
+from proxy.parsing.block.walk import Block
 from proxy.parsing.source import Source
 
 _LONGEST_ECHO_GAP = 200

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Literal
 
 from proxy.core.events import Event, Text
-from proxy.parsing.prose import Prose
-from proxy.parsing.scanner import Scanner
 from proxy.parsing.source import Source
+from proxy.parsing.text.prose import Prose
+from proxy.parsing.text.scanner import Scanner
 
 SpanKind = Literal["text", "reasoning", "call", "marker", "undecided"]
 Span = tuple[int, int, SpanKind]

@@ -5,9 +5,9 @@ from functools import lru_cache
 
 from proxy.formats.automaton import State
 from proxy.formats.rules import Kind
-from proxy.parsing.names import NAME, Toolbox
+from proxy.parsing.block.names import NAME, Toolbox
 from proxy.parsing.source import Markers, Reading, Source, Unreadable, markers
-from proxy.parsing.strings import QUOTES
+from proxy.parsing.values.strings import QUOTES
 
 _LINE = re.compile(r"[^\n]*")
 _DIGITS = re.compile(r"[0-9]*")

@@ -12,10 +12,7 @@ from functools import partial
 
 from proxy.core.events import RepairKind
 from proxy.core.schema import ANY, Schema
-from proxy.parsing.coercion import Coercer, Note
-from proxy.parsing.members import MemberWriter
 from proxy.parsing.parts import Part
-from proxy.parsing.scalars import CONSTANTS, NUMBER, as_json_scalar, loose_number
 from proxy.parsing.source import (
     SPACE,
     Markers,
@@ -26,7 +23,16 @@ from proxy.parsing.source import (
     complete,
     markers,
 )
-from proxy.parsing.strings import QUOTES, has_piece_of, read_delimited, read_escaped, read_raw
+from proxy.parsing.values.coercion import Coercer, Note
+from proxy.parsing.values.members import MemberWriter
+from proxy.parsing.values.scalars import CONSTANTS, NUMBER, as_json_scalar, loose_number
+from proxy.parsing.values.strings import (
+    QUOTES,
+    has_piece_of,
+    read_delimited,
+    read_escaped,
+    read_raw,
+)
 
 MAX_DEPTH = 64
 """How deeply values may nest. Each level adds generators, which count against Python's stack."""

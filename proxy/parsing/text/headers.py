@@ -11,7 +11,7 @@ from functools import lru_cache
 
 from proxy.formats import Format, builtin_formats
 from proxy.formats.rules import Kind, Marker, Rule, is_control, is_tag
-from proxy.parsing.names import NAME, Toolbox
+from proxy.parsing.block.names import NAME, Toolbox
 from proxy.parsing.source import SPACE, Reading, Source, markers
 
 _PART = re.compile(r"<[^<>\s]+>|\w+=?")

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from proxy.core.events import RepairKind
 from proxy.formats.rules import CallObject, Kind
-from proxy.parsing.arguments import read_argument, read_arguments
-from proxy.parsing.calls import ARGUMENT_KEYS, OpenCall
+from proxy.parsing.block.arguments import read_argument, read_arguments
+from proxy.parsing.block.calls import ARGUMENT_KEYS, OpenCall
 from proxy.parsing.source import SPACE, Reading, Source, Unreadable
-from proxy.parsing.values import Dialect, ValueReader
+from proxy.parsing.values.reader import Dialect, ValueReader
 
 _NAME_KEYS = ("name", "tool_name", "tool", "function", "function_name")
 _METADATA_KEYS = ("id", "type", "index", "tool_call_id", "call_id")

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from proxy.core.events import RepairKind
 from proxy.core.schema import ANY, Schema, type_of
-from proxy.parsing.scalars import CONSTANTS, LONGEST_NUMBER, NUMBER, as_json_scalar
-from proxy.parsing.strings import escape
+from proxy.parsing.values.scalars import CONSTANTS, LONGEST_NUMBER, NUMBER, as_json_scalar
+from proxy.parsing.values.strings import escape
 
 Note = Callable[[str], None]
 """Reports a repair by its kind."""

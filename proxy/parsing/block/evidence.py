@@ -7,7 +7,7 @@ collects evidence while it reads a block, and repairs more as the evidence grows
 
 from proxy.formats.automaton import State
 from proxy.formats.rules import Kind, is_tag
-from proxy.parsing.entries import Entry, is_keyword
+from proxy.parsing.find.entries import Entry, is_keyword
 
 
 class Evidence:

@@ -4,12 +4,12 @@ import re
 
 from proxy.core.events import RepairKind
 from proxy.formats.automaton import State
-from proxy.parsing.calls import ARGUMENT_KEYS, OpenCall
-from proxy.parsing.names import NAME
+from proxy.parsing.block.calls import ARGUMENT_KEYS, OpenCall
+from proxy.parsing.block.names import NAME
 from proxy.parsing.parts import Part
 from proxy.parsing.source import SPACE, Markers, Reading, Source, Unreadable, complete
-from proxy.parsing.strings import QUOTES, escape, has_odd_quotes
-from proxy.parsing.values import Dialect, ValueReader
+from proxy.parsing.values.reader import Dialect, ValueReader
+from proxy.parsing.values.strings import QUOTES, escape, has_odd_quotes
 
 _MAX_WRAPPING = 3
 """How many wrappers, such as `{"arguments": {...}}` or a string of JSON, are taken off a list."""

@@ -22,16 +22,16 @@ from proxy.core.events import (
 from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
-from proxy.parsing.attempts import Attempt, Opening
-from proxy.parsing.finder import CallFinder
-from proxy.parsing.headers import Header, headers_of
-from proxy.parsing.mentions import CloserMentions
-from proxy.parsing.names import Toolbox
-from proxy.parsing.prose import CODE_MARKS, Prose
+from proxy.parsing.block.attempts import Attempt, Opening
+from proxy.parsing.block.names import Toolbox
+from proxy.parsing.block.spellings import spellings, tolerant
+from proxy.parsing.find.finder import CallFinder
 from proxy.parsing.source import SPACE, Markers, Reading, Source, markers
-from proxy.parsing.spellings import spellings, tolerant
-from proxy.parsing.strays import Strays, stray_tag
-from proxy.parsing.strings import has_odd_quotes
+from proxy.parsing.text.headers import Header, headers_of
+from proxy.parsing.text.mentions import CloserMentions
+from proxy.parsing.text.prose import CODE_MARKS, Prose
+from proxy.parsing.text.strays import Strays, stray_tag
+from proxy.parsing.values.strings import has_odd_quotes
 
 PROMPT_END = 200
 """How many of a prompt's last characters a scanner needs."""

@@ -5,7 +5,7 @@ import re
 from proxy.core.events import Repair, RepairKind, Site, locate
 from proxy.formats import Format
 from proxy.formats.rules import is_control, is_tag
-from proxy.parsing.names import Toolbox
+from proxy.parsing.block.names import Toolbox
 from proxy.parsing.source import SPACE, Reading, Source, markers
 
 _BEFORE_MENTION = frozenset(" \"'(*")

@@ -46,31 +46,31 @@ from proxy.formats.rules import (
     Placeholder,
     is_tag,
 )
-from proxy.parsing.arguments import (
+from proxy.parsing.block.arguments import (
     check_list_end,
     check_string_end,
     holds_object,
     read_arguments,
     read_code,
 )
-from proxy.parsing.attempts import Attempt
-from proxy.parsing.call_object import ObjectReader
-from proxy.parsing.calls import OpenCall
-from proxy.parsing.entries import Entry
-from proxy.parsing.evidence import Evidence
-from proxy.parsing.keys import padded_key_follows, read_equals_sign, read_key
-from proxy.parsing.names import NAME, Toolbox
-from proxy.parsing.near_misses import (
+from proxy.parsing.block.attempts import Attempt
+from proxy.parsing.block.call_object import ObjectReader
+from proxy.parsing.block.calls import OpenCall
+from proxy.parsing.block.evidence import Evidence
+from proxy.parsing.block.keys import padded_key_follows, read_equals_sign, read_key
+from proxy.parsing.block.names import NAME, Toolbox
+from proxy.parsing.block.near_misses import (
     as_element,
     closing_tag,
     read_false_key_opener,
     read_self_closing,
 )
+from proxy.parsing.block.raw import RawReader
+from proxy.parsing.block.words import read_name, read_word, watched
+from proxy.parsing.find.entries import Entry
 from proxy.parsing.parts import Part
-from proxy.parsing.raw import RawReader
 from proxy.parsing.source import SPACE, Markers, Reading, Source, Unreadable, markers
-from proxy.parsing.values import Dialect
-from proxy.parsing.words import read_name, read_word, watched
+from proxy.parsing.values.reader import Dialect
 
 _WORDS = (Kind.END_KEY, Kind.TYPE, Kind.ID, Kind.INDEX, Kind.ORDINAL)
 _OPENS_LIST = {Kind.ARGUMENTS: '{"(', Kind.PYTHON_ARGUMENTS: "(", Kind.QUOTED_ARGUMENTS: "{("}

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from proxy.formats import Format
 from proxy.formats.automaton import Edge, State
 from proxy.formats.rules import Kind
-from proxy.parsing.calls import OpenCall
-from proxy.parsing.names import NAME
+from proxy.parsing.block.calls import OpenCall
+from proxy.parsing.block.names import NAME
 from proxy.parsing.source import Reading, Source, markers
 
 LIKENESS = 0.8

@@ -1,0 +1,1 @@
+"""Reading one block of calls by one grammar."""

@@ -1,0 +1,1 @@
+"""Literals, rewritten as JSON of the declared type while they arrive."""
