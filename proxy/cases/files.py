@@ -1,14 +1,17 @@
-"""Reading case files, which have one JSON object to a line, and files of tools."""
+"""Reading case files, which have one JSON object to a line, and files of tools.
+
+A case's fields may have our names, or those of the API from which it was copied.
+"""
 
 import logging
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from proxy.cases.case import Case
-from proxy.cases.fields import read_fields
 from proxy.core.errors import InputError, ProxyError
-from proxy.core.request import Message, Request
+from proxy.core.events import FinishReason
+from proxy.core.request import Message, Request, ToolChoice
 from proxy.core.tools import Tool, read_tools
 from proxy.formats import Format, format_from_text, load_format
 from proxy.prompt.render.builder import PromptBuilder
@@ -20,6 +23,28 @@ log = logging.getLogger(__name__)
 
 _EVENT_FRAMING = re.compile(r"^(?:data:|(?:event|id|retry|):.*)", re.MULTILINE)
 """What surrounds an MCP server's reply when it comes as a server-sent event."""
+_TYPES: dict[str, tuple[type, str]] = {
+    **dict.fromkeys(("id", "kind", "finish", "tool_choice"), (object, "anything")),
+    **dict.fromkeys(
+        ("output", "format", "grammar", "template", "prompt_end", "second_choice"),
+        (str, "a string"),
+    ),
+    **dict.fromkeys(("template_kwargs", "expect"), (dict, "an object")),
+    "tools": (list, "a list"),
+    "parallel_tool_calls": (bool, "true or false"),
+}
+"""The type of each field, and how an error describes that type."""
+_OTHER_NAMES = {
+    "finish_reason": "finish",
+    "done_reason": "finish",
+    "stop_reason": "finish",
+    "chat_template_kwargs": "template_kwargs",
+}
+"""Our own name counts before these, and they in this order: vLLM's `stop_reason` is a token."""
+_FINISHES: dict[FinishReason, tuple[str, ...]] = {
+    "stop": ("stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "eos"),
+    "length": ("length", "max_tokens", "max_output_tokens", "limit", "content_filter"),
+}
 
 
 def read_tools_file(path: Path) -> tuple[Tool, ...]:
@@ -64,7 +89,7 @@ def read_cases(
     for line, value in read_json_values(path):
         try:
             for item in value if isinstance(value, list) else [value]:
-                fields, others = read_fields(item)
+                fields, others = _read_fields(item)
                 unused = dict.fromkeys(others, line) | unused
                 cases.append(reader.case(fields))
                 if judged:
@@ -167,3 +192,38 @@ class _CaseReader:
             template = Template(read_text(path), origin=str(path))
             self._detected[name] = (template, detect(template).format)
         return self._detected[name]
+
+
+def _read_fields(case: Any) -> tuple[dict[str, Any], list[str]]:
+    """The fields under our names, and the names of those that have no effect."""
+    if not isinstance(case, dict):
+        raise InputError("a case must be a JSON object")
+    given = {_snake_case(name): value for name, value in case.items() if value is not None}
+    fields = {name: given.pop(name) for name in _TYPES if name in given}
+    for other, name in _OTHER_NAMES.items():
+        if name not in fields and other in given:
+            fields[name] = given.pop(other)
+    for name in ("id", "tools", "output"):
+        if name not in (fields if name == "output" else case):
+            raise InputError(f"the case has no {name!r}")
+    for name, value in fields.items():
+        if not isinstance(value, _TYPES[name][0]):
+            raise InputError(f"{name!r} must be {_TYPES[name][1]}")
+    fields["finish"] = _finish_reason(fields.get("finish", "stop"))
+    if fields.get("tool_choice", "auto") not in get_args(ToolChoice):
+        given["tool_choice"] = fields.pop("tool_choice")
+    if fields.get("template_kwargs") and not fields.keys() & {"template", "prompt_end"}:
+        given["template_kwargs"] = fields.pop("template_kwargs")
+    unjudged = fields.get("expect", {}).keys() - {"tool_calls", "content", "reasoning"}
+    return fields, [*given, *(f"expect.{name}" for name in sorted(unjudged))]
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"-|(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def _finish_reason(given: Any) -> FinishReason:
+    for finish, words in _FINISHES.items():
+        if _snake_case(str(given)) in words:
+            return finish
+    raise InputError(f'\'finish\' must be "stop" or "length", not {given!r}')

@@ -6,7 +6,7 @@ those rules through the `automaton`, the constraint compiles them, and `writing`
 calls.
 """
 
-from proxy.formats.catalog import builtin_formats, drift_format, format_from_text, load_format
 from proxy.formats.format import Format
+from proxy.formats.loader import builtin_formats, drift_format, format_from_text, load_format
 
 __all__ = ["Format", "builtin_formats", "drift_format", "format_from_text", "load_format"]

@@ -1,13 +1,16 @@
-"""From a grammar file to a `Format`. Lark reads the file; a mistake is reported with its line.
+"""From a grammar file, built in or the user's own, to a `Format`. A mistake is reported with its line.
 
 Only Lark's loader is used, and none of its parsers. `start` and the rules under it become trees of
 nodes. The other rules and definitions, such as `reasoning` and `STOP`, have only a few spellings,
 so they are expanded into lists.
 """
 
+import difflib
 import itertools
 import json
+import os
 import re
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -35,6 +38,11 @@ from proxy.formats.rules import (
 )
 from proxy.support.files import read_text
 
+_PACKAGE = Path(__file__).parents[1]
+# Inside the package in a wheel, beside it in a checkout.
+GRAMMARS = next(
+    path for root in (_PACKAGE, _PACKAGE.parent) if (path := root / "grammars").is_dir()
+)
 _MAX_DEPTH = 40
 """A rule that is expanded into spellings counts as recursive when its references go deeper."""
 _EMPTY = Sequence(())
@@ -42,13 +50,46 @@ _Spelling = tuple[str | Kind, ...]
 """One way to write a rule, as a run of literal strings and declared terminals."""
 
 
-def read_format(path: Path, imports: Path) -> Format:
-    return _Loader(path, read_text(path)).load(imports)
+@cache
+def builtin_formats() -> dict[str, Format]:
+    paths = sorted(GRAMMARS.glob("*.lark"), key=lambda path: path.stem)
+    return {path.stem: _read_format(path) for path in paths}
 
 
-def parse_format(name: str, source: str, imports: Path) -> Format:
-    """The format of a grammar that is in no file."""
-    return _Loader(Path(f"{name}.lark"), source).load(imports)
+@cache
+def drift_format() -> Format:
+    """The call syntax that belongs to no family, and that models of any family may drift into."""
+    return _read_format(GRAMMARS / "shared" / "drift.lark")
+
+
+def load_format(name: str | os.PathLike[str]) -> Format:
+    """A format by its name, or from a grammar file."""
+    formats = builtin_formats()
+    if isinstance(name, str) and name in formats:
+        return formats[name]
+    path = Path(name).expanduser()
+    if path.is_file():
+        return _user_format(path, path.resolve(), path.stat().st_mtime_ns)
+    if path.suffix == ".lark" or len(path.parts) > 1:
+        raise FormatError(f"no such grammar file: {path}")
+    close = difflib.get_close_matches(str(name).lower(), formats, n=1)
+    advice = f"did you mean {close[0]!r}?" if close else "`toolcall-proxy formats` lists them"
+    raise FormatError(f"unknown format {str(name)!r}; {advice}")
+
+
+def format_from_text(name: str, source: str) -> Format:
+    """A format from the text of a grammar file that is not on disk."""
+    return _Loader(Path(f"{name}.lark"), source).load()
+
+
+@lru_cache(maxsize=16)
+def _user_format(path: Path, _location: Path, _modified: int) -> Format:
+    """The unused arguments are part of the cache key, so a file that was edited is loaded again."""
+    return _read_format(path)
+
+
+def _read_format(path: Path) -> Format:
+    return _Loader(path, read_text(path)).load()
 
 
 def _unqualified(name: str) -> str:
@@ -74,8 +115,8 @@ class _Loader:
         self._rules: dict[str, Node] = {}
         self._current = "start"
 
-    def load(self, imports: Path) -> Format:
-        self._parse(imports)
+    def load(self) -> Format:
+        self._parse()
         for needed in ("start", "call"):
             if needed not in self._trees:
                 self._fail(f"the grammar has no rule named `{needed}`")
@@ -102,9 +143,9 @@ class _Loader:
         self._check_definitions(format)
         return format
 
-    def _parse(self, imports: Path) -> None:
+    def _parse(self) -> None:
         try:
-            grammar, _ = load_grammar(self._source, str(self._path), [str(imports)], False)  # type: ignore[no-untyped-call]
+            grammar, _ = load_grammar(self._source, str(self._path), [str(GRAMMARS)], False)  # type: ignore[no-untyped-call]
         except OSError as error:
             self._fail(f"cannot import {error.filename}", "%import")
         except LarkError as error:

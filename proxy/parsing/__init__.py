@@ -14,12 +14,12 @@ All of them are generators that share one cursor. source.py explains that, and i
 """
 
 from proxy.parsing.answer import AnswerReader
-from proxy.parsing.block.attempts import Attempt, Opening, is_attempt
 from proxy.parsing.block.calls import OpenCall
+from proxy.parsing.block.record import Attempt, Opening, is_attempt
 from proxy.parsing.parser import Parser
-from proxy.parsing.parts import Part
-from proxy.parsing.text.scanner import PROMPT_END, Scanner
-from proxy.parsing.text.spans import Span, SpanScanner
+from proxy.parsing.source import Part
+from proxy.parsing.text.prose import Span
+from proxy.parsing.text.scanner import PROMPT_END, Scanner, SpanScanner
 
 __all__ = [
     "PROMPT_END",

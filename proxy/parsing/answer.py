@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from proxy.core.events import Event, RepairKind, Text
 from proxy.core.schema import TYPES, Schema, Violation
-from proxy.parsing.parts import Part
-from proxy.parsing.source import SPACE, Reading, Source, Unreadable
+from proxy.parsing.source import SPACE, Part, Reading, Source, Unreadable
 from proxy.parsing.text.scanner import Scanner
 from proxy.parsing.values.reader import Dialect, ValueReader
-from proxy.parsing.values.strings import escape
+from proxy.parsing.values.scalars import escape
 
 Path = tuple[str | int, ...]
 

@@ -8,11 +8,14 @@ and seeks back. To "pass" text is to move the cursor over it.
 
 import io
 import re
+import sys
 from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from proxy.core.events import FinishReason
+from proxy.core.schema import ANY, Schema
 
 _T = TypeVar("_T")
 Reading = Generator[None, None, _T]
@@ -20,6 +23,9 @@ Reading = Generator[None, None, _T]
 Sink = Callable[[str], None]
 
 SPACE = re.compile(r"\s*")
+BLANK = re.compile(r"[ \t]*")
+LINE = re.compile(r"[^\n]*")
+FENCE_RUNS = {"`": re.compile("`*"), "~": re.compile("~*")}
 _MAX_REPLAYS = 8
 _FREE_REPLAY = 1 << 16
 """Readers may go back over the text `_MAX_REPLAYS` times, plus this many characters."""
@@ -239,3 +245,25 @@ def complete(reading: Reading[_T]) -> _T:
         result: _T = done.value
         return result
     raise RuntimeError("a reader waited on a source that has ended")
+
+
+@dataclass(slots=True)
+class Part:
+    """Where a name, a key or a value stands in the text of a call or a JSON answer.
+
+    The turn compares these places with the text that the server wrote, to see who decided on each.
+    Until a part has been read whole, its `end` lies beyond all text.
+
+    A "literal" is a string with its quotes, a number or a constant, and "raw" is a value between
+    tags. A "bracket" only begins an object or an array, whose members are parts of their own. The
+    "list" is all the arguments, in a format that puts brackets around them.
+    """
+
+    kind: Literal["name", "list", "key", "literal", "raw", "bracket"]
+    start: int
+    end: int = sys.maxsize
+    schema: Schema = ANY
+    quote: int = 0
+    """The length of each of the quotes around a string."""
+    required: bool = False
+    """For a key, whether its object must have it."""

@@ -7,7 +7,7 @@ from lark import Lark
 
 from proxy.core.errors import FormatError
 from proxy.formats import load_format
-from proxy.formats.catalog import GRAMMARS
+from proxy.formats.loader import GRAMMARS
 from tests.common import FORMATS, ROOT, parse
 
 GOOD = """\

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from proxy.core.events import Repair, RepairKind, Site, ToolCall, locate, shown_call, sites_of
 from proxy.core.schema import ANY, Schema
 from proxy.parsing.block.names import Toolbox
-from proxy.parsing.parts import Part
-from proxy.parsing.source import Reading, Sink, Source, Unreadable, complete
+from proxy.parsing.source import Part, Reading, Sink, Source, Unreadable, complete
 from proxy.parsing.values.members import MemberWriter
-from proxy.parsing.values.reader import MAX_DEPTH, Dialect, ValueReader, coercer
+from proxy.parsing.values.reader import MAX_DEPTH, Coercer, Dialect, ValueReader
 
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input", "tool_input")
 """The names under which models put all of a call's arguments."""
@@ -195,9 +194,9 @@ class OpenCall:
         """Write text from between tags, which takes its type from the schema."""
         if (members := self._levels[-2].members) and self._levels[-1].envelope is None:
             members.allow_retyping(
-                lambda schema: coercer(lambda _: None).from_untyped(text, schema)
+                lambda schema: Coercer(lambda _: None).from_untyped(text, schema)
             )
-        self.write(coercer(self.note).from_untyped(text, self.value_schema))
+        self.write(Coercer(self.note).from_untyped(text, self.value_schema))
 
     def close_value(self) -> None:
         if not self.in_value:

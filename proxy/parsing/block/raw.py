@@ -9,17 +9,22 @@ import re
 from dataclasses import dataclass
 from enum import IntEnum
 
-from proxy.core.events import RepairKind
+from proxy.core.events import RepairKind, ToolCall
 from proxy.formats.automaton import END_OF_CALL, Automaton, Edge, State
 from proxy.formats.rules import Kind, Placeholder, is_tag
 from proxy.parsing.block.calls import OpenCall
-from proxy.parsing.block.near_misses import as_element, closing_tag, damaged_closer, longest_damaged
-from proxy.parsing.block.spellings import spellings, without_ending
-from proxy.parsing.block.words import read_word, watched
-from proxy.parsing.parts import Part
-from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
-from proxy.parsing.values.reader import coercer
-from proxy.parsing.values.strings import escape
+from proxy.parsing.block.names import NAME, Toolbox, read_word, watched
+from proxy.parsing.block.near_misses import (
+    as_element,
+    closing_tag,
+    damaged_closer,
+    longest_damaged,
+    spellings,
+    without_ending,
+)
+from proxy.parsing.source import SPACE, Part, Reading, Source, Unreadable, markers
+from proxy.parsing.values.reader import Coercer
+from proxy.parsing.values.scalars import escape
 
 _REST_OF_TAG = re.compile(r"""["'>]*""")
 _LEADING_TAG = re.compile(r"\s*<[^<>\n]*(?:>[\w-]+<)?")
@@ -162,9 +167,9 @@ class RawReader:
         if self._sent:
             call.write(escape(text[self._sent :]) + '"')
         elif kind is Kind.STRING_VALUE:
-            call.write(coercer(call.note).from_string(text, schema))
+            call.write(Coercer(call.note).from_string(text, schema))
         elif kind is Kind.JSON_VALUE:
-            call.write(coercer(call.note).from_json(text, schema))
+            call.write(Coercer(call.note).from_json(text, schema))
         elif nested and not text.strip() and not schema.allows("string"):
             # An element without children is an empty list or object.
             call.write(
@@ -327,3 +332,55 @@ class RawReader:
             self._call.write(("" if self._sent else '"') + escape(self._held[:ready]))
             self._held = self._held[ready:]
             self._sent += ready
+
+
+def read_named_tags(source: Source, toolbox: Toolbox) -> Reading[list[tuple[OpenCall, ToolCall]]]:
+    """The rest of the turn as calls in plain XML, `<tool><key>value</key></tool>`, or else none.
+
+    Models of any family drift into that. Nothing but the names says that it is a call, so all of
+    them must be declared, and nothing is repaired. Each call comes with the event that it closed as.
+    """
+    calls = []
+    try:
+        while (yield from source.run(SPACE)):
+            start = source.position
+            call = yield from _read_named_call(source, toolbox)
+            calls.append((call, call.close(start, source.position)))
+    except Unreadable:
+        return []
+    return calls if source.ended == "stop" else []
+
+
+def _read_named_call(source: Source, toolbox: Toolbox) -> Reading[OpenCall]:
+    if (yield from source.peek()) != "<":
+        raise Unreadable
+    source.at += 1
+    name = yield from source.take(NAME)
+    if name not in toolbox.by_name or (yield from source.peek()) != ">":
+        raise Unreadable
+    source.at += 1
+    call, closer = OpenCall(name, toolbox, source), f"</{name}>"
+    tags = markers([closer], (f"<{key}>" for key in call.schema.keys))
+    while True:
+        yield from source.run(SPACE)
+        tag = yield from source.match(tags)
+        source.skip(tag)
+        if tag == closer and call.may_end_early:
+            return call
+        if tag in ("", closer):
+            raise Unreadable
+        start, end_tag = source.position, f"</{tag[1:]}"
+        if not (yield from source.find(markers([end_tag]))):
+            raise Unreadable
+        text = source.slice(start, source.position)
+        source.skip(end_tag)
+        call.open_value(tag[1:-1])
+        call.write_untyped(_unframed(text))
+        call.close_value()
+
+
+def _unframed(text: str) -> str:
+    """A value on lines of its own, without the newline before it and the one after it."""
+    if text.startswith("\r\n") and text.endswith("\n"):
+        return without_ending(text[2:], spellings("\n"))
+    return text[1:-1] if text[:1] == text[-1:] == "\n" else text

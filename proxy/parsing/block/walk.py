@@ -47,18 +47,24 @@ from proxy.formats.rules import (
     is_tag,
 )
 from proxy.parsing.block.arguments import (
+    ObjectReader,
     check_list_end,
     check_string_end,
     holds_object,
     read_arguments,
     read_code,
 )
-from proxy.parsing.block.attempts import Attempt
-from proxy.parsing.block.call_object import ObjectReader
 from proxy.parsing.block.calls import OpenCall
-from proxy.parsing.block.evidence import Evidence
-from proxy.parsing.block.keys import padded_key_follows, read_equals_sign, read_key
-from proxy.parsing.block.names import NAME, Toolbox
+from proxy.parsing.block.names import (
+    NAME,
+    Toolbox,
+    padded_key_follows,
+    read_equals_sign,
+    read_key,
+    read_name,
+    read_word,
+    watched,
+)
 from proxy.parsing.block.near_misses import (
     as_element,
     closing_tag,
@@ -66,10 +72,9 @@ from proxy.parsing.block.near_misses import (
     read_self_closing,
 )
 from proxy.parsing.block.raw import RawReader
-from proxy.parsing.block.words import read_name, read_word, watched
+from proxy.parsing.block.record import Attempt, Evidence
 from proxy.parsing.find.entries import Entry
-from proxy.parsing.parts import Part
-from proxy.parsing.source import SPACE, Markers, Reading, Source, Unreadable, markers
+from proxy.parsing.source import SPACE, Markers, Part, Reading, Source, Unreadable, markers
 from proxy.parsing.values.reader import Dialect
 
 _WORDS = (Kind.END_KEY, Kind.TYPE, Kind.ID, Kind.INDEX, Kind.ORDINAL)

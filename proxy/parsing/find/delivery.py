@@ -12,11 +12,13 @@ from proxy.core.events import (
     Event,
     Repair,
     RepairKind,
+    Site,
     ToolCall,
     dropping,
+    locate,
 )
-from proxy.parsing.block.attempts import Attempt
 from proxy.parsing.block.calls import OpenCall
+from proxy.parsing.block.record import Attempt
 from proxy.parsing.block.walk import Block
 from proxy.parsing.source import Source
 
@@ -106,3 +108,9 @@ class Delivery:
         if not calls or has_opener or block.start - end > _LONGEST_ECHO_GAP:
             return []
         return [] if self._source.slice(end, block.start).strip() else calls
+
+
+def stray_tag(marker: str, start: int) -> Repair:
+    """The repair for dropping the `marker` that stands at `start`."""
+    repair = Repair(RepairKind.STRAY_TAG, f"dropped {marker!r}")
+    return locate(repair, Site(start, start + len(marker), ""))

@@ -10,8 +10,7 @@ from functools import lru_cache
 from proxy.formats import Format, builtin_formats, drift_format
 from proxy.formats.automaton import LABELS, State
 from proxy.formats.rules import CallObject, Kind, Marker, is_control, is_tag
-from proxy.parsing.block.near_misses import stem
-from proxy.parsing.block.spellings import tolerant
+from proxy.parsing.block.near_misses import stem, tolerant
 
 
 @dataclass(frozen=True)

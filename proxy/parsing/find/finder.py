@@ -4,28 +4,28 @@
 the tries, when a call without markup counts, and what is reported when none of them works.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from proxy.core.events import Event, Repair, RepairKind, Site, locate, shown_call, sites_of
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
-from proxy.parsing.block.attempts import Attempt, Opening
-from proxy.parsing.block.named_tags import read_named_tags
 from proxy.parsing.block.names import Toolbox
-from proxy.parsing.block.near_misses import LIKENESS, closing_tag, read_misspelt
-from proxy.parsing.block.spellings import tolerant
+from proxy.parsing.block.near_misses import LIKENESS, closing_tag, read_misspelt, tolerant
+from proxy.parsing.block.raw import read_named_tags
+from proxy.parsing.block.record import Attempt, Opening
 from proxy.parsing.block.walk import Block, BlockContext
-from proxy.parsing.find.delivery import Delivery
+from proxy.parsing.find.delivery import Delivery, stray_tag
 from proxy.parsing.find.entries import Entry, entries_of
-from proxy.parsing.find.fences import FENCES, close_fence, open_fence
-from proxy.parsing.source import SPACE, Reading, Source, Unreadable, markers
-from proxy.parsing.text.strays import stray_tag
+from proxy.parsing.source import FENCE_RUNS, SPACE, Reading, Source, Unreadable, markers
 
 _CUT_TEXT_SHOWN = 200
 """How many characters of a cut call its repair quotes."""
 _RECENT_REPAIRS = 8
 """How many repairs are searched for a duplicate, so that a long run of strays stays cheap."""
+_FENCES = markers(["```", "~~~"])
+_FENCE_LABEL = re.compile(r"[^\n`{\[<]*")
 
 
 @dataclass
@@ -61,7 +61,7 @@ class CallFinder:
         self._entries = entries_of(format)
         self._delivery = Delivery(source, emit)
         closers = self._entries.closers
-        structure = markers(filter(is_tag, closers), format.tags, FENCES.texts)
+        structure = markers(filter(is_tag, closers), format.tags, _FENCES.texts)
         self._context = BlockContext(source, toolbox, closers, structure, encodes_arguments, stream)
         self._strays = markers(self._entries.closers, "}];")
         self._ignorable = markers(format.frames, format.stops)
@@ -133,7 +133,7 @@ class CallFinder:
         """
         source = self._source
         start = self._delivery.start = source.position
-        if (yield from source.match(FENCES)):
+        if (yield from source.match(_FENCES)):
             found = (yield from self._fenced()) if first else Found()
         else:
             found = yield from self._bare(send_early=True, opened=opened, whole=first)
@@ -225,7 +225,7 @@ class CallFinder:
         source = self._source
         source.skip(opener)
         yield from source.run(SPACE)
-        fence = yield from open_fence(self._source)
+        fence = yield from _open_fence(self._source)
         start = source.position
         trigger = yield from source.match(self.triggers)
         # The last bare entry is that of the drift grammar, for calls that belong to no family.
@@ -233,7 +233,7 @@ class CallFinder:
         for entry in candidates:
             if block := (yield from self._try_entry(entry, opened=entry is candidates[-1])):
                 if fence:
-                    yield from close_fence(self._source, fence)
+                    yield from _close_fence(self._source, fence)
                 return Found(
                     [block], [Repair(RepairKind.FORMAT_DRIFT, f"another body stood in {opener!r}")]
                 )
@@ -307,12 +307,12 @@ class CallFinder:
         found = Found(
             [], [Repair(RepairKind.FENCED_JSON_CALL, "the whole answer was a fenced call")]
         )
-        while fence := (yield from open_fence(self._source)):
+        while fence := (yield from _open_fence(self._source)):
             before = len(found.blocks)
             yield from self._more_blocks(found, bare=True)
             if len(found.blocks) == before or any(block.cut for block in found.blocks):
                 return Found()
-            yield from close_fence(self._source, fence)
+            yield from _close_fence(self._source, fence)
             yield from self._source.run(SPACE)
         ends = not (yield from self._source.peek()) and self._source.ended == "stop"
         return found if ends else Found()
@@ -466,3 +466,20 @@ def _broken(failed: list[Block]) -> Found:
 def _may_go_unmarked(block: Block) -> bool:
     """Whether a block counts without markup: a JSON call, or the model's own `[call(), ...]`."""
     return block.has_object or (block.entry.own and "[" in block.entry.state.markers)
+
+
+def _open_fence(source: Source) -> Reading[str]:
+    """Pass a fence and its label, such as `json`. Returns the fence, or nothing if none is here."""
+    if not (fence := (yield from source.match(_FENCES))):
+        return ""
+    yield from source.run(FENCE_RUNS[fence[0]])
+    yield from source.take(_FENCE_LABEL)
+    yield from source.run(SPACE)
+    return fence
+
+
+def _close_fence(source: Source, fence: str) -> Reading[None]:
+    """Pass the closing fence, if the model wrote it."""
+    yield from source.run(SPACE)
+    if (yield from source.match(_FENCES)) == fence:
+        yield from source.run(FENCE_RUNS[fence[0]])

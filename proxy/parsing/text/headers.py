@@ -12,10 +12,9 @@ from functools import lru_cache
 from proxy.formats import Format, builtin_formats
 from proxy.formats.rules import Kind, Marker, Rule, is_control, is_tag
 from proxy.parsing.block.names import NAME, Toolbox
-from proxy.parsing.source import SPACE, Reading, Source, markers
+from proxy.parsing.source import BLANK, SPACE, Reading, Source, markers
 
 _PART = re.compile(r"<[^<>\s]+>|\w+=?")
-_BLANK = re.compile(r"[ \t]*")
 _UNKNOWN_WORDS = re.compile(r"[^<\n]*")
 _SENTENCE = re.compile(r"\w\W*\s\W*\w")
 _LONGEST_UNKNOWN_WORDS = 32
@@ -112,7 +111,7 @@ class Headers:
         fallback_end = (source.position, 0)
         """Where the header ends if its last part never comes, and how many parts it then has."""
         for _ in range(_MOST_PARTS):
-            yield from source.run(SPACE if parts and parts[-1] in self._tags else _BLANK)
+            yield from source.run(SPACE if parts and parts[-1] in self._tags else BLANK)
             part = yield from source.match(
                 markers(self._parts, self._call_markers, self._format.frames)
             )
@@ -171,7 +170,7 @@ class Headers:
 
     def _recipient(self, source: Source, toolbox: Toolbox) -> Reading[str]:
         """The name at the cursor, unless it may be a tool's."""
-        yield from source.run(_BLANK)
+        yield from source.run(BLANK)
         if (yield from source.match(markers(self._call_markers))).endswith("."):
             return ""
         name = yield from source.take(NAME)

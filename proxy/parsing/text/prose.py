@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable
+from typing import Literal
 
-from proxy.core.events import Event
-from proxy.parsing.source import SPACE, Reading, Source, markers
+from proxy.core.events import Event, Text
+from proxy.parsing.source import BLANK, FENCE_RUNS, SPACE, Reading, Source, markers
+
+SpanKind = Literal["text", "reasoning", "call", "marker", "undecided"]
+Span = tuple[int, int, SpanKind]
+"""A start, an end, and what lies between them."""
 
 CODE_MARKS = ("`", "~~~")
-RUNS = {"`": re.compile("`*"), "~": re.compile("~*")}
-
-_BLANK = re.compile(r"[ \t]*")
 _SPAN_STOPS = markers(["`", "\n"])
 _LABEL = re.compile(r"[\w+#.-]*\s*")
 _INDENT = "    "
@@ -97,11 +99,11 @@ class Prose:
     def read_code_mark(self, source: Source, character: str) -> Reading[None]:
         """A run of backticks or tildes, which may open or close a code span or a fence."""
         starts_line, start = self.line_start, source.position
-        yield from source.run(RUNS[character], self.write)
+        yield from source.run(FENCE_RUNS[character], self.write)
         run = character * (source.position - start)
         if self.fence:
             if starts_line and run.startswith(self.fence):
-                following = yield from source.run(_BLANK, self.write)
+                following = yield from source.run(BLANK, self.write)
                 if not following.isalnum():
                     self.fence = ""
         elif run == self.code_span and character == "`":
@@ -147,7 +149,7 @@ class Prose:
         """Pass the end of the open span. As in Markdown, one that never closes is no span."""
         while stop := (yield from source.find(_SPAN_STOPS)):
             start = source.position
-            yield from source.run(RUNS["`"] if stop == "`" else SPACE)
+            yield from source.run(FENCE_RUNS["`"] if stop == "`" else SPACE)
             passed = source.slice(start, source.position)
             if passed == self.code_span:  # After a space and before a word, it opens another span.
                 is_spaced = source.slice(start - 1, start).isspace()
@@ -155,3 +157,27 @@ class Prose:
             if passed.count("\n") > 1:
                 return False  # a blank line ends the paragraph
         return source.ended == "length"  # after a cut, it might still have closed
+
+
+class LocatedProse(Prose):
+    """Adds the position of what it is given to `runs`, in which neighbours of one kind are merged."""
+
+    def __init__(
+        self,
+        event: Callable[[str], Event],
+        emit: Callable[[Event], None],
+        source: Source,
+        runs: list[Span],
+    ) -> None:
+        super().__init__(event, emit)
+        self._source = source
+        self._runs = runs
+        self._kind: SpanKind = "text" if event is Text else "reasoning"
+
+    def write(self, text: str) -> None:
+        runs, end = self._runs, self._source.position
+        start = end - len(text)
+        if runs and runs[-1][1] == start and runs[-1][2] == self._kind:
+            start = runs.pop()[0]
+        runs.append((start, end, self._kind))
+        super().write(text)

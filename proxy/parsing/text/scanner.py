@@ -4,9 +4,10 @@ A turn is a series of messages, each of which is reasoning, text or calls. A hea
 as `<think>` does. A frame only stands between messages, and is dropped.
 """
 
-from collections.abc import Callable, Iterable
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from proxy.core.events import (
     Event,
@@ -22,16 +23,16 @@ from proxy.core.events import (
 from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
-from proxy.parsing.block.attempts import Attempt, Opening
 from proxy.parsing.block.names import Toolbox
-from proxy.parsing.block.spellings import spellings, tolerant
+from proxy.parsing.block.near_misses import spellings, tolerant
+from proxy.parsing.block.record import Attempt, Opening
+from proxy.parsing.find.delivery import stray_tag
 from proxy.parsing.find.finder import CallFinder
 from proxy.parsing.source import SPACE, Markers, Reading, Source, markers
 from proxy.parsing.text.headers import Header, headers_of
-from proxy.parsing.text.mentions import CloserMentions
-from proxy.parsing.text.prose import CODE_MARKS, Prose
-from proxy.parsing.text.strays import Strays, stray_tag
-from proxy.parsing.values.strings import has_odd_quotes
+from proxy.parsing.text.prose import CODE_MARKS, LocatedProse, Prose, Span
+from proxy.parsing.text.strays import CloserMentions, Strays
+from proxy.parsing.values.scalars import has_odd_quotes
 
 PROMPT_END = 200
 """How many of a prompt's last characters a scanner needs."""
@@ -473,3 +474,37 @@ class Scanner:
             site = Site(start, start, self._format.reasoning_closer)
             self._report(RepairKind.MISSING_CLOSE_TAG, "the reasoning lacked its closer", site)
         return found
+
+
+class SpanScanner(Scanner):
+    """Owns `_runs`, the positions of the text and the reasoning so far, in order.
+
+    Only a turn's own parser needs them, so the library's and the guide's do not pay for recording
+    them. Like any scanner, it belongs to the thread that feeds it.
+    """
+
+    @cached_property
+    def _runs(self) -> list[Span]:
+        return []
+
+    def _new_prose(self, event: Callable[[str], Event]) -> Prose:
+        return LocatedProse(event, self._events.append, self._source, self._runs)
+
+    def spans(self) -> Iterator[Span]:
+        """All that has been fed, in order and without gaps. Some may be empty.
+
+        What lies between two runs of prose is markers, such as `</think>`, up to where a call begins.
+        """
+        starts = [attempt.block_start for attempt in self.attempts]
+        starts += [self.opening.start] if self.opening else []
+        at = 0
+        for start, end, kind in [*self._runs, (self.size, self.size, None)]:
+            start = max(start, at)
+            following = bisect_left(starts, at)
+            call = min(starts[following], start) if following < len(starts) else start
+            may_be_call = not kind and call == start and self.in_block
+            yield at, call, "undecided" if may_be_call else "marker"
+            yield call, start, "call"
+            at = max(start, end)
+            if kind:
+                yield start, at, kind

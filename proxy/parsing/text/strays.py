@@ -1,12 +1,18 @@
-"""Markers in the answer's text that frame nothing. They are dropped, unless the text is about them."""
+"""Tags in prose that frame nothing, and those that the prose only mentions.
+
+A stray `</think>` is dropped from the answer, but the one in `end it with </think>` is text.
+"""
 
 import re
+from dataclasses import dataclass
+from typing import Literal
 
-from proxy.core.events import Repair, RepairKind, Site, locate
 from proxy.formats import Format
 from proxy.formats.rules import is_control, is_tag
 from proxy.parsing.block.names import Toolbox
 from proxy.parsing.source import SPACE, Reading, Source, markers
+from proxy.parsing.text.prose import Prose
+from proxy.parsing.values.scalars import QUOTES
 
 _BEFORE_MENTION = frozenset(" \"'(*")
 """After one of these, a tag is part of a sentence, as in `end it with </think>`."""
@@ -17,12 +23,11 @@ _UNTIL_TAG = re.compile(r"[^<{]*")
 _WORD = re.compile(r"[^\W_]*")
 _OPENS_CALL = frozenset('<[]{("`')
 _AFTER_WORD_OF_CALL = frozenset("_:=({[")
-
-
-def stray_tag(marker: str, start: int) -> Repair:
-    """The repair for dropping the `marker` that stands at `start`."""
-    repair = Repair(RepairKind.STRAY_TAG, f"dropped {marker!r}")
-    return locate(repair, Site(start, start + len(marker), ""))
+_QUOTES = (*QUOTES, "`")
+_BEFORE_MENTIONED_CLOSER = re.compile(r"""([ (\[\u201c]|[\s(\[{=,:](["'`]|\*{1,2}))\Z""")
+"""A space, or an opening bracket or quote."""
+_MENTION_WINDOW = 80
+"""How far before a closer of reasoning its opener is looked for, as in `<think>.*</think>`."""
 
 
 def _tags(texts: tuple[str, ...]) -> frozenset[str]:
@@ -111,3 +116,49 @@ class Strays:
         is_prose = (yield from source.peek()) not in (_AFTER_WORD_OF_CALL if word else _OPENS_CALL)
         is_call = word.startswith("function") or self._toolbox.resolve(word)[0]
         return is_prose and not is_call and (is_control(opener) or not spaced)
+
+
+@dataclass(frozen=True, slots=True)
+class CloserMentions:
+    """Judges the closers in one stretch of reasoning, which begins at `start`."""
+
+    source: Source
+    start: int
+    openers: tuple[str, ...]
+    closers: frozenset[str]
+
+    def closes_reasoning(self, marker: str, reasoning: Prose) -> Reading[bool]:
+        """Pass the closer at the cursor, and say whether it is one or the reasoning only quotes it.
+
+        Between two quotes it is quoted. In mid-sentence or in code, it is if a plain one follows.
+        """
+        source, end = self.source, self.source.position + len(marker)
+        standing = yield from self._pass(
+            marker, in_fence=bool(reasoning.fence), in_span=bool(reasoning.code_span)
+        )
+        if standing != "doubtful" or not source.can_replay:
+            return standing != "quoted"
+        while later := (yield from source.find(markers(self.closers))):
+            if (yield from self._pass(later)) == "plain":
+                break
+        source.seek(end)
+        return not later
+
+    def _pass(
+        self, marker: str, *, in_fence: bool = False, in_span: bool = False
+    ) -> Reading[Literal["plain", "doubtful", "quoted"]]:
+        source = self.source
+        # An opener at the very start is a doubled one, and no mention.
+        start = max(source.position - _MENTION_WINDOW, self.start + 1)
+        line = source.slice(start, max(start, source.position)).rpartition("\n")[2]
+        source.skip(marker)
+        if in_fence:
+            return "doubtful"
+        has_opener = any(text.strip() in line.rpartition(marker)[2] for text in self.openers)
+        is_mention = in_span or has_opener or _BEFORE_MENTIONED_CLOSER.search(line)
+        if not is_mention and not line.endswith(_QUOTES):
+            return "plain"
+        after = yield from source.peek()
+        if after in _QUOTES and line.endswith(after):
+            return "quoted"
+        return "doubtful" if is_mention and after not in "\r\n" else "plain"

@@ -8,7 +8,7 @@ from typing import Any
 from proxy.core.events import RepairKind
 from proxy.core.schema import Schema
 from proxy.parsing.source import Sink, Unreadable
-from proxy.parsing.values.strings import escape
+from proxy.parsing.values.scalars import escape
 
 _UNSET = ("", "None", "null")
 _LONGEST_UNSET = 16

@@ -1,21 +1,23 @@
 """JSON, Python literals and custom-quoted literals, rewritten as valid JSON while they arrive.
 
 Writing JSON text rather than Python values keeps each number's spelling, and lets the same code
-serve whole calls and streamed ones. coercion.py decides when a string gets another type.
+serve whole calls and streamed ones.
+
+`ValueReader` and `Coercer` call each other: a string may have to become an array of the declared
+type, and that array may hold strings which need converting in turn.
 """
 
 import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from proxy.core.events import RepairKind
-from proxy.core.schema import ANY, Schema
-from proxy.parsing.parts import Part
+from proxy.core.schema import ANY, Schema, type_of
 from proxy.parsing.source import (
     SPACE,
     Markers,
+    Part,
     Reading,
     Sink,
     Source,
@@ -23,12 +25,16 @@ from proxy.parsing.source import (
     complete,
     markers,
 )
-from proxy.parsing.values.coercion import Coercer, Note
 from proxy.parsing.values.members import MemberWriter
-from proxy.parsing.values.scalars import CONSTANTS, NUMBER, as_json_scalar, loose_number
-from proxy.parsing.values.strings import (
+from proxy.parsing.values.scalars import (
+    CONSTANTS,
+    LONGEST_NUMBER,
+    NUMBER,
     QUOTES,
+    as_json_scalar,
+    escape,
     has_piece_of,
+    loose_number,
     read_delimited,
     read_escaped,
     read_raw,
@@ -45,6 +51,8 @@ _CLOSING = re.compile(r"[}\])]*")
 _NO_MARKERS = markers()
 _NO_ITEMS = markers(["()"])
 _END_OF_KEY = markers(['":', "':"])
+Note = Callable[[str], None]
+"""Reports a repair by its kind."""
 
 
 @dataclass(frozen=True)
@@ -410,7 +418,7 @@ class ValueReader:
         return text
 
     def _coerced(self, text: str, schema: Schema) -> str:
-        return coercer(self._note, self._depth).from_string(text, schema)
+        return Coercer(self._note, self._depth).from_string(text, schema)
 
     def _unquoted(self, text: str, schema: Schema) -> str:
         value = self._coerced(text, schema)
@@ -427,22 +435,107 @@ class ValueReader:
         self._note(RepairKind.CUSTOM_QUOTING if self._dialect.quote else RepairKind.MALFORMED_JSON)
 
 
-def coercer(note: Note, depth: int = 0) -> Coercer:
-    """A coercer for text that stands `depth` brackets deep in a call's arguments."""
-    return Coercer(note, partial(_read_container, depth=depth))
+@dataclass(frozen=True)
+class Coercer:
+    """Gives a whole text the type that its schema declares, such as 3 for "3" and an integer.
 
+    A value changes its type only where the schema leaves one reading. Results are JSON text, and
+    each conversion is reported to `note`.
+    """
 
-def _read_container(text: str, schema: Schema, note: Note, depth: int) -> str | None:
-    """JSON for `text`, which begins with a bracket, if all of it is one object or array."""
-    source = Source(text)
-    parts: list[str] = []
-    python = '"' not in text.partition("'")[0]  # no double quote comes before a single one
-    reader = ValueReader(source, Dialect(python), note, whole=True, depth=depth)
-    try:
-        complete(reader.value(schema, parts.append))
-    except Unreadable:
-        return None
-    # As in Python, `(1)` without a comma is no tuple.
-    if source.position < source.size or (text[0] == "(" and "," not in text):
-        return None
-    return "".join(parts)
+    note: Note
+    depth: int = 0
+    """How many brackets deep the text stands in a call's arguments."""
+
+    def from_string(self, text: str, schema: Schema) -> str:
+        """For text that was written as a string. It stays one unless the schema forbids that."""
+        if not schema.allows("string") and (typed := self._literal(text, schema, self.note)):
+            self.note(RepairKind.WRONG_TYPE)
+            return typed
+        return self._string(text, schema)
+
+    def from_untyped(self, text: str, schema: Schema) -> str:
+        """For raw text between tags, which takes its type from the schema.
+
+        Where a string and another type are both allowed, only an exact literal gets the other
+        type: `3` is then a number, while ` 3` and `03` stay strings.
+        """
+        if not schema.allows("string"):
+            return self.from_json(text, schema)
+        if schema.types != {"string"} and text == text.strip():
+            repairs: list[str] = []
+            typed = self._literal(text, schema, repairs.append)
+            # A key that the schema forbids has no options, and so no type to check against.
+            if typed and not repairs:
+                if not (schema.options and schema.violations(json.loads(typed))):
+                    return typed
+        return self._string(text, schema)
+
+    def from_json(self, text: str, schema: Schema) -> str:
+        """For raw text that should be a literal. Text that is not one stays a string."""
+        typed = self._literal(text, schema, self.note)
+        if typed is None and text.lstrip().startswith('"'):
+            try:
+                return self.from_string(json.loads(text, strict=False), schema)
+            except ValueError:
+                pass
+        if typed is None and "string" not in schema.types:
+            typed = self._literal(text, ANY, self.note)
+        if typed is None and text.strip() and not schema.allows("string"):
+            self.note(RepairKind.NOT_A_LITERAL)
+        return typed or self._string(text, schema)
+
+    def _literal(self, text: str, schema: Schema, note: Note) -> str | None:
+        """`text` as JSON, if all of it is one literal of an allowed type other than a string.
+
+        The repairs that this takes are reported only if it succeeds.
+        """
+        stripped = text.strip()
+        if not stripped or stripped[0] in "\"'":
+            return None
+        repairs: list[str] = []
+        if respelled := as_json_scalar(stripped, schema):
+            stripped = respelled
+            repairs.append(RepairKind.WRONG_TYPE)
+        if stripped[0] in "{[(":
+            literal = self._container(stripped, schema, repairs.append)
+            if literal is None:
+                return None
+            kind = "object" if literal[0] == "{" else "array"
+        elif stripped in CONSTANTS or (
+            len(stripped) < LONGEST_NUMBER and NUMBER.fullmatch(stripped)
+        ):
+            literal = CONSTANTS.get(stripped, stripped)
+            value = json.loads(literal)
+            kind = "integer" if isinstance(value, float) and value.is_integer() else type_of(value)
+        else:
+            return None
+        if not schema.allows(kind) and not (kind == "integer" and schema.allows("number")):
+            return None
+        for repair in repairs:
+            note(repair)
+        return literal
+
+    def _container(self, text: str, schema: Schema, note: Note) -> str | None:
+        """JSON for `text`, which begins with a bracket, if all of it is one object or array."""
+        source = Source(text)
+        parts: list[str] = []
+        python = '"' not in text.partition("'")[0]  # no double quote comes before a single one
+        reader = ValueReader(source, Dialect(python), note, whole=True, depth=self.depth)
+        try:
+            complete(reader.value(schema, parts.append))
+        except Unreadable:
+            return None
+        # As in Python, `(1)` without a comma is no tuple.
+        if source.position < source.size or (text[0] == "(" and "," not in text):
+            return None
+        return "".join(parts)
+
+    def _string(self, text: str, schema: Schema) -> str:
+        """An enum's member that differs only in letter case gets its declared spelling."""
+        if (listed := schema.enum_strings) and text not in listed:
+            alike = [member for member in listed if member.casefold() == text.casefold()]
+            if len(alike) == 1:
+                self.note(RepairKind.WRONG_CASE_VALUE)
+                text = alike[0]
+        return f'"{escape(text)}"'
