@@ -62,6 +62,11 @@ class Edge:
 Path = tuple[Edge, ...]
 
 
+def spell(path: Path) -> str:
+    """The text of the markers on a path."""
+    return "".join(edge.leaf.text for edge in path if isinstance(edge.leaf, Marker))
+
+
 class State:
     """One place in a grammar: the branches that are still possible, and the edges that follow from them.
 

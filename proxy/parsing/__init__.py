@@ -15,7 +15,7 @@ All of them are generators that share one cursor. source.py explains that, and i
 
 from proxy.parsing.answer import AnswerReader
 from proxy.parsing.block.calls import OpenCall
-from proxy.parsing.block.record import Attempt, Opening, is_attempt
+from proxy.parsing.block.record import Attempt, is_attempt
 from proxy.parsing.parser import Parser
 from proxy.parsing.source import Part
 from proxy.parsing.text.prose import Span
@@ -26,7 +26,6 @@ __all__ = [
     "AnswerReader",
     "Attempt",
     "OpenCall",
-    "Opening",
     "Parser",
     "Part",
     "Scanner",

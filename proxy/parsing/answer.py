@@ -178,7 +178,7 @@ class AnswerReader:
         first = yield from source.run(SPACE)
         start = source.position
         # A space belongs to the next token, so a model that is to go on must not find it written.
-        before = source.slice(max(start - _LONGEST_INDENT, 0), start)
+        before = source.before(start, _LONGEST_INDENT)
         self._settle(start - len(before) + len(before.rstrip(" ")))
         kind = {"{": "object", "[": "array", '"': "string"}.get(first, "")
         options = schema.of_type(kind) if kind else []

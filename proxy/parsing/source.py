@@ -144,6 +144,10 @@ class Source:
         self._store.seek(0, io.SEEK_END)
         return text
 
+    def before(self, position: int, count: int = 1) -> str:
+        """The `count` characters before `position`, or as many as there are."""
+        return self.slice(max(position - count, 0), position)
+
     def seek(self, position: int) -> None:
         self._furthest = max(self._furthest, self.position)
         self.replayed += max(0, self.position - position)

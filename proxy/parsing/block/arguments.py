@@ -124,7 +124,7 @@ def check_string_end(source: Source, structure: Markers) -> Reading[None]:
     rest of a string.
     """
     end = source.position
-    quote = source.slice(max(end - _LONGEST_ENDING, 0), end).rstrip("}]) \r\n\t")[-1:]
+    quote = source.before(end, _LONGEST_ENDING).rstrip("}]) \r\n\t")[-1:]
     if quote not in QUOTES or not source.can_replay:
         return
     first = yield from source.run(_PUNCTUATION)
@@ -221,7 +221,7 @@ class ObjectReader:
         source.seek(end)
         if not call.has_arguments:
             # Without its closing brace, the object may have been meant to go on.
-            if not call.may_end_early and source.slice(end - 1, end) != "}":
+            if not call.may_end_early and source.before(end) != "}":
                 raise Unreadable
             call.note(RepairKind.ZERO_ARGUMENTS, "the call had only a name")
         for kind in sorted(self._repairs):

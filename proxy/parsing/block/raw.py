@@ -266,8 +266,7 @@ class RawReader:
     @property
     def _is_framed(self) -> bool:
         """Whether the framing that follows a value stands before the cursor, if the format has any."""
-        position = self._source.position
-        before = self._source.slice(max(0, position - len(self._endings[-1])), position)
+        before = self._source.before(self._source.position, len(self._endings[-1]))
         return not self._slot.after or before.endswith(self._endings)
 
     def _offer_fallback(self, position: int, sequel: _Sequel, *, own: bool) -> None:

@@ -1,51 +1,14 @@
-"""Reading one block of calls by one grammar, supplying and dropping markers as needed.
+"""Walking one grammar over the text of a block, supplying and dropping markers as needed.
 
-A block is what a grammar's rule `start` describes: one or more calls with the markers around them.
-`Block` walks the grammar's automaton, one marker or slot at a time. Where the text does not fit,
-it tries repairs, and where none applies it raises `Unreadable`. finder.py decides which grammars
-to try, and whether the result counts.
-
-The state of a block has four parts.
-
-**The place in the grammar** is `_state`. Three fields remember the step that led there:
-
-- `_last_marker` is the marker that was just passed. Reading a slot clears it. A second copy of it
-  is a stray.
-- `_state_before_marker` is the state before that marker. It is used only while `_last_marker` is
-  a separator, to take back the comma of `[call, ]` or a final semicolon.
-- `_value_is_closed` is set from the end of a raw value to the `END_KEY` of its closing tag. In
-  nested tags, an `END_KEY` that comes without it closes the element around the value.
-
-**The calls** move one way::
-
-    no open call --(a name)--> `call` is open --(the end of the rule `call`)--> no open call
-
-Closing a call appends it to `calls`, and its repairs and its `Attempt` to `finished`, which
-`Delivery` empties. A closed call stands even if the block breaks later. A repair that is made while
-no call is open waits in `_pending_repairs` for the next call, or for the end of the block.
-
-**The positions** are in order: `start` <= `last_call_end` <= `consumed_end`. The last is the
-latest place at which a call or the block was complete, and so where text resumes after a break. If
-nothing of a broken block counts, the finder moves it to where reading broke.
-
-**The evidence** says whether this is a call at all, and which repairs are allowed. See evidence.py.
+Each step passes one marker or slot of the grammar's automaton. Where the text does not fit, the
+step tries repairs, as far as the block's evidence allows, and where none applies the block breaks off.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from proxy.core.events import Repair, RepairKind, Site, ToolCall, locate
-from proxy.formats import drift_format
-from proxy.formats.automaton import END_OF_CALL, Edge, Path, State
-from proxy.formats.rules import (
-    ARGUMENT_LISTS,
-    VALUES,
-    CallObject,
-    Kind,
-    Marker,
-    Placeholder,
-    is_tag,
-)
+from proxy.core.events import RepairKind, Site
+from proxy.formats.automaton import END_OF_CALL, Edge, Path, State, spell
+from proxy.formats.rules import ARGUMENT_LISTS, VALUES, CallObject, Kind, Placeholder, is_tag
 from proxy.parsing.block.arguments import (
     ObjectReader,
     check_list_end,
@@ -72,8 +35,7 @@ from proxy.parsing.block.near_misses import (
     read_self_closing,
 )
 from proxy.parsing.block.raw import RawReader
-from proxy.parsing.block.record import Attempt, Evidence
-from proxy.parsing.find.entries import Entry
+from proxy.parsing.block.record import Block
 from proxy.parsing.source import SPACE, Markers, Part, Reading, Source, Unreadable, markers
 from proxy.parsing.values.reader import Dialect
 
@@ -92,116 +54,72 @@ class BlockContext:
     """Every family's closers: the markers that may be dropped as strays."""
     structure: Markers
     """What may follow a call: those closers, the model's own tags, and a fence."""
-    encodes_arguments: bool = False
-    """As in `Dialect`."""
-    stream: bool = False
+    encodes_arguments: bool
+    """Whether it is usual for a call's arguments to be a string that holds their JSON."""
+    stream: bool
     """Whether raw values are written to their call while they grow."""
     reasoning_closers: frozenset[str] = frozenset()
     """For a block inside reasoning, the markers that end it. No raw value runs past one."""
 
 
-class Block:
-    """One try at reading a block from the cursor. It owns the calls that it finds.
+class Walk:
+    """A place in a grammar, which moves on with the cursor and puts what it passes into a `Block`.
 
-    The module's docstring says how its fields relate. It runs on the thread that feeds the scanner.
+    Beside the place itself, `_state`, four fields remember the way there:
+
+    - `_last_marker` is the marker that was just passed. Reading a slot clears it. A second copy of
+      it is a stray.
+    - `_state_before_marker` is used only while `_last_marker` is a separator, to take back the comma
+      of `[call, ]` or a final semicolon.
+    - `_state_before_object` is where a second call object in the same wrapper is read from.
+    - `_value_is_closed` is set from the end of a raw value to the `END_KEY` of its closing tag. In
+      nested tags, an `END_KEY` that comes without it closes the element around the value.
     """
 
-    def __init__(
-        self,
-        context: BlockContext,
-        entry: Entry,
-        on_call: Callable[["Block"], None],
-        *,
-        opened: bool = False,
-        misspelt_at: int | None = None,
-    ) -> None:
-        """With `opened`, the model's own opener stands before the cursor.
-
-        `misspelt_at` is where the text begins that was taken for the entry's lost opener.
-        """
-        self.entry = entry
-        self.evidence = Evidence(entry, opened=opened)
-        self.call: OpenCall | None = None
-        self.calls: list[ToolCall] = []
-        self.finished: list[Repair | Attempt] = []
-        self.start = self.last_call_end = self.consumed_end = context.source.position
-        self.cut = False
-        """Whether reading failed only because the token limit ended the text."""
-        self.cause = ""
-        """Why the block could not be read, where a reader said so."""
+    def __init__(self, context: BlockContext, block: Block) -> None:
         self._context = context
         self._source = context.source
-        self._format = entry.format
-        self._on_call = on_call
-        self._state = entry.state
+        self._block = block
+        self._evidence = block.evidence
+        self._format = block.entry.format
+        self._state = block.entry.state
         self._last_marker = ""
         self._state_before_marker: State | None = None
+        self._state_before_object: State | None = None
         self._value_is_closed = False
-        self._pending_repairs: dict[tuple[str, str], Site | None] = {}
-        self._object: ObjectReader | None = None
-        self._object_state: State | None = None
-        """The state before the last call object, from which a second one in its wrapper is read."""
-        if not entry.own:
-            has_family = entry.format is not drift_format()
-            how = f"read as {entry.format.name}" if has_family else "in the syntax of no family"
-            self._note(RepairKind.FORMAT_DRIFT, f"the call was {how}")
-        elif entry.lost:
-            site = Site(self.start if misspelt_at is None else misspelt_at, self.start, entry.lost)
-            self._note(RepairKind.MISSING_OPEN_TAG, f"supplied {entry.lost!r}", site)
 
-    @property
-    def count(self) -> int:
-        return len(self.calls)
-
-    @property
-    def has_object(self) -> bool:
-        """Whether a call in the block is written as one JSON object."""
-        return self._object_state is not None
-
-    @property
-    def has_unnamed_values(self) -> bool:
-        """Whether such an object has begun its arguments before the tool's name."""
-        return bool(self._object and self._object.has_unnamed_values)
-
-    def attempt(self, outcome: Repair | ToolCall) -> Attempt:
-        """The open call, or the block if there is none, with what became of it."""
-        later = self.last_call_end if self.count else None
-        return Attempt(outcome, self.call, self.start, later, cause=self.cause)
-
-    def read(self) -> Reading[None]:
-        """Raises `Unreadable` where the text stops being this block. Finished calls stand."""
+    def read(self) -> Reading[bool]:
+        """Read until the block ends or breaks off. Returns whether it stands."""
+        source, block = self._source, self._block
         try:
             while (yield from self._step()):
-                if self._state.accepting and self.call is None:
-                    self.consumed_end = self._source.position
+                if self._state.accepting and block.call is None:
+                    block.consumed_end = source.position
+            block.finish()
         except Unreadable as error:
-            self.cause = str(error)
             wanted = watched(self._state, self._context.closers | {self._format.quote})
-            self.cut = (yield from self._source.dangling(wanted)) and self._source.ended == "length"
-            raise
-        whole = Site(self.start, self._source.position)
-        for note, site in self._pending_repairs.items():
-            self.finished.append(locate(Repair(*note), site or whole))
+            cut = (yield from source.dangling(wanted)) and source.ended == "length"
+            return block.break_off(str(error), cut=cut)
+        return True
 
     def _step(self) -> Reading[bool]:
         """Read one marker or slot, or make one repair. Returns whether the block goes on."""
-        source, state = self._source, self._state
+        source, state, call = self._source, self._state, self._block.call
         if state.accepting and not (state.markers or state.object):
-            return self._end(())
+            return False
         start = source.position
 
         # Whitespace may belong to a raw value or to a key, so those are tried before it is skipped.
         value = next((edge for kind, edge in state.slots.items() if kind in VALUES), None)
         if value and not state.markers:
             return (yield from self._read_raw_value(value))
-        if self.call and (key := state.slots.get(Kind.KEY)):
-            if (yield from padded_key_follows(source, self.call.value_schema.keys)):
-                yield from self._read_key(key)
-                return True
+        if call and (key := state.slots.get(Kind.KEY)):
+            if (yield from padded_key_follows(source, call.value_schema.keys)):
+                return (yield from self._read_key(key))
 
         # What the grammar expects: a marker, a raw value, or the end of the block.
         character = yield from source.run(SPACE)
-        marker = as_element((yield from source.match(self._watched(value))), state, self.call)
+        marker = as_element((yield from source.match(self._watched(value))), state, call)
         if marker in state.markers:
             return self._take(marker, (state.markers[marker],))
         if value:
@@ -209,10 +127,10 @@ class Block:
             return (yield from self._read_raw_value(value))
         if state.accepting and not (state.object and character == "{"):
             source.seek(start)
-            return self._end(())
+            return False
 
         # A marker that is out of place. These come first, since a slot might swallow it.
-        if self.call and (yield from self._take_near_miss(self.call)):
+        if call and (yield from self._take_near_miss(call)):
             return True
         if marker in self._format.automaton.outer_closers and self._is_empty_wrapper:
             source.skip(marker)
@@ -239,29 +157,28 @@ class Block:
 
     def _take(self, marker: str, path: Path) -> bool:
         """Pass the marker at the cursor. It is the last edge of `path`, and the others are missing."""
-        if len(path) > 1:
-            self._supply_before(marker, path)
+        if missing := path[:-1]:
+            kind = RepairKind.ZERO_ARGUMENTS if _skips_list(path) else RepairKind.MISSING_INNER_TAG
+            detail = f"supplied {spell(missing) or 'an empty list'!r} before {marker!r}"
+            self._supply(missing, kind, detail, self._source.position)
         self._source.skip(marker)
-        self._follow_marker(marker, path[-1])
-        return True
+        return self._follow_marker(marker, path[-1])
 
-    def _supply_before(self, marker: str, path: Path) -> None:
-        missing = path[:-1]
-        kind = RepairKind.ZERO_ARGUMENTS if _skips_list(path) else RepairKind.MISSING_INNER_TAG
-        detail = f"supplied {_spelled(missing) or 'an empty list'!r} before {marker!r}"
-        self._note(kind, detail, self._supplied(missing, self._source.position))
-        self._supply(missing)
-
-    def _follow_marker(self, marker: str, edge: Edge) -> None:
+    def _follow_marker(self, marker: str, edge: Edge) -> bool:
         """Move on in the grammar after a marker that the model wrote, which counts as evidence."""
-        self.evidence.saw_marker(marker)
+        self._evidence.saw_marker(marker, edge.target)
         self._last_marker, self._state_before_marker = marker, self._state
         self._enter(edge)
         self._leave(edge)
-        self.evidence.saw_state_after(marker, self._state)
+        return True
 
-    def _supply(self, path: Path) -> None:
-        """Move on in the grammar over parts that the model left out, which are no evidence."""
+    def _supply(self, path: Path, kind: RepairKind, detail: str, start: int) -> None:
+        """Move on in the grammar over parts that the model left out, which are no evidence.
+
+        They are reported as standing in place of the text from `start` to the cursor.
+        """
+        text = spell(path)
+        self._block.note(kind, detail, Site(start, self._source.position, text) if text else None)
         for edge in path:
             self._enter(edge)
             if isinstance(edge.leaf, Placeholder) and edge.leaf.kind is Kind.END_KEY:
@@ -271,15 +188,15 @@ class Block:
     def _enter(self, edge: Edge) -> None:
         """Before an edge's text: report the spellings that the grammar only tolerates."""
         for note in sorted(edge.notes - {END_OF_CALL}):
-            self._note(note, "")
+            self._block.note(note, "")
         if END_OF_CALL in edge.notes:
-            self._finish_call()
+            self._block.finish_call()
 
     def _leave(self, edge: Edge) -> None:
         """After an edge's text: close the call, if it ends here."""
         self._state = edge.target
         if edge.target.ends_call:
-            self._finish_call()
+            self._block.finish_call()
 
     # Slots
 
@@ -293,15 +210,14 @@ class Block:
             if kind is Kind.ARGUMENTS and character == "(":
                 if not (yield from holds_object(self._source)):
                     continue
-            if kind is not Kind.ID or self.evidence.allows_id:
+            if kind is not Kind.ID or self._evidence.allows_id:
                 return kind
         return None
 
     def _read_slot(self, kind: Kind, edge: Edge, character: str) -> Reading[bool]:
         self._enter(edge)
         if kind is Kind.KEY:
-            yield from self._read_key(edge)
-            return True
+            return (yield from self._read_key(edge))
         if kind in (Kind.NAME, Kind.RECIPIENT):
             yield from self._read_name(kind, edge.target)
         elif kind in _WORDS:
@@ -322,33 +238,44 @@ class Block:
     def _read_object(self, edge: Edge) -> Reading[bool]:
         assert isinstance(edge.leaf, CallObject)
         self._enter(edge)
-        self._object_state = self._state
+        self._state_before_object = self._state
         closers = self._list_closers(edge.target)
         dialect = Dialect(closers=closers, encodes_arguments=self._context.encodes_arguments)
-        self._object = ObjectReader(
-            self._source, dialect, edge.leaf, self._begin_call, strict=not self.evidence.has_markup
+        self._block.object = ObjectReader(
+            self._source, dialect, edge.leaf, self._begin_call, strict=not self._evidence.has_markup
         )
-        yield from self._object.read()
+        yield from self._block.object.read()
         yield from check_string_end(self._source, self._context.structure)
         return self._leave_slot(edge)
 
     def _read_name(self, kind: Kind, after: State) -> Reading[None]:
-        name = yield from read_name(self._source, after, self._context.toolbox)
+        """A tool as recipient replaces an earlier name that is no tool. Two tools are unreadable."""
+        toolbox, call = self._context.toolbox, self._block.call
+        name = yield from read_name(self._source, after, toolbox)
         if kind is Kind.NAME:
             self._begin_call(name)
-        elif self.call and not self.call.has_arguments:
-            self._check_second_recipient(self.call, name)
+        elif call and not call.has_arguments and (tool := toolbox.resolve(name)[0]):
+            if not call.tool:
+                self._block.call = None
+                self._begin_call(name)
+            elif tool is not call.tool:
+                raise Unreadable("the header names two tools")
 
-    def _check_second_recipient(self, call: OpenCall, name: str) -> None:
-        """A tool's name replaces an earlier name that is no tool. Two tools have no one reading."""
-        tool = self._context.toolbox.resolve(name)[0]
-        if tool and call.tool and tool is not call.tool:
-            raise Unreadable("the header names two tools")
-        if tool and not call.tool:
-            self.call = None
-            self._begin_call(name)
+    def _begin_call(self, name: str) -> OpenCall:
+        return self._block.begin_call(name, after_comma=self._last_marker == ",")
 
-    def _read_key(self, edge: Edge) -> Reading[None]:
+    def _begin_code_call(self) -> OpenCall:
+        self._evidence.saw_code()
+        if not self._block.entry.own:
+            raise Unreadable
+        return self._begin_call(self._format.code_tool)
+
+    def _require_call(self) -> OpenCall:
+        if self._block.call is None:
+            raise Unreadable
+        return self._block.call
+
+    def _read_key(self, edge: Edge) -> Reading[bool]:
         call, start = self._require_call(), self._source.position
         key = yield from read_key(self._source, edge.target, call.value_schema.keys)
         required = key in call.value_schema.ever_required
@@ -357,9 +284,9 @@ class Block:
         self._leave_slot(edge)
         start = self._source.position
         if path := (yield from read_equals_sign(self._source, edge.target)):
-            detail = f"'=' stood for {_spelled(path)!r}"
-            self._note(RepairKind.MISSING_INNER_TAG, detail, self._supplied(path, start))
-            self._supply(path)
+            detail = f"'=' stood for {spell(path)!r}"
+            self._supply(path, RepairKind.MISSING_INNER_TAG, detail, start)
+        return True
 
     def _end_key(self) -> None:
         if not self._value_is_closed:
@@ -380,13 +307,13 @@ class Block:
 
     def _read_argument_list(self, kind: Kind, after: State) -> Reading[None]:
         source, call = self._source, self._require_call()
-        self.evidence.saw_argument_list(declared=call.tool is not None)
+        self._evidence.saw_argument_list(declared=call.tool is not None)
         quote = self._format.quote if kind is Kind.QUOTED_ARGUMENTS else ""
         dialect = Dialect(kind is Kind.PYTHON_ARGUMENTS, quote, self._list_closers(after))
         start = source.position
         yield from read_arguments(source, dialect, call)
         if quote and quote in source.slice(start, source.position):
-            self.evidence.saw_custom_quote()
+            self._evidence.saw_custom_quote()
         yield from check_list_end(source, after)
         yield from check_string_end(source, self._context.structure)
 
@@ -404,75 +331,67 @@ class Block:
 
     def _take_near_miss(self, call: OpenCall) -> Reading[bool]:
         """Take a tag that closes itself, or one that stands for the opener of a key."""
-        source, state, edge = self._source, self._state, None
-        start = source.position
+        source, state, start = self._source, self._state, self._source.position
         if not call.given and (edge := (yield from read_self_closing(source, state))):
             call.has_arguments = True
-        elif state.expects_argument:
+            return self._follow_marker(spell((edge,)), edge)
+        if state.expects_argument:
             # A key that is also a tool's name may as well begin the next call.
             keys = call.missing - self._context.toolbox.by_name.keys()
             if edge := (yield from read_false_key_opener(source, self._format, state, keys)):
-                detail = f"another tag stood for {_spelled((edge,))!r}"
-                self._note(RepairKind.MISSING_INNER_TAG, detail, self._supplied((edge,), start))
-        if edge:
-            self._follow_marker(_spelled((edge,)), edge)
-        return edge is not None
+                meant = spell((edge,))
+                detail = f"another tag stood for {meant!r}"
+                call.note(RepairKind.MISSING_INNER_TAG, detail, Site(start, source.position, meant))
+                return self._follow_marker(meant, edge)
+        return False
 
     @property
     def _is_empty_wrapper(self) -> bool:
         """Whether only the model's own opener has come. After a space, it is only being mentioned."""
-        opened = self._last_marker in self._format.automaton.outer_openers and self.entry.native
-        return (
-            opened
-            and not self.evidence.has_name
-            and self._source.slice(max(self.start - 1, 0), self.start) != " "
-        )
+        block, openers = self._block, self._format.automaton.outer_openers
+        opened = self._last_marker in openers and block.entry.native
+        return opened and not self._evidence.has_name and self._source.before(block.start) != " "
 
     def _may_supply(self, path: Path) -> bool:
         """Whether the parts that `path` lacks before its last marker may be supplied."""
-        if _skips_list(path) and _spelled(path[-1:]) not in self._context.closers:
+        if _skips_list(path) and spell(path[-1:]) not in self._context.closers:
             # Only a closer shows that the arguments were left out. Before another marker, they
             # must be all that is missing, and the tool must do without them.
-            return bool(self.call and self.call.may_end_early and len(path) == 2)
-        return self.evidence.allows_supplying(up_to_end=path[-1].target.accepting)
-
-    def _supplied(self, path: Path, start: int) -> Site | None:
-        """The markers on `path`, if it has any, in place of the text from `start` to the cursor."""
-        return Site(start, self._source.position, text) if (text := _spelled(path)) else None
+            call = self._block.call
+            return bool(call and call.may_end_early and len(path) == 2)
+        return self._evidence.allows_supplying(up_to_end=path[-1].target.accepting)
 
     def _is_stray(self, marker: str) -> Reading[bool]:
         """Whether the marker is doubled, or has no place in a call that has its name."""
         state = self._state
-        if marker == self._last_marker or (self.evidence.has_name and marker not in state.repairs):
+        if marker == self._last_marker or (self._evidence.has_name and marker not in state.repairs):
             return not (yield from self._source.dangling(watched(state)))
         return False
 
     def _drop(self, text: str) -> bool:
-        start = self._source.position
+        site = Site(self._source.position, self._source.position + len(text), "")
         self._source.skip(text)
-        self._note(RepairKind.STRAY_TAG, f"dropped {text!r}", Site(start, start + len(text), ""))
+        self._block.note(RepairKind.STRAY_TAG, f"dropped {text!r}", site)
         return True
 
     def _recover(self, start: int, character: str, marker: str) -> Reading[bool]:
         """Nothing fits at the cursor. Drop a bracket, supply markers, or end the block."""
         if (yield from self._text_ends()):
             return (yield from self._end_early(start))
-        if character in ("}", "]") and self.evidence.has_name and self._between_values:
+        if character in ("}", "]") and self._evidence.has_name and self._between_values:
             if self._last_marker == "," and self._state_before_marker:  # a trailing comma
                 self._state, self._last_marker = self._state_before_marker, ""
                 return True
             return self._drop(character)
-        if not marker and self.evidence.has_name and self._between_values:
-            if tag := (yield from closing_tag(self._source, self._known_tags)):
+        if not marker and self._evidence.has_name and self._between_values:
+            known = self._format.tags | self._context.reasoning_closers
+            if tag := (yield from closing_tag(self._source, known)):
                 return self._drop(tag)
-        if not marker and self.evidence.allows_guessing_slot(has_object=self.has_object):
+        has_object = self._block.object is not None
+        if not marker and self._evidence.allows_guessing_slot(has_object=has_object):
             if (yield from self._second_object()) or (yield from self._guess_slot(start)):
                 return True
         return (yield from self._end_early(start))
-
-    @property
-    def _known_tags(self) -> frozenset[str]:
-        return self._format.tags | self._context.reasoning_closers
 
     def _text_ends(self) -> Reading[bool]:
         """Whether the turn ends at the cursor, or within a marker that begins there."""
@@ -480,21 +399,21 @@ class Block:
 
     @property
     def _between_values(self) -> bool:
-        return self.call is None or self.call.has_arguments
+        return self._block.call is None or self._block.call.has_arguments
 
     def _second_object(self) -> Reading[bool]:
         """Move to another call object that stands in the wrapper of the last one, if there is one."""
         source, here = self._source, self._source.position
-        if not (self._object_state and self._between_values):
+        if not (self._state_before_object and self._between_values):
             return False
         character = yield from source.peek()
         source.skip(character if character in ",;" else "")
         if (yield from source.run(SPACE)) != "{":
             source.seek(here)
             return False
-        self._note(RepairKind.PARALLEL_CALLS, "a second call stood in the same wrapper")
-        self._finish_call()
-        self._state = self._object_state
+        self._block.note(RepairKind.PARALLEL_CALLS, "a second call stood in the same wrapper")
+        self._block.finish_call()
+        self._state = self._state_before_object
         return True
 
     def _guess_slot(self, start: int) -> Reading[bool]:
@@ -514,9 +433,8 @@ class Block:
                 if self._fits(kind, character, word, following):
                     if isinstance(edge.leaf, Placeholder) and edge.leaf.before:
                         source.seek(start)  # the value takes its own framing off the whitespace
-                    site = self._supplied(path, source.position)
-                    self._note(RepairKind.MISSING_INNER_TAG, f"supplied {_spelled(path)!r}", site)
-                    self._supply(path)
+                    detail = f"supplied {spell(path)!r}"
+                    self._supply(path, RepairKind.MISSING_INNER_TAG, detail, source.position)
                     return True
         return False
 
@@ -525,7 +443,8 @@ class Block:
         if kind is Kind.NAME:
             return following in "<[{(" and self._context.toolbox.resolve(word)[0] is not None
         if kind is Kind.KEY:
-            return bool(self.call and word in self.call.missing and following == "<")
+            call = self._block.call
+            return bool(call and word in call.missing and following == "<")
         openers = "{" if kind is Kind.ARGUMENTS else _OPENS_LIST.get(kind, "")
         return kind is Kind.RAW_VALUE or character in openers
 
@@ -534,10 +453,10 @@ class Block:
         source, path, earlier = self._source, self._state.ending, self._state_before_marker
         at_end = yield from self._text_ends()
         if at_end and self._last_marker == ";" and earlier and earlier.accepting:
-            self._state = earlier
             source.skip_rest()
-            self._note(RepairKind.STRAY_TAG, "dropped ';'", Site(start - 1, source.position, ""))
-            return self._end(())
+            site = Site(start - 1, source.position, "")
+            self._block.note(RepairKind.STRAY_TAG, "dropped ';'", site)
+            return False
         if path is None or not self._looks_complete(at_end=at_end):
             raise Unreadable
         if at_end:
@@ -546,77 +465,18 @@ class Block:
             raise Unreadable  # more of the call was to come
         else:
             source.seek(start)
-        detail = f"supplied {_spelled(path)!r}"
-        self._note(RepairKind.MISSING_CLOSE_TAG, detail, self._supplied(path, start))
-        return self._end(path)
+        self._supply(path, RepairKind.MISSING_CLOSE_TAG, f"supplied {spell(path)!r}", start)
+        return False
 
     def _looks_complete(self, *, at_end: bool) -> bool:
         """Whether only closers are missing. After a cut or a separator, more may have been meant."""
-        if not self.evidence.has_name:
+        if not self._evidence.has_name:
             return False
         if at_end and (self._source.ended == "length" or self._last_marker in (",", ";")):
             return False
-        if self.call is None or self.call.has_arguments:
+        if self._between_values:
             return True
-        return at_end and self.evidence.has_markup and self.call.may_end_early
-
-    def _end(self, path: Path) -> bool:
-        self._supply(path)
-        self._finish_call()
-        return False
-
-    # Calls
-
-    def _begin_call(self, name: str) -> OpenCall:
-        self._finish_call()
-        call = OpenCall(name, self._context.toolbox, self._source)
-        # In `[find(), other()]`, the call to a declared tool shows that this is a list of calls.
-        may_be_undeclared = self.evidence.allows_undeclared_tool or (
-            self.count and self.entry.native and self._last_marker == ","
-        )
-        if not name.strip() or not (call.tool or may_be_undeclared):
-            raise Unreadable
-        self.call = call
-        self.evidence.saw_name(declared=call.tool is not None, in_object=self.has_object)
-        return call
-
-    def _begin_code_call(self) -> OpenCall:
-        self.evidence.saw_code()
-        if not self.entry.own:
-            raise Unreadable
-        return self._begin_call(self._format.code_tool)
-
-    def _require_call(self) -> OpenCall:
-        if self.call is None:
-            raise Unreadable
-        return self.call
-
-    def _note(self, kind: str, detail: str, site: Site | None = None) -> None:
-        if self.call:
-            self.call.note(kind, detail, site)
-        else:
-            self._pending_repairs.setdefault((kind, detail), site)
-
-    def _finish_call(self) -> None:
-        """Close the open call, if there is one. A format's name for "no call" gives no event."""
-        call = self.call
-        if call is None:
-            return
-        outcome = call.close(self.last_call_end, self._source.position)
-        for note, site in self._pending_repairs.items():
-            call.note(*note, site)
-        self._pending_repairs.clear()
-        if call.tool or call.name != self._format.no_call:
-            self.finished += [*call.repairs(outcome), self.attempt(outcome)]
-            self.calls.append(outcome)
-        self.consumed_end = self.last_call_end = self._source.position
-        self._on_call(self)
-        self.call = None
-
-
-def _spelled(path: Path) -> str:
-    """The text of the markers on a path."""
-    return "".join(edge.leaf.text for edge in path if isinstance(edge.leaf, Marker))
+        return at_end and self._evidence.has_markup and self._require_call().may_end_early
 
 
 def _skips_list(path: Path) -> bool:

@@ -18,8 +18,7 @@ from proxy.core.events import (
     locate,
 )
 from proxy.parsing.block.calls import OpenCall
-from proxy.parsing.block.record import Attempt
-from proxy.parsing.block.walk import Block
+from proxy.parsing.block.record import Attempt, Block
 from proxy.parsing.source import Source
 
 _LONGEST_ECHO_GAP = 200

@@ -4,36 +4,13 @@ A model may write its own format, its own without the opener, or another family'
 marker at which the scanner stops to try the entries that begin with it.
 """
 
-from dataclasses import dataclass
 from functools import lru_cache
 
 from proxy.formats import Format, builtin_formats, drift_format
-from proxy.formats.automaton import LABELS, State
-from proxy.formats.rules import CallObject, Kind, Marker, is_control, is_tag
+from proxy.formats.automaton import LABELS, State, spell
+from proxy.formats.rules import CallObject, Kind, is_control, is_tag
 from proxy.parsing.block.near_misses import stem, tolerant
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A state of one grammar in which to begin reading a block."""
-
-    format: Format
-    state: State
-    own: bool
-    """Whether the grammar is the model's own."""
-    lost: str = ""
-    """The markers that should have come before this state."""
-
-    @property
-    def native(self) -> bool:
-        """Whether the block begins exactly as the model's own format says."""
-        return self.own and not self.lost
-
-
-def is_keyword(marker: str) -> bool:
-    """Whether a marker is a word such as `call:` or `functools`: no tag, and not mere punctuation."""
-    is_usual_fence = marker.startswith("`") and marker.strip("`") in ("", "json", "python")
-    return not is_tag(marker) and len(marker) > 2 and not is_usual_fence
+from proxy.parsing.block.record import Entry, is_keyword
 
 
 class Entries:
@@ -79,7 +56,7 @@ class Entries:
         for path, state in format.automaton.start.reachable((Kind.RECIPIENT, *LABELS)):
             if any(edge.target.accepting for edge in path):
                 continue
-            lost = "".join(edge.leaf.text for edge in path if isinstance(edge.leaf, Marker))
+            lost = spell(path)
             entry = Entry(format, state, own, lost)
             onward = [text for text, edge in state.markers.items() if _leads_to_call(edge.target)]
             triggers = _triggers(entry, onward)

@@ -1,6 +1,6 @@
 """Deciding whether the text at one place is a call, by trying one grammar after another.
 
-`Block` repairs a call within one grammar. This module holds the policy around that: the order of
+A `Walk` repairs a call within one grammar. This module holds the policy around that: the order of
 the tries, when a call without markup counts, and what is reported when none of them works.
 """
 
@@ -11,21 +11,28 @@ from dataclasses import dataclass, field, replace
 from proxy.core.events import Event, Repair, RepairKind, Site, locate, shown_call, sites_of
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
+from proxy.parsing.block.calls import OpenCall
 from proxy.parsing.block.names import Toolbox
 from proxy.parsing.block.near_misses import LIKENESS, closing_tag, read_misspelt, tolerant
 from proxy.parsing.block.raw import read_named_tags
-from proxy.parsing.block.record import Attempt, Opening
-from proxy.parsing.block.walk import Block, BlockContext
+from proxy.parsing.block.record import Attempt, Block, Entry
+from proxy.parsing.block.walk import BlockContext, Walk
 from proxy.parsing.find.delivery import Delivery, stray_tag
-from proxy.parsing.find.entries import Entry, entries_of
-from proxy.parsing.source import FENCE_RUNS, SPACE, Reading, Source, Unreadable, markers
+from proxy.parsing.find.entries import entries_of
+from proxy.parsing.source import FENCE_RUNS, SPACE, Reading, Source, markers
 
-_CUT_TEXT_SHOWN = 200
-"""How many characters of a cut call its repair quotes."""
 _RECENT_REPAIRS = 8
 """How many repairs are searched for a duplicate, so that a long run of strays stays cheap."""
 _FENCES = markers(["```", "~~~"])
 _FENCE_LABEL = re.compile(r"[^\n`{\[<]*")
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The block that is being read, once it is certain to be a call."""
+
+    start: int
+    call: OpenCall | None
 
 
 @dataclass
@@ -157,7 +164,7 @@ class CallFinder:
             yield from self._more_blocks(found, bare=False)
         self._context = outside
         end = source.position
-        if any(block.count for block in found.blocks):
+        if any(block.calls for block in found.blocks):
             if reason := (yield from self._why_draft_counts(found, closers)):
                 found.repairs.append(Repair(RepairKind.CALL_IN_REASONING, reason))
                 return (yield from self._deliver(found))
@@ -217,7 +224,7 @@ class CallFinder:
         marked = [block for block in failed if block.evidence.has_markup]
         began = [block for block in marked if block.call or block.has_unnamed_values]
         # With no call read, an opener in the middle of a sentence is more likely a mention of it.
-        alone = self._source.slice(max(start - 1, 0), start) in ("", "\n", ">")
+        alone = self._source.before(start) in ("", "\n", ">")
         return _broken(began or [block for block in marked if block.entry.native and alone])
 
     def _wrapped(self, opener: str) -> Reading[Found]:
@@ -361,48 +368,27 @@ class CallFinder:
 
         With `send_early`, calls in the model's own markup go out as soon as each is whole.
         """
-        block = Block(self._context, entry, self._on_call, opened=opened, misspelt_at=misspelt_at)
-        self._block = block
-        self._sends_early = send_early and entry.own
-        try:
-            yield from block.read()
-        except Unreadable:
-            if not self._salvage(block):
-                block.consumed_end = self._source.position
-                if failed is not None:
-                    failed.append(block)
-                return None
-        finally:
-            self._block = None
-        if not block.count and not block.cut:
+        source, context = self._source, self._context
+        block = Block(
+            source, context.toolbox, entry, self._on_call, opened=opened, misspelt_at=misspelt_at
+        )
+        self._block, self._sends_early = block, send_early and entry.own
+        stands = yield from Walk(context, block).read()
+        self._block = None
+        if not stands:
+            if failed is not None:
+                failed.append(block)
+            return None
+        if not block.calls and not block.cut:
             if not (entry.native and block.evidence.has_markup) and not opened:
                 return None
-            why = Repair(RepairKind.EMPTY_CALL_LIST, "an empty list is no call")
-            site = Site(block.start, self._source.position, "")
-            block.finished.append(block.attempt(locate(why, site)))
+            detail, site = "an empty list is no call", Site(block.start, source.position, "")
+            block.finished.append(block.failure(RepairKind.EMPTY_CALL_LIST, detail, site))
         return block
-
-    def _salvage(self, block: Block) -> bool:
-        """Whether a block that broke off still counts, as a cut call or for its finished calls."""
-        source, end = self._source, block.consumed_end
-        if block.cut and (block.evidence.is_certain or block.count):
-            source.skip_rest()
-            if block.call or not block.count:
-                cut = source.slice(end, end + _CUT_TEXT_SHOWN).strip()
-                why = Repair(RepairKind.TRUNCATED_CALL, f"the limit cut {cut!r}")
-                block.finished.append(block.attempt(locate(why, Site(end, source.position, ""))))
-            return True
-        if block.count and block.evidence.has_markup:
-            if block.call or block.has_unnamed_values:
-                why = Repair(RepairKind.UNPARSEABLE_CALL, "a later call was broken")
-                block.finished.append(block.attempt(locate(why, Site(end, source.position))))
-            source.seek(end)
-            return True
-        return False
 
     def _on_call(self, block: Block) -> None:
         if self._sends_early and block.evidence.has_markup:
-            if self._context.stream and block.count:
+            if self._context.stream and block.calls:
                 self.stream()
             self._delivery.flush(block)
 
@@ -459,13 +445,13 @@ def _broken(failed: list[Block]) -> Found:
     block = next((block for block in failed if block.evidence.is_certain), None)
     if not block:
         return Found()
-    why = Repair(RepairKind.UNPARSEABLE_CALL, "a broken call was returned as text")
-    return Found([], [block.attempt(locate(why, Site(block.start, block.consumed_end)))])
+    detail, site = "a broken call was returned as text", Site(block.start, block.consumed_end)
+    return Found([], [block.failure(RepairKind.UNPARSEABLE_CALL, detail, site)])
 
 
 def _may_go_unmarked(block: Block) -> bool:
     """Whether a block counts without markup: a JSON call, or the model's own `[call(), ...]`."""
-    return block.has_object or (block.entry.own and "[" in block.entry.state.markers)
+    return block.object is not None or (block.entry.own and "[" in block.entry.state.markers)
 
 
 def _open_fence(source: Source) -> Reading[str]:

@@ -110,7 +110,7 @@ class Prose:
             self.code_span = ""
         elif not self.code_span and (character == "`" or starts_line):
             self.code_span, self._code_span_starts_line, self._label = run, starts_line, ""
-            before = source.slice(max(start - len(_INDENT), 0), start)
+            before = source.before(start, len(_INDENT))
             self._is_indented = before == _INDENT or before.endswith("\t")
 
     def read_quoted(
@@ -152,7 +152,7 @@ class Prose:
             yield from source.run(FENCE_RUNS["`"] if stop == "`" else SPACE)
             passed = source.slice(start, source.position)
             if passed == self.code_span:  # After a space and before a word, it opens another span.
-                is_spaced = source.slice(start - 1, start).isspace()
+                is_spaced = source.before(start).isspace()
                 return not (is_spaced and (yield from source.peek()).isalnum())
             if passed.count("\n") > 1:
                 return False  # a blank line ends the paragraph

@@ -25,9 +25,9 @@ from proxy.formats import Format
 from proxy.formats.rules import is_tag
 from proxy.parsing.block.names import Toolbox
 from proxy.parsing.block.near_misses import spellings, tolerant
-from proxy.parsing.block.record import Attempt, Opening
+from proxy.parsing.block.record import Attempt
 from proxy.parsing.find.delivery import stray_tag
-from proxy.parsing.find.finder import CallFinder
+from proxy.parsing.find.finder import CallFinder, Opening
 from proxy.parsing.source import SPACE, Markers, Reading, Source, markers
 from proxy.parsing.text.headers import Header, headers_of
 from proxy.parsing.text.prose import CODE_MARKS, LocatedProse, Prose, Span
@@ -175,7 +175,7 @@ class Scanner:
         text = f"{fence}\n\n{sentence}" if reasoning.spoken else ""
         starts_with_break = source.slice(start, start + 2).startswith(spellings("\n"))
         on_own_line = self._prompt_ends_line or starts_with_break
-        ends_line = not text and source.slice(max(source.size - 1, 0), source.size) == "\n"
+        ends_line = not text and source.before(source.size) == "\n"
         return text + "\n" * (on_own_line and not ends_line) + self._format.reasoning_closer
 
     @property

@@ -62,7 +62,7 @@ class Strays:
     def is_stray(self, marker: str) -> Reading[bool]:
         """Whether the one of `texts` at the cursor is to be dropped. The cursor ends behind it."""
         source, start = self._source, self._source.position
-        before = source.slice(max(start - 1, 0), start)
+        before = source.before(start)
         mentioned = before in _BEFORE_MENTION and not is_control(marker)
         source.skip(marker)
         stray = yield from self._frames_nothing(marker, mentioned=mentioned)
@@ -89,7 +89,7 @@ class Strays:
             return self.in_wrapper
         if marker in self._automaton.outer_closers and self.in_wrapper:
             end = self._source.position - len(marker)
-            before = self._source.slice(max(end - _LOOK_BEHIND, 0), end)
+            before = self._source.before(end, _LOOK_BEHIND)
             return not before.rstrip().endswith(_END_OF_BROKEN_CALL)
         # A stop marker goes if the turn ends there, or more markup follows.
         following = yield from self._source.run(SPACE)

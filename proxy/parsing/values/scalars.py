@@ -222,7 +222,7 @@ def _is_unclosed(source: Source, quote: str) -> Reading[bool]:
     """Whether no further quote comes, or the next one opens another string."""
     if not (yield from source.find(markers([quote]))):
         return source.ended == "stop"
-    opens = source.slice(source.position - 1, source.position) in ":["
+    opens = source.before(source.position) in ":["
     source.skip(quote)
     return opens and (yield from source.run(SPACE)) not in ("", ",", "}", "]")
 
