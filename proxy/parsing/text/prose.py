@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable
 from typing import Literal
 
-from proxy.core.events import Event, Text
+from proxy.core.events import Event, Reasoning, Text
 from proxy.parsing.source import BLANK, FENCE_RUNS, SPACE, Reading, Source, markers
 
-SpanKind = Literal["text", "reasoning", "call", "marker", "undecided"]
-Span = tuple[int, int, SpanKind]
+_SpanKind = Literal["text", "reasoning", "call", "marker", "undecided"]
+Span = tuple[int, int, _SpanKind]
 """A start, an end, and what lies between them."""
 
 CODE_MARKS = ("`", "~~~")
@@ -28,9 +28,19 @@ class Prose:
     `json` follows it. It runs on the thread that feeds the scanner.
     """
 
-    def __init__(self, event: Callable[[str], Event], emit: Callable[[Event], None]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        event: type[Text | Reasoning],
+        emit: Callable[[Event], None],
+        runs: list[Span] | None,
+    ) -> None:
+        """The position of what is written is added to `runs`, where neighbours of one kind merge."""
+        self._source = source
         self._event = event
         self._emit = emit
+        self._runs = runs
+        self._kind: _SpanKind = "text" if event is Text else "reasoning"
         self._held_space: list[str] = []
         self._space_before_marker = 0
         """How many of the held pieces came before the last marker. They are part of the text."""
@@ -51,6 +61,13 @@ class Prose:
         """A search for a span's end has failed up to here, so it is not repeated for each marker."""
 
     def write(self, text: str) -> None:
+        """Take the text that ends at the cursor."""
+        if (runs := self._runs) is not None:
+            end = self._source.position
+            start = end - len(text)
+            if runs and runs[-1][1] == start and runs[-1][2] == self._kind:
+                start = runs.pop()[0]
+            runs.append((start, end, self._kind))
         body = text.rstrip()
         if body:
             is_held = self._held_space or not self.spoken
@@ -96,9 +113,9 @@ class Prose:
             self.fence = self.code_span
         self.code_span, self.line_start = "", True
 
-    def read_code_mark(self, source: Source, character: str) -> Reading[None]:
+    def read_code_mark(self, character: str) -> Reading[None]:
         """A run of backticks or tildes, which may open or close a code span or a fence."""
-        starts_line, start = self.line_start, source.position
+        source, starts_line, start = self._source, self.line_start, self._source.position
         yield from source.run(FENCE_RUNS[character], self.write)
         run = character * (source.position - start)
         if self.fence:
@@ -113,15 +130,13 @@ class Prose:
             before = source.before(start, len(_INDENT))
             self._is_indented = before == _INDENT or before.endswith("\t")
 
-    def read_quoted(
-        self, source: Source, marker: str, pass_call: Callable[[], Reading[None]]
-    ) -> Reading[bool]:
+    def read_quoted(self, marker: str, pass_call: Callable[[], Reading[None]]) -> Reading[bool]:
         """If the marker at the cursor is inside code, write it as text.
 
         A fence at the margin quotes all that follows. Any other run of backticks may be a stray, and
         quotes a call only if it is closed behind that call, which `pass_call` passes.
         """
-        start = source.position
+        source, start = self._source, self._source.position
         is_at_margin = self._code_span_starts_line and not self._is_indented
         if self.fence and (is_at_margin or not source.can_replay):
             source.skip(marker)
@@ -135,7 +150,7 @@ class Prose:
         elif self.code_span.startswith("`") and start >= self._no_span_until:
             if self._label.strip():  # A span that begins with the marker is clearly about it.
                 yield from pass_call()
-            if not (yield from self._span_closes(source)):
+            if not (yield from self._span_closes()):
                 self._no_span_until = source.position
                 source.seek(start)
                 return False
@@ -145,8 +160,9 @@ class Prose:
         self.write(source.slice(start, source.position))
         return True
 
-    def _span_closes(self, source: Source) -> Reading[bool]:
+    def _span_closes(self) -> Reading[bool]:
         """Pass the end of the open span. As in Markdown, one that never closes is no span."""
+        source = self._source
         while stop := (yield from source.find(_SPAN_STOPS)):
             start = source.position
             yield from source.run(FENCE_RUNS["`"] if stop == "`" else SPACE)
@@ -157,27 +173,3 @@ class Prose:
             if passed.count("\n") > 1:
                 return False  # a blank line ends the paragraph
         return source.ended == "length"  # after a cut, it might still have closed
-
-
-class LocatedProse(Prose):
-    """Adds the position of what it is given to `runs`, in which neighbours of one kind are merged."""
-
-    def __init__(
-        self,
-        event: Callable[[str], Event],
-        emit: Callable[[Event], None],
-        source: Source,
-        runs: list[Span],
-    ) -> None:
-        super().__init__(event, emit)
-        self._source = source
-        self._runs = runs
-        self._kind: SpanKind = "text" if event is Text else "reasoning"
-
-    def write(self, text: str) -> None:
-        runs, end = self._runs, self._source.position
-        start = end - len(text)
-        if runs and runs[-1][1] == start and runs[-1][2] == self._kind:
-            start = runs.pop()[0]
-        runs.append((start, end, self._kind))
-        super().write(text)

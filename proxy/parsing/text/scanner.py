@@ -5,9 +5,9 @@ as `<think>` does. A frame only stands between messages, and is dropped.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 from proxy.core.events import (
     Event,
@@ -25,13 +25,12 @@ from proxy.formats import Format
 from proxy.formats.rules import is_tag
 from proxy.parsing.block.names import Toolbox
 from proxy.parsing.block.near_misses import spellings, tolerant
-from proxy.parsing.block.record import Attempt
 from proxy.parsing.find.delivery import stray_tag
 from proxy.parsing.find.finder import CallFinder, Opening
 from proxy.parsing.source import SPACE, Markers, Reading, Source, markers
 from proxy.parsing.text.headers import Header, headers_of
-from proxy.parsing.text.prose import CODE_MARKS, LocatedProse, Prose, Span
-from proxy.parsing.text.strays import CloserMentions, Strays
+from proxy.parsing.text.prose import CODE_MARKS, Prose, Span
+from proxy.parsing.text.strays import Strays
 from proxy.parsing.values.scalars import has_odd_quotes
 
 PROMPT_END = 200
@@ -65,14 +64,12 @@ class _TextStops:
 class Scanner:
     """The parser of one turn, with the state that the constraint and the turn look at.
 
-    It owns the source, and one generator that reads it and is resumed by each `feed`. That
-    generator is in one of three places: in reasoning (`_thinking`), between messages
-    (`at_boundary`), or in the answer's text (neither). The finder may be reading a call in any of
-    them. Positions count characters from the start of the model's output.
-
-    It has no locks, so one thread uses it at a time. The turn feeds its scanner on the event loop.
-    The guide has a second one, which is made on a worker thread and then fed on the engine thread.
+    One generator reads the source, and each `feed` resumes it. It is in one of three places: in
+    reasoning (`_thinking`), between messages (`at_boundary`), or in the answer's text (neither). The
+    finder may be reading a call in any of them. Positions count characters from the start of the model's output.
     """
+
+    _records_runs = False
 
     def __init__(
         self,
@@ -92,15 +89,18 @@ class Scanner:
         self.answer_start = 0
         """Where the answer's text begins. Until there is some, where the present message does."""
         self.message_start = 0
-        """The same, but before the header that opens that text, if there is one."""
+        """Like `answer_start`, but before the header that opens the text, if there is one."""
         self._thinking = format.opens_reasoning(prompt_end)
         self._reasoning_end = 0
         self._reasoning_start = 0
         self._prompt_ends_line = self._thinking and prompt_end.endswith("\n")
         self._stream = stream_arguments
         self._events: list[Event] = []
-        self._answer = self._new_prose(Text)
-        self._reasoning = self._new_prose(Reasoning)
+        self._runs: list[Span] = []
+        """Where the text and the reasoning so far stand, in order, if that is recorded."""
+        runs = self._runs if self._records_runs else None
+        self._answer = Prose(self._source, Text, self._events.append, runs)
+        self._reasoning = Prose(self._source, Reasoning, self._events.append, runs)
         toolbox = self._toolbox = Toolbox(tools, as_namespaces=format.addresses_tools)
         self._to_user = False
         """Whether the model has addressed the present message to the user."""
@@ -113,6 +113,8 @@ class Scanner:
             stream=stream_arguments,
             encodes_arguments=format.encodes_arguments(prompt_end),
         )
+        self.attempts = self._finder.attempts
+        """One for each event so far that `is_attempt`, in order."""
         self._format = format = tolerant(format, own=True)
         self._headers = headers_of(format)
         self._strays = Strays(self._source, format, toolbox)
@@ -210,11 +212,6 @@ class Scanner:
     def in_value(self) -> bool:
         return self._finder.in_value
 
-    @property
-    def attempts(self) -> list[Attempt]:
-        """One for each event so far that `is_attempt`, in order."""
-        return self._finder.attempts
-
     def feed(self, text: str) -> list[Event]:
         """The events that `text` completes."""
         if self._source.ended:
@@ -242,9 +239,6 @@ class Scanner:
     def _in_data_string(self, position: int) -> bool:
         """Whether `position` is inside a string of an answer that is JSON."""
         return self._answer_is_data and has_odd_quotes(self.text(self.answer_start, position))
-
-    def _new_prose(self, event: Callable[[str], Event]) -> Prose:
-        return Prose(event, self._events.append)
 
     def _report(self, kind: RepairKind, detail: str, site: Site) -> None:
         self._events.append(locate(Repair(kind, detail), site))
@@ -354,14 +348,14 @@ class Scanner:
                     return True
                 answer.write(marker)
             elif marker in CODE_MARKS:
-                yield from answer.read_code_mark(source, marker[0])
+                yield from answer.read_code_mark(marker[0])
             elif marker == "\n":
                 source.skip(marker)
                 answer.write(marker)
                 if not answer.fence and (yield from source.match(finder.line_openers)):
                     if (yield from finder.read_unmarked(first=False, opened=False)):
                         return True
-            elif not (yield from answer.read_quoted(source, marker, partial(self._try, marker))):
+            elif not (yield from answer.read_quoted(marker, partial(self._try, marker))):
                 if (yield from self._read_markup(marker, stops)):
                     return True
         return False
@@ -419,21 +413,20 @@ class Scanner:
         """Read until the reasoning closes, the next message begins, or a call in it counts."""
         source, reasoning, format = self._source, self._reasoning, self._format
         self._thinking, self.at_boundary = True, False
-        self._reasoning_start = source.position
+        begins = self._reasoning_start = source.position
         reasoning.drop_marker()
         yield from source.run(SPACE, reasoning.write)
         yield from self._skip_repeated_opener()
         closers = _lstripped((*format.reasoning.closers, format.reasoning_closer, *also_closers))
-        mentions = CloserMentions(source, self._reasoning_start, format.reasoning.openers, closers)
         header_marks = self._headers.breaks | self._headers.starts
         wanted = markers(closers, self._triggers, CODE_MARKS, header_marks, format.stops)
         while marker := (yield from source.find(wanted, reasoning.write)):
             start = source.position
             if marker in CODE_MARKS:
-                yield from reasoning.read_code_mark(source, marker[0])
+                yield from reasoning.read_code_mark(marker[0])
                 continue
             if marker in closers:
-                if (yield from mentions.closes_reasoning(marker, reasoning)):
+                if (yield from self._strays.closes_reasoning(marker, reasoning, begins, closers)):
                     self.reasoning_closer = start if reasoning.spoken else 0
                     break
             elif reasoning.fence or reasoning.code_span:
@@ -477,18 +470,12 @@ class Scanner:
 
 
 class SpanScanner(Scanner):
-    """Owns `_runs`, the positions of the text and the reasoning so far, in order.
+    """A scanner that also records what it took each part of the model's output for.
 
-    Only a turn's own parser needs them, so the library's and the guide's do not pay for recording
-    them. Like any scanner, it belongs to the thread that feeds it.
+    Only a turn's own parser needs that, so the library's and the guide's do not pay for it.
     """
 
-    @cached_property
-    def _runs(self) -> list[Span]:
-        return []
-
-    def _new_prose(self, event: Callable[[str], Event]) -> Prose:
-        return LocatedProse(event, self._events.append, self._source, self._runs)
+    _records_runs = True
 
     def spans(self) -> Iterator[Span]:
         """All that has been fed, in order and without gaps. Some may be empty.

@@ -4,7 +4,6 @@ A stray `</think>` is dropped from the answer, but the one in `end it with </thi
 """
 
 import re
-from dataclasses import dataclass
 from typing import Literal
 
 from proxy.formats import Format
@@ -46,6 +45,7 @@ class Strays:
         self._source = source
         self._toolbox = toolbox
         self._automaton = automaton = format.automaton
+        self._opener_texts = [text.strip() for text in format.reasoning.openers]
         self._reasoning_openers = _tags(format.reasoning.openers)
         self._reasoning_closers = _tags(format.reasoning.closers)
         self._stops = frozenset(filter(is_tag, format.stops))
@@ -117,44 +117,36 @@ class Strays:
         is_call = word.startswith("function") or self._toolbox.resolve(word)[0]
         return is_prose and not is_call and (is_control(opener) or not spaced)
 
+    def closes_reasoning(
+        self, marker: str, reasoning: Prose, start: int, closers: frozenset[str]
+    ) -> Reading[bool]:
+        """Pass the closer at the cursor. Returns whether it ends the reasoning that began at `start`.
 
-@dataclass(frozen=True, slots=True)
-class CloserMentions:
-    """Judges the closers in one stretch of reasoning, which begins at `start`."""
-
-    source: Source
-    start: int
-    openers: tuple[str, ...]
-    closers: frozenset[str]
-
-    def closes_reasoning(self, marker: str, reasoning: Prose) -> Reading[bool]:
-        """Pass the closer at the cursor, and say whether it is one or the reasoning only quotes it.
-
-        Between two quotes it is quoted. In mid-sentence or in code, it is if a plain one follows.
+        Between two quotes it is only quoted. In mid-sentence or in code, it is if a plain one follows.
         """
-        source, end = self.source, self.source.position + len(marker)
-        standing = yield from self._pass(
-            marker, in_fence=bool(reasoning.fence), in_span=bool(reasoning.code_span)
+        source, end = self._source, self._source.position + len(marker)
+        standing = yield from self._pass_closer(
+            marker, start, in_fence=bool(reasoning.fence), in_span=bool(reasoning.code_span)
         )
         if standing != "doubtful" or not source.can_replay:
             return standing != "quoted"
-        while later := (yield from source.find(markers(self.closers))):
-            if (yield from self._pass(later)) == "plain":
+        while later := (yield from source.find(markers(closers))):
+            if (yield from self._pass_closer(later, start)) == "plain":
                 break
         source.seek(end)
         return not later
 
-    def _pass(
-        self, marker: str, *, in_fence: bool = False, in_span: bool = False
+    def _pass_closer(
+        self, marker: str, reasoning_start: int, *, in_fence: bool = False, in_span: bool = False
     ) -> Reading[Literal["plain", "doubtful", "quoted"]]:
-        source = self.source
+        source = self._source
         # An opener at the very start is a doubled one, and no mention.
-        start = max(source.position - _MENTION_WINDOW, self.start + 1)
+        start = max(source.position - _MENTION_WINDOW, reasoning_start + 1)
         line = source.slice(start, max(start, source.position)).rpartition("\n")[2]
         source.skip(marker)
         if in_fence:
             return "doubtful"
-        has_opener = any(text.strip() in line.rpartition(marker)[2] for text in self.openers)
+        has_opener = any(text in line.rpartition(marker)[2] for text in self._opener_texts)
         is_mention = in_span or has_opener or _BEFORE_MENTIONED_CLOSER.search(line)
         if not is_mention and not line.endswith(_QUOTES):
             return "plain"
