@@ -105,13 +105,13 @@ def test_a_quoted_call_stays_text(format, quoting):
 )
 def test_a_call_in_reasoning_counts_only_if_the_turn_ends_on_it(format):
     span, call = load_format(format).reasoning, written(format)
-    draft = f"{span.openers[0]}Hm.\n{call}"
+    sketch = f"{span.openers[0]}Hm.\n{call}"
     for ending in ("", span.closers[0]):
-        result = parse(format, draft + ending)
+        result = parse(format, sketch + ending)
         assert (result["calls"], result["reasoning"]) == ([CALL], "Hm.")
-    assert parse(format, f"{draft}\nNo.{span.closers[0]}")["calls"] == []
+    assert parse(format, f"{sketch}\nNo.{span.closers[0]}")["calls"] == []
     real = ("find_bird", {"q": "gull"})
-    assert parse(format, draft + span.closers[0] + written(format, real))["calls"] == [real]
+    assert parse(format, sketch + span.closers[0] + written(format, real))["calls"] == [real]
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -178,9 +178,9 @@ def test_a_lost_delimiter_moves_no_quote(format, raw, value, more):
 def test_a_quoted_closer_does_not_end_the_reasoning(format, mention):
     loaded = load_format(format)
     closer = loaded.reasoning_closer
-    # Where reasoning is a message, a call with a header of its own is no draft.
-    draft = "" if closer in loaded.frames else written(format, body="a")
-    thought = f"It has {mention.format(closer)}\n{draft}\nNo."
+    # Where reasoning is a message, a call with a header of its own is no sketch.
+    sketch = "" if closer in loaded.frames else written(format, body="a")
+    thought = f"It has {mention.format(closer)}\n{sketch}\nNo."
     answer = "".join(loaded.text.openers[:1])
     result = parse(format, f"{loaded.reasoning.openers[0]}{thought}{closer}{answer}Yes.")
     assert (result.calls, result.content) == ([], "Yes.")

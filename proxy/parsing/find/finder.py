@@ -82,13 +82,8 @@ class CallFinder:
         )
         """The texts with which a line may begin a call that lacks its opener."""
         self.reasoning_closed_at = 0
-        """Where the reasoning closed behind a drafted call that may still count. Otherwise 0."""
+        """Where the reasoning closed behind a sketched call that may still count. Otherwise 0."""
         self.attempts = self._delivery.attempts
-
-    @property
-    def in_draft(self) -> bool:
-        """Whether a possible call inside reasoning is being read."""
-        return self._delivery.in_reasoning
 
     @property
     def in_block(self) -> bool:
@@ -96,9 +91,9 @@ class CallFinder:
         return self._block is not None
 
     @property
-    def draft_start(self) -> int | None:
+    def sketch_start(self) -> int | None:
         """Where the possible call inside reasoning begins, while one is being read."""
-        return self._delivery.start if self.in_draft else None
+        return self._delivery.start if self._delivery.in_reasoning else None
 
     @property
     def in_value(self) -> bool:
@@ -107,7 +102,7 @@ class CallFinder:
 
     @property
     def opening(self) -> Opening | None:
-        """The present block, once it is certain to be a call. A draft in reasoning never is."""
+        """The present block, once it is certain to be a call. A sketch in reasoning never is."""
         block = self._block
         if not block or not block.evidence.is_certain:
             return None
@@ -154,7 +149,7 @@ class CallFinder:
         return (yield from self._deliver(found))
 
     def read_in_reasoning(self, trigger: str, closers: frozenset[str]) -> Reading[bool]:
-        """At a trigger in reasoning. Models draft calls there, so most of them stay reasoning."""
+        """At a trigger in reasoning. Models sketch calls there, so most of them stay reasoning."""
         source, outside = self._source, self._context
         start = self._delivery.start = source.position
         self._context = replace(outside, reasoning_closers=closers, stream=False)
@@ -165,7 +160,7 @@ class CallFinder:
         self._context = outside
         end = source.position
         if any(block.calls for block in found.blocks):
-            if reason := (yield from self._why_draft_counts(found, closers)):
+            if reason := (yield from self._why_sketch_counts(found, closers)):
                 found.repairs.append(Repair(RepairKind.CALL_IN_REASONING, reason))
                 return (yield from self._deliver(found))
         self._delivery.in_reasoning, self.reasoning_closed_at = False, 0
@@ -178,7 +173,7 @@ class CallFinder:
         if block and self._sends_early and block.evidence.is_certain and block.evidence.has_markup:
             self._delivery.stream(block)
 
-    def _why_draft_counts(self, found: Found, closers: frozenset[str]) -> Reading[str]:
+    def _why_sketch_counts(self, found: Found, closers: frozenset[str]) -> Reading[str]:
         """Read on behind calls in reasoning. Returns why they count, or nothing if they do not."""
         source, format = self._source, self._format
         yield from source.run(SPACE)

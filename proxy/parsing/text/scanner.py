@@ -181,17 +181,17 @@ class Scanner:
         return text + "\n" * (on_own_line and not ends_line) + self._format.reasoning_closer
 
     @property
-    def in_draft(self) -> bool:
-        """Whether a possible call inside reasoning is being read."""
-        return self._finder.in_draft
+    def in_sketch(self) -> bool:
+        """Whether a sketch is being read: a possible call inside reasoning."""
+        return self._finder.sketch_start is not None
 
     @property
     def place_for_closer(self) -> int:
         """The last position at which a closer would end the reasoning.
 
-        Inside a call that the reasoning drafts, it could be read as part of a string.
+        Inside a sketch, the closer could be read as part of a string.
         """
-        start = self._finder.draft_start
+        start = self._finder.sketch_start
         return self._source.size if start is None else start
 
     @property
