@@ -129,10 +129,6 @@ class RepairKind(StrEnum):
     SKIPPED_INPUT = "skipped-input"
     SKIPPED_FIELD = "skipped-field"
 
-    def __repr__(self) -> str:
-        """A kind prints as the plain string that the public API promises."""
-        return repr(self.value)
-
 
 @dataclass(slots=True)
 class Repair(_Located):
