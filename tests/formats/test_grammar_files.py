@@ -9,13 +9,7 @@ from proxy.core.errors import FormatError
 from proxy.formats import load_format
 from proxy.formats.loader import GRAMMARS
 from tests.common import FORMATS, ROOT, parse
-
-GOOD = """\
-start: call+
-call: "<do>" NAME argument* "</do>"
-argument: "<with " KEY ">" RAW_VALUE "</with>"
-%declare NAME KEY RAW_VALUE
-"""
+from tests.formats.samples import GOOD
 
 
 @pytest.mark.parametrize("name", FORMATS)
