@@ -23,7 +23,7 @@ from proxy.core.tools import read_tools
 from proxy.core.vocabulary import any_of
 from proxy.formats import Format, builtin_formats
 from proxy.formats.rules import Marker, Rule
-from proxy.parsing.entries import entries_of
+from proxy.parsing.find.entries import entries_of
 from proxy.prompt.template.detection import learn
 from proxy.prompt.template.learning import UnlearnableError
 from proxy.prompt.template.sandbox import Template

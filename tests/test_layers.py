@@ -22,6 +22,7 @@ INNER_LAYERS = {
     "bench": ["parsers models speed replay", "report local peer tasks"],
     "constraint": ["decoding", "grammar"],
     "drivers": ["llama upstream scripted", "embedding"],
+    "parsing": ["parser answer", "text", "find", "block", "values", "source"],
 }
 
 

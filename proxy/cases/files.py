@@ -5,6 +5,7 @@ A case's fields may have our names, or those of the API from which it was copied
 
 import logging
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any, get_args
 
@@ -116,7 +117,7 @@ def _check_expectation(expect: dict[str, Any] | None) -> None:
 
 
 class _CaseReader:
-    """Makes cases from the JSON objects of one file, within one call of `read_cases` on its thread.
+    """Makes cases from the JSON objects of one file.
 
     Many cases name the same template, and probing a template is slow. So it keeps each template with
     its detected format, each grammar that cases bring along, and a prompt builder for each pair of
@@ -128,7 +129,7 @@ class _CaseReader:
         self._templates = templates
         self._format_override = format
         self._detected: dict[str, tuple[Template, Format]] = {}
-        self._grammars: dict[tuple[str, str], Format] = {}
+        self._format_from_text = cache(format_from_text)
         self._builders: dict[tuple[str, Format], PromptBuilder] = {}
 
     def case(self, data: dict[str, Any]) -> Case:
@@ -161,10 +162,7 @@ class _CaseReader:
             if beside.suffix == ".lark" and beside.is_file():
                 return load_format(beside)
             if data.get("grammar") and not Path(name).is_file():
-                key = (beside.stem, data["grammar"])
-                if key not in self._grammars:
-                    self._grammars[key] = format_from_text(*key)
-                return self._grammars[key]
+                return self._format_from_text(beside.stem, data["grammar"])
             return load_format(name)
         if not data.get("template"):
             raise InputError("the case has neither 'format' nor 'template'")

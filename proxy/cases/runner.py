@@ -15,7 +15,7 @@ _SPARE_TOKENS = 2000
 
 
 class CaseRunner:
-    """Owns one scripted driver, and a `LoadedModel` on it for each format that it has met.
+    """Runs cases on one scripted driver, with a `LoadedModel` on it for each format that it has met.
 
     The driver holds the script of a single case, so cases run one at a time. `run` starts an event
     loop on the caller's thread, which must not have one running already.

@@ -17,7 +17,7 @@ import typer
 
 from proxy.core.errors import ProxyError
 from proxy.core.settings import CACHE_DIR
-from proxy.formats.catalog import GRAMMARS
+from proxy.formats.loader import GRAMMARS
 
 _PLAIN = re.compile(r"[\w@%:./+,~-]+")
 """Typer's scripts do not quote what they insert, so only such words are offered."""

@@ -27,7 +27,7 @@ class Tool:
     grammar: tuple[str, str] | None = None
     """For a custom tool, whose input is one string: "lark" or "regex", and that grammar's text."""
     deferred: bool = False
-    """It can be called, but the prompt's list of tools leaves it out."""
+    """Whether the prompt's list of tools leaves this one out, although it can be called."""
 
     @property
     def definition(self) -> dict[str, Any]:

@@ -100,15 +100,15 @@ class Vocabulary:
     stops: frozenset[int]
     """The tokens that end a generation."""
     tokenize: Callable[[str, bool], list[int]]
-    """It parses control tokens and adds no BOS. The flag says that the text continues other text,
-    so that it must not get the space that some tokenizers put before a text."""
+    """Gives a text's tokens, with control tokens parsed and no BOS. The flag says that the text
+    continues other text, and so must not get the space that some tokenizers put before a text."""
     bos: int | None = None
     eos: int | None = None
     adds_bos: bool = False
     discover: Callable[[str], dict[str, int]] | None = None
     """Finds the control tokens in a text. Only an upstream needs it, since none lists its own."""
     detokenize: Callable[[list[int]], str] | None = None
-    """Only an upstream needs this too, since `pieces` lacks the bytes of its tokens."""
+    """Gives the text of tokens. Only an upstream needs it, since `pieces` lacks its bytes."""
 
     def with_controls_in(self, text: str) -> "Vocabulary":
         """This vocabulary, with every control token that occurs in `text` among its `controls`."""

@@ -71,8 +71,7 @@ class State:
     """One place in a grammar: the branches that are still possible, and the edges that follow from them.
 
     `accepting` says that the block of calls may end here, and `ends_call` that every branch has
-    just left the rule `call`. The branches never change. Each property is computed from them on
-    first use, by whichever thread is parsing.
+    just left the rule `call`. The branches never change.
     """
 
     def __init__(self, automaton: "Automaton", branches: list[_Branch]) -> None:
@@ -169,14 +168,11 @@ class State:
 
 
 class Automaton:
-    """Owns the states of one format, and creates each when it is first reached.
+    """The states of one format, each of which is created when it is first reached.
 
     `_states` holds one state for each set of continuations, so a loop in the rules leads back to a
     known state. For the same reason `_loops` keeps one `x*` node for each `x+`, since nodes are
     compared by identity.
-
-    The event loop and worker threads share an automaton without a lock. Entries are only added, and
-    the worst that a race can do is build an equivalent state twice.
     """
 
     def __init__(self, rules: dict[str, Node], frames: tuple[str, ...]) -> None:

@@ -8,7 +8,7 @@ from proxy.formats.rules import Kind, Marker, Node, Placeholder, Rule, is_tag, w
 
 
 @dataclass(frozen=True)
-class Span:
+class Enclosure:
     """The markers around reasoning or text, as the grammar spells them. The first is the one written."""
 
     openers: tuple[str, ...] = ()
@@ -24,8 +24,7 @@ class Span:
 class Format:
     """One grammar file, loaded. docs/formats.md describes the rules and definitions behind the fields.
 
-    The fields never change, and the cached properties follow from them alone, so all threads share
-    one format. Formats are compared and hashed by identity, which makes them cheap cache keys.
+    Formats never change. They are compared and hashed by identity, which makes them cheap cache keys.
     """
 
     name: str
@@ -33,8 +32,8 @@ class Format:
     """The comment on the file's first line."""
     rules: dict[str, Node]
     """`start` and the rules that it reaches, by name."""
-    reasoning: Span
-    text: Span
+    reasoning: Enclosure
+    text: Enclosure
     frames: tuple[str, ...]
     """The markers between the messages of one turn, which the parser drops."""
     quote: str
@@ -51,7 +50,7 @@ class Format:
     """Texts by which detection knows a template that writes no calls, or writes them wrongly."""
     to_user: tuple[str, ...]
     """The parts of a text opener that address a message to the user."""
-    encodes_after: tuple[str, ...] = ()
+    encodes_after: tuple[str, ...]
     """The ends of the prompts of models that write a call's arguments as a string of JSON."""
 
     @cached_property
@@ -62,8 +61,8 @@ class Format:
     def marker_texts(self) -> tuple[str, ...]:
         """Every marker of this format but its quote, as the grammar spells it."""
         texts = [node.text for node in self.nodes(Rule("start")) if isinstance(node, Marker)]
-        for span in (self.reasoning, self.text):
-            texts += [*span.openers, *span.closers]
+        for around in (self.reasoning, self.text):
+            texts += [*around.openers, *around.closers]
         return (*texts, *self.frames, *self.stops)
 
     @cached_property

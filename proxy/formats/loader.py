@@ -19,7 +19,7 @@ from lark.exceptions import LarkError
 from lark.load_grammar import load_grammar
 
 from proxy.core.errors import FormatError
-from proxy.formats.format import Format, Span
+from proxy.formats.format import Enclosure, Format
 from proxy.formats.rules import (
     VALUES,
     CallObject,
@@ -102,7 +102,7 @@ def _children(tree: Tree[Any]) -> list[Any]:
 
 
 class _Loader:
-    """Converts and checks one grammar file. It is used once, by the thread that made it.
+    """Converts and checks one grammar file.
 
     `_trees` holds Lark's tree for each rule and definition, and `_rules` those that have been
     converted so far. `_current` names the rule in hand, so that an error can give its line.
@@ -128,8 +128,8 @@ class _Loader:
             name=self._path.stem,
             description=comment[1].strip() if comment else "",
             rules=self._rules,
-            reasoning=self._span("reasoning", Kind.REASONING),
-            text=self._span("text", Kind.TEXT),
+            reasoning=self._enclosure("reasoning", Kind.REASONING),
+            text=self._enclosure("text", Kind.TEXT),
             frames=self._strings("frame"),
             quote="".join(self._strings("QUOTE")[:1]),
             item="".join(self._strings("ITEM")[:1]),
@@ -256,18 +256,18 @@ class _Loader:
     def _strings(self, name: str) -> tuple[str, ...]:
         return self._joined(self._spellings(name), name)
 
-    def _span(self, name: str, kind: Kind) -> Span:
+    def _enclosure(self, name: str, kind: Kind) -> Enclosure:
         """The markers before and after `kind` in the rule `name`."""
         spellings = self._spellings(name)
         if any(spelling.count(kind) != 1 for spelling in spellings):
             self._fail(f"`{name}` must hold {kind.name} once", name)
-        span = Span(
+        found = Enclosure(
             self._joined([spelling[: spelling.index(kind)] for spelling in spellings], name),
             self._joined([spelling[spelling.index(kind) + 1 :] for spelling in spellings], name),
         )
-        if spellings and kind is Kind.REASONING and not (span.openers and span.closers):
+        if spellings and kind is Kind.REASONING and not (found.openers and found.closers):
             self._fail("`reasoning` needs a marker before and after REASONING", name)
-        return span
+        return found
 
     def _object(self, tree: Tree[Any]) -> CallObject:
         """The rule `object`. A member is optional if some spelling of the rule lacks it."""

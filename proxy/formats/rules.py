@@ -1,7 +1,7 @@
 r"""The nodes of a grammar's rules. The parser, the constraint and the writer all walk these.
 
 For example, `call: "<do>\n" NAME argument*` is a `Sequence` of `Marker("<do>")`, `Space("\n")`,
-`Slot(Kind.NAME)` and a `Repeat` of `Rule("argument")`.
+`Placeholder(Kind.NAME)` and a `Repeat` of `Rule("argument")`.
 """
 
 import re
@@ -52,7 +52,7 @@ class Space:
 
 @dataclass(frozen=True, eq=False)
 class Placeholder:
-    """A declared terminal, which the model fills with a name, a key, a value or the like.
+    """A slot: a declared terminal, which the model fills with a name, a key, a value or the like.
 
     Beside a raw value, `before` and `after` are the whitespace that belongs to the markers around
     it and not to the value.

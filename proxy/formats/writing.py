@@ -80,12 +80,12 @@ def short_id(seed: str) -> str:
     return hashlib.sha256(seed.encode(errors="replace")).hexdigest()[:9]
 
 
-def write_quoted(value: Any, quote: str) -> str:
+def _quoted(value: Any, quote: str) -> str:
     """`value` as in `QUOTED_ARGUMENTS`: keys are bare, and strings stand unescaped between `quote`."""
     if isinstance(value, dict):
-        return "{" + ",".join(f"{k}:{write_quoted(v, quote)}" for k, v in value.items()) + "}"
+        return "{" + ",".join(f"{k}:{_quoted(v, quote)}" for k, v in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(write_quoted(item, quote) for item in value) + "]"
+        return "[" + ",".join(_quoted(item, quote) for item in value) + "]"
     return quote + value + quote if isinstance(value, str) else _json(value)
 
 
@@ -119,11 +119,7 @@ _Written = tuple[str, _Cursor] | None
 
 
 class _Writer:
-    """Walks a format's rules to write one list of calls, and backtracks where an alternative fails.
-
-    It owns only the calls, which it never changes. Progress is passed along in a `_Cursor`. A
-    writer lives for one function call, on the caller's thread.
-    """
+    """Walks a format's rules to write one list of calls, and backtracks where an alternative fails."""
 
     def __init__(self, format: Format, calls: list[Call], first_index: int = 0) -> None:
         self._format = format
@@ -239,5 +235,5 @@ class _Writer:
             case Kind.PYTHON_ARGUMENTS:
                 return "(" + ", ".join(f"{k}={_python(v)}" for k, v in arguments.items()) + ")"
             case Kind.QUOTED_ARGUMENTS:
-                return write_quoted(arguments, self._format.quote)
+                return _quoted(arguments, self._format.quote)
         return None

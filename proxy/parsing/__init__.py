@@ -2,15 +2,19 @@
 
 Other packages import from this module only. They feed a `Scanner`, and may ask it where it stands.
 
-The text passes through these layers, each of which calls the next:
+Each folder calls the next:
 
-- scanner.py splits the turn into reasoning, text and places where a call may begin.
-- finder.py tries the grammars at such a place, and delivery.py emits the calls that count.
-- block.py reads a block of calls by one grammar, and repairs its markers.
-- call_object.py, arguments.py and raw.py read the arguments into an `OpenCall`, and values.py
-  rewrites each literal as JSON.
+- text/ splits the turn into reasoning, prose and places where a call may begin.
+- find/ tries the grammars at such a place, and emits the calls that count.
+- block/ reads a block of calls by one grammar, and repairs its markers.
+- values/ rewrites each literal as JSON.
 
 All of them are generators that share one cursor. source.py explains that, and is the place to start.
+parser.py is the library's face, and answer.py checks an answer that must be JSON.
+
+Nothing here has a lock, so one thread at a time feeds a scanner and reads its state. The turn's is
+fed on the event loop. The guide has a second one, which is made on a worker thread and fed on the
+engine thread. What is cached (`markers`, `entries_of`, `headers_of`) never changes, and is shared.
 """
 
 from proxy.parsing.answer import AnswerReader

@@ -11,7 +11,7 @@ from proxy.parsing.text.scanner import Scanner
 from proxy.parsing.values.reader import Dialect, ValueReader
 from proxy.parsing.values.scalars import escape
 
-Path = tuple[str | int, ...]
+_Path = tuple[str | int, ...]
 
 _STRUCTURE = {
     "object": {"type", "properties", "required", "additionalProperties"},
@@ -26,14 +26,14 @@ _MAY_FOLLOW = ("", "<", "[", "`")
 
 
 class AnswerReader:
-    """Owns the part of a JSON answer that may still have to be taken back.
+    """Holds back the part of a JSON answer that may still have to be written again.
 
     It reads the scanner's text. An object, array or string that has no rule beyond its structure
     goes to the client as it grows. Any other value waits until it is whole and valid. Public
     positions are the scanner's, and the others count from `_start`.
 
     `_settled` only grows within one answer. `filter` sends text up to it, and keeps the rest in
-    `_waiting`. It runs on the thread that feeds its scanner.
+    `_waiting`.
     """
 
     def __init__(self, scanner: Scanner, schema: Schema) -> None:
@@ -65,7 +65,7 @@ class AnswerReader:
         )
         self._settled = 0
         self._end: int | None = None
-        self._path: Path = ()
+        self._path: _Path = ()
         self._open_objects_held = 0
         """How many of the open objects have a key that may be wrong. Nothing is settled meanwhile."""
         self._unescaped: set[int] = set()
@@ -172,7 +172,7 @@ class AnswerReader:
             if not self.broken and source.ended != "length":
                 self.broken = Violation(self._path, "", "it is not well-formed JSON")
 
-    def _value(self, schema: Schema, path: Path) -> Reading[None]:
+    def _value(self, schema: Schema, path: _Path) -> Reading[None]:
         source, reader = self._source, self._reader
         self._path = path
         first = yield from source.run(SPACE)
@@ -193,7 +193,7 @@ class AnswerReader:
             # The last character waits, since it may be a quote that was meant to be inside.
             yield from reader.value(schema, lambda _: self._settle(source.position - 1))
 
-    def _object(self, schema: Schema, path: Path, is_closed: bool) -> Reading[None]:
+    def _object(self, schema: Schema, path: _Path, is_closed: bool) -> Reading[None]:
         """An undeclared key before a required one may be its misspelling, so the rest waits."""
         start, held = self._source.position, self._open_objects_held
         missing = set(schema.ever_required)
@@ -216,7 +216,7 @@ class AnswerReader:
         if not self._open_objects_held and not self.is_held:
             self._settled = max(self._settled, position)
 
-    def _check(self, schema: Schema, path: Path, start: int) -> None:
+    def _check(self, schema: Schema, path: _Path, start: int) -> None:
         """Validate the value from `start` to the cursor. A broken rule ends the reading."""
         try:
             value = json.loads(self._source.slice(start, self._source.position), strict=False)

@@ -40,8 +40,7 @@ class Unreadable(Exception):  # noqa: N818 - an outcome, not an error
 class Markers:
     """A set of strings to look for. The leftmost wins, then the longest.
 
-    `prefixes` holds their proper prefixes: text that needs more characters to be decided. The set
-    never changes, so `markers` caches it and all threads share it.
+    `prefixes` holds their proper prefixes: text that needs more characters to be decided.
     """
 
     def __init__(self, texts: frozenset[str]) -> None:
@@ -98,7 +97,7 @@ class Source:
     `_store` has all the text, for readers that seek back. `text` is its tail from `_base` on, and
     each `push` drops what the cursor has passed. So `at` is an index into `text` that a `push`
     changes, while `position` counts from the start and may be kept across a `yield`. `replayed`
-    adds up how far the cursor has gone back. It belongs to the thread that feeds its owner.
+    adds up how far the cursor has gone back.
     """
 
     def __init__(self, whole: str | None = None) -> None:

@@ -261,7 +261,7 @@ class Chat:
         budget = None if self._steering.guided else reviewer.plan.reasoning_budget
         if budget is not None and self.usage.reasoning_tokens >= budget:
             scanner = reviewer.reader.scanner
-            if scanner.thinking and not scanner.in_draft:
+            if scanner.thinking and not scanner.in_sketch:
                 closing = scanner.cut_reasoning(BUDGET_SENTENCE)
                 return self._steering.on_spent_budget(scanner.size, closing, reviewer.situation)
         return ()

@@ -14,7 +14,7 @@ from proxy.cases.case import Case
 from proxy.formats import load_format
 from tests.bench.saved import results
 from tests.common import FIND
-from tests.formats.test_grammar_files import GOOD
+from tests.formats.samples import GOOD
 from tests.serving import hermes
 
 TERN = {"name": "find_bird", "arguments": {"q": "tern", "n": 1}}

@@ -123,7 +123,7 @@ class Guide:
     def _close_reasoning_if_due(self) -> None:
         """The closer waits for the end of a character, and for that of a call inside the reasoning."""
         scanner = self._scanner
-        if self._budget_is_spent and scanner.thinking and not scanner.in_draft:
+        if self._budget_is_spent and scanner.thinking and not scanner.in_sketch:
             if not self._queue and not self._decoder.getstate()[0]:
                 text = scanner.cut_reasoning(BUDGET_SENTENCE)
                 self._queue.extend(self._vocabulary.tokenize(text, True))

@@ -174,7 +174,6 @@ class ObjectReader:
     `_call` is None until the name has come, and values cannot be typed without the tool's schema.
     So earlier members are skipped, listed in `_before_name` with their positions, and read again
     at the end. Later members that belong neither to a call nor to the tool wait in `_unknown`.
-    It runs on the thread that feeds the scanner.
     """
 
     def __init__(

@@ -60,13 +60,13 @@ class _Argument:
 
 
 class OpenCall:
-    """Owns the JSON of one call's arguments. `pieces` only grows, so it can be streamed.
+    """A call that is being read. `pieces` only grows, so it can be streamed.
 
     `_levels` is the stack of open values, with the arguments object at its bottom. Readers call
     `open_value`, `write` and `close_value` for each key. `tool` is None if the name is no declared
     tool, and any arguments then fit `schema`. `_notes` has the kind and detail of each repair, with
-    the places where it was made; None stands for the call as a whole. Only the thread that feeds the
-    scanner uses it, and other packages only read it.
+    the places where it was made; None stands for the call as a whole.
+    Other packages only read it.
     """
 
     def __init__(self, written_name: str, toolbox: Toolbox, source: Source) -> None:

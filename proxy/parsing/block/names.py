@@ -41,10 +41,9 @@ def _folded(name: str) -> str:
 
 
 class Toolbox:
-    """Owns one turn's declared tools, by exact name and by name without case and separators.
+    """One turn's declared tools, by exact name and by name without case and separators.
 
-    `odd_names` are those with a character that `NAME` does not match, such as a space. Nothing
-    changes once it is built, so any thread may use it.
+    `odd_names` are those with a character that `NAME` does not match, such as a space.
     """
 
     def __init__(self, tools: Iterable[Tool], *, as_namespaces: bool = False) -> None:

@@ -15,7 +15,7 @@ from functools import lru_cache
 from proxy.core.events import RepairKind
 from proxy.formats import Format
 from proxy.formats.automaton import Edge, State
-from proxy.formats.format import Span
+from proxy.formats.format import Enclosure
 from proxy.formats.rules import Choice, Kind, Marker, Node, Placeholder, Repeat, Sequence, Tolerated
 from proxy.parsing.block.calls import OpenCall
 from proxy.parsing.block.names import NAME
@@ -60,8 +60,8 @@ def tolerant(format: Format, *, own: bool) -> Format:
     return replace(
         format,
         rules={name: _node(node, own) for name, node in format.rules.items()},
-        reasoning=Span(_all(format.reasoning.openers), _all(format.reasoning.closers)),
-        text=Span(_all(format.text.openers), _all(format.text.closers)),
+        reasoning=Enclosure(_all(format.reasoning.openers), _all(format.reasoning.closers)),
+        text=Enclosure(_all(format.text.openers), _all(format.text.closers)),
         frames=_all(format.frames),
         stops=_all(format.stops),
     )

@@ -68,7 +68,7 @@ class RawReader:
     It remembers what markup the value has quoted so far, since a quoted opener explains a later
     closer, and `_fallback`, the best doubtful end. When streaming, the value's text so far is the
     `_sent` characters and then `_held`. Streaming stops at the first fallback, because the text
-    behind it may not be the value's. It runs on the thread that feeds the scanner.
+    behind it may not be the value's.
     """
 
     def __init__(

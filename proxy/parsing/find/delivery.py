@@ -27,10 +27,10 @@ _ECHO = "a call came again without its opener, and is sent once"
 
 
 class Delivery:
-    """Owns the record of what has been emitted for the calls of one turn.
+    """Emits the calls of one turn, and remembers what has gone out.
 
     The finder sets `start` and `in_reasoning` before it tries a place, and each attempt that is sent
-    gets their values. It runs on the thread that feeds the scanner.
+    gets their values.
     """
 
     def __init__(self, source: Source, emit: Callable[[Event], None]) -> None:

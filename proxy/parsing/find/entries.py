@@ -14,11 +14,11 @@ from proxy.parsing.block.record import Entry, is_keyword
 
 
 class Entries:
-    """Owns all entries for a model with one format, each list in the order in which to try it.
+    """All entries for a model with one format, each list in the order in which to try it.
 
     `by_trigger` holds those that begin with a marker, and may be tried anywhere in the text. `bare`
     holds those that begin with a name or punctuation, and are tried only where a message or a line
-    begins. It never changes once it is built, so `entries_of` shares it between threads.
+    begins.
     """
 
     def __init__(self, own: Format) -> None:

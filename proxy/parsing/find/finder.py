@@ -46,11 +46,12 @@ class Found:
 class CallFinder:
     """Tries the entries at a place where the scanner suspects a call, and delivers what counts.
 
-    It owns the turn's `Delivery`, and `_block`, the one block that is being read. That is None
-    between tries. `_sends_early` says whether that block's calls may go out before it ends, which
-    is so only for the model's own format, in the answer. Any other block waits in a `Found`, since
-    what follows may still show it to be text. While a block inside reasoning is read, `_context`
-    is a copy that has the reasoning's closers. It runs on the thread that feeds the scanner.
+    `_block` is the one block that is being read, and None between tries. `_sends_early` says whether
+    its calls may go out before it ends, which is so only for the model's own format, in the answer.
+    Any other block waits in a `Found`, since what follows may still show it to be text.
+
+    A possible call inside reasoning is a sketch. While one is read, `_context` is a copy that has
+    the reasoning's closers.
     """
 
     def __init__(

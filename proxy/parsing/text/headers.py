@@ -19,7 +19,7 @@ _UNKNOWN_WORDS = re.compile(r"[^<\n]*")
 _SENTENCE = re.compile(r"\w\W*\s\W*\w")
 _LONGEST_UNKNOWN_WORDS = 32
 _MOST_PARTS = 16
-"""These two bound how much text is held back as a possible header."""
+"""With `_LONGEST_UNKNOWN_WORDS`, this bounds how much text is held back as a possible header."""
 
 
 class Header(Enum):
@@ -38,10 +38,7 @@ def _parts(texts: Iterable[str]) -> frozenset[str]:
 
 
 class Headers:
-    """Owns what the parts of one format's headers mean. A part is a tag, a word, or a `word=`.
-
-    It never changes once it is built, so `headers_of` shares it between threads.
-    """
+    """What the parts of one format's headers mean. A part is a tag, a word, or a `word=`."""
 
     def __init__(self, format: Format) -> None:
         self._format = format
@@ -67,7 +64,7 @@ class Headers:
             _parts(of_reasoning[:1]) - _parts((*of_text, *between))
         ) & self._parts
         self._answer_parts = _parts(of_text[:1]) - _parts(of_reasoning[:1])
-        """These two hold the parts that tell reasoning from the answer."""
+        """The parts that tell the answer from reasoning, as `_reasoning_parts` do the reverse."""
         self._channels = self._parts - self._tags - self._recipient_marks - _parts(format.frames)
         nodes = format.nodes(Rule("start"))
         in_rules = {node.text for node in nodes if isinstance(node, Marker)}

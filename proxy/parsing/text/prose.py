@@ -25,7 +25,7 @@ class Prose:
     Whitespace waits in `_held_space` until text follows, because it is dropped if it only frames a
     marker. At most one of `fence` and `code_span` is set. A run of three or more backticks starts as
     a span, and becomes a fence at the end of its line if it began that line or only a label such as
-    `json` follows it. It runs on the thread that feeds the scanner.
+    `json` follows it.
     """
 
     def __init__(

@@ -66,7 +66,8 @@ class Scanner:
 
     One generator reads the source, and each `feed` resumes it. It is in one of three places: in
     reasoning (`_thinking`), between messages (`at_boundary`), or in the answer's text (neither). The
-    finder may be reading a call in any of them. Positions count characters from the start of the model's output.
+    finder may be reading a call in any of them. Positions count characters from the start of the
+    model's output.
     """
 
     _records_runs = False

@@ -38,7 +38,7 @@ class Strays:
 
     A closer of calls is dropped only if its opener was, which `in_wrapper` records. The scanner
     sets that too, after a block. A closer of reasoning stays if an opener stayed in the text before
-    it, and `_unclosed_openers` counts those. It runs on the thread that feeds the scanner.
+    it, and `_unclosed_openers` counts those.
     """
 
     def __init__(self, source: Source, format: Format, toolbox: Toolbox) -> None:

@@ -34,7 +34,7 @@ class _Member:
 
 
 class MemberWriter:
-    """Owns what stands between one object's braces.
+    """Writes what stands between one object's braces.
 
     Text that reached the sink is final, since a client may have it already. So members wait:
 
@@ -43,8 +43,7 @@ class MemberWriter:
     - From the first member whose type depends on the branch of a union, or that may become a list,
       `_waits_for_end` is set and all wait for `finish`.
 
-    `_members` holds the closed members that count, and `_current` the open one. It runs on the
-    thread that feeds the scanner.
+    `_members` holds the closed members that count, and `_current` the open one.
     """
 
     def __init__(

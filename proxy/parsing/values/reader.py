@@ -77,7 +77,7 @@ class ValueReader:
 
     It keeps only what it needs to judge a missing bracket or comma: `_depth` counts the open
     brackets, and `_last_was_string` describes the value that was just read. After `Unreadable`
-    both are stale. It runs on the thread that feeds its source.
+    both are stale.
     """
 
     def __init__(
