@@ -15,9 +15,8 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import TypeVar
 
-from proxy.constraint.decoding.guide import Guide
-from proxy.constraint.decoding.plan import BUDGET_SENTENCE, TurnPrefix
 from proxy.constraint.grammar.matcher import Matcher
+from proxy.constraint.guide import BUDGET_SENTENCE, Guide, TurnPrefix
 from proxy.core.events import Event, FinishReason, Repair, RepairKind
 from proxy.core.request import Message
 from proxy.core.vocabulary import Generated
@@ -26,11 +25,10 @@ from proxy.parsing import AnswerReader, Scanner, SpanScanner
 from proxy.turn.context import Prepared, TurnModel, logged, logprob_events
 from proxy.turn.emitter import EventEmitter
 from proxy.turn.events import Durations, Finished, TokenLogprob, TurnEvent, Usage
+from proxy.turn.jobs import Stopwatch
 from proxy.turn.policy.steering import Steering
 from proxy.turn.policy.steps import Finish, Inject, Rewind, Step, Steps
-from proxy.turn.reader import TurnReader
-from proxy.turn.review import Reviewer
-from proxy.turn.stopwatch import Stopwatch
+from proxy.turn.review import Reviewer, TurnReader
 from proxy.turn.trace import Place, TurnRecord
 from proxy.turn.transcript import Transcript
 

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from proxy.constraint.grammar.tokens import Tokens
+from proxy.constraint.grammar.matcher import Tokens
 from proxy.core.events import Repair
 from proxy.core.ids import new_request_id
 from proxy.core.request import Request

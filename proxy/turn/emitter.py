@@ -3,7 +3,9 @@
 import logging
 import os
 from collections import Counter
+from collections.abc import Iterable
 
+from proxy.constraint.guide import BUDGET_SENTENCE
 from proxy.core.events import (
     ArgumentsDelta,
     CallStart,
@@ -11,15 +13,52 @@ from proxy.core.events import (
     Reasoning,
     Repair,
     RepairKind,
+    Site,
     Text,
     ToolCall,
     dropping,
+    locate,
 )
 from proxy.core.request import Request
-from proxy.parsing import is_attempt
+from proxy.formats import Format
+from proxy.parsing import Scanner, is_attempt
 from proxy.turn.events import TokenLogprob, TurnEvent
-from proxy.turn.stops import StopFilter
 from proxy.turn.trace import TurnRecord
+
+
+class StopFilter:
+    """Cuts one turn's text at the first stop string. It runs on the event loop.
+
+    `_held` is the end of the text so far if that could be the start of a stop string: with the stop
+    string `END`, feeding `the EN` returns `the `. Once `found` is set, no more text comes out.
+    """
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self._held = ""
+        self.found: str | None = None
+
+    def feed(self, text: str) -> str:
+        """The text that is certainly before any stop string."""
+        if not self._stops or self.found:
+            return "" if self.found else text
+        text, self._held = self._held + text, ""
+        hits = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if hits:
+            _, at, self.found = min(hits)
+            return text[:at]
+        earliest = max(0, len(text) - max(map(len, self._stops)))
+        for at in range(earliest, len(text)):
+            if any(stop.startswith(text[at:]) for stop in self._stops):
+                text, self._held = text[:at], text[at:]
+                break
+        return text
+
+    def flush(self) -> str:
+        """The text that was held back, for when no more can follow it."""
+        held, self._held = self._held, ""
+        return held
+
 
 _log = logging.getLogger("proxy.turn")
 
@@ -202,3 +241,38 @@ class EventEmitter:
             target = self._ready if self._held is None else self._held
             target += [*self.pending_logprobs, event]
             self.pending_logprobs = []
+
+
+class ReasoningCut:
+    """Owns the events that wait since the last cut. It belongs to one turn, on the event loop."""
+
+    def __init__(self, format: Format, emitter: EventEmitter) -> None:
+        self._emitter = emitter
+        # Where reasoning is a message, the model has to say what kind the next one is.
+        self._may_think_on = format.reasoning_closer not in format.frames
+        self._last_closer = 0
+        self._waiting: list[Event] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it is still unknown if the text since a cut is reasoning or the answer."""
+        return self._waiting is not None
+
+    def filter(self, events: list[Event], scanner: Scanner) -> list[Event]:
+        """Those of the scanner's latest events that need not wait."""
+        if scanner.reasoning_closer > self._last_closer:
+            self._last_closer = closer = scanner.reasoning_closer
+            before = scanner.text(max(closer - 2 * len(BUDGET_SENTENCE), 0), closer)
+            if before.rstrip().endswith(BUDGET_SENTENCE):
+                cut = Repair(RepairKind.REASONING_CUT, "the reasoning was ended at its budget")
+                self._emitter.report(locate(cut, Site(closer, scanner.reasoning_end)))
+                self._waiting = [] if self._may_think_on else None
+        if self._waiting is None:
+            return events
+        self._waiting += [event for event in events if not isinstance(event, Reasoning)]
+        return [event for event in events if isinstance(event, Reasoning)]
+
+    def close(self) -> list[Event]:
+        """The events that have waited."""
+        waiting, self._waiting = self._waiting or [], None
+        return waiting

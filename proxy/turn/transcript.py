@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from dataclasses import replace
 
-from proxy.constraint.decoding.plan import TurnPrefix
+from proxy.constraint.guide import TurnPrefix
 from proxy.core.events import Site
 from proxy.drivers import Piece
 from proxy.turn.context import TurnModel, pieces_of

@@ -2,10 +2,8 @@
 
 from functools import cache
 
-from proxy.constraint.decoding.guide import Guide
-from proxy.constraint.decoding.plan import GuideRules
-from proxy.constraint.grammar.matcher import Matcher
-from proxy.constraint.grammar.tokens import Tokens
+from proxy.constraint.grammar.matcher import Matcher, Tokens
+from proxy.constraint.guide import Guide, GuideRules
 from proxy.parsing import Scanner
 
 _tokens = cache(Tokens)

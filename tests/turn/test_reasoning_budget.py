@@ -2,7 +2,7 @@
 
 import pytest
 
-from proxy.constraint.decoding.plan import BUDGET_SENTENCE
+from proxy.constraint.guide import BUDGET_SENTENCE
 from proxy.core.tools import read_tools
 from tests.common import FIND
 from tests.serving import Served, hermes

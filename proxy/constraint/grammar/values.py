@@ -4,13 +4,124 @@ llguidance's own `%json` fixes the order of keys, so it is used for single strin
 """
 
 import json
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from proxy.constraint.grammar.lark import compiles, one_of, quoted
-from proxy.constraint.grammar.patterns import patterns_of, plain_text, raw_text
-from proxy.constraint.grammar.schemas import SchemaRules
-from proxy.core.schema import TYPES, Node, Schema
+from proxy.constraint.grammar.lark import (
+    NOTHING,
+    LarkBuilder,
+    compiles,
+    lexer_can_match,
+    one_of,
+    quoted,
+)
+from proxy.core.schema import MORE_PATTERNS, TYPES, Node, Schema, type_of
+from proxy.core.schema.defects import has_room, is_satisfiable
+from proxy.core.schema.patterns import STRING_FORMATS
+
+_MAX_DEPTH = 40
+_MAX_RULES = 4000
+"""Once one schema's rules are nested deeper or number more than this, its other parts take any value."""
+
+
+@dataclass(frozen=True)
+class Property:
+    """A member of an object. With no `key`, it stands for the undeclared keys."""
+
+    key: str | None
+    schema: Schema
+    required: bool = False
+
+
+class SchemaRules:
+    """Owns the rules written so far for one schema, and their limits. It lives on its builder's thread.
+
+    `_rules` has the name of each subschema's rule from before its body is written, which lets a
+    schema refer to itself. `_depth` counts the bodies that are being written at the moment.
+    """
+
+    def __init__(self, lark: LarkBuilder) -> None:
+        self.lark = lark
+        self._rules: dict[tuple[object, str], str] = {}
+        self._depth = 0
+
+    def alternatives(self, schema: Schema) -> Iterator[tuple[str, Node]]:
+        """Each type that is allowed here, with the keywords that apply to it."""
+        for option in schema.options:
+            for kind in option.get("type", TYPES):
+                if kind == "integer" and "number" in option.get("type", TYPES):
+                    continue
+                if "enum" in option:
+                    if allowed := _valid_enum_values(kind, option, schema):
+                        yield kind, option | {"enum": allowed}
+                elif has_room(kind, option):
+                    yield kind, option
+
+    def shared(self, key: object, schema: Schema, body: Callable[[Schema], str]) -> str:
+        """The rule for `schema` in the role `key`. `body` writes it, the first time only."""
+        identity = (key, json.dumps(schema.node))
+        if identity not in self._rules:
+            if (
+                self._depth > _MAX_DEPTH or len(self.lark) > _MAX_RULES
+            ) and schema.node is not True:
+                return self.shared(key, Schema(), body)
+            name = self._rules[identity] = self.lark.fresh()
+            self._depth += 1
+            self.lark.define(name, body(schema))
+            self._depth -= 1
+        return self._rules[identity]
+
+    def properties(self, schema: Schema) -> list[Property]:
+        """The members of one object alternative: the required, the optional, then the undeclared."""
+        option = schema.node
+        declared, required = option.get("properties", {}), option.get("required", [])
+        found = [
+            Property(key, schema.member(key), key in required)
+            for key in dict.fromkeys([*required, *declared])
+            if key in required or is_satisfiable(schema.member(key))
+        ]
+        others = option.get("additionalProperties", True)
+        others = schema.at(True if option.get("patternProperties") else others)
+        return found + [Property(None, others)] * is_satisfiable(others)
+
+    def other_key(self, schema: Schema, characters: str) -> str:
+        """A terminal for a key that is not declared."""
+        taken = [*schema.node.get("properties", ()), *schema.node.get("required", ())]
+        return self.lark.excluding(characters, taken)
+
+    def any_order(self, found: list[Property], rules: list[str], separator: str) -> str:
+        """An object's members, given what `properties` found and a rule for each."""
+        declared = sum(member.key is not None for member in found)
+        others = self.lark.rule(one_of(rules[declared:])) if rules[declared:] else None
+        required = sum(member.required for member in found)
+        return self.lark.any_order(rules[:declared], required, others, separator)
+
+    def items(self, schema: Schema, item: Callable[[Schema], str], separator: str) -> str:
+        """The items of one array alternative, without brackets. `item` gives the rule for each."""
+        option = schema.node
+        fixed = [item(schema.at(node)) for node in option.get("prefixItems", ())]
+        later = schema.at(option.get("items", True))
+        # The text is built from its end: the repeated items, and around them each fixed one, as in
+        # `(a (, b (, c)*)?)?`. The first item is always fixed, because no separator precedes it.
+        body = ""
+        if is_satisfiable(later):
+            fixed, body = fixed or [item(later)], f"({separator} {item(later)})*"
+        for index in reversed(range(len(fixed))):
+            body = f"({separator if index else ''} {fixed[index]} {body})?"
+        return body or NOTHING
+
+
+def _valid_enum_values(kind: str, option: Node, schema: Schema) -> list[Any]:
+    """The enum's values of this type that meet the other keywords too."""
+    kinds = ("integer", "number") if kind in ("integer", "number") else (kind,)
+    rest = {key: value for key, value in option.items() if key != "enum"}
+    values = [value for value in option["enum"] if type_of(value) in kinds]
+    may_be_fraction = kind == "integer" and any(type(value) is float for value in values)
+    check = schema.at(rest) if len(rest) > 1 or may_be_fraction else None
+    return [value for value in values if not check or check.violation(value) is None]
+
 
 _UNICODE = (  # never half of a surrogate pair
     r"u([0-9a-cA-Ce-fE-F][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}"
@@ -167,3 +278,54 @@ def _exactly(value: Any) -> Node:
         }
     items = [{"const": item} for item in value]
     return {"type": "array", "prefixItems": items, "items": False}
+
+
+_ATOM = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+_ASCII = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]", "/": r"\/", "\n": r"\n"}
+"""In JSON Schema, `\\d` and `\\w` are ASCII only. A slash or a line break would end the literal."""
+
+
+def patterns_of(option: Node) -> list[str]:
+    """The enforceable patterns that the string must match, with one for its `format`.
+
+    As in JSON Schema, a pattern may match anywhere in the string unless it has anchors.
+    """
+    given = (option.get("pattern"), *option.get(MORE_PATTERNS, ()))
+    patterns = [each for each in given if isinstance(each, str) and compiles(whole_match(each))]
+    known = STRING_FORMATS.get(str(option.get("format")))
+    return [*patterns, f"^{known}$"] if known else patterns
+
+
+def whole_match(pattern: str) -> str:
+    """A terminal for the strings in which `pattern` finds a match.
+
+    A terminal must match the whole string and has no anchors, so `^a|b$` becomes `a.*|.*b`.
+    """
+    branches: list[list[str]] = [[]]
+    depth = 0
+    for atom in _ATOM.findall(pattern):
+        depth += (atom == "(") - (atom == ")")
+        if atom == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(atom)
+    for atoms in branches:
+        atoms[:] = atoms[1:] if atoms[:1] == ["^"] else ["(?s:.*)", *atoms]
+        atoms[:] = atoms[:-1] if atoms[-1:] == ["$"] else [*atoms, "(?s:.*)"]
+    joined = "|".join("".join(atoms) for atoms in branches)
+    return "/(?:" + re.sub(r"(?s)\\.|.", lambda f: _ASCII.get(f.group(), f.group()), joined) + ")/"
+
+
+def plain_text(option: Node) -> str | None:
+    """A terminal for the string written without escapes, or None if any text will do."""
+    conditions = [whole_match(pattern) for pattern in patterns_of(option)]
+    return f"({' & '.join(conditions)})" if conditions else None
+
+
+def raw_text(option: Node, lark: LarkBuilder, ends: list[str]) -> str | None:
+    """As `plain_text`, for a string that must contain none of the markers that would end it."""
+    if text := plain_text(option):
+        terminal = f"({text} & ~{lark.containing(ends)})"
+        if lexer_can_match(terminal, lark.tokenizer):
+            return terminal
+    return None

@@ -16,8 +16,7 @@ from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry
 
 from proxy.core.schema.normalize import PatternProperties
-from proxy.core.schema.patterns import MATCH_SECONDS, finds
-from proxy.core.schema.string_formats import STRING_FORMATS
+from proxy.core.schema.patterns import MATCH_SECONDS, STRING_FORMATS, finds
 
 _MAX_SECONDS = 1.0
 """The CPU time for one validation. With references, a short schema can take exponential time."""

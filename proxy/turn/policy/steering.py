@@ -11,16 +11,15 @@ answer_retries.py. docs/tool-calls.md describes the policy for users.
 import re
 from dataclasses import dataclass, replace
 
-from proxy.constraint.decoding.plan import GuideRules
+from proxy.constraint.guide import GuideRules
 from proxy.core.errors import SchemaNotMetError
 from proxy.core.events import Repair, RepairKind, Site, locate
 from proxy.core.request import Request
 from proxy.formats import Format
 from proxy.parsing import Attempt
 from proxy.turn.policy import notes
-from proxy.turn.policy.answer_retries import FaultyAnswer
-from proxy.turn.policy.call_retries import FaultyCall
 from proxy.turn.policy.faults import Fault, FaultKind
+from proxy.turn.policy.retries import FaultyAnswer, FaultyCall
 from proxy.turn.policy.steps import (
     Finish,
     Inject,

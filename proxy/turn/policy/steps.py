@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Literal
 
-from proxy.constraint.decoding.plan import GuideRules
+from proxy.constraint.guide import GuideRules
 from proxy.core.events import FinishReason, Repair
 from proxy.core.schema import Violation
 from proxy.formats import Format

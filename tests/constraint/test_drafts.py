@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from proxy.constraint.decoding.guide import _TEXT_WINDOW as TEXT_WINDOW
+from proxy.constraint.guide import _TEXT_WINDOW as TEXT_WINDOW
 from proxy.core.request import Sampling
 from proxy.core.tools import read_tools
 from proxy.drivers import Job

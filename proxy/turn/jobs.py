@@ -1,14 +1,40 @@
 """A raw completion: the model's text as it is, with no template and no parser."""
 
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from proxy.core.events import FinishReason, Text
-from proxy.drivers import Ended, Job, Piece, Started
+from proxy.drivers import Capabilities, Ended, Job, Output, Piece, Started
 from proxy.turn.context import Prepared, TurnModel, logged, logprob_events
-from proxy.turn.events import Finished, TurnEvent, Usage
-from proxy.turn.stops import StopFilter
-from proxy.turn.stopwatch import Stopwatch
+from proxy.turn.emitter import StopFilter
+from proxy.turn.events import Durations, Finished, TurnEvent, Usage
+
+
+class Stopwatch:
+    """Owns the moments at which one turn's prefill began and its first token came.
+
+    Only the driver's outputs show those, for a call is no event until all of it is generated. A
+    driver that does not say when a job leaves its queue has that wait counted as prefill.
+    """
+
+    def __init__(self, capabilities: Capabilities) -> None:
+        self._knows_queue = capabilities.reports_progress
+        self._began = time.perf_counter()
+        self._first_token: float | None = None
+
+    def observe(self, outputs: list[Output]) -> None:
+        if self._first_token is not None:
+            return
+        if any(isinstance(output, Piece) for output in outputs):
+            self._first_token = time.perf_counter()
+        elif self._knows_queue and any(isinstance(output, Started) for output in outputs):
+            self._began = time.perf_counter()
+
+    def read(self) -> Durations:
+        now = time.perf_counter()
+        first_token = now if self._first_token is None else self._first_token
+        return Durations(first_token - self._began, now - first_token)
 
 
 async def complete(model: TurnModel, prepared: Prepared) -> AsyncGenerator[list[TurnEvent]]:

@@ -1,1 +1,0 @@
-"""Applying a grammar to one generation. `guide.py` is the place to start."""
