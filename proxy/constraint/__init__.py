@@ -1,5 +1,7 @@
-"""Constrained decoding of tool calls and JSON answers.
+"""Following a generation token by token and, as the last resort, constraining it.
 
-`grammar` compiles a format and a request's schemas into a grammar. `decoding` applies that grammar
-to one generation, with llguidance in this process or as GBNF on an upstream server.
+`guide` sees each token of a model that runs in this process. `grammar` writes the grammar behind a
+guide's mask, and checks the input of a custom tool against that tool's own grammar.
+
+A worker thread makes a guide and its matcher, and from then on only the driver's thread uses them.
 """

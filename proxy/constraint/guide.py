@@ -6,7 +6,7 @@ It tells the guide of each token that it appends (`accept`). The guide has three
 - It predicts a call's framing, which the driver drafts. The model verifies each draft token, so that
   saves time and decides nothing.
 - It closes reasoning that has used up its budget, by queueing the tokens for that.
-- If the plan is `masked`, it resamples each token that the grammar refuses.
+- If its rules say `masked`, it resamples each token that the grammar refuses.
 
 A mask does not correct a model. The model goes on as if it had written the refused token, so that
 `prod-canary` becomes `prod`. The guide does not judge that. Each piece says which token the model
@@ -34,7 +34,23 @@ from proxy.formats.writing import STAND_IN_NUMBER, STAND_IN_TEXT, write_calls
 from proxy.parsing import OpenCall, Scanner
 
 BUDGET_SENTENCE = "I have no more time to think, so I will give my answer now."
-"""It ends reasoning that has used up its budget. After a bare closer, a model goes on thinking."""
+"""This ends reasoning that has used up its budget. After a bare closer, a model goes on thinking."""
+
+# The kinds of prediction beside `GRAMMAR`. The drafter measures an acceptance rate for each.
+OPENER = "opener"
+"""The text ends in the start of a block's opener, which may yet turn out to be prose."""
+OPTIONAL_KEY = "optional key"
+"""The text fits several ways to go on, and no required key is missing."""
+VALUE_END = "value end"
+"""No piece of framing has begun, so this is a guess that the present value ends here."""
+
+_PLACEHOLDER = re.compile(f"{STAND_IN_TEXT}|{STAND_IN_NUMBER}")
+_MAX_OPTIONAL_KEYS = 12
+"""This bounds the work for each token, since each key that may come next is compared with the text."""
+_TEXT_WINDOW = 200
+"""How many characters are looked at for framing that has begun. It keeps each token's work constant."""
+_MIN_OPENER_START = 3
+"""A shorter start of a reasoning opener, such as `<t`, could as well begin ordinary text."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +59,12 @@ class Masked:
 
     target: Tool | Schema
     begun: str
-    """Its text so far."""
+    """The text of the call or the answer so far."""
 
 
 @dataclass(frozen=True)
 class GuideRules:
-    """The constraints on one generation. By default, the model writes freely."""
+    """What a turn asks of the guide of its next job. By default, the model writes freely."""
 
     no_calls: bool = False
     """No call is allowed. The turn enforces that by rewinding, and the guide only stops predicting."""
@@ -57,35 +73,18 @@ class GuideRules:
     """After this many tokens of reasoning in the turn, the reasoning is closed for the model."""
 
 
-@dataclass(frozen=True)
-class TurnPrefix:
-    """The part of a turn that precedes a generation, as tokens and as text."""
-
-    tokens: list[int]
-    text: str
-
-
-_TEXT_WINDOW = 200
-"""How many characters are looked at for framing that has begun. It keeps each token's work constant."""
-_MIN_OPENER_START = 3
-"""A shorter start of a reasoning opener, such as `<t`, could as well begin ordinary text."""
-
-Resample = Callable[[Mask], int]
-
-
 class Guide:
-    """Owns a parser of the turn's text, the queue of forced tokens, and any matcher.
+    """Follows one job, with a parser of the turn's text, a queue of forced tokens, and any matcher.
 
     The turn's own parser runs later, on the event loop, so the guide needs this second one. It has
-    been fed the whole turn: first what earlier generations wrote, and then each accepted token. A
-    worker thread makes the guide, and from then on only the driver uses it.
+    been fed the whole turn: first what earlier generations wrote, and then each accepted token.
     """
 
     def __init__(
         self,
         vocabulary: Vocabulary,
         format: Format,
-        plan: GuideRules,
+        rules: GuideRules,
         tools: tuple[Tool, ...],
         scanner: Scanner,
         written: Sequence[int],
@@ -94,11 +93,11 @@ class Guide:
         """`scanner` is new, and `written` is the turn so far. Calls to `tools` are predicted."""
         self._vocabulary = vocabulary
         self._format = format
-        self._budget = plan.reasoning_budget
+        self._budget = rules.reasoning_budget
         self._scanner = scanner
         self._matcher = matcher
         self.has_grammar = matcher is not None
-        self._predictor = CallPredictor(format, tools) if tools and not plan.no_calls else None
+        self._predictor = _CallPredictor(format, tools) if tools and not rules.no_calls else None
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._queue: deque[int] = deque()
         self._reasoning_tokens = 0
@@ -107,7 +106,7 @@ class Guide:
             self._feed(token)
         self._close_reasoning_if_due()
 
-    def choose(self, token: int, resample: Resample) -> int:
+    def choose(self, token: int, resample: Callable[[Mask], int]) -> int:
         """The token to append for the sampled `token`."""
         if self._queue:
             return self._queue[0]
@@ -176,23 +175,16 @@ class Guide:
         return reopens and not any(other.lstrip().startswith(begun) for other in others)
 
 
-# The kinds of prediction beside `GRAMMAR`. The drafter measures an acceptance rate for each.
-OPENER = "opener"
-"""The text ends in the start of a block's opener, which may yet turn out to be prose."""
-OPTIONAL_KEY = "optional key"
-"""The text fits several ways to go on, and no required key is missing."""
-VALUE_END = "value end"
-"""No piece of framing has begun, so this is a guess that the present value ends here."""
+class _CallPredictor:
+    r"""Predicts the framing of calls. It caches that by tool and keys, and keeps no text so far.
 
-_PLACEHOLDER = re.compile(f"{STAND_IN_TEXT}|{STAND_IN_NUMBER}")
-_MAX_OPTIONAL_KEYS = 12
-"""Bounds the work for each token, since every key that could come next is compared with the text."""
+    No token of a call is forced, since the model may mean another tool or another key. But it nearly
+    always writes a call as its template does. So the predictor writes a call with placeholder values
+    and cuts it at those. For a tool `find` with the keys `q` and `n`, a JSON format may give:
 
+        <tool_call>\n{"name": "find", "arguments": {"q": "        ", "n":         }}\n</tool_call>
 
-class CallPredictor:
-    """Owns a cache of the framing of calls, by tool and keys. It knows nothing of the text so far.
-
-    An instance belongs to one guide, and the engine thread uses it.
+    The prediction is the rest of the piece that the generated text has begun.
     """
 
     def __init__(self, format: Format, tools: tuple[Tool, ...]) -> None:

@@ -27,12 +27,12 @@ class Authorship:
     """Who decided on one call or answer. With neither field set, the model wrote it all freely."""
 
     repairs: list[Repair] = field(default_factory=list)
-    """One for each place at which the server decided."""
+    """A repair for each place at which the server decided."""
     is_altered: bool = False
-    """Whether it decided on something that it may not, so that the text must not be sent."""
+    """Whether the server decided on something that it may not, so that the text must not be sent."""
 
 
-def of_call(
+def judge_call(
     attempt: Attempt, transcript: Transcript, request: Request, earlier: Sequence[Fault]
 ) -> Authorship:
     """`earlier` has the tries that this one replaces. The server may repeat what those had."""
@@ -51,10 +51,9 @@ def of_call(
     return found
 
 
-def of_answer(parts: Sequence[Part], transcript: Transcript, start: int) -> Authorship:
-    return _Judge(transcript.text, parts, may_name=False, may_repeat=False).judge(
-        transcript.dictated(start)
-    )
+def judge_answer(parts: Sequence[Part], transcript: Transcript, start: int) -> Authorship:
+    judge = _Judge(transcript.text, parts, may_name=False, may_repeat=False)
+    return judge.judge(transcript.dictated(start))
 
 
 class _Judge:

@@ -1,6 +1,6 @@
-"""What a turn is given (its model and its prepared request), and helpers for both kinds of turn."""
+"""What a turn is given: its model and its prepared request."""
 
-import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -13,9 +13,6 @@ from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Caching, Driver, Piece
 from proxy.formats import Format
 from proxy.prompt.encoder import EncodedPrompt, PromptEncoder
-from proxy.turn.events import Finished, TokenLogprob
-
-_log = logging.getLogger("proxy.turn")
 
 
 class TurnModel(Protocol):
@@ -46,36 +43,13 @@ class Prepared:
     prefill: tuple[Piece, ...] = ()
     """The start of the answer, where the request supplies one."""
     id: str = field(default_factory=new_request_id)
-    """It goes into the ids of the answer's calls."""
+    """The request's id, which goes into the ids of the answer's calls."""
 
     @property
     def size(self) -> int:
         return len(self.prompt.tokens) + len(self.prefill)
 
 
-def logprob_events(piece: Piece, vocabulary: Vocabulary) -> list[TokenLogprob]:
-    """The event for a piece's logprob. There is none for a stop token, or if none was asked for."""
-    if piece.logprob is None or piece.token in vocabulary.stops:
-        return []
-    pieces = vocabulary.pieces
-    alternatives = tuple((pieces[token], logprob) for token, logprob in piece.alternatives)
-    return [TokenLogprob(pieces[piece.token], piece.logprob, alternatives)]
-
-
-def pieces_of(text: str, tokens: list[int]) -> list[Piece]:
+def pieces_of(text: str, tokens: Sequence[int]) -> list[Piece]:
     """Pieces for text that the server puts in the model's mouth. The last one carries all the text."""
     return [Piece(token, text if at == len(tokens) else "") for at, token in enumerate(tokens, 1)]
-
-
-def logged(finished: Finished) -> Finished:
-    usage = finished.usage
-    _log.info(
-        "%s: prompt %d tokens, %d cached, %d evaluated (new from token %d); %d generated",
-        finished.reason,
-        usage.prompt_tokens,
-        usage.cached_tokens,
-        usage.prompt_tokens - usage.cached_tokens,
-        usage.diverged_at,
-        usage.completion_tokens,
-    )
-    return finished

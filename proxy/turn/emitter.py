@@ -1,4 +1,8 @@
-"""Queues a turn's events for the client, and sees to it that a rewind sends nothing twice."""
+"""The events that wait for the client.
+
+`EventEmitter` queues them, and sees to it that a rewind sends nothing twice. `StopFilter` holds back
+text that may be a stop string, and `ReasoningCut` text that may yet turn out to be reasoning.
+"""
 
 import logging
 import os
@@ -20,14 +24,32 @@ from proxy.core.events import (
     locate,
 )
 from proxy.core.request import Request
+from proxy.core.vocabulary import Vocabulary
+from proxy.drivers import Piece
 from proxy.formats import Format
 from proxy.parsing import Scanner, is_attempt
 from proxy.turn.events import TokenLogprob, TurnEvent
 from proxy.turn.trace import TurnRecord
 
+_log = logging.getLogger("proxy.turn")
+
+
+def logprob_events(pieces: Iterable[Piece], vocabulary: Vocabulary) -> list[TokenLogprob]:
+    """The events for the pieces' logprobs. There is none for a stop token, or if none was asked for."""
+    texts = vocabulary.pieces
+    return [
+        TokenLogprob(
+            texts[piece.token],
+            piece.logprob,
+            tuple((texts[token], logprob) for token, logprob in piece.alternatives),
+        )
+        for piece in pieces
+        if piece.logprob is not None and piece.token not in vocabulary.stops
+    ]
+
 
 class StopFilter:
-    """Cuts one turn's text at the first stop string. It runs on the event loop.
+    """Cuts one turn's text at the first stop string.
 
     `_held` is the end of the text so far if that could be the start of a stop string: with the stop
     string `END`, feeding `the EN` returns `the `. Once `found` is set, no more text comes out.
@@ -60,11 +82,8 @@ class StopFilter:
         return held
 
 
-_log = logging.getLogger("proxy.turn")
-
-
 class EventEmitter:
-    """Owns the events that wait for the client, and the count of those that went before.
+    """Queues the events for the client, and counts those that went before.
 
     After a rewind, a new parser gives all the events again from the start of the turn. For each type
     of event, `_seen` counts what the current parser has given, and `_sent` the most that any parser
@@ -73,17 +92,19 @@ class EventEmitter:
 
     New events collect in `_ready` until `take`. From the first call that repeats an earlier one they
     collect in `_held` instead, except for repairs, until the turn's end shows whether the repeats were
-    a loop. `pending_logprobs` go out with the next event that is not a repair.
-    It belongs to one `Chat`, and runs on the event loop.
+    a loop. `_logprobs` go out with the next event that is not a repair.
     """
 
-    def __init__(self, request: Request, prefilled: list[Event], record: TurnRecord) -> None:
+    def __init__(
+        self, request: Request, vocabulary: Vocabulary, prefilled: list[Event], record: TurnRecord
+    ) -> None:
         """`prefilled` is what the parser makes of the request's prefill, which the client has."""
         self.stops = StopFilter(request.stop)
         self.calls = 0
         self.text: list[str] = []
         """The pieces of the answer's text so far."""
-        self.pending_logprobs: list[TokenLogprob] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._vocabulary = vocabulary
         self._one_call = request.one_call
         self._ready: list[TurnEvent] = []
         self._held: list[TurnEvent] | None = None
@@ -103,10 +124,6 @@ class EventEmitter:
         return bool(self._sent[Text])
 
     @property
-    def has_answer(self) -> bool:
-        return bool(self.calls) or self.has_text
-
-    @property
     def streaming_call(self) -> bool:
         """Whether the client has the start of a call, and not its end."""
         return bool(self._sent[CallStart])
@@ -123,9 +140,13 @@ class EventEmitter:
         """After a lead-in, the answer's first word comes with a space that belongs to the lead-in."""
         self._unmatched_prefill[Text] += " "
 
-    def drop_logprobs(self, count: int) -> None:
-        """Forget those of the last `count` logprobs that have not gone out yet."""
-        del self.pending_logprobs[max(0, len(self.pending_logprobs) - count) :]
+    def add_logprobs(self, pieces: list[Piece]) -> None:
+        self._logprobs += logprob_events(pieces, self._vocabulary)
+
+    def drop_logprobs(self, last_pieces: list[Piece]) -> None:
+        """Forget the logprobs of the turn's last pieces, unless they have gone out."""
+        count = len(logprob_events(last_pieces, self._vocabulary))
+        del self._logprobs[max(0, len(self._logprobs) - count) :]
 
     def put(self, event: Event) -> None:
         """Queue whatever is new in one of the parser's events."""
@@ -149,9 +170,9 @@ class EventEmitter:
         """Queue text that the server has written, which no parser has given."""
         self._send(Text(self.stops.flush() + text))
 
-    def report(self, repair: Repair) -> None:
+    def report(self, repair: Repair | None) -> None:
         """Record, log and queue a repair, without asking whether it is a replay."""
-        if self._record.add_repair(repair):
+        if repair and self._record.add_repair(repair):
             # The other details quote what the model wrote, which may hold a secret.
             is_about_request = repair.kind.startswith("skipped-")
             detail = (
@@ -177,7 +198,7 @@ class EventEmitter:
         self.calls += 1
 
     def drop_repeats(self) -> bool:
-        """A limit has ended the turn, so its repeated calls were a loop. Returns whether it had any."""
+        """A limit has ended the turn, so its repeated calls were a loop. Return whether it had any."""
         repeats = {id(call) for call in self._repeats}
         if self._held is not None:
             self._held = [event for event in self._held if id(event) not in repeats]
@@ -191,8 +212,8 @@ class EventEmitter:
         if last:
             self._ready += self._held or []
             self._held = None
-            self._ready += self.pending_logprobs
-            self.pending_logprobs = []
+            self._ready += self._logprobs
+            self._logprobs = []
             self._send(Text(self.stops.flush()))
         ready, self._ready = self._ready, []
         return ready
@@ -239,12 +260,16 @@ class EventEmitter:
             if isinstance(event, Text):
                 self.text.append(event.text)
             target = self._ready if self._held is None else self._held
-            target += [*self.pending_logprobs, event]
-            self.pending_logprobs = []
+            target += [*self._logprobs, event]
+            self._logprobs = []
 
 
 class ReasoningCut:
-    """Owns the events that wait since the last cut. It belongs to one turn, on the event loop."""
+    """Holds back the events that follow where the reasoning budget has cut a model short.
+
+    The model may go on thinking after the server's closer, draft a call, reject it, and only then
+    write a closer of its own. Nothing shows that in advance, so they wait for the turn's end.
+    """
 
     def __init__(self, format: Format, emitter: EventEmitter) -> None:
         self._emitter = emitter
@@ -259,7 +284,7 @@ class ReasoningCut:
         return self._waiting is not None
 
     def filter(self, events: list[Event], scanner: Scanner) -> list[Event]:
-        """Those of the scanner's latest events that need not wait."""
+        """Keep those of the scanner's latest events that must wait, and return the others."""
         if scanner.reasoning_closer > self._last_closer:
             self._last_closer = closer = scanner.reasoning_closer
             before = scanner.text(max(closer - 2 * len(BUDGET_SENTENCE), 0), closer)
@@ -273,6 +298,6 @@ class ReasoningCut:
         return [event for event in events if isinstance(event, Reasoning)]
 
     def close(self) -> list[Event]:
-        """The events that have waited."""
+        """Return the events that have waited."""
         waiting, self._waiting = self._waiting or [], None
         return waiting

@@ -17,7 +17,7 @@ class TokenLogprob:
 
 @dataclass
 class Usage:
-    """The token counts of one turn. The turn updates them as it runs, on the event loop.
+    """The token counts of one turn. The turn updates them as it runs.
 
     `prompt_tokens` includes the request's prefill and all that the server has injected.
     `cached_tokens` and `diverged_at` describe the turn's first job.

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from proxy.core.events import Repair, Site, sites_of
+from proxy.drivers import JobProgress, Output, Piece, Started
 
 _MAX_OF_A_KIND = 32
 """Further repairs of one kind in one turn are neither recorded, logged nor sent."""
@@ -56,11 +57,11 @@ class Injected:
 
 
 class TurnRecord:
-    """Owns the entries of one turn, in order, and how far its present job has come.
+    """The entries of one turn, in order, and how far its present job has come.
 
     The repairs among `entries` are exactly those that go to the client, and `counts` also has those
     beyond the limit. `_rewritten` holds the changes of the last rewind, whose `after` is all that has
-    been generated since. It belongs to the thread that runs the turn.
+    been generated since.
     """
 
     def __init__(self, text: Callable[[], str]) -> None:
@@ -85,14 +86,16 @@ class TurnRecord:
         self.stage = "queued" if observed else "upstream"
         self.evaluated, self.to_evaluate = 0, tokens
 
-    def set_evaluated(self, tokens: int | None) -> None:
-        """None says that the job is back in the queue."""
-        if self.stage != "upstream":
+    def note_progress(self, output: Output) -> None:
+        if isinstance(output, Piece):
+            self.stage = "generating"
+        elif isinstance(output, Started | JobProgress) and self.stage != "upstream":
+            tokens = output.cached if isinstance(output, Started) else output.evaluated
             self.has_started = True
             self.stage, self.evaluated = ("queued", 0) if tokens is None else ("prefill", tokens)
 
     def add_repair(self, repair: Repair) -> bool:
-        """Returns whether the repair is within the limit for its kind, and so is to be reported."""
+        """Return whether the repair is within the limit for its kind, and so is to be reported."""
         self.counts[repair.kind] += 1
         if self.counts[repair.kind] > _MAX_OF_A_KIND:
             return False

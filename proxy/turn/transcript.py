@@ -1,31 +1,47 @@
-"""What a turn holds so far, as text and as tokens."""
+"""All that the model sees in a turn: the prompt, the text so far, and what the server has added."""
 
 import asyncio
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import accumulate
+from typing import TypeVar
 
-from proxy.constraint.guide import TurnPrefix
-from proxy.core.events import Site
+from proxy.core.events import Event, Site
+from proxy.core.vocabulary import Generated
 from proxy.drivers import Piece
-from proxy.turn.context import TurnModel, pieces_of
+from proxy.parsing import Scanner, SpanScanner
+from proxy.turn.context import Prepared, TurnModel, pieces_of
+from proxy.turn.policy.steps import Inject
+from proxy.turn.trace import Place
+
+_Scanner = TypeVar("_Scanner", bound=Scanner)
+_EMPTY = Generated("", ())
 
 
 class Transcript:
-    """Owns the pieces of one turn, and its asides.
+    """The prompt of one turn, its pieces and its asides.
 
-    An aside is text that the server has put into the turn, such as a note in the reasoning. The model
-    sees it, but the parser and the client do not. So positions count the characters of `text`, which
-    has no asides, and an aside's position always lies between two pieces.
+    `prompt` is always the request rendered with `_defined_tools` and `_notes` at the end of its last
+    message. An aside is text that the server has put into the turn itself, such as a note in the
+    reasoning. The model sees it, but the parser and the client do not. So positions count the
+    characters of `text`, which has no asides, and an aside's position always lies between two pieces.
 
-    `asides` is replaced and never changed in place, so that `Chat` can undo an injection by keeping
-    the old dict. It runs on the event loop, and tokenizes on worker threads.
+    `asides` is replaced and never changed in place, so that keeping the old dict can undo an injection.
     """
 
-    def __init__(self, model: TurnModel, prefill: Iterable[Piece]) -> None:
-        self.pieces = list(prefill)
-        self.asides: dict[int, TurnPrefix] = {}
-        """By their position in `text`."""
+    def __init__(self, model: TurnModel, prepared: Prepared) -> None:
+        self.prepared = prepared
+        self.request = prepared.request
+        self.prompt = prepared.prompt
+        self.pieces = list(prepared.prefill)
+        self.asides: dict[int, Generated] = {}
+        """Each aside, under its position in `text`."""
+        self.undefined_tools = set(self.prompt.unseen)
+        """The tools whose definitions are to be injected when the model begins to call them."""
         self._model = model
+        self._defined_tools: tuple[str, ...] = ()
+        self._notes: tuple[str, ...] = ()
         self._has_been_cut = False
 
     @property
@@ -41,22 +57,74 @@ class Transcript:
         return text
 
     @property
-    def aside_tokens(self) -> int:
-        return sum(len(aside.tokens) for aside in self.asides.values())
+    def ends_in_text(self) -> bool:
+        """Whether the last piece has text. A stop token has none, nor has the start of a character."""
+        return bool(self.pieces and self.pieces[-1].text)
 
-    async def without_asides(self) -> TurnPrefix:
-        """The turn as the parser sees it."""
-        return TurnPrefix(await self._tokens(self.pieces), self.text)
+    @property
+    def prompt_tokens(self) -> int:
+        """How many tokens the prompt, the request's prefill and the asides have together."""
+        asides = sum(len(aside.tokens) for aside in self.asides.values())
+        return len(self.prompt.tokens) + len(self.prepared.prefill) + asides
 
-    async def with_asides(self) -> TurnPrefix:
+    @property
+    def tokens_left(self) -> int:
+        """How many more tokens the request's limit and the context allow. Asides take only context."""
+        room = self._model.driver.info.context_size - self.prompt_tokens
+        return min(self.prepared.max_tokens, room) - (len(self.pieces) - len(self.prepared.prefill))
+
+    def count_generated(self, scanner: SpanScanner) -> tuple[int, int]:
+        """How many tokens follow the prefill, and how many of those `scanner` has read as reasoning."""
+        offsets = [*accumulate((len(piece.text) for piece in self.pieces), initial=0)]
+        starts = offsets[len(self.prepared.prefill) : -1]
+        return len(starts), sum(
+            bisect_left(starts, end) - bisect_left(starts, start)
+            for start, end, kind in scanner.spans()
+            if kind == "reasoning"
+        )
+
+    def new_scanner(self, kind: type[_Scanner], *, stream_arguments: bool = False) -> _Scanner:
+        """A parser for this turn's text, which has read none of it."""
+        return kind(
+            self._model.format,
+            self.request.tools,
+            self.prompt.ending,
+            stream_arguments=stream_arguments,
+            answer_is_data=self.request.demanded_answer is not None,
+        )
+
+    def parse_prefill(self) -> list[Event]:
+        if not self.prepared.prefill:
+            return []
+        scanner = self.new_scanner(Scanner)
+        return scanner.feed(_text(self.prepared.prefill)) + scanner.finish("length")
+
+    async def tokens_without_asides(self) -> tuple[int, ...]:
+        return await self._tokens(self.pieces)
+
+    async def with_asides(self) -> Generated:
         """The turn as the model sees it."""
-        tokens: list[int] = []
+        tokens: tuple[int, ...] = ()
         start = 0
         for position, aside in sorted(self.asides.items()):
             end = self._count_pieces_before(position)
             tokens += await self._tokens(self.pieces[start:end]) + aside.tokens
             start = end
-        return TurnPrefix(tokens + await self._tokens(self.pieces[start:]), self.text_with_asides)
+        return Generated(self.text_with_asides, tokens + await self._tokens(self.pieces[start:]))
+
+    async def remember(self, sent: str, *, no_calls: bool) -> None:
+        """Keep the turn's tokens for the next request, in which the client sends back what was `sent`.
+
+        They would not match that if the request had a prefill, or if they are not UTF-8.
+        """
+        if self.prepared.prefill:
+            return
+        turn = await self.with_asides()
+        if turn.tokens and "\ufffd" not in turn.text:
+            request = replace(self.request, allowed_tools=()) if no_calls else self.request
+            self._model.prompt_encoder.token_cache.remember(
+                self.prepared.id, request, self.prompt.template_text, turn, sent, self._notes
+            )
 
     def dictated(self, start: int) -> list[Site]:
         """The places from `start` on at which the server wrote the text, or a mask chose it.
@@ -79,7 +147,7 @@ class Transcript:
         return sites
 
     def pieces_after(self, position: int) -> list[Piece]:
-        """With the one that lies across `position`, if there is one."""
+        """The pieces from `position` on, with any that lies across it."""
         return self.pieces[self._count_pieces_before(position) :]
 
     async def truncate(self, position: int) -> list[Piece]:
@@ -101,33 +169,58 @@ class Transcript:
         """Make the text from `start` to `end` an aside."""
         asides, later = self.asides, await self.truncate(end)
         hidden = await self.truncate(start)
-        before = asides.get(start, TurnPrefix([], ""))
-        aside = TurnPrefix(before.tokens + await self._tokens(hidden), before.text + _text(hidden))
+        before = asides.get(start, _EMPTY)
+        aside = Generated(before.text + _text(hidden), before.tokens + await self._tokens(hidden))
         self.asides = self.asides | {start: aside}
         self.pieces += later
 
-    async def add_paragraph(self, position: int, paragraph: TurnPrefix) -> None:
+    async def inject(self, step: Inject, reasoning_closer: int) -> tuple[str, Place] | None:
+        """Return the step's words and where they went, unless they would leave no room to go on."""
+        before = (self.prompt, self._defined_tools, self._notes, self.asides)
+        injected = await self._place(step, reasoning_closer)
+        if self.tokens_left > 0:
+            return injected
+        self.prompt, self._defined_tools, self._notes, self.asides = before
+        return None
+
+    async def _place(self, step: Inject, reasoning_closer: int) -> tuple[str, Place]:
+        """Put the step's words as late as they can go, so that most of the KV cache stays valid."""
+        encoder, text = self._model.prompt_encoder, step.text
+        if step.kind == "definition":
+            self.undefined_tools.remove(step.text)
+            text = encoder.definition(next(t for t in self.request.tools if t.name == step.text))
+        if step.kind == "lead-in":
+            lead_in = await asyncio.to_thread(encoder.aside, text)
+            self.asides = self.asides | {len(self.text): lead_in}
+            return text, "answer"
+        if reasoning_closer:
+            await self._add_paragraph(
+                reasoning_closer, await asyncio.to_thread(encoder.aside, text)
+            )
+            return text, "reasoning"
+        if step.kind == "definition":
+            self._defined_tools += (step.text,)
+        else:
+            self._notes += (text,)
+        self.prompt = await asyncio.to_thread(
+            encoder.render, self.request, self._defined_tools, self._notes
+        )
+        return text, "prompt"
+
+    async def _add_paragraph(self, position: int, paragraph: Generated) -> None:
         """Add an aside after any earlier ones at `position`, with an empty line before it.
 
         If the text before it ended with a line break, the aside does too, so that the reasoning's
         closer keeps its own line.
         """
         await self._split_token_at(position)
-        earlier = self.asides.get(position, TurnPrefix([], ""))
+        earlier = self.asides.get(position, _EMPTY)
         before = self.text[:position] + earlier.text
         gap = "\n\n"[len(before) - len(before.rstrip("\n")) :]
         end = "\n" * before.endswith("\n")
-        aside = TurnPrefix(
-            earlier.tokens
-            + await self._tokenize(gap)
-            + paragraph.tokens
-            + await self._tokenize(end),
-            earlier.text + gap + paragraph.text + end,
-        )
+        tokens = await self._tokenize(gap) + paragraph.tokens + await self._tokenize(end)
+        aside = Generated(earlier.text + gap + paragraph.text + end, earlier.tokens + tokens)
         self.asides = self.asides | {position: aside}
-
-    def add_lead_in(self, lead_in: TurnPrefix) -> None:
-        self.asides = self.asides | {len(self.text): lead_in}
 
     async def _split_token_at(self, position: int) -> None:
         """Tokenize the two halves of the token that lies across `position`, if there is one."""
@@ -152,20 +245,20 @@ class Transcript:
                 count = index + 1
         return count
 
-    async def _tokens(self, pieces: list[Piece]) -> list[int]:
+    async def _tokens(self, pieces: list[Piece]) -> tuple[int, ...]:
         """The tokens with which the next job repeats these pieces. A stop token is left out."""
         if not self._model.driver.info.capabilities.returns_tokens:
             return await self._tokenize(_text(pieces))
-        return [piece.token for piece in pieces if piece.token not in self._model.vocabulary.stops]
+        stops = self._model.vocabulary.stops
+        return tuple(piece.token for piece in pieces if piece.token not in stops)
 
     async def _pieces(self, text: str) -> list[Piece]:
         return pieces_of(text, await self._tokenize(text))
 
-    async def _tokenize(self, text: str) -> list[int]:
-        return (
-            await asyncio.to_thread(self._model.prompt_encoder.continuation, text) if text else []
-        )
+    async def _tokenize(self, text: str) -> tuple[int, ...]:
+        continuation = self._model.prompt_encoder.continuation
+        return tuple(await asyncio.to_thread(continuation, text)) if text else ()
 
 
-def _text(pieces: list[Piece]) -> str:
+def _text(pieces: Iterable[Piece]) -> str:
     return "".join(piece.text for piece in pieces)

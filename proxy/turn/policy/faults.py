@@ -102,9 +102,9 @@ class Fault:
 
 
 class FaultFinder:
-    """Judges the attempts of one request's turn, on the event loop.
+    """Judges the attempts of one request's turn.
 
-    It owns `_broken`, the rules of strict tools that the turn has broken so far, by tool.
+    `_broken` has the rules of strict tools that the turn has broken so far, by tool.
     """
 
     def __init__(self, request: Request, format: Format) -> None:
@@ -187,6 +187,6 @@ class FaultFinder:
 
 
 def _canonical(call: ToolCall) -> str:
-    """Without case, spaces and punctuation, so that `Hello.` and `hello` are the same email."""
+    """The call without case, spaces and punctuation, so that `Hello.` and `hello` are one email."""
     arguments = json.dumps(call.arguments, sort_keys=True, ensure_ascii=False)
     return call.name + " " + re.sub(r"\W|\\[nrt]", "", arguments.casefold())

@@ -18,10 +18,10 @@ _PATIENCE = 8
 
 
 class LoopDetector:
-    """Owns the set of distinct calls that one turn has made.
+    """Finds a loop in one turn's calls or in its text.
 
     `_last_new_call` and `_last_repeat` are lengths of the turn, in tokens. `limit` is how many tokens
-    of repetition make a loop in prose, and 0 turns detection off. It runs on the event loop.
+    of repetition make a loop in prose, and 0 turns detection off.
     """
 
     def __init__(self, limit: int) -> None:
@@ -49,7 +49,7 @@ class LoopDetector:
         )
 
     def in_text(self, pieces: Sequence[Piece], size: int, *, patient: bool) -> Repair | None:
-        """Finds a loop if the last `limit` tokens are one stretch of text, twice or more in a row.
+        """Find a loop if the last `limit` tokens are one stretch of text, twice or more in a row.
 
         The `pieces` have `size` characters in all. Repeated calls are left to `in_calls`.
         """

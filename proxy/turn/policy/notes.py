@@ -28,7 +28,7 @@ LOOP = (
 LEAD_IN = "Answer:"
 """The start of a text reply. In the middle of a line, small models write words and not a call."""
 NO_ANSWER = "The model gave no answer in text."
-"""This goes to the client, as does `withheld`."""
+"""A reply for the client, like that of `withheld`."""
 
 _QUOTING = r"In a quoted string, write a quote as \" and a backslash as \\."
 _MAX_RULES = 3
@@ -60,17 +60,17 @@ def withheld(fault: Fault) -> str:
     elif fault.kind is FaultKind.UNDECLARED:
         why = "it is not allowed here" if fault.tool else "there is no such tool"
     else:
-        why = rules(fault.violations)
+        why = _in_words(fault.violations)
     return f"The call to {fault.name[:_MAX_SHOWN]} was not made, because {why}."
 
 
-def rules(violations: Sequence[Violation]) -> str:
-    """In plain words, which a model may also pass on to its user."""
+def _in_words(violations: Sequence[Violation]) -> str:
+    """The broken rules in plain words, which a model may also pass on to its user."""
     return ", and ".join([*dict.fromkeys(map(_explained, violations))][:_MAX_RULES])
 
 
 def _explained(broken: Violation) -> str:
-    """For example, "item 2 of tags is 7, which is not of the type string"."""
+    """One broken rule in words, such as "item 2 of tags is 7, which is not of the type string"."""
     steps = (f"item {step + 1}" if isinstance(step, int) else step for step in broken.path[::-1])
     place = " of ".join(steps)
     if broken.keyword == "required":
@@ -108,7 +108,7 @@ def undeclared(name: str, allowed: list[str], *, must_call: bool) -> str:
 
 
 def incomplete(name: str, violations: Sequence[Violation], *, must_call: bool) -> str:
-    told = f"Your call to {name} was incomplete: {rules(violations)}. Write it again"
+    told = f"Your call to {name} was incomplete: {_in_words(violations)}. Write it again"
     if must_call:
         return f"{told}."
     return f"{told}. If you cannot know a value, do not make it up, but ask for it."
@@ -119,7 +119,7 @@ def broken_rule(name: str, violations: Sequence[Violation], *, must_call: bool) 
 
     A model that is only asked to correct a payment of 2500, with a maximum of 500, pays 500.
     """
-    told = f"{name} gave an error: {rules(violations)}."
+    told = f"{name} gave an error: {_in_words(violations)}."
     if must_call:
         return f"({told} Call it with valid arguments.)"
     return (
@@ -130,7 +130,7 @@ def broken_rule(name: str, violations: Sequence[Violation], *, must_call: bool) 
 
 def not_possible(name: str, violations: Sequence[Violation]) -> str:
     return (
-        f"{name} cannot be called for this: {rules(violations)}. "
+        f"{name} cannot be called for this: {_in_words(violations)}. "
         "Do not call a tool. Tell the user in plain text why it cannot be done."
     )
 
@@ -158,7 +158,7 @@ def _you_said(said: str) -> str:
 
 
 def broken_answer(violation: Violation, schema: Schema) -> str:
-    note = f"Your JSON answer was rejected: {rules([violation])}. Write a valid one."
+    note = f"Your JSON answer was rejected: {_in_words([violation])}. Write a valid one."
     if violation.keyword in ("required", "additionalProperties") and not violation.path:
         return note + answer_outline(schema)
     return note if violation.keyword else f"{note} {_QUOTING}"

@@ -1,8 +1,11 @@
-"""The part of the policy that deals with a faulty call: retry it, send it as it is, or withhold it.
+"""What to do with a faulty call or JSON answer: retry it, send it as it is, or withhold it.
 
 One rule explains most choices here: only the model decides whether to call, which tool, and with
 what. So a faulty call is taken back, the model is told why, and it writes freely again. Only where
 the request demands a call does the server ever write a part of it, and that as the last resort.
+
+A JSON answer that does not fit its schema is retried likewise. A strict format then gets a mask
+where that can help, and otherwise fails. Any other is sent as the model wrote it.
 """
 
 import json
@@ -11,7 +14,7 @@ from typing import Any
 
 from proxy.constraint.guide import Masked
 from proxy.core.errors import FormatError, SchemaNotMetError
-from proxy.core.request import AnswerSchema, Request
+from proxy.core.request import AnswerSchema
 from proxy.core.schema import Schema, Violation
 from proxy.core.tools import Tool
 from proxy.formats import Format
@@ -25,27 +28,26 @@ from proxy.turn.policy.steps import (
     RewindCause,
     Situation,
     Steps,
-    mask_can_help,
-    restoring,
-    with_lead_in,
 )
+
+_MAX_NOTES = 3
+"""How many rules of one answer the model is told."""
+_NOT_JSON = Violation((), "", "it is not JSON")
+_OPENERS = {frozenset({"object"}): "{", frozenset({"array"}): "["}
+_MASKABLE = ("", "required", "additionalProperties", "type", "enum", "const", "pattern", "format")
+"""The keywords that a mask may help with. The empty one stands for bad syntax."""
 
 
 @dataclass(frozen=True)
 class FaultyCall:
-    """One try that has a fault, with all that the choice of a remedy depends on."""
+    """Chooses the remedy for one try of a call that has a fault."""
 
+    situation: Situation
     fault: Fault
     position: int
     """The last position at which the model could still decide not to make this call."""
-    closer: str
+    closer: str = ""
     """If the call stood inside reasoning: the closer to insert, so that the retry stands outside."""
-    situation: Situation
-    request: Request
-    format: Format
-    prompt_end: str
-    guided: bool
-    """Whether the driver can mask tokens, and says which it refused. An upstream does not."""
     is_within_block: bool = False
     """Whether a call before it in the same block has been sent."""
 
@@ -79,7 +81,7 @@ class FaultyCall:
         return () if fault.rank else self._withhold()
 
     def _note(self) -> str:
-        """What to tell the model before it writes again. Nothing, if it gets no further free try."""
+        """What to tell the model before it writes again. It is empty if no free try is left."""
         fault, situation, must_call = self.fault, self.situation, self._must_call
         tries = [each for each in situation.faults if each.kind is not FaultKind.NO_CALL]
         is_new = all(each.kind is not fault.kind for each in tries)
@@ -101,7 +103,7 @@ class FaultyCall:
             case FaultKind.UNREADABLE | FaultKind.MARKED_TEXT:
                 return notes.ill_formed(fault.name, fault.detail)
             case FaultKind.UNDECLARED:
-                names = [tool.name for tool in self.request.callable_tools]
+                names = [tool.name for tool in self.situation.request.callable_tools]
                 return notes.undeclared(fault.name, names, must_call=must_call)
             case FaultKind.INVALID if fault.has_expression:
                 return notes.ill_formed(fault.name, "")
@@ -115,7 +117,9 @@ class FaultyCall:
         if not self._must_call:
             is_text = all(each.kind is FaultKind.MARKED_TEXT for each in tries)
             if is_text and not situation.tried(RewindCause.LEAD_IN):
-                return with_lead_in(self._rewind(RewindCause.LEAD_IN, self.closer), self.format)
+                return with_lead_in(
+                    self._rewind(RewindCause.LEAD_IN, self.closer), situation.format
+                )
             return ()
         if any(map(_is_usable, tries)):
             return ()
@@ -124,31 +128,33 @@ class FaultyCall:
         if steps := self._write_missing_key():
             return steps
         kinds = (FaultKind.INVALID, FaultKind.UNREADABLE, FaultKind.TRUNCATED)
-        named = [t for t in tries if t.kind in kinds and t.tool in self.request.callable_tools]
+        named = [
+            t for t in tries if t.kind in kinds and t.tool in self.situation.request.callable_tools
+        ]
         if named and named[-1].tool:
             return self._mask(named[-1].tool, named[-1].violations)
         if self._only_tool and situation.tried(RewindCause.BEGUN) and not self.fault.arguments:
-            return self._mask(self.request.callable_tools[0], ())
+            return self._mask(self.situation.request.callable_tools[0], ())
         names_a_tool = any(
             each.kind in (FaultKind.UNDECLARED, FaultKind.ANSWERED) for each in tries
         )
         if situation.tried(RewindCause.BEGUN) or (names_a_tool and not self._only_tool):
             return ()
-        start = self._after_prompt(write_call_start(self.format, self._only_tool))
+        start = self._after_prompt(write_call_start(self.situation.format, self._only_tool))
         return (self._rewind(RewindCause.BEGUN, start),)
 
     def _write_missing_key(self) -> Steps:
         """If the call only lacks a key, the model is given its own call again, up to the value."""
-        fault, rules = self.fault, self.fault.violations
-        if not rules or any(rule.path or rule.keyword != "required" for rule in rules):
+        fault, broken = self.fault, self.fault.violations
+        if not broken or any(each.path or each.keyword != "required" for each in broken):
             return ()
         assert fault.tool
         assert fault.call
-        key = next(key for key in rules[0].rule if key not in fault.call.arguments)
+        key = next(key for key in broken[0].rule if key not in fault.call.arguments)
         is_string = fault.tool.schema.member(key).types == {"string"}
         try:
             start = self._after_prompt(
-                write_call_up_to(self.format, fault.call, key, is_string=is_string)
+                write_call_up_to(self.situation.format, fault.call, key, is_string=is_string)
             )
         except FormatError:
             return ()
@@ -157,12 +163,12 @@ class FaultyCall:
         return (self._rewind(RewindCause.KEY_WRITTEN, start),)
 
     def _mask(self, tool: Tool, broken: tuple[Violation, ...]) -> Steps:
-        if not self.guided or tool.grammar or not mask_can_help(broken):
+        if not self.situation.guided or tool.grammar or not _mask_can_help(broken):
             return ()
         target = Tool(tool.name, "", _masked_schema(tool, self._tries))
-        start = write_call_start(self.format, tool.name)
-        plan = replace(self.situation.plan, masked=Masked(target, start))
-        return (replace(self._rewind(RewindCause.MASKED, self._after_prompt(start)), plan=plan),)
+        start = write_call_start(self.situation.format, tool.name)
+        rewind = self._rewind(RewindCause.MASKED, self._after_prompt(start))
+        return _masking(rewind, Masked(target, start))
 
     def _restore_better_try(self) -> Steps:
         """Of two tries that are as good, the first is better: no note has had a hand in it."""
@@ -178,7 +184,7 @@ class FaultyCall:
             return ()
         # A later call of a block, such as `, b()]`, makes sense only in its own place.
         position = best.position if best.is_within_block else self.position
-        return restoring(best, position, self.situation, self.closer)
+        return _restoring(best, position, self.situation, self.closer)
 
     def _withhold(self) -> Steps:
         """Give up on a call that must not be sent. The turn ends on earlier calls, or else in text."""
@@ -187,7 +193,7 @@ class FaultyCall:
         if self._must_call:
             raise SchemaNotMetError(fault.detail, "tools")
         rewind = self._rewind(RewindCause.WITHHELD, self.closer)
-        rewind = replace(rewind, plan=situation.plan_without_calls)
+        rewind = replace(rewind, rules=situation.rules_without_calls)
         if situation.sent_blocks:
             return rewind, Finish("stop", flush=True)
         told = (
@@ -199,7 +205,7 @@ class FaultyCall:
         fault, situation = self.fault, self.situation
         return Rewind(
             self.position,
-            situation.free_plan,
+            situation.rules_without_mask,
             fault.detail,
             cause,
             inserted,
@@ -211,8 +217,8 @@ class FaultyCall:
     def _after_prompt(self, start: str) -> str:
         """What to insert to begin a call. Some prompts end with the opener already."""
         if not self.position:
-            for opener in self.format.automaton.start.markers:
-                if self.prompt_end.rstrip().endswith(opener):
+            for opener in self.situation.format.automaton.start.markers:
+                if self.situation.prompt_end.rstrip().endswith(opener):
                     return start.removeprefix(opener)
         return self.closer + start
 
@@ -224,11 +230,11 @@ class FaultyCall:
     @property
     def _must_call(self) -> bool:
         """Whether the request demands a call and none has been sent yet."""
-        return self.request.demands_call and not self.situation.sent_blocks
+        return self.situation.request.demands_call and not self.situation.sent_blocks
 
     @property
     def _only_tool(self) -> str | None:
-        tools = self.request.callable_tools
+        tools = self.situation.request.callable_tools
         return tools[0].name if len(tools) == 1 else None
 
 
@@ -253,48 +259,40 @@ def _masked_schema(tool: Tool, tries: list[Fault]) -> dict[str, Any]:
     return schema.options[0] | {"properties": properties, "$defs": schema.definitions}
 
 
-_MAX_NOTES = 3
-"""How many rules of one answer the model is told."""
-_NOT_JSON = Violation((), "", "it is not JSON")
-_OPENERS = {frozenset({"object"}): "{", frozenset({"array"}): "["}
-
-
 @dataclass(frozen=True)
 class FaultyAnswer:
-    """An answer that has gone wrong. With no steps, it is sent as it is."""
+    """Chooses the remedy for a JSON answer that has gone wrong. With no steps, it is sent as it is."""
 
-    wanted: AnswerSchema
-    position: int
-    """Where it can be written again from. The client may have all that precedes it."""
-    begun: str
-    """The answer up to there."""
     situation: Situation
-    format: Format
-    guided: bool
+    position: int
+    """Where the answer can be written again from. The client may have all that precedes this."""
+    begun: str = ""
+    """The answer up to `position`."""
 
-    def on_prose(self, said: str, *, is_whole: bool) -> Steps:
+    def on_prose(self, said: str) -> Steps:
         """The model has answered in words. From here on the turn can only become the JSON answer."""
-        situation = self.situation
+        situation, opener = self.situation, self.situation.format.text.opener
         if not situation.tried(RewindCause.PROSE):
             rewind = self._rewind(RewindCause.PROSE, replace(_NOT_JSON, value=said))
-            return rewind, Inject(notes.answer_needed(said if is_whole else ""))
+            # Without tools no call could have followed, so the prose was ended at its first word.
+            whole = said if situation.request.callable_tools else ""
+            return rewind, Inject(notes.answer_needed(whole))
         if self._opener and not situation.tried(RewindCause.BEGUN) and not self._is_restored:
-            return (
-                self._rewind(RewindCause.BEGUN, _NOT_JSON, self.format.text.opener + self._opener),
-            )
-        return self._last_resort(_NOT_JSON, self.format.text.opener)
+            return (self._rewind(RewindCause.BEGUN, _NOT_JSON, opener + self._opener),)
+        return self._last_resort(_NOT_JSON, opener)
 
     def on_broken_rule(self, rule: Violation, place_for_key: int | None) -> Steps:
         situation = self.situation
-        told = [(r.rule.path, r.rule.keyword) for r in situation.tried(RewindCause.RETRY) if r.rule]
+        retries = (each.violation for each in situation.tried(RewindCause.RETRY))
+        told = [(each.path, each.keyword) for each in retries if each]
         is_new = (rule.path, rule.keyword) not in told and len(told) < _MAX_NOTES
-        if rule.is_about_number and not self.wanted.strict:
+        if rule.is_about_number and not self._wanted.strict:
             return ()  # A second try could only change the number.
         if is_new and not situation.tried(RewindCause.MASKED) and not self._is_restored:
             start = self._opener if situation.tried(RewindCause.BEGUN) and not self.begun else ""
-            note = notes.broken_answer(rule, self.wanted.parsed)
+            note = notes.broken_answer(rule, self._wanted.parsed)
             return self._rewind(RewindCause.RETRY, rule, start), Inject(note)
-        if place_for_key is not None and self.wanted.strict:
+        if place_for_key is not None and self._wanted.strict:
             key = next(key for key in rule.rule if key not in rule.value)
             start = ", " * bool(rule.value) + f"{json.dumps(key, ensure_ascii=False)}:"
             rewind = self._rewind(RewindCause.KEY_WRITTEN, rule, start)
@@ -303,56 +301,85 @@ class FaultyAnswer:
 
     def on_altered(self, broken: Violation | None) -> Steps:
         """The mask has decided on something that it may not. A rule may be `broken` besides."""
-        return self._last_resort(broken or self.situation.rewinds[-1].rule or _NOT_JSON)
+        return self._last_resort(broken or self.situation.rewinds[-1].violation or _NOT_JSON)
 
     def _last_resort(self, rule: Violation, inserted: str = "") -> Steps:
         """An answer that is not strict has only its syntax held."""
-        situation, schema, strict = self.situation, self.wanted.parsed, self.wanted.strict
+        situation, schema, strict = self.situation, self._wanted.parsed, self._wanted.strict
         masked = situation.tried(RewindCause.MASKED)
         if self._is_restored:
             return ()
-        may_mask = mask_can_help((rule,)) if strict else self._opener and not rule.keyword
-        if self.guided and may_mask and not masked:
+        may_mask = _mask_can_help((rule,)) if strict else self._opener and not rule.keyword
+        if situation.guided and may_mask and not masked:
             syntax = Schema({"type": sorted(schema.types)})
             rewind = self._rewind(RewindCause.MASKED, rule, inserted)
-            plan = replace(rewind.plan, masked=Masked(schema if strict else syntax, self.begun))
-            return (replace(rewind, plan=plan),)
+            return _masking(rewind, Masked(schema if strict else syntax, self.begun))
         if strict:
             raise SchemaNotMetError(_detail(rule), "response_format")
         is_ill_formed = not rule.keyword
         for prose in situation.tried(RewindCause.PROSE):
-            if is_ill_formed and not self.begun and prose.rule and prose.rule.value:
+            if is_ill_formed and not self.begun and prose.violation and prose.violation.value:
                 # The model's own words are better than no JSON.
-                return restoring(prose, prose.position, situation)
+                return _restoring(prose, prose.position, situation)
         if masked:
-            return restoring(masked[0], masked[0].position, situation)
+            return _restoring(masked[0], masked[0].position, situation)
         for earlier in situation.tried(RewindCause.RETRY):
-            was_well_formed = earlier.rule and earlier.rule.keyword
+            was_well_formed = earlier.violation and earlier.violation.keyword
             if is_ill_formed and was_well_formed and earlier.position == self.position:
-                return restoring(earlier, self.position, situation)
+                return _restoring(earlier, self.position, situation)
         return ()
 
     def _rewind(self, cause: RewindCause, rule: Violation, inserted: str = "") -> Rewind:
         return Rewind(
             self.position,
-            self.situation.plan_without_calls,
+            self.situation.rules_without_calls,
             _detail(rule),
             cause,
             inserted,
-            rule=rule,
+            violation=rule,
             is_last_text=self.situation.has_stopped,
         )
 
     @property
+    def _wanted(self) -> AnswerSchema:
+        wanted = self.situation.request.demanded_answer
+        assert wanted
+        return wanted
+
+    @property
     def _is_restored(self) -> bool:
         """Whether this is an earlier try of the answer, which was put back to be sent."""
-        return any(each.restores and each.restores.rule for each in self.situation.rewinds)
+        return any(each.restores and each.restores.violation for each in self.situation.rewinds)
 
     @property
     def _opener(self) -> str:
         """The bracket with which every valid answer begins, if there is one."""
-        return _OPENERS.get(self.wanted.parsed.types, "")
+        return _OPENERS.get(self._wanted.parsed.types, "")
 
 
 def _detail(rule: Violation) -> str:
     return f"the answer does not fit its schema at {rule}"
+
+
+def with_lead_in(rewind: Rewind, format: Format) -> Steps:
+    """Rewind, and then begin a text reply for the model, which leaves it little room to call."""
+    inserted = rewind.inserted + format.text.opener
+    rewind = replace(rewind, cause=RewindCause.LEAD_IN, inserted=inserted)
+    return rewind, Inject(notes.LEAD_IN, "lead-in")
+
+
+def _restoring(earlier: Rewind, position: int, situation: Situation, inserted: str = "") -> Steps:
+    """Put back the try that `earlier` removed. The turn ends on it, if it did the first time."""
+    detail, cause = "the earlier try was the better one", RewindCause.RESTORED
+    rules = situation.rules_without_mask
+    rewind = Rewind(position, rules, detail, cause, inserted, restores=earlier)
+    return (rewind, Finish("stop", flush=True)) if earlier.is_last_text else (rewind,)
+
+
+def _masking(rewind: Rewind, masked: Masked) -> Steps:
+    return (replace(rewind, rules=replace(rewind.rules, masked=masked)),)
+
+
+def _mask_can_help(broken: tuple[Violation, ...]) -> bool:
+    """Whether punctuation, a required key or the beginning of a value might meet all these rules."""
+    return all(rule.keyword in _MASKABLE and not rule.is_about_number for rule in broken)

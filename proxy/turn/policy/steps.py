@@ -1,6 +1,6 @@
 """The three ways in which a turn is steered, and what the choice between them depends on.
 
-`Steering` decides on steps and `Chat` carries them out. A decision is a tuple of steps, which are
+`steering` decides on steps and `Chat` carries them out. A decision is a tuple of steps, which are
 carried out in order, and the empty tuple means that generation goes on undisturbed.
 """
 
@@ -10,9 +10,9 @@ from typing import Literal
 
 from proxy.constraint.guide import GuideRules
 from proxy.core.events import FinishReason, Repair
+from proxy.core.request import Request
 from proxy.core.schema import Violation
 from proxy.formats import Format
-from proxy.turn.policy import notes
 from proxy.turn.policy.faults import Fault
 
 
@@ -41,7 +41,7 @@ class RewindCause(Enum):
     PROSE = auto()
     """The model wrote text where a call or a JSON answer is demanded, and was told so."""
     BEGUN = auto()
-    """It did so again, and the server wrote the start of the call or the answer."""
+    """The model did so again, and the server wrote the start of the call or the answer."""
     KEY_WRITTEN = auto()
     """A demanded call or answer still lacked a required key, and the server wrote it."""
     MASKED = auto()
@@ -65,18 +65,18 @@ class RewindCause(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Rewind:
-    """Truncate the turn's text at `position`, append `inserted`, and generate on under `plan`."""
+    """Truncate the turn's text at `position`, append `inserted`, and generate on under `rules`."""
 
     position: int
-    plan: GuideRules
+    rules: GuideRules
     detail: str
     """The reason in words, which the client gets as the detail of a `regenerated` repair."""
     cause: RewindCause
     inserted: str = ""
     fault: Fault | None = None
     """The faulty call that is removed."""
-    rule: Violation | None = None
-    """The rule that is broken by the part of a JSON answer that is removed."""
+    violation: Violation | None = None
+    """What is wrong with the part of a JSON answer that is removed."""
     is_last_text: bool = False
     """Whether the model had stopped after the text that is removed."""
     is_within_block: bool = False
@@ -108,16 +108,22 @@ Steps = tuple[Step, ...]
 class Situation:
     """A snapshot of the turn, which `Reviewer` takes for each decision of the policy."""
 
-    plan: GuideRules
-    rewinds: tuple[Rewind, ...] = ()
+    request: Request
+    format: Format
+    prompt_end: str
+    guided: bool
+    """Whether the driver can mask tokens, and says which it refused. An upstream does not."""
+    retries_calls: bool
+    rules: GuideRules
+    rewinds: tuple[Rewind, ...]
     """The rewinds since the last call was sent, so that each call gets its own retries."""
-    has_text: bool = False
+    has_text: bool
     """Whether the client has, or is to get, answer text other than whitespace."""
-    sent_blocks: frozenset[int] = frozenset()
+    sent_blocks: frozenset[int]
     """The start position of each block of calls from which a call has been sent."""
-    streaming: bool = False
+    streaming: bool
     """Whether the client already has part of the open call."""
-    has_stopped: bool = False
+    has_stopped: bool
     """Whether the model has ended its turn."""
 
     def tried(self, *causes: RewindCause) -> list[Rewind]:
@@ -130,38 +136,9 @@ class Situation:
         return [rewind.fault for rewind in self.rewinds if rewind.fault]
 
     @property
-    def free_plan(self) -> GuideRules:
-        return replace(self.plan, masked=None)
+    def rules_without_mask(self) -> GuideRules:
+        return replace(self.rules, masked=None)
 
     @property
-    def plan_without_calls(self) -> GuideRules:
-        return replace(self.plan, masked=None, no_calls=True)
-
-
-def with_lead_in(rewind: Rewind, format: Format) -> Steps:
-    """Rewind, and then begin a text reply for the model, which leaves it little room to call."""
-    inserted = rewind.inserted + format.text.opener
-    rewind = replace(rewind, cause=RewindCause.LEAD_IN, inserted=inserted)
-    return rewind, Inject(notes.LEAD_IN, "lead-in")
-
-
-def restoring(earlier: Rewind, position: int, situation: Situation, inserted: str = "") -> Steps:
-    """Put back the try that `earlier` removed. The turn ends on it, if it did the first time."""
-    detail, cause = "the earlier try was the better one", RewindCause.RESTORED
-    rewind = Rewind(position, situation.free_plan, detail, cause, inserted, restores=earlier)
-    return (rewind, Finish("stop", flush=True)) if earlier.is_last_text else (rewind,)
-
-
-def mask_can_help(rules: tuple[Violation, ...]) -> bool:
-    """Whether punctuation, a required key or the beginning of a value might meet all these rules."""
-    keywords = (
-        "",
-        "required",
-        "additionalProperties",
-        "type",
-        "enum",
-        "const",
-        "pattern",
-        "format",
-    )
-    return all(rule.keyword in keywords and not rule.is_about_number for rule in rules)
+    def rules_without_calls(self) -> GuideRules:
+        return replace(self.rules, masked=None, no_calls=True)
