@@ -4,14 +4,16 @@
 
 - `flatten` turns it into a list of plain alternatives, which `Schema` answers questions about.
 - `validation` says which rules a value breaks, and `defects` which rules cannot be checked or met.
-- `outline` and `notation` turn it into short text for a model to read.
+- `outline` turns it into short text for a model to read.
+
+`patterns` has the regular expressions, of clients and of formats. Any thread may run all of this.
 """
 
 from functools import cached_property
 from typing import Any
 
-from proxy.core.schema.flatten import MORE_PATTERNS, Flattener, type_of
-from proxy.core.schema.normalize import TYPES, Node, normalized
+from proxy.core.schema.flatten import MORE_PATTERNS, flatten, type_of
+from proxy.core.schema.normalize import TYPES, Node, normalize
 from proxy.core.schema.patterns import finds
 from proxy.core.schema.validation import Violation, violations
 
@@ -34,7 +36,7 @@ class Schema:
     def __init__(self, node: Any = True, definitions: Node | None = None) -> None:
         """Without `definitions`, `node` is a whole schema as a client wrote it."""
         if definitions is None:
-            node = normalized(node)
+            node = normalize(node)
             definitions = node.pop("$defs", {}) if isinstance(node, dict) else {}
         self.node = node
         self.definitions: Node = definitions
@@ -47,11 +49,11 @@ class Schema:
         `{"minimum": 0, "anyOf": [{"type": "integer"}, {"type": "null"}]}` has the options
         `{"minimum": 0, "type": ["integer"]}` and `{"minimum": 0, "type": ["null"]}`.
         """
-        return Flattener(self.definitions).flatten(self.node, 0)
+        return flatten(self.node, self.definitions)
 
     @cached_property
     def types(self) -> frozenset[str]:
-        """The types that are allowed here. Empty when the schema does not say."""
+        """The types that are allowed here. There are none if the schema does not say."""
         if any("type" not in option for option in self.options):
             return frozenset()
         return frozenset(name for option in self.options for name in option["type"])
@@ -154,7 +156,7 @@ class Schema:
 
 
 ANY = Schema()
-"""It allows every value. One is shared, since the parser asks for it at each untyped value."""
+"""This allows every value. One is shared, since the parser asks for it at each untyped value."""
 
 
 def _undeclared(option: Node, key: str) -> Any:

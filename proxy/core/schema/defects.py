@@ -2,12 +2,11 @@
 
 import json
 import math
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
 from proxy.core.schema import TYPES, Node, Schema
-from proxy.core.schema.normalize import UNCHECKED
+from proxy.core.schema.normalize import UNCHECKED, objects_in
 
 _MAX_PLACES = 2000
 """How many places of one schema are examined, which bounds the work on a huge one."""
@@ -21,7 +20,8 @@ def defects(schema: Schema) -> list[str]:
     """The keywords that cannot be validated, and the properties that nothing can fit."""
     places = _places(schema)
     paths = {k: path for path, at in places for o in at.options for k in o.get(UNCHECKED, ())}
-    unchecked = dict.fromkeys(_unchecked([schema.node, schema.definitions]))
+    lists = (node.get(UNCHECKED) for node in objects_in([schema.node, schema.definitions]))
+    unchecked = dict.fromkeys(str(k) for each in lists if isinstance(each, list) for k in each)
     found = [
         f"the keyword {keyword!r} at {paths.get(keyword, '$')} cannot be validated"
         for keyword in unchecked
@@ -35,12 +35,12 @@ def defects(schema: Schema) -> list[str]:
 
 @lru_cache(maxsize=1024)
 def cached_defects(schema: str) -> list[str]:
-    """The same for a schema's JSON, since clients send the same schemas every turn."""
+    """The `defects` of a schema's JSON, cached since clients send the same schemas every turn."""
     return defects(Schema(json.loads(schema)))
 
 
 def is_satisfiable(schema: Schema) -> bool:
-    """False where the keywords at this one place plainly contradict each other."""
+    """Whether the keywords at this one place are free of plain contradictions."""
     return any(
         any(not schema.at(option).violations(value) for value in option["enum"])
         if "enum" in option
@@ -77,12 +77,3 @@ def _places(schema: Schema) -> list[tuple[str, Schema]]:
                 if len(places) < _MAX_PLACES:
                     places.append((inner_path, part))
     return places
-
-
-def _unchecked(node: Any) -> Iterator[str]:
-    """The keywords that normalising had to leave out, anywhere under `node`."""
-    if isinstance(node, dict):
-        yield from map(str, listed) if isinstance(listed := node.get(UNCHECKED), list) else ()
-        node = list(node.values())
-    for part in node if isinstance(node, list) else ():
-        yield from _unchecked(part)

@@ -3,16 +3,13 @@
 It is like multiplying out a product of sums: `A and (B or C)` becomes `[A and B, A and C]`, where
 each pair is merged into one node. Only the top level is flattened; properties and items have their
 turn when someone asks for them. Where the result would be too large, or two keywords cannot be
-merged, an alternative allows more than the schema does and says so under `UNMET`.
+merged, an alternative allows more than the schema does. So does a `oneOf`, which counts as an
+`anyOf`. Validation reads the schema itself, and still holds a value to all of it.
 """
 
 from typing import Any
 
-from proxy.core.schema.normalize import TYPE_ALIASES, TYPES, UNCHECKED, Node, target_of
-from proxy.core.schema.validation import violations
-
-UNMET = "x-unmet"
-"""The key under which an alternative lists the keywords that flattening could not keep."""
+from proxy.core.schema.normalize import TYPE_ALIASES, TYPES, UNCHECKED, Node, definition_name
 
 MORE_PATTERNS = "x-more-patterns"
 """The key under which an alternative lists the patterns that must match beside its `pattern`."""
@@ -20,7 +17,6 @@ MORE_PATTERNS = "x-more-patterns"
 _LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
 _COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf")
-_OWN_KEYS = (UNMET, MORE_PATTERNS)
 _MAX_OPTIONS = 128
 """Two unions are multiplied out only if that gives at most this many alternatives."""
 _MAX_STEPS = 2000
@@ -36,79 +32,40 @@ def type_of(value: Any) -> str:
     return TYPE_ALIASES[type(value).__name__]
 
 
-class Flattener:
-    """Flattens one node, on the thread that made it, and is then thrown away.
+def common_types(left: list[str], right: list[str]) -> set[str]:
+    """The types that both lists allow. An integer is a number too."""
+    wide = [{*side, "integer"} if "number" in side else {*side} for side in (left, right)]
+    return wide[0] & wide[1]
 
-    It owns the count of steps, which bounds the work: with references, a short schema can stand
-    for an exponentially large one.
-    """
 
-    def __init__(self, definitions: Node) -> None:
-        self._definitions = definitions
-        self._steps = 0
+def flatten(root: Any, definitions: Node) -> list[Node]:
+    """The steps are counted, since with references a short schema can stand for a huge one."""
+    steps = 0
 
-    def flatten(self, node: Any, depth: int) -> list[Node]:
+    def options_of(node: Any, depth: int) -> list[Node]:
+        nonlocal steps
         if not isinstance(node, dict):
             return [] if node is False else [{}]
         if node.get("not") in ({}, True):
             return []
         options = [_own_keywords(node)]
-        for keyword in _COMBINATORS:
-            if keyword not in node:
+        for keyword in (each for each in _COMBINATORS if each in node):
+            steps += 1
+            if depth >= _MAX_DEPTH or steps > _MAX_STEPS:
                 continue
-            self._steps += 1
-            for factor in self._factors(keyword, node[keyword], depth + 1):
-                if len(options) * len(factor) > _MAX_OPTIONS and len(options) > 1:
-                    factor = [{UNMET: [keyword]}]
-                merged = (_merge(left, right) for left in options for right in factor)
-                options = [option for option in merged if option.get("type") != []]
+            value = node[keyword]
+            parts = [definitions[definition_name(value)]] if keyword == "$ref" else value
+            # A value must fit one alternative of each factor.
+            factors = [options_of(part, depth + 1) for part in parts]
+            if keyword in ("anyOf", "oneOf"):
+                factors = [[option for factor in factors for option in factor]]
+            for factor in factors:
+                if len(options) == 1 or len(options) * len(factor) <= _MAX_OPTIONS:
+                    merged = (_merge(left, right) for left in options for right in factor)
+                    options = [option for option in merged if option.get("type") != []]
         return options
 
-    def _factors(self, keyword: str, value: Any, depth: int) -> list[list[Node]]:
-        """What one keyword demands, as lists of alternatives. A value must fit one of each list."""
-        if keyword == "$ref":
-            value = [target_of(value, self._definitions)]
-        if depth > _MAX_DEPTH or self._steps > _MAX_STEPS:
-            return [[{UNMET: [keyword]}]]
-        parts = [self.flatten(part, depth) for part in value]
-        if keyword in ("$ref", "allOf"):
-            return parts
-        union = [option for part in parts for option in part]
-        if keyword == "oneOf" and not self._are_exclusive(union):
-            return [union, [{UNMET: ["oneOf"]}]]
-        return [union]
-
-    def _are_exclusive(self, options: list[Node]) -> bool:
-        """Whether no value fits two of `options`. Then a `oneOf` means the same as an `anyOf`."""
-        return len(options) <= _MAX_OPTIONS and all(
-            self._are_disjoint(left, right)
-            for i, left in enumerate(options)
-            for right in options[:i]
-        )
-
-    def _are_disjoint(self, left: Node, right: Node) -> bool:
-        """True if no value can fit both. False may also mean that these simple tests cannot tell."""
-        both = _merge(left, right)
-        if both.get("type") == [] or both.get("enum") == []:
-            return True
-        for listed, other in ((left, right), (right, left)):
-            whole = other | {"$defs": self._definitions}
-            if "enum" in listed and all(violations(whole, value) for value in listed["enum"]):
-                return True
-        return any(_tells_apart(key, left, right) for key in both.get("required", ()))
-
-
-def _tells_apart(key: str, left: Node, right: Node) -> bool:
-    """Whether no object that has `key` can fit both alternatives.
-
-    Either one of them forbids the key, or it is a discriminator: each lists other values for it.
-    """
-    nodes = [side.get("properties", {}).get(key) for side in (left, right)]
-    for side, node in zip((left, right), nodes, strict=True):
-        if node is None and side.get("additionalProperties") is False:
-            return True
-    tags = [_own_keywords(node).get("enum") for node in nodes if isinstance(node, dict)]
-    return bool(len(tags) == 2 and tags[0] and tags[1] and all(v not in tags[1] for v in tags[0]))
+    return options_of(root, 0)
 
 
 def _own_keywords(node: Node) -> Node:
@@ -123,16 +80,14 @@ def _own_keywords(node: Node) -> Node:
 
 
 def _merge(left: Node, right: Node) -> Node:
-    """One node that demands all that `left` and `right` do."""
+    """One node that demands all that `left` and `right` do. Failing that, it has what `right` does."""
     merged = {**left, **right}
-    unmet = [*left.get(UNMET, ()), *right.get(UNMET, ())]
-    for key in left.keys() & right.keys() - {*_OWN_KEYS, "pattern"}:
+    for key in left.keys() & right.keys():
         a, b = left[key], right[key]
         if a == b:
             continue
-        if key == "type":  # an integer is a number too
-            wide = [{*side, "integer"} if "number" in side else {*side} for side in (a, b)]
-            merged[key] = [name for name in TYPES if name in wide[0] & wide[1]]
+        if key == "type":
+            merged[key] = sorted(common_types(a, b), key=TYPES.index)
         elif key == "enum":
             merged[key] = [value for value in a if value in b]
         elif key in ("required", UNCHECKED):
@@ -144,8 +99,6 @@ def _merge(left: Node, right: Node) -> Node:
             merged[key] = False if a is False or b is False else {"allOf": [a, b]}
         elif key in _LOWER_BOUNDS + _UPPER_BOUNDS:
             merged[key] = max(a, b) if key in _LOWER_BOUNDS else min(a, b)
-        else:
-            unmet.append(key)
     # A side that allows no other properties also forbids those that only the other side declares.
     for side in (left, right):
         closed = side.get("additionalProperties") is False and "patternProperties" not in side
@@ -155,6 +108,4 @@ def _merge(left: Node, right: Node) -> Node:
     if "pattern" in left and "pattern" in right:
         more = [*left.get(MORE_PATTERNS, ()), *right.get(MORE_PATTERNS, ())]
         merged[MORE_PATTERNS] = [left["pattern"], *more]
-    if unmet:
-        merged[UNMET] = unmet
     return merged

@@ -6,12 +6,13 @@ keyword means. Malformed keywords are left out, and the rest of the schema still
 
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
-from referencing import Registry, Resource, Specification
+from referencing import Registry, Specification
 from referencing.jsonschema import DRAFT4, DRAFT7, DRAFT202012
 
-from proxy.core.schema.patterns import compiled
+from proxy.core.schema.patterns import compile_pattern
 
 Node = dict[str, Any]
 
@@ -29,12 +30,14 @@ TYPE_ALIASES = {
 UNCHECKED = "x-unchecked"
 """The key under which a node lists the keywords that cannot be validated, and were left out."""
 
-_SCHEMAS = (
-    *("items", "contains", "unevaluatedItems", "not", "if", "then", "else"),
-    *("additionalProperties", "propertyNames", "unevaluatedProperties"),
+SUBSCHEMAS = (
+    *("items", "additionalProperties", "propertyNames", "contains"),
+    *("not", "if", "then", "else", "unevaluatedItems", "unevaluatedProperties"),
 )
-_SCHEMA_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
-_SCHEMA_MAPS = ("properties", "dependentSchemas")
+SUBSCHEMA_LISTS = ("anyOf", "allOf", "oneOf", "prefixItems")
+SUBSCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas")
+"""These three have the keywords whose value is a schema, a list of schemas, or a map of them."""
+
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _COUNTS = tuple(
     end + what for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")
@@ -53,7 +56,7 @@ class PatternProperties(dict[str, Any]):
     """
 
 
-def normalized(schema: Any) -> Any:
+def normalize(schema: Any) -> Any:
     """`schema` in draft 2020-12, with every `type` as a list.
 
     Every `$ref` of the result has a target, and has the form `#/$defs/0`, `#/$defs/1` and so on.
@@ -61,9 +64,13 @@ def normalized(schema: Any) -> Any:
     return _Normalizer(schema).root() if isinstance(schema, dict) else schema is not False
 
 
-def target_of(reference: str, definitions: Node) -> Any:
-    """The node that a `$ref` leads to, in a normalised schema whose `$defs` are `definitions`."""
-    return _look_up(reference, Resource.opaque({"$defs": definitions}))
+def annotated(schema: Node) -> tuple[Node, dict[str, str]]:
+    """The normalised schema, with what only a model needs to see, such as defaults.
+
+    The second result gives, for each key of its `$defs`, the reference that the client first wrote.
+    """
+    normalizer = _Normalizer(schema, keeps_annotations=True)
+    return normalizer.root(), normalizer.references
 
 
 def definition_name(reference: str) -> str:
@@ -71,22 +78,27 @@ def definition_name(reference: str) -> str:
     return reference.removeprefix(_DEFS)
 
 
-def _look_up(reference: str, root: Resource[Any]) -> Any:
-    """The registry is empty and has no way to retrieve, so nothing is ever fetched."""
-    return Registry().resolver_with_root(root).lookup(reference).contents
+def objects_in(value: Any) -> Iterator[Node]:
+    """Every object in a JSON value, at any depth, with the outer ones first."""
+    if isinstance(value, dict):
+        yield value
+        value = list(value.values())
+    for part in value if isinstance(value, list) else ():
+        yield from objects_in(part)
 
 
 class _Normalizer:
-    """Rewrites one schema, on the thread that made it, and is then thrown away.
+    """Rewrites one schema, and is then thrown away.
 
-    It owns the targets of the schema's references. They move to a fresh `$defs`, because rewriting
-    a node changes the paths into it: draft 7's `#/items/0` is now `#/prefixItems/0`. `_targets`
-    lists them as they are met, and `_names` maps the `id()` of each to its index there, which is
-    its new name.
+    The targets of its references move to a fresh `$defs`, because rewriting a node changes the paths
+    into it: draft 7's `#/items/0` is now `#/prefixItems/0`. `_targets` lists them as they are met,
+    and `_names` maps the `id()` of each to its index there, which is its new name.
     """
 
-    def __init__(self, schema: Node) -> None:
+    def __init__(self, schema: Node, *, keeps_annotations: bool = False) -> None:
+        self.references: dict[str, str] = {}
         self._schema = schema
+        self._keeps_annotations = keeps_annotations
         draft = re.search(r"draft-0(\d)", str(schema.get("$schema")))
         # Up to draft 7, the keywords beside a `$ref` do not count.
         self._ignores_ref_siblings = draft is not None
@@ -105,6 +117,7 @@ class _Normalizer:
     def _node(self, node: Any) -> Any:
         if not isinstance(node, dict):
             return node is not False
+        annotations = _annotations(node) if self._keeps_annotations else {}
         if self._ignores_ref_siblings and "$ref" in node:
             node = {key: node[key] for key in ("$ref", "description", "nullable") if key in node}
         modern = _modernized(node)
@@ -120,40 +133,43 @@ class _Normalizer:
             result[UNCHECKED] = unchecked
         if node.get("nullable") is True:
             described = {key: result.pop(key) for key in ("description",) if key in result}
-            return described | {"anyOf": [result, {"type": ["null"]}]}
-        return result
+            result = described | {"anyOf": [result, {"type": ["null"]}]}
+        return result | {key: note for key, note in annotations.items() if key not in result}
 
     def _subschemas(self, node: Node) -> Node:
         found: Node = {}
         for key, value in node.items():
-            if key in _SCHEMAS and isinstance(value, dict | bool):
+            if key in SUBSCHEMAS and isinstance(value, dict | bool):
                 found[key] = self._node(value)
-            elif key in _SCHEMA_LISTS and isinstance(value, list) and value:
+            elif key in SUBSCHEMA_LISTS and isinstance(value, list) and value:
                 found[key] = [self._node(part) for part in value]
-            elif key in (*_SCHEMA_MAPS, "patternProperties") and isinstance(value, dict):
-                kind = dict if key in _SCHEMA_MAPS else PatternProperties
+            elif key in SUBSCHEMA_MAPS and isinstance(value, dict):
+                kind = PatternProperties if key == "patternProperties" else dict
                 found[key] = kind((name, self._node(part)) for name, part in value.items())
         return found
 
     def _name_of(self, reference: Any) -> str | None:
         """The new name of a reference's target. None if it leads nowhere, or outside the schema."""
         try:
-            target = _look_up(reference, self._draft.create_resource(self._schema))
+            # The registry is empty and has no way to retrieve, so nothing is ever fetched.
+            resolver = Registry().resolver_with_root(self._draft.create_resource(self._schema))
+            target = resolver.lookup(reference).contents
         except Exception:  # on a malformed schema, `referencing` can raise any kind of error
             return None
         if id(target) not in self._names:
-            self._names[id(target)] = str(len(self._targets))
+            name = self._names[id(target)] = str(len(self._targets))
+            self.references[name] = reference
             self._targets.append(target)
         return self._names[id(target)]
 
 
 def _drop_bad_patterns(node: Node) -> list[str]:
-    """Removes the keywords whose patterns do not compile, and returns their names."""
+    """Remove the keywords whose patterns do not compile, and return their names."""
     dropped = []
-    if "pattern" in node and not compiled(node["pattern"]):
+    if "pattern" in node and not compile_pattern(node["pattern"]):
         del node["pattern"]
         dropped.append("pattern")
-    if not all(map(compiled, node.get("patternProperties", ()))):
+    if not all(map(compile_pattern, node.get("patternProperties", ()))):
         del node["patternProperties"]
         # This would now also apply to the keys that the patterns were meant for.
         node.pop("additionalProperties", None)
@@ -200,35 +216,11 @@ def _assertions(node: Node) -> Node:
     return found
 
 
-def annotated(schema: Node) -> tuple[Node, dict[str, str]]:
-    """`normalized(schema)` that also keeps what only a model needs to see, such as defaults.
-
-    The second result gives, for each key of its `$defs`, the reference that the client wrote.
-    """
-    normalizer = _AnnotatingNormalizer(schema)
-    return normalizer.root(), normalizer.references
-
-
-class _AnnotatingNormalizer(_Normalizer):
-    """Also keeps annotations, and owns `references`: how the client first referred to each target."""
-
-    def __init__(self, schema: Node) -> None:
-        super().__init__(schema)
-        self.references: dict[str, str] = {}
-
-    def _node(self, node: Any) -> Any:
-        result = super()._node(node)
-        if not isinstance(node, dict):
-            return result
-        notes = {key: node[key] for key in ("default", "examples") if node.get(key) is not None}
-        if "const" in node and isinstance(node.get("title"), str):
-            notes["title"] = node["title"]
-        kind = node.get("type")
-        if isinstance(kind, str) and kind.lower() not in (*TYPES, *TYPE_ALIASES, "any", ""):
-            notes["format"] = kind  # an unknown type, such as "date", is still worth showing
-        return result | {key: note for key, note in notes.items() if key not in result}
-
-    def _name_of(self, reference: Any) -> str | None:
-        if name := super()._name_of(reference):
-            self.references.setdefault(name, reference)
-        return name
+def _annotations(node: Node) -> Node:
+    notes = {key: node[key] for key in ("default", "examples") if node.get(key) is not None}
+    if "const" in node and isinstance(node.get("title"), str):
+        notes["title"] = node["title"]
+    kind = node.get("type")
+    if isinstance(kind, str) and kind.lower() not in (*TYPES, *TYPE_ALIASES, "any", ""):
+        notes["format"] = kind  # an unknown type, such as "date", is still worth showing
+    return notes

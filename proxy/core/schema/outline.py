@@ -8,6 +8,11 @@ A node of the tree is always a dict, with the keywords of a normalised schema. T
 - `$ref` is a key of `Outline.named`.
 
 Unlike `Schema.options`, the tree keeps descriptions and never multiplies unions out.
+
+`described` writes a node in the manner of a TypeScript type, which models read well, and which is
+much shorter than JSON. An object with a required string and an optional integer becomes:
+
+    {city: string, days?: integer /* How far to look. (maximum: 7) */}
 """
 
 import json
@@ -17,15 +22,28 @@ from collections.abc import Iterable, Iterator
 from functools import reduce
 from typing import Any
 
-from proxy.core.schema.flatten import type_of
-from proxy.core.schema.normalize import TYPES, UNCHECKED, Node, annotated, definition_name
-
-SUBSCHEMAS = (
-    *("items", "additionalProperties", "propertyNames", "contains"),
-    *("not", "if", "then", "else", "unevaluatedItems", "unevaluatedProperties"),
+from proxy.core.schema.flatten import common_types, type_of
+from proxy.core.schema.normalize import (
+    SUBSCHEMA_LISTS,
+    SUBSCHEMA_MAPS,
+    SUBSCHEMAS,
+    TYPES,
+    UNCHECKED,
+    Node,
+    annotated,
+    definition_name,
 )
-SUBSCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas")
 
+SHAPE = frozenset(
+    {"type", "nullable", "enum", "$ref", "anyOf", "allOf", "items", "prefixItems"}
+    | {"properties", "required", "additionalProperties", "patternProperties"}
+)
+"""The keywords that make up a type. The others are its rules."""
+
+NAME_ONLY: Node = {"x-described-elsewhere": True}
+"""This node stands for a property that is written without its type."""
+
+_NAME = re.compile(r"[^\W\d]\w*")
 _MAX_REPEATED = 1500
 """The most characters of JSON that the further copies of one inlined definition may add."""
 _MAX_DEPTH = 24
@@ -43,7 +61,7 @@ _ANNOTATIONS = ("description", "default", "examples")
 
 
 class Outline:
-    """Owns the tree of one schema (`root`), and the definitions that it refers to by name (`named`).
+    """The tree of one schema (`root`), and the definitions that it refers to by name (`named`).
 
     A definition is inlined, unless it is recursive, its copies would be long, or it stands too
     deep. So the tree is finite, and its size is linear in the schema's.
@@ -72,7 +90,7 @@ class Outline:
             self.named[self._names[key]] = self._node(self._definitions[key], 0)
 
     def types(self, node: Node, depth: int = 0) -> list[str]:
-        """The types that a node of this outline allows. Empty where it does not say."""
+        """The types that a node of this outline allows. There are none where it does not say."""
         if "type" in node or depth > _MAX_DEPTH:
             types = node.get("type", ())
             return [name for name in types if name != "integer" or "number" not in types]
@@ -92,9 +110,7 @@ class Outline:
             yield from (str(v) for v in node.get("enum", ()) if type(v) in (str, int))
             nodes += [node[key] for key in SUBSCHEMAS if key in node]
             nodes += [part for key in SUBSCHEMA_MAPS for part in node.get(key, {}).values()]
-            nodes += [
-                part for key in ("anyOf", "allOf", "prefixItems") for part in node.get(key, ())
-            ]
+            nodes += [part for key in SUBSCHEMA_LISTS for part in node.get(key, ())]
 
     def _is_worth_inlining(self, key: str) -> bool:
         """Whether all uses after the first add little text, with all that they refer to in turn.
@@ -243,9 +259,7 @@ def _merge(left: Node, right: Node) -> Node:
     for key in (key for key in right if key in left and key != "nullable"):
         a, b = left[key], right[key]
         if key == "type":
-            wide = [[*side, "integer"] if "number" in side else side for side in (a, b)]
-            shared = _distinct(name for name in a + b if name in wide[0] and name in wide[1])
-            merged[key] = shared or a
+            merged[key] = _distinct(name for name in a + b if name in common_types(a, b)) or a
         elif key == "enum":
             allowed = set(map(json.dumps, b))
             merged[key] = [value for value in a if json.dumps(value) in allowed]
@@ -273,18 +287,6 @@ def _merge(left: Node, right: Node) -> Node:
 def _distinct(values: Iterable[Any]) -> list[Any]:
     """Each value once, in order. They are compared as JSON, since in Python 1 equals True."""
     return list({json.dumps(value): value for value in values}.values())
-
-
-SHAPE = frozenset(
-    {"type", "nullable", "enum", "$ref", "anyOf", "allOf", "items", "prefixItems"}
-    | {"properties", "required", "additionalProperties", "patternProperties"}
-)
-"""The keywords that make up a type. The others are its rules."""
-
-NAME_ONLY: Node = {"x-described-elsewhere": True}
-"""Stands for a property that is written without its type."""
-
-_NAME = re.compile(r"[^\W\d]\w*")
 
 
 def described(node: Node) -> str:

@@ -1,4 +1,7 @@
-"""A schema's regular expressions. They come from clients, so compiling and matching are bounded."""
+"""A schema's regular expressions: the patterns of clients, and ours for the `format` of a string.
+
+Compiling and matching a client's pattern are bounded.
+"""
 
 import re
 from functools import lru_cache
@@ -10,13 +13,13 @@ MATCH_SECONDS = 0.1
 
 _MAX_UNROLLED = 20_000
 """The most atoms that a pattern may have once its repetitions are written out."""
-_PART = re.compile(r"\{(\d+),?\d*\}|\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+PATTERN_PART = re.compile(r"\{(\d+),?\d*\}|\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 """A repetition such as `{3,5}`, an escape, a character class, or any other character."""
 
 
 @lru_cache(maxsize=256)
-def compiled(pattern: str) -> "regex.Pattern[str] | None":
-    """None if the pattern is malformed, or too large to compile."""
+def compile_pattern(pattern: str) -> "regex.Pattern[str] | None":
+    """Return None if the pattern is malformed, or too large to compile."""
     try:
         return regex.compile(pattern) if _unrolled_size(pattern) <= _MAX_UNROLLED else None
     except (regex.error, RecursionError, ValueError):
@@ -25,7 +28,7 @@ def compiled(pattern: str) -> "regex.Pattern[str] | None":
 
 def finds(pattern: str, text: str, seconds: float = MATCH_SECONDS) -> bool:
     """Whether `pattern` matches somewhere in `text`. Raises `TimeoutError` after `seconds`."""
-    expression = compiled(pattern)
+    expression = compile_pattern(pattern)
     return bool(expression and expression.search(text, timeout=max(seconds, 0)))
 
 
@@ -37,7 +40,7 @@ def _unrolled_size(pattern: str) -> int:
     """
     groups = [0]  # the size so far of each group that is open
     last = 0  # the size of the atom or group that a repetition would apply to
-    for part in _PART.finditer(pattern):
+    for part in PATTERN_PART.finditer(pattern):
         if part[1]:
             groups[-1] += last * max(int(part[1]) - 1, 0)
             last *= max(int(part[1]), 1)
@@ -98,3 +101,4 @@ STRING_FORMATS = {
     "email": r"[^@\s]+@[^@\s]+",
     "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:{_PATH}(\?{_uri_text(':@/?')}*)?(#{_uri_text(':@/?')}*)?",
 }
+"""The formats that the validator and the constraint check. JSON Schema lets them ignore the others."""

@@ -15,7 +15,7 @@ from typing import Any
 from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry
 
-from proxy.core.schema.normalize import PatternProperties
+from proxy.core.schema.normalize import PatternProperties, objects_in
 from proxy.core.schema.patterns import MATCH_SECONDS, STRING_FORMATS, finds
 
 _MAX_SECONDS = 1.0
@@ -56,23 +56,21 @@ class Violation:
             return False
 
     def __str__(self) -> str:
-        return f"{json_path(self.path)}: {self.message}"
+        steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in self.path)
+        return f"${''.join(steps)}: {self.message}"
 
 
 def _is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
-def json_path(path: tuple[str | int, ...]) -> str:
-    return "$" + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
-
-
 def violations(schema: Any, value: Any) -> list[Violation]:
     """The first few rules that `value` breaks. One that cannot be checked in time is invalid."""
     try:
         _budget.set(_Budget(time.thread_time() + _MAX_SECONDS))
+        keys = {key for each in objects_in(value) for key in each}
         # An empty registry: a remote reference would be an error, never a fetch.
-        validator = _Validator(_with_literal_keys(schema, set(_keys(value))), registry=Registry())
+        validator = _Validator(_with_literal_keys(schema, keys), registry=Registry())
         errors = islice(validator.iter_errors(value), _MAX_VIOLATIONS)
         return [_as_violation(_closest(error)) for error in errors]
     except (TimeoutError, RecursionError):
@@ -152,15 +150,6 @@ def _with_literal_keys(schema: Any, keys: set[str]) -> Any:
     if isinstance(schema, dict):
         return {key: _with_literal_keys(node, keys) for key, node in schema.items()}
     return [_with_literal_keys(n, keys) for n in schema] if isinstance(schema, list) else schema
-
-
-def _keys(value: Any) -> Iterator[str]:
-    """The keys of every object in `value`, at any depth."""
-    if isinstance(value, dict):
-        yield from value
-        value = list(value.values())
-    for part in value if isinstance(value, list) else ():
-        yield from _keys(part)
 
 
 def _pattern(_validator: Any, pattern: str, value: Any, _node: Any) -> Iterator[ValidationError]:
