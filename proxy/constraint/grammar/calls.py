@@ -1,8 +1,12 @@
-"""A format's rules, with NAME, KEY and the values filled in for one call to one tool."""
+"""A format's rules, with NAME, KEY and the values filled in for one call to one tool.
+
+Arguments are either one list of literals, or tags. In `<parameter=city>Paris</parameter>` the value has
+no quotes or escapes. Only the closing marker says where it ends, so a value and its closer are always
+written together.
+"""
 
 import json
 import string
-from collections.abc import Callable
 from functools import cached_property
 
 from proxy.constraint.grammar.lark import NOTHING, LarkBuilder, one_of, quoted
@@ -34,10 +38,13 @@ _WORDS = {
     Kind.TYPE: r"/[a-z][A-Za-z0-9_\[\]|, ]{0,63}/",
 }
 """Terminals for the slots whose text does not depend on the tools."""
+_Items = tuple[Node, ...]
+_LITERAL = Spelling(python=True)
+"""A value between tags that is not a string may be in JSON or in Python's spelling."""
 
 
 class CallRules:
-    """Writes the rule for a block that has one call to the tool. It lives on its builder's thread."""
+    """Writes the rule for a block that has one call to the tool."""
 
     def __init__(self, lark: LarkBuilder, format: Format, tool: Tool) -> None:
         self._lark = lark
@@ -53,7 +60,7 @@ class CallRules:
         format = self._format
         match node:
             case Marker(text):
-                return marker(self._lark, text)
+                return self._marker(text)
             case Space():
                 return NOTHING
             case Sequence(items):
@@ -65,8 +72,7 @@ class CallRules:
             case Rule(name) if name != "argument":
                 return self._write(format.rules[name])
             case Repeat() | Rule() if format.contains(node, "argument"):
-                tags = TagRules(format, self._values, lambda part: self._write(part) or NOTHING)
-                return tags.arguments(self._tool.schema)
+                return self._values.shared("arguments", self._tool.schema, self._tagged_arguments)
             case Repeat(item, least):
                 return (once := self._write(item)) and f"({once}){'+' if least else '*'}"
             case CallObject():
@@ -121,12 +127,11 @@ class CallRules:
             kind is Kind.PYTHON_ARGUMENTS, self._format.quote * (kind is Kind.QUOTED_ARGUMENTS)
         )
         opener, closer = "()" if spelling.python else "{}"
-        objects = [option for name, option in values.alternatives(schema) if name == "object"]
         ways = (
-            f"({values.members(schema.at(option), spelling, keywords=spelling.python)})"
-            for option in objects or [{}]
+            f"({values.members(each, spelling, keywords=spelling.python)})"
+            for each in values.objects(schema)
         )
-        return lark.rule(f"{marker(lark, opener)} {one_of(ways)} {quoted(closer)}")
+        return lark.rule(f"{self._marker(opener)} {one_of(ways)} {quoted(closer)}")
 
     def _object(self, node: CallObject) -> str:
         """A call that is one JSON object, such as `{"name": ..., "arguments": ...}`."""
@@ -146,49 +151,25 @@ class CallRules:
             return f"""{text(member.key or name)} {lark.terminal(f'{space} ":"')} {written}"""
 
         pairs = (pair(member) for member in node.members if not member.optional)
-        members = f" {marker(lark, ',')} ".join(pairs)
-        return f"({marker(lark, '{')} {members} {marker(lark, '}')})"
+        members = f" {self._marker(',')} ".join(pairs)
+        return f"({self._marker('{')} {members} {self._marker('}')})"
 
+    def _marker(self, text: str) -> str:
+        """A terminal for a marker, with optional whitespace before it.
 
-def _allows_space(before: Node | None) -> bool:
-    """Whether whitespace may follow this node: it may after `<invoke>`, but not after `name="`."""
-    if isinstance(before, Marker):
-        return before.text[-1] in ">[]"
-    return before is None or isinstance(before, Space)
+        A marker that ends a name or a key, as `>` does in `<function=find>`, must follow it directly.
+        """
+        lark = self._lark
+        ends_word = text[0] in '>":.' and not text.startswith((">>", "::"))
+        return lark.terminal(
+            lark.marker(text) if ends_word else f"{lark.space}? {lark.marker(text)}"
+        )
 
-
-_Items = tuple[Node, ...]
-_LITERAL = Spelling(python=True)
-"""A value between tags that is not a string may be in JSON or in Python's spelling."""
-
-
-def marker(lark: LarkBuilder, text: str) -> str:
-    """A terminal for a marker, with optional whitespace before it.
-
-    A marker that ends a name or a key, as `>` does in `<function=find>`, must follow it directly.
-    """
-    ends_word = text[0] in '>":.' and not text.startswith((">>", "::"))
-    return lark.terminal(lark.marker(text) if ends_word else f"{lark.space}? {lark.marker(text)}")
-
-
-class TagRules:
-    """Writes the rules for one tool's arguments. Its builder and its `values` keep all the state."""
-
-    def __init__(self, format: Format, values: ValueRules, fixed: Callable[[Node], str]) -> None:
-        """`fixed` gives the rule for a part that does not depend on the schema."""
-        self._format = format
-        self._values = values
-        self._lark = values.lark
-        self._fixed = fixed
-
-    def arguments(self, schema: Schema) -> str:
-        def body(schema: Schema) -> str:
-            found = [o for kind, o in self._values.alternatives(schema) if kind == "object"]
-            return one_of(self._members(schema.at(option)) for option in found or [{}])
-
-        return self._values.shared("arguments", schema, body)
+    def _tagged_arguments(self, schema: Schema) -> str:
+        return one_of(map(self._members, self._values.objects(schema)))
 
     def _members(self, schema: Schema) -> str:
+        """The members of one object alternative, each as the format's rule `argument`."""
         found = self._values.properties(schema)
         rules = []
         for member in found:
@@ -212,13 +193,13 @@ class TagRules:
 
     def _argument(self, key: str, schema: Schema) -> str:
         def body(schema: Schema) -> str:
-            written = self._write((self._format.rules["argument"],), key, schema, ())
+            written = self._tag((self._format.rules["argument"],), key, schema, ())
             # If the format cannot write any of the schema's values, the key takes any value.
             return written or self._argument(key, Schema())
 
         return self._values.shared(("argument", key), schema, body)
 
-    def _write(self, items: _Items, key: str, schema: Schema, rivals: _Items) -> str | None:
+    def _tag(self, items: _Items, key: str, schema: Schema, rivals: _Items) -> str | None:
         """The grammar text for `items`, or None if they cannot express any of the schema's values.
 
         `items` is what remains of the rule `argument`. Groups and rules are expanded in place, so that
@@ -231,11 +212,11 @@ class TagRules:
         written: str | None
         match head:
             case Sequence(inner):
-                return self._write((*inner, *rest), key, schema, rivals)
+                return self._tag((*inner, *rest), key, schema, rivals)
             case Rule(name) if name != "argument":
-                return self._write((self._format.rules[name], *rest), key, schema, rivals)
+                return self._tag((self._format.rules[name], *rest), key, schema, rivals)
             case Choice(options) if self._format.kinds(head) & {*VALUES, Kind.KEY}:
-                ways = [self._write((option, *rest), key, schema, options) for option in options]
+                ways = [self._tag((option, *rest), key, schema, options) for option in options]
                 return one_of(filter(None, ways)) if any(ways) else None
             case Tolerated():
                 return None
@@ -246,8 +227,8 @@ class TagRules:
             case Repeat() if self._format.contains(head, "argument"):
                 written = self._nested(schema)
             case _:
-                written = self._fixed(head)
-        following = self._write(rest, key, schema, ())
+                written = self._write(head) or NOTHING
+        following = self._tag(rest, key, schema, ())
         return None if written is None or following is None else f"{written} {following}"
 
     def _nested(self, schema: Schema) -> str | None:
@@ -268,7 +249,7 @@ class TagRules:
         """The value in `slot`, its closer, and the rest of the argument."""
         openings = self._first_markers(rest)
         closers, after = [text for text, _ in openings], openings[0][1] if openings else ()
-        following = self._write(after, key, schema, ())
+        following = self._tag(after, key, schema, ())
         if not closers or following is None:
             return None
         texts, literal_kinds = self._value_forms(slot, schema, closers)
@@ -281,7 +262,7 @@ class TagRules:
             ]
             if literal_kinds and slot.kind is not Kind.STRING_VALUE:
                 space = quoted(slot.before) if texts else f"{self._lark.space}?"
-                closing = one_of(marker(self._lark, closer) for closer in closers)
+                closing = one_of(self._marker(closer) for closer in closers)
                 literal = self._values.value(schema, _LITERAL, literal_kinds)
                 ways.append(f"{space} {literal} {closing}")
         return f"{one_of(ways)} {following}" if ways else None
@@ -342,3 +323,10 @@ class TagRules:
             case Rule(name):
                 return self._first_markers((self._format.rules[name], *rest))
         return []
+
+
+def _allows_space(before: Node | None) -> bool:
+    """Whether whitespace may follow this node: it may after `<invoke>`, but not after `name="`."""
+    if isinstance(before, Marker):
+        return before.text[-1] in ">[]"
+    return before is None or isinstance(before, Space)

@@ -31,6 +31,7 @@ from proxy.constraint.grammar.lark import (
     LarkBuilder,
     TooLargeError,
     cause_of,
+    new_matcher,
     one_of,
 )
 from proxy.core.errors import RequestError
@@ -39,7 +40,7 @@ from proxy.core.tools import Tool
 from proxy.core.vocabulary import any_of
 
 _MAX_SIZE = 400_000
-"""In characters of the translated grammar. A list of 8,000 words comes close."""
+"""The most characters of the translated grammar. A list of 8,000 words comes close."""
 _MAX_CHAIN = 800
 """llguidance follows rules by recursion, and at about 2,000 levels overflows the stack."""
 _RULE = re.compile(r"\br\d+")
@@ -62,7 +63,14 @@ _SECONDS_A_BYTE = 50e-6
 _BYTES_AT_ONCE = 8
 """How many bytes of an input are matched between two looks at the clock."""
 _PAST_A_LIMIT = re.compile("too many|too complex|max is", re.IGNORECASE)
-_TOO_COSTLY = "it is too ambiguous, or too repetitive, to be matched quickly"
+_START = Name("start")
+_SIZE_OF_CHARACTER = 40
+_SIZE_OF_CLASS = 300
+_SIZE_OF_COUNT_BIT = 50
+"""What a character, a class and each bit of a repeat's count cost to compile.
+
+The unit is that of `max_size`: the characters of grammar text that would take as long.
+"""
 
 
 def check_grammars(tools: Iterable[Tool]) -> None:
@@ -113,16 +121,18 @@ def _byte_tokenizer() -> LLTokenizer:
 @lru_cache(maxsize=64)
 def _matcher(grammar: tuple[str, str]) -> LLMatcher:
     """A shared matcher, to be copied before use. Raises `ValueError` if the grammar is refused."""
+    syntax, source = grammar
+    definitions = (
+        read_lark(source) if syntax == "lark" else Definitions({_START: read_regex(source)})
+    )
     lark = LarkBuilder(any_of(()), _byte_tokenizer(), max_size=_MAX_SIZE)
     try:
-        text = lark.text(input_rule(lark, grammar))
+        text = lark.text(_Writer(lark, definitions).start())
     except TooLargeError:
         raise ValueError("it has too many rules, character classes or counted repeats") from None
     if _longest_chain(text) > _MAX_CHAIN:
         raise ValueError("its rules refer to each other in too long a chain")
-    matcher = LLMatcher(
-        _byte_tokenizer(), LLMatcher.grammar_from_lark(text), log_level=0, limits=_LIMITS
-    )
+    matcher = new_matcher(_byte_tokenizer(), text, _LIMITS)
     if error := matcher.get_error():
         raise ValueError(cause_of(error))
     _trial_run(matcher.deep_copy())
@@ -152,33 +162,16 @@ def _trial_run(matcher: LLMatcher) -> None:
         # The highest ASCII byte that is allowed, or -1.
         byte = len(matcher.compute_logit_bias()[:0x7F].rstrip(b"\0")) - 1
         if time.thread_time() > deadline or _PAST_A_LIMIT.search(matcher.get_error()):
-            raise ValueError(_TOO_COSTLY)
+            raise ValueError("it is too ambiguous, or too repetitive, to be matched quickly")
         if byte < 0 or not matcher.consume_token(byte):
             return
 
 
-_START = Name("start")
-_SIZE_OF_CHARACTER = 40
-_SIZE_OF_CLASS = 300
-_SIZE_OF_COUNT_BIT = 50
-"""What a character, a class and each bit of a repeat's count cost to compile.
-
-The unit is that of `max_size`: the characters of grammar text that would take as long.
-"""
-
-
-def input_rule(lark: LarkBuilder, grammar: tuple[str, str]) -> str:
-    """A rule for the inputs that fit `grammar`."""
-    return _Writer(lark, _definitions(*grammar)).start()
-
-
-@lru_cache(maxsize=16)
-def _definitions(syntax: str, text: str) -> Definitions:
-    return read_lark(text) if syntax == "lark" else Definitions({_START: read_regex(text)})
-
-
 class _Writer:
-    """Owns the names of the rules for one custom grammar. It lives on its builder's thread.
+    """Writes one custom grammar as rules for llguidance.
+
+    Each character is a terminal of its own. llguidance's lexer never backtracks, so a longer terminal
+    would swallow the start of what follows it.
 
     A definition gets its name in `_rules` when it is first used, and waits in `_unwritten` for its
     body. So unused definitions cost nothing, and a long chain of them needs no recursion.
@@ -196,7 +189,9 @@ class _Writer:
         if _START not in named:
             raise ValueError("start is not defined")
         gap = (
-            [self._group(Repeat(Choice([[each] for each in ignored]), 0, None))] if ignored else []
+            self._symbols(Repeat(Choice([[each] for each in ignored]), 0, None), [])
+            if ignored
+            else []
         )
         start = self._lark.rule(" ".join([*gap, self._rule(_START)]))
         while self._unwritten:
@@ -232,9 +227,6 @@ class _Writer:
                     sign = f"{{{least},{most or ''}}}"
                     self._lark.spend((most or least).bit_length() * _SIZE_OF_COUNT_BIT)
                 return [self._lark.rule(f"({' '.join(once)}){sign}")]
-
-    def _group(self, expression: Expression) -> str:
-        return self._lark.rule(" ".join(self._symbols(expression, [])) or NOTHING)
 
     def _factored(self, options: list[list[str]], depth: int) -> list[str]:
         """A choice among sequences, with common prefixes factored out: `ab | ac` becomes `a (b | c)`.

@@ -19,7 +19,7 @@ _MAX_COUNT = 1 << 30
 """The highest count in a repeat such as `a{2,5}`."""
 _SYNTAX = r"\(\?[a-zA-Z]*[:)]|\(\?P?<\w+>|\{\d*+,?\d*+\}|[()|?*+]"
 _CHARACTER = r"\\[pP]\{\w+\}|\\x\w\w|\\u\w{4}|\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|."
-REGEX_PART = re.compile(f"({_SYNTAX})|([$^])|({_CHARACTER})", re.DOTALL)
+_REGEX_PART = re.compile(f"({_SYNTAX})|([$^])|({_CHARACTER})", re.DOTALL)
 """One part of a regular expression. Its groups are an operator, an anchor, and a character or class."""
 _LARK_TOKEN = re.compile(
     r"""(?:[ \t\r]|\\[ \r]*\n|(?://|\#)[^\n]*)*+
@@ -89,7 +89,7 @@ def read_regex(pattern: str) -> Choice:
     """Anchors are dropped, since the whole input must match. Of the flags, only `i` and `s` count."""
     # `groups` and `flags` are stacks, with one entry for each group that is open.
     groups, flags, repeated = [Choice([[]])], [""], False
-    for part in REGEX_PART.finditer(pattern):
+    for part in _REGEX_PART.finditer(pattern):
         syntax, _, character = part.groups("")
         items = groups[-1].options[-1]
         if character == "[":
@@ -145,9 +145,9 @@ def _common() -> dict[Name, Choice]:
 
 
 class _LarkReader:
-    """A recursive descent parser for one grammar's text, used once by the thread that made it.
+    """A recursive descent parser for one grammar's text, which is used once.
 
-    It owns the definitions so far and one token of lookahead: `_kind` and `_text`, which lie from
+    It keeps the definitions so far and one token of lookahead: `_kind` and `_text`, which lie from
     `_start` to `_end`. The kind of a sign is its own text. All in `_used` must be defined by the end.
     """
 

@@ -48,6 +48,10 @@ def one_of(options: Iterable[str]) -> str:
     return unique[0] if len(unique) == 1 else f"({' | '.join(unique)})"
 
 
+def new_matcher(tokenizer: LLTokenizer, grammar: str, limits: LLParserLimits = LIMITS) -> LLMatcher:
+    return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=limits)
+
+
 @lru_cache(maxsize=4096)
 def compiles(body: str) -> bool:
     """Whether llguidance accepts this as the body of a rule."""
@@ -56,22 +60,34 @@ def compiles(body: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def lexer_can_match(terminal: str, tokenizer: LLTokenizer) -> bool:
-    """Computes one mask, since a terminal that is too complex compiles and only fails in use."""
-    grammar = LLMatcher.grammar_from_lark(f'start: T\nT: {terminal} "\\n</end>"')
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
+    """This computes one mask, since a terminal that is too complex compiles and only fails in use."""
+    matcher = new_matcher(tokenizer, f'start: T\nT: {terminal} "\\n</end>"')
     matcher.compute_logit_bias()
     return not matcher.is_error()
 
 
 @lru_cache(maxsize=1024)
-def _any_tokenization(text: str) -> str:
-    """The text, with an optional `CONTROL` at its start and before each punctuation mark."""
+def any_tokenization(text: str) -> str:
+    """A literal in control tokens or in ordinary ones, since the parser sees only their text.
+
+    It has an optional `CONTROL` at its start and before each punctuation mark.
+    """
     parts = [quoted(part) for part in re.split(r"(?=[^\w\s])", text) if part]
     return f"({' '.join(f'{quoted(CONTROL)}? {part}' for part in parts)})"
 
 
+def containing(texts: Iterable[str]) -> str:
+    """Any text that contains one of `texts`."""
+    return f"({ANYTHING} {one_of(map(any_tokenization, texts))} {ANYTHING})"
+
+
+def without(texts: Iterable[str]) -> str:
+    """Any text that contains none of `texts`."""
+    return f"({ANYTHING} & ~{containing(texts)})"
+
+
 class LarkBuilder:
-    """Owns the lines of one grammar while it is being written, on a worker thread.
+    """Collects the lines of one grammar while it is being written.
 
     `rule` and `terminal` give the same name for the same body, so each is defined once. All that is
     defined is charged to `_size_left`.
@@ -120,37 +136,14 @@ class LarkBuilder:
     def terminal(self, body: str) -> str:
         return self._named("T", "", body)
 
-    def shortest(self, body: str) -> str:
-        """A terminal that ends as soon as it can."""
-        return self._named("r", "[lazy]", body)
-
     def marker(self, text: str) -> str:
         """A literal in which the text of a control token matches only that token."""
         return quoted(self._controls.sub(lambda found: CONTROL + found.group(), text))
 
-    def any_tokenization(self, text: str) -> str:
-        """A literal in control tokens or in ordinary ones.
-
-        The parser sees only text, so either would end a value.
-        """
-        return _any_tokenization(text)
-
-    def containing(self, texts: Iterable[str]) -> str:
-        """Any text that contains one of `texts`."""
-        return f"({ANYTHING} {one_of(map(self.any_tokenization, texts))} {ANYTHING})"
-
-    def excluding(self, terminal: str, texts: list[str]) -> str:
-        """What `terminal` matches, apart from exactly these texts."""
-        return f"({terminal} & ~{one_of(map(quoted, texts))})" if texts else terminal
-
-    def without(self, markers: Iterable[str]) -> str:
-        """Any text that contains none of `markers`."""
-        return f"({ANYTHING} & ~{self.containing(markers)})"
-
     def until(self, closers: list[str], avoiding: list[str]) -> str:
         """Text that contains none of `avoiding`, up to and including the first of `closers`."""
-        text = self.without(avoiding) if avoiding else ANYTHING
-        return self.shortest(f"{text} {one_of(map(self.any_tokenization, closers))}")
+        text = without(avoiding) if avoiding else ANYTHING
+        return self._named("r", "[lazy]", f"{text} {one_of(map(any_tokenization, closers))}")
 
     def any_order(
         self, members: list[str], required: int, extra: str | None, separator: str = ""

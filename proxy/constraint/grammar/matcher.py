@@ -5,10 +5,9 @@ from functools import cached_property
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
-from numpy.typing import NDArray
 
 from proxy.constraint.grammar.calls import CallRules
-from proxy.constraint.grammar.lark import CONTROL, LIMITS, LarkBuilder, TooLargeError
+from proxy.constraint.grammar.lark import CONTROL, LarkBuilder, TooLargeError, new_matcher
 from proxy.constraint.grammar.values import Spelling, ValueRules
 from proxy.core.errors import ModelError
 from proxy.core.schema import Schema
@@ -17,13 +16,17 @@ from proxy.core.vocabulary import Vocabulary, any_of
 from proxy.drivers import Mask
 from proxy.formats import Format
 
+_MAX_SIZE = 450_000
+"""The most characters of a grammar's text. This much compiles in about a second."""
+_MAX_REFUSALS = 200
+"""After this many refusals in a row, the model will not return to the grammar, so the turn ends."""
 _CONTROL_BYTE = CONTROL.encode()
 _UNMATCHABLE = b"\xff"
 """No UTF-8 text has this byte, so no rule accepts a token that begins with it."""
 
 
 class _Wrapped:
-    """A vocabulary with the attributes that llguidance's `TokenizerWrapper` reads. It never changes.
+    """A vocabulary with the attributes that llguidance's `TokenizerWrapper` reads.
 
     A control token's bytes are `CONTROL` and its text. A stop token matches no rule, so llguidance
     allows it only where the grammar may end.
@@ -50,7 +53,7 @@ class _Wrapped:
 
 
 class Tokens:
-    """Owns llguidance's tokenizer for one model. It never changes, and all threads share it."""
+    """A model's vocabulary as llguidance sees it. It never changes, and all threads share it."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         if not vocabulary.stops:
@@ -64,14 +67,14 @@ class Tokens:
         wrapper = TokenizerWrapper(_Wrapped(vocabulary, self.stop))
         self.tokenizer = LLTokenizer(wrapper, eos_token=sorted(vocabulary.stops))
 
-    def mask(self, matcher: LLMatcher) -> NDArray[np.bool_]:
+    def mask(self, matcher: LLMatcher) -> Mask:
         """For each token of the vocabulary, whether the matcher allows it next."""
         size = len(self.vocabulary.pieces)
         if matcher.compute_ff_bytes().lstrip().startswith(_CONTROL_BYTE):
             return self._mask_before_control(matcher, size)
         return np.frombuffer(matcher.compute_logit_bias(), np.uint8)[:size] > 0
 
-    def _mask_before_control(self, matcher: LLMatcher, size: int) -> NDArray[np.bool_]:
+    def _mask_before_control(self, matcher: LLMatcher, size: int) -> Mask:
         """The mask where a control token must come, perhaps after whitespace.
 
         If two control tokens fit and begin alike, llguidance would force their common start as plain
@@ -86,39 +89,31 @@ class Tokens:
         return mask
 
     @cached_property
-    def blank(self) -> NDArray[np.bool_]:
+    def blank(self) -> Mask:
         """A mask of the tokens that are only whitespace, but for the one space before a number."""
         return np.array([piece.isspace() and piece != b" " for piece in self.vocabulary.pieces])
 
     @cached_property
-    def brackets(self) -> NDArray[np.bool_]:
+    def brackets(self) -> Mask:
         """A mask of the tokens that begin with a closing bracket."""
         return self._beginning_with(b"}", b"]", b")")
 
     @cached_property
-    def closing(self) -> NDArray[np.bool_]:
-        """The same, or with a quote mark."""
+    def closing(self) -> Mask:
+        """A mask of the tokens that begin with a closing bracket or a quote mark."""
         return self.brackets | self._beginning_with(b'"', b"'")
 
-    def _beginning_with(self, *marks: bytes) -> NDArray[np.bool_]:
+    def _beginning_with(self, *marks: bytes) -> Mask:
         return np.array([piece.startswith(marks) for piece in self.vocabulary.pieces])
 
 
-_MAX_SIZE = 450_000
-"""In characters of a grammar's text. This much compiles in about a second."""
-_MAX_REFUSALS = 200
-"""After this many in a row, the model is not coming back to the grammar, and the turn is ended."""
-
-
 class Matcher:
-    """Owns one llguidance matcher. A worker thread makes it, and then one guide uses it."""
+    """Holds one job's tokens to a grammar."""
 
     def __init__(self, tokens: Tokens, grammar: str) -> None:
         self._tokens = tokens
         self._refusals = 0
-        self._matcher = LLMatcher(
-            tokens.tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=LIMITS
-        )
+        self._matcher = new_matcher(tokens.tokenizer, grammar)
 
     @staticmethod
     def after(tokens: Tokens, format: Format, target: Tool | Schema, text: str) -> "Matcher | None":

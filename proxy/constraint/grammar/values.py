@@ -1,5 +1,6 @@
-"""The literals that a schema allows, in JSON, in Python's spelling, or with custom quotes.
+"""Walking a schema to write the literals that it allows: in JSON, as Python's, or with custom quotes.
 
+An `option` is one alternative of a flattened schema, free of `$ref`, `anyOf` and `allOf`.
 llguidance's own `%json` fixes the order of keys, so it is used for single strings only.
 """
 
@@ -12,18 +13,44 @@ from typing import Any
 from proxy.constraint.grammar.lark import (
     NOTHING,
     LarkBuilder,
+    any_tokenization,
     compiles,
+    containing,
     lexer_can_match,
     one_of,
     quoted,
+    without,
 )
 from proxy.core.schema import MORE_PATTERNS, TYPES, Node, Schema, type_of
 from proxy.core.schema.defects import has_room, is_satisfiable
-from proxy.core.schema.patterns import STRING_FORMATS
+from proxy.core.schema.patterns import PATTERN_PART, STRING_FORMATS
 
 _MAX_DEPTH = 40
 _MAX_RULES = 4000
 """Once one schema's rules are nested deeper or number more than this, its other parts take any value."""
+_UNICODE = (  # never half of a surrogate pair
+    r"u([0-9a-cA-Ce-fE-F][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}"
+    r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"
+)
+_BARE_KEY = r"/[\p{L}\p{N}_$@\/.#][\p{L}\p{N}_.$@\/#+ -]{0,127}/"
+"""An undeclared key without quotes."""
+_KEYWORD = _BARE_KEY.replace("+ -", "+: -")
+"""A Python keyword ends at `=`, so it may contain colons too."""
+_NUMBER = r"/-?(0|[1-9][0-9]{0,79})(\.[0-9]{1,80})?([eE](\+?[0-9]{1,2}|-[0-9]{1,3}))?/"
+"""This stands for an integer too, or 12.75 would be cut. The digits are counted, so that it must end."""
+_CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+_ASCII = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]", "/": r"\/", "\n": r"\n"}
+"""In JSON Schema, `\\d` and `\\w` are ASCII only. A slash or a line break would end the literal."""
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How literals are written. The default is JSON."""
+
+    python: bool = False
+    """Python's literals are allowed too, such as `True` and `'text'`."""
+    quote: str = ""
+    """The marker that a format puts around a string, which then has no escapes."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +62,8 @@ class Property:
     required: bool = False
 
 
-class SchemaRules:
-    """Owns the rules written so far for one schema, and their limits. It lives on its builder's thread.
+class ValueRules:
+    """Writes the rules for one tool's schema, or for the answer's.
 
     `_rules` has the name of each subschema's rule from before its body is written, which lets a
     schema refer to itself. `_depth` counts the bodies that are being written at the moment.
@@ -59,13 +86,17 @@ class SchemaRules:
                 elif has_room(kind, option):
                     yield kind, option
 
+    def objects(self, schema: Schema) -> list[Schema]:
+        """The alternatives that can be a call's arguments. If there is none, any object will do."""
+        found = [option for kind, option in self.alternatives(schema) if kind == "object"]
+        return [schema.at(option) for option in found or [{}]]
+
     def shared(self, key: object, schema: Schema, body: Callable[[Schema], str]) -> str:
         """The rule for `schema` in the role `key`. `body` writes it, the first time only."""
         identity = (key, json.dumps(schema.node))
         if identity not in self._rules:
-            if (
-                self._depth > _MAX_DEPTH or len(self.lark) > _MAX_RULES
-            ) and schema.node is not True:
+            is_past_limit = self._depth > _MAX_DEPTH or len(self.lark) > _MAX_RULES
+            if is_past_limit and schema.node is not True:
                 return self.shared(key, Schema(), body)
             name = self._rules[identity] = self.lark.fresh()
             self._depth += 1
@@ -89,7 +120,7 @@ class SchemaRules:
     def other_key(self, schema: Schema, characters: str) -> str:
         """A terminal for a key that is not declared."""
         taken = [*schema.node.get("properties", ()), *schema.node.get("required", ())]
-        return self.lark.excluding(characters, taken)
+        return f"({characters} & ~{one_of(map(quoted, taken))})" if taken else characters
 
     def any_order(self, found: list[Property], rules: list[str], separator: str) -> str:
         """An object's members, given what `properties` found and a rule for each."""
@@ -111,43 +142,6 @@ class SchemaRules:
         for index in reversed(range(len(fixed))):
             body = f"({separator if index else ''} {fixed[index]} {body})?"
         return body or NOTHING
-
-
-def _valid_enum_values(kind: str, option: Node, schema: Schema) -> list[Any]:
-    """The enum's values of this type that meet the other keywords too."""
-    kinds = ("integer", "number") if kind in ("integer", "number") else (kind,)
-    rest = {key: value for key, value in option.items() if key != "enum"}
-    values = [value for value in option["enum"] if type_of(value) in kinds]
-    may_be_fraction = kind == "integer" and any(type(value) is float for value in values)
-    check = schema.at(rest) if len(rest) > 1 or may_be_fraction else None
-    return [value for value in values if not check or check.violation(value) is None]
-
-
-_UNICODE = (  # never half of a surrogate pair
-    r"u([0-9a-cA-Ce-fE-F][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}"
-    r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"
-)
-_BARE_KEY = r"/[\p{L}\p{N}_$@\/.#][\p{L}\p{N}_.$@\/#+ -]{0,127}/"
-"""An undeclared key without quotes."""
-_KEYWORD = _BARE_KEY.replace("+ -", "+: -")
-"""A Python keyword ends at `=`, so it may contain colons too."""
-_NUMBER = r"/-?(0|[1-9][0-9]{0,79})(\.[0-9]{1,80})?([eE](\+?[0-9]{1,2}|-[0-9]{1,3}))?/"
-"""It stands for an integer too, or 12.75 would be cut. The digits are counted, so that it must end."""
-_CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
-
-
-@dataclass(frozen=True)
-class Spelling:
-    """How literals are written. The default is JSON."""
-
-    python: bool = False
-    """Python's literals are allowed too, such as `True` and `'text'`."""
-    quote: str = ""
-    """The marker that a format puts around a string, which then has no escapes."""
-
-
-class ValueRules(SchemaRules):
-    """Writes the literals of one tool's schema, or of the answer's. It lives on its builder's thread."""
 
     def value(self, schema: Schema, spelling: Spelling, kinds: tuple[str, ...] = TYPES) -> str:
         """A rule for the schema's literals of these types. If it has none, any such literal will do."""
@@ -208,7 +202,11 @@ class ValueRules(SchemaRules):
         if kind == "object":
             return f'("{{" {self.members(schema, spelling)} "}}")'
         if kind == "array":
-            return self._array(schema, spelling)
+            space = f"{lark.space}?"
+            items = self.items(
+                schema, lambda at: f"{self.value(at, spelling)} {space}", f'"," {space}'
+            )
+            return f'("[" {lark.rule(f"{space} {items}")} "]")'
         return lark.terminal(_NUMBER)
 
     def scalar_terminal(self, kind: str, option: Node) -> str:
@@ -232,17 +230,17 @@ class ValueRules(SchemaRules):
     def _string(self, option: Node, spelling: Spelling) -> str:
         lark, quote = self.lark, spelling.quote
         if quote:
-            inside = raw_text(option, lark, [quote]) or lark.without([quote])
-            return lark.terminal(f"{lark.marker(quote)} {inside} {lark.any_tokenization(quote)}")
-        if patterns := patterns_of(option):
-            return self._string_with_patterns(option, patterns, spelling)
+            inside = raw_text(option, lark, [quote]) or without([quote])
+            return lark.terminal(f"{lark.marker(quote)} {inside} {any_tokenization(quote)}")
+        if patterns := _patterns_of(option):
+            return self._string_with_patterns(patterns, spelling)
         # A raw line break is allowed. To refuse it would change the string, and it can be escaped later.
         escapes = rf"""["\\\/bfnrt{"'" if spelling.python else ""}]|{_UNICODE}"""
         return lark.terminal(
             one_of(rf"/{q}([^{q}\\]|\\({escapes}))*{q}/" for q in _quotes(spelling))
         )
 
-    def _string_with_patterns(self, option: Node, patterns: list[str], spelling: Spelling) -> str:
+    def _string_with_patterns(self, patterns: list[str], spelling: Spelling) -> str:
         """Only `%json` can match a pattern through escapes, and only between double quotes.
 
         Between single quotes, or if `%json` does not compile, the string can have no escapes.
@@ -250,16 +248,19 @@ class ValueRules(SchemaRules):
         lark = self.lark
         keywords = {"type": "string", "allOf": [{"pattern": each} for each in patterns]}
         escaped = f"%json {json.dumps(keywords)}"
-        simple = rf"""({plain_text(option)} & /[^"'\\\x00-\x1f]*/)"""
+        simple = rf"""({_matching(patterns)} & /[^"'\\\x00-\x1f]*/)"""
         options = [lark.terminal(f"{q} {simple} {q}") for q in map(quoted, _quotes(spelling))]
         return one_of([lark.rule(escaped), *options[1:]] if compiles(escaped) else options)
 
-    def _array(self, schema: Schema, spelling: Spelling) -> str:
-        space = f"{self.lark.space}?"
-        items = self.items(
-            schema, lambda item: f"{self.value(item, spelling)} {space}", f'"," {space}'
-        )
-        return f'("[" {self.lark.rule(f"{space} {items}")} "]")'
+
+def _valid_enum_values(kind: str, option: Node, schema: Schema) -> list[Any]:
+    """The enum's values of this type that meet the other keywords too."""
+    kinds = ("integer", "number") if kind in ("integer", "number") else (kind,)
+    rest = {key: value for key, value in option.items() if key != "enum"}
+    values = [value for value in option["enum"] if type_of(value) in kinds]
+    may_be_fraction = kind == "integer" and any(type(value) is float for value in values)
+    check = schema.at(rest) if len(rest) > 1 or may_be_fraction else None
+    return [value for value in values if not check or check.violation(value) is None]
 
 
 def _quotes(spelling: Spelling) -> str:
@@ -280,30 +281,25 @@ def _exactly(value: Any) -> Node:
     return {"type": "array", "prefixItems": items, "items": False}
 
 
-_ATOM = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
-_ASCII = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]", "/": r"\/", "\n": r"\n"}
-"""In JSON Schema, `\\d` and `\\w` are ASCII only. A slash or a line break would end the literal."""
-
-
-def patterns_of(option: Node) -> list[str]:
+def _patterns_of(option: Node) -> list[str]:
     """The enforceable patterns that the string must match, with one for its `format`.
 
     As in JSON Schema, a pattern may match anywhere in the string unless it has anchors.
     """
     given = (option.get("pattern"), *option.get(MORE_PATTERNS, ()))
-    patterns = [each for each in given if isinstance(each, str) and compiles(whole_match(each))]
+    patterns = [each for each in given if isinstance(each, str) and compiles(_whole_match(each))]
     known = STRING_FORMATS.get(str(option.get("format")))
     return [*patterns, f"^{known}$"] if known else patterns
 
 
-def whole_match(pattern: str) -> str:
+def _whole_match(pattern: str) -> str:
     """A terminal for the strings in which `pattern` finds a match.
 
     A terminal must match the whole string and has no anchors, so `^a|b$` becomes `a.*|.*b`.
     """
     branches: list[list[str]] = [[]]
     depth = 0
-    for atom in _ATOM.findall(pattern):
+    for atom in (part[0] for part in PATTERN_PART.finditer(pattern)):
         depth += (atom == "(") - (atom == ")")
         if atom == "|" and not depth:
             branches.append([])
@@ -316,16 +312,15 @@ def whole_match(pattern: str) -> str:
     return "/(?:" + re.sub(r"(?s)\\.|.", lambda f: _ASCII.get(f.group(), f.group()), joined) + ")/"
 
 
-def plain_text(option: Node) -> str | None:
-    """A terminal for the string written without escapes, or None if any text will do."""
-    conditions = [whole_match(pattern) for pattern in patterns_of(option)]
-    return f"({' & '.join(conditions)})" if conditions else None
+def _matching(patterns: list[str]) -> str:
+    """A terminal for a string that matches all the patterns, written without escapes."""
+    return f"({' & '.join(map(_whole_match, patterns))})"
 
 
 def raw_text(option: Node, lark: LarkBuilder, ends: list[str]) -> str | None:
-    """As `plain_text`, for a string that must contain none of the markers that would end it."""
-    if text := plain_text(option):
-        terminal = f"({text} & ~{lark.containing(ends)})"
+    """A terminal for a string with no escapes and none of `ends`, or None if any text will do."""
+    if patterns := _patterns_of(option):
+        terminal = f"({_matching(patterns)} & ~{containing(ends)})"
         if lexer_can_match(terminal, lark.tokenizer):
             return terminal
     return None
