@@ -20,7 +20,7 @@ INNER_LAYERS = {
         "http",
     ],
     "bench": ["parsers models speed replay", "report local peer tasks"],
-    "constraint": ["decoding", "grammar"],
+    "constraint": ["guide", "grammar"],
     "drivers": ["llama upstream scripted", "embedding"],
     "parsing": ["parser answer", "text", "find", "block", "values", "source"],
 }

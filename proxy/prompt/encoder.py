@@ -4,13 +4,12 @@ import re
 import secrets
 from dataclasses import dataclass, field, replace
 
-from proxy.constraint.decoding.plan import TurnPrefix
 from proxy.core.errors import RequestError
 from proxy.core.images import Image
 from proxy.core.request import Message, Request
 from proxy.core.settings import ModelSettings
 from proxy.core.tools import Tool
-from proxy.core.vocabulary import Markup, Plain, Prompt, Vocabulary
+from proxy.core.vocabulary import Generated, Markup, Plain, Prompt, Vocabulary
 from proxy.drivers import Caching
 from proxy.formats import Format
 from proxy.parsing import PROMPT_END
@@ -203,11 +202,11 @@ class PromptEncoder:
         assert self._budget
         return self._budget.definition(tool)
 
-    def aside(self, text: str) -> TurnPrefix:
+    def aside(self, text: str) -> Generated:
         """Tokenize a note or a definition for use within the model's turn. It has no control tokens."""
         text = escape_reasoning_closers(text, self._format)
         vocabulary = self._vocabulary.with_controls_in(text)
-        return TurnPrefix(vocabulary.encode(Prompt((Plain(text),)), continues=True), text)
+        return Generated(text, tuple(vocabulary.encode(Prompt((Plain(text),)), continues=True)))
 
     def continuation(self, text: str) -> list[int]:
         """Tokens for text within the model's turn. Only the format's own markers are control tokens."""

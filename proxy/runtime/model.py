@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from proxy.constraint.grammar.custom_checks import check_grammars
-from proxy.constraint.grammar.tokens import Tokens
+from proxy.constraint.grammar.matcher import Tokens
 from proxy.core.errors import ContextOverflowError, RequestError
 from proxy.core.events import Repair, RepairKind
 from proxy.core.request import Message, Request, Sampling, leading_system
@@ -28,7 +28,7 @@ from proxy.runtime.sampling import sampling_defaults
 from proxy.turn.chat import Chat
 from proxy.turn.context import Prepared, pieces_of
 from proxy.turn.events import TurnEvent
-from proxy.turn.raw import complete
+from proxy.turn.jobs import complete
 
 _log = logging.getLogger(__name__)
 _SEED_STRIDE = 0x9E3779B97F4A7C15

@@ -376,7 +376,7 @@ class Reviewer:
         """Enforce the reasoning budget for a driver that has no guide to do it."""
         scanner, budget = self.scanner, None if self._guided else self.rules.reasoning_budget
         if budget is not None and self._usage.reasoning_tokens >= budget:
-            if scanner.thinking and not scanner.in_draft:
+            if scanner.thinking and not scanner.in_sketch:
                 closing = scanner.cut_reasoning(BUDGET_SENTENCE)
                 return steering.on_spent_budget(self.situation, scanner.size, closing)
         return ()

@@ -8,7 +8,7 @@ import numpy as np
 
 from proxy.bench.speed import python_time
 from proxy.bench.speed.ballast import write_with_ballast
-from proxy.constraint.decoding.guide import Guide
+from proxy.constraint.guide import Guide
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.backend import Feed
 from proxy.support.child import serving

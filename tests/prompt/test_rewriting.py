@@ -7,8 +7,7 @@ import pytest
 
 from proxy.core.errors import RequestError
 from proxy.core.request import Message, PastCall, Request
-from proxy.core.schema.notation import described
-from proxy.core.schema.outline import Outline
+from proxy.core.schema.outline import Outline, described
 from proxy.core.tools import Tool
 from proxy.formats import load_format
 from proxy.prompt.render.builder import PromptBuilder

@@ -9,7 +9,7 @@ from proxy.formats import load_format
 from proxy.formats.writing import write_calls
 from tests.common import FIND, FORMATS, is_valid
 from tests.serving import Served, frames
-from tests.turn.test_strict import ANSWER, PAY, answer_format
+from tests.turn.samples import ANSWER, PAY, answer_format
 
 CALLS = [
     ("pay", {"amount": 2500}),

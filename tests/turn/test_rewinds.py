@@ -2,7 +2,7 @@
 
 from proxy.turn.policy import notes
 from tests.serving import Served, hermes
-from tests.turn.test_strict import BAD, GOOD, PAY
+from tests.turn.samples import BAD, GOOD, PAY
 
 
 def test_each_retry_samples_with_another_seed_and_a_request_stays_repeatable():

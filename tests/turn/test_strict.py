@@ -10,24 +10,14 @@ from proxy.core.tools import read_tools
 from proxy.formats import load_format
 from proxy.formats.writing import write_call_up_to, write_calls
 from proxy.turn.policy import notes
-from tests.common import FIND, FORMATS, tool
-from tests.prompt.reuse.test_token_cache import THINKING
+from tests.common import FIND, FORMATS
 from tests.serving import HELLO, Served, frames, hermes
+from tests.turn.samples import ANSWER, BAD, GOOD, PAY, THINKING, answer_format, strict
 from tests.turn.scripted_turn import run
 
 RULE = 'amount is "a lot", which is not of the type integer'
-BAD, GOOD = hermes("pay", amount="a lot"), hermes("pay", amount=500)
 WITHHELD = f"The call to pay was not made, because {RULE}."
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
-
-
-def strict(name, **properties):
-    made = tool(name, list(properties), **properties)
-    made["function"]["strict"] = True
-    return made
-
-
-PAY = strict("pay", amount={"type": "integer", "maximum": 500})
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -293,17 +283,6 @@ def test_none_bans_no_token_and_a_second_try_gets_a_lead_in_that_the_client_neve
     result = served.chat(tools=[PAY], tool_choice="none")
     assert (result["content"], result["repairs"]) == ("No.", ["regenerated"] * 2)
     assert served.driver.prompt().endswith(notes.LEAD_IN)
-
-
-ANSWER = {
-    "type": "object",
-    "properties": {"story": {"type": "string"}, "amount": {"type": "integer", "maximum": 500}},
-    "required": ["story", "amount"],
-}
-
-
-def answer_format(schema, strict=True):
-    return {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, "strict": strict}}
 
 
 def contents(response):

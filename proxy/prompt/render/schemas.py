@@ -10,8 +10,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from proxy.core.schema import Node
-from proxy.core.schema.notation import NAME_ONLY, SHAPE, described, property_name, rules, shape
-from proxy.core.schema.outline import SUBSCHEMA_MAPS, SUBSCHEMAS, Outline, union, without
+from proxy.core.schema.normalize import SUBSCHEMA_MAPS, SUBSCHEMAS
+from proxy.core.schema.outline import (
+    NAME_ONLY,
+    SHAPE,
+    Outline,
+    described,
+    property_name,
+    rules,
+    shape,
+    union,
+    without,
+)
 from proxy.core.tools import Tool
 from proxy.prompt.template.schema_probing import Place, SchemaSupport, padded
 

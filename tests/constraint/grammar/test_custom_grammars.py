@@ -1,6 +1,7 @@
 """A custom tool's own grammar: what it means, and what is refused."""
 
 import itertools
+import math
 
 import pytest
 
@@ -12,6 +13,12 @@ from proxy.core.tools import Tool
 WORDS = ["".join(letters) for letters in itertools.product("abcdefghi", repeat=4)]
 
 
+@pytest.fixture
+def no_trial_deadline(monkeypatch):
+    """A slow machine must not get a sound grammar refused."""
+    monkeypatch.setattr(custom_checks, "_TRIAL_SECONDS", math.inf)
+
+
 def custom(definition, syntax="lark"):
     return Tool("edit", grammar=(syntax, definition))
 
@@ -20,6 +27,7 @@ def chain(step, count):
     return "start: A0\n" + "".join(step.format(i, i + 1) for i in range(count)) + f'A{count}: "c"'
 
 
+@pytest.mark.usefixtures("no_trial_deadline")
 @pytest.mark.parametrize(
     ("tool", "fitting", "other"),
     [
@@ -65,14 +73,22 @@ def test_a_costly_or_malformed_grammar_is_refused_with_its_cause(tool, cause):
         check_grammars([tool])
 
 
+@pytest.mark.usefixtures("no_trial_deadline")
 def test_terminals_that_double_are_not_written_out():
     tool = custom(chain("A{0}: A{1} A{1}\n", 60).replace("start: A0", 'start: "x" | A0'))
     assert violations(tool, {"input": "x"}) == []
 
 
+@pytest.mark.usefixtures("no_trial_deadline")
 def test_what_runs_out_of_time_is_not_taken_as_valid(monkeypatch):
     tool = custom('start: start start | "a"')
     monkeypatch.setattr(custom_checks, "_MAX_SECONDS", -1)
     assert "takes too long" in violations(tool, {"input": "aaa"})[0].message
     with pytest.raises(RequestError, match="together take too long"):
         check_grammars([tool])
+
+
+def test_a_grammar_that_runs_out_of_time_in_its_trial_is_refused(monkeypatch):
+    monkeypatch.setattr(custom_checks, "_TRIAL_SECONDS", -1)
+    with pytest.raises(RequestError, match="to be matched quickly"):
+        check_grammars([custom("slow+", "regex")])

@@ -4,7 +4,7 @@ import httpx2
 import pytest
 
 from proxy.api.app import create_app
-from proxy.constraint.decoding.plan import BUDGET_SENTENCE
+from proxy.constraint.guide import BUDGET_SENTENCE
 from proxy.core.errors import UpstreamError
 from proxy.core.settings import ModelSettings, ServerSettings, Upstream
 from proxy.drivers.upstream.connecting import connect
