@@ -19,8 +19,8 @@ from proxy.prompt.render.history import add_paragraph, escape_reasoning_closers
 from proxy.prompt.render.prefill import prefill_thinks
 from proxy.prompt.render.tool_index import ToolBudget
 from proxy.prompt.reuse.branch_points import BranchPointFinder
-from proxy.prompt.reuse.memory import Memory
 from proxy.prompt.reuse.own_turns import TurnTokenCache
+from proxy.prompt.reuse.store import Memory
 from proxy.prompt.template.delimiters import role_tokens
 from proxy.prompt.template.ends import message_ends
 from proxy.prompt.template.sandbox import Template

@@ -17,9 +17,9 @@ from proxy.formats import Format
 from proxy.prompt.render.escaping import ControlTokenEscaper
 from proxy.prompt.render.history import split_reasoning
 from proxy.prompt.render.images import ImageTags
-from proxy.prompt.render.reordering import tools_first
+from proxy.prompt.render.renderer import RESERVED, render
 from proxy.prompt.render.schemas import forms
-from proxy.prompt.render.variables import RESERVED, render
+from proxy.prompt.render.stable_prefix import tools_first
 from proxy.prompt.render.volatile import paths_last
 from proxy.prompt.template.cache_probing import (
     with_own_switch_set,

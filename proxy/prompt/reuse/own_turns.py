@@ -26,7 +26,7 @@ from proxy.parsing import PROMPT_END, Scanner
 from proxy.prompt.render.history import add_paragraph, split_reasoning
 from proxy.prompt.reuse.canonical import history_digests, meaning
 from proxy.prompt.reuse.equivalence import same_arguments
-from proxy.prompt.reuse.memory import Memory, Turn
+from proxy.prompt.reuse.store import Memory, Turn
 
 
 class Parsed(NamedTuple):

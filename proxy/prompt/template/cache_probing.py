@@ -16,8 +16,8 @@ from proxy.core.errors import TemplateError
 from proxy.core.request import Message, PastCall
 from proxy.core.tools import Tool
 from proxy.formats import Format
-from proxy.prompt.render.reordering import Layout, find_layout
-from proxy.prompt.render.variables import RESERVED, render
+from proxy.prompt.render.renderer import RESERVED, render
+from proxy.prompt.render.stable_prefix import Layout, find_layout
 from proxy.prompt.template.probing import ANSWER, CALLS, FOLLOW_UP, RESULTS, SYSTEM, TOOLS, USER
 from proxy.prompt.template.quirks import Quirks, ReasoningFrame, TurnShape
 from proxy.prompt.template.sandbox import Template, TemplateLimitError

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from proxy.core.events import RepairKind
 from proxy.formats import Format, builtin_formats, load_format
 from proxy.formats.rules import is_tag
-from proxy.prompt.render.variables import render
+from proxy.prompt.render.renderer import render
 from proxy.prompt.template.learning import Examiner, Learned, Learner, UnlearnableError
 from proxy.prompt.template.probing import TOOLS, USER, probe
 from proxy.prompt.template.quirks import Quirks

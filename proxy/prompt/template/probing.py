@@ -17,7 +17,7 @@ from proxy.core.request import Message, PastCall
 from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.formats.rules import CallObject, Kind, Rule
-from proxy.prompt.render.variables import render
+from proxy.prompt.render.renderer import render
 from proxy.prompt.template.efforts import EFFORT_VARIABLE, known_levels, mentions
 from proxy.prompt.template.quirks import Quirks
 from proxy.prompt.template.sandbox import Template, TemplateLimitError

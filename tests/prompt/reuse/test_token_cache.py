@@ -6,7 +6,7 @@ import pytest
 
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
-from proxy.prompt.reuse import memory
+from proxy.prompt.reuse import store
 from tests.common import FAMILIES, FIND, NOW, TEMPLATES, needs_templates
 from tests.scripted import vocabulary, vocabulary_for
 from tests.serving import HELLO, Served, hermes
@@ -97,7 +97,7 @@ def next_prompt(served, history):
 @pytest.mark.parametrize("limit", ["_MAX_TURNS", "_MAX_TOKENS"])
 def test_the_least_recently_used_turn_is_evicted(monkeypatch, limit):
     tokens = len(vocabulary_for("hermes", True).tokenize(COMPACT, True))
-    monkeypatch.setattr(memory, limit, 2 if limit == "_MAX_TURNS" else 2 * tokens)
+    monkeypatch.setattr(store, limit, 2 if limit == "_MAX_TURNS" else 2 * tokens)
     served = Served(COMPACT, driver={"template": THINKING})
     first, second = answer(served, "One"), answer(served, "Two")
     assert COMPACT in next_prompt(served, first)
@@ -107,7 +107,7 @@ def test_the_least_recently_used_turn_is_evicted(monkeypatch, limit):
 
 
 def test_a_turn_that_is_larger_than_the_cache_is_answered_and_not_kept(monkeypatch):
-    monkeypatch.setattr(memory, "_MAX_TOKENS", 5)
+    monkeypatch.setattr(store, "_MAX_TOKENS", 5)
     served = Served(COMPACT, driver={"template": THINKING})
     assert CALL in next_prompt(served, answer(served, "One"))
 

@@ -9,7 +9,7 @@ from proxy.core.request import Message, PastCall
 from proxy.core.schema import type_of
 from proxy.core.tools import Tool
 from proxy.formats import Format
-from proxy.prompt.render.variables import render
+from proxy.prompt.render.renderer import render
 from proxy.prompt.template.learning.markup import SLOTS, common_start, last_marker
 from proxy.prompt.template.probing import TOOLS, USER
 from proxy.prompt.template.quirks import Quirks

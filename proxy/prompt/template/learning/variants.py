@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from proxy.prompt.render.variables import RESERVED
+from proxy.prompt.render.renderer import RESERVED
 from proxy.prompt.template.learning.grammar import Rules, alternatives, split_terms
 from proxy.prompt.template.learning.layout import CALLING, Layout
 from proxy.prompt.template.learning.turns import Renderer, UnlearnableError
