@@ -20,7 +20,7 @@ from proxy.prompt.render.prefill import prefill_thinks
 from proxy.prompt.render.tool_index import ToolBudget
 from proxy.prompt.reuse.branch_points import BranchPointFinder
 from proxy.prompt.reuse.own_turns import TurnTokenCache
-from proxy.prompt.reuse.store import Memory
+from proxy.prompt.reuse.store import TurnStore
 from proxy.prompt.template.delimiters import role_tokens
 from proxy.prompt.template.ends import message_ends
 from proxy.prompt.template.sandbox import Template
@@ -52,11 +52,7 @@ class EncodedPrompt:
 
 
 class PromptEncoder:
-    """Turns requests into tokens for one model, and owns its prompt builder and its `Memory`.
-
-    No field changes after construction. Worker threads call it, several at once, and so does the
-    engine thread when it reads ahead. The memory has a lock.
-    """
+    """Turns requests into tokens for one model."""
 
     def __init__(
         self,
@@ -68,8 +64,8 @@ class PromptEncoder:
         cache: Caching | None = None,
         finds_branch_points: bool = False,
     ) -> None:
-        """With a `cache`, the memory of turns is stored beside it."""
-        self.memory = Memory(cache)
+        """With a `cache`, our own turns are stored beside it."""
+        self.turn_store = TurnStore(cache)
         self._builder = PromptBuilder(
             template,
             format,
@@ -78,7 +74,7 @@ class PromptEncoder:
             keep_reasoning=settings.keep_reasoning,
         )
         self.token_cache = TurnTokenCache(
-            format, vocabulary, self.memory, keep_reasoning=self._builder.quirks.keeps_reasoning
+            format, vocabulary, self.turn_store, keep_reasoning=self._builder.quirks.keeps_reasoning
         )
         self.warnings = self._builder.warnings
         self.role_tokens = role_tokens(self._builder, format, vocabulary)

@@ -8,7 +8,7 @@ further places follow from what the messages are:
   question after a long text.
 - Once the user speaks again, a thinking template drops the reasoning of the present task, from the
   first answer after the last user message on.
-- When reading ahead, the client may send the last answer back changed.
+- After a prefetch, the client may send the last answer back changed.
 """
 
 import re
@@ -24,6 +24,7 @@ from proxy.core.errors import RequestError
 from proxy.core.request import Message, Request, leading_system
 from proxy.core.vocabulary import Vocabulary
 from proxy.prompt.render.builder import PromptBuilder
+from proxy.prompt.reuse.canonical import utf8
 from proxy.prompt.template.probing import ANSWER, CALLS, FOLLOW_UP, RESULTS, TOOLS, USER
 
 _VOLATILE = re.compile(
@@ -43,18 +44,18 @@ _SAMPLE = 60
 
 
 class BranchPointFinder:
-    """Knows how one template begins a message. It never changes, so any thread may call `find`."""
+    """Finds the branch points in the prompts of one template and vocabulary."""
 
     def __init__(self, builder: PromptBuilder, vocabulary: Vocabulary) -> None:
         self._pieces = np.array([*vocabulary.pieces, _EMBEDDING], object)
         self._sizes = np.array([len(piece) for piece in self._pieces])
-        self._user_header, self._answer_header = map(_encoded, _headers(builder))
-        controls = _encoded(vocabulary.control_pattern.pattern)
+        self._user_header, self._answer_header = map(utf8, _headers(builder))
+        controls = utf8(vocabulary.control_pattern.pattern)
         self._control = re.compile(controls)
         self._after_message = re.compile(rb"\n\n|\s*(?:" + controls + rb")")
 
     def find(self, messages: Sequence[Message], tokens: Sequence[int]) -> frozenset[int]:
-        """As lengths of `tokens`, which are the prompt for `messages`."""
+        """The branch points, as lengths of `tokens`, which are the prompt for `messages`."""
         indexes = np.maximum(array("i", tokens), -1)
         text, ends = b"".join(self._pieces[indexes].tolist()), self._sizes[indexes].cumsum().data
         lead = leading_system(messages)
@@ -95,7 +96,7 @@ class BranchPointFinder:
     def _spans(self, text: bytes, content: str) -> Iterator[tuple[int, int]]:
         """Each place where a message with this content may be. Rendering may have shortened it."""
         content = content.strip()
-        head, tail = _encoded(content[:_SAMPLE]), _encoded(content[-_SAMPLE:])
+        head, tail = utf8(content[:_SAMPLE]), utf8(content[-_SAMPLE:])
         for found in re.finditer(re.escape(head), text) if content else ():
             if len(content) <= _SAMPLE:  # so short a text may also occur within another
                 if self._after_message.match(text, found.end()):
@@ -125,7 +126,3 @@ def _headers(builder: PromptBuilder) -> tuple[str, str]:
     reversed_starts = [prompt.partition(FOLLOW_UP.content)[0][::-1] for prompt in prompts[1:]]
     endings = [prompt.partition(USER.content)[2] for prompt in prompts]
     return commonprefix(reversed_starts)[::-1], commonprefix(endings)  # noqa: RUF071 - not paths
-
-
-def _encoded(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")

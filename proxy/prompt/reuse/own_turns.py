@@ -1,4 +1,4 @@
-"""Recognises our own turns when a client sends them back, so that their tokens are reused.
+"""Recognising our own turns when a client sends them back, so that their tokens are reused.
 
 Clients re-serialise arguments, fill in defaults and trim or drop reasoning, and the template then
 renders the turn in its own way. The prompt would differ from what the KV cache holds, and all from that
@@ -24,9 +24,8 @@ from proxy.formats import Format
 from proxy.formats.writing import Call
 from proxy.parsing import PROMPT_END, Scanner
 from proxy.prompt.render.history import add_paragraph, split_reasoning
-from proxy.prompt.reuse.canonical import history_digests, meaning
-from proxy.prompt.reuse.equivalence import same_arguments
-from proxy.prompt.reuse.store import Memory, Turn
+from proxy.prompt.reuse.canonical import canonical_form, history_digests, same_arguments, utf8
+from proxy.prompt.reuse.store import OwnTurn, TurnStore
 
 
 class Parsed(NamedTuple):
@@ -36,21 +35,17 @@ class Parsed(NamedTuple):
 
 
 class TurnTokenCache:
-    """Puts one model's turns into its `Memory`, and finds them there for all its clients.
-
-    The event loop calls `remember` at the end of a turn, while worker threads call the other methods
-    as they render prompts. Only the memory changes, and it has a lock.
-    """
+    """Puts one model's turns into its `TurnStore`, and finds them there for all its clients."""
 
     def __init__(
-        self, format: Format, vocabulary: Vocabulary, memory: Memory, *, keep_reasoning: bool
+        self, format: Format, vocabulary: Vocabulary, store: TurnStore, *, keep_reasoning: bool
     ) -> None:
         self._keeps_reasoning = keep_reasoning
         self._format = format
         self._stop_pattern = any_of(
             text for text, token in vocabulary.controls.items() if token in vocabulary.stops
         )
-        self._memory = memory
+        self._store = store
 
     def remember(
         self,
@@ -71,8 +66,8 @@ class TurnTokenCache:
             seen = self.parse(rendered, generated.text, request.tools)
         start, messages = self._turn_start(rendered), self._split_reasoning(request.messages)
         was_told = notes or seen.reasoning != sent.reasoning
-        self._memory.add_turn(
-            Turn(
+        self._store.add_turn(
+            OwnTurn(
                 id_digest=_salted(request, request_id).hexdigest(),
                 history_digest=history_digests(request, messages)[-1],
                 start=start,
@@ -82,7 +77,6 @@ class TurnTokenCache:
                 tokens=list(generated.tokens),
                 content=sent.content,
                 calls=sent.calls,
-                meaning=meaning(sent.content, sent.calls),
                 reasoning=seen.reasoning,
                 sent_reasoning=sent.reasoning,
                 notes=list(notes),
@@ -100,8 +94,8 @@ class TurnTokenCache:
         messages = self._split_reasoning(request.messages)
         if not any(message.role == "assistant" for message in messages):
             return messages
-        known: defaultdict[str, list[Turn]] = defaultdict(list)
-        for each in self._memory.newest_turns_first():
+        known: defaultdict[str, list[OwnTurn]] = defaultdict(list)
+        for each in self._store.newest_turns_first():
             known[each.id_digest].append(each)
             known[each.history_digest].append(each)
         result: list[Message] = []
@@ -119,9 +113,9 @@ class TurnTokenCache:
             elif self._keeps_reasoning and message.role == "assistant":
                 # Claude Code sends old reasoning in some requests, and leaves it out of others.
                 if message.reasoning:
-                    self._memory.add_reasoning(through, message.reasoning)
+                    self._store.add_reasoning(through, message.reasoning)
                 message = replace(
-                    message, reasoning=message.reasoning or self._memory.reasoning_of(through)
+                    message, reasoning=message.reasoning or self._store.reasoning_of(through)
                 )
             result.append(message)
         return result
@@ -132,14 +126,14 @@ class TurnTokenCache:
         Turns are tried in the order of their positions, so that the prompt is hashed only once. Of
         several at one position, the most recently used comes first.
         """
-        turns = sorted(self._memory.newest_turns_first(), key=lambda turn: turn.start)
+        turns = sorted(self._store.newest_turns_first(), key=lambda turn: turn.start)
         text, digest = prompt.text, _salted(request)
         segments: list[Segment] = []
         hashed = copied = 0
         for turn in turns:
             if not copied <= turn.start < len(text):
                 continue
-            digest.update(_encoded(text[hashed : turn.start]))
+            digest.update(utf8(text[hashed : turn.start]))
             hashed = turn.start
             if digest.hexdigest() != turn.prompt_digest:
                 continue
@@ -147,7 +141,7 @@ class TurnTokenCache:
                 segments += prompt.slice(copied, turn.start)
                 segments += [Markup(turn.prompt_tail), Generated(turn.text, tuple(turn.tokens))]
                 copied = end
-                self._memory.mark_used(turn)
+                self._store.mark_used(turn)
         return Prompt((*segments, *prompt.slice(copied, len(text)))) if copied else prompt
 
     def parse(self, before: str, text: str, tools: tuple[Tool, ...]) -> Parsed:
@@ -163,11 +157,11 @@ class TurnTokenCache:
     def _split_reasoning(self, messages: tuple[Message, ...]) -> list[Message]:
         return [split_reasoning(message, self._format) for message in messages]
 
-    def _end_of(self, turn: Turn, prompt: Prompt, tools: tuple[Tool, ...]) -> int | None:
+    def _end_of(self, turn: OwnTurn, prompt: Prompt, tools: tuple[Tool, ...]) -> int | None:
         """Where the template's rendering of `turn` ends, or None if something else is in its place.
 
         The rendering runs up to the next stop token that the template wrote. It matches if it has
-        the same text as the turn, or parses to the same meaning and reasoning.
+        the same text as the turn, or parses to the same canonical form and reasoning.
         """
         text = prompt.text
         stops = (found.start() for found in self._stop_pattern.finditer(text, turn.start))
@@ -176,11 +170,11 @@ class TurnTokenCache:
         if end is None or text[turn.start : end] == own:
             return turn.start + len(own) if text.startswith(own, turn.start) else None
         # Each request repeats every earlier turn, and to parse them all would be most of its work.
-        rendering = hashlib.sha256(_encoded(text[turn.start : end])).digest()
+        rendering = hashlib.sha256(utf8(text[turn.start : end])).digest()
         if rendering not in turn.renderings:
             found = self.parse(text[: turn.start], text[turn.start : end], tools)
-            meant = (meaning(found.content, found.calls), found.reasoning)
-            turn.renderings[rendering] = meant == (turn.meaning, turn.reasoning)
+            canonical = (canonical_form(found.content, found.calls), found.reasoning)
+            turn.renderings[rendering] = canonical == (turn.canonical, turn.reasoning)
         return end if turn.renderings[rendering] else None
 
     def _turn_start(self, rendered: str) -> int:
@@ -194,11 +188,13 @@ class TurnTokenCache:
         return len(head)
 
 
-def _turn_of(message: Message, candidates: list[Turn], tools: tuple[Tool, ...]) -> Turn | None:
+def _turn_of(
+    message: Message, candidates: list[OwnTurn], tools: tuple[Tool, ...]
+) -> OwnTurn | None:
     """The first candidate that `message` still means. One with the same reasoning is preferred."""
     parameters = {tool.name: tool.parameters for tool in tools} if message.calls else {}
 
-    def is_meant(turn: Turn) -> bool:
+    def is_meant(turn: OwnTurn) -> bool:
         return (
             turn.content.strip() == message.content.strip()
             and [name for name, _ in turn.calls] == [call.name for call in message.calls]
@@ -215,7 +211,7 @@ def _turn_of(message: Message, candidates: list[Turn], tools: tuple[Tool, ...]) 
     return next(filter(is_meant, ordered), None)
 
 
-def _notes_hold(turn: Turn, request: Request) -> bool:
+def _notes_hold(turn: OwnTurn, request: Request) -> bool:
     """A note may state a rule, such as that no tool can be used. It must not outlive that rule."""
     if not turn.notes and turn.reasoning == turn.sent_reasoning:
         return True
@@ -228,10 +224,10 @@ def _demand(request: Request) -> str:
 
 
 def _salted(request: Request, text: str = "") -> "hashlib._Hash":
-    return hashlib.sha256(_encoded(f"{request.cache_salt!r}{text}"))
+    return hashlib.sha256(utf8(f"{request.cache_salt!r}{text}"))
 
 
-def _as_generated(message: Message, turn: Turn) -> Message:
+def _as_generated(message: Message, turn: OwnTurn) -> Message:
     """Reasoning that the client has edited is left as it is."""
     calls = zip(message.calls, turn.calls, strict=True)
     is_unedited = message.reasoning.strip() in ("", turn.sent_reasoning)
@@ -241,7 +237,3 @@ def _as_generated(message: Message, turn: Turn) -> Message:
         calls=tuple(replace(call, arguments=ours) for call, (_, ours) in calls),
         reasoning=turn.reasoning if is_unedited else message.reasoning,
     )
-
-
-def _encoded(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")

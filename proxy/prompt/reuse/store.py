@@ -1,38 +1,44 @@
-"""What the server remembers of conversations: its own turns, and clients' reasoning.
+"""What the server keeps of conversations: its own turns, and the reasoning that clients have sent.
 
 These decide how a prompt is rendered, so a cached state is of use only with them. They are therefore
-stored beside the prompt cache on disk, as one JSON record each, and read back at the start.
+written to the prompt cache's journal, and read back at the start. The driver takes a record as bytes,
+and only this module knows that it is one of these JSON objects:
+
+    {"version": 3, "turn": {the fields of an OwnTurn}}
+    {"version": 3, "history": DIGEST, "reasoning": TEXT}
 """
 
 import contextlib
 import json
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 from cachetools import FIFOCache, LRUCache
 
 from proxy.drivers import Caching
 from proxy.formats.writing import Call
+from proxy.prompt.reuse.canonical import canonical_form
 
 _MAX_TOKENS = 500_000
 """How many generated tokens all the kept turns may have together."""
 _MAX_TURNS = 4096
 """Bounds the number of turns as well, since each request looks through all of them."""
 _MAX_CHARACTERS = 2_000_000
-"""Of the reasoning that clients have sent."""
-_VERSION = 2
-"""Of the records. One with another version is ignored."""
+"""How much of the reasoning that clients have sent is kept."""
+_VERSION = 3
+"""A record of another version is ignored."""
 
 
 @dataclass(frozen=True)
-class Turn:
+class OwnTurn:
     """One generated turn, with what is needed to recognise it in a later request."""
 
     id_digest: str
     """The hash of its request's id and salt."""
     history_digest: str
-    """The hash of the meaning of all that came before the turn."""
+    """The hash of the canonical form of all that came before the turn."""
     start: int
     """Where the turn begins in the rendered prompt. It begins with `prompt_tail`."""
     prompt_digest: str
@@ -44,8 +50,6 @@ class Turn:
     tokens: list[int]
     content: str
     calls: list[Call]
-    meaning: str
-    """The content and the calls in a canonical form."""
     reasoning: str
     """The reasoning as the model saw it, with any notes and definitions that were injected."""
     sent_reasoning: str
@@ -56,22 +60,29 @@ class Turn:
     """If the model was told anything, the tools that it could call in the end."""
     demand: str
     """What the reply had to be: "call", "answer" for a JSON one, or "" for whatever the model liked."""
-    renderings: dict[bytes, bool] = field(default_factory=dict)
-    """By its hash, whether a text of the template has been found to mean this turn. It is not stored."""
+
+    @cached_property
+    def canonical(self) -> str:
+        return canonical_form(self.content, self.calls)
+
+    @cached_property
+    def renderings(self) -> dict[bytes, bool]:
+        """Whether a text of the template has been found to be this turn, by that text's hash."""
+        return {}
 
     @property
     def key(self) -> tuple[str, str, str]:
-        return self.prompt_digest, self.meaning, self.reasoning
+        return self.prompt_digest, self.canonical, self.reasoning
 
 
-class Memory:
-    """Owns the most recently used of those, for one model. It has a lock, for use on any thread.
+class TurnStore:
+    """One model's most recently used turns and reasoning, behind a lock.
 
     A turn that is used is removed and inserted again, so the turns are in the order of their last use.
     """
 
     def __init__(self, disk: Caching | None = None) -> None:
-        self._turns: FIFOCache[tuple[str, str, str], Turn] = FIFOCache(
+        self._turns: FIFOCache[tuple[str, str, str], OwnTurn] = FIFOCache(
             _MAX_TOKENS, getsizeof=lambda turn: len(turn.tokens)
         )
         self._reasoning: LRUCache[str, str] = LRUCache(_MAX_CHARACTERS, getsizeof=len)
@@ -81,16 +92,16 @@ class Memory:
             with contextlib.suppress(ValueError, TypeError, KeyError):
                 self._restore(json.loads(record))
 
-    def add_turn(self, turn: Turn) -> None:
+    def add_turn(self, turn: OwnTurn) -> None:
         if self._insert(turn):
-            self._store(turn={key: v for key, v in vars(turn).items() if key != "renderings"})
+            self._write(turn={field.name: getattr(turn, field.name) for field in fields(turn)})
 
-    def mark_used(self, turn: Turn) -> None:
+    def mark_used(self, turn: OwnTurn) -> None:
         with self._lock:
             if stored := self._turns.pop(turn.key, None):
                 self._turns[turn.key] = stored
 
-    def newest_turns_first(self) -> list[Turn]:
+    def newest_turns_first(self) -> list[OwnTurn]:
         with self._lock:
             return list(self._turns.values())[::-1]
 
@@ -104,13 +115,13 @@ class Memory:
         if len(reasoning) <= _MAX_CHARACTERS and reasoning != self.reasoning_of(history_digest):
             with self._lock:
                 self._reasoning[history_digest] = reasoning
-            self._store(history=history_digest, reasoning=reasoning)
+            self._write(history=history_digest, reasoning=reasoning)
 
     def reasoning_of(self, history_digest: str) -> str:
         with self._lock:
             return self._reasoning.get(history_digest, "")
 
-    def _insert(self, turn: Turn) -> bool:
+    def _insert(self, turn: OwnTurn) -> bool:
         if len(turn.tokens) > self._turns.maxsize:
             return False
         with self._lock:
@@ -120,15 +131,15 @@ class Memory:
                 self._turns.popitem()
         return True
 
-    def _store(self, **fields: object) -> None:
+    def _write(self, **members: object) -> None:
         if self._disk:
-            record = json.dumps({"version": _VERSION} | fields, separators=(",", ":"))
+            record = json.dumps({"version": _VERSION} | members, separators=(",", ":"))
             self._disk.store_record(record.encode())
 
     def _restore(self, record: dict[str, Any]) -> None:
         if record["version"] != _VERSION:
             return
         if "turn" in record:
-            self._insert(Turn(**record["turn"]))
+            self._insert(OwnTurn(**record["turn"]))
         else:
             self._reasoning[record["history"]] = record["reasoning"]

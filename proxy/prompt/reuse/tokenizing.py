@@ -21,7 +21,7 @@ _KEPT_CHARACTERS = 8 << 20
 
 
 class CachingTokenizer:
-    """`Vocabulary.tokenize`, with the same results. It has a lock, for use on any thread."""
+    """Gives the same results as `Vocabulary.tokenize`, and keeps the pieces behind a lock."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokenize = vocabulary.tokenize
@@ -31,7 +31,7 @@ class CachingTokenizer:
         self._pieces: LRUCache[tuple[str, bool], tuple[int, array[int]]] = LRUCache(
             _KEPT_CHARACTERS, getsizeof=lambda piece: piece[0]
         )
-        """By their text and whether it continues another: the text's length, and its tokens."""
+        """Each piece's length and tokens, by its text and by whether that continues another."""
         self._lock = threading.Lock()
         self._swallows_whitespace = cache(
             lambda control: (
@@ -59,7 +59,7 @@ class CachingTokenizer:
                 at += 1
 
     def _can_cut(self, text: str, at: int, control: str) -> bool:
-        """Not if another token overlaps the control token, or that swallows the whitespace before it."""
+        """False if another token overlaps the control token, or that swallows the space before it."""
         starts = range(max(at - self._longest, 0), at)
         if any((other := self._whole.match(text, start)) and other.end() > at for start in starts):
             return False

@@ -84,7 +84,7 @@ def test_the_start_of_the_task_whose_reasoning_will_be_dropped(encoder):
 
 
 @pytest.mark.parametrize("text", ["Done.", ""])
-def test_what_is_read_ahead_is_the_next_prompt_up_to_the_unknown(encoder, text):
+def test_what_is_prefetched_is_the_next_prompt_up_to_the_unknown(encoder, text):
     task = (Message("system", RULES), Message("user", "Hi"), *STEP)
     ahead = encoder.render_next(Request(task, TOOLS), Message("assistant", text, "So."))
     returned = (Message("assistant", "Done.", "So."), Message("user", "More"))

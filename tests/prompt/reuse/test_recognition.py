@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from proxy.prompt.reuse.equivalence import same_arguments
+from proxy.prompt.reuse.canonical import same_arguments
 from tests.common import NOW, set_today
 from tests.prompt.reuse.test_token_cache import THINKING
 from tests.scripted import ScriptedDriver
@@ -152,7 +152,7 @@ def test_our_own_tokens_are_reused_after_a_restart(records):
     assert OWN in next_prompt(Served("", driver={"template": THINKING}), message)
 
 
-@pytest.mark.parametrize("damage", [(b'"version":2', b'"version":1'), (b'"start"', b'"x"')])
+@pytest.mark.parametrize("damage", [(b'"version":3', b'"version":2'), (b'"start"', b'"x"')])
 def test_a_record_of_another_version_or_shape_is_ignored(records, damage):
     message = called(Served(OWN, driver={"template": THINKING}))
     records[:] = [b"[]", b"", records[0].replace(*damage)]
