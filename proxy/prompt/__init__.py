@@ -1,20 +1,15 @@
-"""From a request's messages and tools to the prompt that this model expects.
+"""From a request's messages and tools to the tokens that this model expects.
 
-When a model is loaded, `detection` finds its format, with the help of `learning`, and `probing`
-finds the `quirks` of its chat `template`. Both work by rendering probes: small made-up
-conversations whose words are easy to find in the output.
+`encoder` is the way in. It joins the three parts:
 
-For each request, `builder` then takes these steps:
+- `template/` finds out about the chat template when the model is loaded.
+- `render/` makes a prompt of each request.
+- `reuse/` recognises our own turns when a client sends them back.
 
-- `schema_rewriting` rewrites the tools whose schemas the template would not print in full.
-- `escaping` keeps the text of messages and tools from becoming control tokens.
-- `history` rearranges the messages into an order that the template accepts.
-- `variables` turns them into the template's variables, and renders it.
+`limits` refuses a far too long request before all of it has been rendered, and `contents` tells the
+inspector what a prompt holds.
 
-Two flags trade the template's own layout for a longer cached prefix, as far as `cache_probing` finds
-that it allows. For `--stable-prefix`, `reordering` moves the system text behind the tools, and
-`volatile` moves its paths to its end. For `--keep-reasoning`, `retention` puts old reasoning back.
-
-`budget` replaces long tool definitions with an index, and `overflow` refuses a far too long request
-before all of it has been rendered.
+Worker threads render prompts, several at once, and so does the driver's thread for a prefetch. What
+they share is fixed at load, apart from caches, which have a lock or are replaced as a whole. The event
+loop runs only `TurnTokenCache.remember`, `TurnStore.clear`, `RoleTokenFilter` and `Contents.of`.
 """

@@ -16,13 +16,11 @@ from proxy.parsing import PROMPT_END
 from proxy.prompt.limits import OverflowCheck
 from proxy.prompt.render.builder import PromptBuilder
 from proxy.prompt.render.history import add_paragraph, escape_reasoning_closers
-from proxy.prompt.render.prefill import prefill_thinks
 from proxy.prompt.render.tool_index import ToolBudget
 from proxy.prompt.reuse.branch_points import BranchPointFinder
 from proxy.prompt.reuse.own_turns import TurnTokenCache
 from proxy.prompt.reuse.store import TurnStore
-from proxy.prompt.template.delimiters import role_tokens
-from proxy.prompt.template.ends import message_ends
+from proxy.prompt.template.delimiters import message_ends, role_tokens
 from proxy.prompt.template.sandbox import Template
 
 
@@ -35,13 +33,13 @@ class EncodedPrompt:
     text: str
     tokens: list[int]
     unseen: frozenset[str] = frozenset()
-    """With tools on demand: the tools that the prompt lists without their definitions."""
+    """Under a tool budget, the tools that the prompt lists without their definitions."""
     branch_points: frozenset[int] = frozenset()
     """See `Job.branch_points`. They are found only for a driver that takes checkpoints."""
     rendered: Request = field(default_factory=Request)
     """The request as the template got it, with its notes and under the tool budget."""
     notes: tuple[str, ...] = ()
-    """Those that this turn has added to the last message."""
+    """The notes that this turn has added to the last message."""
     images: tuple[Image, ...] = ()
     """See `Job.images`. In `text`, each is its label."""
 
@@ -77,9 +75,10 @@ class PromptEncoder:
             format, vocabulary, self.turn_store, keep_reasoning=self._builder.quirks.keeps_reasoning
         )
         self.warnings = self._builder.warnings
-        self.role_tokens = role_tokens(self._builder, format, vocabulary)
-        self.message_ends = message_ends(self._builder, vocabulary)
-        self._finder = BranchPointFinder(self._builder, vocabulary) if finds_branch_points else None
+        renderer = self._builder.renderer
+        self.role_tokens = role_tokens(renderer, vocabulary)
+        self.message_ends = message_ends(renderer, vocabulary)
+        self._finder = BranchPointFinder(renderer, vocabulary) if finds_branch_points else None
         self.prints_date = "strftime_now" in template.source or "datetime" in template.variables
         self._format = format
         self._vocabulary = vocabulary
@@ -158,7 +157,7 @@ class PromptEncoder:
         """The request that the template is to get, and the tools that it has only in an index."""
         thinking = self._thinking if request.thinking is None else request.thinking
         if request.prefill or request.prefill_reasoning:
-            thinking = prefill_thinks(request, self._format)
+            thinking = _prefill_thinks(request, self._format)
         request = replace(request, thinking=thinking)
         if overflow:
             # Under a tool budget most definitions stay out of the prompt, so they must not count.
@@ -214,3 +213,43 @@ class PromptEncoder:
             for index, part in enumerate(parts)
         )
         return vocabulary.encode(Prompt(tuple(segments)), continues=True)
+
+
+def _prefill_thinks(request: Request, format: Format) -> bool:
+    """Whether the prefill begins with reasoning, in its own field or in the model's own markers."""
+    openers = format.reasoning.openers
+    return bool(openers and request.prefill_reasoning) or request.prefill.startswith(openers)
+
+
+def prefill_text(request: Request, format: Format, prompt_end: str) -> str:
+    """The start of the answer that a client supplies, as the model itself would have written it.
+
+    Reasoning stays open unless the answer's text has begun.
+    """
+    answer = request.prefill and format.text.opener + request.prefill
+    is_open = format.opens_reasoning(prompt_end)
+    frame = _message_opener(format)
+    start = "" if prompt_end.endswith(frame) else frame
+    if not _prefill_thinks(request, format):
+        if prompt_end.endswith(format.text.openers):
+            return request.prefill
+        return answer and format.reasoning_closer * is_open + start + answer
+    if request.prefill.startswith(format.reasoning.openers):
+        opener = next(filter(request.prefill.startswith, format.reasoning.openers))
+        thought = request.prefill.removeprefix(opener)
+    else:
+        # Markers that frame whole messages touch their text. Others stand on lines of their own.
+        opener, newline = format.reasoning.openers[0], "" if format.frames else "\n"
+        thought = newline + request.prefill_reasoning
+        if answer:
+            thought += newline + format.reasoning_closer + newline * 2 + frame + answer
+    if not is_open:
+        return start + opener + thought
+    return thought.removeprefix("\n") if prompt_end.endswith("\n") else thought
+
+
+def _message_opener(format: Format) -> str:
+    """In a format whose reasoning is a message of its own, the marker that opens each message."""
+    closer = format.reasoning_closer
+    others = [frame for frame in format.frames if frame != closer]
+    return others[0] if closer in format.frames and others else ""

@@ -39,7 +39,7 @@ def template_in(config: Mapping[str, Any]) -> str | None:
 
 
 def _named(templates: object) -> dict[str, str]:
-    """Transformers saves them as a list, and holds them as a mapping."""
+    """Transformers saves named templates as a list, and holds them as a mapping."""
     if isinstance(templates, list):
         entries = (entry for entry in templates if isinstance(entry, dict))
         templates = {str(entry.get("name")): entry.get("template") for entry in entries}

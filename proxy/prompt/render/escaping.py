@@ -4,12 +4,15 @@ Once a template has been rendered, an `<|end|>` that a user typed looks like one
 wrote. So before rendering, the user's `<` is swapped for a placeholder that the template does not
 react to. After rendering, each placeholder becomes a `Plain` segment with the original character,
 and no control token can begin in such a segment.
+
+`Tags` carry larger things through a template in the same way.
 """
 
 import json
 import re
+import secrets
 from dataclasses import fields, is_dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from proxy.core.errors import RequestError
 from proxy.core.request import Message
@@ -21,8 +24,28 @@ _PLACEHOLDERS = range(0x13000, 0x13400)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+class Tags(Generic[_T]):
+    """Words that stand for values during one rendering, and show where the template has put each.
+
+    They are random, so that no text from a user or a tool can hold one.
+    """
+
+    def __init__(self, start: str) -> None:
+        self.prefix = f"{start}{secrets.token_hex(8)}n"
+        self.values: dict[str, _T] = {}
+
+    def add(self, value: _T) -> str:
+        tag = f"{self.prefix}{len(self.values)}e"
+        self.values[tag] = value
+        return tag
+
+    def split(self, text: str) -> list[str]:
+        """The parts of `text`, of which those at odd indexes are tags."""
+        return re.split(rf"({self.prefix}\d+e)", text) if self.values else [text]
+
+
 class ControlTokenEscaper:
-    """Owns the placeholders of one rendering, and is used only by the thread that renders it.
+    """Puts placeholders into the data of one rendering, and takes them out of its result.
 
     Each escaped character has one placeholder, which occurs nowhere in the request or the template.
     That is why `restore` can undo `escape` exactly.

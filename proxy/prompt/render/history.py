@@ -6,6 +6,7 @@ keep their order, except that results are sorted into the order of their calls.
 
 import json
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -13,7 +14,7 @@ from proxy.core.request import Message, PastCall, leading_system
 from proxy.core.tools import Tool
 from proxy.formats import Format
 from proxy.formats.writing import short_id, write_calls, write_id
-from proxy.prompt.render.images import holds_image
+from proxy.prompt.render.images import IMAGE_TAG
 from proxy.prompt.template.quirks import Quirks
 
 _RESULT_NAME = "tool result"
@@ -43,6 +44,11 @@ def split_reasoning(message: Message, format: Format) -> Message:
                 reasoning, _, answer = content.removeprefix(opener).partition(closer)
                 return replace(message, reasoning=reasoning.strip(), content=answer.lstrip("\n"))
     return message
+
+
+def system_text(messages: Sequence[Message]) -> str:
+    """The system messages at the start, as the one text that a template gets."""
+    return _joined(*(message.content for message in messages[: leading_system(messages)]))
 
 
 def add_paragraph(messages: list[Message], text: str) -> None:
@@ -79,18 +85,18 @@ def arrange(
     turns = [new for turn in turns for new in _as_supported(turn, format, quirks)]
     if quirks.reasoning == "content":
         turns = [_with_inline_reasoning(turn, format) for turn in turns]
-    lead = leading_system(turns)
-    system = [turn.content for turn in turns[:lead] if turn.content]
+    system = system_text(turns)
     if tools and quirks.tools == "prompt":
-        system.insert(0 if quirks.tools_first else len(system), tool_prompt(tools, format))
-    turns = _with_supported_roles(turns[lead:], system, quirks)
+        listing = _tool_prompt(tools, format)
+        system = _joined(listing, system) if quirks.tools_first else _joined(system, listing)
+    turns = _with_supported_roles(turns[leading_system(turns) :], system, quirks)
     turns = [_with_result_instruction(turn) for turn in _alternate(turns, quirks)]
     if (system or (tools and quirks.tools == "system-field")) and quirks.system:
-        turns.insert(0, Message("system", "\n\n".join(system)))
+        turns.insert(0, Message("system", system))
     return turns
 
 
-def tool_prompt(tools: tuple[Tool, ...], format: Format) -> str:
+def _tool_prompt(tools: tuple[Tool, ...], format: Format) -> str:
     """Our own system text that lists the tools, for a template that never shows them."""
     listed = [{"type": "function", "function": tool.definition} for tool in tools]
     return (
@@ -258,12 +264,12 @@ def _with_inline_reasoning(turn: Message, format: Format) -> Message:
     return replace(turn, content=content, reasoning="")
 
 
-def _with_supported_roles(turns: list[Message], system: list[str], quirks: Quirks) -> list[Message]:
+def _with_supported_roles(turns: list[Message], system: str, quirks: Quirks) -> list[Message]:
     """System text becomes user text where it must, and the user speaks first if that is required."""
     if not quirks.late_system:
         turns = [replace(t, role="user") if t.role == "system" else t for t in turns]
     if system and not quirks.system:
-        turns = [Message("user", "\n\n".join(system)), *turns]
+        turns = [Message("user", system), *turns]
     if not turns or (turns[0].role != "user" and not quirks.opens_without_user):
         turns = [Message("user", _USER_FILLER), *turns]
     return turns
@@ -272,7 +278,7 @@ def _with_supported_roles(turns: list[Message], system: list[str], quirks: Quirk
 def _with_result_instruction(turn: Message) -> Message:
     """A user message that holds results ends with what to do next, and loses its temporary name."""
     if turn.name == _RESULT_NAME and turn.role == "user":
-        instruction = _AFTER_IMAGES if holds_image(turn.content) else _AFTER_RESULTS
+        instruction = _AFTER_IMAGES if IMAGE_TAG in turn.content else _AFTER_RESULTS
         return replace(turn, content=_joined(turn.content, instruction), name="")
     return turn
 

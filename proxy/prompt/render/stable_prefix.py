@@ -1,22 +1,25 @@
-"""`--stable-prefix`: the system text moves behind the tools, which are longer and change less often.
+"""`--stable-prefix`: what changes most often in a prompt's head moves to the end of that head.
 
-A template decides the order itself, so its output is edited. It is first rendered as usual, and
-thus sees the system text as it always does: it reads its switches there, and prints no default in
-its place. Renderings of the conversation's head, which is all that precedes the first question, then
-show where the system text lies and where the tools end.
+The system text moves behind the tools, which are longer and change less often. A template decides the
+order itself, so its output is edited. It is first rendered as usual, and thus sees the system text as
+it always does: it reads its switches there, and prints no default in its place. Renderings of the
+conversation's head, which is all that precedes the first question, then show where the system text
+lies and where the tools end.
+
+Sentences that name the user's folders move to the end of the system text. An agent's system text is
+the same in every project, except where it names a path. If that comes early, all the text after it
+would be prefilled again in each new folder.
 """
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from dataclasses import dataclass, replace
+from datetime import timedelta
 
 from proxy.core.request import Message, leading_system
 from proxy.core.tools import Tool
-from proxy.prompt.template.probing import ANSWER, FOLLOW_UP, SYSTEM, TOOLS, USER
-
-Render = Callable[[tuple[Message, ...], tuple[Tool, ...], datetime], str]
-"""Renders messages and tools at a given time. It returns "" if the template fails."""
+from proxy.prompt.render.history import system_text
+from proxy.prompt.render.renderer import Renderer
+from proxy.prompt.template.probes import ANSWER, SYSTEM, TALK, TOOLS, USER, render_probe
 
 _START, _END = "probe-start", "probe-end"
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
@@ -25,9 +28,17 @@ _MAX_HEADING = 200
 _DATE_LINE = re.compile(r"[\w ,.:'/()-]{1,80}\n")
 """A line that can be moved by itself: a date with its label, and no markup."""
 
+_USER_PATH = re.compile(r"(?<![\w/.])(?:/home/|/Users/|/root/|[A-Za-z]:\\Users\\)\S")
+_SENTENCE_END = re.compile(r"(?<=[.!?] )(?=[^\W\d])")
+_HEADING = re.compile(r"#{1,6} ")
+_STEP = re.compile(r"\s*(\d+[.)] |\|)")
+"""A numbered step or a row of a table, whose place is a part of its meaning."""
+_WORTHWHILE = 500
+"""A sentence stays in its place unless this many characters follow it."""
+
 
 @dataclass(frozen=True)
-class Layout:
+class HeadLayout:
     """A template's own text around the system text and the tools."""
 
     moves: bool
@@ -35,7 +46,7 @@ class Layout:
     heading: str = ""
     """What the template writes before a system text, and only if there is one. It moves along."""
     trailer: str = ""
-    """The same after it, such as the end of a message that holds nothing else."""
+    """What it writes after such a text, such as the end of a message that holds nothing else."""
     ending: str = ""
     """What stands between the tools and the first question. The system text goes before it."""
     spacing: str = ""
@@ -44,28 +55,28 @@ class Layout:
     """The line before the tools that gives today's date, if there is one."""
 
 
-def find_layout(render: Render, now: datetime) -> Layout | None:
+def find_layout(renderer: Renderer) -> HeadLayout | None:
     """The template's layout, or None if the tools cannot come first."""
 
-    def head(messages: tuple[Message, ...], tools: tuple[Tool, ...], at: datetime = now) -> str:
+    def head(system: tuple[Message, ...], tools: tuple[Tool, ...], days: int = 0) -> str:
         # The conversation goes on, since some templates put the tools before the last question.
-        text = render((*messages, USER, ANSWER, FOLLOW_UP), tools, at)
-        return text.rpartition(USER.content)[0]
+        dated = replace(renderer, now=renderer.now + timedelta(days))
+        return render_probe(dated, (*system, *TALK), tools).rpartition(USER.content)[0]
 
     full = head((SYSTEM,), TOOLS)
     before, _, after = full.partition(SYSTEM.content)
     if full.count(SYSTEM.content) != 1 or TOOLS[0].description not in full:
         return None
-    later = head((SYSTEM,), TOOLS, now + timedelta(days=400))
+    later = head((SYSTEM,), TOOLS, days=400)
     lines = full.partition(TOOLS[0].description)[0].splitlines(keepends=True)
     dates = [line for line in lines if line not in later]
     date = dates[0] if len(dates) == 1 and _DATE_LINE.fullmatch(dates[0]) else ""
     if TOOLS[0].description not in after:
-        return Layout(moves=False, date=date)
+        return HeadLayout(moves=False, date=date)
     without_tools = head((SYSTEM,), ()).partition(SYSTEM.content)[2]
     closing = without_tools.lstrip()
     # A template may close its system message only when it has tools. The text must stay inside.
-    answered = render((USER, ANSWER, FOLLOW_UP), (), now).partition(ANSWER.content)[2]
+    answered = render_probe(renderer, TALK, ()).partition(ANSWER.content)[2]
     closer = _MARKER.match(answered.lstrip())
     if closer and closer.group() not in closing:
         if unwritten := re.search(rf"{re.escape(closer.group())}\s*{re.escape(closing)}\Z", after):
@@ -74,12 +85,12 @@ def find_layout(render: Render, now: datetime) -> Layout | None:
         ending = closing.removeprefix(trailer)
         if closing.startswith(trailer) and after.endswith(ending):
             spacing = without_tools.removesuffix(closing)
-            return Layout(True, heading, trailer, ending, spacing, date)
+            return HeadLayout(True, heading, trailer, ending, spacing, date)
     # Otherwise the bare text can move to the end of its message, if the tools are in that message.
     marker = _MARKER.search(closing) or re.match(r"\S+", closing)
     ending = closing[marker.start() :] if marker else ""
     if marker and after.endswith(ending) and marker.group() not in after.removesuffix(ending):
-        return Layout(True, ending=ending, date=date)
+        return HeadLayout(True, ending=ending, date=date)
     return None
 
 
@@ -109,23 +120,16 @@ def _own(before: str, after: str) -> list[tuple[str, str]]:
     return [(before[start:], trailer)] if start >= 0 else []
 
 
-def tools_first(
-    prompt: str,
-    messages: tuple[Message, ...],
-    tools: tuple[Tool, ...],
-    render: Render,
-    now: datetime,
-) -> str:
-    """`prompt`, which `render` made of the messages and tools, with the system text behind the tools.
+def move_tools_first(prompt: str, renderer: Renderer, system: str, tools: tuple[Tool, ...]) -> str:
+    """`prompt`, which `renderer` made with this system text and these tools, with the tools first.
 
     Text is only ever moved. A prompt that is not laid out as the probes were is returned as it is.
     """
-    texts = [m.content for m in messages[: leading_system(messages)] if m.content]
-    layout = find_layout(render, now) if tools and texts else None
+    layout = find_layout(renderer) if tools and system else None
     if not layout or not (layout.moves or layout.date):
         return prompt
-    marked = Message("system", _START + "\n\n".join(texts).strip() + _END)
-    head = render((marked, USER), tools, now).rpartition(USER.content)[0]
+    marked = Message("system", _START + system.strip() + _END)
+    head = render_probe(renderer, (marked, USER), tools).rpartition(USER.content)[0]
     before, _, rest = head.partition(_START)
     system, _, after = rest.rpartition(_END)
     system = system.strip()
@@ -153,3 +157,36 @@ def _end_of(pieces: tuple[str, ...], prompt: str) -> int | None:
             return None
         end = start + len(piece)
     return end
+
+
+def move_paths_last(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """The messages, with one system message at the start if any sentence had to move."""
+    kept, moved = _split(system_text(messages))
+    if not moved:
+        return messages
+    content = "\n".join(kept).strip() + "\n\n" + "\n".join(moved)
+    return (replace(messages[0], content=content), *messages[leading_system(messages) :])
+
+
+def _split(text: str) -> tuple[list[str], list[str]]:
+    """The lines that stay, and those that move. The heading over a moved sentence is repeated."""
+    kept: list[str] = []
+    moved: list[str] = []
+    heading, in_code, left = "", False, len(text)
+    for line in text.split("\n"):
+        left -= len(line) + 1
+        in_code ^= line.lstrip().startswith("```")
+        if in_code or left < _WORTHWHILE or _STEP.match(line):
+            kept.append(line)
+        elif _HEADING.match(line):
+            heading = line
+            kept.append(line)
+        elif _USER_PATH.search(line):
+            sentences = _SENTENCE_END.split(line)
+            moved += filter(None, [heading, "".join(filter(_USER_PATH.search, sentences)).rstrip()])
+            if rest := "".join(s for s in sentences if not _USER_PATH.search(s)):
+                kept.append(rest)
+            heading = ""
+        else:
+            kept.append(line)
+    return kept, moved

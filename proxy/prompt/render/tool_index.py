@@ -26,7 +26,7 @@ from proxy.prompt.render.history import add_paragraph, escape_reasoning_closers
 _STUB_WORDS = (20, 14, 10, 7)
 """The lengths of summary to try for a stub: a tool in the template's list, without parameters."""
 _LINE_WORDS = (*_STUB_WORDS, 5, 3, 0)
-"""The same for an index that has one line of text for each tool."""
+"""The lengths to try for an index that has one line of text for each tool."""
 _LARGEST_SHARE = 0.12
 """The share of the full definitions' tokens that an index should stay within."""
 _CHEAP_STUB_TOKENS = 1000
@@ -48,8 +48,7 @@ class ToolBudget:
     """Decides how much of a request's tool definitions the prompt holds, for one model.
 
     It keeps nothing about a conversation. Its only state is two caches of token counts, keyed by
-    text, because a client sends the same tools with every request. Worker threads use it at the
-    same time, which `lru_cache` allows.
+    text, because a client sends the same tools with every request.
     """
 
     def __init__(
@@ -106,17 +105,17 @@ class ToolBudget:
         A model chooses best from stubs, since those stand in the list that it was trained on. Lines
         of text take far fewer tokens, so they are the fallback.
         """
-        room = min(self._budget, full_size * _LARGEST_SHARE)
+        target = min(self._budget, full_size * _LARGEST_SHARE)
         for words in _STUB_WORDS:
             stubs = [Tool(tool.name, _summary(tool, words), {}) for tool in tools]
-            if self._tokens_of(stubs) <= max(room, min(self._budget, _CHEAP_STUB_TOKENS)):
+            if self._tokens_of(stubs) <= max(target, min(self._budget, _CHEAP_STUB_TOKENS)):
                 return stubs, _STUBS_HEAD
         # A template explains how to call only if it has a tool to list.
         shown = min(tools, key=lambda tool: len(_definitions([tool])))
         for words in _LINE_WORDS:
             lines = (_line(tool, words) for tool in tools if tool is not shown)
             index = "\n".join([_LINES_HEAD, *lines])
-            if self._count(index) <= room:
+            if self._count(index) <= target:
                 break
         return [shown], index
 

@@ -16,16 +16,15 @@ from array import array
 from bisect import bisect
 from collections.abc import Iterator, Sequence
 from itertools import islice, takewhile
-from os.path import commonprefix
 
 import numpy as np
 
-from proxy.core.errors import RequestError
-from proxy.core.request import Message, Request, leading_system
+from proxy.core.request import Message, leading_system
 from proxy.core.vocabulary import Vocabulary
-from proxy.prompt.render.builder import PromptBuilder
+from proxy.prompt.render.history import system_text
+from proxy.prompt.render.renderer import Renderer
 from proxy.prompt.reuse.canonical import utf8
-from proxy.prompt.template.probing import ANSWER, CALLS, FOLLOW_UP, RESULTS, TOOLS, USER
+from proxy.prompt.template.delimiters import message_headers
 
 _VOLATILE = re.compile(
     rb"(?<![\w./:<-])(?:~|/[\w.-]+|[A-Za-z]:)[/\\][\w.-]"  # an absolute path
@@ -46,10 +45,10 @@ _SAMPLE = 60
 class BranchPointFinder:
     """Finds the branch points in the prompts of one template and vocabulary."""
 
-    def __init__(self, builder: PromptBuilder, vocabulary: Vocabulary) -> None:
+    def __init__(self, renderer: Renderer, vocabulary: Vocabulary) -> None:
         self._pieces = np.array([*vocabulary.pieces, _EMBEDDING], object)
         self._sizes = np.array([len(piece) for piece in self._pieces])
-        self._user_header, self._answer_header = map(utf8, _headers(builder))
+        self._user_header, self._answer_header = map(utf8, message_headers(renderer))
         controls = utf8(vocabulary.control_pattern.pattern)
         self._control = re.compile(controls)
         self._after_message = re.compile(rb"\n\n|\s*(?:" + controls + rb")")
@@ -58,10 +57,12 @@ class BranchPointFinder:
         """The branch points, as lengths of `tokens`, which are the prompt for `messages`."""
         indexes = np.maximum(array("i", tokens), -1)
         text, ends = b"".join(self._pieces[indexes].tolist()), self._sizes[indexes].cumsum().data
-        lead = leading_system(messages)
-        opening = takewhile(lambda message: message.role != "assistant", messages[lead:])
-        system = "\n\n".join(message.content for message in messages[:lead] if message.content)
-        texts = [system, *(message.content for message in islice(opening, _MAX_OPENING_MESSAGES))]
+        later = messages[leading_system(messages) :]
+        opening = takewhile(lambda message: message.role != "assistant", later)
+        texts = [
+            system_text(messages),
+            *(m.content for m in islice(opening, _MAX_OPENING_MESSAGES)),
+        ]
 
         points = {bisect(ends, at) for at in self._in_last_task(text, messages)}
         for index, content in enumerate(texts):
@@ -110,19 +111,3 @@ def _apart(points: Iterator[int], start: int) -> Iterator[int]:
     for point in points:
         if point > start + _MIN_GAIN:
             yield (start := point)
-
-
-def _headers(builder: PromptBuilder) -> tuple[str, str]:
-    """What the template always writes before the text of a later user message, and after that text."""
-    histories = (
-        (USER,),
-        (USER, ANSWER, FOLLOW_UP),
-        (USER, Message("assistant", calls=CALLS[:1]), RESULTS[0], FOLLOW_UP),
-    )
-    try:
-        prompts = [builder.build(Request(history, TOOLS)).text for history in histories]
-    except RequestError:
-        return "", ""
-    reversed_starts = [prompt.partition(FOLLOW_UP.content)[0][::-1] for prompt in prompts[1:]]
-    endings = [prompt.partition(USER.content)[2] for prompt in prompts]
-    return commonprefix(reversed_starts)[::-1], commonprefix(endings)  # noqa: RUF071 - not paths

@@ -19,13 +19,14 @@ from proxy.core.events import Reasoning, Text, ToolCall
 from proxy.core.ids import request_id_of
 from proxy.core.request import Message, Request
 from proxy.core.tools import Tool
-from proxy.core.vocabulary import Generated, Markup, Prompt, Segment, Vocabulary, any_of
+from proxy.core.vocabulary import Generated, Markup, Prompt, Segment, Vocabulary
 from proxy.formats import Format
 from proxy.formats.writing import Call
 from proxy.parsing import PROMPT_END, Scanner
 from proxy.prompt.render.history import add_paragraph, split_reasoning
 from proxy.prompt.reuse.canonical import canonical_form, history_digests, same_arguments, utf8
 from proxy.prompt.reuse.store import OwnTurn, TurnStore
+from proxy.prompt.template.delimiters import stop_pattern
 
 
 class Parsed(NamedTuple):
@@ -42,9 +43,7 @@ class TurnTokenCache:
     ) -> None:
         self._keeps_reasoning = keep_reasoning
         self._format = format
-        self._stop_pattern = any_of(
-            text for text, token in vocabulary.controls.items() if token in vocabulary.stops
-        )
+        self._stop_pattern = stop_pattern(vocabulary)
         self._store = store
 
     def remember(

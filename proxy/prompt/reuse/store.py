@@ -24,7 +24,7 @@ from proxy.prompt.reuse.canonical import canonical_form
 _MAX_TOKENS = 500_000
 """How many generated tokens all the kept turns may have together."""
 _MAX_TURNS = 4096
-"""Bounds the number of turns as well, since each request looks through all of them."""
+"""The number of turns is bounded as well, since each request looks through all of them."""
 _MAX_CHARACTERS = 2_000_000
 """How much of the reasoning that clients have sent is kept."""
 _VERSION = 3

@@ -11,13 +11,19 @@ from dataclasses import dataclass, replace
 from proxy.core.events import RepairKind
 from proxy.formats import Format, builtin_formats, load_format
 from proxy.formats.rules import is_tag
-from proxy.prompt.render.renderer import render
-from proxy.prompt.template.learning import Examiner, Learned, Learner, UnlearnableError
-from proxy.prompt.template.probing import TOOLS, USER, probe
-from proxy.prompt.template.quirks import Quirks
+from proxy.prompt.render.renderer import Renderer
+from proxy.prompt.template.learning import (
+    Examiner,
+    Learned,
+    UnlearnableError,
+    examiner_for,
+    learn_grammar,
+)
+from proxy.prompt.template.probes import TOOLS, USER
+from proxy.prompt.template.probing import probe
 from proxy.prompt.template.sandbox import Template
 
-TOOL_PROMPT_FORMAT = "smollm2"
+_TOOL_PROMPT_FORMAT = "smollm2"
 """The fallback format. Our own prompt asks for it when a template knows no tools."""
 _EXACT_REASON = "it reads back exactly the calls that the template writes"
 
@@ -32,20 +38,19 @@ class Detection:
 
 def learn(template: Template, control_tokens: Collection[str] = ()) -> Learned:
     """The template's own grammar, whether or not a built-in one fits. Raises `UnlearnableError`."""
-    fallback = load_format(TOOL_PROMPT_FORMAT)
-    return Learner(template, probe(template, fallback), fallback, control_tokens).learn()
+    return learn_grammar(examiner_for(_probe_without_format(template), control_tokens))
 
 
 def detect(template: Template, control_tokens: Collection[str] = ()) -> Detection:
-    fallback = load_format(TOOL_PROMPT_FORMAT)
-    quirks = probe(template, fallback)
+    renderer = _probe_without_format(template)
+    fallback, quirks = renderer.format, renderer.quirks
     if quirks.tools == "prompt" and not quirks.native_calls:
         return Detection(
             fallback, "the template knows no tools, so the server's own prompt asks for it"
         )
-    tool_prompt = render(template, (USER,), TOOLS, fallback, replace(quirks, tools="variable"))
+    tool_prompt = renderer.with_quirks(tools="variable").render((USER,), TOOLS)
     try:
-        return _by_calls(template, quirks, tool_prompt, control_tokens)
+        return _by_calls(examiner_for(renderer, control_tokens), tool_prompt)
     except UnlearnableError as error:
         why_not_learned = f"none can be learned from the template, since {error}"
     if found := _by_markers(template.source + tool_prompt, control_tokens):
@@ -55,24 +60,27 @@ def detect(template: Template, control_tokens: Collection[str] = ()) -> Detectio
     )
 
 
-def _by_calls(
-    template: Template, quirks: Quirks, tool_prompt: str, control_tokens: Collection[str]
-) -> Detection:
+def _probe_without_format(template: Template) -> Renderer:
+    """Probing needs a format, so it gets the fallback, which does not influence what is learned."""
+    fallback = load_format(_TOOL_PROMPT_FORMAT)
+    return Renderer(template, fallback, probe(template, fallback))
+
+
+def _by_calls(examiner: Examiner, tool_prompt: str) -> Detection:
     """Detects by the calls that the template writes, or raises `UnlearnableError`.
 
     `tool_prompt` is the template's prompt for a request with a tool.
     """
-    learner = Learner(template, quirks, load_format(TOOL_PROMPT_FORMAT), control_tokens)
-    examiner, formats = learner.examiner, builtin_formats().values()
-    for _, format in _ranked_formats(examiner, filter(examiner.may_fit, formats), template.source):
+    formats = builtin_formats().values()
+    for _, format in _ranked_formats(examiner, filter(examiner.may_fit, formats)):
         if not examiner.first_failure(format, built_in=True):
             return Detection(format, _EXACT_REASON)
     if found := _by_instructions(tool_prompt):
         return found
     try:
-        learned = learner.learn()
+        learned = learn_grammar(examiner)
     except UnlearnableError as error:
-        for repairs, format in _ranked_formats(examiner, formats, template.source):
+        for repairs, format in _ranked_formats(examiner, formats):
             how = "with the fewest repairs" if repairs else "best"
             reason = f"it reads back {how} the calls that the template writes"
             return Detection(format, f"{reason}; none can be learned from it, since {error}")
@@ -93,17 +101,15 @@ def _by_instructions(tool_prompt: str) -> Detection | None:
     return None
 
 
-def _ranked_formats(
-    examiner: Examiner, formats: Iterable[Format], source: str
-) -> list[tuple[int, Format]]:
+def _ranked_formats(examiner: Examiner, formats: Iterable[Format]) -> list[tuple[int, Format]]:
     """The formats that parse the basic probe's calls without drift, each with its number of repairs.
 
     The best comes first: the one with the fewest repairs, then with the least text left over, and
-    then the one whose closers occur in the template's `source`.
+    then the one whose closers occur in the template's source.
     """
-    scores = {}
+    scores, source = {}, examiner.renderer.template.source
     for format in formats:
-        result = examiner.parse_basic_probe(format)
+        result = examiner.parse_probe(format)
         if result and result.right_calls and RepairKind.FORMAT_DRIFT not in result.repairs:
             absent_closers = sum(tag not in source for tag in format.automaton.closers)
             has_reasoning = any(closer in source for closer in format.reasoning.closers)

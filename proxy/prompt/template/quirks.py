@@ -1,16 +1,21 @@
 """What a chat template accepts and what it does not, as `probing` finds it."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from proxy.core.request import Message
+
+LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
+EFFORT_VARIABLE = re.compile(r"\b(?:reasoning|thinking)_(?:effort|strength|level)\b")
+"""The names under which templates read the level."""
 
 TextWithCalls = Literal["content", "written", "spliced", "apart", "bridged", "reasoning"]
 """How to pass an assistant message that has both text and calls, so that the text is shown.
 
 - "content": as it is, with the text in `content`.
 - "written": we write the calls after the text in `content`, and pass no `tool_calls`.
-- "spliced": without the text, which `splicing` then inserts into the rendered prompt.
+- "spliced": without the text, which the renderer then inserts into the rendered prompt.
 - "apart": as two assistant messages, the text and then the calls.
 - "bridged": the same, with a short user message between the two.
 - "reasoning": with the text as a part of the message's reasoning.
@@ -91,12 +96,12 @@ class Quirks:
     thinking_on: dict[str, Any] = field(default_factory=dict)
     """The variables that turn reasoning on, at the template's own default level."""
     thinking_off: dict[str, Any] = field(default_factory=dict)
-    """It is empty if there is no switch."""
+    """The variables that turn reasoning off. There are none if the template has no switch."""
     effort_variable: str = ""
     efforts: tuple[str, ...] = ()
     """The levels of reasoning that the variable takes, in ascending order."""
 
-    # The rest is set by `cache_probing`.
+    # The rest lets more of a prompt stay cached: see `--stable-prefix` and `--keep-reasoning`.
     variables: dict[str, Any] = field(default_factory=dict)
     """The template's own variables that put the tools first, or keep the reasoning."""
     tools_first: bool = False
@@ -104,4 +109,9 @@ class Quirks:
     keeps_reasoning: bool = False
     """Whether the reasoning of earlier tasks is to stay in the prompt."""
     reasoning_frames: tuple[ReasoningFrame, ...] = ()
-    """With these, `retention` puts back the reasoning that the template drops from earlier tasks."""
+    """With these, the renderer puts back the reasoning that the template drops from earlier tasks."""
+
+    def nearest_effort(self, wanted: str) -> str:
+        """The known level that is nearest to `wanted`, or the higher of two that are equally near."""
+        at = LEVELS.index(wanted)
+        return min(reversed(self.efforts), key=lambda level: abs(LEVELS.index(level) - at))

@@ -23,7 +23,7 @@ from jinja2.sandbox import SandboxedEnvironment, safe_range
 from jinja2.utils import Namespace
 
 from proxy.core.errors import TemplateError
-from proxy.prompt.template.scans import RESUME, ScanMemory, rewrite_loops
+from proxy.prompt.template.scans import RESUME, ScanCache, rewrite_loops
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -175,11 +175,7 @@ def _add_limit_checks(tree: nodes.Template) -> None:
 
 
 class Template:
-    """Owns one compiled chat template. `variables` are the names that it reads from outside.
-
-    Only the memory of its scans changes after construction, which has a lock. Each thread has its own
-    deadline, so several threads may render at once.
-    """
+    """A compiled chat template. `variables` are the names that it reads from outside."""
 
     def __init__(self, source: str, bos: str = "", eos: str = "", origin: str = "template") -> None:
         """`origin` names the template in the error for a syntax mistake."""
@@ -190,7 +186,7 @@ class Template:
         try:
             tree = _ENVIRONMENT.parse(source)
             self.variables = jinja2.meta.find_undeclared_variables(tree)
-            self._scans = ScanMemory() if rewrite_loops(tree) else None
+            self._scans = ScanCache() if rewrite_loops(tree) else None
             _add_limit_checks(tree)
             self._compiled = _ENVIRONMENT.from_string(tree.set_environment(_ENVIRONMENT))  # type: ignore[arg-type]
         except jinja2.TemplateSyntaxError as error:

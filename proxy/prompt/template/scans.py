@@ -30,11 +30,11 @@ _PLAIN = (str, int, bool, type(None), Undefined)
 _MIN_MESSAGES = 16
 """A shorter history is not worth remembering."""
 _RENDERINGS = 16
-"""How many are remembered. A request may take two, and conversations take turns."""
+"""How many renderings are remembered. A request may take two, and conversations take turns."""
 
 
 def rewrite_loops(tree: nodes.Template) -> bool:
-    """Returns whether some loop now needs `RESUME`."""
+    """Rewrite the loops in place, and return whether one of them now needs `RESUME`."""
     for loop in tree.find_all(nodes.For):
         _break_when_idle(loop)
     constants = (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
@@ -65,7 +65,7 @@ def _break_when_idle(loop: nodes.For) -> None:
 
 
 def _can_resume(loop: nodes.For) -> bool:
-    """It must run over the messages to their end, and ask `loop` for nothing but the index."""
+    """The loop must run over the messages to their end, and ask `loop` for nothing but the index."""
     items = loop.iter.node if isinstance(loop.iter, nodes.Getitem) else loop.iter
     if not (isinstance(items, nodes.Name) and "messages" in items.name):
         return False
@@ -128,12 +128,12 @@ class _Outcome(NamedTuple):
 
 
 class Scans:
-    """The scans of one rendering. Once that is over they never change, so any thread may read them."""
+    """The scans of one rendering. Once that is over they never change, so they need no lock."""
 
     def __init__(self, messages: list[Any], earlier: "list[Scans]") -> None:
         self._messages = messages
         self._texts = list(map(repr, messages))
-        """As values, `1` would equal `true`."""
+        """Messages are compared as text, since as values `1` would equal `true`."""
         self._outcomes: dict[str, _Outcome] = {}
         begun = (each for each in earlier if each._texts == self._texts[: len(each._texts)])
         self.continued = max(begun, key=lambda each: len(each._texts), default=None)
@@ -163,8 +163,8 @@ def _are_plain(values: list[Any], namespaces: list[dict[str, Any]]) -> bool:
     return all(type(value) in _PLAIN for value in (*values, *inner))
 
 
-class ScanMemory:
-    """Owns the scans of one template's latest renderings. It has a lock, for use on any thread."""
+class ScanCache:
+    """The scans of one template's latest renderings, behind a lock."""
 
     def __init__(self) -> None:
         self._latest: deque[Scans] = deque(maxlen=_RENDERINGS)

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from proxy.core.request import Message, Request
-from proxy.prompt.render.volatile import paths_last
+from proxy.prompt.render.stable_prefix import move_paths_last
 from proxy.prompt.template.sandbox import CHATML
 from tests.common import each_template, set_today
 from tests.prompt.conversations import (
@@ -143,7 +143,7 @@ def test_a_sentence_with_a_users_path_goes_last_with_its_heading(path):
 )
 def test_a_path_stays_if_its_place_matters_or_little_would_be_gained(system):
     messages = (Message("system", system), QUESTION)
-    assert paths_last(messages) == messages
+    assert move_paths_last(messages) == messages
 
 
 @each_template

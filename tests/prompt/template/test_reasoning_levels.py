@@ -3,7 +3,7 @@
 import pytest
 
 from proxy.core.request import Message, Request
-from proxy.prompt.template.efforts import LEVELS
+from proxy.prompt.template.quirks import LEVELS
 from tests.common import needs_templates
 from tests.prompt.conversations import HEAD, own_builder, real_builder, source
 

@@ -9,7 +9,7 @@ from proxy.core.request import Message, PastCall, Request
 from proxy.formats import load_format
 from proxy.prompt.render.builder import PromptBuilder
 from proxy.prompt.template import sandbox as template_module
-from proxy.prompt.template.probing import TOOLS
+from proxy.prompt.template.probes import TOOLS
 from proxy.prompt.template.sandbox import Template
 from tests.common import FAMILIES, TEMPLATES, needs_templates, set_today
 

@@ -12,15 +12,14 @@ With slots in place of the known words, that is the sketch
 and the part that repeats in it becomes the rule `argument`. `learner` runs the steps:
 
 - `turns` renders a probe message, and cuts the model's own text out of the result.
-- `layout` and `reasoning` find the markers around everything that is not a call.
+- `layout` finds the markers around everything that is not a call.
 - `sketch` puts in the slots, and `markup` says where one marker ends and the next begins.
-- `calls` and `tags` turn what repeats into rules, and `variants` adds other spellings.
-- `grammar` writes the grammar file.
+- `calls` turns what repeats into rules, and `grammar` writes them as a grammar file.
 - `acceptance` keeps that file only if it parses a second, harder set of probes.
 """
 
 from proxy.prompt.template.learning.acceptance import Examiner
-from proxy.prompt.template.learning.learner import Learned, Learner
+from proxy.prompt.template.learning.learner import Learned, examiner_for, learn_grammar
 from proxy.prompt.template.learning.turns import UnlearnableError
 
-__all__ = ["Examiner", "Learned", "Learner", "UnlearnableError"]
+__all__ = ["Examiner", "Learned", "UnlearnableError", "examiner_for", "learn_grammar"]

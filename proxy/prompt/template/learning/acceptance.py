@@ -12,9 +12,9 @@ from proxy.formats import Format
 from proxy.formats.rules import Kind, Rule
 from proxy.formats.writing import write_calls, write_id
 from proxy.parsing import Scanner
-from proxy.prompt.template.learning.layout import Layout
-from proxy.prompt.template.learning.turns import Renderer, Turn, tools_of
-from proxy.prompt.template.probing import CALLS
+from proxy.prompt.template.learning.layout import TurnLayout
+from proxy.prompt.template.learning.turns import RenderedTurn, TurnRenderer, tools_of
+from proxy.prompt.template.probes import CALLS
 
 
 def _calls(*calls: tuple[str, dict[str, Any]]) -> tuple[PastCall, ...]:
@@ -118,17 +118,17 @@ _PROBES = (
 
 
 class Examiner:
-    """Owns the probes as one template renders them, and tests formats against them.
+    """Tests formats against the probes as one template renders them.
 
     `_turns` caches each rendering by the probe's subject and the format's way of writing ids, since
     nothing else about a format changes the text. So trying every built-in format takes few
-    renderings. Like its `Renderer`, it is used only by the thread that made it.
+    renderings.
     """
 
-    def __init__(self, renderer: Renderer, layout: Layout) -> None:
-        self._renderer = renderer
-        self._layout = layout
-        self._turns: dict[tuple[str, str | None], Turn | None] = {}
+    def __init__(self, renderer: TurnRenderer, layout: TurnLayout) -> None:
+        self.renderer = renderer
+        self.layout = layout
+        self._turns: dict[tuple[str, str | None], RenderedTurn | None] = {}
 
     def may_fit(self, format: Format) -> bool:
         """Whether `format` could begin to parse the basic probe. This is far cheaper than trying."""
@@ -138,17 +138,14 @@ class Examiner:
         if any(len(text) > 2 and text in turn.prompt + turn.output for text in start.markers):
             return True
         firsts = [*start.markers, *["{"] * bool(start.object), *[CALLS[0].name] * bool(start.slots)]
-        return self._layout.block(turn.output).lstrip().startswith(tuple(firsts))
+        return self.layout.block(turn.output).lstrip().startswith(tuple(firsts))
 
-    def parse_basic_probe(self, format: Format) -> ProbeResult | None:
-        return self._parse_probe(_BASIC, format)
-
-    def _parse_probe(self, probe: Probe, format: Format) -> ProbeResult | None:
+    def parse_probe(self, format: Format, probe: Probe = _BASIC) -> ProbeResult | None:
         """None if the probe is skipped, because the template does not write it or loses its value."""
         turn = self._turn(probe, format)
         if not turn:
             return None
-        output = self._layout.until_end(turn.output, format.stops)
+        output = self.layout.until_end(turn.output, format.stops)
         if probe.needs_escapes and _is_unescaped(probe, output, format):
             return None
         if probe.text and probe.calls and not _has_opener(format):
@@ -177,29 +174,29 @@ class Examiner:
 
     def _results(self, format: Format) -> Iterator[tuple[Probe, ProbeResult]]:
         for probe in _PROBES:
-            if result := self._parse_probe(probe, format):
+            if result := self.parse_probe(format, probe):
                 yield probe, result
         # A template may know the markers of reasoning, and yet never write any.
-        if span := self._layout.reasoning:
+        if span := self.layout.reasoning:
             probe = Probe("reasoning", text="About twelve hours.", reasoning=_REASONING)
-            opener = "".join(self._layout.text_openers[:1])
+            opener = "".join(self.layout.text_openers[:1])
             output = span.opener + _REASONING + span.closer + opener + probe.text
             yield probe, _parse(probe, format, "", output)
 
     def _within_call_limit(self, probe: Probe) -> Probe:
         return (
-            probe if self._renderer.quirks.parallel_calls else replace(probe, calls=probe.calls[:1])
+            probe if self.renderer.quirks.parallel_calls else replace(probe, calls=probe.calls[:1])
         )
 
-    def _turn(self, probe: Probe, format: Format) -> Turn | None:
+    def _turn(self, probe: Probe, format: Format) -> RenderedTurn | None:
         key = (probe.subject, write_id(format, "name", 0))
         if key not in self._turns:
             self._turns[key] = self._render(self._within_call_limit(probe), format)
         return self._turns[key]
 
-    def _render(self, probe: Probe, format: Format) -> Turn | None:
-        renderer = replace(self._renderer, format=format)
-        if probe.reasoning and not self._layout.reasoning:
+    def _render(self, probe: Probe, format: Format) -> RenderedTurn | None:
+        renderer = replace(self.renderer, format=format)
+        if probe.reasoning and not self.layout.reasoning:
             return None
         message = Message("assistant", probe.text, probe.reasoning, probe.calls)
         options = renderer.quirks.thinking_on if probe.reasoning else {}
@@ -210,7 +207,7 @@ class Examiner:
                 return None
         if turn and (len(probe.calls) > 2 or (probe.text and probe.calls)):
             # Some templates leave out the last part of such a turn, or end the turn before it.
-            if probe.calls[-1].name not in self._layout.until_end(turn.output):
+            if probe.calls[-1].name not in self.layout.until_end(turn.output):
                 return None
         return turn
 
@@ -223,7 +220,7 @@ def round_trips(format: Format) -> bool:
             text = write_calls(format, [(call.name, call.arguments) for call in calls])
         except FormatError:
             return False
-        output = Layout().until_end(text, format.stops)
+        output = TurnLayout().until_end(text, format.stops)
         if not _parse(replace(probe, calls=calls), format, "", output).right_calls:
             return False
     return True

@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable
 
 from proxy.formats.rules import VALUES, Kind, is_control
-from proxy.prompt.template.learning.layout import Layout
-from proxy.prompt.template.learning.markup import OBJECT, SLOT, Markup, is_markup
+from proxy.prompt.template.learning.layout import TurnLayout
+from proxy.prompt.template.learning.markup import OBJECT, SLOT, RatedText, is_markup
 from proxy.prompt.template.learning.turns import UnlearnableError
 
 Rules = dict[str, str]
@@ -36,7 +36,7 @@ def string(text: str) -> str:
     return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in spelled)
 
 
-def terms(markup: Markup) -> list[str]:
+def terms(markup: RatedText) -> list[str]:
     """The terms that spell `markup`. Whitespace joins the marker before it, or else the one after it."""
     parts: list[str] = []
     for piece in markup.pieces:
@@ -98,7 +98,7 @@ def split_terms(body: str) -> list[str]:
     return found
 
 
-def grammar_file(calls: Rules, layout: Layout) -> str:
+def grammar_file(calls: Rules, layout: TurnLayout) -> str:
     """The whole file, with its imports and declarations."""
     rules = _with_layout(calls, layout)
     shared = [name for name, body in _SHARED.items() if rules.get(name) == body]
@@ -112,7 +112,7 @@ def grammar_file(calls: Rules, layout: Layout) -> str:
     return "\n".join(["// Learned from a chat template.", *lines, ""])
 
 
-def _with_layout(calls: Rules, layout: Layout) -> Rules:
+def _with_layout(calls: Rules, layout: TurnLayout) -> Rules:
     """All rules, and then all definitions. Those that the template has no use for are empty.
 
     A template that shows no reasoning gets `<think>` tags, since many such models reason anyway.

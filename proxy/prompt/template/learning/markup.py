@@ -86,7 +86,7 @@ class _Atom:
 
 
 @dataclass(frozen=True)
-class Markup:
+class RatedText:
     """Text with a rating for each position in it, which says how well a marker could end there.
 
     `cuts[i]` rates the position before `text[i]`, so there is one more rating than there are
@@ -97,7 +97,7 @@ class Markup:
     cuts: tuple[Cut, ...]
 
     @staticmethod
-    def of(text: str) -> "Markup":
+    def of(text: str) -> "RatedText":
         cuts = [Cut.NEVER] * (len(text) + 1)
         for left, right in pairwise(_atoms(text)):
             cuts[left.end] = _cut_between(left.kind, right.kind)
@@ -106,16 +106,16 @@ class Markup:
             if cut := Cut.LINE if "\n" in space[0] else max(cuts[at] for at in ends):
                 cuts[ends[0]] = cuts[ends[1]] = cut
         cuts[0] = cuts[-1] = Cut.LINE
-        return Markup(text, tuple(cuts))
+        return RatedText(text, tuple(cuts))
 
     def __len__(self) -> int:
         return len(self.text)
 
-    def __getitem__(self, part: slice) -> "Markup":
+    def __getitem__(self, part: slice) -> "RatedText":
         start, end, _ = part.indices(len(self))
         end = max(start, end)
         inner = self.cuts[start + 1 : end]
-        return Markup(self.text[start:end], (Cut.LINE, *inner, *[Cut.LINE] * (end > start)))
+        return RatedText(self.text[start:end], (Cut.LINE, *inner, *[Cut.LINE] * (end > start)))
 
     @cached_property
     def pieces(self) -> list[str]:
@@ -129,10 +129,10 @@ class Markup:
             if piece
         ]
 
-    def joined_up_to(self, end: int) -> "Markup":
+    def joined_up_to(self, end: int) -> "RatedText":
         """This text, rated so that everything before `end` belongs to one marker."""
         cuts = (min(cut, Cut.POSSIBLE) for cut in self.cuts[1:end])
-        return Markup(self.text, (self.cuts[0], *cuts, *self.cuts[max(end, 1) :]))
+        return RatedText(self.text, (self.cuts[0], *cuts, *self.cuts[max(end, 1) :]))
 
     def find(self, slots: str) -> list[int]:
         """The positions of all the slots that are among `slots`."""
@@ -141,7 +141,7 @@ class Markup:
 
 def markers(text: str) -> list[str]:
     """The markers and slots of `text`, without the whitespace between them."""
-    return [piece for piece in Markup.of(text).pieces if piece.strip()]
+    return [piece for piece in RatedText.of(text).pieces if piece.strip()]
 
 
 def last_marker(text: str) -> str:
@@ -167,7 +167,7 @@ def common_start(one: str, other: str) -> tuple[int, int]:
         if one[left.start : left.end] != other[right.start : right.end]:
             break
         same += 1
-    cuts = Markup.of(one).cuts
+    cuts = RatedText.of(one).cuts
     while 0 < same < len(first) and cuts[first[same].start] < Cut.CLEAN:
         if first[same].kind in (_AtomKind.TAG, _AtomKind.LABELLED_TAG):
             break
@@ -175,7 +175,7 @@ def common_start(one: str, other: str) -> tuple[int, int]:
     return (first[same - 1].end, second[same - 1].end) if same else (0, 0)
 
 
-def repetition(first: Markup, between: Markup, last: Markup) -> tuple[int, int]:
+def repetition(first: RatedText, between: RatedText, last: RatedText) -> tuple[int, int]:
     """The lengths of a repeated part's opener and closer, from the gaps around its repeats.
 
     The opener ends both `first` and `between`, and the closer begins both `between` and `last`. In
@@ -205,11 +205,7 @@ def repetition(first: Markup, between: Markup, last: Markup) -> tuple[int, int]:
     return size - cut, cut
 
 
-def _atoms(text: str) -> list[_Atom]:
-    return list(_scan(text))
-
-
-def _scan(text: str) -> Iterator[_Atom]:
+def _atoms(text: str) -> Iterator[_Atom]:
     at, after_data = 0, False
     while at < len(text):
         end, kind = _atom_at(text, at, after_data=after_data)

@@ -8,12 +8,10 @@ from proxy.core.errors import TemplateError
 from proxy.core.request import Message, PastCall
 from proxy.core.schema import type_of
 from proxy.core.tools import Tool
-from proxy.formats import Format
-from proxy.prompt.render.renderer import render
+from proxy.prompt.render.renderer import NO_GENERATION_PROMPT, Renderer
 from proxy.prompt.template.learning.markup import SLOTS, common_start, last_marker
-from proxy.prompt.template.probing import TOOLS, USER
-from proxy.prompt.template.quirks import Quirks
-from proxy.prompt.template.sandbox import Template, TemplateLimitError
+from proxy.prompt.template.probes import TOOLS, USER, render_probe
+from proxy.prompt.template.sandbox import TemplateLimitError
 
 _MAX_SECONDS = 10.0
 """The CPU time for all the probes of one template together."""
@@ -31,7 +29,7 @@ class UnlearnableError(TemplateError):
 
 
 @dataclass(frozen=True)
-class Turn:
+class RenderedTurn:
     """A rendered assistant message, divided at the point where the model begins to generate."""
 
     prompt: str
@@ -43,25 +41,11 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Renderer:
-    """Renders probe messages through one template, until a deadline.
+class TurnRenderer(Renderer):
+    """Renders probe messages until a deadline. Its `format` is used only for the calls' ids."""
 
-    The deadline is in the CPU time of the thread that called `of`, so only that thread may use it.
-    """
-
-    template: Template
-    quirks: Quirks
-    format: Format
-    """It is used only for the calls' ids, if it has a rule for them."""
-    deadline: float
-    options: dict[str, Any] = field(default_factory=dict)
-    """The template's own variables, for every probe."""
-
-    @staticmethod
-    def of(template: Template, quirks: Quirks, format: Format) -> "Renderer":
-        """Text and calls are passed together, since we want to see what the template itself does."""
-        plain = replace(quirks, text_with_calls="content")
-        return Renderer(template, plain, format, time.thread_time() + _MAX_SECONDS)
+    deadline: float = field(default_factory=lambda: time.thread_time() + _MAX_SECONDS)
+    """A reading of this thread's CPU time, so a renderer must stay on the thread that made it."""
 
     @property
     def eos(self) -> str:
@@ -77,16 +61,16 @@ class Renderer:
 
     def after_user(self) -> str:
         """What the template writes after the user's text when there is no generation prompt."""
-        return self._tail((USER,), TOOLS, {"add_generation_prompt": False})
+        return self._tail((USER,), TOOLS, NO_GENERATION_PROMPT)
 
     def turn(
         self,
         message: Message,
         options: dict[str, Any] | None = None,
         earlier: tuple[Message, ...] = (),
-    ) -> Turn | None:
+    ) -> RenderedTurn | None:
         """The message rendered as the last one, or else as a past one. None if neither shows it."""
-        last = (options or {}) | {"add_generation_prompt": False}
+        last = (options or {}) | NO_GENERATION_PROMPT
         turn = self._turn((*earlier, USER), message, (), last)
         if not turn:
             return self.past_turn(message, options, earlier)
@@ -102,7 +86,7 @@ class Renderer:
         message: Message,
         options: dict[str, Any] | None = None,
         earlier: tuple[Message, ...] = (),
-    ) -> Turn | None:
+    ) -> RenderedTurn | None:
         """The message, and all that follows it up to the next one's text."""
         results = tuple(Message("tool", _NEXT, call_id=call.id) for call in message.calls)
         following = results or (Message("user", _NEXT),)
@@ -114,7 +98,7 @@ class Renderer:
         message: Message,
         following: tuple[Message, ...],
         options: dict[str, Any],
-    ) -> Turn | None:
+    ) -> RenderedTurn | None:
         """Renders the history with and without `message`. The model's text begins where they differ."""
         tools = tools_of(message.calls)
         whole = self._tail((*before, message, *following), tools, options)
@@ -131,7 +115,7 @@ class Renderer:
         # with the same marker. The model's text then begins after that marker.
         if (last := last_marker(generation_suffix)) and last in head[start:]:
             start, generation_suffix = head.index(last, start) + len(last), ""
-        return Turn(whole[:start], generation_suffix, whole[start:])
+        return RenderedTurn(whole[:start], generation_suffix, whole[start:])
 
     def _tail(
         self, messages: tuple[Message, ...], tools: tuple[Tool, ...], options: dict[str, Any]
@@ -147,18 +131,15 @@ class Renderer:
         """The whole prompt, or "" if the template refuses these messages."""
         if time.thread_time() > self.deadline:
             raise UnlearnableError(f"its probes take more than {_MAX_SECONDS:.0f} seconds")
-        options = self.options | options | {"eos_token": self.eos}
         try:
-            return render(self.template, messages, tools, self.format, self.quirks, options)
+            return render_probe(self, messages, tools, options | {"eos_token": self.eos})
         except TemplateLimitError as error:
             raise UnlearnableError(str(error)) from None
-        except TemplateError:
-            return ""
 
 
 def tools_of(calls: tuple[PastCall, ...]) -> tuple[Tool, ...]:
     """Tools that these calls fit, or the standard probe tool if there are no calls."""
-    tools = {c.name: Tool(c.name, "probe-description", _schema_of(c.arguments)) for c in calls}
+    tools = {c.name: Tool(c.name, TOOLS[0].description, _schema_of(c.arguments)) for c in calls}
     return tuple(tools.values()) or TOOLS
 
 
