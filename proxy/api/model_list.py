@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from fastapi import FastAPI
 
 from proxy.api.http.failures import Json
-from proxy.prompt.template.efforts import EFFORT_VARIABLE
+from proxy.prompt.template.quirks import EFFORT_VARIABLE
 from proxy.runtime.card import ModelCard
 from proxy.runtime.catalog import Catalog
 

@@ -18,9 +18,8 @@ from proxy.core.vocabulary import Markup, Prompt, Vocabulary
 from proxy.drivers import Caching, Driver, Piece
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
-from proxy.prompt.encoder import EncodedPrompt, PromptEncoder
+from proxy.prompt.encoder import EncodedPrompt, PromptEncoder, prefill_text
 from proxy.prompt.limits import OverflowCheck
-from proxy.prompt.render.prefill import prefill_text
 from proxy.prompt.reuse.tokenizing import CachingTokenizer
 from proxy.runtime.describing import describe
 from proxy.runtime.images import ImageReader
@@ -127,7 +126,7 @@ class LoadedModel:
         return complete(self, _for_choice(prepared, choice))
 
     async def clear_cache(self) -> None:
-        self.prompt_encoder.memory.clear()
+        self.prompt_encoder.turn_store.clear()
         if self.cache:
             await asyncio.wrap_future(self.cache.clear())
 

@@ -8,7 +8,7 @@ from proxy.core.tools import read_tools
 from proxy.formats import load_format
 from proxy.formats.writing import write_calls
 from proxy.prompt.template.detection import detect
-from proxy.prompt.template.probing import CALLS
+from proxy.prompt.template.probes import CALLS
 from proxy.prompt.template.sandbox import Template
 from tests.common import FIND, parse
 

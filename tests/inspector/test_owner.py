@@ -9,9 +9,9 @@ import pytest
 from proxy.core.settings import Access
 from proxy.support.child import serving
 from proxy.support.running import running_servers
-from tests.prompt.reuse.test_memory import OWN, called, next_prompt
-from tests.prompt.reuse.test_token_cache import THINKING
+from tests.prompt.reuse.samples import OWN, called, next_prompt
 from tests.serving import HELLO, Served, eventually
+from tests.turn.samples import THINKING
 
 VIEWS = ("", "/1", "/1/output", "/1/case", "/1/run.jsonl")
 

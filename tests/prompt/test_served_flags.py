@@ -6,7 +6,7 @@ from proxy.formats import load_format
 from proxy.formats.writing import write_calls
 from tests.common import FAMILIES, TEMPLATES, needs_templates
 from tests.prompt.conversations import source
-from tests.prompt.render.test_tool_budget import TOOLS, answered, continuing, defined
+from tests.prompt.many_tools import TOOLS, answered, continuing, defined
 from tests.scripted import vocabulary
 from tests.serving import HELLO, Served, hermes
 

@@ -11,7 +11,6 @@ from proxy.core.schema.outline import Outline, described
 from proxy.core.tools import Tool
 from proxy.formats import load_format
 from proxy.prompt.render.builder import PromptBuilder
-from proxy.prompt.template import sandbox as template_module
 from proxy.prompt.template.sandbox import Template
 from tests.prompt.schemas import KINDS, array, declared, hidden_words, of, ref
 from tests.scripted import END, vocabulary
@@ -167,10 +166,8 @@ def test_text_in_a_note_is_never_a_control_token():
     assert ends(END) == (tokens, spellings + 4)
 
 
-def test_a_template_that_runs_away_on_a_probe_is_an_error_of_the_request(monkeypatch):
-    monkeypatch.setattr(template_module, "_MAX_SECONDS", 0.05)
-    loop = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
-    source = "{% if 'minLength' in tools | string %}" + loop + "{% endif %}" + NESTED
+def test_a_template_that_runs_away_on_a_probe_is_an_error_of_the_request():
+    source = "{% if 'minLength' in tools | string %}{{ 'a' * 10**12 }}{% endif %}" + NESTED
     with pytest.raises(RequestError, match="the chat template was stopped"):
         listing(of(a=TEXT | {"minLength": 1}), source)
 

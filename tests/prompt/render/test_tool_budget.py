@@ -1,6 +1,5 @@
 """Tools on demand: the prompt has an index, and a definition is injected when its tool is called."""
 
-import re
 from functools import cache
 
 import pytest
@@ -18,46 +17,14 @@ from tests.common import (
     each_template,
     needs_templates,
     template,
-    tool,
 )
-from tests.prompt.reuse.test_token_cache import THINKING
+from tests.prompt.many_tools import TOOLS, answered, continuing, defined, numbered
 from tests.scripted import vocabulary
 from tests.serving import HELLO, Served, hermes
+from tests.turn.samples import THINKING
 
-
-def numbered(number):
-    made = tool(
-        f"tool_{number}",
-        ["value"],
-        value={"enum": [number], "description": f"detail-{number} " + "word " * 60},
-    )
-    made["function"]["description"] = f"Does job {number}. It has more to say."
-    return made
-
-
-TOOLS = [numbered(number) for number in range(120)]
 CALLS = f"Both.\n{hermes('tool_77', value=77)}\n{hermes('tool_9', value=9)}"
 THOUGHT = "<think>\nThis takes much thought.\n"
-
-
-def continuing(turn):
-    """A script that goes on from wherever the prompt leaves it."""
-
-    def script(prompt):
-        begun = prompt.rpartition("assistant\n")[2]
-        return turn.removeprefix(re.sub(r"\n+Tool definition: .*}", "", begun))
-
-    return script
-
-
-def answered(result):
-    calls = result["message"]["tool_calls"]
-    results = [{"role": "tool", "tool_call_id": call["id"], "content": "ok"} for call in calls]
-    return [result["message"], *results]
-
-
-def defined(prompt):
-    return [int(number) for number in re.findall(r"detail-(\d+)", prompt) if number != "0"]
 
 
 def test_the_first_prompt_is_85_percent_smaller_and_names_every_tool():

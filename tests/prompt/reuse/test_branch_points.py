@@ -12,8 +12,8 @@ from proxy.formats import load_format
 from proxy.prompt.encoder import PromptEncoder
 from proxy.prompt.template.sandbox import Template
 from tests.common import FAMILIES, FIND, NOW, TEMPLATES, needs_templates
-from tests.prompt.reuse.test_token_cache import THINKING
 from tests.scripted import vocabulary
+from tests.turn.samples import THINKING
 
 TOOLS = read_tools([FIND, NOW])
 RULES = " ".join(f"Rule {number} holds." for number in range(100))

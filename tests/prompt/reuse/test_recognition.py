@@ -1,25 +1,13 @@
 """What is remembered of a conversation: across a client's changes and a restart."""
 
-import json
-
 import pytest
 
 from proxy.prompt.reuse.canonical import same_arguments
 from tests.common import NOW, set_today
-from tests.prompt.reuse.test_token_cache import THINKING
+from tests.prompt.reuse.samples import EDIT, OWN, SCHEMA, called, next_prompt
 from tests.scripted import ScriptedDriver
 from tests.serving import HELLO, Served
-
-PROPERTIES = {
-    "path": {"type": "string"},
-    "all": {"type": "boolean", "default": False},
-    "line": {"anyOf": [{"type": "number"}, {"type": "null"}]},
-    "edits": {"type": "array", "items": {"$ref": "#/$defs/edit"}},
-}
-DEFINITIONS = {"edit": {"properties": {"count": {"default": 1}}}}
-SCHEMA = {"type": "object", "properties": PROPERTIES, "$defs": DEFINITIONS}
-EDIT = {"type": "function", "function": {"name": "edit", "parameters": SCHEMA}}
-OWN = '<think>Mend it.</think><tool_call>{"name":"edit","arguments":{"path":"a.py"}}</tool_call>'
+from tests.turn.samples import THINKING
 
 
 @pytest.mark.parametrize(
@@ -48,21 +36,6 @@ OWN = '<think>Mend it.</think><tool_call>{"name":"edit","arguments":{"path":"a.p
 )
 def test_arguments_are_the_same_unless_a_value_was_changed(ours, sent, same):
     assert same_arguments(ours, sent, SCHEMA) is same
-
-
-def called(served):
-    return served.chat(tools=[EDIT])["message"]
-
-
-def next_prompt(served, message, arguments=None, before=HELLO, **fields):
-    """The client drops the reasoning, and writes the arguments in its own way."""
-    (call,) = message["tool_calls"]
-    if arguments:
-        call = call | {"function": {"name": "edit", "arguments": json.dumps(arguments)}}
-    result = {"role": "tool", "tool_call_id": call["id"], "content": "ok"}
-    history = [*before, {"role": "assistant", "tool_calls": [call]}, result]
-    body = {"messages": history, "tools": [EDIT]} | fields
-    return served.post("/apply-template", json=body).json()["prompt"]
 
 
 @pytest.mark.parametrize("arguments", [{"all": False, "path": "a.py"}, {"path": ["a.py"]}])

@@ -10,20 +10,8 @@ from proxy.prompt.reuse import store
 from tests.common import FAMILIES, FIND, NOW, TEMPLATES, needs_templates
 from tests.scripted import vocabulary, vocabulary_for
 from tests.serving import HELLO, Served, hermes
+from tests.turn.samples import THINKING
 
-THINKING = """\
-{% set ns = namespace(last=0) %}
-{% for m in messages %}{% if m.role == 'user' %}{% set ns.last = loop.index0 %}{% endif %}{% endfor %}
-{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}
-{% for m in messages %}<|im_start|>{{ m.role }}
-{% if m.reasoning_content and loop.index0 > ns.last %}<think>
-{{ m.reasoning_content | trim }}
-</think>
-{% endif %}{{ m.content }}{% for c in m.tool_calls %}<tool_call>
-{{ {"name": c.function.name, "arguments": c.function.arguments} | tojson }}
-</tool_call>{% endfor %}<|im_end|>
-{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
-{% endif %}"""
 OWN = '<think> Look it up. </think>One moment.\n\n<tool_call>{ "name":"find_bird","arguments":{"n":2.0 , "q":"\\u00e9"}}</tool_call>'
 
 
