@@ -1,5 +1,7 @@
 """The tools of MCP servers, as plain functions that return text."""
 
+import base64
+import json
 import tempfile
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -12,17 +14,17 @@ import anyio
 import httpx2
 import mcp
 from anyio.from_thread import start_blocking_portal
+from mcp import types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from proxy.agent.config import McpServer
-from proxy.agent.entry import ServerEntry
-from proxy.agent.results import as_text
-from proxy.agent.secrets import Secrets
+from proxy.agent.config.entry import Secrets, ServerEntry
 from proxy.core.errors import InputError
 
 _START_SECONDS = 60
 """How long a server has for each reply while we connect and list its tools."""
+_ONLY_TEXT = "left out, since the model reads only text"
 
 
 @dataclass(frozen=True)
@@ -152,3 +154,70 @@ def _error_text(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return str(error) or type(error).__name__
+
+
+def as_text(result: types.CallToolResult) -> str:
+    parts = [_block_text(block) for block in result.content]
+    if result.structured_content is not None and not _repeats(result.structured_content, parts):
+        structured = json.dumps(result.structured_content, ensure_ascii=False)
+        for block in result.content:  # some servers put their media there too
+            if data := _base64_data(block):
+                structured = structured.replace(json.dumps(data), '"(as above)"')
+        parts.append(structured)
+    return "\n".join(parts) or "(no output)"
+
+
+def _block_text(block: types.ContentBlock) -> str:
+    if isinstance(block, types.TextContent):
+        return block.text
+    if isinstance(block, types.ResourceLink):
+        return f"[resource link: {_described(block)}]"
+    if isinstance(block, types.EmbeddedResource):
+        text, head = _resource_text(block.resource), f"resource: {_described(block.resource)}"
+        return f"[{head}, {_ONLY_TEXT}]" if text is None else f"[{head}]\n{text}"
+    return f"[{block.type}: {block.mime_type}, {_ONLY_TEXT}]"
+
+
+def _described(resource: types.ResourceLink | types.ResourceContents) -> str:
+    fields = {"uri", "name", "title", "description", "mime_type", "size"}
+    described = resource.model_dump(include=fields, by_alias=True, exclude_none=True)
+    return json.dumps(described, ensure_ascii=False)
+
+
+def _resource_text(resource: types.TextResourceContents | types.BlobResourceContents) -> str | None:
+    """A server that does not look inside its files sends text as a blob too."""
+    if isinstance(resource, types.TextResourceContents):
+        return resource.text
+    try:
+        text = base64.b64decode(resource.blob).decode("utf-8-sig")
+    except ValueError:
+        return None
+    return None if "\0" in text else text
+
+
+def _base64_data(block: types.ContentBlock) -> str | None:
+    if isinstance(block, types.EmbeddedResource):
+        return getattr(block.resource, "blob", None)
+    return getattr(block, "data", None)
+
+
+def _repeats(structured: Any, texts: list[str]) -> bool:
+    """Whether the texts already are the structured content, as the protocol recommends.
+
+    The SDKs wrap a value that is no object in one key, and give each item of a list its own text.
+    """
+    forms = [structured]
+    if isinstance(structured, dict) and len(structured) == 1:
+        forms += structured.values()
+    return any(
+        len(items) == len(texts) > 0 and all(map(_says, texts, items))
+        for form in forms
+        for items in ([form], form)
+        if isinstance(items, list)
+    )
+
+
+def _says(text: str, value: Any) -> bool:
+    with suppress(ValueError, RecursionError):
+        return bool(text == value or json.loads(text) == value)
+    return False

@@ -12,15 +12,13 @@ from typing import Annotated
 import typer
 
 from proxy.cli.bench import bench
-from proxy.cli.cache import cache
 from proxy.cli.completion import whole_bash_words
 from proxy.cli.connect import connect
 from proxy.cli.fit import fit
-from proxy.cli.formats import formats
-from proxy.cli.models import models
-from proxy.cli.parse import parse
+from proxy.cli.formats import formats, parse
+from proxy.cli.models import cache, models, pull
 from proxy.cli.run import run
-from proxy.cli.serve import pull, serve
+from proxy.cli.serve import serve
 from proxy.core.errors import ProxyError
 from proxy.support.files import printable
 from proxy.support.logs import start_logging

@@ -12,7 +12,6 @@ from typing import Annotated, Any, NoReturn, get_args, get_type_hints
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from proxy.cli.config_variables import begins_with_set_variable, fill_in
 from proxy.core.errors import InputError, ProxyError
 from proxy.core.settings import NO_PROJECTOR, ModelSettings
 from proxy.runtime.spec import check_files
@@ -41,6 +40,13 @@ _TABLE_TYPES = {
     "model": Annotated[str, Field(min_length=1)],
     "aliases": Annotated[list[str], Field()],
 }
+
+
+_VARIABLE = re.compile(
+    r"\$\{(?:env:)?(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^}]*)|(?P<unknown>[^}]*))\}"
+    r"|\$(?P<bare>[A-Za-z_]\w*)",
+    re.ASCII,
+)
 
 
 @dataclass(frozen=True)
@@ -200,3 +206,27 @@ def _advice(name: str, value: object, types: Mapping[str, Any], *, in_table: boo
 
 def _as_key(name: str) -> str:
     return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else json.dumps(name, ensure_ascii=False)
+
+
+def fill_in(text: str, *, is_path: bool, is_secret: bool) -> str:
+    """What is filled in is not searched again. An empty variable is an error, as one that is unset."""
+
+    def value(found: re.Match[str]) -> str:
+        name = found["name"] or found["bare"]
+        looks_meant = (name.isupper() or name in os.environ) and (is_path or found[0] == text)
+        if found["bare"] and not looks_meant:
+            return found[0]
+        if found["unknown"]:
+            raise InputError("write a variable as ${NAME} or ${NAME:-default}")
+        if (filled := os.environ.get(name) or found["default"]) is not None:
+            return filled
+        # What looks like a bare variable may be the secret itself.
+        which = "that it names" if is_secret and found["bare"] else name
+        raise InputError(f"the variable {which} is not set, or is empty")
+
+    return _VARIABLE.sub(value, text)
+
+
+def begins_with_set_variable(text: str) -> bool:
+    found = _VARIABLE.match(text)
+    return found is not None and (found["name"] or found["bare"]) in os.environ

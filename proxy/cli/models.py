@@ -1,4 +1,4 @@
-"""`models`: listing the models on disk, and removing them."""
+"""`pull`, `models` and `cache`: the commands for what is stored on disk."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,18 +7,28 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from proxy.cli.completion import complete_removable
-from proxy.cli.options import CacheDir
-from proxy.core.errors import ModelError
+from proxy.cli.options import CacheDir, Mmproj, Model
+from proxy.core.errors import InputError, ModelError
 from proxy.core.settings import CACHE_DIR
 from proxy.models.files import size_of
 from proxy.support.files import printable
 
 if TYPE_CHECKING:
     from proxy.models.hub.cache import Deletion
-    from proxy.models.inventory import Inventory
-    from proxy.models.removal import Removal
+    from proxy.models.inventory import Inventory, Removal
 
 models = typer.Typer()
+cache = typer.Typer(help="Manage the prompt cache.", no_args_is_help=True)
+
+
+def pull(model: Model = None, mmproj: Mmproj = None, cache_dir: CacheDir = CACHE_DIR) -> None:
+    """Download or convert a model with its vision projector, and print its GGUF file's path."""
+    from proxy.models.projectors import find_projectors
+    from proxy.models.resolve import resolve
+
+    local = resolve(model, cache_dir)
+    find_projectors(local, mmproj, cache_dir, ask_again=True)
+    print(local.path)
 
 
 @models.callback(invoke_without_command=True)
@@ -70,8 +80,7 @@ def remove_model(
     It asks first if any of them are in the hub's shared cache. Your own files and Ollama's are
     never removed.
     """
-    from proxy.models.inventory import Inventory
-    from proxy.models.removal import plan_removal
+    from proxy.models.inventory import Inventory, plan_removal
 
     cache_dir = _given(context, cache_dir)
     inventory = Inventory(cache_dir)
@@ -84,6 +93,31 @@ def remove_model(
         _print_remains(removal.repository, Inventory(cache_dir))
 
 
+@cache.command()
+def clear(cache_dir: CacheDir = CACHE_DIR) -> None:
+    """Empty the prompt cache and the remembered turns, on disk and in the running servers."""
+    from proxy.drivers.llama.cache.disk import FOLDER, cache_files
+    from proxy.support.client import Client, ServerError
+    from proxy.support.running import running_servers
+
+    cache_dir = cache_dir.expanduser()
+    folder = cache_dir / FOLDER
+    try:
+        size = sum(status.st_size for _, status in cache_files(folder))
+        for server in running_servers(cache_dir):  # they come first, or they would write it again
+            try:
+                Client(server.url, server.token).clear_cache()
+                print(f"The server at {server.url} has forgotten its conversations.")
+            except ServerError as error:
+                if error.status not in (0, 401):  # which say that it has gone
+                    raise
+        for path, _ in cache_files(folder):
+            path.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot empty {folder}: {error.strerror}") from None
+    print(f"Emptied the prompt cache in {folder}, which took {size / 2**20:,.1f} MiB.")
+
+
 def _given(context: typer.Context, cache_dir: Path) -> Path:
     """The flag may also stand before the subcommand, as in `models --cache-dir DIR rm MODEL`."""
     source = context.get_parameter_source("cache_dir")
@@ -93,7 +127,7 @@ def _given(context: typer.Context, cache_dir: Path) -> Path:
 
 
 def _remove(removal: "Removal", inventory: "Inventory", *, yes: bool) -> None:
-    from proxy.models.removal import forget_downloads
+    from proxy.models.inventory import forget_downloads
 
     deletion = removal.from_hub
     if deletion and not _agreed(removal, deletion, inventory, yes=yes):

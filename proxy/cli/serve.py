@@ -17,7 +17,6 @@ from proxy.cli.options import (
     ExpertCache,
     GpuLayers,
     Mmproj,
-    Model,
     NoDraft,
     Parallel,
     SplitMode,
@@ -34,16 +33,6 @@ from proxy.core.settings import (
 
 _NET, _ENGINE, _CALLS, _CACHE = "Network", "Engine", "Tool calls", "Cache"
 _MODELS, _UPSTREAM, _DEFAULTS = "Several models", "Upstream", "Defaults for requests"
-
-
-def pull(model: Model = None, mmproj: Mmproj = None, cache_dir: CacheDir = CACHE_DIR) -> None:
-    """Download or convert a model with its vision projector, and print its GGUF file's path."""
-    from proxy.models.projectors import find_projectors
-    from proxy.models.resolve import resolve
-
-    local = resolve(model, cache_dir)
-    find_projectors(local, mmproj, cache_dir, ask_again=True)
-    print(local.path)
 
 
 def serve(

@@ -1,23 +1,30 @@
-"""The models on disk, each under a name that `serve` accepts. Nothing here uses the network."""
+"""The models on disk: listing each under a name that `serve` accepts, and planning its removal.
+
+Nothing here uses the network. A name to remove is read as `resolve` reads it: a path first, then a
+download, and then Ollama's store.
+"""
 
 import contextlib
+import difflib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 
 from proxy.core.errors import ModelError
-from proxy.models.choice import choose_gguf
-from proxy.models.convert.cache import Conversion, conversions_in
-from proxy.models.files import is_gguf, part_names
-from proxy.models.hub.address import Address
-from proxy.models.hub.cache import HubCache, Snapshot
-from proxy.models.hub.fetching import address_stem
+from proxy.models.choice import choose_gguf, named_gguf, quantisation_of
+from proxy.models.convert.cache import Conversion, conversions_in, folder_stem
+from proxy.models.files import is_gguf, part_names, real_place
+from proxy.models.hub.address import Address, parse_address
+from proxy.models.hub.cache import Deletion, HubCache, Snapshot
+from proxy.models.hub.client import repository_folder
+from proxy.models.hub.fetching import address_stem, pointer_path, pointers_in, recall
 from proxy.models.ollama import store as ollama
-from proxy.models.projector_names import is_projector
-from proxy.models.quantisation import quantisation_of
-from proxy.models.resolve import models_folder
+from proxy.models.projectors import is_projector
+from proxy.models.resolve import models_folder, named_path
+
+_PAGE_OF_A_FILE = re.compile(r"(^|/)[^/]*\.(md|json|jinja|safetensors|txt)$")
 
 
 class Kind(StrEnum):
@@ -125,3 +132,142 @@ def _address(whole: Address, file: str, names: list[str]) -> Address:
         if (tag := quantisation_of(file)) and choose_gguf("", names, tag)[0] == file:
             return replace(whole, quantisation=tag)
     return replace(whole, path=file)
+
+
+@dataclass(frozen=True)
+class Removal:
+    """What one name stands for: conversions of ours, and files of a repository in the hub's cache."""
+
+    conversions: list[Conversion] = field(default_factory=list)
+    repository: str | None = None
+    from_hub: Deletion | None = None
+
+
+def plan_removal(model: str, inventory: Inventory) -> Removal:
+    """Find what to remove, and change nothing. If there is nothing, the error says why."""
+    if not model.strip():  # as a path, this would be the current folder
+        raise ModelError("the name of the model to remove is empty")
+    for conversion in inventory.conversions:
+        if model == str(conversion.path):  # an unfinished one is listed so, but has no such file
+            return Removal([conversion])
+    if named := named_path(model):
+        path, quantisation = named
+        if not path.is_dir():
+            return _of_file(path, inventory)
+        if conversions := _with_stem(folder_stem(path.resolve()), quantisation, inventory):
+            return Removal(conversions)
+        if not (quantisation and ollama.has(model)):
+            raise _no_conversion(path, quantisation, inventory)
+    model = model.strip()
+    address = parse_address(model)
+    if address:
+        removal = _of_address(address, inventory)
+        if removal.conversions or removal.from_hub:
+            return removal
+    raise _not_held(model, address, inventory)
+
+
+def forget_downloads(repository: str, inventory: Inventory) -> None:
+    """Delete our pointers to those files of the repository that are gone."""
+    folder = repository_folder(repository).name
+    for pointer, target in pointers_in(inventory.folder).items():
+        if folder in target.parts and not target.exists():
+            pointer.unlink(missing_ok=True)
+
+
+def _of_file(path: Path, inventory: Inventory) -> Removal:
+    """Only the path itself counts, so a link of the user's to one of our files is the user's."""
+    place = real_place(path)
+    for conversion in inventory.conversions:
+        if real_place(conversion.path) == place:
+            return Removal([conversion])
+    for snapshot in inventory.hub.snapshots:
+        parts = {place.with_name(name) for name in part_names(place.name)}
+        if files := parts.intersection(snapshot.path / name for name in snapshot.names):
+            deletion = inventory.hub.deletion(snapshot.repository, files)
+            return Removal([], snapshot.repository, deletion)
+    raise ModelError(
+        f"{path} is neither a conversion in {inventory.folder} nor a download from the hub, "
+        "and no other file is ever removed"
+    )
+
+
+def _of_address(address: Address, inventory: Inventory) -> Removal:
+    repository, hub = address.repository, inventory.hub
+    remembered = recall(pointer_path(address, inventory.folder))
+    # The page of a file such as the README stands for the folder that the file is in.
+    address = replace(address, path=_PAGE_OF_A_FILE.sub("", address.path))
+    snapshots = [each for each in hub.snapshots if each.repository == repository]
+    partials = hub.unfinished(repository)
+    conversions = _with_stem(address_stem(address), address.quantisation, inventory)
+    if address == Address(repository):
+        for conversion in inventory.conversions:
+            origin = inventory.origin(conversion)
+            if origin and origin.repository == repository and origin.revision:
+                conversions.append(conversion)
+        if repository not in hub.repositories:
+            return Removal(conversions, repository)
+        files = [each.path / name for each in snapshots for name in each.names]
+        files += [each.path for each in partials]
+        deletion = hub.deletion(repository, files)
+        return Removal(conversions, repository, deletion if files or deletion.emptied else None)
+    served = real_place(remembered.path) if remembered else None
+    # An unfinished file takes part in the choice, or a finished one with a similar name might go for it.
+    begun = [each.name for each in partials if each.name]
+    files = [
+        snapshot.path / name
+        for snapshot in snapshots
+        if address.revision in snapshot.revisions
+        or (served and served.is_relative_to(snapshot.path))
+        for name in _named(address, [*snapshot.names, *begun])
+        if name in snapshot.names
+    ]
+    if address.path or address.quantisation:
+        named = _named(address, [*(name for each in snapshots for name in each.names), *begun])
+        files += [each.path for each in partials if each.name in named or each.is_abandoned]
+    return Removal(conversions, repository, hub.deletion(repository, files) if files else None)
+
+
+def _named(address: Address, names: list[str]) -> list[str]:
+    """Give the files that `serve` would choose, or all if the address makes no choice."""
+    if not address.path and not address.quantisation:
+        return names
+    try:
+        if address.names_gguf:
+            return named_gguf("", sorted(set(names)), address.path)
+        return choose_gguf("", names, address.quantisation, address.path)
+    except ModelError:
+        return []
+
+
+def _with_stem(stem: str, quantisation: str | None, inventory: Inventory) -> list[Conversion]:
+    return [
+        conversion
+        for conversion in inventory.conversions
+        if conversion.stem == stem
+        and (not quantisation or conversion.quantisation == quantisation.upper())
+    ]
+
+
+def _no_conversion(source: Path, quantisation: str | None, inventory: Inventory) -> ModelError:
+    alike = re.compile(rf"{re.escape(source.resolve().name)}-[0-9a-f]{{12}}")
+    others = [str(c.path) for c in inventory.conversions if c.files and alike.fullmatch(c.stem)]
+    kind = f"{quantisation} conversion" if quantisation else "conversion"
+    advice = f"; these were made from a folder of that name: {', '.join(others)}" if others else ""
+    return ModelError(
+        f"{inventory.folder} holds no {kind} of the folder {source} as it is now, and the folder's "
+        f"own files are never removed{advice}"
+    )
+
+
+def _not_held(model: str, address: Address | None, inventory: Inventory) -> ModelError:
+    if ollama.has(model):
+        return ModelError(
+            f"{model} belongs to Ollama, whose files are never removed here; run: ollama rm {model}"
+        )
+    if address and (damage := inventory.hub.damage(address.repository)):
+        return ModelError(damage[0])
+    names = {each.name for each in inventory.models if each.kind != Kind.OLLAMA}
+    close = difflib.get_close_matches(str(address or model), names, n=3)
+    advice = f"did you mean {' or '.join(close)}?" if close else "`models list` shows what is there"
+    return ModelError(f"no conversion or download of {model} is on disk; {advice}")

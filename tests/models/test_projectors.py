@@ -6,10 +6,9 @@ import pytest
 
 from proxy.core.errors import InputError
 from proxy.models.hub import client as hub
-from proxy.models.projector_names import agreement, published_projector
-from proxy.models.projectors import Candidates, find_projectors
+from proxy.models.projectors import Candidates, agreement, find_projectors, published_projector
 from proxy.models.resolve import resolve
-from tests.models.test_ollama import LIBRARY, add
+from tests.models.ollama_store import LIBRARY, add
 
 MODEL, PROJECTOR = "m-7B-Q4_K_M.gguf", "mmproj-F16.gguf"
 

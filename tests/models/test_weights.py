@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from proxy.core.errors import ModelError
-from proxy.models.convert.weights import read_tensors
+from proxy.models.convert.converter import read_tensors
 
 DATA = np.arange(6, dtype=np.float32).tobytes()
 ENTRY = {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}

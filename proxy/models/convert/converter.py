@@ -2,11 +2,13 @@
 
 import math
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
+from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import Progress
@@ -14,7 +16,6 @@ from rich.progress import Progress
 from proxy.core.errors import ModelError
 from proxy.core.recommendations import HEADER_KEYS, from_generation_config
 from proxy.models.convert.tokenizer import Tokenizer, read_object, unsupported
-from proxy.models.convert.weights import Tensor, read_tensors
 
 # llama.cpp's name for each architecture. SmolLM3 has Llama's tensors.
 _ARCHITECTURES = {
@@ -25,6 +26,30 @@ _ARCHITECTURES = {
 }
 _NO_ROPE_INTERVAL = 4
 """llama.cpp leaves rope out of every fourth layer of a SmolLM3 model, whatever its file says."""
+_STORAGE = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
+"""numpy has no bfloat16, so its bits are kept."""
+_MAX_HEADER = 1 << 27
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Where a tensor lies in its file. Its data is read only when it is asked for."""
+
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
+
+    def stored(self) -> NDArray[Any]:
+        count = math.prod(self.shape)
+        return np.fromfile(self.path, _STORAGE[self.dtype], count, offset=self.offset).reshape(
+            self.shape
+        )
+
+    def as_float32(self) -> NDArray[np.float32]:
+        if self.dtype == "BF16":
+            return (self.stored().astype(np.uint32) << 16).view(np.float32)
+        return self.stored().astype(np.float32)
 
 
 def check_convertible(folder: Path) -> tuple[dict[str, Any], Tokenizer]:
@@ -190,3 +215,36 @@ def _frequency_factors(rope: dict[str, Any], head_dim: int) -> NDArray[np.float3
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     kept = np.clip((turns - low) / (high - low), 0, 1)
     return np.asarray(1 / (kept + (1 - kept) / rope["factor"]), np.float32)
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    listed = read_object(folder / "model.safetensors.index.json").get("weight_map", {}).values()
+    paths = sorted({folder / Path(name).name for name in listed}) or sorted(
+        folder.glob("model*.safetensors")
+        if any(folder.glob("model*.safetensors"))
+        else folder.glob("*.safetensors")
+    )
+    return {name: tensor for path in paths for name, tensor in _read_header(path).items()}
+
+
+def _read_header(path: Path) -> dict[str, Tensor]:
+    try:
+        with path.open("rb") as file:
+            # The reader would load a header of any length, even one that is the whole file.
+            if int.from_bytes(file.read(8), "little") > _MAX_HEADER:
+                raise ValueError("its header is too long")
+        listed = SafetensorsLocal(path).tensors
+        return {name: _checked(name, tensor) for name, tensor in listed.items()}
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ModelError(f"{path} is damaged: {error}") from None
+
+
+def _checked(name: str, tensor: LocalTensor) -> Tensor:
+    """The reader trusts the header, so check that the tensor's bytes are really in the file."""
+    if tensor.dtype not in _STORAGE:
+        raise unsupported(f"weights of type {tensor.dtype}")
+    data = tensor.data_range
+    length = math.prod(tensor.shape) * np.dtype(_STORAGE[tensor.dtype]).itemsize
+    if data.offset + data.size > data.filename.stat().st_size or data.size != length:
+        raise ValueError(f"the tensor {name} is cut short")
+    return Tensor(data.filename, data.offset, tensor.shape, tensor.dtype)

@@ -22,9 +22,8 @@ from proxy.core.errors import ModelError
 from proxy.models.files import is_gguf, real_place, size_of
 from proxy.models.hub.address import Address
 from proxy.models.hub.client import repository_folder
-from proxy.models.hub.fetching import address_stem, pointer_path
-from proxy.models.hub.partials import Partial, partials_in
-from proxy.models.hub.remembered import pointers_in
+from proxy.models.hub.fetching import address_stem, pointer_path, pointers_in
+from proxy.models.hub.resuming import Partial, partials_in
 
 
 @dataclass(frozen=True)

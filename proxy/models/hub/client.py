@@ -9,7 +9,7 @@ from typing import Any
 from proxy.core.errors import ModelError
 from proxy.models.choice import choose_gguf as choose_gguf
 from proxy.models.files import DiskFullError
-from proxy.models.hub.partials import partials_in
+from proxy.models.hub.resuming import download_blob, partials_in
 from proxy.support.files import read_text
 
 CONVERSION_FILES = (".safetensors", "config.json", "tokenizer.json", ".index.json", ".jinja")
@@ -63,8 +63,6 @@ def cached_files(repository: str, revision: str | None = None) -> list[str]:
 def download(repository: str, names: list[str], revision: str | None = None) -> list[Path]:
     """Give these files' places in the hub's cache, and fetch those that are not there."""
     from huggingface_hub import hf_hub_download
-
-    from proxy.models.hub.resuming import download_blob
 
     paths = []
     try:

@@ -1,27 +1,72 @@
 """Downloading a blob into the hub's cache so that an interrupted download goes on where it stopped.
 
-The hub's client does the transfer, with its ranges, retries and progress bar. By itself it resumes only
-within one process, so we give it a file that outlasts the process.
+The hub's client does the transfer, with its ranges, retries and progress bar. But it gives each attempt
+a file of its own, `ETAG.RANDOM.incomplete`, and never takes one up again. So we give it ours,
+`ETAG+NAME.incomplete`, which the next attempt finds, and so does `models rm` without the network.
+Both of us hold the lock of the ETAG while we write.
 """
 
 import hashlib
 import logging
 import os
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote, unquote
 
-from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
-from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
+from filelock import FileLock, Timeout
 
 from proxy.models.files import check_room
-from proxy.models.hub.partials import Partial, partials_in
 
 _log = logging.getLogger(__name__)
+_FILE = re.compile(r"(?P<etag>[^.+]*)(\+(?P<name>.*)|(?P<attempt>\.[0-9a-f]{8})|.*)\.incomplete")
+_LONGEST_NAME = 170
+"""A file's name may have 255 bytes. Of a longer name we keep the end, which has the quantisation."""
 
-# An interruption loses the chunk that is on its way. With the client's 10 MiB, a connection that
-# breaks more often than that would never get any further.
-constants.DOWNLOAD_CHUNK_SIZE = 64 << 10
+
+@dataclass(frozen=True)
+class Partial:
+    """The start of one blob."""
+
+    path: Path
+    etag: str
+    name: str | None
+    """The file's name in the repository. Only our own downloads tell it."""
+    can_resume: bool = True
+
+    @classmethod
+    def of(cls, repository: Path, etag: str, name: str) -> "Partial":
+        label = quote(name, safe="")[-_LONGEST_NAME:]
+        return cls(repository / "blobs" / f"{etag}+{label}.incomplete", etag, unquote(label))
+
+    @property
+    def lock(self) -> Path:
+        repository = self.path.parent.parent
+        return repository.parent / ".locks" / repository.name / f"{self.etag}.lock"
+
+    @property
+    def is_running(self) -> bool:
+        if not self.lock.exists():
+            return False
+        try:
+            with FileLock(self.lock, blocking=False):
+                return False
+        except Timeout:
+            return True
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether no program will ever use it again."""
+        return not self.can_resume and not self.is_running
+
+
+def partials_in(repository: Path) -> Iterator[Partial]:
+    """List those in a repository's folder, whether they are running or were cut short."""
+    for path in sorted(repository.glob("blobs/*.incomplete")):
+        if found := _FILE.fullmatch(path.name):
+            name = found["name"] and unquote(found["name"])
+            yield Partial(path, found["etag"], name, can_resume=not found["attempt"])
 
 
 def download_blob(repository: str, name: str, revision: str | None, folder: Path) -> None:
@@ -29,6 +74,12 @@ def download_blob(repository: str, name: str, revision: str | None, folder: Path
 
     A file that the hub does not serve over plain HTTP, or does not describe, is left to the client.
     """
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
+
+    # An interruption loses the chunk that is on its way. With the client's 10 MiB, a connection that
+    # breaks more often than that would never get any further.
+    constants.DOWNLOAD_CHUNK_SIZE = 64 << 10
     planned = hf_hub_download(repository, name, revision=revision, dry_run=True)
     if planned.is_cached:
         return
@@ -57,6 +108,9 @@ def download_blob(repository: str, name: str, revision: str | None, folder: Path
 
 
 def _complete(partial: Partial, url: str, size: int) -> None:
+    from huggingface_hub.file_download import http_get
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
     path = partial.path
     done = path.stat().st_size if path.exists() else 0
     if done <= size:

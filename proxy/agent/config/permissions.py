@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Literal, get_args
 
-from proxy.agent.entry import ServerEntry
-from proxy.agent.reading import value_at
+from proxy.agent.config.entry import ServerEntry
+from proxy.agent.config.reading import value_at
 from proxy.core.errors import InputError
 
 Effect = Literal["allow", "ask", "deny"]

@@ -1,4 +1,4 @@
-"""Reads the list of MCP servers from the file of any common MCP client."""
+"""Reading the list of MCP servers from the file of any common MCP client."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from proxy.agent.entry import ServerEntry, without_nulls
-from proxy.agent.permissions import (
+from proxy.agent.config.entry import Secrets, ServerEntry, without_nulls
+from proxy.agent.config.permissions import (
     Effect,
     Rules,
     common_rules,
@@ -17,10 +17,16 @@ from proxy.agent.permissions import (
     strictest,
     zed_rules,
 )
-from proxy.agent.reading import expand_home, read_env_file, read_jsonc, value_at
-from proxy.agent.secrets import Secrets
+from proxy.agent.config.reading import (
+    Syntax,
+    Variables,
+    expand_home,
+    first_problem,
+    read_env_file,
+    read_jsonc,
+    value_at,
+)
 from proxy.agent.terminal import Terminal
-from proxy.agent.variables import Syntax, Variables, first_problem
 from proxy.core.errors import InputError
 
 _COMMON_PLACE = ("mcpServers",)
