@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from proxy.core.settings import Access, ModelSettings, ServerSettings
 from tests.common import ROOT
 
 GOOD = """\
@@ -133,6 +134,21 @@ TABLE = '[models.a]\nmodel = "weights/c.gguf"\n'
 )  # fmt: skip
 def test_a_mistake_is_reported_with_its_key(serve, text, message):
     assert f"error: etc/models.toml: {message}" in serve(text)
+
+
+def test_the_split_mode_row_is_refused_as_a_flag_and_read_as_layer_in_a_file(serve, caplog):
+    said = serve(TABLE, "--split-mode", "row")
+    assert "'row'" in said and "'layer'" in said
+    (spec,), _, _ = serve(f'split-mode = "none"\n{TABLE}split-mode = "row"')
+    assert spec.settings.placement.split_mode == "layer"
+    assert 'models.a.split-mode: "row" is read as "layer"' in caplog.text
+
+
+def test_without_flags_the_settings_have_their_defaults(serve, monkeypatch):
+    monkeypatch.delenv("TOOLCALL_PROXY_CACHE_DIR", raising=False)
+    (spec,), _, server = serve(TABLE)
+    assert spec.settings == ModelSettings()
+    assert server == ServerSettings(access=Access(hosts=("127.0.0.1",)))
 
 
 def test_a_faulty_key_is_not_shown(serve):
