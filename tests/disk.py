@@ -13,7 +13,7 @@ MAIN, OLD = "a" * 40, "b" * 40
 
 
 class Disk:
-    """Owns the three places. While it is in use, the real ones are out of reach, and so is the hub."""
+    """While these three places are in use, the real ones are out of reach, and so is the hub."""
 
     def __init__(self, root, monkeypatch):
         self.root, self.hub, self.ollama = root, root / "hub", root / "ollama"
@@ -43,7 +43,7 @@ class Disk:
         return link
 
     def point(self, name, target):
-        """The first release wrote nothing but the path."""
+        """Write a pointer, which needs nothing but the path."""
         return write(self.models / f"{name}.json", json.dumps({"path": str(target)}).encode())
 
     def convert(self, name, data=b"GGUF"):

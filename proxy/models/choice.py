@@ -67,6 +67,10 @@ def holds_model(names: list[str]) -> bool:
     return bool(without_companions(_first_parts(names)))
 
 
+def has_safetensors(names: list[str]) -> bool:
+    return any(name.endswith(".safetensors") for name in names)
+
+
 def _first_parts(names: list[str]) -> list[str]:
     """List each GGUF file once, with the plainest names first, since those win a tie."""
     files = {part_names(name)[0] for name in names if is_gguf(name)}

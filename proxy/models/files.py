@@ -53,7 +53,7 @@ def part_names(name: str) -> list[str]:
     return names or [name]
 
 
-def checked(path: Path) -> Path:
+def check_gguf(path: Path) -> Path:
     """The file that llama.cpp opens, once every part is there and is a GGUF file."""
     parts = [path.with_name(name) for name in part_names(path.name)]
     for part in parts:

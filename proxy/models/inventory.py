@@ -13,13 +13,14 @@ from enum import StrEnum
 from pathlib import Path
 
 from proxy.core.errors import ModelError
-from proxy.models.choice import choose_gguf, named_gguf, quantisation_of
+from proxy.models.choice import choose_gguf, has_safetensors, named_gguf, quantisation_of
 from proxy.models.convert.cache import Conversion, conversions_in, folder_stem
 from proxy.models.files import is_gguf, part_names, real_place
 from proxy.models.hub.address import Address, parse_address
 from proxy.models.hub.cache import Deletion, HubCache, Snapshot
 from proxy.models.hub.client import repository_folder
-from proxy.models.hub.fetching import address_stem, pointer_path, pointers_in, recall
+from proxy.models.hub.fetching import address_stem, pointers_in, read_pointer
+from proxy.models.hub.resuming import partials_in
 from proxy.models.ollama import store as ollama
 from proxy.models.projectors import is_projector
 from proxy.models.resolve import models_folder, named_path
@@ -47,7 +48,7 @@ class StoredModel:
 
 
 class Inventory:
-    """Owns one look at our conversions, the hub's cache and Ollama's stores."""
+    """One look at our conversions, the hub's cache and Ollama's stores."""
 
     def __init__(self, cache_dir: Path) -> None:
         self.folder = models_folder(cache_dir)
@@ -104,7 +105,7 @@ class Inventory:
         for snapshot in self.hub.snapshots:
             yield from _in_snapshot(snapshot)
         for repository in self.hub.repositories:
-            for partial in self.hub.unfinished(repository):
+            for partial in partials_in(repository_folder(repository)):
                 address = Address(repository)
                 if partial.name and is_gguf(partial.name):
                     address = _address(address, part_names(partial.name)[0], [partial.name])
@@ -121,7 +122,7 @@ def _in_snapshot(snapshot: Snapshot) -> Iterator[StoredModel]:
         if len(files) < len(part_names(first)):
             kind = Kind.UNFINISHED
         yield StoredModel(str(_address(whole, first, snapshot.names)), kind, files[0], files)
-    if any(name.endswith(".safetensors") for name in snapshot.names):
+    if has_safetensors(snapshot.names):
         files = [snapshot.path / name for name in snapshot.names if not is_gguf(name)]
         yield StoredModel(str(whole), Kind.HUB_SAFETENSORS, snapshot.path, files)
 
@@ -194,11 +195,11 @@ def _of_file(path: Path, inventory: Inventory) -> Removal:
 
 def _of_address(address: Address, inventory: Inventory) -> Removal:
     repository, hub = address.repository, inventory.hub
-    remembered = recall(pointer_path(address, inventory.folder))
+    pointer = read_pointer(address, inventory.folder)
     # The page of a file such as the README stands for the folder that the file is in.
     address = replace(address, path=_PAGE_OF_A_FILE.sub("", address.path))
     snapshots = [each for each in hub.snapshots if each.repository == repository]
-    partials = hub.unfinished(repository)
+    partials = partials_in(repository_folder(repository))
     conversions = _with_stem(address_stem(address), address.quantisation, inventory)
     if address == Address(repository):
         for conversion in inventory.conversions:
@@ -211,7 +212,7 @@ def _of_address(address: Address, inventory: Inventory) -> Removal:
         files += [each.path for each in partials]
         deletion = hub.deletion(repository, files)
         return Removal(conversions, repository, deletion if files or deletion.emptied else None)
-    served = real_place(remembered.path) if remembered else None
+    served = real_place(pointer.path) if pointer else None
     # An unfinished file takes part in the choice, or a finished one with a similar name might go for it.
     begun = [each.name for each in partials if each.name]
     files = [

@@ -16,10 +16,10 @@ from typing import Literal
 from proxy.core.errors import InputError, ModelError
 from proxy.core.settings import NO_PROJECTOR
 from proxy.models.choice import plain_tag, quantisation_of, without_companions, without_quantisation
-from proxy.models.files import DiskFullError, checked, display_name, is_gguf
+from proxy.models.files import DiskFullError, check_gguf, display_name, is_gguf
 from proxy.models.hub import client as hub
 from proxy.models.hub.address import Address
-from proxy.models.hub.fetching import Choice, pointer_path, recall, remember
+from proxy.models.hub.fetching import Pointer, read_pointer, write_pointer
 from proxy.models.ollama import store as ollama
 from proxy.models.resolve import LocalModel, models_folder
 
@@ -66,7 +66,7 @@ def _named(mmproj: str) -> Path:
     if not os.path.isfile(path):  # noqa: PTH113 - nor does this
         raise InputError(f"--mmproj {mmproj} is not a file; give a projector's GGUF file, or none")
     try:
-        return checked(path)
+        return check_gguf(path)
     except ModelError as error:
         raise InputError(f"--mmproj: {error}") from None
 
@@ -86,30 +86,29 @@ def _beside(model: Path) -> Candidates:
 
 def _from_hub(model: Path, address: Address, folder: Path, ask_again: bool) -> Candidates:
     """The projector comes from the model's own commit, so it lands in the same folder of the cache."""
-    pointer = pointer_path(address, folder)
     snapshot = next((each for each in model.parents if each.parent.name == "snapshots"), None)
-    if not (snapshot and (choice := recall(pointer))):
+    if not (snapshot and (pointer := read_pointer(address, folder))):
         return _beside(model)
-    if choice.projector is None and (ask_again or not choice.was_offline):
-        choice = _with_projector(choice, address, snapshot)
+    if pointer.projector is None and (ask_again or not pointer.was_offline):
+        pointer = _ask_for_projector(pointer, address, snapshot)
         with suppress(OSError):  # the cache may be read-only
-            remember(pointer, choice)
-    if choice.projector is None:
+            write_pointer(address, folder, pointer)
+    if pointer.projector is None:
         return _beside(model)
-    if not choice.projector:
+    if not pointer.projector:
         return Candidates()
-    if not (path := snapshot / choice.projector).exists():
+    if not (path := snapshot / pointer.projector).exists():
         try:
-            path = hub.download(address.repository, [choice.projector], snapshot.name)[0]
+            path = hub.download(address.repository, [pointer.projector], snapshot.name)[0]
         except DiskFullError:
             raise
         except ModelError as error:
-            _log.warning("%s could not be downloaded: %s", choice.projector, error)
+            _log.warning("%s could not be downloaded: %s", pointer.projector, error)
             return _beside(model)
     return Candidates((path,), "publisher")
 
 
-def _with_projector(choice: Choice, address: Address, snapshot: Path) -> Choice:
+def _ask_for_projector(pointer: Pointer, address: Address, snapshot: Path) -> Pointer:
     try:
         names = hub.list_files(address.repository, snapshot.name)
     except hub.HubError:
@@ -117,9 +116,9 @@ def _with_projector(choice: Choice, address: Address, snapshot: Path) -> Choice:
             "the hub cannot say now whether %s has a vision projector; `pull` asks it again",
             address,
         )
-        return replace(choice, was_offline=True)
-    name = published_projector(choice.path.relative_to(snapshot).as_posix(), names)
-    return replace(choice, projector=name or "", was_offline=False)
+        return replace(pointer, was_offline=True)
+    name = published_projector(pointer.path.relative_to(snapshot).as_posix(), names)
+    return replace(pointer, projector=name or "", was_offline=False)
 
 
 def is_projector(name: str) -> bool:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from proxy.core.errors import ModelError
-from proxy.models.choice import choose_gguf, holds_model
-from proxy.models.convert.cache import converted, folder_stem
-from proxy.models.files import checked, display_name, files_under
+from proxy.models.choice import choose_gguf, has_safetensors, holds_model
+from proxy.models.convert.cache import convert_once, folder_stem
+from proxy.models.files import check_gguf, display_name, files_under
 from proxy.models.hub import client as hub
 from proxy.models.hub.address import Address, names_hub, parse_address
-from proxy.models.hub.fetching import fetch, fetched
+from proxy.models.hub.fetching import fetch, find_fetched
 from proxy.models.ollama import store as ollama
 from proxy.models.ollama.modelfile import Modelfile
 from proxy.support.files import printable
@@ -52,7 +52,7 @@ def resolve(model: str | None, cache_dir: Path) -> LocalModel:
 
 
 def models_folder(cache_dir: Path) -> Path:
-    """Give the folder that holds our conversions, and our notes of what was downloaded."""
+    """Give the folder that holds our conversions, and the pointers to what was downloaded."""
     return cache_dir.expanduser().absolute() / "models"
 
 
@@ -73,7 +73,7 @@ def named_path(model: str) -> tuple[Path, str | None] | None:
 def _is_on_fallback(folder: Path) -> bool:
     """Whether this machine has the fallback, and has never begun to get the default model."""
     begun = hub.repository_folder(DEFAULT_MODEL.partition(":")[0]).joinpath("blobs").exists()
-    return not begun and bool(fetched(Address(FALLBACK_MODEL), folder))
+    return not begun and bool(find_fetched(Address(FALLBACK_MODEL), folder))
 
 
 def _resolve(model: str, folder: Path) -> LocalModel:
@@ -81,7 +81,7 @@ def _resolve(model: str, folder: Path) -> LocalModel:
         return local
     model = model.strip()
     address = parse_address(model)
-    if address and (path := fetched(address, folder)):
+    if address and (path := find_fetched(address, folder)):
         return LocalModel(_served_name(address), path, address=address)
     if stored := _from_ollama(model, folder):
         return stored
@@ -110,7 +110,7 @@ def _from_disk(model: str, folder: Path) -> LocalModel | None:
         return None
     path, quantisation = named
     if not path.is_dir():
-        return LocalModel(display_name(path), checked(path.absolute()))
+        return LocalModel(display_name(path), check_gguf(path.absolute()))
     try:
         return _from_folder(path.resolve(), quantisation, folder)
     except ModelError:
@@ -123,12 +123,11 @@ def _from_disk(model: str, folder: Path) -> LocalModel | None:
 def _from_folder(source: Path, quantisation: str | None, folder: Path) -> LocalModel:
     names = files_under(source)
     own = [name for name in names if "/" not in name]
-    has_weights = any(name.endswith(".safetensors") for name in own)
-    if not has_weights or ("config.json" not in own and holds_model(names)):
+    if not has_safetensors(own) or ("config.json" not in own and holds_model(names)):
         file = source / choose_gguf(str(source), names, quantisation)[0]
-        return LocalModel(display_name(file), checked(file))
+        return LocalModel(display_name(file), check_gguf(file))
     stem = folder_stem(source)
-    return LocalModel(source.name, converted(stem, quantisation, folder, lambda: source))
+    return LocalModel(source.name, convert_once(stem, quantisation, folder, lambda: source))
 
 
 def _from_ollama(model: str, folder: Path) -> LocalModel | None:

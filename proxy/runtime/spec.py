@@ -18,15 +18,15 @@ class ModelSpec:
     """All that is needed to load one model, with nothing left to download."""
 
     name: str
-    """It is empty if the upstream is to say."""
+    """The name under which it is served, or empty if the upstream is to say."""
     settings: ModelSettings
     local: LocalModel | None = None
-    """It is None for a model that an upstream runs."""
+    """The model's file, or None if an upstream runs the model."""
     draft: Path | None = None
     candidates: Candidates = field(default_factory=Candidates)
     """The files that may be its vision projector."""
     projector: ProjectorShape | None = None
-    """It takes the place of `candidates` once a survey has chosen among them."""
+    """The projector that was chosen among `candidates` at start, which then takes their place."""
 
     def with_modelfile(self) -> "ModelSpec":
         """The model with what Ollama has stored for it. This may open its file, so the front cannot."""

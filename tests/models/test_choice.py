@@ -1,7 +1,7 @@
 import pytest
 
 from proxy.core.errors import ModelError
-from proxy.models.hub.client import choose_gguf
+from proxy.models.choice import choose_gguf
 from proxy.models.resolve import resolve
 
 COMPANIONS = [

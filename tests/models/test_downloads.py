@@ -197,7 +197,7 @@ def test_a_passing_fault_does_not_change_the_default_model(mock, tmp_path):
 def test_a_machine_that_has_only_the_fallback_goes_on_with_it_offline(
     mock, tmp_path, tiny, monkeypatch
 ):
-    def offline(repository):
+    def offline(repository, revision):
         raise hub.UnreachableError(f"{repository} is not here")
 
     monkeypatch.setattr(hub, "list_files", offline)

@@ -5,6 +5,7 @@ import pytest
 from proxy.core.errors import ModelError
 from proxy.models.hub import client as hub
 from proxy.models.resolve import resolve
+from tests.disk import write
 
 DEFAULT, LARGE, SPACED = "m-Q4_K_M.gguf", "m-Q8_0.gguf", "old files/m+ Q2_K.gguf"
 PARTS = [f"BF16/m-BF16-0000{part}-of-00002.gguf" for part in (1, 2)]
@@ -91,43 +92,31 @@ def test_a_wrong_address_names_its_cause(tmp_path, fake_hub, pasted, cause):
         resolve(pasted, tmp_path)
 
 
-def remembered_by_the_last_release(cache, fake_hub, name):
-    (cache / "models").mkdir()
-    stored = {"path": str(fake_hub.download("owner/name", [name])[0])}
-    (cache / "models" / "owner--name-DEFAULT.json").write_text(json.dumps(stored))
+@pytest.mark.parametrize("more", [{}, {"confirmed": True, "projector": "", "was_offline": False}])
+def test_a_pointer_of_an_earlier_release_is_followed(tmp_path, fake_hub, more):
+    path = fake_hub.download("owner/name", [LARGE])[0]
+    write(
+        tmp_path / "models/owner--name-DEFAULT.json",
+        json.dumps({"path": str(path)} | more).encode(),
+    )
+    assert (resolve("owner/name", tmp_path).path, fake_hub.listed) == (path, 0)
 
 
-@pytest.mark.parametrize(
-    "wrong", ["eagle3-m-Q8_0.gguf", "m-Q8_0-MTP.gguf", "MTP/m-Q8_0.gguf", "imatrix.gguf"]
-)
-def test_a_remembered_companion_heals(tmp_path, fake_hub, caplog, wrong):
-    fake_hub.names = [wrong, "m-MXFP4.gguf"]
-    remembered_by_the_last_release(tmp_path, fake_hub, wrong)
-    assert {resolve("owner/name", tmp_path).path.name for _ in range(2)} == {"m-MXFP4.gguf"}
-    assert fake_hub.listed == 1
-    assert "is not the model" in caplog.text
-
-
-@pytest.mark.parametrize(("right", "questions"), [("m-Q8_0.gguf", 0), ("m-MTP-Q8_0.gguf", 1)])
-def test_a_remembered_model_stays(tmp_path, fake_hub, right, questions):
-    fake_hub.names = [right]
-    remembered_by_the_last_release(tmp_path, fake_hub, right)
-    assert {resolve("owner/name", tmp_path).path.name for _ in range(2)} == {right}
-    assert fake_hub.listed == questions
-
-
-def test_offline_a_doubtful_choice_is_served_and_heals_later(tmp_path, fake_hub):
-    fake_hub.names = ["m-MTP-Q8_0.gguf", "m-MXFP4.gguf"]
-    remembered_by_the_last_release(tmp_path, fake_hub, "m-MTP-Q8_0.gguf")
+@pytest.mark.parametrize(("cached", "kept"), [("m-Q8_0.gguf", True), ("m-MTP-Q8_0.gguf", False)])
+def test_a_choice_made_offline_is_kept_unless_it_may_be_a_draft_head(
+    tmp_path, fake_hub, cached, kept
+):
+    fake_hub.names = [cached, "m-MXFP4.gguf"]
+    fake_hub.download("owner/name", [cached])
     found = []
     for fake_hub.online in (False, True):
         found.append(resolve("owner/name", tmp_path).path.name)
-    assert found == fake_hub.names
+    assert found == [cached, cached if kept else "m-MXFP4.gguf"]
 
 
-def test_offline_a_remembered_head_gives_way_to_a_cached_model_or_an_error(tmp_path, fake_hub):
+def test_offline_a_cached_head_gives_way_to_a_cached_model_or_an_error(tmp_path, fake_hub):
     fake_hub.names = ["mtp-m-Q8_0.gguf", "m-MXFP4.gguf"]
-    remembered_by_the_last_release(tmp_path, fake_hub, "mtp-m-Q8_0.gguf")
+    fake_hub.download("owner/name", ["mtp-m-Q8_0.gguf"])
     fake_hub.online = False
     with pytest.raises(hub.HubError, match="refused"):
         resolve("owner/name", tmp_path)

@@ -221,13 +221,13 @@ def test_a_hub_repository_is_fetched_once_and_then_found_offline(
 ):
     fetched = []
 
-    def listed(repository):
+    def listed(repository, revision):
         if repository != FALLBACK_MODEL:
             raise hub.HubError(f"the hub refused {repository}")
         return ["m-Q8_0.gguf", "m-Q4_K_M.gguf", "mmproj-Q4_K_M.gguf"]
 
     monkeypatch.setattr(hub, "list_files", listed)
-    monkeypatch.setattr(hub, "download", lambda _, names: fetched.extend(names) or [tiny])
+    monkeypatch.setattr(hub, "download", lambda _, names, revision: fetched.extend(names) or [tiny])
     assert resolve(None, tmp_path).name == FALLBACK_MODEL
     assert "refused Qwen" in caplog.text
     resolve(f"{FALLBACK_MODEL}:q8_0", tmp_path)

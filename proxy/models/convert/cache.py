@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from proxy.core.errors import ModelError
-from proxy.models.files import checked, files_under, staging_folder
+from proxy.models.files import check_gguf, files_under, staging_folder
 from proxy.models.hub.client import CONVERSION_FILES
 
 QUANTISATIONS = ("Q4_0", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16")
@@ -81,7 +81,7 @@ def conversion_path(stem: str, quantisation: str | None, folder: Path) -> Path:
     return folder / f"{stem}-{(quantisation or _CONVERTED_TO).upper()}.gguf"
 
 
-def converted(
+def convert_once(
     stem: str, quantisation: str | None, folder: Path, source: Callable[[], Path]
 ) -> Path:
     """Give a conversion. `source` is asked for the safetensors only if it must be made."""
@@ -105,4 +105,4 @@ def converted(
                     lock.unlink()
                 raise
         lock.touch()
-    return checked(target)
+    return check_gguf(target)

@@ -71,7 +71,7 @@ def check_convertible(folder: Path) -> tuple[dict[str, Any], Tokenizer]:
 
 
 def convert(folder: Path, work: Path, kind: str) -> Path:
-    """Returns the finished file, which is inside `work`."""
+    """Convert the model in `folder`, and give the finished file, which is inside `work`."""
     from proxy.drivers.llama.binding import quantize
 
     config, tokenizer = check_convertible(folder)
@@ -234,12 +234,12 @@ def _read_header(path: Path) -> dict[str, Tensor]:
             if int.from_bytes(file.read(8), "little") > _MAX_HEADER:
                 raise ValueError("its header is too long")
         listed = SafetensorsLocal(path).tensors
-        return {name: _checked(name, tensor) for name, tensor in listed.items()}
+        return {name: _check_tensor(name, tensor) for name, tensor in listed.items()}
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ModelError(f"{path} is damaged: {error}") from None
 
 
-def _checked(name: str, tensor: LocalTensor) -> Tensor:
+def _check_tensor(name: str, tensor: LocalTensor) -> Tensor:
     """The reader trusts the header, so check that the tensor's bytes are really in the file."""
     if tensor.dtype not in _STORAGE:
         raise unsupported(f"weights of type {tensor.dtype}")

@@ -45,10 +45,10 @@ def _step(step: dict[str, Any]) -> str:
 
 
 class Tokenizer:
-    """Owns the parsed tokenizer files of one model's folder, which it never changes.
+    """The parsed tokenizer files of one model's folder.
 
     Making one checks that llama.cpp can tokenize in the same way, so that a model is refused before
-    its weights are downloaded. Only the thread that converts the model uses it.
+    its weights are downloaded.
     """
 
     def __init__(self, folder: Path) -> None:

@@ -1,1 +1,1 @@
-"""The Hugging Face hub, and its cache on disk."""
+"""The Hugging Face hub: its addresses, downloads from it, and its cache on disk."""

@@ -23,7 +23,7 @@ from proxy.models.files import is_gguf, real_place, size_of
 from proxy.models.hub.address import Address
 from proxy.models.hub.client import repository_folder
 from proxy.models.hub.fetching import address_stem, pointer_path, pointers_in
-from proxy.models.hub.resuming import Partial, partials_in
+from proxy.models.hub.resuming import partials_in
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Deletion:
 
 
 class HubCache:
-    """Owns one scan of the models in the hub's cache. The scan is not updated by a deletion."""
+    """One scan of the models in the hub's cache. The scan is not updated by a deletion."""
 
     def __init__(self, models_folder: Path) -> None:
         """The pointers in `models_folder` tell which older snapshots we still serve."""
@@ -82,11 +82,6 @@ class HubCache:
     def repositories(self) -> list[str]:
         return sorted(self._repos)
 
-    @staticmethod
-    def unfinished(repository: str) -> list[Partial]:
-        """List a repository's downloads that are running or were cut short."""
-        return list(partials_in(repository_folder(repository)))
-
     def damage(self, repository: str | None = None) -> list[str]:
         """Say why the hub's client could not read this repository's folder, or any model's."""
         wanted = repository_folder(repository).name if repository else "models--*"
@@ -109,7 +104,7 @@ class HubCache:
                 f"{linked[0]} lies behind a link, in {linked[0].parent.resolve()}. That folder may "
                 "be your own, so nothing was removed"
             )
-        unfinished = self.unfinished(repository)
+        unfinished = partials_in(repository_folder(repository))
         if any(each.path in chosen and each.is_running for each in unfinished):
             raise ModelError(f"another process is downloading {repository}; stop it or wait for it")
         kept = {blob for file, blob in self._blobs.items() if file not in chosen}

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from proxy.core.errors import ModelError
-from proxy.models.choice import choose_gguf as choose_gguf
 from proxy.models.files import DiskFullError
 from proxy.models.hub.resuming import download_blob, partials_in
 from proxy.support.files import read_text

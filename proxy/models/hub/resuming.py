@@ -10,7 +10,6 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -61,12 +60,13 @@ class Partial:
         return not self.can_resume and not self.is_running
 
 
-def partials_in(repository: Path) -> Iterator[Partial]:
-    """List those in a repository's folder, whether they are running or were cut short."""
-    for path in sorted(repository.glob("blobs/*.incomplete")):
-        if found := _FILE.fullmatch(path.name):
-            name = found["name"] and unquote(found["name"])
-            yield Partial(path, found["etag"], name, can_resume=not found["attempt"])
+def partials_in(repository: Path) -> list[Partial]:
+    """List the downloads in a repository's folder that are running or were cut short."""
+    return [
+        Partial(path, found["etag"], found["name"] and unquote(found["name"]), not found["attempt"])
+        for path in sorted(repository.glob("blobs/*.incomplete"))
+        if (found := _FILE.fullmatch(path.name))
+    ]
 
 
 def download_blob(repository: str, name: str, revision: str | None, folder: Path) -> None:

@@ -37,7 +37,7 @@ class _Message(BaseModel):
 
 @dataclass(frozen=True)
 class Modelfile:
-    """It is empty for a model that is not Ollama's."""
+    """The settings that Ollama has stored with a model. Any other model has an empty one."""
 
     system: str | None = None
     messages: tuple[Message, ...] = ()

@@ -15,7 +15,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 
 from proxy.core.errors import ModelError
-from proxy.models.files import checked
+from proxy.models.files import check_gguf
 from proxy.models.ollama.modelfile import Modelfile, read_modelfile
 
 SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")
@@ -59,7 +59,7 @@ def find(name: str, links: Path) -> tuple[Path, Modelfile] | None:
         return None
     try:
         layers = _layers(entry)
-        blobs = [checked(blob) for blob in _blobs(entry, layers, "model")]
+        blobs = [check_gguf(blob) for blob in _blobs(entry, layers, "model")]
         if adapters := _blobs(entry, layers, "adapter"):
             raise ModelError(
                 "it has a LoRA adapter, which this server cannot apply; merge it with llama.cpp's "
@@ -69,7 +69,7 @@ def find(name: str, links: Path) -> tuple[Path, Modelfile] | None:
         modelfile = read_modelfile(lambda kind: _blobs(entry, layers, kind))
     except ModelError as error:
         raise ModelError(f"cannot use Ollama's {name}: {error}") from None
-    return blobs[0] if len(blobs) == 1 else _linked(blobs, links), modelfile
+    return blobs[0] if len(blobs) == 1 else _link_parts(blobs, links), modelfile
 
 
 def projectors(name: str) -> list[Path]:
@@ -92,7 +92,7 @@ def stored(unreadable: list[Path]) -> dict[str, list[Path]]:
             paths = _inside(paths, unreadable)
         for entry in (_Entry(store, path) for path in paths):
             with contextlib.suppress(ModelError):
-                blobs = [checked(blob) for blob in _blobs(entry, _layers(entry), "model")]
+                blobs = [check_gguf(blob) for blob in _blobs(entry, _layers(entry), "model")]
                 models.setdefault(_name(entry), blobs)
     return models
 
@@ -208,7 +208,7 @@ def _blob(store: Path, digest: str) -> Path:
     return store / "blobs" / f"sha256-{found[1]}"
 
 
-def _linked(blobs: list[Path], links: Path) -> Path:
+def _link_parts(blobs: list[Path], links: Path) -> Path:
     links.mkdir(parents=True, exist_ok=True)
     paths = [
         links / f"{blobs[0].name}-{part + 1:05}-of-{len(blobs):05}.gguf"
