@@ -28,11 +28,10 @@ _SUMMARY_PROMPT = (
 
 
 class ContextWindow:
-    """Owns the messages of one run: the task, a summary of old turns, and the turns since.
+    """The messages of one run: the task, a summary of old turns, and the turns since.
 
     Each of `_turns` is an assistant message followed by the results of its calls. A turn is only ever
-    dropped whole, so no call loses its result. `_size` is the model's context in tokens. Only the
-    thread that runs the agent uses this.
+    dropped whole, so no call loses its result. `_size` is the model's context in tokens.
     """
 
     def __init__(self, task: str, client: Client, terminal: Terminal) -> None:
@@ -72,7 +71,7 @@ class ContextWindow:
         if _truncate_results(old, _SHORT_CHARACTERS):
             self._terminal.notice("The window is full: shortened old tool results.")
         elif old and longest < self._size:
-            self._summary, self._turns = self._summarised(old), last
+            self._summary, self._turns = self._summarise(old), last
             self._terminal.notice(f"The window is full: summarised {len(old)} old turns.")
         elif _truncate_results(last, max(_SHORT_CHARACTERS, min(longest // 2, self._size * 2))):
             self._terminal.notice("The window is full: shortened the latest tool results.")
@@ -81,7 +80,7 @@ class ContextWindow:
         self._tokens -= (before - len(str(self.messages))) / _CHARACTERS_PER_TOKEN
         return True
 
-    def _summarised(self, turns: list[list[Json]]) -> str:
+    def _summarise(self, turns: list[list[Json]]) -> str:
         """The turns may not fit in the context either, so they are folded in chunk by chunk."""
         lines = []
         for message in (message for turn in turns for message in turn):
@@ -179,7 +178,10 @@ class Agent:
 
 
 def read_arguments(text: str) -> dict[str, Any]:
-    """A `ValueError` tells the model why the arguments cannot be sent."""
+    """Parse a call's arguments, which reach the tool as the user saw them or not at all.
+
+    A `ValueError` tells the model why they cannot be sent.
+    """
     try:
         from_json(text, allow_inf_nan=False)  # unlike `json`, it refuses what MCP cannot carry
     except ValueError as error:

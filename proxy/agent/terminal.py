@@ -15,7 +15,7 @@ _MAX_RESULT_CHARACTERS = 2000
 
 
 class Terminal:
-    """Owns the console, for the thread that runs the agent. With `yes`, it approves every call.
+    """The agent's console. With `yes`, it approves every call.
 
     All text passes through `printable`, so that neither a model nor a tool can send escape sequences
     to the user's terminal.

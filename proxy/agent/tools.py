@@ -33,11 +33,11 @@ class McpTool:
     concern: str | None
     """Why the user must approve each call, if they must."""
     call: Callable[[dict[str, Any]], str]
-    """Never raises: an error or a time-out is the result."""
+    """Runs the tool and never raises, since an error or a time-out is the result."""
 
 
 @contextmanager
-def connected(servers: list[McpServer], timeout: float) -> Iterator[dict[str, McpTool]]:
+def connect_tools(servers: list[McpServer], timeout: float) -> Iterator[dict[str, McpTool]]:
     """Connect to the servers, and yield their tools by name. A shared name becomes `server__tool`.
 
     The MCP client is asynchronous and the agent is not. So the sessions live on the event loop of a
@@ -146,7 +146,7 @@ async def _call(
         return f"Error: the tool timed out after {timeout:g} seconds."
     except Exception as error:
         return f"Error: {secrets.redact(_error_text(error))}"
-    text = as_text(result)
+    text = _result_text(result)
     return f"Error: {text}" if result.is_error and not text.startswith("Error") else text
 
 
@@ -156,7 +156,8 @@ def _error_text(error: BaseException) -> str:
     return str(error) or type(error).__name__
 
 
-def as_text(result: types.CallToolResult) -> str:
+def _result_text(result: types.CallToolResult) -> str:
+    """Give a result as text. What a model cannot read is named, so that nothing vanishes."""
     parts = [_block_text(block) for block in result.content]
     if result.structured_content is not None and not _repeats(result.structured_content, parts):
         structured = json.dumps(result.structured_content, ensure_ascii=False)
@@ -171,14 +172,14 @@ def _block_text(block: types.ContentBlock) -> str:
     if isinstance(block, types.TextContent):
         return block.text
     if isinstance(block, types.ResourceLink):
-        return f"[resource link: {_described(block)}]"
+        return f"[resource link: {_describe(block)}]"
     if isinstance(block, types.EmbeddedResource):
-        text, head = _resource_text(block.resource), f"resource: {_described(block.resource)}"
+        text, head = _resource_text(block.resource), f"resource: {_describe(block.resource)}"
         return f"[{head}, {_ONLY_TEXT}]" if text is None else f"[{head}]\n{text}"
     return f"[{block.type}: {block.mime_type}, {_ONLY_TEXT}]"
 
 
-def _described(resource: types.ResourceLink | types.ResourceContents) -> str:
+def _describe(resource: types.ResourceLink | types.ResourceContents) -> str:
     fields = {"uri", "name", "title", "description", "mime_type", "size"}
     described = resource.model_dump(include=fields, by_alias=True, exclude_none=True)
     return json.dumps(described, ensure_ascii=False)

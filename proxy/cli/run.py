@@ -22,14 +22,27 @@ def run(
     api_key: ServerKey = None,
     model: Annotated[
         str | None,
-        typer.Option(help="Start a server with this model for the run, in place of --url."),
+        typer.Option(
+            help="Start a server with this model for the run, in place of --url.", metavar="MODEL"
+        ),
     ] = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Run every tool without asking.")] = False,
+    yes: Annotated[
+        bool,
+        typer.Option(
+            "--yes",
+            help="Run every tool without asking. By default, it asks unless a tool is marked "
+            "as read-only and as reaching nothing outside.",
+        ),
+    ] = False,
     max_steps: Annotated[
         int, typer.Option(min=1, help="Give up after this many answers from the model.")
     ] = 20,
     tool_timeout: Annotated[
-        float, typer.Option(min=0.01, help="The seconds that one tool call may take.")
+        float,
+        typer.Option(
+            min=0.01,
+            help="The seconds that one tool call may take before the model is told that it failed.",
+        ),
     ] = 60,
     temperature: Annotated[
         float | None,
@@ -45,7 +58,7 @@ def run(
     from proxy.agent.config import read_config
     from proxy.agent.loop import Agent
     from proxy.agent.terminal import Terminal
-    from proxy.agent.tools import connected
+    from proxy.agent.tools import connect_tools
     from proxy.models.resolve import resolve
     from proxy.support.child import serving
     from proxy.support.client import Client
@@ -59,6 +72,6 @@ def run(
             url = stack.enter_context(serving(model, *flags)).url
         client = Client(url, api_key)
         name = client.model_name
-        tools = stack.enter_context(connected(servers, tool_timeout))
+        tools = stack.enter_context(connect_tools(servers, tool_timeout))
         terminal.notice(f"{name}, with {', '.join(tools) or 'no tools'}")
         print(printable(Agent(client, tools, terminal, temperature).run(task, max_steps)))

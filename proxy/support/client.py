@@ -34,7 +34,7 @@ class ServerError(ProxyError):
 
 @dataclass
 class Answer:
-    """A streamed answer, collected. The thread that called `Client.ask` adds each chunk to it."""
+    """A streamed answer, collected."""
 
     text: str = ""
     reasoning: str = ""
@@ -81,10 +81,10 @@ class Answer:
 
 
 class Client:
-    """Owns a pool of connections to one server. Its methods block, and threads may share it."""
+    """A pool of connections to one server. Its methods block, and threads may share it."""
 
     def __init__(self, url: str | None, key: str | None = None) -> None:
-        """With no `url`, the server on this machine."""
+        """With no `url`, the server is the one on this machine."""
         url = url or f"http://127.0.0.1:{os.environ.get('TOOLCALL_PROXY_PORT') or 8080}"
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:
@@ -103,7 +103,7 @@ class Client:
             raise InputError(f"the server's URL or key is malformed: {error}") from None
 
     def models(self) -> list[Json]:
-        """There is at least one. A `context_length` is None if the server does not say."""
+        """List at least one model. A `context_length` is None if the server does not say."""
         with self._request("GET", "/models") as response:
             first, *others = json.loads(response.read())["data"]
             return [{"context_length": _context_of(card)} | card for card in (first, *others)]
@@ -118,7 +118,7 @@ class Client:
             return str(json.loads(response.read())["id"])
 
     def clear_cache(self) -> None:
-        """Only our own server can do this, and it needs its key or its owner's token."""
+        """Empty our own server's prompt cache, which needs its key or its owner's token."""
         with self._request("DELETE", f"{self.url}/inspector/cache"):
             pass
 
@@ -189,5 +189,5 @@ class Client:
 
 
 def _context_of(card: Json) -> int | None:
-    """Under vLLM's name for it, or llama-server's."""
+    """Find a model's context size under vLLM's name for it, or llama-server's."""
     return card.get("max_model_len") or (card.get("meta") or {}).get("n_ctx")

@@ -1,8 +1,9 @@
-"""Reading text files as editors save them, with errors that name the line."""
+"""Text that people wrote: reading files as editors save them, matching patterns, and printing safely."""
 
 import json
 import re
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,11 @@ def json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         yield line, value
         line += text.count("\n", at, end)
         at = end
+
+
+def matches_wildcards(name: str, pattern: str) -> bool:
+    """In `pattern`, `*` stands for any text and `?` for one character. Brackets are plain text."""
+    return fnmatchcase(name, pattern.replace("[", "[[]"))
 
 
 def printable(text: str) -> str:

@@ -44,7 +44,7 @@ def announced(cache_dir: Path, url: str, token: str) -> Iterator[None]:
 
 
 def running_servers(cache_dir: Path) -> list[RunningServer]:
-    """This deletes the files of those that were killed."""
+    """List the servers that use this folder, and delete the files of those that were killed."""
     servers = []
     for path in (cache_dir / "servers").glob("*.json"):
         with suppress(OSError, ValueError, TypeError):

@@ -12,7 +12,6 @@ from proxy.agent.config.permissions import (
     Rules,
     common_rules,
     entry_rules,
-    matches,
     opencode_rules,
     strictest,
     zed_rules,
@@ -28,6 +27,7 @@ from proxy.agent.config.reading import (
 )
 from proxy.agent.terminal import Terminal
 from proxy.core.errors import InputError
+from proxy.support.files import matches_wildcards
 
 _COMMON_PLACE = ("mcpServers",)
 _VS_CODE_PLACES = (("servers",), ("mcp", "servers"), ("mcp.servers",))
@@ -132,7 +132,7 @@ def _is_enabled(name: str, raw: Any, settings: list[Any], folder: Path) -> bool:
         return [names for names in found if isinstance(names, list)]
 
     def is_in(patterns: list[Any]) -> bool:
-        return any(matches(name, str(pattern)) for pattern in patterns)
+        return any(matches_wildcards(name, str(pattern)) for pattern in patterns)
 
     # An empty list allows every server in Gemini CLI, and none in qwen-code.
     allowed = [names for names in lists(_ALLOWED) if names or folder.name == ".qwen"]

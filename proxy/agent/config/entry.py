@@ -76,7 +76,7 @@ class ServerEntry(BaseModel):
 
 
 class Secrets:
-    """Owns the values that may be secrets, each with the text that an error shows in its place.
+    """Keeps an entry's secrets out of errors, since servers and libraries quote what they got.
 
     `filled` has the values that came from outside the file, which are shown as their variables.
     """

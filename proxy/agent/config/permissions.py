@@ -6,12 +6,12 @@ A rule can only restrict: what a client would run without asking, `run` may stil
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any, Literal, get_args
 
 from proxy.agent.config.entry import ServerEntry
 from proxy.agent.config.reading import value_at
 from proxy.core.errors import InputError
+from proxy.support.files import matches_wildcards
 
 Effect = Literal["allow", "ask", "deny"]
 _EFFECTS: tuple[Effect, ...] = get_args(Effect)
@@ -34,18 +34,13 @@ class Rules:
         found = (
             effect
             for pattern, effect in reversed(self.effects)
-            if any(matches(name, pattern) for name in names)
+            if any(matches_wildcards(name, pattern) for name in names)
         )
         return next(found, "allow")
 
 
 def strictest(rules: list[Rules], server: str, tool: str) -> Effect:
     return max((each.effect(server, tool) for each in rules), key=_EFFECTS.index)
-
-
-def matches(name: str, pattern: str) -> bool:
-    """`*` stands for any text, and `?` for one character."""
-    return fnmatchcase(name, pattern.replace("[", "[[]"))
 
 
 def names_at(settings: Any, *keys: str) -> list[str]:
@@ -63,7 +58,7 @@ def entry_rules(entry: ServerEntry) -> Rules:
 
 
 def common_rules(settings: Any) -> list[Rules]:
-    """Those of Claude Code, qwen-code and Gemini CLI."""
+    """Read the rules of Claude Code, qwen-code and Gemini CLI."""
     qualified = ("mcp__{server}__{tool}", "mcp__{server}")
     rules = [
         Rules(_all(names_at(settings, "permissions", effect), effect), qualified)
@@ -124,7 +119,7 @@ def _effects_at(settings: Any, *keys: str) -> list[tuple[str, Effect]]:
 def _effects(pattern: str, given: Any, where: str) -> list[tuple[str, Effect]]:
     """OpenCode may give an effect for each resource. That of an MCP tool is always `*`."""
     if isinstance(given, dict):
-        fitting = (effect for resource, effect in given.items() if matches("*", resource))
+        fitting = (effect for resource, effect in given.items() if matches_wildcards("*", resource))
         return [rule for effect in fitting for rule in _effects(pattern, effect, where)]
     if given not in (*_EFFECTS, *_SYNONYMS):
         raise InputError(f'{where}: {pattern!r} needs "allow", "ask", "deny", true or false')

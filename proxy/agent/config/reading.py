@@ -105,7 +105,7 @@ class _Input(BaseModel):
 
 
 class Variables:
-    """Owns the variables of one file in `folder`, and the answers that the user has given so far."""
+    """The variables of one file in `folder`, and the answers that the user has given so far."""
 
     def __init__(self, folder: Path, workspace: Path, inputs: Any, terminal: Terminal) -> None:
         self._folder = folder
