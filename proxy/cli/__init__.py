@@ -1,7 +1,7 @@
 """The command line. It wires the other packages together.
 
-Each command imports the heavy packages inside its function, so that `--help` and the other commands
-start quickly, and work without llama.cpp.
+`options.py` turns the settings into flags and back. Each command imports the heavy packages inside its
+function, so that `--help` and the other commands start quickly, and work without llama.cpp.
 """
 
 import os

@@ -1,34 +1,20 @@
 """`fit`: the memory plan that `serve` would follow, without loading the model."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from proxy.cli.options import (
-    CacheDir,
-    CacheType,
-    CpuMoe,
-    CtxSize,
-    DraftModel,
-    ExpertCache,
-    GpuLayers,
-    Mmproj,
-    Model,
-    NoDraft,
-    Parallel,
-    SplitMode,
-    TensorSplit,
-    draft_model_name,
-    numbers,
-    placement,
-)
+from proxy.cli.options import Model, model_settings, numbers, with_flags
 from proxy.core.errors import InputError
-from proxy.core.settings import CACHE_DIR, ModelSettings
 from proxy.support.files import printable
 from proxy.support.machine import available_memory
 
 
+@with_flags(
+    *("ctx_size", "gpu_layers", "split_mode", "tensor_split", "cpu_moe", "expert_cache"),
+    *("cache_type", "parallel", "no_draft", "draft_model", "mmproj", "cache_dir"),
+)
 def fit(
     model: Model = None,
     gpu_memory: Annotated[
@@ -44,18 +30,7 @@ def fit(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the plan as one JSON object.")
     ] = False,
-    ctx_size: CtxSize = None,
-    gpu_layers: GpuLayers = None,
-    split_mode: SplitMode = "layer",
-    tensor_split: TensorSplit = "",
-    cpu_moe: CpuMoe = False,
-    expert_cache: ExpertCache = "auto",
-    cache_type: CacheType = "f16",
-    parallel: Parallel = ModelSettings.parallel,
-    no_draft: NoDraft = False,
-    draft_model: DraftModel = None,
-    mmproj: Mmproj = None,
-    cache_dir: CacheDir = CACHE_DIR,
+    **flags: Any,
 ) -> None:
     """Show how a model would fit in memory, without loading it.
 
@@ -71,15 +46,8 @@ def fit(
     from proxy.models.resolve import resolve
     from proxy.runtime.projector import choose_projector, refuse_for_embedding
 
-    settings = ModelSettings(
-        ctx_size=ctx_size,
-        gpu_layers=gpu_layers,
-        placement=placement(split_mode, tensor_split, expert_cache, cpu_moe=cpu_moe),
-        cache_type=cache_type,
-        parallel=parallel,
-        draft=not no_draft,
-        draft_model=draft_model_name(draft_model, no_draft=no_draft),
-    )
+    settings = model_settings(flags)
+    cache_dir, draft_model = settings.cache_dir, settings.draft_model
     free_ram = available_memory() if ram is None else int(_ram_gib(ram) * GIB)
     if gpu_memory is None:
         gpus = fitting.this_machine(settings).gpus
@@ -90,10 +58,10 @@ def fit(
             for index, size in cards
             if size
         )
-    local = resolve(model, cache_dir.expanduser())
+    local = resolve(model, cache_dir)
     check_layout(local)
     settings = local.modelfile.fill(settings, local.path)
-    candidates = find_projectors(local, mmproj, cache_dir)
+    candidates = find_projectors(local, settings.mmproj, cache_dir)
     machine = Machine(free_ram, gpus)
     if embedding.is_embedding_model(local.path):
         refuse_for_embedding(local.name, candidates)
@@ -103,7 +71,7 @@ def fit(
         else:
             _print_lines(embedding_report.summary(best, machine))
         return
-    draft = resolve(draft_model, cache_dir.expanduser()).path if draft_model else None
+    draft = resolve(draft_model, cache_dir).path if draft_model else None
     projector = choose_projector(local.path, local.name, candidates)
     with binding.measured(local.path, local.name, draft, projector, head=settings.draft) as shape:
         planner = fitting.checked_planner(shape, machine, settings)

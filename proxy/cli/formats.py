@@ -105,9 +105,18 @@ def parse(
         str | None,
         typer.Option(help="A format's name or a grammar file.", autocompletion=complete_format),
     ] = None,
-    tools: Annotated[Path | None, typer.Option(help="The declared tools, as JSON.")] = None,
+    tools: Annotated[
+        Path | None,
+        typer.Option(
+            help="A JSON file of the declared tools: a list in OpenAI's shape or of bare functions, "
+            "or an MCP server's reply to tools/list."
+        ),
+    ] = None,
     cases: Annotated[
-        Path | None, typer.Option(help="Parse each line of this case file instead.")
+        Path | None,
+        typer.Option(
+            help="Parse each case of this file in place of standard input, and print a line for each."
+        ),
     ] = None,
     templates: Annotated[
         Path | None, typer.Option(help="The folder of the templates that cases name.")
@@ -115,10 +124,17 @@ def parse(
     chunk: Annotated[
         int | None,
         typer.Option(
-            min=0, help="Feed the parser this many characters at a time, as a stream would."
+            min=0,
+            help="Feed the parser this many characters at a time, as a stream would. That never "
+            "changes the result.",
         ),
     ] = None,
-    prompt_end: Annotated[str, typer.Option(help="How the prompt ends, such as '<think>'.")] = "",
+    prompt_end: Annotated[
+        str,
+        typer.Option(
+            help="How the prompt ends. With '<think>', the text begins inside the reasoning."
+        ),
+    ] = "",
     cut: Annotated[
         bool,
         typer.Option(
@@ -135,7 +151,10 @@ def parse(
         ),
     ] = False,
 ) -> None:
-    """Parse a model's raw text from standard input, and print the result as JSON."""
+    """Parse a model's raw text from standard input, and print the result as JSON.
+
+    It needs no model, but either --format and --tools, or --cases.
+    """
     from proxy.cases.case import Case
     from proxy.cases.files import read_cases, read_tools_file
     from proxy.formats import load_format

@@ -157,6 +157,7 @@ ServerUrl = Annotated[
         "url",
         "The running server's URL. By default, http://127.0.0.1:8080, or the port that "
         "TOOLCALL_PROXY_PORT gives.",
+        metavar="URL",
     ),
 ]
 ServerKey = Annotated[str | None, option("api-key", "The server's API key, if it has one.")]

@@ -80,7 +80,7 @@ class ServerSettings:
     """The port to listen on; 0 takes any free one."""
     access: Access = field(default_factory=Access)
     max_queue: Annotated[int, Flag(Group.NETWORK, min=0)] = 256
-    """How many requests may wait, for all models together, beyond those that run; any more get a 429."""
+    """How many requests may wait in the queue, for all models together; any more get a 429."""
     traces: Annotated[int, Flag(Group.NETWORK, min=0)] = 100
     """How many recent requests the inspector page keeps; 0 keeps none."""
     verbose: Annotated[bool, Flag(Group.ENGINE)] = False
@@ -158,7 +158,7 @@ class ModelSettings:
 
     ctx_size: Annotated[int | None, Flag(Group.ENGINE, min=32, max=1 << 24)] = None
     """The context size in tokens, shared by all requests. By default, as much as the free memory and
-    the model's trained size allow, up to 65,536."""
+    the model's trained size allow, and at most 65,536."""
     ctx_limit: int | None = None
     """The most context that the planner may choose by itself."""
     threads: Annotated[int | None, Flag(Group.ENGINE, min=1, max=512, local=True)] = None

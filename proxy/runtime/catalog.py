@@ -1,10 +1,10 @@
 """The models that a server was given, and which of them a request's `model` means."""
 
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
 from proxy.core.errors import InputError, RequestError
 from proxy.runtime.card import Kind, ModelCard
+from proxy.support.files import matches_wildcards
 
 Aliases = Iterable[tuple[str, str]]
 """Each alias or pattern, with the name that it means. Only `ANY` can occur twice, once for each kind."""
@@ -93,7 +93,7 @@ class Catalog:
         if not isinstance(name, str) or _bare(name) in ("", _DEFAULT):
             return default
         for pattern, meant in self._patterns if len(name) <= _LONGEST_NAME else ():
-            if meant in able and fnmatchcase(_bare(name), pattern.replace("[", "[[]")):
+            if meant in able and matches_wildcards(_bare(name), pattern):
                 return able[meant]
         embedders = [card for card in able.values() if card.kind == "embedding"]
         if embedders and is_stock_embedder(name):

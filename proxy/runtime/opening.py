@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from proxy.core.errors import ProxyError
-from proxy.core.settings import ModelSettings, Upstream
+from proxy.core.settings import Upstream
 from proxy.drivers import Driver
 from proxy.drivers.llama.fit.shape import Machine
 from proxy.models.hub.client import download, tokenizer_config
@@ -53,7 +53,6 @@ def connect_upstream(spec: ModelSpec, upstream: Upstream) -> Driver:
 def _driver(spec: ModelSpec, machine: Machine | None) -> Driver:
     settings, local = spec.settings, spec.local
     if settings.upstream:
-        _warn_of_engine_flags(settings)
         return connect_upstream(spec, settings.upstream)
     from proxy.drivers.llama.loading import load_engine
 
@@ -91,23 +90,3 @@ def _from_hub(repository: str, kind: str) -> dict[str, Any]:
     with suppress(ProxyError, ValueError, TypeError):
         return dict(json.loads(read_text(download(repository, ["generation_config.json"])[0])))
     return {}
-
-
-def _warn_of_engine_flags(settings: ModelSettings) -> None:
-    defaults = ModelSettings()
-    given = {
-        "--threads": settings.threads,
-        "--gpu-layers": settings.gpu_layers is not None,
-        "--split-mode": settings.placement.split_mode != defaults.placement.split_mode,
-        "--tensor-split": settings.placement.tensor_split,
-        "--cpu-moe": settings.placement.cpu_moe,
-        "--expert-cache": settings.placement.expert_cache is not None,
-        "--cache-type": settings.cache_type != defaults.cache_type,
-        "--cache-ram": settings.cache_ram != defaults.cache_ram,
-        "--cache-disk": settings.cache_disk != defaults.cache_disk,
-        "--no-read-ahead": not settings.read_ahead,
-        "--no-draft": not settings.draft,
-        "--draft-model": settings.draft_model,
-    }
-    if flags := [flag for flag, is_given in given.items() if is_given]:
-        _log.warning("no effect with --upstream, which runs the model: %s", ", ".join(flags))

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from proxy.core.errors import ModelError
 from proxy.drivers.llama.fit.shape import ProjectorShape
-from proxy.models.projector_names import agreement, words_of
-from proxy.models.projectors import Candidates
+from proxy.models.projectors import Candidates, agreement, words_of
 from proxy.support.files import printable
 
 _log = logging.getLogger("proxy")
