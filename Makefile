@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 TWO_STAND_INS := $(BIN)/python -m scripts.stand_in --mib 4096,4096
 export CMAKE_ARGS
 
-.PHONY: run install engine test lint test-model test-models test-architectures test-gpu test-clients test-image fuzz
+.PHONY: run install engine templates test lint test-model test-models test-architectures test-gpu test-clients test-image fuzz
 
 run: install
 	$(BIN)/toolcall-proxy serve $(if $(MODEL),"$(MODEL)") $(ARGS)
@@ -25,7 +25,11 @@ engine: | $(BIN)/python
 	$(PIP) install -q -c constraints.txt -e '.[dev]'
 	@touch $@
 
-test: install
+# The publishers' chat templates come with llama.cpp's source.
+templates: install
+	@$(BIN)/python -m scripts.llama_source >/dev/null
+
+test: templates
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install

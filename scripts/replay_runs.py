@@ -2,7 +2,7 @@
 
     python -m scripts.replay_runs RUNS RESULTS [--llama-server PROGRAM] [--only WORD ...]
 
-RUNS is a folder of runs for `bench replay`, and CHAT_TEMPLATES_DIR names the real chat templates.
+RUNS is a folder of runs for `bench replay`, and the models get the real chat templates.
 Each replay is saved in RESULTS. Ours are run anew, and those of llama-server only where none is
 saved. The tables show all that RESULTS holds.
 
@@ -13,7 +13,6 @@ real model's weights too with `--weights real`, which needs a GPU. Tokens are co
 import argparse
 import importlib
 import json
-import os
 import re
 import socket
 import subprocess
@@ -28,6 +27,7 @@ from typing import Any
 from proxy.bench.replay.recording import read_run
 from proxy.bench.replay.run import Pace, replay_run
 from proxy.bench.replay.servers import OtherServer
+from scripts.llama_source import TEMPLATES, fetch_source
 
 Json = dict[str, Any]
 
@@ -49,10 +49,10 @@ class Setup:
     says: str | None = None
     """Its one token, where llama-server fails an answer that begins with a random one."""
 
-    def model(self, templates: Path, folder: Path) -> Path:
+    def model(self, folder: Path) -> Path:
         """One layer of each kind is enough, since the counts do not depend on the weights."""
-        source = (templates / self.template).read_text(encoding="utf-8")
-        family = json.loads((templates / "families.json").read_text("utf-8"))[self.template]
+        source = (TEMPLATES / self.template).read_text(encoding="utf-8")
+        family = importlib.import_module("tests.common").FAMILIES[self.template]
         ends = [family["bos_token"] or "<|endoftext|>", family["eos_token"]]
         controls = sorted({*_CONTROL.findall(source), *family["stop"]} - {*ends})
         path = folder / f"{self.name}.gguf"
@@ -78,9 +78,9 @@ class Shape:
     name: str
     template: str
 
-    def model(self, templates: Path, folder: Path, *, thin: bool) -> Path:
+    def model(self, folder: Path, *, thin: bool) -> Path:
         weights, path = importlib.import_module("tests.gpu.weights"), folder / f"{self.name}.gguf"
-        source = (templates / self.template).read_text(encoding="utf-8")
+        source = (TEMPLATES / self.template).read_text(encoding="utf-8")
         weights.write_random(path, weights.SHAPES[self.name + "-thin" * thin], source)
         return path
 
@@ -232,18 +232,19 @@ def main() -> None:
     kinds = [{r.stem for r in runs}, {m.name for m in models}, {"default", STABLE, LLAMA_SERVER}]
     if unknown := set(arguments.only).difference(*kinds):
         parser.error(f"--only: nothing is named {', '.join(unknown)}")
-    if not runs or not (templates := os.environ.get("CHAT_TEMPLATES_DIR")):
-        parser.error("RUNS must hold .jsonl files, and CHAT_TEMPLATES_DIR must be set")
+    if not runs:
+        parser.error("RUNS must hold .jsonl files")
+    fetch_source()
     chosen = set().union(*(kind & set(arguments.only) or kind for kind in kinds))
     threads = ["--threads", arguments.threads] if arguments.threads else []
     results.mkdir(parents=True, exist_ok=True)
     for each in (each for each in models if each.name in chosen and not arguments.table):
         with tempfile.TemporaryDirectory() as folder:
             if isinstance(each, Shape):
-                model = each.model(Path(templates), Path(folder), thin=arguments.weights == "thin")
+                model = each.model(Path(folder), thin=arguments.weights == "thin")
                 flags, servers = threads, chosen - {STABLE}
             else:
-                model = each.model(Path(templates), Path(folder))
+                model = each.model(Path(folder))
                 flags, servers = [*threads, "--ctx-size", str(CONTEXT)], chosen
             for run, server in product(runs, sorted(kinds[2] & servers)):
                 saved = results / f"{run.stem}_{each.name}_{server}.json"

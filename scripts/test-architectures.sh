@@ -10,13 +10,11 @@ if [ ! -d "$folder" ]; then
     work=$(mktemp -d)
     trap 'rm -rf "$work"' EXIT
     echo "Building llama.cpp's generator of models, which takes a few minutes and is done once."
-    pip=("$python" -m pip -q --disable-pip-version-check)
-    "${pip[@]}" download --no-deps --no-binary llama-cpp-python --dest "$work" "llama-cpp-python==$version"
-    "${pip[@]}" install --target "$work/tools" cmake
-    tar -xf "$work"/*.tar.gz -C "$work" --strip-components 1
+    source=$("$python" -m scripts.llama_source)
+    "$python" -m pip -q --disable-pip-version-check install --target "$work/tools" cmake
     cmake=$work/tools/cmake/data/bin/cmake
     # It only writes files, so it needs no optimisation.
-    "$cmake" -S "$work/vendor/llama.cpp" -B "$work/build" -DCMAKE_BUILD_TYPE=None \
+    "$cmake" -S "$source" -B "$work/build" -DCMAKE_BUILD_TYPE=None \
         -DLLAMA_BUILD_TOOLS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF \
         -DLLAMA_BUILD_APP=OFF -DLLAMA_OPENSSL=OFF >/dev/null
     "$cmake" --build "$work/build" --target test-llama-archs -j "$(getconf _NPROCESSORS_ONLN)" >/dev/null

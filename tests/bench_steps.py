@@ -2,7 +2,7 @@
 
     python -m tests.bench_steps MODEL [--messages N] [--api API] [TEMPLATE ...]
 
-MODEL gives the tokenizer, and CHAT_TEMPLATES_DIR the templates. The whole server runs, on a model that
+MODEL gives the tokenizer, and `make templates` the templates. The whole server runs, on a model that
 computes nothing, and its CPU time is counted from the request's bytes to the end of the response.
 """
 

@@ -1,7 +1,6 @@
 """What many tests share: tools, cases, templates, and a parser's result as plain data."""
 
 import json
-import os
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -13,20 +12,19 @@ from proxy import Parser, Reasoning, Repair, Text, ToolCall
 from proxy.cases.files import read_cases
 from proxy.formats import builtin_formats
 from proxy.prompt.template.sandbox import Template
+from scripts.llama_source import TEMPLATES
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "cases"
 FORMATS = list(builtin_formats())
-TEMPLATES = Path(folder) if (folder := os.environ.get("CHAT_TEMPLATES_DIR")) else None
-FAMILIES = json.loads((TEMPLATES / "families.json").read_text()) if TEMPLATES else {}
+FAMILIES = json.loads((ROOT / "tests/families.json").read_text())
+"""The format and the special tokens of each template that is tested, by its name in `TEMPLATES`."""
 
-needs_templates = pytest.mark.skipif(
-    not TEMPLATES, reason="needs the publishers' chat templates; CHAT_TEMPLATES_DIR is not set"
-)
+needs_templates = pytest.mark.templates
 
 
 def each_template(test):
-    return needs_templates(pytest.mark.parametrize("name", list(FAMILIES) or [None])(test))
+    return needs_templates(pytest.mark.parametrize("name", FAMILIES)(test))
 
 
 @cache

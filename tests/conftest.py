@@ -7,6 +7,7 @@ from proxy.cli import main
 from proxy.core.settings import CACHE_DIR
 from proxy.models.hub.client import HubError
 from proxy.models.resolve import resolve
+from scripts.llama_source import TEMPLATES
 from tests.tiny import write_model
 
 
@@ -20,6 +21,12 @@ def pytest_collection_finish():
     gc.freeze()
     gc.set_threshold(5000)
     gc.enable()
+
+
+def pytest_runtest_setup(item):
+    """A skip would let CI pass without a large part of the tests."""
+    if item.get_closest_marker("templates") and not TEMPLATES.is_dir():
+        pytest.fail(f"{TEMPLATES} is missing; `make templates` gets it", pytrace=False)
 
 
 @pytest.fixture(scope="session")

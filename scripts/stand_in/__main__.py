@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from scripts.stand_in.building import built
+from scripts.stand_in.building import build
 
 
 def positive(text: str) -> int:
@@ -29,7 +29,7 @@ def main() -> None:
         parser.error("a command is needed")
     if sys.platform != "linux":
         sys.exit("error: the stand-in GPU needs Linux")
-    folder = built()
+    folder = build()
     environment = os.environ | {
         "LD_PRELOAD": f"{folder / 'preload.so'} {os.environ.get('LD_PRELOAD', '')}".strip(),
         "STAND_IN_SERVER": str(folder / "server"),

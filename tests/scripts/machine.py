@@ -40,6 +40,12 @@ _ggml = types.SimpleNamespace(libggml=ggml)
 
 _BACKEND = """
 import json, os, shutil, zipfile
+def prepare_metadata_for_build_wheel(metadata_directory, config_settings=None):
+    (name,) = [name for name in os.listdir() if name.endswith(".whl")]
+    with zipfile.ZipFile(name) as wheel:
+        about = [path for path in wheel.namelist() if ".dist-info/" in path]
+        wheel.extractall(metadata_directory, about)
+    return about[0].partition("/")[0]
 def build_wheel(wheel_directory, config_settings=None, metadata_directory=None):
     flags, nvcc = os.environ["CMAKE_ARGS"], os.environ.get("CUDACXX")
     if "CUDA=on" in flags and "broken" in open(nvcc).read():
@@ -125,6 +131,7 @@ class Index(ThreadingHTTPServer):
         stem, (name, data) = f"llama_cpp_python-{PINNED}", _llama(PINNED)
         source = write(folder / stem / name, data).parent
         write(source / "backend.py", _BACKEND)
+        write(source / "vendor/llama.cpp/models/templates/made-up.jinja", "{{ messages }}")
         system = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
         write(source / "pyproject.toml", system)
         archive = write(folder / f"simple/llama-cpp-python/{stem}.tar.gz", b"")

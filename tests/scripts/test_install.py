@@ -1,6 +1,5 @@
 """What `make install` does about llama.cpp, with the real pip and a mock index."""
 
-import os
 import platform
 import shutil
 import subprocess
@@ -12,22 +11,11 @@ import pytest
 from scripts.engine.__main__ import ensure
 from scripts.engine.environment import Environment, InstallError
 from tests.common import ROOT
-from tests.scripts.machine import PINNED, Index, installed, make_venv, write
+from tests.scripts.machine import PINNED, installed, make_venv, write
 
 CUDA_12 = ["libcudart.so.12", "libcublas.so.12", "libcublasLt.so.12"]
 NEW_GLIBC = f"needs glibc 2.99, and this system has {platform.libc_ver()[1]}"
 MAKE = shutil.which("make")
-
-
-@pytest.fixture
-def index(machine, tmp_path, monkeypatch):
-    with Index(tmp_path / "index") as index:
-        monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
-        monkeypatch.setenv("PIP_INDEX_URL", f"{index.url}/simple")
-        monkeypatch.setenv("PIP_CACHE_DIR", str(tmp_path / "cache"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        yield index
-        index.shutdown()
 
 
 @pytest.fixture
