@@ -1,6 +1,6 @@
 """Replays recorded agent runs on generated weights, and prints the tables of the docs.
 
-    python -m scripts.replay_runs RUNS RESULTS [--llama-server PROGRAM] [--only WORD ...]
+    python -m scripts.measure.replays RUNS RESULTS [--llama-server PROGRAM] [--only WORD ...]
 
 RUNS is a folder of runs for `bench replay`, and the models get the real chat templates.
 Each replay is saved in RESULTS. Ours are run anew, and those of llama-server only where none is

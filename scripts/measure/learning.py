@@ -1,6 +1,6 @@
 """Hides each built-in grammar in turn, learns it from its templates, and runs its clean cases.
 
-    python -m scripts.measure_learning CASES TEMPLATES [--failures]
+    python -m scripts.measure.learning CASES TEMPLATES [--failures]
 
 Each case names its template and its format. TEMPLATES is the folder of those templates.
 """

@@ -1,6 +1,6 @@
 """What saving and loading a large state costs other requests, the disk and RAM.
 
-    python -m tests.bench_states
+    python -m scripts.measure.states
 
 The model is generated. It has 2 MiB of state for each token and almost no weights, so that a prompt of
 500 tokens leaves a state of 1 GiB. This needs 4 GiB of RAM, and as much in the temporary folder.

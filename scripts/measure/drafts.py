@@ -1,6 +1,6 @@
 """Decoding with drafts against `--no-draft`, on any GGUF file, even one with generated weights.
 
-    python -m tests.drivers.llama.draft_speed MODEL.gguf [--draft-model SMALL.gguf] [--ask TEXT]
+    python -m scripts.measure.drafts MODEL.gguf [--draft-model SMALL.gguf] [--ask TEXT]
 
 Both engines are loaded at once and take turns on this thread, a few tokens at a time, so that a busy
 machine slows both alike. A logit bias makes the texts, since random weights write nothing of use.

@@ -1,4 +1,4 @@
-"""What the proxy adds in front of a scripted upstream: python -m tests.bench_relay (Linux)."""
+"""What the proxy adds in front of a scripted upstream: python -m scripts.measure.relay (Linux)."""
 
 import asyncio
 import json

@@ -1,6 +1,6 @@
 """Our answers about pictures, and their first token, beside those of another server.
 
-    python -m tests.bench_images .models/smolvlm http://127.0.0.1:8081
+    python -m scripts.measure.images .models/smolvlm http://127.0.0.1:8081
 
 The other server must run the same two files, with as many threads as this machine has cores.
 """

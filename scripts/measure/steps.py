@@ -1,6 +1,6 @@
 """What a cached step of a long conversation costs, as a multiple of one tokenization of its prompt.
 
-    python -m tests.bench_steps MODEL [--messages N] [--api API] [TEMPLATE ...]
+    python -m scripts.measure.steps MODEL [--messages N] [--api API] [TEMPLATE ...]
 
 MODEL gives the tokenizer, and `make templates` the templates. The whole server runs, on a model that
 computes nothing, and its CPU time is counted from the request's bytes to the end of the response.
