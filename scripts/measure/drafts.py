@@ -11,53 +11,67 @@ import argparse
 import logging
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
 
 from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings
-from proxy.drivers import Job, Piece
-from proxy.drivers.llama import costs, plan_loading, scheduler
+from proxy.core.vocabulary import Vocabulary
+from proxy.drivers import Job, Output, Piece
+from proxy.drivers.llama import plan_loading
+from proxy.drivers.llama.engine import Engine
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.loading import load_engine
-from proxy.drivers.llama.speculative import draft_context, draft_model, snapshot_cost
 
 TURN = 5
 TIE = 0.25
 """A batch's shape moves the logits of quantised weights by less than this."""
 
 
+def _collect(outputs: list[Output], more: list[Output] | Exception) -> None:
+    if isinstance(more, Exception):
+        raise more
+    outputs += more
+
+
 class Contender:
     """Some requests at once on an engine, whose scheduler is stepped by hand."""
 
-    def __init__(self, engine, jobs):
-        self.scheduler, self.seconds, self.outputs = engine.scheduler, 0.0, [[] for _ in jobs]
+    def __init__(self, engine: Engine, jobs: list[Job]) -> None:
+        self.scheduler, self.seconds = engine.scheduler, 0.0
+        self.outputs: list[list[Output]] = [[] for _ in jobs]
         self.generations = [
-            Generation(job, engine.info.vocabulary, outputs.extend)
+            Generation(job, engine.info.vocabulary, partial(_collect, outputs))
             for job, outputs in zip(jobs, self.outputs, strict=True)
         ]
         self.scheduler.waiting += self.generations
         while not all(each.passes for each in self.generations):
             self.scheduler.step()
 
-    def run_to(self, count):
-        start = scheduler.time.perf_counter()
+    def run_to(self, count: int) -> None:
+        start = time.perf_counter()
         while any(
             len(each.tokens) - len(each.job.tokens) < count for each in self.scheduler.running
         ):
             self.scheduler.step()
-        self.seconds += scheduler.time.perf_counter() - start
+        self.seconds += time.perf_counter() - start
 
     @property
-    def pieces(self):
+    def pieces(self) -> list[list[Piece]]:
         return [[each for each in outputs if isinstance(each, Piece)] for outputs in self.outputs]
 
 
-def workloads(vocabulary, count, questions, stream_counts):
+def workloads(
+    vocabulary: Vocabulary, count: int, questions: list[str], stream_counts: list[int]
+) -> Iterator[tuple[str, list[Job]]]:
+    """In "half are right" and "guesses fail" the text is random, so matches are found by chance."""
     letters = [vocabulary.pieces.index(bytes([letter])) for letter in range(97, 123)]
 
-    def jobs(streams, allowed, step=0, **sampling):
+    def jobs(streams: int, allowed: int, step: int = 0, **sampling: Any) -> Iterator[Job]:
         for start in range(streams):
             order = letters[start:] + letters[:start]
             bias = {token: 1000.0 + step * (count - n) for n, token in enumerate(order[:allowed])}
@@ -80,7 +94,9 @@ def workloads(vocabulary, count, questions, stream_counts):
             yield f"{name} x{streams}", list(each)
 
 
-def first_difference(engine, job, ours, theirs):
+def first_difference(
+    engine: Engine, job: Job, ours: list[int], theirs: list[int]
+) -> tuple[int, float] | None:
     """Where two greedy answers part, and how far apart the two tokens' scores are there."""
     at = next((n for n, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
     if at is None or job.sampling.temperature:
@@ -88,17 +104,20 @@ def first_difference(engine, job, ours, theirs):
     again = Job([*job.tokens, *ours[:at]], job.sampling, 1, generated=ours[:at])
     generation, scores = Generation(again, engine.info.vocabulary, lambda _: None), []
     sample = generation.sampler.sample
-    generation.sampler.sample = lambda row: (
-        scores.append(row[[ours[at], theirs[at]]]) or sample(row)
-    )
+
+    def note_and_sample(row: Any) -> Any:
+        scores.append(row[[ours[at], theirs[at]]])
+        return sample(row)
+
     engine.scheduler.waiting.append(generation)
-    while not generation.ended:
-        engine.scheduler.step()
+    with patch.object(generation.sampler, "sample", note_and_sample):
+        while not generation.ended:
+            engine.scheduler.step()
     counts = ours[:at].count(ours[at]) - ours[:at].count(theirs[at])
     return at, abs(scores[0][0] - scores[0][1] - counts * (job.sampling.frequency_penalty or 0))
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("model", type=Path)
     parser.add_argument("--draft-model", type=Path)
@@ -111,11 +130,13 @@ def main():
     flags, wrong = parser.parse_args(), False
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     if flags.cpu_time:
-        flags.threads, scheduler.time = 1, SimpleNamespace(perf_counter=time.thread_time)
-        for module in (costs, draft_context, draft_model, snapshot_cost):
-            module.perf_counter = time.thread_time
+        flags.threads, clock = 1, time.perf_counter
+        for name, module in list(sys.modules.items()):
+            if name == "time" or name.startswith("proxy.drivers."):
+                if getattr(module, "perf_counter", None) is clock:
+                    patch.object(module, "perf_counter", time.thread_time).start()
     if flags.keep_snapshots:
-        plan_loading.MAX_SLOWDOWN = float("inf")
+        patch.object(plan_loading, "MAX_SLOWDOWN", float("inf")).start()
     with ExitStack() as stack:
         engines = []
         for draft in (True, False):
@@ -123,7 +144,8 @@ def main():
             engine = load_engine(
                 flags.model, "model", settings, flags.draft_model if draft else None
             )
-            engine._work = lambda: None  # or its own thread would step the scheduler too
+            # Its own thread would otherwise step the scheduler too.
+            patch.object(engine, "_work", lambda: None).start()
             engines.append(stack.enter_context(closing(engine)))
         print(engines[0].info.device)
         vocabulary = engines[0].info.vocabulary

@@ -1,6 +1,13 @@
 """Compares a running server's vectors with those of sentence-transformers, which must be installed.
 
-python scripts/measure_embeddings.py http://localhost:8080/v1 sentence-transformers/all-MiniLM-L6-v2
+    make test-models
+    .venv/bin/toolcall-proxy serve .models/minilm/all-MiniLM-L6-v2-F16.gguf &
+    .models/converter/bin/pip install sentence-transformers
+    .models/converter/bin/python -m scripts.measure.embeddings \\
+        http://localhost:8080/v1 sentence-transformers/all-MiniLM-L6-v2
+
+It runs in that other environment, so it imports nothing of ours. The code and the long texts are the
+starts of this repository's files, so their number changes with it.
 """
 
 import json
@@ -13,7 +20,7 @@ from typing import Any
 
 from sentence_transformers import SentenceTransformer  # type: ignore[import-not-found]
 
-_ROOT = Path(__file__).parents[1]
+_ROOT = Path(__file__).parents[2]
 _ACCENTS = [
     "Crème brûlée à côté d'un café, s'il vous plaît",
     "Größere Übungen für Äpfel auf der STRAẞE",

@@ -2,7 +2,10 @@
 
     python -m scripts.measure.images .models/smolvlm http://127.0.0.1:8081
 
-The other server must run the same two files, with as many threads as this machine has cores.
+The other server must run the same two files, with as many threads as this machine has cores:
+
+    llama-server -m .models/smolvlm/Smol*.gguf --mmproj .models/smolvlm/mmproj-*.gguf \\
+        -t 2 -c 8192 --port 8081
 """
 
 import statistics
@@ -11,7 +14,7 @@ import sys
 from PIL import Image, ImageDraw
 
 from proxy.support.child import serving
-from proxy.support.client import Client
+from proxy.support.client import Answer, Client
 from tests.api.conversations import File, body_of
 from tests.pictures import saved
 
@@ -19,7 +22,7 @@ ROUNDS = 2
 """In each round, each server goes first for every other picture."""
 
 
-def five_pictures():
+def five_pictures() -> dict[str, Image.Image]:
     """They differ in their content, and in their size and shape, which decide how they are tiled."""
     sizes = {"disc": (640, 480), "sign": (900, 300), "chart": (480, 720), "window": (1280, 800)}
     pictures = {name: Image.new("RGB", size, "white") for name, size in sizes.items()}
@@ -36,14 +39,14 @@ def five_pictures():
     return {"red": Image.new("RGB", (256, 256), "red")} | pictures
 
 
-def ask(client, picture, number):
+def ask(client: Client, picture: Image.Image, number: int) -> Answer:
     """One pixel differs from round to round, so that neither server has the picture in a cache."""
     picture.putpixel((0, 0), (number, number, number))
     body = body_of("chat", ("user", File(saved(picture)), "Describe this picture."))
     return client.ask(body | {"model": client.model_name, "temperature": 0, "max_tokens": 48})
 
 
-def main(model, other_url):
+def main(model: str, other_url: str) -> None:
     with serving(model, "--cache-disk", 0) as server:
         clients, ratios, agreed = (Client(server.url), Client(other_url)), [], 0
         for number in range(ROUNDS):

@@ -1,8 +1,11 @@
 """Hides each built-in grammar in turn, learns it from its templates, and runs its clean cases.
 
-    python -m scripts.measure.learning CASES TEMPLATES [--failures]
+    python -m scripts.measure.learning [CASES] [--failures]
 
-Each case names its template and its format. TEMPLATES is the folder of those templates.
+Each case names its template and its format. A format is learned from the template alone, with no end
+token or vocabulary, and the cases are parsed whole and one character at a time. Then all is done again
+with markers that no grammar knows: `<tool_call>` becomes `<gbby_pnyy>`, in templates and cases alike.
+The times leave out the compiling of the template.
 """
 
 import argparse
@@ -27,6 +30,7 @@ from proxy.parsing.find.entries import entries_of
 from proxy.prompt.template.detection import learn
 from proxy.prompt.template.learning import UnlearnableError
 from proxy.prompt.template.sandbox import Template
+from scripts.llama_source import TEMPLATES, fetch_source
 
 Json = dict[str, Any]
 Rename = Callable[[str], str]
@@ -105,7 +109,7 @@ def _renamed(value: Any, rename: Rename) -> Any:
     return rename(value) if isinstance(value, str) else value
 
 
-def measure(cases: list[Json], templates: Path, *, renamed: bool, failures: bool) -> None:
+def measure(cases: list[Json], *, renamed: bool, failures: bool) -> None:
     families: dict[str, dict[str, list[Json]]] = defaultdict(lambda: defaultdict(list))
     for case in cases:
         families[case["format"]][case["template"]].append(case)
@@ -117,7 +121,7 @@ def measure(cases: list[Json], templates: Path, *, renamed: bool, failures: bool
         counts: Counter[str] = Counter()
         with hidden(family):
             for name, own_cases in by_template.items():
-                template = RenamedTemplate((templates / name).read_text(), rename)
+                template = RenamedTemplate((TEMPLATES / name).read_text(), rename)
                 began = time.process_time()
                 try:
                     format = learn(template).format
@@ -140,13 +144,14 @@ def measure(cases: list[Json], templates: Path, *, renamed: bool, failures: bool
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", type=Path)
-    parser.add_argument("templates", type=Path)
+    parser.add_argument("cases", type=Path, nargs="?", default=Path("cases/clean.jsonl"))
     parser.add_argument("--failures", action="store_true", help="name each case that is not right")
     given = parser.parse_args()
     cases = [json.loads(line) for line in given.cases.read_text().split("\n") if line]
+    cases = [case for case in cases if case.get("template")]
+    fetch_source()
     for renamed in (False, True):
-        measure(cases, given.templates, renamed=renamed, failures=given.failures)
+        measure(cases, renamed=renamed, failures=given.failures)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,21 @@
-"""What the proxy adds in front of a scripted upstream: python -m scripts.measure.relay (Linux)."""
+"""What the proxy adds in front of a scripted upstream: python -m scripts.measure.relay (Linux).
+
+New text takes one round trip to the upstream's `/tokenize`, which a prompt that is sent again does not.
+The proxy needs it to learn the prompt's length, and to keep text that looks like a control token from
+becoming one. It remembers the tokens of earlier turns, but renders those turns again for each request.
+"""
 
 import asyncio
 import json
 import os
 import statistics
 import time
+from collections.abc import Iterable, Iterator
 
 import psutil
 
-from proxy.support.child import serving
+from proxy.support.child import ServerProcess, serving
+from proxy.support.client import Json
 from tests.common import FIND
 from tests.drivers.upstream.mock_upstream import MockUpstream, split
 from tests.serving import HELLO, listening
@@ -22,11 +29,12 @@ TOKEN = " xyz,"
 """It ends in a comma, since the parser holds back a first word that may be the name of a tool."""
 
 
-async def ask(url, path, body):
+async def ask(url: str, path: str, body: Json) -> tuple[float, int]:
     """The seconds until the first token, and how many came. A bare socket adds the least time."""
     reader, writer = await asyncio.open_connection("127.0.0.1", url.rpartition(":")[2])
     text, began = json.dumps(body | {"stream": True}), time.perf_counter()
-    head = f"host: localhost\r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: {len(text)}"
+    head = "host: localhost\r\nconnection: close\r\ncontent-type: application/json\r\n"
+    head += f"content-length: {len(text)}"
     writer.write(f"POST {path} HTTP/1.1\r\n{head}\r\n\r\n{text}".encode())
     await reader.readuntil(b"xyz")
     first = time.perf_counter() - began
@@ -35,7 +43,9 @@ async def ask(url, path, body):
     return first, count
 
 
-async def added(upstream_url, server, conversations):
+async def added(
+    upstream_url: str, server: ServerProcess, conversations: Iterable[list[Json]]
+) -> float:
     """The median of what the proxy adds to the first token, in milliseconds."""
     return 1000 * statistics.median(
         [
@@ -46,11 +56,11 @@ async def added(upstream_url, server, conversations):
     )
 
 
-def user(text):
+def user(text: str) -> Json:
     return {"role": "user", "content": text}
 
 
-def new_conversations(mock):
+def new_conversations(mock: MockUpstream) -> Iterator[list[Json]]:
     """The mock's tokenizer is far slower than a real one, so it is given each prompt beforehand."""
     prompt = mock.spelled(mock.bodies[-1]["prompt"])
     for number in range(REQUESTS):
@@ -58,17 +68,17 @@ def new_conversations(mock):
         yield [user(f"Hello {number}")]
 
 
-def later_turns():
+def later_turns() -> Iterator[list[Json]]:
     """Conversations that grow by a turn with each request."""
     for conversation in range(REQUESTS // TURNS):
-        messages = []
+        messages: list[Json] = []
         for turn in range(TURNS):
             messages = [*messages, user(f"{conversation} {turn}{' the' * 60}")]
             yield messages
             messages = [*messages, {"role": "assistant", "content": (TOKEN * 2).strip()}]
 
 
-async def measure(mock, upstream_url, server):
+async def measure(mock: MockUpstream, upstream_url: str, server: ServerProcess) -> None:
     chat = (server.url, CHAT, {"messages": HELLO, "tools": [FIND]})
     await ask(*chat)
     print(f"Added to the first token (medians of {REQUESTS}):")

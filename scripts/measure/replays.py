@@ -7,11 +7,17 @@ Each replay is saved in RESULTS. Ours are run anew, and those of llama-server on
 saved. The tables show all that RESULTS holds.
 
 Seconds are measured on shapes whose state has a real model's size, with default flags. They have the
-real model's weights too with `--weights real`, which needs a GPU. Tokens are counted on tiny models.
+real model's weights too with `--weights real`, which needs a GPU. Tokens are counted on tiny models,
+with one token for each byte and a real template's control tokens.
+
+The pause is long enough for all prefetching, so the figures are the best case of a user who thinks
+that long. The two servers do not always read the same prompt. llama-server leaves out Codex's namespaced
+tools, and fails Claude Code and Codex on Qwen3.5's template ("System message must be at the
+beginning"). We tell the model that a result is an error, and show more of the tools' schemas on
+gpt-oss's template. On Gemma 4's, we may resume from a checkpoint before the end of what is cached.
 """
 
 import argparse
-import importlib
 import json
 import re
 import socket
@@ -28,6 +34,9 @@ from proxy.bench.replay.recording import read_run
 from proxy.bench.replay.run import Pace, replay_run
 from proxy.bench.replay.servers import OtherServer
 from scripts.llama_source import TEMPLATES, fetch_source
+from tests.common import FAMILIES
+from tests.gpu import weights
+from tests.tiny import write_model
 
 Json = dict[str, Any]
 
@@ -52,12 +61,11 @@ class Setup:
     def model(self, folder: Path) -> Path:
         """One layer of each kind is enough, since the counts do not depend on the weights."""
         source = (TEMPLATES / self.template).read_text(encoding="utf-8")
-        family = importlib.import_module("tests.common").FAMILIES[self.template]
+        family = FAMILIES[self.template]
         ends = [family["bos_token"] or "<|endoftext|>", family["eos_token"]]
         controls = sorted({*_CONTROL.findall(source), *family["stop"]} - {*ends})
         path = folder / f"{self.name}.gguf"
-        # By name, since the tests have no type annotations for mypy to follow.
-        importlib.import_module("tests.tiny").write_model(
+        write_model(
             path,
             self.kind,
             window=self.window,
@@ -79,7 +87,7 @@ class Shape:
     template: str
 
     def model(self, folder: Path, *, thin: bool) -> Path:
-        weights, path = importlib.import_module("tests.gpu.weights"), folder / f"{self.name}.gguf"
+        path = folder / f"{self.name}.gguf"
         source = (TEMPLATES / self.template).read_text(encoding="utf-8")
         weights.write_random(path, weights.SHAPES[self.name + "-thin" * thin], source)
         return path

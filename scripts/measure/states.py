@@ -4,6 +4,9 @@
 
 The model is generated. It has 2 MiB of state for each token and almost no weights, so that a prompt of
 500 tokens leaves a state of 1 GiB. This needs 4 GiB of RAM, and as much in the temporary folder.
+
+A hybrid or sliding-window model also writes checkpoints. If `--cache-ram` holds fewer than six of them,
+each turn writes two, and more than twice the state can be written.
 """
 
 import random
@@ -21,8 +24,8 @@ from gguf import GGMLQuantizationType as Type
 
 from proxy.bench.replay.footprint import Footprint
 from proxy.bench.replay.run import TOOL_SECONDS
-from proxy.support.child import serving
-from proxy.support.client import Client
+from proxy.support.child import ServerProcess, serving
+from proxy.support.client import Answer, Client, Json
 from tests.gpu.weights import write_random
 from tests.shapes import qwen3
 
@@ -32,15 +35,15 @@ FIELDS = {"max_tokens": 1, "seed": 1, "logit_bias": {ord(each): 100 for each in 
 """Only letters are written, so that an answer never ends early and each token is streamed."""
 
 
-def message(seed, tokens):
+def message(seed: str | int, tokens: int) -> Json:
     return {"role": "user", "content": "".join(random.Random(seed).choices(digits, k=tokens))}
 
 
-def ask(server, messages):
+def ask(server: ServerProcess, messages: list[Json]) -> Answer:
     return Client(server.url).ask(FIELDS | {"messages": messages})
 
 
-def arrivals(server):
+def arrivals(server: ServerProcess) -> list[float]:
     """When each chunk of a stream comes."""
     body = FIELDS | {"messages": [message("stream", 4)], "max_tokens": 120, "stream": True}
     url = f"{server.url}/v1/chat/completions"
@@ -48,7 +51,7 @@ def arrivals(server):
         return [time.perf_counter() for line in response.iter_lines() if line]
 
 
-def save_and_load(flags):
+def save_and_load(flags: list[object]) -> None:
     prompt = [message("large", 480)]
     with serving(*flags, "--ctx-size", 1280) as server:
         ask(server, prompt)
@@ -68,7 +71,7 @@ def save_and_load(flags):
     print(f"A stream's longest gap: {before:.0f} ms before a load, and {during:.0f} during it")
 
 
-def take_turns(flags):
+def take_turns(flags: list[object]) -> None:
     """The context holds only one of the two conversations, and so does `--cache-ram`."""
     histories, footprint, tokens = [[message(name, 200)] for name in "ab"], Footprint(), {}
     with footprint.measuring(), serving(*flags, "--ctx-size", 768, "--cache-ram", 512) as server:

@@ -2,8 +2,9 @@
 
     python -m scripts.measure.steps MODEL [--messages N] [--api API] [TEMPLATE ...]
 
-MODEL gives the tokenizer, and `make templates` the templates. The whole server runs, on a model that
-computes nothing, and its CPU time is counted from the request's bytes to the end of the response.
+MODEL gives only the tokenizer. The whole server runs, on a model that computes nothing, and its CPU
+time is counted from the request's bytes to the end of the response. What remains of it is mostly the
+template's own work, since that renders the whole history at each step.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 import httpx2
 import numpy as np
@@ -24,13 +26,17 @@ from proxy.api.app import create_app
 from proxy.bench.speed.free_model import FreeBackend
 from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings, ServerSettings
+from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import ModelInfo
 from proxy.drivers.llama import binding
+from proxy.drivers.llama.backend import Feed, Row
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.engine import Engine, EngineOptions
 from proxy.runtime.model import LoadedModel
+from proxy.support.client import Json
+from scripts.llama_source import TEMPLATES, fetch_source
 from tests.api.conversations import PATHS
-from tests.common import FAMILIES, TEMPLATES
+from tests.common import FAMILIES
 
 STEPS = 7
 SOURCE = inspect.getsource(argparse)
@@ -41,20 +47,24 @@ TOOL = {"name": "read_file", "description": "Read a file from a line on.", "para
 class Idle(FreeBackend):
     size = 1 << 21
 
-    def __init__(self, words, can_truncate):
+    def __init__(self, words: Vocabulary, can_truncate: bool) -> None:
         self.can_truncate = can_truncate
-        self._row = np.eye(1, len(words.pieces), words.tokenize("x", True)[0], np.float32)[0]
+        self._ready = np.eye(1, len(words.pieces), words.tokenize("x", True)[0], np.float32)[0]
 
-    def decode(self, feeds):
-        return [[self._row] * feed.outputs for feed in feeds]
+    def decode(self, feeds: list[Feed]) -> list[list[Row]]:
+        return [[self._ready] * feed.outputs for feed in feeds]
 
 
-def step(api, number, size):
+def step(api: str, number: int, size: int) -> list[Json]:
     """A call and its result, which has `size` characters of Python."""
     id, arguments = f"call_{number:05}", {"path": f"src/module_{number}.py", "line": number}
     result = f"{number}: " + SOURCE[(start := number * 97 % (len(SOURCE) - size)) : start + size]
     if api == "responses":
-        call = {"type": "function_call", "name": TOOL["name"], "arguments": json.dumps(arguments)}
+        call: Json = {
+            "type": "function_call",
+            "name": TOOL["name"],
+            "arguments": json.dumps(arguments),
+        }
         return [
             call | {"call_id": id},
             {"type": "function_call_output", "call_id": id, "output": result},
@@ -74,20 +84,33 @@ def step(api, number, size):
     ]
 
 
-def body(api, steps, size):
+def body(api: str, steps: int, size: int) -> bytes:
     history = [{"role": "user", "content": "Find out why the build fails."}]
     history += (message for number in range(steps) for message in step(api, number, size))
     tools = [{"type": "function", "function": TOOL}]
-    fields = {
+    fields: dict[str, Json] = {
         "chat": {"messages": history, "tools": tools, "max_tokens": 1},
-        "messages": {"messages": history, "tools": [{"name": TOOL["name"], "input_schema": SCHEMA}], "max_tokens": 1},
-        "responses": {"input": history, "tools": [{"type": "function"} | TOOL], "max_output_tokens": 1},
-        "ollama": {"messages": history, "tools": tools, "stream": False, "options": {"num_predict": 1}},
-    }  # fmt: skip
+        "messages": {
+            "messages": history,
+            "tools": [{"name": TOOL["name"], "input_schema": SCHEMA}],
+            "max_tokens": 1,
+        },
+        "responses": {
+            "input": history,
+            "tools": [{"type": "function"} | TOOL],
+            "max_output_tokens": 1,
+        },
+        "ollama": {
+            "messages": history,
+            "tools": tools,
+            "stream": False,
+            "options": {"num_predict": 1},
+        },
+    }
     return json.dumps({"model": "none"} | fields[api]).encode()
 
 
-def with_controls(words, source, family):
+def with_controls(words: Vocabulary, source: str, family: Json) -> Vocabulary:
     """The template's own markers become control tokens, as they are in its model's vocabulary."""
     found = {
         *re.findall(r'<\|[\w"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|\[/?[A-Z_]{3,}\]', source),
@@ -98,7 +121,7 @@ def with_controls(words, source, family):
     }
     pattern = re.compile(f"({'|'.join(map(re.escape, added)) or '(?!)'})")
 
-    def tokenize(text, continues):
+    def tokenize(text: str, continues: bool) -> list[int]:
         parts = enumerate(pattern.split(text))
         return [
             t
@@ -110,15 +133,18 @@ def with_controls(words, source, family):
     return replace(words, pieces=pieces, controls=words.controls | added, tokenize=tokenize)
 
 
-async def measure(own_words, template, options):
+async def measure(
+    own_words: Vocabulary, template: str, options: argparse.Namespace
+) -> tuple[int, float, float]:
     """The prompt's tokens, the seconds of a step, and those of one tokenization. Each is a median."""
     source, family = (TEMPLATES / template).read_text(), FAMILIES[template]
     words = with_controls(own_words, source, family)
     backend = Idle(words, not options.checkpoints)
     info = ModelInfo("none", "CPU", backend.size, words, source, Sampling(temperature=0))
-    with closing(Engine(backend, info, Costs(), EngineOptions(drafting="off"))) as engine:
-        jobs, generate = [], engine.generate
-        engine.generate = lambda job: jobs.append(job) or generate(job)
+    with (
+        closing(Engine(backend, info, Costs(), EngineOptions(drafting="off"))) as engine,
+        patch.object(engine, "generate", wraps=engine.generate) as generate,
+    ):
         app = create_app(LoadedModel(engine, ModelSettings(read_ahead=False)), ServerSettings())
         steps, tokenizations = [], []
         async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app)) as client:
@@ -127,13 +153,14 @@ async def measure(own_words, template, options):
                 reply = await client.post(f"http://localhost{PATHS[options.api]}", content=content)
                 steps.append(time.process_time() - began)
                 assert reply.status_code == 200, reply.text
-                text, began = words.decode(jobs[-1].tokens), time.process_time()
+                tokens = generate.call_args.args[0].tokens
+                text, began = words.decode(tokens), time.process_time()
                 own_words.tokenize(text, False)
                 tokenizations.append(time.process_time() - began)
-    return len(jobs[-1].tokens), median(steps[1:]), median(tokenizations)
+    return len(tokens), median(steps[1:]), median(tokenizations)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("templates", nargs="*", help="by default, all")
@@ -142,6 +169,7 @@ def main():
     parser.add_argument("--api", choices=PATHS, default="chat")
     parser.add_argument("--checkpoints", action="store_true", help="as for a hybrid model")
     options = parser.parse_intermixed_args()
+    fetch_source()
     with closing(binding.Model(options.model, vocabulary_only=True)) as model:
         words = model.vocabulary()
         for template in options.templates or sorted(FAMILIES):
