@@ -10,11 +10,9 @@ if [ ! -e .clients/installed ]; then
         @anthropic-ai/claude-code @qwen-code/qwen-code @mariozechner/pi-coding-agent \
         ai @ai-sdk/openai-compatible zod
     .venv/bin/python -m venv .clients/python
-    .clients/python/bin/pip install -q openai-agents 'pydantic-ai-slim[openai]' langchain-openai
+    .clients/python/bin/pip install -q openai-agents 'pydantic-ai-slim[openai]' \
+        langchain-openai langchain-ollama
     touch .clients/installed
-fi
-if ! .clients/python/bin/pip show -q langchain-ollama 2>/dev/null; then
-    .clients/python/bin/pip install -q langchain-ollama
 fi
 if [ ! -e .clients/hermes/bin/hermes ]; then # it pins its dependencies, so it gets its own venv
     .venv/bin/python -m venv .clients/hermes

@@ -15,7 +15,8 @@ _WAIT = "about 5 minutes on two cores, less on more, longer with CUDA. It is don
 def ensure(environment: Environment, given: str, root: Path) -> None:
     """`given` is the user's CMAKE_ARGS, and `root` the top of the file system."""
     _ensure_llama(environment, given, root)
-    _ensure_libmtmd(environment, root)
+    if not environment.has_libmtmd():
+        _say("This llama.cpp has no libmtmd, so it serves only text.")
 
 
 def _ensure_llama(environment: Environment, given: str, root: Path) -> None:
@@ -52,42 +53,6 @@ def _ensure_llama(environment: Environment, given: str, root: Path) -> None:
     flags_file.write_text("")
 
 
-def _ensure_libmtmd(environment: Environment, root: Path) -> None:
-    """Earlier releases built without it, and pip's cache may still hold such a build.
-
-    It is tried once, which the file `no-libmtmd` remembers, and a failure leaves what is installed.
-    """
-    tried_file = environment.folder / "no-libmtmd"
-    if not (environment.has_libmtmd() or environment.is_new or tried_file.exists()):
-        _say("This llama.cpp lacks libmtmd, which images need, so it is installed again.")
-        try:
-            _install_again(environment, root)
-        except InstallError as error:
-            _say(f"That did not work: {error}.")
-    if environment.has_libmtmd():
-        tried_file.unlink(missing_ok=True)
-    else:
-        tried_file.touch()
-        _say(
-            f"This llama.cpp has no libmtmd, so it serves only text. To try again, delete {tried_file}."
-        )
-
-
-def _install_again(environment: Environment, root: Path) -> None:
-    """A build for a GPU is never replaced by one for the CPU."""
-    gpu_file = environment.folder / "gpu"
-    if flags := (environment.folder / "cmake-args").read_text():
-        _build_as_told(environment, flags, root)
-    elif gpu_file.exists() and gpu_file.read_text() == _ON_GPU:
-        gpu = find_gpu(root) or Unusable("the GPU that it was installed for is not found")
-        if causes := _install_for(environment, gpu, root, again=True):
-            raise InstallError(causes)
-    else:
-        _say(f"Building llama.cpp for the CPU: {_WAIT}")
-        environment.forget_cached_builds()
-        environment.install_source("", again=True)
-
-
 def _build_as_told(environment: Environment, flags: str, root: Path) -> None:
     _say(f"Building llama.cpp with CMAKE_ARGS={flags}: {_WAIT}")
     found = toolkits(root) if "GGML_CUDA" in flags and "CUDACXX" not in os.environ else ()
@@ -102,12 +67,12 @@ def _build_for_cpu(environment: Environment) -> None:
         environment.install_source("", again=installed)
 
 
-def _install_for(environment: Environment, gpu: Gpu, root: Path, *, again: bool = False) -> str:
+def _install_for(environment: Environment, gpu: Gpu, root: Path) -> str:
     """Returns why each route failed, or nothing when one succeeded."""
     if isinstance(gpu, Unusable):
         return gpu.cause
     cpu, causes = cpu_flags(root), []
-    if not again and environment.has_pinned_version() and not environment.fault(cpu):
+    if environment.has_pinned_version() and not environment.fault(cpu):
         return ""
     found = gpu.toolkits if isinstance(gpu, Nvidia) else ()
     homes = [toolkit.nvcc.resolve().parents[1] for toolkit in found]

@@ -53,8 +53,6 @@ class Environment:
 
     def __init__(self, folder: Path, wheels: str = WHEELS) -> None:
         self.folder = folder
-        self.is_new = False
-        """Whether this object has installed a package that cannot have come from pip's cache."""
         self._python = str(folder / "bin/python")
         self._wheels = wheels.rstrip("/")
 
@@ -68,17 +66,11 @@ class Environment:
     def has_libmtmd(self) -> bool:
         return any(self._packages.glob("llama_cpp/lib/*mtmd*"))
 
-    def forget_cached_builds(self) -> None:
-        """This fails, harmlessly, where pip's cache is turned off."""
-        wheels = f"llama_cpp_python-{pinned_version()}-"
-        subprocess.run([self._python, "-m", "pip", "cache", "remove", wheels], capture_output=True)
-
     def install_source(self, flags: str, nvcc: Path | None = None, *, again: bool = False) -> None:
         # pip reuses a wheel that it built before, whatever the flags were.
         options = ["--no-cache-dir"] * bool(flags) + ["--force-reinstall"] * (again or bool(flags))
         variables = _building(Build(flags, nvcc))
         self._pip("the build failed", "install", "--no-deps", *options, PACKAGE, env=variables)
-        self.is_new = bool(flags)
 
     def install_checked(
         self, route: Wheel | Build, gpu: Gpu, cpu: set[str], homes: list[Path]
@@ -114,7 +106,6 @@ class Environment:
                 raise InstallError(f"{name} {fault}")
             install("--force-reinstall")
             _link(links, self._packages)
-            self.is_new = True
 
     def fault(self, cpu: set[str], packages: Path | None = None) -> str | None:
         """Why the package cannot use a GPU. `packages` is searched before the environment."""

@@ -54,8 +54,7 @@ def build_wheel(wheel_directory, config_settings=None, metadata_directory=None):
     with zipfile.ZipFile(shutil.copy(name, wheel_directory), "a") as wheel:
         built = {"gpu": "CUDA=on" in flags, "flags": flags, "nvcc": nvcc}
         wheel.writestr("llama_cpp/built.json", json.dumps(built))
-        if "LLAVA_BUILD=OFF" not in flags:
-            wheel.writestr("llama_cpp/lib/libmtmd.so", "")
+        wheel.writestr("llama_cpp/lib/libmtmd.so", "")
     return name
 """
 

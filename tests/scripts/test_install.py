@@ -41,7 +41,6 @@ def test_a_cpu_build_stays_until_the_machine_gains_a_gpu_and_a_toolkit(
     assert "GPU" not in install()
     assert all(path.startswith("/simple/") for path in index.asked)
     assert "trim-llama.cmake" in installed(folder)["flags"]
-    (folder / "gpu").unlink()  # as an earlier release left it
     assert (install(), index.asked) == ("", [])
 
     machine.driver("12.4", "8.6")
@@ -136,45 +135,17 @@ def test_the_users_flags_are_obeyed_and_kept(machine, index, folder, install):
     install("-DGGML_CUDA=off -DMINE=1")
     for flags in ("-DGGML_CUDA=off -DMINE=1", ""):
         assert (install(flags), index.asked) == ("", [])
-    libmtmd(folder).unlink()
-    assert "Building llama.cpp with CMAKE_ARGS=-DGGML_CUDA=off -DMINE=1" in install()
     with pytest.raises(InstallError, match="the build failed"):
         install("-DGGML_CUDA=on")
     assert installed(folder)["flags"].endswith("trim-llama.cmake -DGGML_CUDA=off -DMINE=1")
 
 
-def libmtmd(folder):
-    return next(folder.glob("lib/*/site-packages")) / "llama_cpp/lib/libmtmd.so"
-
-
-def test_a_build_without_libmtmd_is_replaced_and_not_taken_from_pips_cache(
-    index, folder, install, monkeypatch
-):
-    with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("scripts.engine.environment._TRIM", ["-DLLAVA_BUILD=OFF"])
-        Environment(folder).install_source("")
-    assert "lacks libmtmd, which images need, so it is installed again" in install()
-    assert libmtmd(folder).exists()
-    assert (install(), index.asked) == ("", [])
-
-
-def test_a_wheel_without_libmtmd_stays_until_the_user_asks(machine, index, folder, install):
+def test_a_wheel_without_libmtmd_stays_and_each_run_says_so(machine, index, folder, install):
     machine.driver("12.4", "8.6")
     index.prebuilt("cu124", mtmd=False)
-    said = install()
-    assert ("installed again" in said, "serves only text" in said) == (False, True)
-    assert (install(), index.asked) == (said.splitlines(keepends=True)[-1], [])
-
-    (folder / "no-libmtmd").unlink()
-    machine.program("bin/nvidia-smi", "exit 9")
-    assert "That did not work: nvidia-smi lists no GPU" in install()
-    assert installed(folder)["tag"] == "cu124"
-
-    (folder / "no-libmtmd").unlink()
-    machine.driver("12.4", "8.6")
-    index.prebuilt("cu124")
-    assert "only text" not in install()
-    assert (installed(folder)["tag"], libmtmd(folder).exists()) == ("cu124", True)
+    said = install().splitlines(keepends=True)[-1]
+    assert "serves only text" in said
+    assert (install(), index.asked, installed(folder)["tag"]) == (said, [], "cu124")
 
 
 @pytest.mark.skipif(not MAKE, reason="make is not installed")
