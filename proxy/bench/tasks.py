@@ -1,11 +1,17 @@
-"""A tool-calling task, how an answer to it is scored, and our own suite of tasks."""
+"""Tool-calling tasks: how an answer is scored, where they come from, and which are run.
+
+They are our own suite, or those of the Berkeley Function Calling Leaderboard (BFCL).
+"""
 
 import json
+import random
 import re
 from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
+from proxy.core.errors import InputError
 from proxy.core.schema import Schema
 from proxy.support.client import Answer, Json
 from proxy.support.files import read_json_values
@@ -21,6 +27,24 @@ _SYSTEM_TEXT = (
 )
 _IGNORED_IN_STRINGS = re.compile(r"[ ,./\-_*^]")
 """Strings are compared without these characters and without case, so "New-York" is "new york"."""
+
+BFCL_CREDIT = (
+    "The tasks and answers are those of the Berkeley Function Calling Leaderboard, by Huanzhi Mao, "
+    "Shishir Patil and others at UC Berkeley's Sky Computing Lab. The scoring is ours, after theirs."
+)
+
+_CATEGORIES = {
+    "simple_python": "single",
+    "simple": "single",
+    "multiple": "choice",
+    "parallel": "parallel",
+    "irrelevance": "no call",
+}
+"""Our category for each of BFCL's sets. Its other sets are skipped."""
+_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
+"""JSON Schema's names for the Python types in BFCL's schemas."""
+
+_ToolsByName = dict[str, Json]
 
 
 @dataclass(frozen=True)
@@ -134,3 +158,132 @@ def _object_fits(value: Json, accepted: Json) -> bool:
 
 def _normalised(text: str) -> str:
     return _IGNORED_IN_STRINGS.sub("", text).lower()
+
+
+def bfcl_suite(folder: Path) -> list[Task]:
+    """The tasks of each file such as BFCL_v4_parallel.json, anywhere under `folder`."""
+    tasks = []
+    for path in sorted(folder.rglob("BFCL_v*.json")):
+        category = _CATEGORIES.get(path.stem.split("_", 2)[-1])
+        if category and path.parent.name != "possible_answer":
+            tasks += _read_set(path, category)
+    if not tasks:
+        raise InputError(f"{folder} has no file such as BFCL_v4_simple_python.json")
+    return tasks
+
+
+def _read_set(path: Path, category: str) -> list[Task]:
+    """The expected calls are in a file of the same name, in the folder `possible_answer`."""
+    needs_calls = category != "no call"
+    expected = _read_answers(path.parent / "possible_answer" / path.name) if needs_calls else {}
+    tasks = []
+    for line, entry in read_json_values(path):
+        try:
+            tools = [_tool(function) for function in entry["function"]]
+            calls = expected[entry["id"]] if needs_calls else []
+            tasks.append(Task(entry["id"], category, entry["question"][0], tools, calls))
+        except (LookupError, TypeError, AttributeError) as error:
+            raise _malformed(path, line, error) from None
+    return tasks
+
+
+def _read_answers(path: Path) -> dict[str, list[Json]]:
+    """The expected calls of each task, by the task's id."""
+    expected = {}
+    for line, entry in read_json_values(path):
+        try:
+            expected[entry["id"]] = [
+                {_tool_name(name): accepted for name, accepted in call.items()}
+                for call in entry["ground_truth"]
+            ]
+        except (LookupError, TypeError, AttributeError) as error:
+            raise _malformed(path, line, error) from None
+    return expected
+
+
+def _malformed(path: Path, line: int, error: Exception) -> InputError:
+    return InputError(f"{path}:{line}: not in BFCL's format: {error!r}")
+
+
+def _tool_name(name: str) -> str:
+    """BFCL has names such as `math.factorial`, but hosted APIs allow no dot in a name."""
+    return name.replace(".", "_")
+
+
+def _tool(function: Json) -> Json:
+    changed = {"name": _tool_name(function["name"]), "parameters": _schema(function["parameters"])}
+    return {"type": "function", "function": function | changed}
+
+
+def _schema(node: Json) -> Json:
+    """BFCL's schema as JSON Schema, which says "any type" by giving none."""
+    schema = {key: value for key, value in node.items() if (key, value) != ("type", "any")}
+    if schema.get("type") in tuple(_TYPES):  # a list of types could not be looked up in the dict
+        schema["type"] = _TYPES[schema["type"]]
+    if "properties" in schema:
+        schema["properties"] = {key: _schema(value) for key, value in schema["properties"].items()}
+    if isinstance(schema.get("items"), dict):
+        schema["items"] = _schema(schema["items"])
+    return schema
+
+
+def select(
+    suite: list[Task], categories: list[str], count: int | None, seed: int, tool_count: int | None
+) -> list[Task]:
+    """`count` tasks of these categories, each with `tool_count` tools if that is given."""
+    known = sorted({task.category for task in suite})
+    for name in set(categories) - set(known):
+        raise InputError(f"no task has the category {name!r}; choose from {', '.join(known)}")
+    tasks = _sample([task for task in suite if task.category in (categories or known)], count, seed)
+    if tool_count:
+        # A task that expects no call is dropped, since one of the added tools might suit it.
+        with_calls = [task for task in tasks if task.calls]
+        tasks = _pad_tools(with_calls, tool_count, _sample(suite, None, seed))
+    if not tasks:
+        raise InputError("--tools needs tasks that have a call")
+    return tasks
+
+
+def _sample(tasks: list[Task], count: int | None, seed: int) -> list[Task]:
+    """A stratified sample: the tasks are shuffled, and then taken from each category in turn."""
+    groups: dict[str, list[Task]] = {}
+    for task in random.Random(seed).sample(tasks, len(tasks)):
+        groups.setdefault(task.category, []).append(task)
+    interleaved = chain.from_iterable(zip_longest(*(groups[name] for name in sorted(groups))))
+    return [task for task in interleaved if task][:count]
+
+
+def _pad_tools(tasks: list[Task], count: int, pool: list[Task]) -> list[Task]:
+    """Fill each task's list up to `count` tools, with those of its neighbours and then of `pool`.
+
+    Consecutive tasks get the same list, as an agent's requests do, so they share a cached prefix.
+    """
+    groups = _group_by_shared_tools(tasks, count)
+    for tools, _ in groups:
+        for tool in (tool for task in pool for tool in task.tools):
+            if len(tools) < count:
+                tools.setdefault(tool["function"]["name"], tool)
+    return [
+        replace(task, tools=[tools[name] for name in sorted(tools)])
+        for tools, group in groups
+        for task in group
+    ]
+
+
+def _group_by_shared_tools(tasks: list[Task], count: int) -> list[tuple[_ToolsByName, list[Task]]]:
+    """Runs of consecutive tasks, each with the tools that its tasks need."""
+    groups: list[tuple[_ToolsByName, list[Task]]] = []
+    for task in tasks:
+        needed = {tool["function"]["name"]: tool for tool in task.tools}
+        if not groups or not _can_merge(groups[-1][0], needed, count):
+            groups.append(({}, []))
+        tools, group = groups[-1]
+        tools.update(needed)
+        group.append(task)
+    return groups
+
+
+def _can_merge(tools: _ToolsByName, more: _ToolsByName, count: int) -> bool:
+    """Whether they are at most `count` together, and no name stands for two different tools."""
+    clash = any(tools.get(name, tool) != tool for name, tool in more.items())
+    return len(tools | more) <= count and not clash

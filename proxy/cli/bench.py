@@ -86,10 +86,10 @@ def parsers(
     html_file: HtmlFile = None,
 ) -> None:
     """Score and time tool-call parsers on saved model output. No model is needed."""
-    from proxy.bench.parsers import adapters, tables
+    from proxy.bench.parsers import adapters
+    from proxy.bench.parsers import run as tables
     from proxy.bench.parsers.cost import add_costs
-    from proxy.bench.parsers.run import run
-    from proxy.bench.parsers.selection import BUNDLED, select
+    from proxy.bench.parsers.run import BUNDLED, run, select
 
     chosen = select(cases or BUNDLED, templates, format or [], kind or [])
     commands = adapters.peer_commands(peers) if peers else {}
@@ -198,11 +198,16 @@ def models(
 
     After an interruption, the same command resumes where it stopped.
     """
-    from proxy.bench.models import run as benchmark
-    from proxy.bench.models.bfcl import BFCL_CREDIT, bfcl_suite
-    from proxy.bench.models.rates import report
-    from proxy.bench.models.selection import select
-    from proxy.bench.tasks import OWN_CREDIT, own_suite, with_system_text
+    from proxy.bench import models as benchmark
+    from proxy.bench.models import report
+    from proxy.bench.tasks import (
+        BFCL_CREDIT,
+        OWN_CREDIT,
+        bfcl_suite,
+        own_suite,
+        select,
+        with_system_text,
+    )
 
     logging.getLogger("proxy").setLevel(logging.WARNING)
     suite = bfcl_suite(bfcl) if bfcl else own_suite(instructed=stable_prefix)
@@ -367,9 +372,8 @@ def replay(
     The server starts with an empty prompt cache, in a temporary folder.
     """
     from proxy.bench.replay.recording import read_run
-    from proxy.bench.replay.run import Pace, replay_run
+    from proxy.bench.replay.run import Pace, replay_run, report
     from proxy.bench.replay.servers import OtherServer, OwnServer
-    from proxy.bench.replay.tables import report
     from proxy.models.resolve import resolve
 
     logging.getLogger("proxy").setLevel(logging.WARNING)

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from proxy.bench.parsers.adapters import OwnParser
-from proxy.bench.parsers.judging import faults
+from proxy.bench.parsers.run import faults
 from proxy.cases.case import Case
 from proxy.core.tools import read_tools
 from proxy.core.vocabulary import any_of

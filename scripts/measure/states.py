@@ -22,8 +22,8 @@ import httpx2
 import psutil
 from gguf import GGMLQuantizationType as Type
 
-from proxy.bench.replay.footprint import Footprint
 from proxy.bench.replay.run import TOOL_SECONDS
+from proxy.bench.replay.servers import Footprint
 from proxy.support.child import ServerProcess, serving
 from proxy.support.client import Answer, Client, Json
 from tests.gpu.weights import write_random

@@ -4,8 +4,8 @@ import pytest
 
 from proxy.api.chat.request import ChatBody
 from proxy.api.http.bodies import validated
-from proxy.bench.models import run as models
-from proxy.bench.models.rates import wilson
+from proxy.bench import models
+from proxy.bench.models import wilson
 from tests.bench.saved import results
 from tests.serving import Served, hermes, listening
 

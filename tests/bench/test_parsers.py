@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from proxy.bench.parsers.adapters import Outcome
-from proxy.bench.parsers.judging import faults
+from proxy.bench.parsers.run import faults
 from proxy.cases.case import Case
 from proxy.formats import load_format
 from tests.bench.saved import results

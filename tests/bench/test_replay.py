@@ -10,9 +10,8 @@ from fastapi import FastAPI, Response
 
 from proxy.bench.replay.misses import MissExplainer
 from proxy.bench.replay.recording import read_run
-from proxy.bench.replay.run import TOOL_SECONDS, Pace, replay_run
+from proxy.bench.replay.run import TOOL_SECONDS, Pace, replay_run, report
 from proxy.bench.replay.servers import OtherServer
-from proxy.bench.replay.tables import report
 from proxy.core.errors import InputError
 from proxy.core.request import Message, Request
 from proxy.core.tools import Tool

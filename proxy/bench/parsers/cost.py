@@ -14,8 +14,7 @@ from collections.abc import Callable
 from functools import partial
 
 from proxy.bench.parsers.adapters import OWN, Adapter, as_tokens
-from proxy.bench.report.output import Report, Table
-from proxy.bench.report.plots import Lines
+from proxy.bench.report import Lines, Report, Table
 from proxy.cases.case import Case
 from proxy.core.errors import FormatError
 from proxy.core.tools import Tool

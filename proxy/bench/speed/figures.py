@@ -1,9 +1,14 @@
-"""The figures of `bench speed`, each with its target, and their table."""
+"""The figures of `bench speed`, how they are compared, and their table.
 
+The machine may be noisy, so the contenders are measured side by side, in rounds.
+"""
+
+import statistics
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from proxy.bench.report.output import Report, Table
-from proxy.bench.report.plots import Bars
+from proxy.bench.report import Bars, Report, Table
+from proxy.core.settings import ModelSettings
 
 _SHOWN_AS = {
     "Decoding": "Decode",
@@ -28,6 +33,17 @@ _METHOD = (
     "restarted: it is timed on a prompt that it has not seen. Its rows for tool calls need a chat "
     "template that supports tools. The rows against llama-server are from servers that ran in turn."
 )
+
+OURS, OTHER, BARE, NO_DRAFT = "toolcall-proxy", "the other server", "a bare loop", "--no-draft"
+"""The contenders. Their names become part of the figures' names."""
+
+Contender = Callable[[int], float]
+"""Takes one measurement in tokens a second, given the number of the round."""
+Rates = dict[str, list[float]]
+"""Each contender's rate in each round."""
+
+_LEAST_AGAINST_NO_DRAFT = 0.97
+"""Speculative decoding may cost 3% on text where it gains nothing."""
 
 
 @dataclass(frozen=True)
@@ -75,3 +91,55 @@ def _target(figure: Figure) -> str:
     if figure.most is not None:
         return f"≤ {figure.most:g}"
     return "" if figure.least is None else f"≥ {figure.least:g}"
+
+
+def shared_flags(settings: ModelSettings, parallel: int | None = None) -> list[str]:
+    """The flags that every server of a comparison gets. llama-server spells them as we do."""
+    given = {
+        "--threads": settings.threads,
+        "--gpu-layers": settings.gpu_layers,
+        "--parallel": parallel,
+    }
+    return [str(word) for pair in given.items() if pair[1] is not None for word in pair]
+
+
+def run_rounds(contenders: Mapping[str, Contender], rounds: int) -> Rates:
+    """The order rotates from round to round, so that going first or last favours nobody."""
+    names = list(contenders)
+    rates: Rates = {name: [] for name in names}
+    for number in range(rounds):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            rates[name].append(contenders[name](number))
+    return rates
+
+
+def rate_and_ratios(name: str, rates: Rates, least: float) -> Iterator[Figure]:
+    """Our own rate, and then its ratio to that of each other contender.
+
+    The ratios have the target `least`, except that against `NO_DRAFT`, which has its own.
+    """
+    yield Figure(name, statistics.median(rates[OURS]), "tokens/s")
+    for other in rates:
+        if other == NO_DRAFT:
+            yield speculative_gain(name, rates)
+        elif other != OURS:
+            yield ratio(name, rates, other, least)
+
+
+def speculative_gain(name: str, rates: Rates) -> Figure:
+    """Our rate with speculative decoding, as a multiple of our rate without it."""
+    return ratio(name, rates, NO_DRAFT, _LEAST_AGAINST_NO_DRAFT)
+
+
+def added_milliseconds(name: str, seconds: Rates, other: str, most: float) -> Figure:
+    """The median of how much longer we took than `other` in each round."""
+    added = (ours - theirs for ours, theirs in zip(seconds[OURS], seconds[other], strict=True))
+    return Figure(name, 1000 * statistics.median(added), "ms added", most=most)
+
+
+def ratio(name: str, rates: Rates, other: str, least: float | None) -> Figure:
+    """The median of each round's own ratio. A slow moment hits both sides, and so cancels out."""
+    ratios = [ours / theirs for ours, theirs in zip(rates[OURS], rates[other], strict=True)]
+    spread = (min(ratios), max(ratios))
+    return Figure(f"{name}, against {other}", statistics.median(ratios), "×", least, spread=spread)

@@ -1,7 +1,10 @@
 """Python's time for each token, which limits the speed where the model is fast, as on a GPU.
 
-The whole server runs in this process, on a model that costs nothing. So all the CPU time outside
-the client's thread is ours: the scheduler, drafts, sampling, the guide, the parser and the stream.
+In the section `python`, the whole server runs in this process, on a model that costs nothing. So all
+the CPU time outside the client's thread is ours: the scheduler, drafts, sampling, the guide, the parser
+and the stream. Calls into llama.cpp, copies from a device and its picking of tokens are left out.
+
+The section `sampling` times the sampler alone, on made-up logits.
 """
 
 import gc
@@ -21,14 +24,22 @@ import uvicorn
 from proxy.api.app import create_app
 from proxy.bench.speed import workloads
 from proxy.bench.speed.figures import Figure
-from proxy.bench.speed.free_model import ANY_WORD, FreeBackend, made_up_vocabulary, random_words
+from proxy.bench.speed.free_model import (
+    ANY_WORD,
+    VOCABULARY_SIZE,
+    FreeBackend,
+    made_up_vocabulary,
+    random_words,
+)
 from proxy.core.errors import ModelError
 from proxy.core.request import Sampling
 from proxy.core.settings import ModelSettings, ServerSettings
 from proxy.core.vocabulary import Vocabulary
-from proxy.drivers import ModelInfo
+from proxy.drivers import Mask, ModelInfo
+from proxy.drivers.llama.backend import Logits
 from proxy.drivers.llama.costs import Costs, time_passes
 from proxy.drivers.llama.engine import Engine, EngineOptions
+from proxy.drivers.llama.sampling.sampler import Sampler
 from proxy.prompt.template.sandbox import CHATML
 from proxy.runtime.model import LoadedModel
 from proxy.support.client import Answer, Client, Json
@@ -43,6 +54,16 @@ _GPU_PASS_SECONDS = 0.005
 _STREAM_PASS_SECONDS = {1: 0.0037, 32: 0.009}
 """What an H100 takes for a pass of an 8B model over this many streams."""
 _STREAM_TOKENS = 200
+
+_SAMPLING_TARGET_MS = 3
+_SAMPLES = 20
+"""One measurement is the mean of this many tokens."""
+_WITHOUT_TOP_K = [
+    Sampling(temperature=temperature, top_k=0, top_p=top_p, min_p=min_p)
+    for temperature in (0.8, 2.0)
+    for top_p in (1.0, 0.95)
+    for min_p in (0.0, 0.05)
+]
 
 
 def python_time_figures(repeats: int) -> Iterator[Figure]:
@@ -146,3 +167,36 @@ def _serving(backend: FreeBackend, vocabulary: Vocabulary) -> Iterator[Client]:
             server.should_exit = True
             thread.join()
             gc.unfreeze()
+
+
+def sampling_figures(repeats: int) -> Iterator[Figure]:
+    """Each figure is the worst of its settings, on peaked and on flat logits."""
+    random = np.random.default_rng(0)
+    flat = random.standard_normal(VOCABULARY_SIZE, np.float32)
+    # As in a real model, a few tokens stand far above the rest.
+    peaked = flat * 2.5
+    peaked[random.choice(VOCABULARY_SIZE, 20)] = np.linspace(14, 24, 20)
+    # These masks allow one token in 10,000, half of the tokens, and 99% of them.
+    narrow, half, wide = (random.random(VOCABULARY_SIZE) < share for share in (1e-4, 0.5, 0.99))
+    all_settings = [Sampling(), *_WITHOUT_TOP_K]
+    rows: list[tuple[str, list[Sampling], list[Mask | None]]] = [
+        ("Sampling with the defaults", [Sampling()], [None]),
+        ("Sampling with top_k 0", _WITHOUT_TOP_K, [None]),
+        ("Resampling under a narrow mask", all_settings, [narrow]),
+        ("Resampling under a wide mask", all_settings, [half, wide]),
+    ]
+    for name, settings, masks in rows:
+        cases = [(s, logits, mask) for s in settings for logits in (peaked, flat) for mask in masks]
+        rounds = [[_sampling_milliseconds(*case) for case in cases] for _ in range(repeats)]
+        worst = max(map(statistics.median, zip(*rounds, strict=True)))
+        yield Figure(
+            f"{name}, {VOCABULARY_SIZE:,} tokens", worst, "ms of CPU", most=_SAMPLING_TARGET_MS
+        )
+
+
+def _sampling_milliseconds(settings: Sampling, logits: Logits, mask: Mask | None) -> float:
+    sampler = Sampler(settings, [])
+    began = thread_time()
+    for _ in range(_SAMPLES):
+        sampler.sample(logits, mask)
+    return 1000 * (thread_time() - began) / _SAMPLES

@@ -9,22 +9,22 @@ from pathlib import Path
 import psutil
 
 from proxy.bench.speed import workloads
-from proxy.bench.speed.comparison import (
+from proxy.bench.speed.figures import (
     BARE,
     NO_DRAFT,
     OTHER,
     OURS,
     Contender,
+    Figure,
     added_milliseconds,
     rate_and_ratios,
     run_rounds,
     shared_flags,
     speculative_gain,
 )
-from proxy.bench.speed.figures import Figure
 from proxy.bench.speed.in_process import InProcessModel
-from proxy.bench.speed.python_time import python_time_figures
-from proxy.bench.speed.rates import (
+from proxy.bench.speed.python_time import python_time_figures, sampling_figures
+from proxy.bench.speed.workloads import (
     ask,
     cached_answer,
     decode_rate,
@@ -33,7 +33,6 @@ from proxy.bench.speed.rates import (
     rate_of,
     streams_rate,
 )
-from proxy.bench.speed.sampling import sampling_figures
 from proxy.core.errors import ModelError
 from proxy.core.settings import NO_PROJECTOR, ModelSettings
 from proxy.support.child import ServerProcess, serving

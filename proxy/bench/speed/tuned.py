@@ -12,9 +12,8 @@ from pathlib import Path
 from statistics import median
 
 from proxy.bench.peer import running_peer
-from proxy.bench.speed import rates, workloads
-from proxy.bench.speed.comparison import BARE, OURS, Rates, ratio, shared_flags
-from proxy.bench.speed.figures import Figure
+from proxy.bench.speed import workloads
+from proxy.bench.speed.figures import BARE, OURS, Figure, Rates, ratio, shared_flags
 from proxy.bench.speed.in_process import InProcessModel
 from proxy.core.errors import InputError
 from proxy.core.settings import NO_PROJECTOR, ModelSettings
@@ -83,15 +82,18 @@ class TunedComparison:
         """The rows for calls are left out if the model writes none, as with generated weights."""
         found = {}
         with start(None) as client:
-            first = rates.decode_rate(client, 99, 24)  # which also warms the server up
+            first = workloads.decode_rate(client, 99, 24)  # which also warms the server up
             if not self._tokens:
-                self._tokens, context = rates.decode_tokens(first), client.model()["context_length"]
+                self._tokens, context = (
+                    workloads.decode_tokens(first),
+                    client.model()["context_length"],
+                )
                 self._words = min(16 * self._tokens, _PROMPT_WORDS, context // 8)
             found[_ONE] = self._rounds(
-                partial(rates.decode_rate, client, tokens=self._tokens, seed=_SEED)
+                partial(workloads.decode_rate, client, tokens=self._tokens, seed=_SEED)
             )
             found[_PREFILL] = self._rounds(
-                lambda _: rates.prefill_rate(client, workloads.filler(self._words))
+                lambda _: workloads.prefill_rate(client, workloads.filler(self._words))
             )
             found |= self._streams(client, 4)
             for row, bodies in (
@@ -99,19 +101,21 @@ class TunedComparison:
                 (_COPIES, workloads.long_copies()),
             ):
                 answers = [
-                    rates.cached_answer(client, body) for body in bodies[: 2 * self._repeats]
+                    workloads.cached_answer(client, body) for body in bodies[: 2 * self._repeats]
                 ]
                 if not any(answer.calls for answer in answers):
                     break
-                found[row] = list(map(rates.rate_of, answers))
+                found[row] = list(map(workloads.rate_of, answers))
         with start(max(_MANY_STREAMS)) as client:
-            rates.decode_rate(client, 99, 24)
+            workloads.decode_rate(client, 99, 24)
             for count in _MANY_STREAMS:
                 found |= self._streams(client, count)
         return found
 
     def _streams(self, client: Client, count: int) -> Rates:
-        rate = partial(rates.streams_rate, client, tokens=self._tokens, streams=count, seed=_SEED)
+        rate = partial(
+            workloads.streams_rate, client, tokens=self._tokens, streams=count, seed=_SEED
+        )
         return {f"{count} streams": self._rounds(lambda number: rate(count + number))}
 
     def _rounds(self, rate: Callable[[int], float]) -> list[float]:

@@ -1,1 +1,0 @@
-"""A benchmark's result as tables and plots, for the terminal, as JSON and as HTML."""
