@@ -1,17 +1,15 @@
 import json
-import os
 import shlex
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from proxy.bench.parsers.adapters import Outcome
 from proxy.bench.parsers.run import faults
 from proxy.cases.case import Case
 from proxy.formats import load_format
+from tests.bench.browser import browse, needs_chromium
 from tests.bench.saved import results
 from tests.common import FIND
 from tests.formats.samples import GOOD
@@ -76,17 +74,13 @@ def test_a_wrong_case_fails_the_check_with_a_diff(command, tmp_path):
     assert "<b>" not in Path("bench-parsers.html").read_text()
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")
+@needs_chromium
 def test_a_failure_names_its_family(command, tmp_path):
     families = ["hermes", "glm"]
     cases = [json.dumps(CASE | {"format": name, "output": f"No {name} call."}) for name in families]
     (tmp_path / "mine.jsonl").write_text("\n".join(cases))
     shown = command("bench", "parsers", "--cases", "mine.jsonl", "--check")[1]
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), chromium_sandbox=os.geteuid() != 0
-        ).new_page()
-        page.goto((tmp_path / "bench-parsers.html").as_uri())
+    with browse(tmp_path / "bench-parsers.html") as page:
         for name in families:
             heading = f"toolcall-proxy: {name}: mine: <b>a"
             page.get_by_text(heading).click()
