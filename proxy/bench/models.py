@@ -94,8 +94,7 @@ def run(
 
     def key(target: str, mode: str, task: Task) -> str:
         setup = [options.max_tokens, options.served_model, settings.tool_budget, settings.format]
-        setup += [] if settings.thinking is None else [settings.thinking]
-        text = json.dumps([target, mode, asdict(task), setup])
+        text = json.dumps([target, mode, asdict(task), setup, settings.thinking])
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     done = _open_journal(journal)

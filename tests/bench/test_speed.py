@@ -35,14 +35,13 @@ def test_speed_reports_ratios_against_another_server(command, tiny):
             "hop",
         )
     assert (status, "Hardware" in shown) == (0, True), shown
-    assert {"Decoding, against the other server", "Prompt reading, against a bare loop"} <= {
+    assert {"Decode, against the other server", "Prefill, against a bare loop"} <= {
         f["name"] for f in results("speed")
     }
     added = [f for f in results("speed") if f["name"].startswith("First token from a model's own")]
     assert [(f["unit"], f["most"]) for f in added] == [("ms added", 3)] * 2
-    # Programs find a figure by its saved name, so only what is shown says "prefill".
     for text in (shown, Path("bench-speed.html").read_text()):
-        assert ("Prefill, against a bare loop" in text, "Prompt reading" in text) == (True, False)
+        assert "Prefill, against a bare loop" in text
 
 
 def test_speed_reports_what_sampling_costs(command, tiny):

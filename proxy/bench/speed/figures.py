@@ -5,28 +5,11 @@ The machine may be noisy, so the contenders are measured side by side, in rounds
 
 import statistics
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from proxy.bench.report import Bars, Report, Table
 from proxy.core.settings import ModelSettings
 
-_SHOWN_AS = {
-    "Decoding": "Decode",
-    "Prompt reading": "Prefill",
-    "Four streams": "Four concurrent streams",
-    "against --no-draft": "speculative decoding on vs off",
-    "drafts at full length": "speculative decoding with full-length drafts",
-    "tokens a pass": "tokens per forward pass",
-    "tokens beyond the new ones": "old tokens prefilled again",
-    "First token after": "Time to first token after",
-    "Masking, strict": "The guide and any mask, strict",
-    "finished calls there": "finished calls of those requests",
-    "model, context and cache cap": "weights, KV cache and --cache-ram",
-}
-"""Programs find a figure in the JSON file by its name, so a name or a unit never changes there.
-
-To reword a label for people, add its phrase here. Only the table and the plot use these.
-"""
 _METHOD = (
     "A ratio is the median of rounds in which both sides are measured one after the other. Decode "
     "and the four streams are measured without speculative decoding. The other server is not "
@@ -71,20 +54,13 @@ def report(figures: list[Figure], setup: str) -> Report:
     table = Table("Speed", ["figure", "value", "range", "target", "met"])
     bars = Bars("Speed as a multiple of the other side's")
     for figure in figures:
-        label = _shown(figure.name)
         value = f"{figure.value:.0f}" if abs(figure.value) >= 100 else f"{figure.value:.3g}"
         spread = "{:.2f}-{:.2f}".format(*figure.spread) if figure.spread else ""
         met = "" if figure.met is None else ("yes" if figure.met else "no", float(figure.met))
-        table.add(label, f"{value} {_shown(figure.unit)}", spread, _target(figure), met)
+        table.add(figure.name, f"{value} {figure.unit}", spread, _target(figure), met)
         if figure.spread:
-            bars.bars.append((label, figure.value, *figure.spread))
+            bars.bars.append((figure.name, figure.value, *figure.spread))
     return Report("speed", figures, [table], [bars] if bars.bars else [], [setup, _METHOD])
-
-
-def _shown(text: str) -> str:
-    for saved, shown in _SHOWN_AS.items():
-        text = text.replace(saved, shown)
-    return text
 
 
 def _target(figure: Figure) -> str:
@@ -129,7 +105,8 @@ def rate_and_ratios(name: str, rates: Rates, least: float) -> Iterator[Figure]:
 
 def speculative_gain(name: str, rates: Rates) -> Figure:
     """Our rate with speculative decoding, as a multiple of our rate without it."""
-    return ratio(name, rates, NO_DRAFT, _LEAST_AGAINST_NO_DRAFT)
+    figure = ratio(name, rates, NO_DRAFT, _LEAST_AGAINST_NO_DRAFT)
+    return replace(figure, name=f"{name}, speculative decoding on vs off")
 
 
 def added_milliseconds(name: str, seconds: Rates, other: str, most: float) -> Figure:

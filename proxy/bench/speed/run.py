@@ -69,8 +69,6 @@ class SpeedBenchmark(ExitStack):
     It owns a copy of the model in this process, a temporary cache folder, and two servers in child
     processes: one with speculative decoding and one without. Each server starts when a section first
     needs it, and runs until the exit. All copies of the model must be placed alike on the devices.
-
-    The names of the figures are saved in the JSON file. `figures.py` has the labels that people see.
     """
 
     def __init__(
@@ -90,16 +88,16 @@ class SpeedBenchmark(ExitStack):
         """Decode and prefill of one request, against a bare loop and the other server."""
         decode = _contenders(self._decode_rate, self._servers_without_drafts)
         decode[BARE] = lambda _: self.in_process.bare_decode_rate(self._decode_tokens)
-        yield from rate_and_ratios("Decoding", run_rounds(decode, self._repeats), least=0.95)
+        yield from rate_and_ratios("Decode", run_rounds(decode, self._repeats), least=0.95)
         prefill = _contenders(self._prefill_rate, self._servers)
         prefill[BARE] = lambda _: self.in_process.bare_prefill_rate(self._prefill_tokens)
-        yield from rate_and_ratios("Prompt reading", run_rounds(prefill, self._repeats), least=0.95)
+        yield from rate_and_ratios("Prefill", run_rounds(prefill, self._repeats), least=0.95)
 
     def streams(self) -> Iterator[Figure]:
         """The throughput of four requests at once."""
         contenders = _contenders(self._four_streams_rate, self._servers_without_drafts)
         rates = run_rounds(contenders, self._repeats)
-        yield from rate_and_ratios("Four streams", rates, least=0.95)
+        yield from rate_and_ratios("Four concurrent streams", rates, least=0.95)
 
     def calls(self) -> Iterator[Figure]:
         """Short tool calls, another one in each round."""
@@ -109,8 +107,8 @@ class SpeedBenchmark(ExitStack):
         rates = run_rounds(contenders, len(bodies))
         yield from rate_and_ratios("Short tool calls", rates, least=1.15)
         per_pass = self.in_process.tokens_per_pass(bodies)
-        name = "Short tool calls, drafts at full length"
-        yield Figure(name, per_pass, "tokens a pass", least=2.5)
+        name = "Short tool calls, speculative decoding with full-length drafts"
+        yield Figure(name, per_pass, "tokens per forward pass", least=2.5)
 
     def drafts(self) -> Iterator[Figure]:
         """Speculative decoding on and off: on prose, where drafts often miss, and on copied code."""
@@ -132,7 +130,7 @@ class SpeedBenchmark(ExitStack):
             prefilled_again = max(0, first.usage["total_tokens"] - second.cached)
             name = f"Next turn after ten side requests, {server}"
             most = 8 if server == OURS else None
-            yield Figure(name, prefilled_again, "tokens beyond the new ones", most=most)
+            yield Figure(name, prefilled_again, "old tokens prefilled again", most=most)
 
     def restart(self) -> Iterator[Figure]:
         """Time to first token when a long system prompt comes from the cache on disk."""
@@ -144,7 +142,7 @@ class SpeedBenchmark(ExitStack):
 
         cold = on_a_new_server("Say hello.")  # this server writes its cache as it stops
         warm = on_a_new_server("Name a bird.")
-        name = "First token after a restart, 2,000-token system prompt"
+        name = "Time to first token after a restart, 2,000-token system prompt"
         yield Figure(name, warm, "s")
         yield Figure(f"{name}, against our own first run", cold / warm, "×", least=10)
         if self._against:
@@ -154,9 +152,9 @@ class SpeedBenchmark(ExitStack):
     def constraint(self) -> Iterator[Figure]:
         """What the guide costs, and whether strict calls are valid."""
         overhead, valid = self.in_process.masking(workloads.short_calls(), 4 * self._repeats)
-        name = "Masking, strict calls required, temperature 1"
+        name = "The guide and any mask, strict calls required, temperature 1"
         yield Figure(name, 100 * overhead, "% added", most=3)
-        name = f"Valid among {len(valid)} finished calls there"
+        name = f"Valid among {len(valid)} finished calls of those requests"
         yield Figure(name, 100 * sum(valid) / max(len(valid), 1), "%", least=100)
 
     def sampling(self) -> Iterator[Figure]:
@@ -176,7 +174,7 @@ class SpeedBenchmark(ExitStack):
                 sizes.append(process.memory_info().rss / _MIB)
         weights_and_kv = self._model.stat().st_size + self.in_process.kv_cache_bytes
         overhead = max(sizes) - (weights_and_kv / _MIB + _MEMORY_CACHE_MIB)
-        yield Figure("Memory beyond model, context and cache cap", overhead, "MiB", most=190)
+        yield Figure("Memory beyond weights, KV cache and --cache-ram", overhead, "MiB", most=190)
         growth = sizes[-1] - sizes[len(sizes) // 2]
         yield Figure("Memory growth from request 500 to 1,000", growth, "MiB", most=5)
 
@@ -192,8 +190,8 @@ class SpeedBenchmark(ExitStack):
                 name = f"First token from a model's own process, {name}"
                 yield added_milliseconds(name, seconds, _IN_PROCESS, most=3)
             for name, rate in (
-                ("Decoding", self._decode_rate),
-                ("Four streams", self._four_streams_rate),
+                ("Decode", self._decode_rate),
+                ("Four concurrent streams", self._four_streams_rate),
             ):
                 rates = run_rounds(_contenders(partial(rate, tokens=_HOP_TOKENS), servers), rounds)
                 yield from rate_and_ratios(f"{name} in a model's own process", rates, least=0.97)
