@@ -1,7 +1,8 @@
 """`bench models`: how well each model calls tools, and what repair and the constraint add.
 
 Each task is run on each target, which is a model to load or the URL of a server. The report gives
-the results as rates, with their confidence intervals.
+the results as rates, with their confidence intervals. Two modes can differ on a task that needed no
+retry, since drafts change the shape of a batch, and so its rounding.
 """
 
 import hashlib
@@ -18,7 +19,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from proxy.bench import local
-from proxy.bench.report import Bars, Report, Table
+from proxy.bench.report import Bars, Cell, Report, Table
 from proxy.bench.tasks import Call, Task, decoded_calls, is_valid
 from proxy.core.errors import InputError, RequestError
 from proxy.core.settings import ModelSettings
@@ -56,13 +57,6 @@ _METHOD = (
 
 
 @dataclass(frozen=True)
-class Options:
-    max_tokens: int
-    served_model: str | None = None
-    api_key: str | None = None
-
-
-@dataclass(frozen=True)
 class Result:
     """One task on one target in one mode. The JSON file and the journal hold these very fields."""
 
@@ -88,12 +82,19 @@ class Result:
 
 
 def run(
-    targets: list[str], tasks: list[Task], settings: ModelSettings, options: Options, journal: Path
+    targets: list[str],
+    tasks: list[Task],
+    settings: ModelSettings,
+    journal: Path,
+    *,
+    max_tokens: int,
+    served_model: str | None,
+    api_key: str | None,
 ) -> list[Result]:
     """Each result is appended to `journal` at once, so that an interrupted run can be resumed."""
 
     def key(target: str, mode: str, task: Task) -> str:
-        setup = [options.max_tokens, options.served_model, settings.tool_budget, settings.format]
+        setup = [max_tokens, served_model, settings.tool_budget, settings.format]
         text = json.dumps([target, mode, asdict(task), setup, settings.thinking])
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -108,11 +109,11 @@ def run(
         if left:
             columns = (*Progress.get_default_columns(), MofNCompleteColumn())
             with (
-                _clients(target, settings, options) as clients,
+                _clients(target, settings, served_model, api_key) as clients,
                 Progress(*columns, console=console) as bar,
             ):
                 for id, mode, task in bar.track(left, description=""):
-                    done[id] = _measure(clients[mode], task, id, target, mode, options.max_tokens)
+                    done[id] = _measure(clients[mode], task, id, target, mode, max_tokens)
                     _append(journal, done[id])
         results += [done[id] for id, _, _ in requests]
     return results
@@ -135,11 +136,13 @@ def _modes(target: str, settings: ModelSettings) -> dict[str, ModelSettings]:
 
 
 @contextmanager
-def _clients(target: str, settings: ModelSettings, options: Options) -> Iterator[dict[str, Ask]]:
+def _clients(
+    target: str, settings: ModelSettings, served_model: str | None, api_key: str | None
+) -> Iterator[dict[str, Ask]]:
     """For each mode, a function that sends a request. A local model's modes share one engine."""
     if _is_url(target):
-        client = Client(target, options.api_key)
-        name = options.served_model or client.model()["id"]
+        client = Client(target, api_key)
+        name = served_model or client.model()["id"]
         fields: Json = {"model": name}
         if settings.thinking is not None:
             fields["chat_template_kwargs"] = {"enable_thinking": settings.thinking}
@@ -268,7 +271,7 @@ def _calls_table(groups: _Groups) -> Table:
     return table
 
 
-def _rate_cell(outcomes: list[bool], *, lower_is_better: bool = False) -> str | tuple[str, float]:
+def _rate_cell(outcomes: list[bool], *, lower_is_better: bool = False) -> Cell:
     """A cell such as "8/10 80% (49-94)", with its heat."""
     if not outcomes:
         return "-"

@@ -23,6 +23,9 @@ from proxy.support.machine import usable_cores
 
 FORMAT_VERSION = 1
 
+Cell = str | tuple[str, float | None]
+"""A table's cell is its text, or its text with its heat."""
+
 
 @dataclass
 class Bars:
@@ -94,24 +97,18 @@ Plot = Bars | Lines | Columns
 
 @dataclass
 class Table:
-    """A table as it is shown. `add` keeps `rows` and `heat` in the same shape."""
-
     title: str
     columns: list[str]
-    rows: list[list[str]] = field(default_factory=list)
-    heat: list[list[float | None]] = field(default_factory=list)
-    """How good each cell is, from 0 to 1, which sets its colour in the HTML. None is no colour."""
+    rows: list[list[tuple[str, float | None]]] = field(default_factory=list)
+    """Each cell has its text and its heat: how good it is from 0 to 1, which colours it in the HTML."""
 
-    def add(self, *cells: str | tuple[str, float | None]) -> None:
-        """Add a row. A cell is its text, or its text with its heat."""
-        pairs = [(cell, None) if isinstance(cell, str) else cell for cell in cells]
-        self.rows.append([text for text, _ in pairs])
-        self.heat.append([heat for _, heat in pairs])
+    def add(self, *cells: Cell) -> None:
+        self.rows.append([(cell, None) if isinstance(cell, str) else cell for cell in cells])
 
 
 @dataclass
 class Report:
-    """All that one benchmark found. The main thread fills it in and then publishes it.
+    """All that one benchmark found.
 
     `results` and `notes` go into the JSON file. Programs read `results`, so its keys and the fields
     of its dataclasses are part of the file format. Tables, plots and failures are only shown.
@@ -125,14 +122,15 @@ class Report:
     failures: dict[str, str] = field(default_factory=dict)
     """A diff for each case that failed, by the case's name."""
 
-    def publish(self, json_file: Path, html_file: Path) -> None:
-        """Print the tables and notes, and write both files."""
+    def publish(self, json_file: Path, html_file: Path | None = None) -> None:
+        """Print the tables and notes, and write both files. By default they lie side by side."""
+        html_file = html_file or json_file.with_suffix(".html")
         head = {
             "format_version": FORMAT_VERSION,
             "benchmark": self.benchmark,
             "toolcall_proxy": version("toolcall-proxy"),
             "date": date.today().isoformat(),
-            "hardware": hardware(),
+            "hardware": _hardware(),
         }
         self._print(str(head["hardware"]))
         source = (files("proxy.bench") / "report.html").read_text(encoding="utf-8")
@@ -156,13 +154,13 @@ class Report:
             for column in table.columns:
                 shown.add_column(Text(printable(column)), overflow="fold")
             for row in table.rows:
-                shown.add_row(*(Text(printable(cell)) for cell in row))
+                shown.add_row(*(Text(printable(cell)) for cell, _ in row))
             console.print(shown)
         for note in (*self.notes, f"Hardware: {machine}."):
             console.print(printable(note), soft_wrap=True)
 
 
-def hardware() -> str:
+def _hardware() -> str:
     """The processor, cores, system and Python of this machine, in one line."""
     name = platform.processor() or platform.machine()
     with contextlib.suppress(OSError, StopIteration):

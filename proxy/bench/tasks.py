@@ -6,10 +6,11 @@ They are our own suite, or those of the Berkeley Function Calling Leaderboard (B
 import json
 import random
 import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from proxy.core.errors import InputError
 from proxy.core.schema import Schema
@@ -33,7 +34,7 @@ BFCL_CREDIT = (
     "Shishir Patil and others at UC Berkeley's Sky Computing Lab. The scoring is ours, after theirs."
 )
 
-_CATEGORIES = {
+_BFCL_CATEGORIES = {
     "simple_python": "single",
     "simple": "single",
     "multiple": "choice",
@@ -41,10 +42,11 @@ _CATEGORIES = {
     "irrelevance": "no call",
 }
 """Our category for each of BFCL's sets. Its other sets are skipped."""
-_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
+_BFCL_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 """JSON Schema's names for the Python types in BFCL's schemas."""
 
 _ToolsByName = dict[str, Json]
+_Entry = TypeVar("_Entry")
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,7 @@ def bfcl_suite(folder: Path) -> list[Task]:
     """The tasks of each file such as BFCL_v4_parallel.json, anywhere under `folder`."""
     tasks = []
     for path in sorted(folder.rglob("BFCL_v*.json")):
-        category = _CATEGORIES.get(path.stem.split("_", 2)[-1])
+        category = _BFCL_CATEGORIES.get(path.stem.split("_", 2)[-1])
         if category and path.parent.name != "possible_answer":
             tasks += _read_set(path, category)
     if not tasks:
@@ -175,34 +177,28 @@ def bfcl_suite(folder: Path) -> list[Task]:
 def _read_set(path: Path, category: str) -> list[Task]:
     """The expected calls are in a file of the same name, in the folder `possible_answer`."""
     needs_calls = category != "no call"
-    expected = _read_answers(path.parent / "possible_answer" / path.name) if needs_calls else {}
-    tasks = []
+    answers = path.parent / "possible_answer" / path.name
+    expected = dict(_read_entries(answers, _expected_calls)) if needs_calls else {}
+
+    def task(entry: Json) -> Task:
+        tools = [_tool(function) for function in entry["function"]]
+        calls = expected[str(entry["id"])] if needs_calls else []
+        return Task(entry["id"], category, entry["question"][0], tools, calls)
+
+    return list(_read_entries(path, task))
+
+
+def _expected_calls(entry: Json) -> tuple[str, list[Json]]:
+    calls = entry["ground_truth"]
+    return str(entry["id"]), [{_tool_name(name): v for name, v in call.items()} for call in calls]
+
+
+def _read_entries(path: Path, read: Callable[[Json], _Entry]) -> Iterator[_Entry]:
     for line, entry in read_json_values(path):
         try:
-            tools = [_tool(function) for function in entry["function"]]
-            calls = expected[entry["id"]] if needs_calls else []
-            tasks.append(Task(entry["id"], category, entry["question"][0], tools, calls))
+            yield read(entry)
         except (LookupError, TypeError, AttributeError) as error:
-            raise _malformed(path, line, error) from None
-    return tasks
-
-
-def _read_answers(path: Path) -> dict[str, list[Json]]:
-    """The expected calls of each task, by the task's id."""
-    expected = {}
-    for line, entry in read_json_values(path):
-        try:
-            expected[entry["id"]] = [
-                {_tool_name(name): accepted for name, accepted in call.items()}
-                for call in entry["ground_truth"]
-            ]
-        except (LookupError, TypeError, AttributeError) as error:
-            raise _malformed(path, line, error) from None
-    return expected
-
-
-def _malformed(path: Path, line: int, error: Exception) -> InputError:
-    return InputError(f"{path}:{line}: not in BFCL's format: {error!r}")
+            raise InputError(f"{path}:{line}: not in BFCL's format: {error!r}") from None
 
 
 def _tool_name(name: str) -> str:
@@ -218,8 +214,10 @@ def _tool(function: Json) -> Json:
 def _schema(node: Json) -> Json:
     """BFCL's schema as JSON Schema, which says "any type" by giving none."""
     schema = {key: value for key, value in node.items() if (key, value) != ("type", "any")}
-    if schema.get("type") in tuple(_TYPES):  # a list of types could not be looked up in the dict
-        schema["type"] = _TYPES[schema["type"]]
+    if schema.get("type") in tuple(
+        _BFCL_TYPES
+    ):  # a list of types could not be looked up in the dict
+        schema["type"] = _BFCL_TYPES[schema["type"]]
     if "properties" in schema:
         schema["properties"] = {key: _schema(value) for key, value in schema["properties"].items()}
     if isinstance(schema.get("items"), dict):

@@ -87,9 +87,8 @@ def parsers(
 ) -> None:
     """Score and time tool-call parsers on saved model output. No model is needed."""
     from proxy.bench.parsers import adapters
-    from proxy.bench.parsers import run as tables
     from proxy.bench.parsers.cost import add_costs
-    from proxy.bench.parsers.run import BUNDLED, run, select
+    from proxy.bench.parsers.run import BUNDLED, report, run, select
 
     chosen = select(cases or BUNDLED, templates, format or [], kind or [])
     commands = adapters.peer_commands(peers) if peers else {}
@@ -100,13 +99,13 @@ def parsers(
         for name, command in commands.items():
             tested.append(stack.enter_context(closing(adapters.ExternalParser(name, command))))
         verdicts, diffs = run(tested, chosen)
-        report = tables.report(verdicts, diffs, bundled=not cases)
+        found = report(verdicts, diffs, bundled=not cases)
         if timed:
-            add_costs(report, tested, list(dict.fromkeys(case.format for _, case in chosen)))
+            add_costs(found, tested, list(dict.fromkeys(case.format for _, case in chosen)))
     for name, diff in diffs.items():
         if failures or (check and name.startswith(f"{adapters.OWN}: ")):
             print(printable(f"{name}\n{diff}\n"))
-    report.publish(json_file, html_file or json_file.with_suffix(".html"))
+    found.publish(json_file, html_file)
     if check and any(not verdict.right for verdict in verdicts if verdict.parser == adapters.OWN):
         raise typer.Exit(1)
 
@@ -198,22 +197,13 @@ def models(
 
     After an interruption, the same command resumes where it stopped.
     """
-    from proxy.bench import models as benchmark
-    from proxy.bench.models import report
-    from proxy.bench.tasks import (
-        BFCL_CREDIT,
-        OWN_CREDIT,
-        bfcl_suite,
-        own_suite,
-        select,
-        with_system_text,
-    )
+    from proxy.bench import tasks
+    from proxy.bench.models import report, run
 
     logging.getLogger("proxy").setLevel(logging.WARNING)
-    suite = bfcl_suite(bfcl) if bfcl else own_suite(instructed=stable_prefix)
-    suite = [with_system_text(task) for task in suite] if stable_prefix else suite
-    credit = BFCL_CREDIT if bfcl else OWN_CREDIT
-    tasks = select(suite, category or [], sample, seed, tools)
+    suite = tasks.bfcl_suite(bfcl) if bfcl else tasks.own_suite(instructed=stable_prefix)
+    suite = [tasks.with_system_text(task) for task in suite] if stable_prefix else suite
+    chosen = tasks.select(suite, category or [], sample, seed, tools)
     settings = ModelSettings(
         threads=threads,
         gpu_layers=gpu_layers,
@@ -224,10 +214,17 @@ def models(
         thinking=thinking,
     )
     journal = json_file.with_suffix(".partial")
-    options = benchmark.Options(max_tokens, served_model, api_key)
-    results = benchmark.run(list(dict.fromkeys(targets)), tasks, settings, options, journal)
-    source = f"{len(tasks)} tasks, seed {seed}. {credit}"
-    report(results, source).publish(json_file, html_file or json_file.with_suffix(".html"))
+    results = run(
+        list(dict.fromkeys(targets)),
+        chosen,
+        settings,
+        journal,
+        max_tokens=max_tokens,
+        served_model=served_model,
+        api_key=api_key,
+    )
+    source = f"{len(chosen)} tasks, seed {seed}. {tasks.BFCL_CREDIT if bfcl else tasks.OWN_CREDIT}"
+    report(results, source).publish(json_file, html_file)
     journal.unlink()
 
 
@@ -323,7 +320,7 @@ def speed(
                     figures += getattr(benchmark, section)()
     setup = f"{path.name} on {device}.{versus}"
     setup += f" llama-server's tuned flags: {'; '.join(map(shlex.join, tunings))}." if peer else ""
-    report(figures, setup).publish(json_file, html_file or json_file.with_suffix(".html"))
+    report(figures, setup).publish(json_file, html_file)
 
 
 @bench.command(context_settings={"ignore_unknown_options": True})
@@ -397,6 +394,6 @@ def replay(
     found = report(
         run, ours, theirs, pace, setup, (own.footprint, other.footprint if other else None)
     )
-    found.publish(json_file, html_file or json_file.with_suffix(".html"))
+    found.publish(json_file, html_file)
     if any(outcome.error for outcome in ours):
         raise typer.Exit(1)

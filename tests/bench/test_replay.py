@@ -143,7 +143,7 @@ def test_only_a_user_leaves_time_to_read_ahead_and_only_so_much(tmp_path):
         (5, 30, True),
     ]
     assert hasty[2].remarks == ["2 tokens were left to read ahead", "not restarted"]
-    assert "not restarted" in report(run, patient, hasty, Pace(1, 0), "").tables[2].rows[2][-1]
+    assert "not restarted" in report(run, patient, hasty, Pace(1, 0), "").tables[2].rows[2][-1][0]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from proxy.cases.case import Case
 from proxy.core.errors import InputError
@@ -37,15 +37,6 @@ class Outcome:
     """The CPU time of the parse."""
 
 
-class Adapter(Protocol):
-    name: str
-
-    def parse(self, case: Case, chunks: list[str] | None) -> Outcome | None:
-        """Parse the chunks as a stream, or else the whole output. None for an unknown format."""
-
-    def close(self) -> None: ...
-
-
 @cache
 def token_markers(format: Format) -> list[str]:
     """The markers that a tokenizer is likely to keep whole."""
@@ -63,15 +54,11 @@ class OwnParser:
         calls = [(call.name, call.arguments_json) for call in parsed.calls]
         return Outcome(parsed.content, parsed.reasoning, calls, "", time.process_time() - began)
 
-    def close(self) -> None:
-        pass
-
 
 class ExternalParser:
     """Another parser, as a child process that answers each line of JSON with one line.
 
-    It owns the process and a temporary file with its standard error, until `close`. The main thread
-    sends one case and waits for its answer before the next, so the lines need no ids.
+    The process runs until `close`. It gets one case at a time, so the lines need no ids.
     """
 
     def __init__(self, name: str, command: list[str]) -> None:
@@ -117,6 +104,10 @@ class ExternalParser:
         self._process.kill()
         self._process.wait()
         self._log.close()
+
+
+Adapter = OwnParser | ExternalParser
+"""Its `parse` takes the chunks as a stream, or else the whole output. An unknown format gives None."""
 
 
 def _outcome(answer: dict[str, Any]) -> Outcome:

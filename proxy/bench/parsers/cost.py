@@ -13,7 +13,7 @@ import tracemalloc
 from collections.abc import Callable
 from functools import partial
 
-from proxy.bench.parsers.adapters import OWN, Adapter, as_tokens
+from proxy.bench.parsers.adapters import OWN, Adapter, OwnParser, as_tokens
 from proxy.bench.report import Lines, Report, Table
 from proxy.cases.case import Case
 from proxy.core.errors import FormatError
@@ -54,11 +54,10 @@ def add_costs(report: Report, adapters: list[Adapter], formats: list[Format]) ->
     if len(formats) > len(_ONE_OF_EACH_SHAPE):
         formats = [format for format in formats if format.name in _ONE_OF_EACH_SHAPE] or formats[:5]
     calls = _call_costs(adapters, formats)
-    own = next(adapter for adapter in adapters if adapter.name == OWN)
     costs, memory = dict(calls), {}
     for character in _MARKER_STARTS:
         name = f"{OWN}, text of only {character}"
-        costs[name] = _costs(own, formats[0], character.__mul__)
+        costs[name] = _costs(OwnParser(), formats[0], character.__mul__)
         memory[name] = {
             size: _peak_bytes_per_character(formats[0], character * size * 1000)
             for size in _MEMORY_KILOBYTES

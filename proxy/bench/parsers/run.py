@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import track
 
 from proxy.bench.parsers.adapters import OWN, Adapter, Outcome, as_tokens
-from proxy.bench.report import Bars, Report, Table
+from proxy.bench.report import Bars, Cell, Report, Table
 from proxy.cases.case import Case
 from proxy.cases.files import read_cases
 from proxy.core.errors import InputError
@@ -88,15 +88,15 @@ def _canonical(arguments: str) -> str:
         return arguments
 
 
-def comparable(outcome: Outcome) -> dict[str, Any]:
+def _comparable(outcome: Outcome) -> dict[str, Any]:
     """The outcome without what does not count: its time, outer whitespace and the order of keys."""
     calls = [(name, _canonical(arguments)) for name, arguments in outcome.calls]
     texts = {"content": outcome.content.strip(), "reasoning": outcome.reasoning.strip()}
     return texts | {"tool_calls": calls, "error": outcome.error}
 
 
-def expected(case: Case) -> dict[str, Any]:
-    """What the case expects, in the shape of `comparable`, with only the texts that it gives."""
+def _expected(case: Case) -> dict[str, Any]:
+    """What the case expects, in the shape of `_comparable`, with only the texts that it gives."""
     expect = case.expect or {}
     texts = {key: (expect[key] or "").strip() for key in ("content", "reasoning") if key in expect}
     calls = [(c["name"], _canonical(json.dumps(c["arguments"]))) for c in expect["tool_calls"]]
@@ -105,7 +105,7 @@ def expected(case: Case) -> dict[str, Any]:
 
 def faults(case: Case, outcome: Outcome) -> Counter[str]:
     """How often each of `FAULTS` occurs. It is empty if the outcome is right."""
-    wanted, got = expected(case), comparable(outcome)
+    wanted, got = _expected(case), _comparable(outcome)
     missing = Counter(wanted["tool_calls"]) - Counter(got["tool_calls"])
     extra = Counter(got["tool_calls"]) - Counter(wanted["tool_calls"])
     # A call that came with another name or other arguments is one altered call.
@@ -124,7 +124,7 @@ def faults(case: Case, outcome: Outcome) -> Counter[str]:
     return +found  # without the counts that are zero
 
 
-def diff(case: Case, outcome: Outcome, against: dict[str, Any], label: str) -> str:
+def _diff(case: Case, outcome: Outcome, against: dict[str, Any], label: str) -> str:
     """The model's output, and then a diff from `against`, named `label`, to the outcome."""
 
     def lines(result: dict[str, Any]) -> list[str]:
@@ -132,7 +132,7 @@ def diff(case: Case, outcome: Outcome, against: dict[str, Any], label: str) -> s
         return texts + [f"call: {name} {arguments}" for name, arguments in result["tool_calls"]]
 
     changed = difflib.unified_diff(
-        lines(against), lines(comparable(outcome)), label, "got", lineterm=""
+        lines(against), lines(_comparable(outcome)), label, "got", lineterm=""
     )
     return "\n".join([f"output: {case.output!r}", *(c for c in changed if not c.startswith("@@"))])
 
@@ -184,12 +184,12 @@ def _judge(adapter: Adapter, file: str, case: Case) -> tuple[Verdict, str]:
     if whole is None:
         return verdict, ""
     verdict.faults = dict(faults(case, whole))
-    difference = diff(case, whole, expected(case), "expected") if verdict.faults else ""
+    difference = _diff(case, whole, _expected(case), "expected") if verdict.faults else ""
     for chunks in _chunkings(case, split_markers=adapter.name == OWN):
         streamed = adapter.parse(case, chunks)
-        if streamed and comparable(streamed) != comparable(whole):
+        if streamed and _comparable(streamed) != _comparable(whole):
             verdict.stream_differs = True
-            return verdict, difference or diff(case, streamed, comparable(whole), "whole")
+            return verdict, difference or _diff(case, streamed, _comparable(whole), "whole")
     return verdict, difference
 
 
@@ -224,7 +224,7 @@ def _family_table(verdicts: list[Verdict]) -> Table:
     return table
 
 
-def _family_cell(group: list[Verdict]) -> str | tuple[str, float]:
+def _family_cell(group: list[Verdict]) -> Cell:
     """A cell such as "17/20 (2 lost, 1 differs)", with its heat."""
     if not (score := _score(group)):
         return "unsupported"

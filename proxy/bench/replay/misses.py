@@ -71,7 +71,7 @@ class _Rendered:
 
 
 class MissExplainer:
-    """Owns the prompts of a run so far. A restart of the server does not clear them."""
+    """Compares each prompt with the run's earlier ones, even those from before a restart."""
 
     def __init__(self) -> None:
         self._earlier: list[_Rendered] = []

@@ -16,15 +16,15 @@ from dataclasses import dataclass, field
 from proxy.bench.replay.misses import MissExplainer
 from proxy.bench.replay.recording import NEXT_DAY, RESTART, Recorded
 from proxy.bench.replay.servers import Footprint, OwnServer, ReplayClient, Server
-from proxy.bench.report import Columns, Plot, Report, Table
+from proxy.bench.report import Cell, Columns, Plot, Report, Table
 from proxy.drivers.llama.fit.shape import format_bytes
 from proxy.support.client import ServerError
 
 TOOL_SECONDS = 0.2
-"""From an answer that was a call to the next request.
+"""The time from an answer that was a call to the next request.
 
 The replay cuts that answer short, and the server takes a cut answer for one that the user may reply
-to. But it reads ahead for it only after half a second, so within a task it never begins.
+to. But it prefetches for it only after half a second, so within a task it never begins.
 """
 
 _NIGHT_SECONDS = 1.5
@@ -40,7 +40,7 @@ _NO_FIGURE = "–"
 class Pace:
     max_tokens: int
     think_seconds: float
-    """The longest that the server may read ahead before an action of the user."""
+    """The longest that the server may prefetch before an action of the user."""
 
 
 @dataclass
@@ -79,9 +79,9 @@ def replay_run(run: list[Recorded], server: Server, pace: Pace) -> list[Outcome]
 
 
 class _Replay:
-    """Owns the client of the running server, which `stack` stops when it is closed.
+    """One run on one server, which is stopped when `stack` is closed.
 
-    `_counted` is the server's count of tokens read ahead, as far as outcomes have reported it.
+    `_counted` is the server's count of prefetched tokens, as far as outcomes have reported it.
     """
 
     def __init__(self, server: Server, pace: Pace, stack: ExitStack) -> None:
@@ -93,10 +93,8 @@ class _Replay:
         self._start()
 
     def _start(self) -> None:
-        if footprint := self._server.footprint:
-            self._stack.enter_context(footprint.measuring())
         self._client: ReplayClient = self._stack.enter_context(self._server.running())
-        self._counted = self._client.prefetch().total
+        _, self._counted = self._client.prefetch_tokens()
 
     def send(self, recorded: Recorded, *, is_first: bool) -> Outcome:
         """The user thinks before a restart, and not after it, as when a laptop is shut down."""
@@ -112,37 +110,36 @@ class _Replay:
         if not self._server.set_date(next_day=recorded.phase == NEXT_DAY):
             outcome.remarks.append("its date was not moved")
         try:
-            measured = self._client.measure(recorded, self._pace.max_tokens)
+            tokens, cached, seconds = self._client.measure(recorded, self._pace.max_tokens)
         except ServerError as error:
             if not error.status:
                 raise
             outcome.error = " ".join(str(error).removeprefix(self._client.url).split())
             return outcome
         self._answered_at = time.perf_counter()
-        outcome.prompt_tokens = measured.prompt_tokens
-        outcome.waited_tokens = measured.prompt_tokens - measured.cached_tokens
-        outcome.first_token_seconds = measured.first_seconds
+        outcome.prompt_tokens, outcome.waited_tokens = tokens, tokens - cached
+        outcome.first_token_seconds = seconds
         if self._explainer:
             outcome.why = self._explainer.explain(recorded.request, self._client.last_trace())
         return outcome
 
     def _pause(self, outcome: Outcome, limit: float | None) -> None:
-        """Wait for the server to finish reading ahead. With no `limit`, only count what it read."""
-        began, state = time.perf_counter(), self._client.prefetch()
-        while state.pending and limit is not None:
+        """Wait for the server to finish prefetching. With no `limit`, only count what it did."""
+        began, (pending, total) = time.perf_counter(), self._client.prefetch_tokens()
+        while pending and limit is not None:
             if outcome.think_seconds >= limit:
-                outcome.remarks.append(f"{state.pending:,} tokens were left to read ahead")
+                outcome.remarks.append(f"{pending:,} tokens were left to read ahead")
                 break
             time.sleep(min(_POLL_SECONDS, limit - outcome.think_seconds))
-            state = self._client.prefetch()
+            pending, total = self._client.prefetch_tokens()
             outcome.think_seconds = time.perf_counter() - began
-        outcome.read_ahead_tokens, self._counted = state.total - self._counted, state.total
+        outcome.read_ahead_tokens, self._counted = total - self._counted, total
 
     def _restart(self, outcome: Outcome) -> None:
-        if self._server.can_restart:
+        if self._server.footprint:
             self._stack.close()
             self._start()
-        outcome.remarks.append("restarted" if self._server.can_restart else "not restarted")
+        outcome.remarks.append("restarted" if self._server.footprint else "not restarted")
 
 
 @dataclass(frozen=True)
@@ -226,13 +223,13 @@ def _sum(outcomes: Sequence[Outcome]) -> Outcome:
     return total
 
 
-def _cells(row: Row) -> list[str | tuple[str, float | None]]:
+def _cells(row: Row) -> list[Cell]:
     ours = row.ours
     idle = [_count(ours.read_ahead_tokens or None), _seconds(ours.think_seconds or None)]
     return [row.phase, *_figures(ours), *idle, *(_figures(row.other) if row.other else ())]
 
 
-def _figures(outcome: Outcome) -> list[str | tuple[str, float | None]]:
+def _figures(outcome: Outcome) -> list[Cell]:
     prompt, waited = outcome.prompt_tokens, outcome.waited_tokens
     if not prompt or waited is None:
         return ["failed", _NO_FIGURE, _NO_FIGURE]

@@ -9,9 +9,8 @@ import resource
 import shutil
 import threading
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,88 +31,46 @@ _TEXT_FIELDS = ("text", "thinking", "partial_json", "stop_reason")
 _OLLAMA_OUTPUT = ("content", "response", "thinking", "tool_calls", "done")
 """The same for a line of Ollama's stream."""
 
+_PENDING_METRIC = "toolcall_proxy_read_ahead_pending_tokens"
+_PREFETCHED_METRIC = "toolcall_proxy_read_ahead_tokens_total"
 _SAMPLE_SECONDS = 0.05
 _BLOCK_BYTES = 512
-
-
-@dataclass(frozen=True)
-class Measured:
-    prompt_tokens: int
-    cached_tokens: int
-    first_seconds: float
-
-
-@dataclass(frozen=True)
-class ReadAhead:
-    """A server's prefill while it is idle: the tokens that are still to do, and all it has done."""
-
-    pending: int = 0
-    total: int = 0
 
 
 class ReplayClient(Client):
     """A client that also speaks Messages, Responses and Ollama's API, as far as their usage goes."""
 
-    def measure(self, recorded: Recorded, max_tokens: int) -> Measured:
-        """The request is streamed, so that the time to its first token is known."""
-        path = recorded.path
-        if path in OLLAMA:
-            return self._measure_ollama(recorded, max_tokens)
-        body = {key: value for key, value in recorded.body.items() if key not in _LIMITS}
-        body["max_output_tokens" if path == RESPONSES else "max_tokens"] = max_tokens
-        body |= {"model": self.model_name, "stream": True}
-        if path == CHAT:
-            body["stream_options"] = {"include_usage": True}
+    def measure(self, recorded: Recorded, max_tokens: int) -> tuple[int, int, float]:
+        """The prompt's tokens, its cached ones, and the seconds to the first token of the stream."""
+        body = _limited(recorded, max_tokens) | {"model": self.model_name, "stream": True}
         usage: Json = {}
         began, first_seconds = time.perf_counter(), 0.0
-        with self._request("POST", path.removeprefix("/v1"), body) as response:
+        with self._request("POST", self.url + recorded.path, body) as response:
             for event in _events(response.iter_lines()):
-                # The Responses API, and the first event of Messages, wrap their fields.
+                # The Responses API, the first event of Messages, and Ollama's chat wrap their fields.
                 inner = event.get("response") or event.get("message")
-                fields = inner if isinstance(inner, dict) else event
+                fields = event | inner if isinstance(inner, dict) else event
                 if fields.get("error") or event.get("type") == "error":
                     raise self._error_for(500, fields)
-                if not first_seconds and _has_output(event):
+                if not first_seconds and _has_output(recorded.path, fields):
                     first_seconds = time.perf_counter() - began
-                for given in (event.get("timings"), fields.get("usage")):
-                    usage |= {k: v for k, v in (given or {}).items() if v is not None}
-            counts = _counts(path, usage)
-        if counts is None:
-            raise self._uncounted()
-        return Measured(*counts, first_seconds or time.perf_counter() - began)
+                given = (event if recorded.path in OLLAMA else fields.get("usage")) or {}
+                for counts in (event.get("timings") or {}, given):
+                    usage |= {key: value for key, value in counts.items() if value is not None}
+            if not (tokens := _prompt_tokens(recorded.path, usage)):
+                cause = "did not say how many prompt tokens it had cached"
+                raise ServerError(f"{self.url} {cause}", 200)
+        return *tokens, first_seconds or time.perf_counter() - began
 
-    def _measure_ollama(self, recorded: Recorded, max_tokens: int) -> Measured:
-        """The recorded `keep_alive` is left out, since it could unload the model in mid-run."""
-        body = {key: value for key, value in recorded.body.items() if key != "keep_alive"}
-        options = (body.get("options") or {}) | {"num_predict": max_tokens}
-        body |= {"model": self.model_name, "stream": True, "options": options}
-        piece: Json = {}
-        began, first_seconds = time.perf_counter(), 0.0
-        with self._request("POST", self.url + recorded.path, body) as response:
-            for piece in map(json.loads, response.iter_lines()):
-                if piece.get("error"):
-                    raise self._error_for(500, piece)
-                said = piece | (piece.get("message") or {})
-                if not first_seconds and any(said.get(name) for name in _OLLAMA_OUTPUT):
-                    first_seconds = time.perf_counter() - began
-            counts = [piece.get(f"prompt_eval_{name}") for name in ("count", "cached_count")]
-            if counts[0] is None or counts[1] is None:
-                raise self._uncounted()
-            return Measured(int(counts[0]), int(counts[1]), first_seconds)
-
-    def _uncounted(self) -> ServerError:
-        return ServerError(f"{self.url} did not say how many prompt tokens it had cached", 200)
-
-    def prefetch(self) -> ReadAhead:
-        """A server without these metrics is taken not to read ahead."""
+    def prefetch_tokens(self) -> tuple[int, int]:
+        """Those that are still to do, and all that are done. A server without the metrics has none."""
         try:
             with self._request("GET", f"{self.url}/metrics") as response:
                 families = text_string_to_metric_families(response.read().decode())
                 values = {each.name: each.value for family in families for each in family.samples}
         except ServerError:
-            return ReadAhead()
-        names = ("pending_tokens", "tokens_total")
-        return ReadAhead(*(int(values.get(f"toolcall_proxy_read_ahead_{n}", 0)) for n in names))
+            return 0, 0
+        return int(values.get(_PENDING_METRIC, 0)), int(values.get(_PREFETCHED_METRIC, 0))
 
     def last_trace(self) -> Json:
         """What the inspector of our own server has on its latest request."""
@@ -125,14 +82,26 @@ class ReplayClient(Client):
             return dict(json.loads(response.read()))
 
 
+def _limited(recorded: Recorded, max_tokens: int) -> Json:
+    """The body with this limit. Ollama's `keep_alive` is left out, since it could unload the model."""
+    if recorded.path in OLLAMA:
+        body = {key: value for key, value in recorded.body.items() if key != "keep_alive"}
+        return body | {"options": (body.get("options") or {}) | {"num_predict": max_tokens}}
+    body = {key: value for key, value in recorded.body.items() if key not in _LIMITS}
+    body["max_output_tokens" if recorded.path == RESPONSES else "max_tokens"] = max_tokens
+    return body | ({"stream_options": {"include_usage": True}} if recorded.path == CHAT else {})
+
+
 def _events(lines: Iterator[str]) -> Iterator[Json]:
-    for line in lines:
-        if line.startswith("data:") and line[5:].strip() != "[DONE]":
-            yield json.loads(line[5:])
+    """The objects of a stream of server-sent events, or of Ollama's JSON Lines."""
+    texts = (line.removeprefix("data:").strip() for line in lines)
+    return (json.loads(text) for text in texts if text.startswith("{"))
 
 
-def _has_output(event: Json) -> bool:
+def _has_output(path: str, event: Json) -> bool:
     """Whether the event carries generated text. Those that open or keep up a stream do not."""
+    if path in OLLAMA:
+        return any(event.get(name) for name in _OLLAMA_OUTPUT)
     delta, chunk = event.get("delta"), Answer()
     if isinstance(delta, dict):
         return any(delta.get(name) for name in _TEXT_FIELDS)
@@ -140,12 +109,15 @@ def _has_output(event: Json) -> bool:
     return bool(delta or chunk.text or chunk.reasoning or chunk.calls or chunk.finish)
 
 
-def _counts(path: str, usage: Json) -> tuple[int, int] | None:
-    """The prompt's tokens and its cached ones. `usage` also holds llama-server's `timings`."""
-    name = "prompt_tokens" if path == CHAT else "input_tokens"
-    details = usage.get(f"{name}_details") or {}
-    cached = usage.get("cache_read_input_tokens", details.get("cached_tokens"))
-    cached = usage.get("cache_n") if cached is None else cached
+def _prompt_tokens(path: str, usage: Json) -> tuple[int, int] | None:
+    """All of them, and the cached ones. `usage` also holds llama-server's `timings`."""
+    if path in OLLAMA:
+        name, cached = "prompt_eval_count", usage.get("prompt_eval_cached_count")
+    else:
+        name = "prompt_tokens" if path == CHAT else "input_tokens"
+        details = usage.get(f"{name}_details") or {}
+        cached = usage.get("cache_read_input_tokens", details.get("cached_tokens"))
+        cached = usage.get("cache_n") if cached is None else cached
     if cached is None or name not in usage:
         return None
     # The Messages API alone leaves the tokens of the cache out of its count.
@@ -155,11 +127,12 @@ def _counts(path: str, usage: Json) -> tuple[int, int] | None:
 
 @dataclass
 class Footprint:
-    """Over all of a server's starts. The fields are part of the JSON file's format."""
+    """What a server takes of the machine over all its starts. The JSON file holds these fields."""
 
     written_bytes: int = 0
-    """As the system counts them, which leaves out a file system in RAM."""
+    """The system counts them, and leaves out a file system in RAM."""
     peak_ram_bytes: int = 0
+    """A thread samples the resident size of the server's processes."""
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
@@ -188,23 +161,7 @@ def _written_by_children() -> int:
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock * _BLOCK_BYTES
 
 
-class Server(ABC):
-    """A server that a replay uses. Leaving `running` and entering it again is a restart."""
-
-    can_restart = True
-    footprint: Footprint | None = None
-    """It is known only of a server that is started here."""
-
-    @abstractmethod
-    def running(self) -> AbstractContextManager[ReplayClient]:
-        """The block begins once the server is ready."""
-
-    @abstractmethod
-    def set_date(self, *, next_day: bool) -> bool:
-        """Give the running server the run's first day or the next one. False if that cannot be."""
-
-
-class OwnServer(Server):
+class OwnServer:
     """Our server in a child process. Each start uses the same `cache_dir`."""
 
     def __init__(self, model: Path, flags: Sequence[str], cache_dir: Path) -> None:
@@ -216,7 +173,7 @@ class OwnServer(Server):
 
     @contextmanager
     def running(self) -> Iterator[ReplayClient]:
-        with serving(*self._arguments, module=dates.__name__) as child:
+        with self.footprint.measuring(), serving(*self._arguments, module=dates.__name__) as child:
             self._process = child.process
             (server,) = running_servers(self._cache_dir)
             yield ReplayClient(child.url, server.token)
@@ -226,7 +183,7 @@ class OwnServer(Server):
         return True
 
 
-class OtherServer(Server):
+class OtherServer:
     """The server at a URL. With a `command`, this object starts and stops it, and else it must run."""
 
     def __init__(self, url: str, key: str | None, command: Sequence[str]) -> None:
@@ -234,8 +191,8 @@ class OtherServer(Server):
         self._client = ReplayClient(url, key)
         self._command = command
         self.url = self._client.url
-        self.can_restart = bool(command)
         self.footprint = Footprint() if command else None
+        """Only a server that is started here has one, and only such a server can be restarted."""
         if not command:
             self._client.model()
         elif not shutil.which(command[0]):
@@ -245,8 +202,18 @@ class OtherServer(Server):
 
     @contextmanager
     def running(self) -> Iterator[ReplayClient]:
-        with running_peer(self._command, self._client) if self._command else nullcontext():
+        with ExitStack() as stack:
+            if self.footprint:
+                stack.enter_context(self.footprint.measuring())
+                stack.enter_context(running_peer(self._command, self._client))
             yield self._client
 
     def set_date(self, *, next_day: bool) -> bool:
         return not next_day
+
+
+Server = OwnServer | OtherServer
+"""The block of `running` begins once the server is ready, and entering it again is a restart.
+
+`set_date` gives the running server the run's first day or the next one, and says whether it could.
+"""

@@ -4,7 +4,7 @@ The machine may be noisy, so the contenders are measured side by side, in rounds
 """
 
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from proxy.bench.report import Bars, Report, Table
@@ -20,8 +20,6 @@ _METHOD = (
 OURS, OTHER, BARE, NO_DRAFT = "toolcall-proxy", "the other server", "a bare loop", "--no-draft"
 """The contenders. Their names become part of the figures' names."""
 
-Contender = Callable[[int], float]
-"""Takes one measurement in tokens a second, given the number of the round."""
 Rates = dict[str, list[float]]
 """Each contender's rate in each round."""
 
@@ -77,17 +75,6 @@ def shared_flags(settings: ModelSettings, parallel: int | None = None) -> list[s
         "--parallel": parallel,
     }
     return [str(word) for pair in given.items() if pair[1] is not None for word in pair]
-
-
-def run_rounds(contenders: Mapping[str, Contender], rounds: int) -> Rates:
-    """The order rotates from round to round, so that going first or last favours nobody."""
-    names = list(contenders)
-    rates: Rates = {name: [] for name in names}
-    for number in range(rounds):
-        first = number % len(names)
-        for name in names[first:] + names[:first]:
-            rates[name].append(contenders[name](number))
-    return rates
 
 
 def rate_and_ratios(name: str, rates: Rates, least: float) -> Iterator[Figure]:

@@ -59,9 +59,9 @@ class _GuideTimer:
 
 
 class InProcessModel(ExitStack):
-    """The model in the benchmark's own process, used by the main thread as a context manager.
+    """The model in the benchmark's own process, as a context manager.
 
-    It owns a llama.cpp context with no engine around it, for the bare loop. Each measurement there
+    It keeps a llama.cpp context with no engine around it, for the bare loop. Each measurement there
     runs on a temporary thread while the main thread waits, and begins by emptying sequence 0. The
     measurements that need an engine load a second copy of the model, and free it when they end.
     """

@@ -147,7 +147,7 @@ def _server_seconds(client: Client, body: Json) -> tuple[float, Answer]:
 
 @contextmanager
 def _serving(backend: FreeBackend, vocabulary: Vocabulary) -> Iterator[Client]:
-    """The server, on a thread. It does not read ahead, since that is no work for a token."""
+    """The server, on a thread. It does not prefetch, since that is no work for a token."""
     info = ModelInfo("free", "none", backend.size, vocabulary, CHATML, Sampling())
     costs = Costs()
     costs.calibrate(time_passes(backend, 0), backend.batch_size)

@@ -14,25 +14,16 @@ from proxy.bench.speed.figures import (
     NO_DRAFT,
     OTHER,
     OURS,
-    Contender,
     Figure,
+    Rates,
     added_milliseconds,
     rate_and_ratios,
-    run_rounds,
     shared_flags,
     speculative_gain,
 )
 from proxy.bench.speed.in_process import InProcessModel
 from proxy.bench.speed.python_time import python_time_figures, sampling_figures
-from proxy.bench.speed.workloads import (
-    ask,
-    cached_answer,
-    decode_rate,
-    decode_tokens,
-    prefill_rate,
-    rate_of,
-    streams_rate,
-)
+from proxy.bench.speed.workloads import ask
 from proxy.core.errors import ModelError
 from proxy.core.settings import NO_PROJECTOR, ModelSettings
 from proxy.support.child import ServerProcess, serving
@@ -53,6 +44,9 @@ SECTIONS = (
 )
 """The values of `--only`. Each is the name of a method of `SpeedBenchmark`."""
 
+_Measure = Callable[[Client, int], float]
+"""Takes one measurement of a server, given the number of the round."""
+
 _MIB = 1 << 20
 _CONTEXT_TOKENS = 4096
 _MEMORY_CACHE_MIB = 32
@@ -64,9 +58,9 @@ _HOP_ROUNDS, _HOP_TOKENS = 20, 24
 
 
 class SpeedBenchmark(ExitStack):
-    """One run of `bench speed`, used by the main thread as a context manager.
+    """One run of `bench speed`, as a context manager.
 
-    It owns a copy of the model in this process, a temporary cache folder, and two servers in child
+    It keeps a copy of the model in this process, a temporary cache folder, and two servers in child
     processes: one with speculative decoding and one without. Each server starts when a section first
     needs it, and runs until the exit. All copies of the model must be placed alike on the devices.
     """
@@ -81,30 +75,38 @@ class SpeedBenchmark(ExitStack):
         self._repeats = repeats
         self._folder = self.enter_context(tempfile.TemporaryDirectory())
         self.in_process = self.enter_context(InProcessModel(model, settings, _CONTEXT_TOKENS))
-        self._decode_tokens = decode_tokens(self.in_process.bare_decode_rate(8))
+        self._decode_tokens = workloads.decode_tokens(self.in_process.bare_decode_rate(8))
         self._prefill_tokens = min(max(self._decode_tokens * 4, 128), 1024)
 
     def plain(self) -> Iterator[Figure]:
         """Decode and prefill of one request, against a bare loop and the other server."""
-        decode = _contenders(self._decode_rate, self._servers_without_drafts)
-        decode[BARE] = lambda _: self.in_process.bare_decode_rate(self._decode_tokens)
-        yield from rate_and_ratios("Decode", run_rounds(decode, self._repeats), least=0.95)
-        prefill = _contenders(self._prefill_rate, self._servers)
-        prefill[BARE] = lambda _: self.in_process.bare_prefill_rate(self._prefill_tokens)
-        yield from rate_and_ratios("Prefill", run_rounds(prefill, self._repeats), least=0.95)
+        model, decoded, prefilled = self.in_process, self._decode_tokens, self._prefill_tokens
+        rates = _run_rounds(
+            partial(workloads.decode_rate, tokens=decoded),
+            self._servers_without_drafts,
+            self._repeats,
+            bare=partial(model.bare_decode_rate, decoded),
+        )
+        yield from rate_and_ratios("Decode", rates, least=0.95)
+        rates = _run_rounds(
+            lambda client, _: workloads.prefill_rate(client, model.filler(prefilled)),
+            self._servers,
+            self._repeats,
+            bare=partial(model.bare_prefill_rate, prefilled),
+        )
+        yield from rate_and_ratios("Prefill", rates, least=0.95)
 
     def streams(self) -> Iterator[Figure]:
         """The throughput of four requests at once."""
-        contenders = _contenders(self._four_streams_rate, self._servers_without_drafts)
-        rates = run_rounds(contenders, self._repeats)
+        rate = partial(workloads.streams_rate, tokens=self._decode_tokens)
+        rates = _run_rounds(rate, self._servers_without_drafts, self._repeats)
         yield from rate_and_ratios("Four concurrent streams", rates, least=0.95)
 
     def calls(self) -> Iterator[Figure]:
-        """Short tool calls, another one in each round."""
+        """Short tool calls, another one in each round, with one round more than the other sections."""
         bodies = workloads.short_calls()[: self._repeats + 1]
         servers = self._servers | {NO_DRAFT: self._ours_without_drafts}
-        contenders = _contenders(lambda client, n: _cached_rate(client, bodies[n]), servers)
-        rates = run_rounds(contenders, len(bodies))
+        rates = _run_rounds(lambda client, n: _cached_rate(client, bodies[n]), servers, len(bodies))
         yield from rate_and_ratios("Short tool calls", rates, least=1.15)
         per_pass = self.in_process.tokens_per_pass(bodies)
         name = "Short tool calls, speculative decoding with full-length drafts"
@@ -113,11 +115,13 @@ class SpeedBenchmark(ExitStack):
     def drafts(self) -> Iterator[Figure]:
         """Speculative decoding on and off: on prose, where drafts often miss, and on copied code."""
         servers = {OURS: self._servers[OURS], NO_DRAFT: self._ours_without_drafts}
-        # The offset chooses other stories than the section `plain` has sent.
-        prose = _contenders(lambda client, n: self._decode_rate(client, 50 + n), servers)
-        yield speculative_gain("Prose", run_rounds(prose, self._repeats))
-        copying = _contenders(lambda client, _: _cached_rate(client, workloads.copying()), servers)
-        yield speculative_gain("Copying code into a call", run_rounds(copying, self._repeats))
+        measures: dict[str, _Measure] = {
+            # The offset chooses other stories than the section `plain` has sent.
+            "Prose": lambda client, n: workloads.decode_rate(client, 50 + n, self._decode_tokens),
+            "Copying code into a call": lambda client, _: _cached_rate(client, workloads.copying()),
+        }
+        for name, measure in measures.items():
+            yield speculative_gain(name, _run_rounds(measure, servers, self._repeats))
 
     def turn(self) -> Iterator[Figure]:
         """Whether a conversation stays in the prefix cache while unrelated requests come between."""
@@ -184,26 +188,15 @@ class SpeedBenchmark(ExitStack):
             servers = {OURS: Client(child.url), _IN_PROCESS: self._ours_without_drafts}
             rounds = _HOP_ROUNDS * self._repeats
             for name, body in workloads.cached_first_tokens().items():
-                seconds = run_rounds(
-                    _contenders(partial(_first_token_seconds, body), servers), rounds
-                )
+                seconds = _run_rounds(partial(_first_token_seconds, body), servers, rounds)
                 name = f"First token from a model's own process, {name}"
                 yield added_milliseconds(name, seconds, _IN_PROCESS, most=3)
             for name, rate in (
-                ("Decode", self._decode_rate),
-                ("Four concurrent streams", self._four_streams_rate),
+                ("Decode", workloads.decode_rate),
+                ("Four concurrent streams", workloads.streams_rate),
             ):
-                rates = run_rounds(_contenders(partial(rate, tokens=_HOP_TOKENS), servers), rounds)
+                rates = _run_rounds(partial(rate, tokens=_HOP_TOKENS), servers, rounds)
                 yield from rate_and_ratios(f"{name} in a model's own process", rates, least=0.97)
-
-    def _decode_rate(self, client: Client, number: int, tokens: int = 0) -> float:
-        return decode_rate(client, number, tokens or self._decode_tokens)
-
-    def _prefill_rate(self, client: Client, _number: int) -> float:
-        return prefill_rate(client, self.in_process.filler(self._prefill_tokens))
-
-    def _four_streams_rate(self, client: Client, number: int, tokens: int = 0) -> float:
-        return streams_rate(client, number, tokens or self._decode_tokens)
 
     @cached_property
     def _servers(self) -> dict[str, Client]:
@@ -237,10 +230,20 @@ class SpeedBenchmark(ExitStack):
             yield child
 
 
-def _contenders(
-    measure: Callable[[Client, int], float], servers: dict[str, Client]
-) -> dict[str, Contender]:
-    return {name: partial(measure, client) for name, client in servers.items()}
+def _run_rounds(
+    measure: _Measure,
+    servers: dict[str, Client],
+    rounds: int,
+    bare: Callable[[], float] | None = None,
+) -> Rates:
+    """The order rotates from round to round, so that going first or last favours nobody."""
+    names = [*servers, BARE] if bare else [*servers]
+    rates: Rates = {name: [] for name in names}
+    for number in range(rounds):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            rates[name].append(bare() if bare and name == BARE else measure(servers[name], number))
+    return rates
 
 
 def _first_token_seconds(body: Json, client: Client, _number: int) -> float:
@@ -248,4 +251,4 @@ def _first_token_seconds(body: Json, client: Client, _number: int) -> float:
 
 
 def _cached_rate(client: Client, body: Json) -> float:
-    return rate_of(cached_answer(client, body))
+    return workloads.rate_of(workloads.cached_answer(client, body))

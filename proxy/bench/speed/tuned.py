@@ -1,6 +1,7 @@
 """The section `tuned`: our default flags against llama-server's, and against its best flags.
 
-The servers run one after another, so that each has the whole card, however small that is.
+The servers run one after another, so that each has the whole card, however small that is. Both get
+`--parallel 32` for the rows of 16 and 32 streams. The rows for calls need a trained model.
 """
 
 import shutil
@@ -123,15 +124,9 @@ class TunedComparison:
 
     @contextmanager
     def _ours(self, parallel: int | None) -> Iterator[Client]:
-        fixed = (
-            "--cache-dir",
-            self._settings.cache_dir,
-            "--cache-disk",
-            0,
-            "--mmproj",
-            NO_PROJECTOR,
-        )
-        with serving(self._model, *fixed, *shared_flags(self._settings, parallel)) as child:
+        flags = ["--cache-dir", str(self._settings.cache_dir), "--cache-disk", "0"]
+        flags += ["--mmproj", NO_PROJECTOR, *shared_flags(self._settings, parallel)]
+        with serving(self._model, *flags) as child:
             yield Client(child.url)
 
     @contextmanager

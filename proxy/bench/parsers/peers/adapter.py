@@ -22,7 +22,7 @@ _SUFFIX = ":opensource"
 
 
 class Tokenizer:
-    """A stand-in for a Hugging Face tokenizer, made for one case on the adapter's only thread.
+    """A stand-in for a Hugging Face tokenizer, made for one case.
 
     Each marker is a special token. Any other piece of text gets a new id when it is first seen.
     `_ids` and `_texts` are always each other's inverse.
@@ -57,7 +57,7 @@ class Tokenizer:
 
 
 class Result:
-    """The deltas of one parse, collected as a client would, on the adapter's only thread.
+    """The deltas of one parse, collected as a client would.
 
     `calls` holds the pieces of each call's name and of its arguments, by the call's index.
     """
