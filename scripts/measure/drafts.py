@@ -5,6 +5,9 @@
 Both engines are loaded at once and take turns on this thread, a few tokens at a time, so that a busy
 machine slows both alike. A logit bias makes the texts, since random weights write nothing of use.
 It fails if the greedy tokens differ anywhere but at a tie.
+
+The figures in the docs are of 600 tokens, on one layer of Qwen3-8B's shape and four of Qwen3.5-9B's,
+with a vocabulary of 8,192. A pass then takes 3 ms, as on a GPU, and 12 ms.
 """
 
 import argparse

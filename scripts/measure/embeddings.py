@@ -8,6 +8,9 @@
 
 It runs in that other environment, so it imports nothing of ours. The code and the long texts are the
 starts of this repository's files, so their number changes with it.
+
+The server prepares a text for llama.cpp's WordPiece tokenizer. Without that, the lowest cosines are
+0.80 for Korean, Hindi and Bengali, 0.79 for a form feed, and 0.22 for a word of over 100 characters.
 """
 
 import json

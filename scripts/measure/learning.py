@@ -6,6 +6,14 @@ Each case names its template and its format. A format is learned from the templa
 token or vocabulary, and the cases are parsed whole and one character at a time. Then all is done again
 with markers that no grammar knows: `<tool_call>` becomes `<gbby_pnyy>`, in templates and cases alike.
 The times leave out the compiling of the template.
+
+Three families have cases that are not right. The templates of Granite 3.3, LFM2-8B and LFM2.5-Instruct
+never write a call, so there is nothing to learn from. gpt-oss generates the channel before the
+recipient, but its template writes them the other way round.
+
+Six of vLLM 0.35.0's `examples/tool_chat_template_*.jinja` cannot be learned either, and depend on their
+built-in formats: `glm4` writes no calls, `functiongemma` and `llama4_pythonic` quote numbers,
+`llama3.2_pythonic` and `toolace` do not quote strings, and `gemma3_pythonic` leaves out the commas.
 """
 
 import argparse

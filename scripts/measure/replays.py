@@ -10,11 +10,16 @@ Seconds are measured on shapes whose state has a real model's size, with default
 real model's weights too with `--weights real`, which needs a GPU. Tokens are counted on tiny models,
 with one token for each byte and a real template's control tokens.
 
+The runs in tests/agent-runs are of OpenCode, Claude Code and Codex, each on two coding tasks against a
+scripted model, with their prose replaced and cut to about a quarter. In `claude-code-reminders` the
+client puts reminder text beside its tool results.
+
 The pause is long enough for all prefetching, so the figures are the best case of a user who thinks
 that long. The two servers do not always read the same prompt. llama-server leaves out Codex's namespaced
 tools, and fails Claude Code and Codex on Qwen3.5's template ("System message must be at the
 beginning"). We tell the model that a result is an error, and show more of the tools' schemas on
 gpt-oss's template. On Gemma 4's, we may resume from a checkpoint before the end of what is cached.
+llama-server's date is not moved, which favours it where the template prints the date.
 """
 
 import argparse

@@ -2,6 +2,10 @@
 
 The engine reports how many tokens of a prompt it had seen, and how many of those it could reuse. The
 rest comes from comparing the prompt's text with those of the run's earlier requests.
+
+"Only new messages" means that nothing was prefilled twice. "No checkpoint" means that the tokens were
+cached, but that the model's state could not be restored at that length. What "was not kept" was
+evicted, or was not on disk at a restart.
 """
 
 import json

@@ -1,6 +1,6 @@
 """The HTTP connection to an upstream. Whatever goes wrong there becomes one of our errors.
 
-The project uses httpx2 for HTTP, except here, where CPU time counts (`python -m tests.bench_relay`).
+The project uses httpx2 for HTTP, except here, where CPU time counts (`python -m scripts.measure.relay`).
 One event loop relays every token of every request, so the stream uses aiohttp: with httpx2's async
 client the proxy needs about 1.7 times the CPU time. A blocking request to tokenize precedes each
 first token, so those use `http.client`, which takes half of httpx2's time.

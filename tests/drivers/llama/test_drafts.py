@@ -8,7 +8,7 @@ import pytest
 
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.speculative.pricing import Pricing
-from tests.drivers.llama.draft_speed import workloads
+from scripts.measure.drafts import workloads
 from tests.drivers.llama.fake import WORDS
 from tests.drivers.llama.rig import FAKES, on, text
 from tests.tiny import KINDS
