@@ -13,7 +13,7 @@ try:
 except ModelError as error:
     sys.exit(f"error: {error}")
 if not (gpus := find_gpus()):
-    sys.exit("error: llama.cpp finds no GPU; see docs/gpus.md, or pass STAND_IN=1 for a stand-in")
+    sys.exit("error: llama.cpp finds no GPU; see docs/deploy.md, or pass STAND_IN=1 for a stand-in")
 print("Devices:", ", ".join(gpu.name for gpu in gpus))
 END
 

@@ -157,7 +157,7 @@ def test_a_faulty_key_is_not_shown(serve):
 
 def test_the_manuals_example_is_valid(serve, monkeypatch):
     monkeypatch.setattr("proxy.cli.settings.Lineup.resolve", lambda lineup: ([], lineup._aliases))
-    example = re.search(r"```toml\n(.*?)```", (ROOT / "docs/several-models.md").read_text(), re.S)
+    example = re.search(r"```toml\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.S)
     assert ("claude-*haiku*", "small") in serve(example[1])[1]
 
 
