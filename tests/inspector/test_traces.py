@@ -266,4 +266,8 @@ def test_the_client_of_a_failed_request_got_only_what_was_streamed(stream, got):
     served.driver.generate = generate
     served.ask(stream=stream)
     shown = served.get("/inspector/requests/1").json()
-    assert (shown["status"], shown["spans"][0]["text"], shown["content"]) == ("failed", "I began.", got)
+    assert (shown["status"], shown["spans"][0]["text"], shown["content"]) == (
+        "failed",
+        "I began.",
+        got,
+    )
