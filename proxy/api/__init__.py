@@ -2,8 +2,7 @@
 
 - `http/` knows no protocol. It reads bodies, guards the server, sends replies and counts them.
 - `common/` holds what two or more protocols share.
-- Each protocol has a folder with `request.py`, `reply.py` and `routes.py`, and imports from no
-  other protocol's folder.
+- Each protocol has a file, or a folder if it is large, and imports from no other protocol.
 - `app.py` makes an application of the protocols, for any `runtime.interface.Models`.
 
 A handler translates its request and makes its writer on a worker thread. From then on only the event

@@ -8,16 +8,16 @@ from fastapi import Request as HttpRequest
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic.json_schema import models_json_schema
 
-from proxy.api.chat.routes import CHAT_ROUTES
+from proxy.api.chat import CHAT_ROUTES
 from proxy.api.common.responder import PostRoute, QueryRoute, Responder, Route, Server
-from proxy.api.completions.routes import COMPLETIONS_ROUTES
-from proxy.api.embeddings.routes import EMBEDDINGS_ROUTES
+from proxy.api.completions import COMPLETIONS_ROUTES
+from proxy.api.embeddings import EMBEDDINGS_ROUTES
 from proxy.api.http.bodies import read_body
 from proxy.api.http.failures import Json
 from proxy.api.http.metrics import Metrics
 from proxy.api.http.middleware import add_error_handlers, add_middleware
 from proxy.api.inspector import inspector_routes
-from proxy.api.llama_server.routes import llama_server_routes
+from proxy.api.llama_server import llama_server_routes
 from proxy.api.messages.routes import MESSAGES_ROUTES
 from proxy.api.model_list import add_model_routes
 from proxy.api.ollama.routes import ollama_routes

@@ -18,10 +18,9 @@ from proxy.core.events import FinishReason
 from proxy.core.tools import read_tools
 from proxy.formats import Format, builtin_formats
 from proxy.inspector.output import describe_pasted
-from proxy.inspector.prompts import describe_prompt
-from proxy.inspector.saving import case_text, format_of
 from proxy.inspector.trace import Trace
 from proxy.inspector.traces import Traces
+from proxy.inspector.views import case_text, describe_prompt, format_of
 from proxy.runtime.interface import Models
 
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}

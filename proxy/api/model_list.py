@@ -6,8 +6,7 @@ from fastapi import FastAPI
 
 from proxy.api.http.failures import Json
 from proxy.prompt.template.quirks import EFFORT_VARIABLE
-from proxy.runtime.card import ModelCard
-from proxy.runtime.catalog import Catalog
+from proxy.runtime.catalog import Catalog, ModelCard
 
 _YES, _NO = {"supported": True}, {"supported": False}
 

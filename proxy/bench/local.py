@@ -3,8 +3,7 @@
 import asyncio
 import time
 
-from proxy.api.chat.reply import ChatWriter
-from proxy.api.chat.request import ChatBody
+from proxy.api.chat import ChatBody, ChatWriter
 from proxy.api.http.bodies import validated
 from proxy.runtime.model import LoadedModel
 from proxy.support.client import Answer, Json

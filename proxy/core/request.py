@@ -1,5 +1,6 @@
 """The one request type. Every protocol translates to it."""
 
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -124,3 +125,20 @@ class Request:
     def callable_tools(self) -> tuple[Tool, ...]:
         allowed = () if self.tool_choice == "none" else self.allowed_tools
         return tuple(tool for tool in self.tools if allowed is None or tool.name in allowed)
+
+
+_REQUEST_DIGITS, _CALL_DIGITS = 16, 8
+
+
+def new_request_id() -> str:
+    return secrets.token_hex(_REQUEST_DIGITS // 2)
+
+
+def new_call_id(prefix: str, request_id: str) -> str:
+    """It holds the id of its request, by which the turn is found when the client sends it back."""
+    return prefix + request_id + secrets.token_hex(_CALL_DIGITS // 2)
+
+
+def request_id_of(call_id: str) -> str:
+    """For an id that is not ours, the result is text that names no request."""
+    return call_id[-_REQUEST_DIGITS - _CALL_DIGITS : -_CALL_DIGITS]

@@ -1,18 +1,19 @@
-"""Which requests form one conversation, and that conversation as a run for `bench replay`."""
+"""Which requests form one conversation, what the list calls them, and their run for `bench replay`."""
 
 import base64
 import hashlib
 import json
+import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 
 from cachetools import LRUCache, cached
 
-from proxy.core.request import Request
+from proxy.core.request import Message, Request
 from proxy.support.base64_files import decode_file, split_at_files
 from proxy.support.images import blank
 
@@ -118,3 +119,49 @@ def _digest(escaped: bytes) -> str:
 @lru_cache(_MAX_REMEMBERED)
 def _blank(width: int, height: int, digest: str) -> bytes:
     return base64.b64encode(blank(width, height, bytes.fromhex(digest[:6])))
+
+
+_MAX_CHARACTERS = 200
+_WRAPPED = re.compile(r"\s*(<([\w-]+)>.*?</\2>|</[\w-]+>)", re.DOTALL)
+"""What an agent client puts before the user's own words, such as a `<system-reminder>`."""
+
+
+def one_line(text: str) -> str:
+    words = " ".join(text.lstrip()[: 4 * _MAX_CHARACTERS].split())
+    return words if len(words) <= _MAX_CHARACTERS else words[:_MAX_CHARACTERS] + "…"
+
+
+def topic(messages: Sequence[Message]) -> str:
+    """What the user said before the first answer."""
+    return _said(takewhile(lambda message: message.role != "assistant", messages))
+
+
+def news(messages: Sequence[Message]) -> tuple[str, str]:
+    """Who has spoken since the last answer, which is the user or some tools, and what they said."""
+    answers = [index for index, message in enumerate(messages) if message.role == "assistant"]
+    new = messages[answers[-1] + 1 :] if answers else messages
+    results = [message for message in new if message.role == "tool"]
+    if (said := _said(new)) or not results:
+        return "user", said
+    called = {call.id: call.name for call in messages[answers[-1]].calls} if answers else {}
+    names = dict.fromkeys(called.get(each.call_id) or each.name or "tool" for each in results)
+    return one_line(", ".join(names)), one_line(" · ".join(one_line(_text(r)) for r in results))
+
+
+def _said(messages: Iterable[Message]) -> str:
+    """Where the user's messages are long together, the last one is the likeliest to be the task."""
+    texts = [_text(message) for message in messages if message.role == "user"]
+    own = [words for text in texts if (words := one_line(_unwrapped(text)))]
+    joined = " ".join(own or map(one_line, texts[-1:]))
+    return joined if len(joined) <= _MAX_CHARACTERS or not own else own[-1]
+
+
+def _text(message: Message) -> str:
+    return message.content or " ".join("[image]" for _ in message.images)
+
+
+def _unwrapped(text: str) -> str:
+    at = 0
+    while found := _WRAPPED.match(text, at):
+        at = found.end()
+    return text[at:]

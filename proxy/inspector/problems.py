@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from proxy.core.events import RepairKind
+from proxy.inspector.conversations import one_line
 from proxy.inspector.output import SERIOUS
-from proxy.inspector.titles import one_line
 from proxy.turn.events import Finished
 from proxy.turn.snapshot import TurnSnapshot
 from proxy.turn.trace import Repaired

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 from proxy.core.events import shown_call
-from proxy.inspector import titles
-from proxy.inspector.conversations import Lineage, Sent
+from proxy.inspector.conversations import Lineage, Sent, news, one_line, topic
 from proxy.inspector.output import Delivered, Json, describe
 from proxy.inspector.problems import (
     Previous,
@@ -17,7 +16,7 @@ from proxy.inspector.problems import (
     ending,
     serious_repairs,
 )
-from proxy.runtime.card import ModelCard
+from proxy.runtime.catalog import ModelCard
 from proxy.runtime.interface import Accepted, GenerationTask
 from proxy.turn.events import Finished, TurnEvent, Usage
 from proxy.turn.snapshot import PromptAnalysis, PromptSnapshot, TurnSnapshot
@@ -70,7 +69,7 @@ class Trace:
         """It is None until the model has accepted the request."""
         self._row: Json | None = None
         """The summary of a turn that has ended, which each poll of the page would otherwise redo."""
-        speaker, said = titles.news(request.messages)
+        speaker, said = news(request.messages)
         self._heading: Json = {
             "id": self.id,
             "request_id": task.id,
@@ -80,7 +79,7 @@ class Trace:
             "choice": choice,
             "time": self.time,
             "path": sent.path,
-            "topic": titles.topic(request.messages),
+            "topic": topic(request.messages),
             "speaker": speaker,
             "said": said,
         }
@@ -134,8 +133,8 @@ class Trace:
             "first_seconds": turn.first_seconds and load_seconds + turn.first_seconds,
             "seconds": seconds,
             "call_count": len(delivered.calls),
-            "first_call": titles.one_line("".join(map(shown_call, delivered.calls[:1]))),
-            "first_text": titles.one_line("".join(delivered.text[:_PREVIEW_PIECES])),
+            "first_call": one_line("".join(map(shown_call, delivered.calls[:1]))),
+            "first_text": one_line("".join(delivered.text[:_PREVIEW_PIECES])),
             "repair_count": turn.counts.total() - turn.unreported,
             "problems": [asdict(problem) for problem in self._problems()],
         }

@@ -6,7 +6,7 @@ from itertools import count
 from proxy.inspector.conversations import Lineage, Sent
 from proxy.inspector.refusals import Refusals
 from proxy.inspector.trace import Trace
-from proxy.runtime.card import ModelCard
+from proxy.runtime.catalog import ModelCard
 from proxy.runtime.interface import Accepted, GenerationTask, Update
 from proxy.turn.snapshot import TurnSnapshot
 

@@ -17,7 +17,7 @@ from proxy.drivers.llama.fit.shape import MIB, Machine, ModelShape, ProjectorSha
 from proxy.models.ollama.checks import check_servable
 from proxy.models.projectors import Candidates
 from proxy.models.resolve import LocalModel
-from proxy.runtime.card import Kind, ModelCard
+from proxy.runtime.catalog import Kind, ModelCard
 from proxy.runtime.describing import describe
 from proxy.runtime.embedding import embedding_card
 from proxy.runtime.opening import connect_upstream

@@ -7,7 +7,7 @@ import numpy as np
 
 from proxy.core.errors import ModelError, RequestError
 from proxy.drivers.embedding import Embedder, EmbeddingInfo, Tokens, Vectors
-from proxy.runtime.card import ModelCard
+from proxy.runtime.catalog import ModelCard
 from proxy.runtime.interface import Embedded, EmbeddingTask, Inputs
 
 MAX_INPUTS = 2048

@@ -11,8 +11,7 @@ from proxy.core.errors import ProxyError, RequestError
 from proxy.core.request import Request
 from proxy.core.vocabulary import Markup, Plain, Prompt, Vocabulary, any_of
 from proxy.prompt.contents import Share
-from proxy.runtime.card import ModelCard
-from proxy.runtime.catalog import Aliases, Catalog
+from proxy.runtime.catalog import Aliases, Catalog, ModelCard
 from proxy.runtime.embedding import EmbeddingModel
 from proxy.runtime.interface import (
     Accepted,

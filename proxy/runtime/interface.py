@@ -9,11 +9,9 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from proxy.core.ids import new_request_id
-from proxy.core.request import Request
+from proxy.core.request import Request, new_request_id
 from proxy.drivers.embedding import Vectors
-from proxy.runtime.card import ModelCard
-from proxy.runtime.catalog import Catalog
+from proxy.runtime.catalog import Catalog, ModelCard
 from proxy.turn.events import TurnEvent
 from proxy.turn.snapshot import PromptAnalysis, PromptSnapshot, TurnSnapshot
 

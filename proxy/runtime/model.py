@@ -21,9 +21,8 @@ from proxy.formats.rules import is_tag
 from proxy.prompt.encoder import EncodedPrompt, PromptEncoder, prefill_text
 from proxy.prompt.limits import OverflowCheck
 from proxy.prompt.reuse.tokenizing import CachingTokenizer
-from proxy.runtime.describing import describe
+from proxy.runtime.describing import describe, sampling_defaults
 from proxy.runtime.images import ImageReader
-from proxy.runtime.sampling import sampling_defaults
 from proxy.turn.chat import Chat
 from proxy.turn.context import Prepared, pieces_of
 from proxy.turn.events import TurnEvent

@@ -13,7 +13,7 @@ from proxy.drivers import Driver
 from proxy.drivers.llama.fit.shape import Machine
 from proxy.models.hub.client import download, tokenizer_config
 from proxy.models.ollama.checks import check_servable
-from proxy.runtime.card import ModelCard
+from proxy.runtime.catalog import ModelCard
 from proxy.runtime.embedding import EmbeddingModel
 from proxy.runtime.model import LoadedModel
 from proxy.runtime.projector import choose_projector, refuse_for_embedding

@@ -13,8 +13,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from proxy.core.errors import ModelError, QueueFullError
 from proxy.drivers import MemoryUse
 from proxy.runtime.budget import Shortage, Survey
-from proxy.runtime.card import ModelCard
-from proxy.runtime.catalog import Catalog
+from proxy.runtime.catalog import Catalog, ModelCard
 from proxy.runtime.spec import ModelSpec
 
 _log = logging.getLogger("proxy")

@@ -6,8 +6,7 @@ from typing import Protocol
 
 from proxy.constraint.grammar.matcher import Tokens
 from proxy.core.events import Repair
-from proxy.core.ids import new_request_id
-from proxy.core.request import Request
+from proxy.core.request import Request, new_request_id
 from proxy.core.settings import ModelSettings
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Caching, Driver, Piece

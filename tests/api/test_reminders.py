@@ -2,7 +2,7 @@
 
 import pytest
 
-from proxy.api.chat.request import ChatBody
+from proxy.api.chat import ChatBody
 from proxy.api.http.bodies import validated
 from proxy.api.messages.request import MessagesBody
 from proxy.api.responses.request import ResponsesBody

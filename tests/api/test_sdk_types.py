@@ -13,8 +13,8 @@ from openai.types.beta import response_create_params as beta_response_params
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import input_token_count_params, response_create_params
 
-from proxy.api.chat.request import ChatBody
-from proxy.api.completions.request import CompletionBody
+from proxy.api.chat import ChatBody
+from proxy.api.completions import CompletionBody
 from proxy.api.http.bodies import validated
 from proxy.api.messages.request import MessagesBody
 from proxy.api.responses.request import ResponsesBody

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from proxy.api.chat.request import ChatBody
+from proxy.api.chat import ChatBody
 from proxy.api.http.bodies import validated
 from proxy.bench import models
 from proxy.bench.models import wilson

@@ -13,8 +13,7 @@ from typer.testing import CliRunner
 
 from proxy.cli import app
 from proxy.cli.connect import CLIENTS
-from proxy.runtime.card import ModelCard
-from proxy.runtime.catalog import Catalog
+from proxy.runtime.catalog import Catalog, ModelCard
 from proxy.support.client import Client
 from tests.serving import Served, listening
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from proxy.api.common.skips import Skips
+from proxy.api.common.fields import Skips
 from proxy.api.common.toolset import Toolset
 from proxy.core.tools import read_tools
 from proxy.formats import load_format

@@ -9,7 +9,8 @@ from proxy.core.errors import ModelError, UpstreamError
 from proxy.core.request import Message, PastCall
 from proxy.core.settings import Access, ModelSettings
 from proxy.drivers import Piece, Started
-from proxy.inspector import titles, traces
+from proxy.inspector import traces
+from proxy.inspector.conversations import news, topic
 from proxy.parsing import Scanner
 from proxy.runtime.model import LoadedModel
 from tests.common import FIND, NOW, tool
@@ -248,12 +249,12 @@ def test_a_case_saved_under_a_learned_format_runs(command, tmp_path):
 def test_titles_leave_out_what_a_client_wraps_around_the_users_words():
     wrapped = "<system-reminder>\nBe good.\n</system-reminder>\n\nFix   the\ntest."
     history = [Message("user", "# Rules\n" + "Be good. " * 99), Message("user", wrapped)]
-    assert titles.topic(history) == "Fix the test."
-    assert titles.topic([Message("user", "<task>Fix it.</task>")]) == "<task>Fix it.</task>"
+    assert topic(history) == "Fix the test."
+    assert topic([Message("user", "<task>Fix it.</task>")]) == "<task>Fix it.</task>"
     history += [Message("assistant", calls=(PastCall("a", "read", {}),))]
     history += [Message("tool", "No such file", call_id="a")]
-    assert titles.news(history) == ("read", "No such file")
-    assert titles.news([*history, Message("user", "Stop.")]) == ("user", "Stop.")
+    assert news(history) == ("read", "No such file")
+    assert news([*history, Message("user", "Stop.")]) == ("user", "Stop.")
 
 
 @pytest.mark.parametrize(("stream", "got"), [(True, "I began."), (False, "")])

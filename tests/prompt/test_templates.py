@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy.api.chat.request import ChatBody
+from proxy.api.chat import ChatBody
 from proxy.api.http.bodies import validated
 from proxy.core.request import Message, PastCall, Request
 from proxy.core.tools import read_tools

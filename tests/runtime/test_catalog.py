@@ -1,8 +1,7 @@
 import pytest
 
 from proxy.core.errors import InputError, RequestError
-from proxy.runtime.card import ModelCard
-from proxy.runtime.catalog import Catalog
+from proxy.runtime.catalog import Catalog, ModelCard
 
 CARDS = [
     ModelCard("search", "embedding"),

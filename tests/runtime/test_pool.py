@@ -12,8 +12,7 @@ from proxy.drivers import MemoryUse
 from proxy.models.resolve import LocalModel
 from proxy.runtime import pool as pooling
 from proxy.runtime.budget import Survey
-from proxy.runtime.card import ModelCard
-from proxy.runtime.catalog import Catalog
+from proxy.runtime.catalog import Catalog, ModelCard
 from proxy.runtime.pool import Pool, ProcessEndedError
 from proxy.runtime.spec import ModelSpec
 

@@ -1,4 +1,4 @@
-"""What the protocols have in common: sampling, past arguments and formats."""
+"""What the protocols have in common: sampling, past arguments, formats, logprobs and skipped parts."""
 
 import json
 from dataclasses import replace
@@ -13,8 +13,45 @@ from pydantic import (
 )
 
 from proxy.api.http.bodies import LenientModel, load_json, refuse, validated
+from proxy.api.http.failures import Json
+from proxy.core.events import Repair, RepairKind
 from proxy.core.request import AnswerSchema, Message, Request, Sampling, leading_system
 from proxy.core.schema.defects import cached_defects
+from proxy.turn.events import TokenLogprob
+
+
+class Skips:
+    """Owns the reports of what was skipped in one request. They are sent with its answer.
+
+    We skip a part, and do not refuse it, where the answer is still useful without it. That matters
+    most in the history, which a client sends again and again, so that one refusal would end the
+    conversation for good. Each `where` is the part's place in the request, such as `tools[2]`.
+    """
+
+    def __init__(self) -> None:
+        self.repairs: list[Repair] = []
+
+    def tool(self, where: str, kind: object, why: str = "does not exist here") -> None:
+        self._add(RepairKind.SKIPPED_TOOL, f"{where}: the tool {_quoted(kind)} {why}")
+
+    def edit(self, where: str, kind: object) -> None:
+        self._add(RepairKind.SKIPPED_EDIT, f"{where}: {_quoted(kind)} was not run")
+
+    def input(self, where: str, kind: object, why: str = "") -> None:
+        detail = f"{where}: the model was not given {_quoted(kind)}"
+        self._add(RepairKind.SKIPPED_INPUT, f"{detail}: {why}" if why else detail)
+
+    def field(self, where: str, why: str) -> None:
+        self._add(RepairKind.SKIPPED_FIELD, f"{where} has no effect: {why}")
+
+    def _add(self, kind: RepairKind, detail: str) -> None:
+        self.repairs.append(Repair(kind, detail))
+
+
+def _quoted(kind: object) -> str:
+    """The client chose it, so it may be anything."""
+    return repr(str(kind)[:60])
+
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
@@ -203,3 +240,12 @@ def answer_schema(wanted: dict[str, Any] | None, where: str) -> AnswerSchema | N
         descriptions = dict.fromkeys((format.description, str(schema.get("description") or "")))
         schema = schema | {"description": "\n".join(descriptions).strip()}
     return None if format.type == "text" else AnswerSchema(schema, bool(format.strict))
+
+
+def logprob_entry(scored: TokenLogprob) -> Json:
+    others = [_token(*alternative) for alternative in scored.alternatives]
+    return _token(scored.piece, scored.logprob) | {"top_logprobs": others}
+
+
+def _token(piece: bytes, logprob: float) -> Json:
+    return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}

@@ -19,7 +19,7 @@ from proxy.drivers.embedding import Vectors
 from proxy.inspector.conversations import Sent
 from proxy.inspector.refusals import Refused
 from proxy.inspector.traces import Traces, Tracing
-from proxy.runtime.card import Kind
+from proxy.runtime.catalog import Kind
 from proxy.runtime.interface import (
     Accepted,
     Embedded,

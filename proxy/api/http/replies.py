@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from proxy.api.http.failures import SHUTTING_DOWN, Failure, Json, json_response
 from proxy.core.events import Repair
-from proxy.core.ids import new_request_id
+from proxy.core.request import new_request_id
 from proxy.runtime.interface import Accepted, Update
 from proxy.turn.events import Finished, TurnEvent
 

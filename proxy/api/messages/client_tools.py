@@ -6,7 +6,7 @@ that clients expect of that version.
 
 from typing import Any
 
-from proxy.api.common.declarations import parameter, parameters
+from proxy.api.common.toolset import parameter, parameters
 from proxy.api.http.bodies import LenientModel, validated
 
 _EDITORS_WITH_UNDO = ("20241022", "20250124")

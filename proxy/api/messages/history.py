@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from proxy.api.common.attachments import Attachments
-from proxy.api.common.fields import Effort, Objects, past_arguments
-from proxy.api.common.skips import Skips
+from proxy.api.common.fields import Effort, Objects, Skips, past_arguments
 from proxy.api.common.toolset import Toolset
 from proxy.api.http.bodies import LenientModel, refuse, validated
 from proxy.core.request import Message, PastCall, Role

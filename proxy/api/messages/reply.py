@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from proxy.api.http.failures import Failure, Json
 from proxy.api.http.replies import Writer, new_id, sse
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
-from proxy.core.ids import new_call_id
-from proxy.core.request import Request
+from proxy.core.request import Request, new_call_id
 from proxy.runtime.interface import Accepted
 from proxy.turn.events import Finished, TurnEvent
 

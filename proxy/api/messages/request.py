@@ -12,6 +12,7 @@ from proxy.api.common.fields import (
     Objects,
     ReasoningFields,
     SamplingBody,
+    Skips,
     Stops,
     Thinking,
     answer_schema,
@@ -19,7 +20,6 @@ from proxy.api.common.fields import (
     guaranteed,
     with_prefill,
 )
-from proxy.api.common.skips import Skips
 from proxy.api.common.toolset import ToolList, Toolset
 from proxy.api.http.bodies import LenientModel
 from proxy.api.messages.client_tools import define

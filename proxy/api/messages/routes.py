@@ -6,7 +6,7 @@ from proxy.api.common.responder import PostRoute, Responder
 from proxy.api.messages.reply import MessagesWriter
 from proxy.api.messages.request import MessagesBody
 from proxy.core.request import Request
-from proxy.runtime.card import ModelCard
+from proxy.runtime.catalog import ModelCard
 
 
 def messages(responder: Responder, body: MessagesBody) -> Response:

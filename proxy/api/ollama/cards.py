@@ -5,9 +5,9 @@ import time
 from dataclasses import asdict
 
 from proxy.api.http.failures import Json
-from proxy.api.ollama.keep_alive import FOR_EVER
+from proxy.api.ollama.fields import FOR_EVER
 from proxy.api.ollama.reply import timestamp
-from proxy.runtime.card import ModelCard
+from proxy.runtime.catalog import ModelCard
 
 _SCALES = ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "K"))
 

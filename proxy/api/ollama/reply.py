@@ -7,13 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Literal
 
-from proxy.api.common.logprobs import logprob_entry
+from proxy.api.common.fields import logprob_entry
 from proxy.api.http.failures import Failure, Json
 from proxy.api.http.replies import EXTENSION, Writer
-from proxy.api.ollama.context import write_context
+from proxy.api.ollama.history import write_context
 from proxy.core.events import Reasoning, Repair, Text, ToolCall
-from proxy.core.ids import new_call_id
-from proxy.core.request import Message
+from proxy.core.request import Message, new_call_id
 from proxy.runtime.interface import Accepted
 from proxy.turn.events import TokenLogprob, TurnEvent
 

@@ -8,13 +8,11 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, StrictInt
 
 from proxy.api.common.attachments import Attachments
-from proxy.api.common.fields import ReasoningFields, guaranteed, with_prefill
-from proxy.api.common.skips import Skips
+from proxy.api.common.fields import ReasoningFields, Skips, guaranteed, with_prefill
 from proxy.api.common.toolset import ToolList, Toolset
 from proxy.api.http.bodies import refuse
-from proxy.api.ollama.context import KeptImages, read_context
 from proxy.api.ollama.fields import OllamaBody
-from proxy.api.ollama.history import OllamaMessage, attach, read_history
+from proxy.api.ollama.history import KeptImages, OllamaMessage, attach, read_context, read_history
 from proxy.core.events import Repair
 from proxy.core.request import AnswerSchema, Message, Request, leading_system
 

@@ -11,8 +11,8 @@ from proxy.api.http.bodies import LenientModel
 from proxy.api.http.failures import Json, json_response
 from proxy.api.http.replies import EXTENSION, Deferred
 from proxy.api.ollama import cards
-from proxy.api.ollama.context import KeptImages
 from proxy.api.ollama.fields import OllamaBody
+from proxy.api.ollama.history import KeptImages
 from proxy.api.ollama.reply import OllamaWriter, Shape, durations, reports
 from proxy.api.ollama.request import (
     OllamaChatBody,
@@ -22,8 +22,7 @@ from proxy.api.ollama.request import (
 )
 from proxy.core.errors import RequestError
 from proxy.core.events import Repair
-from proxy.runtime.card import Kind
-from proxy.runtime.catalog import Catalog
+from proxy.runtime.catalog import Catalog, Kind
 from proxy.runtime.interface import Embedded, EmbeddingTask
 
 OLLAMA_VERSION = "0.14.0"

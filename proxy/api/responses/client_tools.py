@@ -7,8 +7,8 @@ An item cannot hold a malformed call, so the functions are strict.
 
 from typing import Any
 
-from proxy.api.common.declarations import parameter, parameters
 from proxy.api.common.fields import Objects
+from proxy.api.common.toolset import parameter, parameters
 from proxy.api.http.bodies import LenientModel, validated
 from proxy.core.events import ToolCall
 

@@ -5,17 +5,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import count
 
-from proxy.api.common.declarations import custom_tool_input
-from proxy.api.common.fields import Objects
-from proxy.api.common.logprobs import logprob_entry
-from proxy.api.common.toolset import Toolset
+from proxy.api.common.fields import Objects, logprob_entry
+from proxy.api.common.toolset import Toolset, custom_tool_input
 from proxy.api.http.failures import Failure, Json
 from proxy.api.http.replies import Writer, new_id, sse
 from proxy.api.responses.client_tools import CLIENT_TOOLS, call_fields
 from proxy.api.responses.request import ResponsesBody
 from proxy.core.errors import ContextOverflowError
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
-from proxy.core.ids import new_call_id
+from proxy.core.request import new_call_id
 from proxy.turn.events import Finished, TokenLogprob, TurnEvent
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}

@@ -9,11 +9,11 @@ from proxy.api.common.fields import (
     Objects,
     ReasoningFields,
     SamplingBody,
+    Skips,
     Verbosity,
     answer_schema,
     with_verbosity,
 )
-from proxy.api.common.skips import Skips
 from proxy.api.common.toolset import ToolList, Toolset
 from proxy.api.http.bodies import LenientModel, refuse
 from proxy.api.responses.client_tools import define

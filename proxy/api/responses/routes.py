@@ -9,10 +9,9 @@ from starlette.responses import Response
 from proxy.api.common.responder import PostRoute, QueryRoute, Responder, Route
 from proxy.api.http.bodies import LenientModel, refuse
 from proxy.api.http.failures import Json, json_response
-from proxy.api.responses.input_items import Order, listed_items, page
 from proxy.api.responses.reply import ResponsesWriter
 from proxy.api.responses.request import ResponsesBody
-from proxy.api.responses.store import ResponseStore, Stored
+from proxy.api.responses.store import Order, ResponseStore, Stored, listed_items, page
 from proxy.core.errors import RequestError
 
 

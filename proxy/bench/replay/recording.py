@@ -6,7 +6,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from proxy.api.chat.request import ChatBody
+from proxy.api.chat import ChatBody
 from proxy.api.http.bodies import load_json, validated
 from proxy.api.messages.request import MessagesBody
 from proxy.api.ollama.request import OllamaChatBody, OllamaGenerateBody

@@ -16,8 +16,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from proxy.core.events import Reasoning, Text, ToolCall
-from proxy.core.ids import request_id_of
-from proxy.core.request import Message, Request
+from proxy.core.request import Message, Request, request_id_of
 from proxy.core.tools import Tool
 from proxy.core.vocabulary import Generated, Markup, Prompt, Segment, Vocabulary
 from proxy.formats import Format

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from proxy.drivers import MemoryUse
 from proxy.drivers.llama.fit.shape import Machine
 from proxy.runtime import budget
-from proxy.runtime.card import Kind, ModelCard
+from proxy.runtime.catalog import Kind, ModelCard
 from proxy.runtime.in_process import InProcessModel
 from proxy.runtime.opening import load_model
 from proxy.runtime.remote.link import Link

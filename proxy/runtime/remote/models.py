@@ -13,8 +13,7 @@ from proxy.core.request import Request
 from proxy.drivers import MemoryUse
 from proxy.drivers.llama.fit.shape import format_bytes
 from proxy.runtime.budget import Survey, as_surveyed
-from proxy.runtime.card import Kind, ModelCard
-from proxy.runtime.catalog import Aliases, Catalog
+from proxy.runtime.catalog import Aliases, Catalog, Kind, ModelCard
 from proxy.runtime.in_process import InProcessModel
 from proxy.runtime.interface import (
     Accepted,

@@ -19,7 +19,7 @@ from proxy.core.errors import ModelError, ProxyError
 from proxy.drivers import MemoryUse
 from proxy.drivers.llama.fit.shape import Machine
 from proxy.runtime.budget import Shortage, Survey
-from proxy.runtime.card import ModelCard
+from proxy.runtime.catalog import ModelCard
 from proxy.runtime.pool import ProcessEndedError
 from proxy.runtime.remote.host import Front, Host
 from proxy.runtime.remote.link import Link, LinkClosedError

@@ -10,7 +10,7 @@ from fastapi.testclient import TestClient
 from openai.types import EmbeddingCreateParams
 
 from proxy.api.app import create_app
-from proxy.api.embeddings.request import EmbeddingsBody
+from proxy.api.embeddings import EmbeddingsBody
 from proxy.core.settings import ModelSettings, ServerSettings
 from proxy.drivers.llama.embedding.loading import load_embedder
 from proxy.runtime.embedding import MAX_INPUTS, EmbeddingModel

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from proxy.api.chat.reply import ChatWriter
+from proxy.api.chat import ChatWriter
 from proxy.api.common import responder
 from tests.serving import Served, frames
 

@@ -8,10 +8,10 @@ import pytest
 from fastapi.testclient import TestClient
 
 from proxy.api.app import assemble
-from proxy.api.ollama.keep_alive import keep_alive_seconds
+from proxy.api.ollama.fields import keep_alive_seconds
 from proxy.core.errors import RequestError
 from proxy.core.settings import ServerSettings
-from proxy.runtime.card import ModelCard
+from proxy.runtime.catalog import ModelCard
 from tests.api.ollama.asking import Unloadable, lines, ollama_client, reports
 from tests.serving import HELLO, Served
 

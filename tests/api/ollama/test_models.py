@@ -11,7 +11,7 @@ from proxy.core.request import Sampling
 from proxy.core.settings import Access, ModelSettings, ServerSettings, Upstream
 from proxy.drivers import MemoryUse, ModelFile
 from proxy.drivers.upstream.connecting import connect
-from proxy.runtime.card import ModelCard
+from proxy.runtime.catalog import ModelCard
 from tests.api.ollama.asking import Unloadable, ollama_client
 from tests.serving import Served, listening
 

@@ -12,8 +12,7 @@ from proxy.api.common.responder import PostRoute, QueryRoute, Responder, Route
 from proxy.api.http.bodies import LenientModel
 from proxy.api.http.failures import Json, json_response
 from proxy.api.http.replies import EXTENSION, Deferred
-from proxy.runtime.card import ModelCard
-from proxy.runtime.catalog import Catalog
+from proxy.runtime.catalog import Catalog, ModelCard
 
 
 class TokenizeBody(LenientModel):

@@ -1,12 +1,18 @@
-"""Embeddings: the request body."""
+"""`/v1/embeddings`: its body and its response."""
 
+import base64
 from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field, StrictInt
+from starlette.responses import Response
 
+from proxy.api.common.responder import PostRoute, Responder
 from proxy.api.http.bodies import LenientModel, refuse
+from proxy.api.http.failures import Json
+from proxy.drivers.embedding import Vectors
 from proxy.runtime.catalog import is_stock_embedder
 from proxy.runtime.embedding import SEND_TEXT
+from proxy.runtime.interface import Embedded, EmbeddingTask
 
 _T = TypeVar("_T")
 _FailFastList = Annotated[list[_T], Field(fail_fast=True)]
@@ -35,3 +41,29 @@ class EmbeddingsBody(LenientModel):
         if is_stock_embedder(self.model or "") and not all(isinstance(x, str) for x in self.input):
             whose = f"has token ids of OpenAI's {self.model}, which mean nothing to this model"
             refuse("input", f"{whose}; {SEND_TEXT}")
+
+
+def embeddings(responder: Responder, body: EmbeddingsBody) -> Response:
+    model = responder.choose("embedding")
+
+    def written(vector: Vectors) -> Vectors | str:
+        if body.encoding_format == "base64":
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        return vector
+
+    def render(embedded: Embedded) -> Json:
+        return {
+            "object": "list",
+            "data": [
+                {"object": "embedding", "index": index, "embedding": written(vector)}
+                for index, vector in enumerate(embedded.vectors)
+            ],
+            "model": model.card.name,
+            "usage": {"prompt_tokens": embedded.tokens, "total_tokens": embedded.tokens},
+        }
+
+    body.check()
+    return responder.embed(model, EmbeddingTask(body.input, "input", body.dimensions), render)
+
+
+EMBEDDINGS_ROUTES = (PostRoute("/v1/embeddings", EmbeddingsBody, embeddings),)

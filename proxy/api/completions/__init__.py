@@ -1,1 +1,0 @@
-"""OpenAI's Completions API: raw text in, raw text out."""

@@ -1,1 +1,0 @@
-"""The routes of llama-server with which clients find the context size and count tokens."""
