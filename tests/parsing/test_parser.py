@@ -86,3 +86,13 @@ def test_awkward_text_is_read_a_bounded_number_of_times(unit, prompt_end):
     scanner.feed(text)
     scanner.finish("stop")
     assert scanner._source.replayed < 15 * len(text)
+
+
+@pytest.mark.parametrize("closer", ["", "<|end|>"])
+def test_a_call_that_ends_unclosed_reasoning_leaves_no_sketch_open(closer):
+    call = "<|channel|>commentary to=functions.now<|message|>{}"
+    scanner = Scanner(load_format("harmony"), read_tools([NOW]), "<|start|>assistant")
+    found = scanner.feed(f"<|channel|>analysis<|message|>Hm.{call}{closer}")
+    found += scanner.feed("<|start|>assistant<|channel|>analysis<|message|>And then we ")
+    assert ToolCall("now", "{}") in found
+    assert (scanner.thinking, scanner.in_sketch) == (True, False)

@@ -25,6 +25,7 @@ _RECENT_REPAIRS = 8
 """How many repairs are searched for a duplicate, so that a long run of strays stays cheap."""
 _FENCES = markers(["```", "~~~"])
 _FENCE_LABEL = re.compile(r"[^\n`{\[<]*")
+_LACKED_CLOSER = "the reasoning lacked its closer"
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,10 @@ class CallFinder:
         if any(block.calls for block in found.blocks):
             if reason := (yield from self._why_sketch_counts(found, closers)):
                 found.repairs.append(Repair(RepairKind.CALL_IN_REASONING, reason))
-                return (yield from self._deliver(found))
+                yield from self._deliver(found)
+                if reason == _LACKED_CLOSER:  # the turn goes on, and may reason again
+                    self._delivery.in_reasoning, self.reasoning_closed_at = False, 0
+                return True
         self._delivery.in_reasoning, self.reasoning_closed_at = False, 0
         source.seek(end if found.blocks or not source.can_replay else start)
         return False
@@ -187,7 +191,7 @@ class CallFinder:
         is_message = found.blocks[0].entry.native and not closers.isdisjoint(format.frames)
         headers = markers(format.frames, map(str.lstrip, format.text.openers))
         if is_message and (yield from source.match(headers)):
-            return "the reasoning lacked its closer"
+            return _LACKED_CLOSER
         if (yield from self._nothing_follows(found)) and source.ended == "stop":
             return "the turn ended on this call"
         return ""
