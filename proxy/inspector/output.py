@@ -11,8 +11,10 @@ from typing import Any
 
 from proxy.cases.case import Case
 from proxy.core.events import Reasoning, Repair, RepairKind, Text, ToolCall
+from proxy.core.request import Request
 from proxy.parsing import Span, SpanScanner
 from proxy.turn.events import Usage
+from proxy.turn.policy.faults import FaultFinder
 from proxy.turn.snapshot import TurnSnapshot
 from proxy.turn.trace import Injected, Repaired, TurnRecord
 
@@ -82,6 +84,11 @@ def describe_pasted(case: Case) -> Json:
     for event in events:
         if isinstance(event, Repair):
             record.add_repair(event)
+    finder = FaultFinder(Request(tools=case.tools), case.format)
+    for attempt in scanner.attempts:
+        fault = finder.find(attempt, "", (), is_provoked=False)
+        if fault and (repair := fault.as_repair):
+            record.add_repair(repair)
     spans = [span for span in scanner.spans() if span[1] > span[0]]
     turn = TurnSnapshot("", 0, Usage(0), text=case.output, spans=spans)
     return describe(replace(turn, entries=record.entries, unreported=record.unreported), delivered)

@@ -14,7 +14,6 @@ from proxy.core.events import (
     ToolCall,
     dropping,
     locate,
-    sites_of,
 )
 from proxy.drivers import Piece
 from proxy.parsing import AnswerReader, Attempt, SpanScanner, is_attempt
@@ -413,9 +412,8 @@ class Reviewer:
         elif fault and (found.repairs or found.is_altered):
             fault = replace(fault, is_begun_by_server=True)
         steps = steering.on_attempt(situation, attempt, fault)
-        if fault and fault.kind in (FaultKind.INVALID, FaultKind.UNDECLARED):
-            invalid = Repair(RepairKind.INVALID_CALL, fault.detail)
-            found.repairs.append(locate(invalid, *sites_of(outcome)))
+        if fault and (invalid := fault.as_repair):
+            found.repairs.append(invalid)
         return found.repairs, steps
 
     def _check_answer(self, answer: AnswerReader) -> Steps:

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from proxy.constraint.grammar.custom_checks import violations
-from proxy.core.events import Repair, RepairKind, ToolCall
+from proxy.core.events import Repair, RepairKind, ToolCall, locate, sites_of
 from proxy.core.request import Request
 from proxy.core.schema import Violation
 from proxy.core.tools import Tool
@@ -65,6 +65,13 @@ class Fault:
     @cached_property
     def arguments(self) -> dict[str, Any] | None:
         return self.call.arguments if self.call else None
+
+    @property
+    def as_repair(self) -> Repair | None:
+        """The report for a call that can be read, but does not fit the tools."""
+        if not self.call or self.kind not in (FaultKind.INVALID, FaultKind.UNDECLARED):
+            return None
+        return locate(Repair(RepairKind.INVALID_CALL, self.detail), *sites_of(self.call))
 
     @property
     def rank(self) -> tuple[int, int, int] | None:
