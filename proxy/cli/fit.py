@@ -36,10 +36,10 @@ def fit(
 
     The plan is for this machine, or for the one that --gpu-memory and --ram describe.
     """
-    from proxy.drivers.llama import binding, fitting
+    from proxy.drivers.llama import binding
     from proxy.drivers.llama.embedding import loading as embedding
     from proxy.drivers.llama.embedding import report as embedding_report
-    from proxy.drivers.llama.fit import report
+    from proxy.drivers.llama.fit import fitting, report
     from proxy.drivers.llama.fit.shape import GIB, Gpu, Machine
     from proxy.models.ollama.checks import check_layout
     from proxy.models.projectors import find_projectors

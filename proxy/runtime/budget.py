@@ -53,7 +53,7 @@ def free_memory(specs: Iterable[ModelSpec]) -> Machine | None:
     """It is None if an upstream runs every model, for then llama.cpp need not be usable."""
     if not (local := [spec.settings for spec in specs if spec.local]):
         return None
-    from proxy.drivers.llama.fitting import this_machine
+    from proxy.drivers.llama.fit.fitting import this_machine
 
     return this_machine(max(local, key=lambda settings: settings.gpu_layers != 0))
 
@@ -139,7 +139,7 @@ def _room_test(spec: ModelSpec, surveyed: Survey) -> Iterator[Callable[[Machine]
 
 
 def _survey_chat_model(spec: ModelSpec, machine: Machine, others: list[MemoryUse] | None) -> Survey:
-    from proxy.drivers.llama.fitting import first_plan, warn_if_projector_is_left_out
+    from proxy.drivers.llama.fit.fitting import first_plan, warn_if_projector_is_left_out
     from proxy.drivers.llama.loading import planned_info
 
     projector = spec.projector or choose_projector(_file(spec).path, spec.name, spec.candidates)

@@ -18,8 +18,8 @@ from proxy.core.settings import ModelSettings
 from proxy.drivers import Job
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.binding.library import device_handle, ggml_function
+from proxy.drivers.llama.fit.fitting import checked_planner, this_machine
 from proxy.drivers.llama.fit.shape import GIB, MIB
-from proxy.drivers.llama.fitting import checked_planner, this_machine
 from proxy.drivers.llama.loading import load_engine
 
 

@@ -12,7 +12,7 @@ from proxy.core.settings import Placement
 from proxy.drivers.llama import binding, plan_loading
 from proxy.drivers.llama.backend import Feed
 from proxy.drivers.llama.binding.library import listening
-from proxy.drivers.llama.expert_trial import Trial
+from proxy.drivers.llama.fit.trials import Trial
 from tests.gpu.test_device import TOLERANCE, assert_greedy_as_on_cpu, message, on_gpu
 from tests.tiny import LAYERS, write_model
 
@@ -74,7 +74,7 @@ def test_the_servers_own_cache_must_win_its_trial_once(
 
     monkeypatch.setattr(binding, "find_gpus", lambda: gpus)
     monkeypatch.setattr(plan_loading, "run_trial", timed)
-    monkeypatch.setattr("proxy.drivers.llama.measurements._WORTH_KEEPING_SECONDS", 0)
+    monkeypatch.setattr("proxy.drivers.llama.fit.measurements._WORTH_KEEPING_SECONDS", 0)
     for _ in range(2):
         log = []
         with (

@@ -9,8 +9,8 @@ import pytest
 from proxy.core.settings import ModelSettings
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.binding.library import listening
+from proxy.drivers.llama.fit.fitting import load_fitted
 from proxy.drivers.llama.fit.shape import GIB, Machine
-from proxy.drivers.llama.fitting import load_fitted
 from proxy.support.images import decode
 from tests.tiny_vision import noise, write_seeing_model
 

@@ -8,7 +8,7 @@ from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.prefill_cost import MIN_CHUNK
 from proxy.drivers.llama.speculative.draft_model import DraftModel
-from proxy.drivers.llama.speculative.pricing import Pricing
+from proxy.drivers.llama.speculative.proposer import Pricing
 
 _PADDING = 0
 

@@ -12,7 +12,7 @@ from proxy.drivers.llama.backend import Row
 from proxy.drivers.llama.cache.salt import salted
 from proxy.drivers.llama.cache.slots import Slot
 from proxy.drivers.llama.sampling.sampler import Sampler, logprobs
-from proxy.drivers.llama.speculative.drafter import Drafter
+from proxy.drivers.llama.speculative.text import Drafter
 from proxy.drivers.llama.vision.encoding import PromptImages
 
 Deliver = Callable[[list[Output] | Exception], None]

@@ -16,10 +16,10 @@ from proxy.drivers.llama import binding
 from proxy.drivers.llama.cache.disk import FOLDER, DiskStore
 from proxy.drivers.llama.costs import Costs, Timings, time_passes
 from proxy.drivers.llama.engine import Engine, EngineOptions
+from proxy.drivers.llama.fit.fitting import load_fitted, this_machine
+from proxy.drivers.llama.fit.measurements import Measurements, fingerprint
 from proxy.drivers.llama.fit.planner import Plan, Planner
 from proxy.drivers.llama.fit.shape import GIB, MIB, Machine, ProjectorShape, format_bytes
-from proxy.drivers.llama.fitting import load_fitted, this_machine
-from proxy.drivers.llama.measurements import Measurements, fingerprint
 from proxy.drivers.llama.plan_loading import FittedModel, device_of
 from proxy.drivers.llama.sampling.device import DeviceSampling, SamplingTimes, time_sampling
 from proxy.drivers.llama.scheduler import Drafting

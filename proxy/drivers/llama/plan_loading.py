@@ -11,12 +11,12 @@ from pathlib import Path
 from proxy.core.errors import ModelError
 from proxy.drivers import MemoryUse
 from proxy.drivers.llama import binding
-from proxy.drivers.llama.expert_trial import UselessCacheError, Verdict, judge, run_trial
 from proxy.drivers.llama.fit import report
+from proxy.drivers.llama.fit.measurements import Measurements
 from proxy.drivers.llama.fit.placement import cacheable_experts
 from proxy.drivers.llama.fit.planner import Plan, Planner
 from proxy.drivers.llama.fit.shape import ContextLayout, ModelShape
-from proxy.drivers.llama.measurements import Measurements
+from proxy.drivers.llama.fit.trials import UselessCacheError, Verdict, judge, run_trial
 from proxy.drivers.llama.speculative.draft_context import DraftContext
 from proxy.drivers.llama.speculative.snapshot_cost import MAX_SLOWDOWN, slowdown
 from proxy.support.machine import usable_cores

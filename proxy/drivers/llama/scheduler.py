@@ -19,7 +19,7 @@ from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.sampling.device import DeviceSampling
 from proxy.drivers.llama.speculative.draft_model import DraftModel
-from proxy.drivers.llama.speculative.drafter import AcceptanceRates, Drafter
+from proxy.drivers.llama.speculative.text import AcceptanceRates, Drafter
 from proxy.drivers.llama.vision.encoding import Vision
 
 Drafting = Literal["off", "measured", "full"]

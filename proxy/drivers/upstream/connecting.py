@@ -9,9 +9,9 @@ from proxy.core.settings import ModelSettings, Upstream
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Capabilities, ModelInfo
 from proxy.drivers.upstream import server_info
+from proxy.drivers.upstream.client import Link
 from proxy.drivers.upstream.driver import UpstreamDriver
 from proxy.drivers.upstream.kinds import KINDS, Json, Kind
-from proxy.drivers.upstream.link import Link
 from proxy.drivers.upstream.tokenizer import RemoteTokenizer
 from proxy.formats import builtin_formats
 from proxy.support.chat_templates import read_chat_template, template_in

@@ -6,8 +6,8 @@ from contextlib import aclosing
 
 from proxy.core.errors import UpstreamError
 from proxy.drivers import Ended, Job, ModelInfo, Output, Piece, Started
+from proxy.drivers.upstream.client import Link
 from proxy.drivers.upstream.kinds import Chunk, Json, Kind
-from proxy.drivers.upstream.link import Link
 
 _NO_TOKEN = -1
 """The id in each `Piece`. An upstream sends text, and a chunk of it may be several tokens."""

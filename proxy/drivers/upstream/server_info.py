@@ -7,8 +7,8 @@ from urllib.parse import urlencode
 from proxy.core.errors import UpstreamError
 from proxy.core.recommendations import from_generation_config
 from proxy.core.request import Sampling
+from proxy.drivers.upstream.client import Link
 from proxy.drivers.upstream.kinds import Json
-from proxy.drivers.upstream.link import Link
 
 _log = logging.getLogger(__name__)
 _PROBE_TEXT = "7319"

@@ -13,8 +13,8 @@ from cachetools import LRUCache
 
 from proxy.core.errors import UpstreamError
 from proxy.core.vocabulary import Vocabulary, tokens_after
+from proxy.drivers.upstream.client import Link
 from proxy.drivers.upstream.kinds import Kind
-from proxy.drivers.upstream.link import Link
 
 _CONTROL_SHAPES = [
     re.compile(shape)

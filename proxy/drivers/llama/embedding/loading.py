@@ -13,8 +13,8 @@ from proxy.drivers.llama.embedding.plan import EmbeddingPlan, candidate_plans
 from proxy.drivers.llama.embedding.pooling import embeds
 from proxy.drivers.llama.embedding.report import refusal
 from proxy.drivers.llama.embedding.tokenizer import EmbeddingTokenizer
+from proxy.drivers.llama.fit.fitting import this_machine
 from proxy.drivers.llama.fit.shape import Machine
-from proxy.drivers.llama.fitting import this_machine
 
 __all__ = [
     "Embedder",

@@ -16,7 +16,7 @@ from proxy.drivers.llama.backend import Feed
 from proxy.drivers.llama.costs import Costs, blend
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.speculative.draft_context import LEAD_IN, MAX_DRAFT, DraftContext
-from proxy.drivers.llama.speculative.pricing import Pricing, undo_time
+from proxy.drivers.llama.speculative.proposer import Pricing, undo_time
 
 _log = logging.getLogger(__name__)
 _ALLOWANCE = 0.01

@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.binding.library import listening
+from proxy.drivers.llama.fit.fitting import checked_planner, load_fitted, this_machine
 from proxy.drivers.llama.fit.shape import MIB
-from proxy.drivers.llama.fitting import checked_planner, load_fitted, this_machine
 
 
 def planned_and_allocated(path, settings, draft=None, projector=None):

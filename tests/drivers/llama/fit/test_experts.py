@@ -8,9 +8,9 @@ import pytest
 
 from proxy.core.errors import ModelError
 from proxy.core.settings import ModelSettings, Placement
-from proxy.drivers.llama.expert_trial import Trial, Verdict, judge
 from proxy.drivers.llama.fit.planner import fits_gpus, plan_for
 from proxy.drivers.llama.fit.shape import GIB, MIB
+from proxy.drivers.llama.fit.trials import Trial, Verdict, judge
 from tests.shapes import machine
 
 MOE = "Qwen3-30B-A3B"

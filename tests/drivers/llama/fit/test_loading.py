@@ -7,7 +7,8 @@ import pytest
 
 from proxy.core.errors import ModelError
 from proxy.core.settings import ModelSettings, Placement
-from proxy.drivers.llama import binding, fitting
+from proxy.drivers.llama import binding
+from proxy.drivers.llama.fit import fitting
 from proxy.drivers.llama.fit.shape import MIB
 from tests.drivers.llama.fit.allocated import planned_and_allocated
 from tests.drivers.llama.headed import write_headed

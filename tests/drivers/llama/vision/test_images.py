@@ -200,7 +200,7 @@ def test_another_stream_gets_a_token_between_any_two_encodings_or_passes_of_an_i
 @pytest.mark.parametrize("snapshots", [0, 3])
 def test_drafts_that_are_rejected_after_an_image_change_nothing(new_rig, snapshots, monkeypatch):
     monkeypatch.setattr(
-        "proxy.drivers.llama.speculative.drafter.Drafter._look_up", lambda *_, **__: None
+        "proxy.drivers.llama.speculative.text.Drafter._look_up", lambda *_, **__: None
     )
     rig = new_rig(drafting="full", snapshots=snapshots)
     head = rig.model.head_layers > 0

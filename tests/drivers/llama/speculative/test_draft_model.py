@@ -25,7 +25,7 @@ ALPHABET = list(b"abcdefghijklmnopqrstuvwxyz")
 @pytest.fixture(autouse=True)
 def no_prompt_lookup(monkeypatch):
     monkeypatch.setattr(
-        "proxy.drivers.llama.speculative.drafter.Drafter._look_up", lambda *_, **__: None
+        "proxy.drivers.llama.speculative.text.Drafter._look_up", lambda *_, **__: None
     )
 
 

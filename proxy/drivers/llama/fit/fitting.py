@@ -10,8 +10,8 @@ from pathlib import Path
 from proxy.core.errors import InputError, ModelError, is_out_of_memory
 from proxy.core.settings import ModelSettings
 from proxy.drivers.llama import binding
-from proxy.drivers.llama.expert_trial import UselessCacheError
 from proxy.drivers.llama.fit import report
+from proxy.drivers.llama.fit.measurements import Measurements, fingerprint
 from proxy.drivers.llama.fit.placement import usable_gpus
 from proxy.drivers.llama.fit.planner import Plan, Planner
 from proxy.drivers.llama.fit.shape import (
@@ -21,7 +21,7 @@ from proxy.drivers.llama.fit.shape import (
     ModelShape,
     ProjectorShape,
 )
-from proxy.drivers.llama.measurements import Measurements, fingerprint
+from proxy.drivers.llama.fit.trials import UselessCacheError
 from proxy.drivers.llama.plan_loading import FittedModel, load_plan
 from proxy.support.machine import available_memory
 

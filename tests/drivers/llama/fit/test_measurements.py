@@ -6,7 +6,8 @@ from contextlib import closing
 import pytest
 
 from proxy.core.settings import ModelSettings
-from proxy.drivers.llama import binding, loading, measurements, plan_loading
+from proxy.drivers.llama import binding, loading, plan_loading
+from proxy.drivers.llama.fit import measurements
 from proxy.drivers.llama.fit.shape import GIB, MIB
 from tests.tiny import write_model
 

@@ -8,7 +8,7 @@ import pytest
 
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.speculative.lookup import Lookup
-from proxy.drivers.llama.speculative.pricing import Pricing
+from proxy.drivers.llama.speculative.proposer import Pricing
 from tests.drivers.llama.fake import WORDS
 from tests.drivers.llama.rig import FAKES, on
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from proxy.drivers.llama.costs import Costs
-from proxy.drivers.llama.speculative.pricing import Pricing
+from proxy.drivers.llama.speculative.proposer import Pricing
 from scripts.measure.drafts import workloads
 from tests.drivers.llama.fake import WORDS
 from tests.drivers.llama.rig import FAKES, on, text

@@ -8,7 +8,7 @@ import pytest
 
 from proxy.core.errors import InputError, UpstreamError
 from proxy.core.settings import Upstream
-from proxy.drivers.upstream.link import Link
+from proxy.drivers.upstream.client import Link
 
 OK = b'HTTP/1.1 200 OK\r\ncontent-length: 8\r\n\r\n{"a": 1}'
 
