@@ -37,8 +37,7 @@ def fit(
     The plan is for this machine, or for the one that --gpu-memory and --ram describe.
     """
     from proxy.drivers.llama import binding
-    from proxy.drivers.llama.embedding import loading as embedding
-    from proxy.drivers.llama.embedding import report as embedding_report
+    from proxy.drivers.llama.embedding.loading import is_embedding_model
     from proxy.drivers.llama.fit import fitting, report
     from proxy.drivers.llama.fit.shape import GIB, Gpu, Machine
     from proxy.models.ollama.checks import check_layout
@@ -62,39 +61,23 @@ def fit(
     check_layout(local)
     settings = local.modelfile.fill(settings, local.path)
     candidates = find_projectors(local, settings.mmproj, cache_dir)
-    machine = Machine(free_ram, gpus)
-    if embedding.is_embedding_model(local.path):
+    draft = projector = None
+    if embedding := is_embedding_model(local.path):
         refuse_for_embedding(local.name, candidates)
-        best = embedding.fitting_plans(local.path, local.name, settings, machine)[0]
-        if as_json:
-            print(json.dumps(embedding_report.as_json(best, machine), indent=2))
-        else:
-            _print_lines(embedding_report.summary(best, machine))
-        return
-    draft = resolve(draft_model, cache_dir).path if draft_model else None
-    projector = choose_projector(local.path, local.name, candidates)
-    with binding.measured(local.path, local.name, draft, projector, head=settings.draft) as shape:
-        planner = fitting.checked_planner(shape, machine, settings)
+    else:
+        draft = resolve(draft_model, cache_dir).path if draft_model else None
+        projector = choose_projector(local.path, local.name, candidates)
+    with binding.measure_model(
+        local.path, local.name, draft, projector, head=settings.draft, embedding=embedding
+    ) as shape:
+        planner = fitting.make_planner(shape, Machine(free_ram, gpus), settings)
         if not (plan := planner.best()):
             raise report.refusal(planner)
         if as_json:
             print(json.dumps(report.as_json(planner, plan), indent=2))
-            return
-        device = f"GPU, {report.layers_on_gpu(planner, plan)}" if plan.allocation.gpus else "CPU"
-        lines = [
-            ("model", local.name),
-            ("device", device),
-            ("context", f"{plan.layout.size} tokens"),
-        ]
-        lines += report.summary(planner, plan)
-        for flag, other in report.alternatives(planner, plan):
-            lines.append(("option", report.gain(planner, plan, flag, other)))
-    _print_lines(lines)
-
-
-def _print_lines(lines: list[tuple[str, str]]) -> None:
-    for heading, text in lines:
-        print(printable(f"{heading:8} {text}"))
+        else:
+            for heading, text in report.as_lines(planner, plan):
+                print(printable(f"{heading:8} {text}"))
 
 
 def _ram_gib(text: str) -> float:

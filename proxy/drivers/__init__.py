@@ -8,6 +8,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from proxy.core.errors import ModelError
 from proxy.core.events import FinishReason
 from proxy.core.images import Image
 from proxy.core.request import Sampling
@@ -19,6 +20,10 @@ ImageTokens = Callable[[str, int, int, int], tuple[int, ...]]
 
 GRAMMAR = "grammar"
 """The kind of `Guide.expected` where the model has begun framing that is required, or has no rival."""
+
+
+class OutOfMemoryError(ModelError):
+    """RAM or a GPU had no room for a model, a context or a pass. A smaller plan may still fit."""
 
 
 @dataclass(frozen=True)
@@ -222,7 +227,7 @@ class Caching(Protocol):
         """Prefill the conversation's next prompt when there is nothing else to do."""
 
     def prefetch_progress(self) -> tuple[int, int]:
-        """How many tokens have been read ahead in all, and at most how many are still to be."""
+        """How many tokens have been prefetched in all, and at most how many are still to be."""
 
     def store_record(self, record: bytes) -> None:
         """Keep a line of the caller's beside the cache on disk, if there is one."""

@@ -1,12 +1,12 @@
-"""Whether a model has room beside others. A model's process asks this of the fit plan.
+"""The memory budget of a server's models: whether one fits beside the others, and with what.
 
-Each model is surveyed once, as if it had the machine to itself. Later it has room if a plan for the
-memory that the others leave is as good: the same context, with as much on the GPU, and with
-its vision projector.
+Each model's budget is planned once, as if it had the machine to itself. Later the model fits if a plan
+for the memory that the others leave is as good: the same context, with as much on the GPU, and with
+its vision projector. The functions that plan open model files, so only a model's process calls them.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -24,7 +24,7 @@ from proxy.runtime.opening import connect_upstream
 from proxy.runtime.projector import choose_projector, refuse_for_embedding
 from proxy.runtime.spec import ModelSpec
 
-Shortage = Literal["gpu", "ram"]
+MemoryKind = Literal["gpu", "ram"]
 
 _PROCESS = MemoryUse(ram=256 * MIB, gpu=384 * MIB)
 """What a model's process takes beyond its plan: Python, and the GPU driver's context."""
@@ -33,7 +33,7 @@ _CACHE_AS_GOOD = 0.9
 
 
 @dataclass(frozen=True)
-class Survey:
+class Budget:
     """What a model gets on `machine`, which is the memory that was free when the server started."""
 
     card: ModelCard
@@ -43,9 +43,9 @@ class Survey:
     on_cpu: bool = False
     """Whether the CPU does any of its layers' work."""
     has_failed: bool = False
-    """Then the card has only a name and a kind."""
+    """Whether it could not be planned. Its card then has only a name and a kind."""
     projector: ProjectorShape | None = None
-    """The one that it is loaded with."""
+    """The projector that the model is loaded with."""
     projector_rank: int = 0
 
 
@@ -67,111 +67,106 @@ def kind_of(spec: ModelSpec) -> Kind:
     return "embedding" if is_embedding_model(spec.local.path) else "chat"
 
 
-def survey(spec: ModelSpec, machine: Machine | None, others: list[MemoryUse] | None) -> Survey:
-    """The model gets more than an agent's context only from what is left beside all `others`.
+def plan_budget(spec: ModelSpec, machine: Machine | None, others: list[MemoryUse] | None) -> Budget:
+    """Plan what the model gets on `machine`.
 
-    If that is None, it gets no more.
+    It gets more than an agent's context only from what is left beside all `others`. If that is None,
+    it gets no more.
     """
     if upstream := spec.settings.upstream:
         with closing(connect_upstream(spec, upstream)) as driver:
-            return Survey(describe(driver.info, spec.settings).card)
-    from proxy.drivers.llama.embedding.loading import fitting_plans
+            return Budget(describe(driver.info, spec.settings).card)
+    from proxy.drivers.llama.binding import Devices, Model
+    from proxy.drivers.llama.embedding.loading import embedding_info
+    from proxy.drivers.llama.fit.fitting import first_plan, warn_if_projector_is_left_out
+    from proxy.drivers.llama.loading import model_info
 
     spec, local = spec.with_modelfile(), _file(spec)
     assert machine, "the memory is measured if any model runs here"
     check_servable(local, spec.settings.chat_template)
-    if kind_of(spec) == "chat":
-        return _survey_chat_model(spec, machine, others)
-    refuse_for_embedding(spec.name, spec.candidates)
-    info = fitting_plans(local.path, spec.name, spec.settings, machine)[0].info
-    return Survey(embedding_card(info), machine, on_cpu=not info.memory.gpu)
-
-
-def shortage(spec: ModelSpec, surveyed: Survey, loaded: list[MemoryUse]) -> Shortage | None:
-    """Which memory is too short for the model beside those that are `loaded`. If both are, the RAM."""
-    if not (at_start := surveyed.machine):
-        return None
-    now = _left(spec, at_start, loaded)
-    with _room_test(spec, surveyed) as has_room:
-        if has_room(now):
-            return None
-        has_own_memory = now.gpus and not any(gpu.integrated for gpu in now.gpus)
-        return "gpu" if has_own_memory and has_room(replace(at_start, ram=now.ram)) else "ram"
-
-
-def allotted(
-    spec: ModelSpec, surveyed: Survey, loaded: list[MemoryUse], unloaded: list[MemoryUse]
-) -> tuple[ModelSpec, Machine | None]:
-    """What to load the model with. Its extras, such as idle sequences, yield to `unloaded` models."""
-    if not (at_start := surveyed.machine):
-        return spec, None
-    now = _left(spec, at_start, loaded)
-    limited = _with_limit(as_surveyed(spec, surveyed), surveyed.card.context_size)
-    if not (unloaded and surveyed.offload):
-        return limited, now
-    with _room_test(spec, surveyed) as has_room:
-        spared = _without(now, unloaded)
-        if has_room(spared):
-            return limited, spared
-    return replace(limited, settings=replace(limited.settings, takes_turns=True)), now
-
-
-def as_surveyed(spec: ModelSpec, surveyed: Survey) -> ModelSpec:
-    """The model with the projector that its survey chose, so that no file is tried again."""
-    return replace(spec, candidates=Candidates(), projector=surveyed.projector)
-
-
-@contextmanager
-def _room_test(spec: ModelSpec, surveyed: Survey) -> Iterator[Callable[[Machine], bool]]:
-    """Says whether a machine gives the model a plan as good as its survey's, until the block ends."""
-    from proxy.drivers.llama.embedding.loading import plan_embedder
-
-    spec = spec.with_modelfile()
-    if not (offload := surveyed.offload):
-        path = _file(spec).path
-        yield lambda machine: bool(plan_embedder(path, spec.name, spec.settings, machine))
-        return
-    size = surveyed.card.context_size
-    settings = _with_limit(spec, size).settings
-    wanted = (size, offload, surveyed.projector_rank)
-    with _measured(spec, surveyed.projector) as shape:
-        yield lambda machine: _is_as_good(plan_for(shape, machine, settings), *wanted)
-
-
-def _survey_chat_model(spec: ModelSpec, machine: Machine, others: list[MemoryUse] | None) -> Survey:
-    from proxy.drivers.llama.fit.fitting import first_plan, warn_if_projector_is_left_out
-    from proxy.drivers.llama.loading import planned_info
-
-    projector = spec.projector or choose_projector(_file(spec).path, spec.name, spec.candidates)
-    with _measured(spec, projector) as shape:
+    projector = None
+    if embedding := kind_of(spec) == "embedding":
+        refuse_for_embedding(spec.name, spec.candidates)
+    else:
+        projector = spec.projector or choose_projector(local.path, spec.name, spec.candidates)
+    with _measure(spec, projector, embedding=embedding) as shape:
         planner = Planner(shape, machine, _with_limit(spec, AGENT_CONTEXT).settings)
         plan = first_plan(planner)
-        if others is not None:
+        if others is not None and not embedding:
             # One more process is left room for, so that a small change in the free memory is borne.
             spare = _without(machine, [*others, _PROCESS]) if others else machine
             grown = plan_for(shape, spare, spec.settings)
             if grown and _is_as_good(grown, plan.layout.size, plan.offload, plan.projector_rank):
                 plan = grown
-        warn_if_projector_is_left_out(planner, plan)
-        on_cpu = not plan.allocation.gpus or plan.allocation.streamed > 0
-        with planned_info(_file(spec).path, planner, plan) as info:
-            card = describe(info, spec.settings).card
-    return Survey(
+    warn_if_projector_is_left_out(planner, plan)
+    with closing(Model(local.path, 0, Devices(), layout_only=True, embedding=embedding)) as model:
+        if embedding:
+            card = embedding_card(embedding_info(model, planner, plan))
+        else:
+            card = describe(model_info(model, planner, plan), spec.settings).card
+    return Budget(
         card,
         machine,
-        plan.offload,
-        on_cpu,
+        None if embedding else plan.offload,
+        on_cpu=not plan.is_on_gpu,
         projector=projector if plan.projector_place else None,
         projector_rank=plan.projector_rank,
     )
 
 
-def _is_as_good(
-    plan: Plan | None, context_size: int, offload: Offload, projector_rank: int
-) -> bool:
+def missing_memory(spec: ModelSpec, budget: Budget, loaded: list[MemoryUse]) -> MemoryKind | None:
+    """Which memory is too short for the model beside those that are `loaded`. If both are, the RAM."""
+    if not (at_start := budget.machine):
+        return None
+    now = _left(spec, at_start, loaded)
+    with _test_machines(spec, budget) as fits:
+        if fits(now):
+            return None
+        has_own_memory = now.gpus and not any(gpu.integrated for gpu in now.gpus)
+        return "gpu" if has_own_memory and fits(replace(at_start, ram=now.ram)) else "ram"
+
+
+def apply_budget(
+    spec: ModelSpec, budget: Budget, loaded: list[MemoryUse], unloaded: list[MemoryUse]
+) -> tuple[ModelSpec, Machine | None]:
+    """What to load the model with. Its extras, such as idle sequences, yield to `unloaded` models."""
+    if not (at_start := budget.machine):
+        return spec, None
+    now = _left(spec, at_start, loaded)
+    limited = _with_limit(with_planned_projector(spec, budget), budget.card.context_size)
+    if not (unloaded and budget.offload):
+        return limited, now
+    with _test_machines(spec, budget) as fits:
+        spared = _without(now, unloaded)
+        if fits(spared):
+            return limited, spared
+    return replace(limited, settings=replace(limited.settings, takes_turns=True)), now
+
+
+def with_planned_projector(spec: ModelSpec, budget: Budget) -> ModelSpec:
+    """The model with the projector that its budget has, so that no file is tried again."""
+    return replace(spec, candidates=Candidates(), projector=budget.projector)
+
+
+@contextmanager
+def _test_machines(spec: ModelSpec, budget: Budget) -> Iterator[Callable[[Machine], bool]]:
+    """Says whether a machine gives the model a plan as good as its budget's, until the block ends."""
+    size, offload = budget.card.context_size, budget.offload
+    spec = _with_limit(spec.with_modelfile(), size)
+    with _measure(spec, budget.projector, embedding=not offload) as shape:
+
+        def fits(machine: Machine) -> bool:
+            plan = plan_for(shape, machine, spec.settings)
+            if plan and offload:
+                return _is_as_good(plan, size, offload, budget.projector_rank)
+            return bool(plan)  # an embedding model may go on either device
+
+        yield fits
+
+
+def _is_as_good(plan: Plan, context_size: int, offload: Offload, projector_rank: int) -> bool:
     return (
-        plan is not None
-        and plan.layout.size >= context_size
+        plan.layout.size >= context_size
         and plan.offload.gpu_layers >= offload.gpu_layers
         and plan.offload.cpu_moe_layers <= offload.cpu_moe_layers
         and plan.offload.expert_cache_bytes >= offload.expert_cache_bytes * _CACHE_AS_GOOD
@@ -210,13 +205,13 @@ def _with_limit(spec: ModelSpec, context_size: int) -> ModelSpec:
     return replace(spec, settings=replace(spec.settings, ctx_limit=context_size))
 
 
-@contextmanager
-def _measured(spec: ModelSpec, projector: ProjectorShape | None) -> Iterator[ModelShape]:
-    from proxy.drivers.llama.binding import measured
+def _measure(
+    spec: ModelSpec, projector: ProjectorShape | None, *, embedding: bool
+) -> AbstractContextManager[ModelShape]:
+    from proxy.drivers.llama.binding import measure_model
 
     path, head = _file(spec).path, spec.settings.draft
-    with measured(path, spec.name, spec.draft, projector, head=head) as shape:
-        yield shape
+    return measure_model(path, spec.name, spec.draft, projector, head=head, embedding=embedding)
 
 
 def _file(spec: ModelSpec) -> LocalModel:

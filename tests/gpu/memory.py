@@ -18,7 +18,7 @@ from proxy.core.settings import ModelSettings
 from proxy.drivers import Job
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.binding.library import device_handle, ggml_function
-from proxy.drivers.llama.fit.fitting import checked_planner, this_machine
+from proxy.drivers.llama.fit.fitting import make_planner, this_machine
 from proxy.drivers.llama.fit.shape import GIB, MIB
 from proxy.drivers.llama.loading import load_engine
 
@@ -53,8 +53,8 @@ async def work(engine, streams):
 def measure(path, settings):
     """In MiB. `before` includes the driver's own context, which the plan sees as taken."""
     machine = this_machine(settings)
-    with binding.measured(path, path.name) as shape:
-        plan = checked_planner(shape, machine, settings).best()
+    with binding.measure_model(path, path.name) as shape:
+        plan = make_planner(shape, machine, settings).best()
     before = used_mib()
     with closing(load_engine(path, path.name, settings)) as engine:
         loaded = used_mib() - before

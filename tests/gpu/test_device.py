@@ -14,7 +14,7 @@ from proxy.core.settings import ModelSettings, Placement
 from proxy.drivers import Job, Piece
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.backend import Candidates
-from proxy.drivers.llama.binding.library import listening
+from proxy.drivers.llama.binding.library import listen_to_log
 from proxy.drivers.llama.engine import Engine
 from proxy.drivers.llama.loading import load_engine
 from proxy.drivers.llama.sampling.device import SamplingTimes
@@ -70,7 +70,7 @@ class Loaded:
 @contextmanager
 def loaded(path, **settings):
     lines, defaults = [], {"ctx_size": 2048, "threads": 1, "cache_disk": 0}
-    with listening(lines.append):
+    with listen_to_log(lines.append):
         engine = load_engine(path, "model", ModelSettings(**defaults | settings))
     with closing(engine):
         make_caching_pay(engine)

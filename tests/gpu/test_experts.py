@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from proxy.core.settings import Placement
-from proxy.drivers.llama import binding, plan_loading
+from proxy.drivers.llama import binding
 from proxy.drivers.llama.backend import Feed
-from proxy.drivers.llama.binding.library import listening
+from proxy.drivers.llama.binding.library import listen_to_log
+from proxy.drivers.llama.fit import fitting
 from proxy.drivers.llama.fit.trials import Trial
 from tests.gpu.test_device import TOLERANCE, assert_greedy_as_on_cpu, message, on_gpu
 from tests.tiny import LAYERS, write_model
@@ -35,7 +36,7 @@ def test_a_cache_that_must_evict_gives_the_same_logits(path, cpu_share):
         with closing(binding.Context(model, 256, 1, 1, experts=cache)) as context:
             return np.array([context.decode([feed])[0][0].copy() for feed in feeds])
 
-    with closing(binding.Model(path, -1, devices)) as model, listening(log.append):
+    with closing(binding.Model(path, -1, devices)) as model, listen_to_log(log.append):
         cached, plain = (
             logits(binding.ExpertCache(path.stat().st_size // 3, cpu_share)),
             logits(None),
@@ -50,7 +51,7 @@ def test_a_cache_that_must_evict_gives_the_same_logits(path, cpu_share):
 def test_a_given_cache_serves_from_pinned_weights(path):
     log = []
     with (
-        listening(log.append),
+        listen_to_log(log.append),
         on_gpu(path, placement=Placement(cpu_moe=True, expert_cache=1)) as gpu,
     ):
         assert_greedy_as_on_cpu(gpu, path, message(1, 100))
@@ -66,20 +67,20 @@ def test_the_servers_own_cache_must_win_its_trial_once(
     path, tmp_path, monkeypatch, caplog, seconds, kept
 ):
     gpus, trials = [replace(binding.find_gpus()[0], cuda=True)], []
-    run_trial = plan_loading.run_trial
+    run_trial = fitting.run_trial
 
     def timed(model, threads, cache):
         trials.append(cache)
         return Trial(seconds if cache else 0.2, run_trial(model, threads, cache).surprise)
 
     monkeypatch.setattr(binding, "find_gpus", lambda: gpus)
-    monkeypatch.setattr(plan_loading, "run_trial", timed)
+    monkeypatch.setattr(fitting, "run_trial", timed)
     monkeypatch.setattr("proxy.drivers.llama.fit.measurements._WORTH_KEEPING_SECONDS", 0)
     for _ in range(2):
         log = []
         with (
             caplog.at_level(logging.INFO, "proxy"),
-            listening(log.append),
+            listen_to_log(log.append),
             on_gpu(path, placement=Placement(cpu_moe=True), cache_dir=tmp_path) as gpu,
         ):
             assert len(gpu.answer(message(1, 20), 4)[1]) == 4

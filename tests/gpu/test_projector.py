@@ -8,7 +8,7 @@ import pytest
 
 from proxy.core.settings import ModelSettings
 from proxy.drivers.llama import binding
-from proxy.drivers.llama.binding.library import listening
+from proxy.drivers.llama.binding.library import listen_to_log
 from proxy.drivers.llama.fit.fitting import load_fitted
 from proxy.drivers.llama.fit.shape import GIB, Machine
 from proxy.support.images import decode
@@ -22,7 +22,7 @@ def encoded(model, shape, settings, machine=None):
     """An image's first chunk, and whether libmtmd made it on the CPU."""
     log = []
     with (
-        listening(log.append),
+        listen_to_log(log.append),
         closing(load_fitted(model, "model", settings, None, machine, shape)) as fitted,
     ):
         chunk = fitted.projector.encode(fitted.projector.prepare(decode(noise(1))), 0)

@@ -7,7 +7,7 @@ from proxy.core.settings import ModelSettings
 from proxy.drivers import MemoryUse
 from proxy.drivers.llama.fit.shape import GIB, MIB, Gpu, Machine
 from proxy.models.resolve import LocalModel
-from proxy.runtime import budget as room
+from proxy.runtime import budget
 from proxy.runtime.spec import ModelSpec
 from tests.tiny import write_model
 from tests.tiny_embedding import write_embedding_model
@@ -28,12 +28,12 @@ def long(tmp_path_factory):
 
 @pytest.fixture
 def free(monkeypatch):
-    return lambda machine: monkeypatch.setattr(room, "free_memory", lambda _: machine)
+    return lambda machine: monkeypatch.setattr(budget, "free_memory", lambda _: machine)
 
 
 def test_a_model_gets_more_than_an_agents_context_only_from_what_the_others_leave(long):
     others = (None, [], [MemoryUse(GIB)], [MemoryUse(8 * GIB)])
-    sizes = [room.survey(spec(long), CPU, each).card.context_size for each in others]
+    sizes = [budget.plan_budget(spec(long), CPU, each).card.context_size for each in others]
     assert sizes == [32768, 65536, 65536, 32768]
 
 
@@ -56,7 +56,10 @@ def test_less_context_or_fewer_layers_on_the_gpu_is_no_room(
     long, free, at_start, now, loaded, short
 ):
     free(now)
-    assert room.shortage(spec(long), room.survey(spec(long), at_start, None), [loaded]) == short
+    assert (
+        budget.missing_memory(spec(long), budget.plan_budget(spec(long), at_start, None), [loaded])
+        == short
+    )
 
 
 def test_a_model_on_the_cpu_needs_no_room_on_the_gpu(long, free, tmp_path):
@@ -67,19 +70,19 @@ def test_a_model_on_the_cpu_needs_no_room_on_the_gpu(long, free, tmp_path):
         (spec(embedder), None),
         (spec(embedder, gpu_layers=-1), "gpu"),
     ]:
-        assert room.shortage(model, room.survey(model, CARD, None), full) == short
+        assert budget.missing_memory(model, budget.plan_budget(model, CARD, None), full) == short
 
 
 def test_a_load_keeps_the_listed_context_and_spares_the_room_of_unloaded_models(long, free):
     free(CPU)
-    surveyed = room.survey(spec(long), CPU, None)
-    limited, spared = room.allotted(spec(long), surveyed, [], [MemoryUse(4 * GIB)])
+    planned = budget.plan_budget(spec(long), CPU, None)
+    limited, spared = budget.apply_budget(spec(long), planned, [], [MemoryUse(4 * GIB)])
     assert (limited.settings.ctx_limit, spared.ram < 4 * GIB) == (32768, True)
-    crowded, all_of_it = room.allotted(spec(long), surveyed, [], [MemoryUse(8 * GIB)])
+    crowded, all_of_it = budget.apply_budget(spec(long), planned, [], [MemoryUse(8 * GIB)])
     assert all_of_it == CPU
     assert (limited.settings.takes_turns, crowded.settings.takes_turns) == (False, True)
 
 
-def test_a_model_that_could_never_fit_fails_its_survey(long):
+def test_a_model_that_could_never_fit_gets_no_budget(long):
     with pytest.raises(ModelError, match="too little memory for model"):
-        room.survey(spec(long, ctx_size=1 << 24), CPU, None)
+        budget.plan_budget(spec(long, ctx_size=1 << 24), CPU, None)

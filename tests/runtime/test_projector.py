@@ -14,7 +14,7 @@ from proxy.drivers import MemoryUse
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.fit.shape import GIB, Gpu, Machine, ProjectorShape
 from proxy.drivers.llama.vision import projector_trial
-from proxy.runtime import budget as room
+from proxy.runtime import budget
 from proxy.runtime.opening import load_model
 from proxy.runtime.projector import choose_projector
 from proxy.runtime.spec import fetch_spec
@@ -119,7 +119,7 @@ def test_a_fault_is_an_error_only_in_a_named_file(tmp_path, spec, options, size,
     path.write_bytes(path.read_bytes()[:size])
     with pytest.raises(ModelError, match=cause):
         chosen(spec(mmproj=str(path)))
-    assert not room.survey(spec(), Machine(GIB), None).card.takes_images
+    assert not budget.plan_budget(spec(), Machine(GIB), None).card.takes_images
 
 
 @pytest.mark.usefixtures("in_this_process")
@@ -127,10 +127,10 @@ def test_a_fault_is_an_error_only_in_a_named_file(tmp_path, spec, options, size,
 def test_a_card_is_the_same_before_and_after_the_load(tmp_path, spec, mmproj):
     write_projector(tmp_path / "mmproj.gguf")
     model = spec(mmproj=mmproj, gpu_layers=0)
-    surveyed = room.survey(model, Machine(GIB), None)
-    with load_model(*room.allotted(model, surveyed, [], [])) as loaded:
-        assert loaded.card == surveyed.card
-    assert surveyed.card.takes_images == (mmproj is None)
+    planned = budget.plan_budget(model, Machine(GIB), None)
+    with load_model(*budget.apply_budget(model, planned, [], [])) as loaded:
+        assert loaded.card == planned.card
+    assert planned.card.takes_images == (mmproj is None)
 
 
 @pytest.mark.usefixtures("in_this_process")
@@ -151,16 +151,19 @@ def test_a_model_has_no_room_where_its_projector_has_none(
     tmp_path, spec, monkeypatch, gpus, loaded, short
 ):
     machine, text = Machine(5 * GIB, gpus), spec()
-    monkeypatch.setattr(room, "free_memory", lambda _: machine)
+    monkeypatch.setattr(budget, "free_memory", lambda _: machine)
     shape = ProjectorShape(tmp_path / "mmproj.gguf", 2 * GIB, 0, 1, 1, optional=True)
     for model, expected in [(text, None), (replace(text, projector=shape), short)]:
-        assert room.shortage(model, room.survey(model, machine, None), [loaded]) == expected
+        assert (
+            budget.missing_memory(model, budget.plan_budget(model, machine, None), [loaded])
+            == expected
+        )
 
 
 def test_a_projector_that_does_not_fit_is_left_out_with_a_warning(tmp_path, spec, caplog):
     shape = ProjectorShape(tmp_path / "mmproj.gguf", 2 * GIB, 0, 1, 1, optional=True)
     model = replace(spec(), projector=shape)
-    assert not room.survey(model, Machine(GIB), None).card.takes_images
+    assert not budget.plan_budget(model, Machine(GIB), None).card.takes_images
     with load_model(model, Machine(GIB)) as loaded:
         assert not loaded.card.takes_images
     assert caplog.text.count("takes only text: mmproj.gguf does not fit") == 2
@@ -170,10 +173,10 @@ def test_an_embedding_model_refuses_a_named_projector_and_ignores_another(tmp_pa
     path = write_embedding_model(tmp_path / "search.gguf")
     projector = write_projector(tmp_path / "mmproj.gguf")
     found, named = (fetch_spec(str(path), ModelSettings(mmproj=m)) for m in (None, str(projector)))
-    assert room.survey(found, Machine(GIB), None).card.kind == "embedding"
+    assert budget.plan_budget(found, Machine(GIB), None).card.kind == "embedding"
     refusal = "--mmproj is for a chat model, and search is an embedding model"
     with pytest.raises(ModelError, match=refusal):
-        room.survey(named, Machine(GIB), None)
+        budget.plan_budget(named, Machine(GIB), None)
     with pytest.raises(ModelError, match=refusal), load_model(named):
         pass
 

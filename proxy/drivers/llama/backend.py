@@ -1,12 +1,15 @@
 """What the scheduler and the cache need of a model's context, and of its image encoder."""
 
+import mmap
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from proxy.core.errors import ModelError
 from proxy.support.images import Pixels
 
 Logits = NDArray[np.float32]
@@ -20,6 +23,7 @@ TOKEN_BITS = 22
 """A backend reads only this many low bits of a token. The others may hold a salt; see `cache.salt`."""
 CANDIDATE_ROWS = 16
 """The most rows that a feed can have picked. Each adds nodes to every graph, whether used or not."""
+_LARGE_BUFFER = 1 << 20
 
 
 class Candidates(NamedTuple):
@@ -200,3 +204,43 @@ class Backend(Protocol):
 
     def load_checkpoint(self, sequence: int, state: State, *, for_undo: bool = False) -> bool:
         """False if it failed, usually because the KV cache has no room for a window."""
+
+
+def decode_unless(
+    condition: Callable[[], bool], backend: Backend, feed: Feed
+) -> list[list[Row]] | None:
+    """Like `Backend.decode`, but it raises `PassAbortedError` as soon as `condition` holds.
+
+    The sequence is then as it was before. The backend must be one that `can_abort`. This lets a CPU
+    run long passes, which are the efficient ones, and still give way to a request.
+    """
+    checkpoint = None
+    if feed.position and not backend.can_roll_back:
+        checkpoint = backend.save_checkpoint(feed.sequence, for_undo=True)
+    backend.abort_when(condition)
+    try:
+        return backend.decode([feed])
+    except PassAbortedError:
+        if checkpoint is not None:
+            if not backend.load_checkpoint(feed.sequence, checkpoint, for_undo=True):
+                raise ModelError("llama.cpp cannot undo a pass") from None
+        backend.truncate(feed.sequence, feed.position - feed.lag)
+        raise
+    finally:
+        backend.abort_when(None)
+
+
+def new_buffer(size: int) -> State:
+    """Make a buffer that goes back to the system as soon as it is dropped.
+
+    The C allocator would keep a freed buffer of up to 32 MiB, so a large one is mapped instead.
+    """
+    if size < _LARGE_BUFFER:
+        return np.empty(size, np.uint8)
+    try:
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(error) from None
+    with suppress(AttributeError, OSError):  # only Linux has huge pages, which fault far less often
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from proxy.drivers.llama.backend import Backend, Feed, State
-from proxy.drivers.llama.costs import Costs
+from proxy.drivers.llama.costs import MIN_CHUNK, Costs
 from proxy.drivers.llama.generation import Generation
-from proxy.drivers.llama.prefill_cost import MIN_CHUNK
 from proxy.drivers.llama.speculative.draft_model import DraftModel
 from proxy.drivers.llama.speculative.proposer import Pricing
 
@@ -88,7 +87,8 @@ class Batcher:
         """Make a prefill chunk that is alone in the engine longer, at the price of being abortable."""
         most = _max_chunk(item.generation)
         size = min(
-            self._costs.chunk_size(most, alone=True, abortable=True), self._backend.batch_size
+            self._costs.prefill.chunk_size(most, alone=True, abortable=True),
+            self._backend.batch_size,
         )
         item.abortable, item.count = size > item.count, max(size, item.count)
 
@@ -103,7 +103,9 @@ class Batcher:
         """The pass of a request whose next chunk is encoded. It is as long as one of prefill."""
         assert generation.slot
         alone = not any(map(self._is_decoding, running))
-        size = self._costs.chunk_size(generation.images.left(generation.evaluated), alone=alone)
+        size = self._costs.prefill.chunk_size(
+            generation.images.left(generation.evaluated), alone=alone
+        )
         feed = generation.images.feed(generation.slot, min(size, self._backend.batch_size))
         return BatchItem(generation, len(feed.tokens), prefill=True, image=feed)
 
@@ -112,7 +114,7 @@ class Batcher:
     ) -> list[BatchItem]:
         """Split one pass's prefill evenly. `alone` says that no other request waits for it."""
         remaining = sum(each.images.text_ahead(each.evaluated) for each in queue)
-        budget = min(self._costs.chunk_size(remaining, alone=alone), room)
+        budget = min(self._costs.prefill.chunk_size(remaining, alone=alone), room)
         chosen = _first_that_fit(queue, budget)
         batch = []
         # Those that can use the least go first, so that the others get what they leave.

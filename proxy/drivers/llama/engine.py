@@ -17,7 +17,7 @@ from proxy.drivers import Ended, Job, ModelInfo, Output, Prefetch
 from proxy.drivers.llama.backend import Backend
 from proxy.drivers.llama.cache.blocks import span_size_for
 from proxy.drivers.llama.cache.disk import DiskStore
-from proxy.drivers.llama.cache.prefetch import Reader
+from proxy.drivers.llama.cache.prefetch import Prefetcher
 from proxy.drivers.llama.cache.prompt_cache import PromptCache
 from proxy.drivers.llama.cache.slots import Step, Task
 from proxy.drivers.llama.cache.store import READERS, BlockStore, Workers
@@ -36,7 +36,7 @@ _DATE_SECONDS = 1.0
 _CHECKPOINT_BUFFERS = 3
 """One for a draft, and two for checkpoints that follow each other closely."""
 _CLOSING_SECONDS = 3.0
-"""How long reading ahead may go on at shutdown, so that its result reaches the disk."""
+"""How long a prefetch may go on at shutdown, so that its result reaches the disk."""
 
 _Arrival = Generation | Future[None] | Literal["wake", "close"]
 """What the inbox holds. A future asks for an empty cache, and "wake" says that there is other work."""
@@ -87,7 +87,7 @@ class Engine:
         backend.reserve_buffers(reserved := min(wanted, options.cache_bytes // 4))
         limit = options.cache_bytes - reserved
         self._store = BlockStore(limit, options.disk, span_size, Workers.start(), wake)
-        self.cache = PromptCache(backend, sizes, self._store, lambda: costs.per_token)
+        self.cache = PromptCache(backend, sizes, self._store, lambda: costs.prefill.per_token)
         self.scheduler = Scheduler(
             backend,
             info.vocabulary,
@@ -98,8 +98,8 @@ class Engine:
             vision,
             self._has_request,
         )
-        self._renderer = ThreadPoolExecutor(1, "read-ahead")
-        self._reader = Reader(
+        self._renderer = ThreadPoolExecutor(1, "prefetch")
+        self._prefetcher = Prefetcher(
             backend,
             self.cache,
             costs,
@@ -149,11 +149,11 @@ class Engine:
             generation.cancelled = True
 
     def prefetch(self, answer: Prefetch) -> None:
-        self._reader.add(answer)
+        self._prefetcher.add(answer)
         self._inbox.put("wake")
 
     def prefetch_progress(self) -> tuple[int, int]:
-        return self._reader.tokens_read, self._reader.tokens_pending
+        return self._prefetcher.tokens_done, self._prefetcher.tokens_pending
 
     def store_record(self, record: bytes) -> None:
         if self._disk:
@@ -185,7 +185,7 @@ class Engine:
                     self.scheduler.waiting.append(arrival)
                     self._received += 1
                 elif isinstance(arrival, Future):
-                    self._reader.clear()
+                    self._prefetcher.clear()
                     self.cache.clear(arrival)
                 elif arrival is None:
                     timeout = self._work()
@@ -202,10 +202,10 @@ class Engine:
             self._idle_since, self._writing_out = time.monotonic(), self.cache.write_out()
             return 0 if step == "worked" else _POLL_SECONDS
         idle = time.monotonic() - self._idle_since
-        waits = [_DATE_SECONDS] if self._reader.follow_date() else []
+        waits = [_DATE_SECONDS] if self._prefetcher.follow_date() else []
         for work, due in (
             (self.cache.save, 0.0),
-            (self._reader.step, self._reader.idle_seconds),
+            (self._prefetcher.step, self._prefetcher.idle_seconds),
             (self._write_out, _PAUSE_SECONDS if self._writing_out else None),
         ):
             if due is not None and due > idle:
@@ -234,7 +234,7 @@ class Engine:
         try:
             deadline = time.monotonic() + _CLOSING_SECONDS
             if self._disk and not self.scheduler.running:
-                while time.monotonic() < deadline and (step := self._reader.step()):
+                while time.monotonic() < deadline and (step := self._prefetcher.step()):
                     if step == "waiting":
                         self._receive(_POLL_SECONDS)
             self._renderer.shutdown(cancel_futures=True)

@@ -9,8 +9,7 @@ from proxy.core.images import without_embeddings
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Ended, Job, Output, Piece
 from proxy.drivers.llama.backend import Row
-from proxy.drivers.llama.cache.salt import salted
-from proxy.drivers.llama.cache.slots import Slot
+from proxy.drivers.llama.cache.slots import Slot, salted
 from proxy.drivers.llama.sampling.sampler import Sampler, logprobs
 from proxy.drivers.llama.speculative.text import Drafter
 from proxy.drivers.llama.vision.encoding import PromptImages

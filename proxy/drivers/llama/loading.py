@@ -1,9 +1,8 @@
 """From a GGUF file to a running engine, sized to this machine."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,16 +10,15 @@ from typing import TypeVar
 
 from proxy.core.recommendations import from_header
 from proxy.core.settings import ModelSettings
-from proxy.drivers import MemoryUse, ModelInfo
+from proxy.drivers import ModelInfo
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.cache.disk import FOLDER, DiskStore
 from proxy.drivers.llama.costs import Costs, Timings, time_passes
 from proxy.drivers.llama.engine import Engine, EngineOptions
-from proxy.drivers.llama.fit.fitting import load_fitted, this_machine
+from proxy.drivers.llama.fit.fitting import FittedModel, describe_device, load_fitted, this_machine
 from proxy.drivers.llama.fit.measurements import Measurements, fingerprint
 from proxy.drivers.llama.fit.planner import Plan, Planner
 from proxy.drivers.llama.fit.shape import GIB, MIB, Machine, ProjectorShape, format_bytes
-from proxy.drivers.llama.plan_loading import FittedModel, device_of
 from proxy.drivers.llama.sampling.device import DeviceSampling, SamplingTimes, time_sampling
 from proxy.drivers.llama.scheduler import Drafting
 from proxy.drivers.llama.speculative.draft_model import DraftModel
@@ -59,29 +57,28 @@ def load_engine(
         measurements = Measurements(path, settings.cache_dir / "measurements")
         free = machine or this_machine(settings)
         fitted = load_fitted(path, name, settings, draft, free, projector, measurements)
-        cache_bytes = _cache_bytes(settings, free.usable_ram - fitted.memory.ram)
-        engine = _started(fitted, path, name, settings, cache_bytes, measurements)
+        cache_bytes = _cache_bytes(settings, free.usable_ram - fitted.plan.allocation.ram.total)
+        engine = _start(fitted, path, cache_bytes, measurements)
         measurements.save()
         return engine
 
     return on_temporary_thread(load)
 
 
-@contextmanager
-def planned_info(path: Path, planner: Planner, plan: Plan) -> Iterator[ModelInfo]:
-    """What the engine would say of itself under `plan`. No weight is read."""
-    with closing(binding.Model(path, 0, binding.Devices(), layout_only=True)) as model:
-        device, memory = device_of(planner, plan), plan.allocation.memory
-        info = _info(model, planner.shape.name, device, plan.layout.size, memory)
-        projector = planner.shape.projector if plan.projector_place else None
-        yield replace(info, projector=projector.path.name) if projector else info
-
-
-def _info(model: binding.Model, name: str, device: str, size: int, memory: MemoryUse) -> ModelInfo:
-    facts = (model.vocabulary(), model.template(), from_header(model.metadata))
-    own_name = model.metadata("general.name") or ""
+def model_info(model: binding.Model, planner: Planner, plan: Plan) -> ModelInfo:
+    """What an engine says of itself under `plan`. The model needs no weights for this."""
+    projector = planner.shape.projector if plan.projector_place else None
     return ModelInfo(
-        name, device, size, *facts, file=model.file(), memory=memory, own_name=own_name
+        planner.shape.name,
+        describe_device(planner, plan),
+        plan.layout.size,
+        model.vocabulary(),
+        model.template(),
+        from_header(model.metadata),
+        file=model.file(),
+        memory=plan.allocation.memory,
+        projector=projector.path.name if projector else "",
+        own_name=model.metadata("general.name") or "",
     )
 
 
@@ -94,37 +91,31 @@ def _cache_bytes(settings: ModelSettings, left: int) -> int:
     return size
 
 
-def _started(
-    fitted: FittedModel,
-    path: Path,
-    name: str,
-    settings: ModelSettings,
-    cache_bytes: int,
-    measurements: Measurements,
-) -> Engine:
-    model, context = fitted.model, fitted.context
-    info = _info(model, name, fitted.device, context.size, fitted.memory)
-    vocabulary = info.vocabulary
+def _start(fitted: FittedModel, path: Path, cache_bytes: int, measurements: Measurements) -> Engine:
+    model, context, gpu_names = fitted.model, fitted.context, fitted.plan.gpu_names
+    info, settings = model_info(model, fitted.planner, fitted.plan), fitted.planner.settings
+    token = info.vocabulary.bos or 0
     costs = Costs()
-    measure = partial(time_passes, context, vocabulary.bos or 0, on_gpu=bool(fitted.gpu_names))
+    measure = partial(time_passes, context, token, on_gpu=bool(gpu_names))
     timings = measurements.recall(f"passes {fitted.setup}", Timings, measure)
-    costs.calibrate(timings, context.batch_size, on_cpu=not fitted.gpu_names)
-    device_sampling = _device_sampling(fitted, settings, vocabulary.bos or 0, measurements)
+    costs.calibrate(timings, context.batch_size, on_cpu=not gpu_names)
+    device_sampling = _device_sampling(fitted, token, measurements)
     draft_model = None
     if fitted.draft:
-        fitted.draft.calibrate(vocabulary.bos or 0)
+        fitted.draft.calibrate(token)
         draft_model = DraftModel(fitted.draft, costs)
     disk = None
     if settings.cache_disk:
         # The number of layers on the GPU is left out of the key. It changes with the free memory,
         # and a saved state does not depend on it.
-        key = fingerprint(path, f"{settings.cache_type} {', '.join(fitted.gpu_names) or None}")
+        key = fingerprint(path, f"{settings.cache_type} {', '.join(gpu_names) or None}")
         disk = DiskStore(settings.cache_dir / FOLDER, key, settings.cache_disk * MIB)
     vision = None
     if projector := fitted.projector:
         key = fingerprint(projector.path, str(projector.max_tokens))
         vision = Vision(projector, key, cache_bytes // _ENCODED_IMAGES_SHARE)
-        info = replace(info, projector=projector.path.name)
+    else:  # an optional one may have failed to load
+        info = replace(info, projector="")
     drafting: Drafting = "measured" if settings.draft else "off"
     options = EngineOptions(
         settings.parallel, drafting, cache_bytes, disk, model.suppressed(), vision
@@ -135,10 +126,11 @@ def _started(
 
 
 def _device_sampling(
-    fitted: FittedModel, settings: ModelSettings, token: int, measurements: Measurements
+    fitted: FittedModel, token: int, measurements: Measurements
 ) -> DeviceSampling | None:
     """None where it saves no time. Beside weights in RAM, what it might save is lost in a pass."""
-    if not fitted.is_on_gpu or settings.placement.split_mode == "tensor":
+    settings = fitted.planner.settings
+    if not fitted.plan.is_on_gpu or settings.placement.split_mode == "tensor":
         return None
     context, streams = fitted.context, settings.parallel
     switch = context.outputs.pick_on_device

@@ -8,19 +8,24 @@ from typing import Literal
 from proxy.core.errors import ModelError, ProxyError
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import JobProgress, Started
-from proxy.drivers.llama.aborting import decode_unless
-from proxy.drivers.llama.admission import Admission
-from proxy.drivers.llama.backend import Backend, Feed, PassAbortedError, Row
+from proxy.drivers.llama.backend import Backend, Feed, PassAbortedError, Row, decode_unless
 from proxy.drivers.llama.batching import Batcher, BatchItem
 from proxy.drivers.llama.cache.checkpoints import checkpoint_positions, those_that_pay
 from proxy.drivers.llama.cache.prompt_cache import PromptCache
-from proxy.drivers.llama.cache.slots import Slot, Step
+from proxy.drivers.llama.cache.slots import (
+    MIN_SHARED_PREFIX,
+    Slot,
+    Step,
+    shared_cells,
+    shared_length,
+)
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.sampling.device import DeviceSampling
 from proxy.drivers.llama.speculative.draft_model import DraftModel
 from proxy.drivers.llama.speculative.text import AcceptanceRates, Drafter
 from proxy.drivers.llama.vision.encoding import Vision
+from proxy.drivers.llama.vision.image_tokens import before_chunk
 
 Drafting = Literal["off", "measured", "full"]
 """How long drafts are: none, as long as measured costs say pays, or as long as possible."""
@@ -32,6 +37,8 @@ _MAX_STALLS = 8
 """The steps in a row that may go by with no token evaluated and no request ended."""
 _SAVING_SHARE = 0.05
 """While requests run, copying state to the store takes at most this share of their passes' time."""
+_OUTPUT_RESERVE = 256
+"""The cells set aside for each request's output. Preemption deals with answers that need more."""
 
 
 class Scheduler:
@@ -67,7 +74,6 @@ class Scheduler:
         self._has_request = has_request
         self._costs = costs
         self._parallel = min(parallel, backend.sequences, backend.max_outputs)
-        self._admission = Admission(backend, cache, self._parallel)
         self._batcher = Batcher(backend, costs, self.fail)
         self._acceptance_rates = AcceptanceRates()
         self._last_pass_seconds = 0.0
@@ -202,9 +208,9 @@ class Scheduler:
         for generation in self.waiting.copy():
             if len(self.running) >= self._parallel:
                 break
-            if self._admission.awaits_prefix(generation, self.running):
+            if self._awaits_prefix(generation):
                 continue
-            if not self._admission.fits(generation, self.running):
+            if not self._fits(generation):
                 break  # later requests may not overtake it, or short ones could starve a long one
             if generation.needs_whole_rows:
                 self._cache.forget_candidates()
@@ -221,6 +227,55 @@ class Scheduler:
             self.running.append(generation)
             steps.append(self._restore(generation))
         return steps
+
+    def _awaits_prefix(self, generation: Generation) -> bool:
+        """Whether a running request is about to prefill or load a prefix that this one can then share.
+
+        If so, that request is told to end a pass and take a checkpoint where the two diverge.
+        """
+        if generation.awaited_prefix:
+            other, length = generation.awaited_prefix
+            if other.slot and other.evaluated < length:
+                return True
+            generation.awaited_prefix = None
+        for other in self.running:
+            if other.is_restoring:  # what it loads from the store can then be shared too
+                shared = shared_length(other.tokens, generation.tokens)
+                if shared >= self._cache.length_in_context(generation.tokens) + MIN_SHARED_PREFIX:
+                    return True
+                continue
+            if length := self._prefix_worth_awaiting(generation, other):
+                other.checkpoint_positions.add(length)
+                generation.awaited_prefix = (other, length)
+                return True
+        return False
+
+    def _fits(self, generation: Generation) -> bool:
+        """Whether the KV cache has room for this request and the running ones, with some output."""
+        group = [*self.running, generation]
+        # In a small context, the reserves of all requests together take at most half.
+        reserve = max(min(_OUTPUT_RESERVE, self._backend.size // (2 * self._parallel)), 1)
+        needed = sum(len(each.tokens) + min(each.tokens_left, reserve) for each in group)
+        if not self.running or needed <= self._backend.size:
+            return True
+        if generation.preempted:  # the estimate of shared cells has just proved too high
+            return False
+        shared = shared_cells([each.tokens for each in group], self._backend.window)
+        return needed - shared <= self._backend.size
+
+    def _prefix_worth_awaiting(self, generation: Generation, other: Generation) -> int:
+        """The length of the common prefix, if waiting for `other` to prefill it pays; else 0."""
+        if other.passes:
+            return 0  # its prefill is over
+        shared = shared_length(other.tokens, generation.tokens)
+        whole_prompt = shared == len(generation.tokens)
+        if whole_prompt and shared < len(other.tokens):
+            shared -= 1  # the other keeps no logits there, so this one evaluates its last token
+        shared = before_chunk(generation.tokens, shared)
+        least = 1 if whole_prompt else MIN_SHARED_PREFIX
+        if shared <= other.evaluated or shared < least:
+            return 0
+        return shared if shared - self._cache.reusable_length(generation.tokens) >= least else 0
 
     def _restore(self, generation: Generation) -> Step | None:
         """Do a slice of what a request's slot needs, and start the request once that is done.

@@ -39,7 +39,7 @@ _MAX_QUOTED = 400
 """How many characters of the upstream's own error message we pass on."""
 
 
-class Link:
+class UpstreamClient:
     """Owns the connections to one upstream, in two pools.
 
     `stream` runs on the event loop, and uses the aiohttp session. `get`, `get_optional` and `post`

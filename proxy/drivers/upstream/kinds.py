@@ -15,7 +15,7 @@ _SEED_MODULUS = 2**31 - 1
 
 
 @dataclass(slots=True)
-class Chunk:
+class Delta:
     """What one streamed event says, whichever kind of server sent it."""
 
     text: str = ""
@@ -25,7 +25,7 @@ class Chunk:
 
 
 @dataclass(frozen=True)
-class Kind:
+class ServerKind:
     """One kind of server. This class speaks OpenAI's Completions API, as vLLM and SGLang do."""
 
     name: str
@@ -61,23 +61,23 @@ class Kind:
             body |= {"add_special_tokens": False, "spaces_between_special_tokens": False}
         return body | sampling
 
-    def parse_chunk(self, data: Json, stops: frozenset[int]) -> Chunk:
+    def parse_event(self, data: Json, stops: frozenset[int]) -> Delta:
         choice, usage = (data.get("choices") or [{}])[0], data.get("usage")
         reason = choice.get("finish_reason")
         if reason not in (None, "stop", "length"):
             raise ValueError(f"it ended the answer with {reason!r}")
-        chunk = Chunk(choice.get("text") or "", reason)
+        delta = Delta(choice.get("text") or "", reason)
         if usage:
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-            chunk.counted = (cached, usage["completion_tokens"])
-        return chunk
+            delta.counted = (cached, usage["completion_tokens"])
+        return delta
 
     def _sampling_fields(self, sampling: Sampling) -> Json:
         given = {self.renamed.get(k, k): v for k, v in vars(sampling).items() if v is not None}
         return given | ({} if sampling.seed is None else {"seed": sampling.seed % _SEED_MODULUS})
 
 
-class _LlamaServer(Kind):
+class _LlamaServer(ServerKind):
     """llama-server's own `/completion` route."""
 
     def tokenize_fields(self, text: str, *, with_bos: bool) -> Json:
@@ -93,14 +93,14 @@ class _LlamaServer(Kind):
             sampling["logit_bias"] = list(job.sampling.logit_bias.items())
         return body | sampling
 
-    def parse_chunk(self, data: Json, stops: frozenset[int]) -> Chunk:
+    def parse_event(self, data: Json, stops: frozenset[int]) -> Delta:
         if not data.get("stop"):
             # The request names no stop tokens, so the format's own are recognised here.
             stopped = not stops.isdisjoint(data.get("tokens") or ())
-            return Chunk(finish="stop") if stopped else Chunk(data["content"])
+            return Delta(finish="stop") if stopped else Delta(data["content"])
         cached = (data.get("timings") or {}).get("cache_n") or 0
         finish: FinishReason = "length" if data.get("stop_type") == "limit" else "stop"
-        return Chunk(data.get("content") or "", finish, (cached, data["tokens_predicted"]))
+        return Delta(data.get("content") or "", finish, (cached, data["tokens_predicted"]))
 
 
 _OPENAI_NAMES = {"repeat_penalty": "repetition_penalty"}
@@ -108,7 +108,7 @@ KINDS = {
     kind.name: kind
     for kind in (
         _LlamaServer("llama-server", "llamacpp", "/completion"),
-        Kind("vllm", "vllm", "/v1/completions", _OPENAI_NAMES),
-        Kind("sglang", "sglang", "/v1/completions", _OPENAI_NAMES),
+        ServerKind("vllm", "vllm", "/v1/completions", _OPENAI_NAMES),
+        ServerKind("sglang", "sglang", "/v1/completions", _OPENAI_NAMES),
     )
 }

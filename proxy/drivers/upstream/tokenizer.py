@@ -13,8 +13,8 @@ from cachetools import LRUCache
 
 from proxy.core.errors import UpstreamError
 from proxy.core.vocabulary import Vocabulary, tokens_after
-from proxy.drivers.upstream.client import Link
-from proxy.drivers.upstream.kinds import Kind
+from proxy.drivers.upstream.client import UpstreamClient
+from proxy.drivers.upstream.kinds import ServerKind
 
 _CONTROL_SHAPES = [
     re.compile(shape)
@@ -45,8 +45,8 @@ class RemoteTokenizer:
     needs a lock: an answer never changes, so at worst two threads ask the same question.
     """
 
-    def __init__(self, link: Link, kind: Kind, model: str) -> None:
-        self._link = link
+    def __init__(self, client: UpstreamClient, kind: ServerKind, model: str) -> None:
+        self._client = client
         self._kind = kind
         self._model = {"model": model}
         self._cache: LRUCache[str, tuple[array[int], int]] = LRUCache(
@@ -101,12 +101,12 @@ class RemoteTokenizer:
 
     def _raw_tokens(self, text: str, *, with_bos: bool = False) -> list[int]:
         body = self._model | self._kind.tokenize_fields(text, with_bos=with_bos)
-        tokens: list[int] = self._link.post("/tokenize", body, "tokens")
+        tokens: list[int] = self._client.post("/tokenize", body, "tokens")
         return tokens
 
     def _detokenize(self, tokens: list[int]) -> str:
         body = self._model | {"tokens": tokens, "skip_special_tokens": False}
-        text: str = self._link.post("/detokenize", body, "content", "prompt", "text")
+        text: str = self._client.post("/detokenize", body, "content", "prompt", "text")
         return text
 
     def _cached_tokens(self, text: str) -> list[int]:
@@ -114,7 +114,7 @@ class RemoteTokenizer:
             entry = self._cache.get(text)
         if entry:
             return entry[0].tolist()
-        with self._link.translating_errors():
+        with self._client.translating_errors():
             tokens = array("q", self._raw_tokens(text))
         if (size := sys.getsizeof(text) + sys.getsizeof(tokens)) <= _MAX_CACHED_BYTES:
             with self._lock:
@@ -133,7 +133,7 @@ class RemoteTokenizer:
         known = self._candidates
         if new := sorted(found for found in shaped if found not in known and eos_text not in found):
             groups = self._tokenize_each(new)
-            with self._link.translating_errors():
+            with self._client.translating_errors():
                 for found, group in zip(new, groups, strict=True):
                     known[found] = group[0] if len(group) == 1 else None
         return {found: id for found in shaped if (id := known.get(found)) is not None}

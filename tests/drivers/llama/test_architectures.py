@@ -16,7 +16,7 @@ from proxy.core.request import Sampling
 from proxy.drivers import Job
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.backend import Feed
-from proxy.drivers.llama.binding.library import listening
+from proxy.drivers.llama.binding.library import listen_to_log
 from proxy.drivers.llama.fit.shape import MIB, ContextLayout
 from tests.drivers.llama.fake import WORDS
 from tests.drivers.llama.rig import Rig, Running
@@ -103,9 +103,9 @@ def test_a_next_turn_a_branch_a_rewind_and_a_restore_equal_a_cold_run(model, tmp
 
 def test_the_plan_counts_all_state(path, model):
     layout, log = ContextLayout(32768, 4, 512, "f16"), []
-    with binding.measured(path, "model") as shape:
+    with binding.measure_model(path, "model") as shape:
         planned = sum(shape.context_cost(layout).state)
-    with listening(log.append):
+    with listen_to_log(log.append):
         binding.open_context(model, layout, 1).close()
     buffers = (line for line in log if "buffer size" in line and line.endswith("MiB"))
     state = (

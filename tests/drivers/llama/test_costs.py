@@ -34,7 +34,7 @@ def chunks(costs, machine, alone, count=80, noise=0.05, batch_size=4096):
     """The chunks in which an endless prompt is prefilled."""
     rng, sizes = random.Random(0), []
     for _ in range(count):
-        sizes.append(min(costs.chunk_size(10**6, alone=alone), batch_size - (not alone)))
+        sizes.append(min(costs.prefill.chunk_size(10**6, alone=alone), batch_size - (not alone)))
         size = sizes[-1] + (not alone)
         costs.record(size, machine(size) * (1 + rng.random() * noise), has_prefill=True)
     return sizes
@@ -127,7 +127,7 @@ def test_a_fixed_cost_that_has_gone_is_forgotten():
 def test_a_pass_that_many_streams_fill_does_not_keep_chunks_small():
     costs = Costs()
     for _ in range(12):
-        size = 120 + costs.chunk_size(10**6, alone=False)
+        size = 120 + costs.prefill.chunk_size(10**6, alone=False)
         costs.record(size, fixed_cost(size), has_prefill=True)
     assert size > 1024
 

@@ -204,7 +204,7 @@ def test_a_backend_with_less_room_than_it_says_still_serves_everyone(new_rig):
 
 def test_a_scheduler_that_makes_no_progress_fails_one_request(new_rig):
     rig = new_rig()
-    rig.costs.chunk_size = lambda remaining, *, alone: 0 if remaining > 30 else remaining
+    rig.costs.prefill.chunk_size = lambda remaining, *, alone: 0 if remaining > 30 else remaining
     first, second = rig.start(text(0, 30)), rig.start(text(1, 30))
     rig.finish()
     rig.check(first)

@@ -8,7 +8,7 @@ import pytest
 
 from proxy.core.errors import InputError, UpstreamError
 from proxy.core.settings import Upstream
-from proxy.drivers.upstream.client import Link
+from proxy.drivers.upstream.client import UpstreamClient
 
 OK = b'HTTP/1.1 200 OK\r\ncontent-length: 8\r\n\r\n{"a": 1}'
 
@@ -18,7 +18,7 @@ def asking(**options):
     """The link, its pending request, and a function that gives the next connection and its bytes."""
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        closing(Link(Upstream(url_of(listener), **options))) as link,
+        closing(UpstreamClient(Upstream(url_of(listener), **options))) as link,
         ThreadPoolExecutor(1) as pool,
     ):
         listener.settimeout(60)
@@ -67,7 +67,7 @@ def test_a_key_that_no_header_can_hold_is_refused_and_not_shown(key):
     with pytest.raises(
         InputError, match=r"^--upstream-key may hold only printable ASCII characters$"
     ):
-        Link(Upstream("http://127.0.0.1:1", key=key))
+        UpstreamClient(Upstream("http://127.0.0.1:1", key=key))
 
 
 def test_a_connection_is_reused_until_the_upstream_closes_it():
@@ -120,4 +120,4 @@ def test_no_proxy_is_taken_from_the_environment_and_no_redirect_is_followed(monk
 @pytest.mark.parametrize("port", ["http", "65536"])
 def test_a_bad_port_is_refused_before_anything_is_sent(port):
     with pytest.raises(InputError, match="--upstream has a bad port"):
-        Link(Upstream(f"http://127.0.0.1:{port}"))
+        UpstreamClient(Upstream(f"http://127.0.0.1:{port}"))

@@ -7,14 +7,13 @@ from proxy.drivers.llama.binding.library import (
     VERSION,
     build_stamp,
     find_gpus,
-    hushed,
+    mute_log,
     quantize,
 )
-from proxy.drivers.llama.binding.measuring import measured, measured_for_embedding, open_context
+from proxy.drivers.llama.binding.measuring import measure_model, open_context
 from proxy.drivers.llama.binding.model import Devices, Model
-from proxy.drivers.llama.binding.projector import Projector
+from proxy.drivers.llama.binding.projector import Projector, measure_projector
 from proxy.drivers.llama.binding.projector import mtmd as require_mtmd
-from proxy.drivers.llama.binding.projector_measuring import measure_projector
 
 __all__ = [
     "VERSION",
@@ -26,10 +25,9 @@ __all__ = [
     "Projector",
     "build_stamp",
     "find_gpus",
-    "hushed",
+    "measure_model",
     "measure_projector",
-    "measured",
-    "measured_for_embedding",
+    "mute_log",
     "open_context",
     "open_header",
     "quantize",

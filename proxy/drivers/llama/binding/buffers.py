@@ -9,9 +9,8 @@ import weakref
 
 import numpy as np
 
-from proxy.drivers.llama.backend import State
+from proxy.drivers.llama.backend import State, new_buffer
 from proxy.drivers.llama.binding.library import forget_errors, ggml_function, pinned_buffer_type
-from proxy.support.buffers import new_buffer
 
 _ALIGNMENT = 4096
 

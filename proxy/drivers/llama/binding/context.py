@@ -2,15 +2,19 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from proxy.core.errors import ModelError
 from proxy.drivers.llama.backend import (
     CANDIDATE_ROWS,
+    CANDIDATES,
     TOKEN_BITS,
+    Candidates,
     Embeddings,
     Feed,
     HiddenState,
@@ -20,9 +24,8 @@ from proxy.drivers.llama.backend import (
     StateSizes,
 )
 from proxy.drivers.llama.binding.buffers import BufferPool
-from proxy.drivers.llama.binding.library import api, cause, forget_errors, holding_gil
+from proxy.drivers.llama.binding.library import api, failure, forget_errors, holding_gil
 from proxy.drivers.llama.binding.model import Model
-from proxy.drivers.llama.binding.outputs import Outputs
 from proxy.support.cores import core_share
 
 _NO_ROOM, _ABORTED = 1, 2
@@ -38,6 +41,9 @@ _want_logits = holding_gil(api.llama_batch_ext_set_output_logits)
 _count_threads = holding_gil(api.llama_n_threads)
 _add_token = holding_gil(api.llama_batch_ext_add_token)
 _set_position = holding_gil(api.llama_batch_ext_set_pos)
+_get_logits = holding_gil(api.llama_get_logits_ith)
+_get_candidates = holding_gil(api.llama_get_sampled_candidates_ith)
+_count_candidates = holding_gil(api.llama_get_sampled_candidates_count_ith)
 
 
 class ExpertCache(NamedTuple):
@@ -106,7 +112,7 @@ class Context:
         parameters.type_k = parameters.type_v = getattr(api, f"GGML_TYPE_{cache_type.upper()}")
         self._handle = api.llama_init_from_model(model.handle, parameters)
         if not self._handle:
-            raise ModelError(f"cannot make a context of {size} tokens: {cause()}")
+            raise failure(f"cannot make a context of {size} tokens")
         self._memory = api.llama_get_memory(self._handle)
         if not self._memory:
             raise ModelError("this model keeps no state between tokens, so it cannot generate text")
@@ -160,7 +166,7 @@ class Context:
             forget_errors()
             raise PassAbortedError
         if status:
-            raise ModelError(f"llama.cpp failed with status {status}: {cause()}")
+            raise failure(f"llama.cpp failed with status {status}")
         api.llama_synchronize(self._handle)
         first = next((each.start for each in wanted if each), None)
         rows = iter(() if first is None else self.outputs.rows(first, count))
@@ -188,7 +194,7 @@ class Context:
             embedding = api.llama_embd(row.ctypes.data_as(_FLOATS), 1, len(row))
             index = api.llama_batch_ext_add_embd(self._batch, feed.sequence, embedding)
             if index < 0:
-                raise ModelError(f"llama.cpp refused an image's embedding: {cause()}")
+                raise failure("llama.cpp refused an image's embedding")
             api.llama_batch_ext_set_pos(self._batch, index, (ctypes.c_int32 * 4)(*position))
         return index
 
@@ -205,11 +211,11 @@ class Context:
         for index, state in enumerate(states, first):
             row = api.llama_embd(state.ctypes.data_as(_FLOATS), 1, len(state))
             if not api.llama_batch_ext_set_embd_state(self._batch, index, row):
-                raise ModelError(f"llama.cpp refused a hidden state: {cause()}")
+                raise failure("llama.cpp refused a hidden state")
 
     def hidden_state(self, index: int) -> HiddenState:
         if not (row := api.llama_get_embeddings_nextn_ith(self._handle, index)):
-            raise ModelError(f"llama.cpp kept no hidden state: {cause()}")
+            raise failure("llama.cpp kept no hidden state")
         return np.frombuffer(ctypes.string_at(row, self._width * _FLOAT_BYTES), np.float32)
 
     def truncate(self, sequence: int, length: int) -> None:
@@ -302,7 +308,7 @@ class Context:
         if not api.llama_state_seq_get_data_ext(
             self._handle, address, len(state), sequence, int(partial)
         ):
-            raise ModelError(f"llama.cpp cannot save a sequence: {cause()}")
+            raise failure("llama.cpp cannot save a sequence")
         return state
 
     def _load(self, sequence: int, state: State, *, partial: bool) -> bool:
@@ -317,3 +323,51 @@ class Context:
         self.outputs.close()
         api.llama_batch_ext_free(self._batch)
         api.llama_free(self._handle)
+
+
+class Outputs:
+    """Owns the back-end samplers of one context's sequences. It must be closed before the context."""
+
+    def __init__(self, handle: Any, sequences: int, tokens: int) -> None:
+        self._handle = handle
+        self._sequences = sequences
+        self._tokens = tokens
+        self._samplers: list[Any] = []
+
+    def pick_on_device(self, on_device: bool) -> None:
+        """llama.cpp lets a sampler be attached only once, so each time gets new ones."""
+        self.close()
+        for sequence in range(self._sequences if on_device and self._tokens > CANDIDATES else 0):
+            chain = api.llama_sampler_chain_init(api.llama_sampler_chain_default_params())
+            api.llama_sampler_chain_add(chain, api.llama_sampler_init_top_k(CANDIDATES))
+            api.llama_set_sampler(self._handle, sequence, chain)
+            self._samplers.append(chain)
+
+    def rows(self, first: int, count: int) -> list[Row]:
+        """Those of the last pass, which must have ended. `first` is the first one's place in the batch.
+
+        They lie one after another in llama.cpp's buffer, each with room for the whole vocabulary.
+        """
+        scores = _matrix(_address(_get_logits(self._handle, first)), count, self._tokens, "f")
+        # A device that cannot run the samplers gives whole rows all the same.
+        if not (self._samplers and _count_candidates(self._handle, first)):
+            return list(scores)
+        tokens = _matrix(_address(_get_candidates(self._handle, first)), count, self._tokens, "i")
+        return list(map(Candidates, tokens[:, :CANDIDATES], scores[:, :CANDIDATES]))
+
+    def close(self) -> None:
+        for sequence, chain in enumerate(self._samplers):
+            api.llama_set_sampler(self._handle, sequence, None)
+            api.llama_sampler_free(chain)
+        self._samplers.clear()
+
+
+def _address(pointer: Any) -> int:
+    return ctypes.addressof(pointer.contents)
+
+
+@lru_cache(64)
+def _matrix(address: int, rows: int, columns: int, kind: str) -> NDArray[Any]:
+    """A view of four-byte numbers. It is kept, since the next pass most often needs the same."""
+    memory = (ctypes.c_int32 * (rows * columns)).from_address(address)
+    return np.frombuffer(memoryview(memory), kind).reshape(rows, columns)

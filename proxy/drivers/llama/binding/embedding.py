@@ -8,7 +8,7 @@ import numpy as np
 from proxy.core.errors import ModelError
 from proxy.drivers.embedding import Tokens, Vectors
 from proxy.drivers.llama.binding.context import process
-from proxy.drivers.llama.binding.library import api, cause
+from proxy.drivers.llama.binding.library import api, failure
 from proxy.drivers.llama.binding.model import Model
 from proxy.drivers.llama.fit.shape import ContextLayout
 
@@ -31,7 +31,7 @@ class EmbeddingContext:
         parameters.embeddings = parameters.kv_unified = parameters.no_perf = True
         self._handle = api.llama_init_from_model(model.handle, parameters)
         if not self._handle:
-            raise ModelError(f"cannot make a context of {layout.size} tokens: {cause()}")
+            raise failure(f"cannot make a context of {layout.size} tokens")
         self._memory = api.llama_get_memory(self._handle)
         self._batch = api.llama_batch_ext_init(self._handle)
         self._layout = layout
@@ -53,7 +53,7 @@ class EmbeddingContext:
             kind = api.LLAMA_PROCESS_TYPE_DECODE
             api.llama_memory_clear(self._memory, False)
         if status := process(self._handle, kind, batch, self._threads):
-            raise ModelError(f"llama.cpp failed with status {status}: {cause()}")
+            raise failure(f"llama.cpp failed with status {status}")
         return np.stack([self._pooled(sequence) for sequence in range(len(texts))])
 
     def _check(self, texts: Sequence[Tokens]) -> None:
@@ -69,7 +69,7 @@ class EmbeddingContext:
     def _pooled(self, sequence: int) -> Vectors:
         """A view of llama.cpp's own buffer."""
         if not (row := api.llama_get_embeddings_seq(self._handle, sequence)):
-            raise ModelError(f"llama.cpp gave no vector: {cause()}")
+            raise failure("llama.cpp gave no vector")
         return np.ctypeslib.as_array(row, (self._model.width,))
 
     def close(self) -> None:

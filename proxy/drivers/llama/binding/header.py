@@ -2,8 +2,11 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tomllib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,11 @@ _GETTERS: dict[int, tuple[str, Any]] = {
     _STRING: ("str", ctypes.c_char_p),
 }
 """For each type of value that we read, by its number in the file, how ggml returns it."""
+_PRE_TOKENIZER = "tokenizer.ggml.pre"
+Metadata = Callable[[str], str | None]
+"""Looks up a key of the file."""
+
+_POOLINGS = {"1": "mean", "2": "CLS", "3": "last", "4": "rank"}
 
 
 class _Options(ctypes.Structure):
@@ -84,3 +92,43 @@ def open_header(path: Path) -> Iterator[Header]:
         yield Header(handle)
     finally:
         ggml_function("gguf_free", None, _HANDLE)(handle)
+
+
+def missing_pre_tokenizer(path: Path) -> dict[str, str]:
+    """Give the key and the value that a file lacks if it names no pre-tokenizer.
+
+    llama.cpp would split such a file's text wrongly. Only a vocabulary that we know is recognised.
+    """
+    with suppress(OSError, ModelError):  # the load reports these
+        return _recognise(path, path.stat().st_mtime_ns)
+    return {}
+
+
+@lru_cache(maxsize=16)
+def _recognise(path: Path, _modified: int) -> dict[str, str]:
+    """A model is opened several times at a start, and a large header is slow to read."""
+    with open_header(path) as header:
+        if header.metadata(_PRE_TOKENIZER) in (None, "", "default"):
+            known = files(__package__).joinpath("pre_tokenizers.toml").read_text(encoding="utf-8")
+            for name, tokens in tomllib.loads(known).items():
+                if all(header.token(int(token)) == text for token, text in tokens.items()):
+                    return {_PRE_TOKENIZER: name}
+    return {}
+
+
+def pooling(metadata: Metadata) -> str | None:
+    """None if the file names no way to pool. "rank" is a reranker's, and gives a score."""
+    return _POOLINGS.get(_own_value(metadata, "pooling_type") or "")
+
+
+def is_causal(metadata: Metadata) -> bool:
+    return _own_value(metadata, "attention.causal") != "false"
+
+
+def embeds(metadata: Metadata) -> bool:
+    """Whether the model is made to read whole texts, and not to continue them."""
+    return pooling(metadata) is not None or not is_causal(metadata)
+
+
+def _own_value(metadata: Metadata, key: str) -> str | None:
+    return metadata(f"{metadata('general.architecture')}.{key}")

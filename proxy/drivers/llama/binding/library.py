@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from proxy.core.errors import ModelError
+from proxy.drivers import OutOfMemoryError
 from proxy.drivers.llama.fit.shape import Gpu
 from proxy.support.files import printable
 
@@ -31,8 +32,8 @@ VERSION: str = __version__
 _log = logging.getLogger("proxy.llama")
 _errors: deque[str] = deque(maxlen=8)
 _listeners: list[Callable[[str], None]] = []
-_hushes: list[None] = []
-"""An entry for each `hushed` block that is open."""
+_mutes: list[None] = []
+"""An entry for each `mute_log` block that is open."""
 _warned: set[str] = set()
 """The warnings that were logged, without their numbers, since some come for each layer or token."""
 _DEBUG_LEVEL, _WARNING_LEVEL, _ERROR_LEVEL = 1, 3, 4
@@ -45,6 +46,8 @@ _ROUTINE = re.compile(
     "|is not in special_eog_ids"  # llama.cpp adds the token itself
 )
 """Warnings that call for nothing from the user."""
+_OUT_OF_MEMORY = re.compile("alloc|out of memory", re.IGNORECASE)
+_NAMES = re.compile(r"(?<!\w)'[^']*'|\S*[/\\]\S*")
 _MAX_LINE = 500
 _GPU, _INTEGRATED_GPU = 1, 2
 
@@ -56,7 +59,7 @@ def _on_log(level: int, text: bytes, _data: object) -> None:
         _errors.append(line)
     for listener in _listeners:
         listener(line)
-    if _hushes or level == _DEBUG_LEVEL or not any(map(str.isalnum, line.split(":", 1)[-1])):
+    if _mutes or level == _DEBUG_LEVEL or not any(map(str.isalnum, line.split(":", 1)[-1])):
         return
     # A line may quote the model's file, which must not be able to write lines of its own.
     shown = f"llama.cpp: {printable(' '.join(line[:_MAX_LINE].split()))}"
@@ -69,13 +72,13 @@ def _on_log(level: int, text: bytes, _data: object) -> None:
 
 
 @contextmanager
-def hushed() -> Iterator[None]:
+def mute_log() -> Iterator[None]:
     """Keep llama.cpp out of the log during a trial, since it says nothing of the model as served."""
-    _hushes.append(None)
+    _mutes.append(None)
     try:
         yield
     finally:
-        _hushes.pop()
+        _mutes.pop()
 
 
 @cache
@@ -101,13 +104,24 @@ def cause() -> str:
     return cause
 
 
+def failure(what: str) -> ModelError:
+    """Make the error for a call that failed, from `what` went wrong and its `cause`.
+
+    llama.cpp has no status for a failed allocation, and each back end words one in its own way. A
+    path or a quoted name in the cause is the user's or the model's, and so tells nothing.
+    """
+    why = cause()
+    kind = OutOfMemoryError if _OUT_OF_MEMORY.search(_NAMES.sub("", why)) else ModelError
+    return kind(f"{what}: {why}")
+
+
 def forget_errors() -> None:
     """Drop the logged errors of a failure that the caller handles, so `cause` will not report them."""
     _errors.clear()
 
 
 @contextmanager
-def listening(listener: Callable[[str], None]) -> Iterator[None]:
+def listen_to_log(listener: Callable[[str], None]) -> Iterator[None]:
     """Hand each line of llama.cpp's log to `listener` until the block ends."""
     start()
     _listeners.append(listener)
@@ -174,8 +188,8 @@ def find_gpus() -> list[Gpu]:
 
 
 def quantize(source: Path, target: Path, kind: str, on_tensor: Callable[[], None]) -> None:
-    with listening(lambda line: on_tensor() if line.startswith("[") else None):
+    with listen_to_log(lambda line: on_tensor() if line.startswith("[") else None):
         parameters = api.llama_model_quantize_default_params()
         parameters.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}")
         if api.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(parameters)):
-            raise ModelError(f"cannot quantise to {kind}: {cause()}")
+            raise failure(f"cannot quantise to {kind}")

@@ -6,7 +6,7 @@ give the sizes, so they are read from its log. The tests compare them with a rea
 
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -14,14 +14,15 @@ from pathlib import Path
 from proxy.core.errors import InputError, ModelError
 from proxy.drivers.llama.binding.context import Context, ExpertCache
 from proxy.drivers.llama.binding.embedding import EmbeddingContext
-from proxy.drivers.llama.binding.header import open_header
-from proxy.drivers.llama.binding.library import hushed, listening
+from proxy.drivers.llama.binding.header import is_causal, open_header, pooling
+from proxy.drivers.llama.binding.library import listen_to_log, mute_log
 from proxy.drivers.llama.binding.model import EXPERTS, Devices, Model
 from proxy.drivers.llama.fit.shape import (
     MIB,
     ContextCost,
     ContextLayout,
     DraftShape,
+    EmbeddingShape,
     Layer,
     ModelShape,
     ProjectorShape,
@@ -48,39 +49,57 @@ _MAX_PADDING = 128
 
 
 @contextmanager
-def measured(
+def measure_model(
     path: Path,
     name: str,
     draft: Path | None = None,
     projector: ProjectorShape | None = None,
     *,
     head: bool = True,
+    embedding: bool = False,
 ) -> Iterator[ModelShape]:
     """The model's shape. Its `context_cost` needs the model open, so it works only in this block.
 
     The shape includes the file `draft`, or else with `head` the model's own MTP head if it has one.
+    The file must hold a model that generates text, unless `embedding`.
     """
-    with _laid_out(path, name) as (model, shape):
-        if draft:
+    method = _check_pooling(path, name) if embedding else None
+    with _lay_out(path, name, embedding=embedding) as (model, shape):
+        if method:
+            if shape.trained_size < 1:
+                raise ModelError(f"{name} does not say how many tokens it was trained on")
+            pooled = EmbeddingShape(model.width, method, is_causal(model.metadata))
+            shape = replace(shape, embedding=pooled)
+        elif draft:
             shape = replace(shape, draft=_draft_model(draft, model))
         elif head:
             shape = replace(shape, draft=_own_head(path, model, shape))
         yield replace(shape, projector=projector)
 
 
-def measured_for_embedding(
-    path: Path, name: str
-) -> AbstractContextManager[tuple[Model, ModelShape]]:
-    """An embedding model without its weights, and its shape. Both work only in this block."""
-    return _laid_out(path, name, embedding=True)
+def _check_pooling(path: Path, name: str) -> str:
+    with open_header(path) as header:
+        method = pooling(header.metadata)
+        classifies = any(tensor.startswith("cls.") for tensor in header.tensor_sizes())
+    if method == "rank" or (classifies and not method):
+        raise ModelError(
+            f"{name} is a reranker or a classifier, which gives scores and not vectors; "
+            "only chat models and embedding models can be served"
+        )
+    if not method:
+        raise ModelError(
+            f"{name} does not say how to pool its tokens into one vector (its file has no "
+            "pooling_type); use a GGUF file that was converted from a sentence-transformers model"
+        )
+    return method
 
 
 @contextmanager
-def _laid_out(
+def _lay_out(
     path: Path, name: str, *, with_head: bool = False, embedding: bool = False
 ) -> Iterator[tuple[Model, ModelShape]]:
     log: list[str] = []
-    with listening(log.append):
+    with listen_to_log(log.append):
         model = Model(
             path, 0, Devices(), layout_only=True, with_head=with_head, embedding=embedding
         )
@@ -94,7 +113,7 @@ def _own_head(path: Path, model: Model, bare: ModelShape) -> DraftShape | None:
     if model.head_layers != 1:
         return None
     layout = replace(_DRAFT_LAYOUT, head=True)
-    with suppress(ModelError), _laid_out(path, bare.name, with_head=True) as (_, shape):
+    with suppress(ModelError), _lay_out(path, bare.name, with_head=True) as (_, shape):
         # A file may announce a head and lack its tensors, and some architectures never load them.
         if shape.layers[-1].shared > bare.layers[-1].shared:
             weights = shape.weights - bare.weights
@@ -104,11 +123,11 @@ def _own_head(path: Path, model: Model, bare: ModelShape) -> DraftShape | None:
 
 def _draft_model(path: Path, target: Model) -> DraftShape:
     """The file holds a whole model, or else only an MTP head."""
-    with _laid_out(path, path.name) as (model, shape):
+    with _lay_out(path, path.name) as (model, shape):
         _check_vocabulary(path.name, model.pieces(), target.pieces())
         if shape.layers[0].shared:
             return _whole_file(shape, _DRAFT_LAYOUT)
-    with _laid_out(path, path.name, with_head=True) as (model, shape):
+    with _lay_out(path, path.name, with_head=True) as (model, shape):
         if model.head_layers != 1 or model.width != target.width or not shape.layers[-1].shared:
             raise InputError(
                 f"--draft-model {path.name} is neither a whole model nor an MTP head of one layer "
@@ -175,7 +194,7 @@ def _context_cost(model: Model, layers: int, layout: ContextLayout) -> ContextCo
     if layout.size > _LARGEST_MEASURED:
         return _extrapolated(model, layers, layout)
     log: list[str] = []
-    with hushed(), listening(log.append):
+    with mute_log(), listen_to_log(log.append):
         (EmbeddingContext if model.embedding else open_context)(model, layout, 1).close()
     state, compute = [0] * layers, 0
     cache_layers: list[int] = []

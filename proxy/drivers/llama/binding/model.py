@@ -5,28 +5,36 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+import regex
 
 from proxy.core.errors import ModelError
 from proxy.core.vocabulary import Vocabulary, tokens_after
 from proxy.drivers import ModelFile
+from proxy.drivers.llama.binding.header import embeds, missing_pre_tokenizer
 from proxy.drivers.llama.binding.library import (
     api,
-    cause,
     device_handle,
+    failure,
     ggml_function,
     holding_gil,
-    hushed,
+    mute_log,
     start,
 )
-from proxy.drivers.llama.binding.long_runs import safe_parts
-from proxy.drivers.llama.binding.pre_tokenizers import missing_pre_tokenizer
-from proxy.drivers.llama.embedding.pooling import embeds
 
 EXPERTS = r"\.ffn_\w+_(ch)?exps"
 """What the names of the experts' tensors have after their layer's number."""
 _STRIP_ACCENTS = "tokenizer.ggml.normalizer.strip_accents"
+_LONGEST_RUN = 4096
+_MARGIN = 256
+"""No cut is made this close to a run's end, where a control token such as `<|im_end|>` may begin."""
+_KINDS = (r"[\p{L}\p{M}]", r"\p{N}", r"[^\p{L}\p{N}]")
+_RUNS = [regex.compile(rf"(?<!{kind}){kind}{{{_LONGEST_RUN + _MARGIN},}}") for kind in _KINDS]
+_PROBE = regex.compile("|".join(f"{kind}{{{_MARGIN}}}" for kind in _KINDS))
+"""It matches at some multiple of `_LONGEST_RUN` in any run to be cut, which saves a full search."""
 
 
 @dataclass(frozen=True)
@@ -113,10 +121,10 @@ class Model:
             parameters.no_alloc, parameters.load_mode = True, api.LLAMA_LOAD_MODE_NONE
             # This makes llama.cpp log every tensor that it uses, with the kind of buffer it chose.
             self._arrays.append(_keep_in_ram(parameters, ""))
-        with hushed() if layout_only else nullcontext():
+        with mute_log() if layout_only else nullcontext():
             self.handle = api.llama_model_load_from_file(os.fsencode(path), parameters)
         if not self.handle:
-            raise ModelError(f"cannot load {path}: {cause()}")
+            raise failure(f"cannot load {path}")
         self._path = path
         self.embedding = embedding
         self.first_gpu = next(iter(devices.shares), None) if devices else None
@@ -264,3 +272,17 @@ class Model:
 
     def close(self) -> None:
         api.llama_model_free(self.handle)
+
+
+def safe_parts(text: str) -> list[str]:
+    """Cut the text inside each very long run of letters, of digits, or of other characters.
+
+    For some vocabularies llama.cpp splits words with C++'s regular expressions. Those recurse for each
+    character of a match, so a word of about 30,000 letters would overflow the stack and end the process.
+    """
+    if not any(_PROBE.match(text, at) for at in range(0, len(text), _LONGEST_RUN)):
+        return [text]
+    runs = (run.span() for pattern in _RUNS for run in pattern.finditer(text))
+    step = _LONGEST_RUN
+    cuts = {cut for start, end in runs for cut in range(start + step, end - _MARGIN, step)}
+    return [text[start:end] for start, end in pairwise([0, *sorted(cuts), len(text)])]

@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import re
 import weakref
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,16 +13,29 @@ import numpy as np
 
 from proxy.core.errors import ImageError, ModelError
 from proxy.drivers.llama.backend import Chunk, ChunkShape
-from proxy.drivers.llama.binding.library import api, cause, device_handle, start
-from proxy.drivers.llama.binding.model import Model
+from proxy.drivers.llama.binding.header import open_header
+from proxy.drivers.llama.binding.library import (
+    api,
+    cause,
+    device_handle,
+    failure,
+    listen_to_log,
+    mute_log,
+    start,
+)
+from proxy.drivers.llama.binding.model import Devices, Model
+from proxy.drivers.llama.fit.shape import MIB, ProjectorShape
 from proxy.support.cores import core_share
 from proxy.support.images import Pixels
 
-LARGE_SIDE = 4096
+_LARGE_SIDE = 4096
 """A square image of this side gets as many tokens as the projector gives to any."""
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 _Bitmap = tuple[int, int, bytes | None]
 _BLANK: _Bitmap = (64, 64, None)
+_COMPUTE_SIZE = re.compile(r"compute buffer size = +([\d.]+) MiB")
+_WARM_UP_SIDE = re.compile(r"warmup with image size = (\d+) x")
+_ANY_BATCH_SIZE = 1 << 20
 
 
 @cache
@@ -109,7 +124,7 @@ class Projector:
     def _open(self, path: Path, model: Model, parameters: Any) -> Any:
         handle = self._lib.mtmd_init_from_file(os.fsencode(path), model.handle, parameters)
         if not handle:
-            raise ModelError(f"cannot load the projector {path}: {cause()}")
+            raise failure(f"cannot load the projector {path}")
         if not self._lib.mtmd_support_vision(handle):
             self._lib.mtmd_free(handle)
             raise ModelError(f"cannot load the projector {path}: it has no encoder for images")
@@ -117,7 +132,7 @@ class Projector:
 
     def _fault_with_large_image(self) -> str | None:
         try:
-            self.layout(LARGE_SIDE, LARGE_SIDE)
+            self.layout(_LARGE_SIDE, _LARGE_SIDE)
         except ImageError as error:
             return str(error)
         return None
@@ -159,7 +174,7 @@ class Projector:
         finally:
             core_share.end_pass()
         if status:
-            raise ModelError(f"the projector failed to encode an image: {cause()}")
+            raise failure("the projector failed to encode an image")
         shape = (lib.mtmd_input_chunk_get_n_tokens(chunk), self._width)
         embeddings = np.ctypeslib.as_array(lib.mtmd_get_output_embd(self._handle), shape).copy()
         # Some coordinates count from the chunk's own position and others from 0. Two starts tell which.
@@ -181,3 +196,33 @@ class Projector:
 
 def _is_text(chunk: Any) -> bool:
     return bool(mtmd().mtmd_input_chunk_get_type(chunk) == mtmd().MTMD_INPUT_CHUNK_TYPE_TEXT)
+
+
+def measure_projector(model_path: Path, path: Path) -> ProjectorShape:
+    """Load the projector into RAM for a moment, beside a model without weights.
+
+    libmtmd's C API cannot lay one out without loading it. The error says why the two do not work
+    together. A damaged file can end the process.
+    """
+    with open_header(path) as header:
+        weights = sum(header.tensor_sizes().values())
+    if weights > path.stat().st_size:
+        raise ModelError(f"cannot load the projector {path}: the file is cut short")
+    log: list[str] = []
+    with mute_log(), closing(Model(model_path, 0, Devices(), layout_only=True)) as model:
+        with listen_to_log(log.append):
+            projector = Projector(path, model, 1, _ANY_BATCH_SIZE)
+        with closing(projector):
+            text = "\n".join(log)
+            side = int(found[1]) if (found := _WARM_UP_SIDE.search(text)) else _LARGE_SIDE
+            try:
+                tokens = [_largest_chunk(projector, each) for each in (side, _LARGE_SIDE)]
+            except ImageError as error:
+                raise ModelError(f"cannot use the projector {path}: an image {error}") from None
+            compute = int(sum(map(float, _COMPUTE_SIZE.findall(text))) * MIB)
+            return ProjectorShape(path, weights, compute, tokens[0], tokens[1], projector.causal)
+
+
+def _largest_chunk(projector: Projector, side: int) -> int:
+    parts = projector.layout(side, side)
+    return max((part.size for part in parts if isinstance(part, ChunkShape)), default=1)

@@ -11,7 +11,9 @@ import shutil
 import struct
 import tempfile
 import time
+import zlib
 from array import array
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -20,7 +22,6 @@ import xxhash
 
 from proxy.drivers.llama.backend import State
 from proxy.drivers.llama.cache.blocks import Block
-from proxy.drivers.llama.cache.journal import Journal
 
 FOLDER = "prompts"
 """Its name under `--cache-dir`."""
@@ -40,6 +41,9 @@ _STALE_SECONDS = 600
 """An unfinished file of this age was left by a crash. A newer one may be another server's."""
 _LISTING_SECONDS = 1.0
 """A listing of the folder is trusted for this long, or a hundred times as long as it took."""
+_MAX_JOURNAL_BYTES = 16 << 20
+_JOURNAL_SHARE = 16
+"""The journal takes at most one part in this many of the folder's limit."""
 
 
 class _File(NamedTuple):
@@ -222,3 +226,55 @@ def _last_use(block: Block) -> int:
 
 def _checksum(data: State) -> int:
     return xxhash.xxh3_64_intdigest(data.data)
+
+
+class Journal:
+    """A file of short records beside the blocks, such as the turns whose tokens those hold.
+
+    It has one line for each record: a checksum, a space and the record. Lines are appended, since a
+    record comes with every turn, and a damaged line is ignored. Any thread may `add` and `read`, and
+    only one calls `flush`. Another server on the same model may append to the file too, and at worst
+    one of them loses a few records.
+    """
+
+    def __init__(self, path: Path, folder_limit: int) -> None:
+        self.path = path
+        self.max_size = min(folder_limit // _JOURNAL_SHARE, _MAX_JOURNAL_BYTES)
+        self._unwritten: deque[bytes] = deque()
+
+    def add(self, record: bytes) -> None:
+        self._unwritten.append(record)
+
+    def read(self) -> list[bytes]:
+        """The records in the file, oldest first."""
+        try:
+            lines = self._tail(_MAX_JOURNAL_BYTES).split(b"\n")
+        except OSError:
+            return []
+        return [record for line in lines if line == _line(record := line.partition(b" ")[2])]
+
+    def flush(self) -> bool:
+        """Append the waiting records, and drop the older half of a full file. False if none waited."""
+        records = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
+        if not records:
+            return False
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open(self.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            # The line break comes first, so that a line which a crash cut short spoils no other.
+            file.write(b"".join(b"\n" + _line(record) for record in records))
+            is_full = file.tell() > self.max_size
+        if is_full:
+            handle, name = tempfile.mkstemp(".partial", dir=self.path.parent)
+            with os.fdopen(handle, "wb") as shorter:
+                shorter.write(self._tail(self.max_size // 2))
+            Path(name).replace(self.path)
+        return True
+
+    def _tail(self, size: int) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
+            return file.read()
+
+
+def _line(record: bytes) -> bytes:
+    return b"%08x %s" % (zlib.crc32(record), record)

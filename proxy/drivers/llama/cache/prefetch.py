@@ -15,12 +15,10 @@ from dataclasses import dataclass, field
 from datetime import date
 
 from proxy.drivers import Job, Prefetch
-from proxy.drivers.llama.aborting import decode_unless
-from proxy.drivers.llama.backend import Backend, Feed, PassAbortedError
+from proxy.drivers.llama.backend import Backend, Feed, PassAbortedError, decode_unless
 from proxy.drivers.llama.cache.checkpoints import checkpoint_positions
 from proxy.drivers.llama.cache.prompt_cache import PromptCache
-from proxy.drivers.llama.cache.salt import salted
-from proxy.drivers.llama.cache.slots import Slot, Step, Task, shared_length
+from proxy.drivers.llama.cache.slots import Slot, Step, Task, salted, shared_length
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.vision.encoding import PromptImages, Vision
 
@@ -30,26 +28,26 @@ _IDLE_SECONDS, _IDLE_SECONDS_IF_CUT = 0.1, 0.5
 
 
 @dataclass(eq=False)
-class _Reading:
-    """One conversation's reading."""
+class _PrefetchTask:
+    """What is left to prefetch of one conversation."""
 
     answer: Prefetch
     tokens_left: int
-    task: Task = field(init=False)
+    steps: Task = field(init=False)
 
     @property
     def idle_seconds(self) -> float:
         return _IDLE_SECONDS if self.answer.complete else _IDLE_SECONDS_IF_CUT
 
 
-class Reader:
-    """Owns the readings that are not finished, and runs the newest, one pass at a time.
+class Prefetcher:
+    """Keeps the prefetches that are not finished, and runs the newest, one pass at a time.
 
-    The engine thread calls `step`, and only while no request runs or waits. Between steps a
-    reading's slot is idle like any other, so a request finds in it whatever has been read so far.
-    Any thread may call `add` and look at the two counts. Prompts are rendered by `renderer`, and
-    `wake` is called when one is ready. A pass is aborted as soon as `has_request` holds. Where the
-    backend cannot do that, passes are kept short.
+    The engine calls `step` only while no request runs or waits. Between steps a prefetch's slot is
+    idle like any other, so a request finds in it whatever has been prefilled so far. Any thread may
+    call `add` and look at the two counts. Prompts are rendered by `renderer`, and `wake` is called
+    when one is ready. A pass is aborted as soon as `has_request` holds. Where the backend cannot do
+    that, passes are kept short.
     """
 
     def __init__(
@@ -63,7 +61,7 @@ class Reader:
         wake: Callable[[], None] = lambda: None,
         has_request: Callable[[], bool] = lambda: False,
     ) -> None:
-        self.tokens_read = 0
+        self.tokens_done = 0
         self._backend = backend
         self._cache = cache
         self._costs = costs
@@ -72,20 +70,20 @@ class Reader:
         self._vision = vision
         self._wake = wake
         self._has_request = has_request
-        # No more conversations than this can be in the context, and only those are read ahead.
-        self._readings: deque[_Reading] = deque(maxlen=backend.sequences)
+        # No more conversations than this can be in the context, and only those are prefetched.
+        self._tasks: deque[_PrefetchTask] = deque(maxlen=backend.sequences)
         self._dated: deque[Prefetch] = deque(maxlen=backend.sequences)
         self._day = date.today()
 
     @property
     def tokens_pending(self) -> int:
-        """Until a reading has begun, it counts with the length of its conversation."""
-        return sum(reading.tokens_left for reading in self._readings.copy())
+        """Until a task has begun, it counts with the length of its conversation."""
+        return sum(task.tokens_left for task in self._tasks.copy())
 
     @property
     def idle_seconds(self) -> float | None:
         """How long the engine should have been idle before the next step. None if there is none."""
-        return self._readings[-1].idle_seconds if self._readings else None
+        return self._tasks[-1].idle_seconds if self._tasks else None
 
     def add(self, answer: Prefetch) -> None:
         self._begin(answer)
@@ -93,7 +91,7 @@ class Reader:
             self._dated.append(answer)
 
     def follow_date(self) -> bool:
-        """On a new day, read the longest open conversation with a date again. False if none has one."""
+        """On a new day, prefetch the longest open conversation with a date. False if none has one."""
         if self._day != (today := date.today()):
             self._day = today
             still_open = filter(self._slot_of, self._dated.copy())
@@ -102,30 +100,30 @@ class Reader:
         return bool(self._dated)
 
     def clear(self) -> None:
-        self._readings.clear()
+        self._tasks.clear()
         self._dated.clear()
 
     def step(self) -> Step | None:
-        """Run at most one pass. None if nothing was left to read. A failure only ends a reading."""
-        if not self._readings:
+        """Run at most one pass. None if nothing was left to do. A failure only ends its task."""
+        if not self._tasks:
             return None
-        reading = self._readings[-1]
+        task = self._tasks[-1]
         try:
-            if step := next(reading.task, None):
+            if step := next(task.steps, None):
                 return step
         except Exception:
             _log.exception("reading ahead failed")
         with contextlib.suppress(ValueError):  # newer ones may have pushed it out meanwhile
-            self._readings.remove(reading)
+            self._tasks.remove(task)
         return "worked"
 
     def _begin(self, answer: Prefetch) -> None:
-        reading = _Reading(answer, len(answer.tokens))
-        reading.task = self._read(reading)
-        self._readings.append(reading)
+        task = _PrefetchTask(answer, len(answer.tokens))
+        task.steps = self._run(task)
+        self._tasks.append(task)
 
-    def _read(self, reading: _Reading) -> Task:
-        cache, answer = self._cache, reading.answer
+    def _run(self, task: _PrefetchTask) -> Task:
+        cache, answer = self._cache, task.answer
         job = yield from self._render(answer)
         if not job or len(job.tokens) >= self._backend.size:
             return
@@ -135,12 +133,12 @@ class Reader:
             return
         acquired_at = slot.acquired_at
         try:
-            for step in self._prefill(reading, slot, prompt, job):
+            for step in self._prefill(task, slot, prompt, job):
                 yield step
                 if slot.acquired_at != acquired_at:
                     return  # a request has taken the slot, or evicted it
                 if cache.length_in_context(prompt) > max(len(slot.tokens), diverged_at):
-                    break  # a request or a later reading has got further
+                    break  # a request or a later prefetch has got further
         except Exception:
             cache.discard(slot)
             raise
@@ -158,9 +156,9 @@ class Reader:
     def _acquire(
         self, answer: Prefetch, prompt: "array[int]", job: Job
     ) -> Generator[Step, None, Slot | None]:
-        """None if the conversation has gone on, or there is nothing to read, or no room."""
+        """None if the conversation has gone on, or there is nothing to prefetch, or no room."""
         while answered := self._slot_of(answer):
-            slot = self._cache.acquire_ahead(
+            slot = self._cache.acquire_for_prefetch(
                 prompt, job.branch_points, answered, complete=answer.complete
             )
             if not isinstance(slot, str):
@@ -168,7 +166,7 @@ class Reader:
             yield slot
         return None
 
-    def _prefill(self, reading: _Reading, slot: Slot, prompt: "array[int]", job: Job) -> Task:
+    def _prefill(self, task: _PrefetchTask, slot: Slot, prompt: "array[int]", job: Job) -> Task:
         """It ends early if the context has no room that a conversation would not pay for."""
         backend, cache, costs = self._backend, self._cache, self._costs
         while step := cache.restore(slot):
@@ -178,12 +176,12 @@ class Reader:
             checkpoints = checkpoint_positions(job, self._stops | job.stops, backend.batch_size)
         size = costs.background_chunk_size()
         while (start := len(slot.tokens)) < len(prompt):
-            reading.tokens_left = len(prompt) - start
+            task.tokens_left = len(prompt) - start
             yield "worked"
             if self._vision and images.is_next(start) and images.encode(self._vision, start):
                 continue
             if backend.can_abort:
-                size = costs.chunk_size(reading.tokens_left, alone=True)
+                size = costs.prefill.chunk_size(task.tokens_left, alone=True)
             size = min(size, backend.batch_size)
             if images.is_next(start):
                 feed = images.feed(slot, size)
@@ -210,7 +208,7 @@ class Reader:
             elif len(feed.tokens) == size:
                 size = costs.background_chunk_size((size, seconds))
             slot.extend(feed, len(feed.tokens))
-            self.tokens_read += len(feed.tokens)
+            self.tokens_done += len(feed.tokens)
             if len(slot.tokens) in checkpoints:
                 cache.checkpoint(slot)
 

@@ -15,7 +15,7 @@ from proxy.drivers.llama.cache.slots import Leaving, Slot, Step, Task, shared_ce
 from proxy.drivers.llama.cache.store import BlockStore
 
 _log = logging.getLogger(__name__)
-_MIN_READ_AHEAD = 16
+_MIN_PREFETCH = 16
 """The request can prefill this many tokens in the pass that it needs anyway."""
 _CONTINUED_BONUS = 256
 """A conversation that was continued is kept in preference to this many later one-off requests."""
@@ -28,7 +28,7 @@ class PromptCache:
     """Owns one slot for each sequence of the backend, and the store behind them.
 
     A slot's priority is the number of the request that last used it, so eviction is least recently
-    used first, apart from `_CONTINUED_BONUS` and the spares. Reading ahead gives a conversation a
+    used first, apart from `_CONTINUED_BONUS` and the spares. A prefetch gives a conversation a
     second state, beside that of its last answer, and the less likely of the two is its *spare*.
     """
 
@@ -89,17 +89,17 @@ class PromptCache:
             slot.busy = True
         return slot
 
-    def acquire_ahead(
+    def acquire_for_prefetch(
         self, prompt: "array[int]", branch_points: frozenset[int], answered: Slot, *, complete: bool
     ) -> Slot | Step | None:
-        """Like `acquire`, for reading ahead. None if that gains nothing, or there is no room.
+        """Like `acquire`, for a prefetch. None if that gains nothing, or there is no room.
 
         The slot stays idle. `answered` holds the conversation's last answer. After a `complete` answer
         that slot becomes the spare, and otherwise the new one does.
         """
         reuse = self._find(prompt, answered)
         source, priority = reuse.source, answered.priority
-        if len(prompt) - reuse.length <= _MIN_READ_AHEAD:
+        if len(prompt) - reuse.length <= _MIN_PREFETCH:
             return None
         answered.spare |= complete
         # A spare that has more of the prompt than the answer has is an earlier guess at it.

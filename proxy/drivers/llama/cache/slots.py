@@ -1,5 +1,6 @@
 """A sequence of the context, and the tokens whose state it holds."""
 
+import hashlib
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from proxy.drivers.llama.backend import Feed, Row
+from proxy.drivers.llama.backend import TOKEN_BITS, Feed, Row
 from proxy.drivers.llama.vision.image_tokens import before_chunk, count_without_position
 
 MIN_SHARED_PREFIX = 16
@@ -18,6 +19,8 @@ Step = Literal["worked", "waiting"]
 """How a slice of a longer task went. "waiting" says that a thread of the store has to finish first."""
 Task = Iterator[Step]
 Leaving = Literal["no", "if stored", "anyway"]
+_SALTED_TOKENS = 16
+"""Each carries a byte of the hash."""
 
 
 def shared_length(left: "array[int]", right: "array[int]") -> int:
@@ -55,7 +58,7 @@ class Slot:
     priority: int = 0
     """The slot with the lowest is evicted first, and so are its blocks."""
     spare: bool = False
-    """Whether it is the less likely of the two states that a conversation has after reading ahead."""
+    """Whether it is the less likely of the two states that a conversation has after a prefetch."""
     prompt_length: int = 0
     """The length of the prompt for which it was last acquired."""
     acquired_at: int = 0
@@ -103,3 +106,18 @@ class Slot:
         self.tokens.extend(feed.tokens[:count])
         if feed.image:
             self.lag = count_without_position(self.tokens)
+
+
+def salted(tokens: Sequence[int], salt: str) -> "array[int]":
+    """Mark a prompt so that requests with another `cache_salt` find nothing of it in the cache.
+
+    Slots and blocks are found by their tokens alone. So a salt's hash goes into the unused high bits
+    of a prompt's first tokens, and is taken off again on the way to the model.
+    """
+    result = array("i", tokens)
+    if salt:
+        text = (at for at, token in enumerate(tokens) if token >= 0)  # the others are an image's
+        digest = hashlib.shake_256(salt.encode()).digest(_SALTED_TOKENS)
+        for byte, at in zip(digest, text, strict=False):
+            result[at] |= (byte + 1) << TOKEN_BITS
+    return result

@@ -11,10 +11,9 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from proxy.drivers.llama.backend import State
+from proxy.drivers.llama.backend import State, new_buffer
 from proxy.drivers.llama.cache.blocks import Block, BlockIndex
 from proxy.drivers.llama.cache.disk import DiskStore
-from proxy.support.buffers import new_buffer
 
 READERS = 4
 """The files that are read at once."""

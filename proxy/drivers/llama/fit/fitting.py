@@ -1,18 +1,21 @@
-"""Planning for this machine, and trying the plans in turn until one loads."""
+"""Planning for this machine, and loading a model by each plan in turn until one fits."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import TypeVar
 
-from proxy.core.errors import InputError, ModelError, is_out_of_memory
+from proxy.core.errors import InputError, ModelError
 from proxy.core.settings import ModelSettings
+from proxy.drivers import OutOfMemoryError
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.fit import report
 from proxy.drivers.llama.fit.measurements import Measurements, fingerprint
-from proxy.drivers.llama.fit.placement import usable_gpus
+from proxy.drivers.llama.fit.placement import cacheable_experts, usable_gpus
 from proxy.drivers.llama.fit.planner import Plan, Planner
 from proxy.drivers.llama.fit.shape import (
     ContextCost,
@@ -21,13 +24,144 @@ from proxy.drivers.llama.fit.shape import (
     ModelShape,
     ProjectorShape,
 )
-from proxy.drivers.llama.fit.trials import UselessCacheError
-from proxy.drivers.llama.plan_loading import FittedModel, load_plan
-from proxy.support.machine import available_memory
+from proxy.drivers.llama.fit.trials import (
+    MAX_SLOWDOWN,
+    UselessCacheError,
+    Verdict,
+    judge,
+    run_trial,
+    time_snapshots,
+)
+from proxy.drivers.llama.speculative.draft_model import DraftContext
+from proxy.support.machine import available_memory, usable_cores
 
+_T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 _RETRY_SHARES = (0.85, 0.7, 0.55, 0.4, 0.25)
 """After a failed allocation, the plan is made again for these shares of the memory."""
+
+
+class FittedModel:
+    """A model and its contexts, loaded as a plan says, after the trials that settle the rest.
+
+    The engine takes them over, and closes them when it stops.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        draft_path: Path | None,
+        planner: Planner,
+        plan: Plan,
+        measurements: Measurements,
+    ) -> None:
+        self.plan = plan
+        self.device = describe_device(planner, plan)
+        self._path = path
+        self.planner = planner
+        self._measurements = measurements
+        self._threads = thread_count(planner.settings)
+        with ExitStack() as stack:
+
+            @cache
+            def load_model() -> binding.Model:
+                own_head = bool(plan.draft) and not draft_path
+                return stack.enter_context(load_weights(path, planner, plan, with_head=own_head))
+
+            experts = self._choose_expert_cache(load_model)
+            self.model, layout = load_model(), plan.layout
+            if layout.snapshots and not self._snapshots_are_cheap():
+                layout = replace(layout, snapshots=0)
+            self.context = binding.open_context(self.model, layout, self._threads, experts)
+            stack.callback(self.context.close)
+            self.draft = self._load_draft(draft_path, stack)
+            self.projector = self._load_projector(stack)
+            self._resources = stack.pop_all()
+
+    @property
+    def setup(self) -> str:
+        """All that the time of a pass depends on, apart from the model and the machine."""
+        context = (self.plan.layout.cache_type, self.context.snapshots, self.context.max_outputs)
+        return self._placement_key() + repr(context)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _placement_key(self) -> str:
+        """An expert cache follows the free memory, so only its tenths of the experts count."""
+        plan, offload = self.plan, self.plan.offload
+        experts = sum(cacheable_experts(self.planner.shape, offload).values())
+        tenths = experts and math.ceil(10 * offload.expert_cache_bytes / experts)
+        placed = (offload.gpu_layers, offload.cpu_moe_layers, tenths, plan.pinned_bytes > 0)
+        return repr((plan.gpu_names, placed, self._threads, self.planner.settings.placement))
+
+    def _choose_expert_cache(
+        self, load_model: Callable[[], binding.Model]
+    ) -> binding.ExpertCache | None:
+        """The plan's cache, once a trial has shown its worth. A known verdict needs no weights."""
+        if not (size := self.plan.offload.expert_cache_bytes):
+            return None
+
+        def measure() -> Verdict:
+            _log.info("%-8s %s", "experts", "timing the cache, which later starts need not do")
+            rival, other = None, self.planner.without_expert_cache()
+            if self.planner.settings.placement.expert_cache is None and (uncached := other.best()):
+                with load_weights(self._path, other, replace(uncached, pinned_bytes=0)) as model:
+                    rival = run_trial(model, self._threads, None)
+            trial = partial(run_trial, load_model(), self._threads)
+            return judge(lambda share: trial(binding.ExpertCache(size, share)), rival)
+
+        key = f"expert cache {self._placement_key()}"
+        if (verdict := self._measurements.recall(key, Verdict, measure)).fault:
+            raise UselessCacheError(verdict.fault)
+        _log.info("%-8s the CPU computes %.0f%% of the misses", "experts", 100 * verdict.cpu_share)
+        return binding.ExpertCache(size, verdict.cpu_share)
+
+    def _snapshots_are_cheap(self) -> bool:
+        layout = self.plan.layout
+        key = f"{layout.snapshots} snapshots {self._placement_key()}"
+        measure = partial(time_snapshots, self.model, layout, self._threads)
+        if (ratio := self._measurements.recall(key, float, measure)) > MAX_SLOWDOWN:
+            text = f"snapshots slow each pass by {ratio - 1:.0%} here"
+            _log.info("%-8s %s, so checkpoints take their place", "drafts", text)
+        return ratio <= MAX_SLOWDOWN
+
+    def _load_draft(self, path: Path | None, stack: ExitStack) -> DraftContext | None:
+        """Its file goes where the output layer is: on the last GPU, on all by tensor, or in RAM."""
+        if not self.plan.draft:
+            return None
+        layout, source = self.plan.draft.layout, self.model
+        if path:
+            devices = _devices(self.planner, self.plan)
+            shares, split = list(devices.shares.items()), devices.split_tensors
+            beside = binding.Devices(dict(shares if split else shares[-1:]), split)
+            source = binding.Model(path, -1 if shares else 0, beside, with_head=layout.head)
+            stack.callback(source.close)
+        backend = stack.enter_context(closing(binding.open_context(source, layout, self._threads)))
+        if layout.head:
+            self.context.keep_hidden_states()
+        tokens = min(self.model.tokens, source.tokens)
+        return DraftContext(backend, tokens, self.context if layout.head else None)
+
+    def _load_projector(self, stack: ExitStack) -> binding.Projector | None:
+        shape, plan = self.planner.shape, self.plan
+        size, gpu = plan.allocation.projector, plan.allocation.projector_gpu
+        if not (shape.projector and size):
+            return None
+        # libmtmd ends the process where an allocation fails, so the room is checked first.
+        if gpu and any(g.index == gpu.index and g.free < size.total for g in binding.find_gpus()):
+            raise OutOfMemoryError(f"cannot allocate the projector on {gpu.name}")
+        path, index = shape.projector.path, gpu.index if gpu else None
+        try:
+            loaded = binding.Projector(
+                path, self.model, self._threads, plan.layout.batch_size, index
+            )
+        except ModelError as error:
+            if not shape.projector.optional:
+                raise
+            _log.warning("%s takes only text: %s", shape.name, error)
+            return None
+        return stack.enter_context(closing(loaded))
 
 
 def this_machine(settings: ModelSettings) -> Machine:
@@ -35,11 +169,11 @@ def this_machine(settings: ModelSettings) -> Machine:
     return Machine(available_memory(), tuple(gpus))
 
 
-def checked_planner(shape: ModelShape, machine: Machine, settings: ModelSettings) -> Planner:
+def make_planner(shape: ModelShape, machine: Machine, settings: ModelSettings) -> Planner:
     """Make a planner, after warning of any flag that cannot take effect on this machine."""
+    if shape.embedding:  # it takes one device, and never more tokens than it was trained on
+        return Planner(shape, machine, settings)
     placement, count = settings.placement, len(machine.gpus)
-    if placement.split_mode == "row":
-        _log.warning("llama.cpp no longer has --split-mode row; it acts as layer. See also tensor")
     if not count and settings.gpu_layers != 0:
         given = {
             "--gpu-layers": settings.gpu_layers,
@@ -74,13 +208,18 @@ def load_fitted(
     The plan is for `machine`, or else for all the memory that is free.
     """
     measurements = measurements or Measurements(path, None)
-    with _recalled_shape(path, name, settings, draft, projector, measurements) as shape:
-        planner = checked_planner(shape, machine or this_machine(settings), settings)
+
+    def load(planner: Planner, plan: Plan) -> FittedModel:
+        _log_plan(planner, plan)
+        return FittedModel(path, draft, planner, plan, measurements)
+
+    with _recall_shape(path, name, settings, draft, projector, measurements) as shape:
+        planner = make_planner(shape, machine or this_machine(settings), settings)
         try:
-            return _load_what_fits(path, draft, planner, measurements)
+            return load_what_fits(planner, load)
         except UselessCacheError as error:
             _log.warning("the expert cache %s; loading the model without it", error)
-        return _load_what_fits(path, draft, planner.without_expert_cache(), measurements)
+        return load_what_fits(planner.without_expert_cache(), load)
 
 
 def first_plan(planner: Planner) -> Plan:
@@ -89,7 +228,8 @@ def first_plan(planner: Planner) -> Plan:
         return plan
     # A user who gives both --ctx-size and --gpu-layers has tuned them, and may know that less
     # headroom will do. So those are tried, and not refused.
-    if not (planner.gpus and planner.settings.ctx_size and planner.settings.gpu_layers):
+    is_tuned = planner.gpus and planner.settings.ctx_size and planner.settings.gpu_layers
+    if planner.shape.embedding or not is_tuned:
         raise report.refusal(planner)
     _log.warning("%s. Trying the flags as they were given", report.refusal(planner))
     return planner.nearest()
@@ -107,7 +247,7 @@ def warn_if_projector_is_left_out(planner: Planner, plan: Plan) -> None:
 
 
 @contextmanager
-def _recalled_shape(
+def _recall_shape(
     path: Path,
     name: str,
     settings: ModelSettings,
@@ -115,12 +255,13 @@ def _recalled_shape(
     projector: ProjectorShape | None,
     measurements: Measurements,
 ) -> Iterator[ModelShape]:
-    """Like `binding.measured`, but the model is laid out only for what has not been measured before."""
+    """Like `binding.measure_model`, but it lays the model out only for what is not on record."""
     with ExitStack() as stack:
 
         @cache
         def measure() -> ModelShape:
-            return stack.enter_context(binding.measured(path, name, draft, head=settings.draft))
+            measuring = binding.measure_model(path, name, draft, head=settings.draft)
+            return stack.enter_context(measuring)
 
         @cache
         def cost(layout: ContextLayout) -> ContextCost:
@@ -133,28 +274,25 @@ def _recalled_shape(
         yield replace(shape, name=name, context_cost=cost, projector=projector)
 
 
-def _load_what_fits(
-    path: Path, draft: Path | None, first: Planner, measurements: Measurements
-) -> FittedModel:
+def load_what_fits(first: Planner, load: Callable[[Planner, Plan], _T]) -> _T:
+    """Call `load` with the best plan, and with a smaller one each time that memory runs out."""
     failure = None
     for planner, plan in _attempts(first):
         if failure:
             _log.warning("%s; trying again with less", failure)
-        _log_plan(planner, plan)
         try:
-            return load_plan(path, draft, planner, plan, measurements)
-        except ModelError as error:
-            if not is_out_of_memory(error):
-                raise
+            return load(planner, plan)
+        except OutOfMemoryError as error:
             failure = error
-    raise ModelError(f"{failure}; free some memory, or lower --ctx-size or --gpu-layers")
+    raise OutOfMemoryError(f"{failure}; free some memory, or lower --ctx-size or --gpu-layers")
 
 
 def _attempts(planner: Planner) -> Iterator[tuple[Planner, Plan]]:
     """The best plan, then ever smaller ones, since a GPU driver may need more than was left for it."""
     machine, settings, plan = planner.machine, planner.settings, first_plan(planner)
     yield planner, plan
-    for share in _RETRY_SHARES:
+    # An embedding model is wholly on one device, so less of the GPU means none of it.
+    for share in (0,) if planner.shape.embedding else _RETRY_SHARES:
         smaller = replace(machine, ram=int(machine.ram * share))
         if plan.allocation.gpus:
             gpus = (replace(gpu, free=int(gpu.free * share)) for gpu in machine.gpus)
@@ -178,3 +316,34 @@ def _log_plan(planner: Planner, plan: Plan) -> None:
         for flag, other in report.alternatives(planner, plan):
             if report.is_better(planner, other, plan):
                 _log.info("%-8s %s", "option", report.gain(planner, plan, flag, other))
+
+
+def thread_count(settings: ModelSettings) -> int:
+    return settings.threads or usable_cores()
+
+
+def describe_device(planner: Planner, plan: Plan) -> str:
+    if plan.gpu_names:
+        return ", ".join([*plan.gpu_names, report.layers_on_gpu(planner, plan)])
+    threads = thread_count(planner.settings)
+    return f"CPU, {threads} {'thread' if threads == 1 else 'threads'}"
+
+
+def load_weights(
+    path: Path, planner: Planner, plan: Plan, *, with_head: bool = False
+) -> "closing[binding.Model]":
+    shape, devices = planner.shape, _devices(planner, plan)
+    layers = -1 if plan.offload.gpu_layers == shape.layer_count else plan.offload.gpu_layers
+    return closing(
+        binding.Model(path, layers, devices, with_head=with_head, embedding=bool(shape.embedding))
+    )
+
+
+def _devices(planner: Planner, plan: Plan) -> binding.Devices:
+    shares = plan.allocation.layer_gpus
+    return binding.Devices(
+        {share.gpu.index: share.share for share in shares},
+        planner.settings.placement.split_mode == "tensor" and len(shares) > 1,
+        planner.shape.expert_layers[: plan.offload.cpu_moe_layers],
+        pinned=plan.pinned_bytes > 0,
+    )

@@ -10,6 +10,8 @@ Once any experts must be in RAM, a CUDA card keeps none for good, and caches tho
 
 A vision projector goes on a GPU only where that costs no layer, expert or target context, since those
 speed up every token and it speeds up only images. It does come before the idle sequences.
+
+An embedding model has only two choices: all of it goes on the GPU with the most room, or none.
 """
 
 from bisect import bisect_left
@@ -34,6 +36,7 @@ AGENT_CONTEXT = 32768
 _IDLE_SEQUENCES = 4
 _LARGEST_CONTEXT = 65536
 _CONTEXT_STEP = 256
+"""llama.cpp rounds the size of a context up to a multiple of this."""
 _BATCH_SIZE = 512
 _GPU_BATCH_SIZES = (1024, 2048)
 _LARGE_BATCH_SIZES = (4096, 2048, 1024)
@@ -53,6 +56,12 @@ _SNAPSHOT_SHARE = 0.25
 """Snapshots take about this share of the weights' bytes at most, since each prefill pass writes them."""
 _GPU_SNAPSHOT_BYTES = 512 * MIB
 """A GPU writes so fast that a small model may have this much."""
+_TEXT_SIZE = 2048
+"""The attention mask of an embedded text grows with its length squared, so more must be asked for."""
+_CPU_EMBEDDING_PASS, _GPU_EMBEDDING_PASS = 512, 2048
+"""The tokens in a pass of several texts. A new request waits for the running pass, and the cost of
+attention grows with the square of its size, so a CPU gets small ones."""
+_TEXTS_IN_A_PASS = 64
 
 ProjectorPlace = Literal["gpu", "ram"] | None
 
@@ -67,6 +76,11 @@ class Plan:
     draft: DraftShape | None = None
     pinned_bytes: int = 0
     """The weights in RAM, if they are read into pinned memory. Otherwise the file is mapped."""
+
+    @property
+    def gpu_names(self) -> tuple[str, ...]:
+        """The GPUs that hold layers."""
+        return tuple(share.gpu.name for share in self.allocation.layer_gpus)
 
     @property
     def is_on_gpu(self) -> bool:
@@ -91,10 +105,9 @@ def plan_for(shape: ModelShape, machine: Machine, settings: ModelSettings) -> Pl
 
 
 class Planner:
-    """Owns the search for one model, one machine and one set of flags.
+    """The search for a plan, for one model, one machine and one set of flags. It never changes.
 
     `target` is the context that it tries for, and `offloads` are the placements that it tries in turn.
-    No field changes after construction. It runs before the engine starts, on the thread that loads.
     """
 
     def __init__(self, shape: ModelShape, machine: Machine, settings: ModelSettings) -> None:
@@ -102,10 +115,14 @@ class Planner:
         self.machine = machine
         self.settings = settings
         self.gpus = usable_gpus(machine.gpus, settings.placement)
+        if shape.embedding and self.gpus:
+            self.gpus = {max(self.gpus, key=lambda gpu: gpu.usable): 1}
         self.offloads = self._offloads()
         """Ordered from the fastest to the one that takes the least GPU memory."""
         self._most = min(filter(None, (_LARGEST_CONTEXT, shape.trained_size, settings.ctx_limit)))
         size = settings.ctx_size or min(AGENT_CONTEXT, self._most)
+        if shape.embedding:
+            size = min(settings.ctx_size or _TEXT_SIZE, shape.trained_size)
         self.target = ContextLayout(size, settings.parallel, _BATCH_SIZE, settings.cache_type)
         self.idle_sequences = _IDLE_SEQUENCES - shape.recurrent
         """On a recurrent model, the context's scratch sequence takes the memory of one."""
@@ -114,6 +131,8 @@ class Planner:
 
     def best(self) -> Plan | None:
         plan = self._first_fit(self.target)
+        if self.shape.embedding:
+            return plan
         if not plan and self.shape.projector and self.shape.projector.optional:
             return self.without_projector().best()
         if not plan and not self.settings.ctx_size:
@@ -147,17 +166,24 @@ class Planner:
         placement = replace(self.settings.placement, expert_cache=0)
         return Planner(self.shape, self.machine, replace(self.settings, placement=placement))
 
+    def context_size(self, plan: Plan) -> int:
+        """The most tokens in one request. An embedding model's context holds several texts."""
+        return self.target.size if self.shape.embedding else plan.layout.size
+
     def ram_needed(self, plan: Plan) -> int:
         """The RAM that the plan takes, plus the headroom kept where the user set no context size."""
         share = _RAM_SHARE if plan.layout.size <= self.target.size else _RAM_SHARE_BEYOND_TARGET
         used = plan.allocation.system
-        context = (used.state + used.buffers) / (1 if self.settings.ctx_size else share)
-        return used.weights + int(context)
+        if self.settings.ctx_size or self.shape.embedding:
+            return used.total
+        return used.weights + int((used.state + used.buffers) / share)
 
     def _offloads(self) -> list[Offload]:
         layers, given = self.shape.layer_count, self.settings.gpu_layers
         if not self.gpus or given == 0:
             return [Offload(0)]
+        if self.shape.embedding:
+            return [Offload(layers)] if given else [Offload(layers), Offload(0)]
         most = layers if given is None or given < 0 else min(given, layers)
         experts = len(self.shape.expert_layers)
         first = experts if self.settings.placement.cpu_moe else 0
@@ -180,6 +206,8 @@ class Planner:
         draft: DraftShape | None,
         place: ProjectorPlace,
     ) -> Plan:
+        if self.shape.embedding:
+            layout = _embedding_layout(self.shape, layout.size, embedding_pass_size(offload))
         cost, mode = self.shape.context_cost(layout), self.settings.placement.split_mode
         draft = draft or self._draft_model
         allocation = allocate(self.shape, cost, offload, self.gpus, mode, draft)
@@ -350,6 +378,23 @@ class Planner:
     ) -> Plan:
         kept = (plan.offload, plan.draft, plan.projector_place)
         return _largest(values, lambda value: self._fit(layout(value), *kept)) or plan
+
+
+def embedding_pass_size(offload: Offload) -> int:
+    return _GPU_EMBEDDING_PASS if offload.gpu_layers else _CPU_EMBEDDING_PASS
+
+
+def _embedding_layout(shape: ModelShape, text_size: int, pass_size: int) -> ContextLayout:
+    """A text must fit into one batch, unless the model can read it in pieces."""
+    assert shape.embedding
+    size = -(-max(text_size, pass_size) // _CONTEXT_STEP) * _CONTEXT_STEP
+    # A recurrent model keeps a large state for each sequence, and runs them one by one anyway.
+    layout = ContextLayout(size, 1 if shape.recurrent else _TEXTS_IN_A_PASS, size, "f16")
+    if shape.embedding.pooling == "last" and shape.embedding.causal:
+        in_pieces = replace(layout, batch_size=pass_size)
+        if any(shape.context_cost(in_pieces).state):  # it has a cache to hold the earlier pieces
+            return in_pieces
+    return layout
 
 
 def fits_gpus(allocation: Allocation) -> bool:

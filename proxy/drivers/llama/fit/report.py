@@ -13,14 +13,34 @@ from proxy.drivers.llama.fit.shape import format_bytes
 _CACHE_TYPES = ("f16", "q8_0", "q4_0")
 
 
-def summary(planner: Planner, plan: Plan) -> list[tuple[str, str]]:
-    """Lines with a heading each, on where the memory goes and why."""
-    layout, allocation, parallel = plan.layout, plan.allocation, planner.settings.parallel
+def as_lines(planner: Planner, plan: Plan) -> list[tuple[str, str]]:
+    """What `fit` prints, as lines with a heading each."""
+    shape, size = planner.shape, planner.context_size(plan)
+    if not (embedding := shape.embedding):
+        device = f"GPU, {layers_on_gpu(planner, plan)}" if plan.allocation.gpus else "CPU"
+        return [
+            ("model", shape.name),
+            ("device", device),
+            ("context", f"{size} tokens"),
+            *summary(planner, plan),
+            *(("option", gain(planner, plan, *each)) for each in alternatives(planner, plan)),
+        ]
     lines = [
-        ("GPU", f"{share.gpu.name}: {_footprint(share.footprint, share.gpu.free)}")
-        for share in allocation.gpus
+        ("model", shape.name),
+        ("kind", f"embedding, {embedding.width} dimensions, {embedding.pooling} pooling"),
+        ("device", "GPU" if plan.allocation.gpus else "CPU"),
+        ("context", f"{size} tokens in each text"),
+        *_memory_lines(planner, plan),
     ]
-    lines.append(("RAM", _footprint(allocation.ram, planner.machine.ram)))
+    if size < shape.trained_size:
+        lines.append(("option", f"--ctx-size allows texts of up to {shape.trained_size} tokens"))
+    return lines
+
+
+def summary(planner: Planner, plan: Plan) -> list[tuple[str, str]]:
+    """Lines with a heading each, on where a chat model's memory goes and why."""
+    layout, allocation, parallel = plan.layout, plan.allocation, planner.settings.parallel
+    lines = _memory_lines(planner, plan)
     sequences = f"{parallel} running and {layout.sequences - parallel} idle sequences"
     lines.append(
         ("engine", f"{sequences}, batches of {layout.batch_size}, {layout.cache_type} cache")
@@ -44,11 +64,6 @@ def summary(planner: Planner, plan: Plan) -> list[tuple[str, str]]:
         ("why", reason)
         for reason in concessions(planner, plan) or [_why_nothing_was_given_up(planner)]
     ]
-
-
-def on_cpu(threads: int) -> str:
-    """The device of a model that uses no GPU."""
-    return f"CPU, {threads} {'thread' if threads == 1 else 'threads'}"
 
 
 def layers_on_gpu(planner: Planner, plan: Plan) -> str:
@@ -75,7 +90,7 @@ def concessions(planner: Planner, plan: Plan) -> list[str]:
     if planner.shape.projector and not plan.projector_place:
         found.append(f"the projector is left out {room}, so only text is served")
     if plan.layout.size < target.size:
-        found.append(f"the context is cut to what fits, since {_shortage(planner)}")
+        found.append(f"the context is cut to what fits, since {_deficit(planner)}")
     return found
 
 
@@ -131,9 +146,22 @@ def gain(planner: Planner, plan: Plan, flag: str, other: Plan) -> str:
 
 def as_json(planner: Planner, plan: Plan) -> dict[str, Any]:
     allocation = plan.allocation
-    return {
+    common = {
         "model": planner.shape.name,
         **_outcome(planner, plan),
+        "gpus": [
+            {"name": share.gpu.name, "free": share.gpu.free, **asdict(share.footprint)}
+            for share in allocation.gpus
+        ],
+        "ram": {"free": planner.machine.ram, **asdict(allocation.ram)},
+    }
+    if embedding := planner.shape.embedding:
+        return common | {
+            "kind": "embedding",
+            "dimensions": embedding.width,
+            "pooling": embedding.pooling,
+        }
+    return common | {
         "parallel": planner.settings.parallel,
         "sequences": plan.layout.sequences,
         "batch_size": plan.layout.batch_size,
@@ -141,11 +169,6 @@ def as_json(planner: Planner, plan: Plan) -> dict[str, Any]:
         "snapshots": plan.layout.snapshots,
         "draft_bytes": _draft_bytes(plan),
         "projector": _projector_json(planner, plan),
-        "gpus": [
-            {"name": share.gpu.name, "free": share.gpu.free, **asdict(share.footprint)}
-            for share in allocation.gpus
-        ],
-        "ram": {"free": planner.machine.ram, **asdict(allocation.ram)},
         "reasons": concessions(planner, plan),
         "alternatives": {
             flag: _outcome(planner, other) for flag, other in alternatives(planner, plan)
@@ -155,6 +178,16 @@ def as_json(planner: Planner, plan: Plan) -> dict[str, Any]:
 
 def refusal(planner: Planner) -> ModelError:
     """The error for a model that has no plan. It names what would fit."""
+    if not planner.shape.embedding:
+        advice = "it would fit with " + ", or ".join(_remedies(planner))
+    elif fits_gpus(planner.nearest().allocation):
+        advice = "free some memory, or lower --ctx-size"
+    else:
+        advice = "free some memory, lower --ctx-size, or leave out --gpu-layers to allow the CPU"
+    return ModelError(f"too little memory for {planner.shape.name}: {_deficit(planner)}; {advice}")
+
+
+def _remedies(planner: Planner) -> list[str]:
     settings, remedies = planner.settings, []
     if settings.ctx_size and (plan := _plan_with(planner, replace(settings, ctx_size=None))):
         remedies.append(f"--ctx-size {plan.layout.size}")
@@ -176,10 +209,7 @@ def refusal(planner: Planner) -> ModelError:
         remedies.append(f"{format_bytes(missing)} more RAM")
         if weights > missing:
             remedies.append(f"a smaller model or quantisation of {format_bytes(weights - missing)}")
-    choices = ", or ".join(remedies or ["a smaller model or quantisation"])
-    return ModelError(
-        f"too little memory for {planner.shape.name}: {_shortage(planner)}; it would fit with {choices}"
-    )
+    return remedies or ["a smaller model or quantisation"]
 
 
 def _experts_to_fetch(planner: Planner, plan: Plan) -> int:
@@ -189,7 +219,7 @@ def _experts_to_fetch(planner: Planner, plan: Plan) -> int:
     return sum(shape.layers[index].experts for index in in_ram) - offload.expert_cache_bytes
 
 
-def _shortage(planner: Planner) -> str:
+def _deficit(planner: Planner) -> str:
     """Why the target context does not fit."""
     plan = planner.nearest()
     needed, usable, place = planner.ram_needed(plan), planner.machine.usable_ram, "of RAM"
@@ -197,7 +227,7 @@ def _shortage(planner: Planner) -> str:
         if share.footprint.total > share.gpu.usable:
             needed, usable, place = share.footprint.total, share.gpu.usable, f"on {share.gpu.name}"
     return (
-        f"with {plan.layout.size} tokens it needs {format_bytes(needed)} {place}, "
+        f"with {planner.context_size(plan)} tokens it needs {format_bytes(needed)} {place}, "
         f"where {format_bytes(usable)} can be used"
     )
 
@@ -264,7 +294,7 @@ def _plan_with(planner: Planner, settings: ModelSettings) -> Plan | None:
 
 def _outcome(planner: Planner, plan: Plan) -> dict[str, int]:
     return {
-        "context": plan.layout.size,
+        "context": planner.context_size(plan),
         "layers": planner.shape.layer_count,
         **asdict(plan.offload),
         "gpu_bytes": plan.allocation.gpu_bytes,
@@ -275,6 +305,14 @@ def _outcome(planner: Planner, plan: Plan) -> dict[str, int]:
 
 def _total(plan: Plan) -> int:
     return plan.allocation.gpu_bytes + plan.allocation.ram.total
+
+
+def _memory_lines(planner: Planner, plan: Plan) -> list[tuple[str, str]]:
+    lines = [
+        ("GPU", f"{share.gpu.name}: {_footprint(share.footprint, share.gpu.free)}")
+        for share in plan.allocation.gpus
+    ]
+    return [*lines, ("RAM", _footprint(plan.allocation.ram, planner.machine.ram))]
 
 
 def _footprint(footprint: Footprint, free: int) -> str:

@@ -85,6 +85,15 @@ class ProjectorShape:
 
 
 @dataclass(frozen=True)
+class EmbeddingShape:
+    """How an embedding model turns a text into one vector of `width` numbers."""
+
+    width: int
+    pooling: str
+    causal: bool
+
+
+@dataclass(frozen=True)
 class ModelShape:
     """The sizes of a model's parts, in bytes, and what any context for it would take."""
 
@@ -103,6 +112,8 @@ class ModelShape:
     recurrent: bool = False
     draft: DraftShape | None = None
     projector: ProjectorShape | None = None
+    embedding: EmbeddingShape | None = None
+    """It is None for a model that generates text."""
 
     @property
     def weights(self) -> int:

@@ -6,7 +6,7 @@ import gguf
 import pytest
 
 from proxy.drivers.llama.binding import Model
-from proxy.drivers.llama.binding.long_runs import safe_parts
+from proxy.drivers.llama.binding.model import safe_parts
 from tests.tiny import write_model
 
 

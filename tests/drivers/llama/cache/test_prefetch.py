@@ -6,7 +6,7 @@ import pytest
 
 from proxy.core.request import Sampling
 from proxy.drivers import Job, Prefetch
-from proxy.drivers.llama.cache.prefetch import Reader
+from proxy.drivers.llama.cache.prefetch import Prefetcher
 from tests.common import set_today
 from tests.drivers.llama.fake import POISON, WORDS
 from tests.drivers.llama.rig import FAKES, STATES, AtOnce, Held, on, text
@@ -22,23 +22,23 @@ TASK_START = frozenset({len(SYSTEM + TASK)})
 ALL = (*FAKES, *STATES)
 
 
-def reader_of(rig):
-    return Reader(rig.backend, rig.cache, rig.costs, WORDS.stops, AtOnce())
+def prefetcher_of(rig):
+    return Prefetcher(rig.backend, rig.cache, rig.costs, WORDS.stops, AtOnce())
 
 
-def answer(rig, reader, *, complete=True, prompt=SYSTEM + TASK + WORK, following=NEXT):
-    """Runs a request, and hands its answer to the reader. Returns the prompt with the answer."""
+def answer(rig, prefetcher, *, complete=True, prompt=SYSTEM + TASK + WORK, following=NEXT):
+    """Runs a request, and hands its answer to the prefetcher. Returns the prompt with the answer."""
     running = rig.submit(Job(prompt, Sampling(temperature=0), 3, branch_points=TASK_START))
     rig.finish()
     tokens = prompt + running.tokens
-    reader.add(Prefetch(tokens, len(prompt), complete, lambda: Job(following, Sampling(), 0)))
+    prefetcher.add(Prefetch(tokens, len(prompt), complete, lambda: Job(following, Sampling(), 0)))
     return tokens
 
 
-def read_all(rig, reader):
-    while reader.step():
+def prefetch_all(rig, prefetcher):
+    while prefetcher.step():
         pass
-    assert reader.tokens_pending == 0
+    assert prefetcher.tokens_pending == 0
     rig.check_nothing_leaks()
 
 
@@ -46,11 +46,11 @@ def read_all(rig, reader):
 @pytest.mark.parametrize(("complete", "sequences"), [(True, 1), (True, 6), (False, 6)])
 def test_the_next_message_waits_only_for_itself(new_rig, complete, sequences):
     rig = new_rig(sequences=sequences)
-    reader = reader_of(rig)
-    answer(rig, reader, complete=complete)
-    assert reader.tokens_pending > 0
-    read_all(rig, reader)
-    assert reader.tokens_read == len(NEXT) - len(SYSTEM + TASK)
+    prefetcher = prefetcher_of(rig)
+    answer(rig, prefetcher, complete=complete)
+    assert prefetcher.tokens_pending > 0
+    prefetch_all(rig, prefetcher)
+    assert prefetcher.tokens_done == len(NEXT) - len(SYSTEM + TASK)
     assert rig.ask(NEXT + REPLY).cached == len(NEXT)
 
 
@@ -58,47 +58,47 @@ def test_the_next_message_waits_only_for_itself(new_rig, complete, sequences):
 def test_after_midnight_a_prompt_with_a_date_is_read_again(new_rig, monkeypatch):
     set_today(monkeypatch, 2031, 5, 6)
     rig, following = new_rig(sequences=6), [NEXT]
-    reader = reader_of(rig)
-    assert not reader.follow_date()
+    prefetcher = prefetcher_of(rig)
+    assert not prefetcher.follow_date()
     prompt = SYSTEM + TASK + WORK
     tokens = prompt + rig.ask(prompt).tokens
-    reader.add(
+    prefetcher.add(
         Prefetch(tokens, len(prompt), True, lambda: Job(following[0], Sampling(), 0), dated=True)
     )
-    read_all(rig, reader)
+    prefetch_all(rig, prefetcher)
     following[0] = [*NEXT[:20], ord("7"), *NEXT[21:]]
-    assert reader.follow_date() and not reader.tokens_pending
+    assert prefetcher.follow_date() and not prefetcher.tokens_pending
     set_today(monkeypatch, 2031, 5, 7)
-    reader.follow_date()
-    read_all(rig, reader)
+    prefetcher.follow_date()
+    prefetch_all(rig, prefetcher)
     assert rig.ask(following[0] + REPLY).cached == len(NEXT)
 
 
 @on(*ALL)
 def test_a_request_that_interrupts_gets_what_was_read_and_nothing_is_read_twice(new_rig):
     rig = new_rig()
-    reader = reader_of(rig)
-    answer(rig, reader)
+    prefetcher = prefetcher_of(rig)
+    answer(rig, prefetcher)
     passes = len(rig.batches)
     for _ in range(3):
-        reader.step()
-    read = reader.tokens_read
+        prefetcher.step()
+    read = prefetcher.tokens_done
     assert 0 < read < 400 and len(rig.batches) == passes + 2
     assert rig.ask(NEXT + REPLY).cached == len(SYSTEM + TASK) + read
-    read_all(rig, reader)
-    assert reader.tokens_read == read
+    prefetch_all(rig, prefetcher)
+    assert prefetcher.tokens_done == read
 
 
 @on(*ALL)
 def test_reading_goes_on_after_another_conversation_has_had_its_turn(new_rig):
     rig = new_rig()
-    reader = reader_of(rig)
-    answer(rig, reader)
+    prefetcher = prefetcher_of(rig)
+    answer(rig, prefetcher)
     for _ in range(3):
-        reader.step()
+        prefetcher.step()
     rig.ask(text(9, 100))
-    read_all(rig, reader)
-    assert reader.tokens_read == 400
+    prefetch_all(rig, prefetcher)
+    assert prefetcher.tokens_done == 400
     assert rig.ask(NEXT + REPLY).cached == len(NEXT)
 
 
@@ -106,10 +106,10 @@ def test_reading_goes_on_after_another_conversation_has_had_its_turn(new_rig):
 @pytest.mark.parametrize("room", [{"size": 1536}, {"sequences": 2}], ids=["cells", "sequences"])
 def test_without_room_it_replaces_its_own_answer_and_no_other_conversation(new_rig, kind, room):
     rig, other = new_rig(**room), text(9, 550)
-    reader = reader_of(rig)
+    prefetcher = prefetcher_of(rig)
     others = rig.ask(other).generation.tokens[:-1]
-    tokens = answer(rig, reader)
-    read_all(rig, reader)
+    tokens = answer(rig, prefetcher)
+    prefetch_all(rig, prefetcher)
     assert rig.cache.length_in_context(others) == len(others)
     assert rig.ask(NEXT + REPLY).cached == len(NEXT)
     assert rig.ask(tokens + REPLY).cached == len(tokens) - 1
@@ -122,10 +122,10 @@ def test_an_answer_that_was_cut_or_cannot_be_stored_stays_in_the_context(
     new_rig, room, complete, memory
 ):
     rig = new_rig(**room, memory=memory)
-    reader = reader_of(rig)
-    tokens = answer(rig, reader, complete=complete)
-    read_all(rig, reader)
-    assert reader.tokens_read < 400
+    prefetcher = prefetcher_of(rig)
+    tokens = answer(rig, prefetcher, complete=complete)
+    prefetch_all(rig, prefetcher)
+    assert prefetcher.tokens_done < 400
     assert rig.cache.length_in_context(array("i", tokens)) == len(tokens) - 1
     assert rig.ask(tokens + REPLY).cached == len(tokens) - 1
 
@@ -134,11 +134,11 @@ def test_an_answer_that_was_cut_or_cannot_be_stored_stays_in_the_context(
 def test_a_reading_gets_its_checkpoints_although_ram_is_full_of_others(new_rig):
     """Without the one before the answer, all that was read is lost if the answer comes back changed."""
     rig = new_rig(checkpoint_bytes=10_000, memory=80_000)
-    reader = reader_of(rig)
+    prefetcher = prefetcher_of(rig)
     for seed in range(9, 14):
         rig.ask(text(seed, 20) + text(seed, 20))
-    answer(rig, reader, complete=False, following=NEXT + [200] * 9)
-    read_all(rig, reader)
+    answer(rig, prefetcher, complete=False, following=NEXT + [200] * 9)
+    prefetch_all(rig, prefetcher)
     assert rig.ask(NEXT + REPLY).cached == len(NEXT)
 
 
@@ -149,44 +149,44 @@ def test_a_pass_that_a_request_aborts_leaves_every_state_as_it_was(new_rig, node
     rig, other, asked = new_rig(), text(9, 100), []
 
     def has_request():
-        asked.append(reader.tokens_read)
+        asked.append(prefetcher.tokens_done)
         return asked.count(64) == nodes
 
-    reader = Reader(
+    prefetcher = Prefetcher(
         rig.backend, rig.cache, rig.costs, WORDS.stops, AtOnce(), has_request=has_request
     )
     rig.ask(other)
-    tokens = answer(rig, reader)
+    tokens = answer(rig, prefetcher)
     while asked.count(64) < nodes:
-        reader.step()
-    assert reader.tokens_read == 64
+        prefetcher.step()
+    assert prefetcher.tokens_done == 64
     rig.check_nothing_leaks()
     assert [rig.ask(each + REPLY).cached for each in (other, tokens)] == [100, len(tokens) - 1]
-    read_all(rig, reader)
+    prefetch_all(rig, prefetcher)
     assert rig.ask(NEXT + REPLY).cached == len(NEXT)
 
 
 def test_a_request_does_not_wait_for_the_next_prompt_to_be_rendered(new_rig):
     rig = new_rig()
-    reader = Reader(rig.backend, rig.cache, rig.costs, WORDS.stops, renderer := Held())
-    answer(rig, reader)
-    assert reader.step() == "waiting"
+    prefetcher = Prefetcher(rig.backend, rig.cache, rig.costs, WORDS.stops, renderer := Held())
+    answer(rig, prefetcher)
+    assert prefetcher.step() == "waiting"
     rig.ask(text(9, 100))
     renderer.run()
-    read_all(rig, reader)
-    assert reader.tokens_read == 400
+    prefetch_all(rig, prefetcher)
+    assert prefetcher.tokens_done == 400
 
 
 @pytest.mark.parametrize("complete", [True, False])
 def test_it_still_runs_once_old_conversations_fill_the_context_and_ram(new_rig, complete):
     rig = new_rig(sequences=3, memory=6000)
-    reader = reader_of(rig)
+    prefetcher = prefetcher_of(rig)
     for seed in range(9, 20):
         rig.ask(text(seed, 300))
         rig.rest()
-    tokens = answer(rig, reader, complete=complete)
-    read_all(rig, reader)
-    assert reader.tokens_read == 400
+    tokens = answer(rig, prefetcher, complete=complete)
+    prefetch_all(rig, prefetcher)
+    assert prefetcher.tokens_done == 400
     for prompt, length in ((tokens, 862), (text(19, 300), 300), (text(18, 300), 300)):
         assert rig.cache.reusable_length(array("i", prompt + REPLY)) == length
 
@@ -194,10 +194,10 @@ def test_it_still_runs_once_old_conversations_fill_the_context_and_ram(new_rig, 
 @pytest.mark.parametrize("complete", [True, False])
 def test_the_second_state_is_evicted_before_an_older_conversation(new_rig, complete):
     rig, other = new_rig(sequences=3, memory=0), text(9, 100)
-    reader = reader_of(rig)
+    prefetcher = prefetcher_of(rig)
     rig.ask(other)
-    answer(rig, reader, complete=complete)
-    read_all(rig, reader)
+    answer(rig, prefetcher, complete=complete)
+    prefetch_all(rig, prefetcher)
     rig.ask(text(10, 50))
     assert rig.ask(other + REPLY).cached >= len(other)
 
@@ -205,48 +205,48 @@ def test_the_second_state_is_evicted_before_an_older_conversation(new_rig, compl
 @on(*FAKES)
 def test_a_later_guess_builds_on_an_earlier_one(new_rig):
     rig = new_rig()
-    reader = reader_of(rig)
-    tokens = answer(rig, reader, complete=False)
-    read_all(rig, reader)
-    answer(rig, reader, complete=False, prompt=tokens + REPLY, following=NEXT + text(5, 50))
-    read_all(rig, reader)
-    assert reader.tokens_read == 450
+    prefetcher = prefetcher_of(rig)
+    tokens = answer(rig, prefetcher, complete=False)
+    prefetch_all(rig, prefetcher)
+    answer(rig, prefetcher, complete=False, prompt=tokens + REPLY, following=NEXT + text(5, 50))
+    prefetch_all(rig, prefetcher)
+    assert prefetcher.tokens_done == 450
     assert sum(bool(slot.tokens) for slot in rig.cache.slots) == 2
 
 
 @on(*FAKES)
 def test_an_earlier_guess_that_had_only_begun_is_given_up(new_rig):
     rig = new_rig()
-    reader = reader_of(rig)
-    tokens = answer(rig, reader, complete=False)
-    reader.step()
-    answer(rig, reader, complete=False, prompt=tokens + REPLY, following=NEXT + text(5, 50))
-    read_all(rig, reader)
-    assert reader.tokens_read == 450
+    prefetcher = prefetcher_of(rig)
+    tokens = answer(rig, prefetcher, complete=False)
+    prefetcher.step()
+    answer(rig, prefetcher, complete=False, prompt=tokens + REPLY, following=NEXT + text(5, 50))
+    prefetch_all(rig, prefetcher)
+    assert prefetcher.tokens_done == 450
 
 
 def test_nothing_is_read_for_a_conversation_that_has_gone_on(new_rig):
     rig = new_rig()
-    reader = reader_of(rig)
-    rig.ask(answer(rig, reader, complete=False) + REPLY)
-    read_all(rig, reader)
-    assert reader.tokens_read == 0
+    prefetcher = prefetcher_of(rig)
+    rig.ask(answer(rig, prefetcher, complete=False) + REPLY)
+    prefetch_all(rig, prefetcher)
+    assert prefetcher.tokens_done == 0
 
 
 @on(*ALL)
 def test_what_was_read_goes_to_disk(new_rig, tmp_path):
     rig = new_rig(disk=tmp_path)
-    reader = reader_of(rig)
-    answer(rig, reader)
-    read_all(rig, reader)
+    prefetcher = prefetcher_of(rig)
+    answer(rig, prefetcher)
+    prefetch_all(rig, prefetcher)
     rig.cache.close()
     assert new_rig(disk=tmp_path).ask(NEXT + REPLY).cached == len(NEXT)
 
 
 def test_a_failed_pass_ends_only_the_reading(new_rig, caplog):
     rig = new_rig()
-    reader = reader_of(rig)
-    tokens = answer(rig, reader, following=[*NEXT, POISON, *REPLY])
-    read_all(rig, reader)
+    prefetcher = prefetcher_of(rig)
+    tokens = answer(rig, prefetcher, following=[*NEXT, POISON, *REPLY])
+    prefetch_all(rig, prefetcher)
     assert "reading ahead failed" in caplog.text
     assert rig.ask(tokens + REPLY).cached == len(tokens) - 1

@@ -10,8 +10,12 @@ import pytest
 
 from proxy.core.errors import ModelError
 from proxy.core.settings import ModelSettings
-from proxy.drivers.llama.embedding import plan as embedding_plan
-from proxy.drivers.llama.embedding.loading import is_embedding_model, load_embedder, plan_embedder
+from proxy.drivers import OutOfMemoryError
+from proxy.drivers.llama import binding
+from proxy.drivers.llama.binding import measuring
+from proxy.drivers.llama.embedding.loading import embedding_info, is_embedding_model, load_embedder
+from proxy.drivers.llama.fit import fitting
+from proxy.drivers.llama.fit.planner import Planner
 from proxy.drivers.llama.fit.shape import GIB, MIB, Gpu, Machine
 from proxy.drivers.llama.loading import load_engine
 from tests.common import ROOT
@@ -33,6 +37,16 @@ def embedder(encoder):
 
 def loaded(path, **settings):
     return closing(load_embedder(path, "tiny", ModelSettings(threads=1, **settings), ROOMY))
+
+
+def plan_embedder(path, name, settings, machine):
+    """What would be loaded, or None if nothing fits."""
+    with (
+        binding.measure_model(path, name, embedding=True) as shape,
+        closing(binding.Model(path, layout_only=True, embedding=True)) as model,
+    ):
+        planner = Planner(shape, machine, settings)
+        return (plan := planner.best()) and embedding_info(model, planner, plan)
 
 
 def embed(embedder, texts):
@@ -96,7 +110,7 @@ def test_a_causal_model_reads_a_long_text_in_pieces(tmp_path, monkeypatch):
     path = write_embedding_model(tmp_path / "m.gguf", "decoder", pooling="last", context=1024)
     with loaded(path) as pieces:
         vector = embed(pieces, random_texts(1024))
-    monkeypatch.setattr(embedding_plan, "is_causal", lambda metadata: False)
+    monkeypatch.setattr(measuring, "is_causal", lambda metadata: False)
     with loaded(path) as whole:
         assert vector == pytest.approx(embed(whole, random_texts(1024)), abs=0.02)
     assert pieces.info.memory.ram < whole.info.memory.ram
@@ -177,9 +191,29 @@ def test_it_goes_wholly_on_one_device(encoder, cards, ram, gpu_layers, device):
         assert (info.context_size, bool(info.memory.gpu)) == (128, device.startswith("card"))
     else:
         with pytest.raises(
-            ModelError, match=f"too little memory .* of {'card' if cards else 'RAM'}"
+            ModelError, match=f"too little memory .* {'on card' if cards else 'of RAM'}"
         ):
             load_embedder(encoder, "m", settings, machine)
+
+
+@pytest.mark.parametrize("gpu_layers", [None, 99])
+def test_a_card_that_runs_out_gives_way_to_the_cpu_unless_it_is_demanded(
+    encoder, monkeypatch, gpu_layers
+):
+    def load_weights(path, planner, plan):
+        if plan.gpu_names:
+            raise OutOfMemoryError("the card is full")
+        return fitting.load_weights(path, planner, plan)
+
+    monkeypatch.setattr("proxy.drivers.llama.embedding.loading.load_weights", load_weights)
+    machine = Machine(GIB, (Gpu(0, "card", 8 * GIB),))
+    settings = ModelSettings(gpu_layers=gpu_layers, threads=1)
+    if gpu_layers:
+        with pytest.raises(OutOfMemoryError, match="the card is full"):
+            load_embedder(encoder, "m", settings, machine)
+    else:
+        with closing(load_embedder(encoder, "m", settings, machine)) as embedder:
+            assert embedder.info.device == "CPU, 1 thread"
 
 
 def test_the_plan_describes_what_is_loaded(encoder, embedder):

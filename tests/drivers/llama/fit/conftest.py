@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from proxy.drivers.llama.binding import measured
+from proxy.drivers.llama.binding import measure_model
 from tests.shapes import DESIGNS, write_sparse
 
 
@@ -15,4 +15,4 @@ def files(tmp_path_factory):
 @pytest.fixture(scope="package")
 def shapes(files):
     with ExitStack() as stack:
-        yield {name: stack.enter_context(measured(path, name)) for name, path in files.items()}
+        yield {name: stack.enter_context(measure_model(path, name)) for name, path in files.items()}

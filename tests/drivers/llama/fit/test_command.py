@@ -18,14 +18,14 @@ COSTS = defaultdict(dict)
 @pytest.fixture(autouse=True)
 def each_layout_is_measured_once(monkeypatch):
     """The commands try the same layouts of the same files, and llama.cpp is slow to lay one out."""
-    measured = binding.measured
+    measure_model = binding.measure_model
 
     @contextmanager
     def remembering(path, *arguments, **options):
-        with measured(path, *arguments, **options) as shape:
+        with measure_model(path, *arguments, **options) as shape:
             yield replace(shape, context_cost=cached(COSTS[path])(shape.context_cost))
 
-    monkeypatch.setattr(binding, "measured", remembering)
+    monkeypatch.setattr(binding, "measure_model", remembering)
 
 
 def test_json_has_the_plan_and_what_a_smaller_cache_would_gain(command, files):

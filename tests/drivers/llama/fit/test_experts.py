@@ -8,6 +8,7 @@ import pytest
 
 from proxy.core.errors import ModelError
 from proxy.core.settings import ModelSettings, Placement
+from proxy.drivers import OutOfMemoryError
 from proxy.drivers.llama.fit.planner import fits_gpus, plan_for
 from proxy.drivers.llama.fit.shape import GIB, MIB
 from proxy.drivers.llama.fit.trials import Trial, Verdict, judge
@@ -128,12 +129,12 @@ def test_a_cache_that_is_slower_or_wrong_is_refused(trial, rival, fault):
 
 
 def test_a_failure_refuses_the_cache_unless_it_is_a_want_of_memory():
-    def failing(cause):
+    def failing(error):
         def trial(_share):
-            raise ModelError(cause)
+            raise error
 
         return trial
 
-    assert judge(failing("no kernel"), None).fault == "fails (no kernel)"
-    with pytest.raises(ModelError, match="allocate"):
-        judge(failing("failed to allocate MoE cache"), None)
+    assert judge(failing(ModelError("no kernel")), None).fault == "fails (no kernel)"
+    with pytest.raises(OutOfMemoryError, match="allocate"):
+        judge(failing(OutOfMemoryError("failed to allocate MoE cache")), None)

@@ -7,6 +7,7 @@ import pytest
 
 from proxy.core.errors import ModelError
 from proxy.core.settings import ModelSettings, Placement
+from proxy.drivers import OutOfMemoryError
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.fit import fitting
 from proxy.drivers.llama.fit.shape import MIB
@@ -45,9 +46,7 @@ def test_snapshots_that_slow_every_pass_are_dropped(tmp_path, monkeypatch, caplo
         return decode(context, feeds)
 
     monkeypatch.setattr(binding.Context, "decode", timed)
-    monkeypatch.setattr(
-        "proxy.drivers.llama.speculative.snapshot_cost.perf_counter", lambda: now[0]
-    )
+    monkeypatch.setattr("proxy.drivers.llama.fit.trials.perf_counter", lambda: now[0])
     path = write_model(tmp_path / "m.gguf", "hybrid")
     settings = ModelSettings(ctx_size=512, threads=1, gpu_layers=0)
     with (
@@ -82,7 +81,7 @@ def test_a_refusal_names_the_model_and_not_its_file(tiny):
 def test_a_failed_allocation_is_planned_again_but_a_given_size_is_kept(tiny, monkeypatch, caplog):
     def limited(model, layout, *more):
         if layout.size > 5000:
-            raise ModelError("failed to allocate buffer for kv cache")
+            raise OutOfMemoryError("failed to allocate buffer for kv cache")
         return open_context(model, layout, *more)
 
     open_context = binding.open_context
@@ -95,13 +94,10 @@ def test_a_failed_allocation_is_planned_again_but_a_given_size_is_kept(tiny, mon
         fitting.load_fitted(tiny, "tiny", ModelSettings(gpu_layers=0, ctx_size=6000))
 
 
-@pytest.mark.parametrize(
-    ("mode", "warning"), [("row", "acts as layer"), ("tensor", "finds no GPU")]
-)
-def test_a_split_mode_that_cannot_apply_warns_and_loads(tiny, monkeypatch, caplog, mode, warning):
+def test_a_split_mode_that_cannot_apply_warns_and_loads(tiny, monkeypatch, caplog):
     monkeypatch.setattr(binding, "find_gpus", list)
     with closing(
-        fitting.load_fitted(tiny, "tiny", ModelSettings(placement=Placement(mode)))
+        fitting.load_fitted(tiny, "tiny", ModelSettings(placement=Placement("tensor")))
     ) as fitted:
         assert fitted.device.startswith("CPU")
-    assert warning in caplog.text
+    assert "finds no GPU" in caplog.text

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from proxy.core.settings import ModelSettings
-from proxy.drivers.llama import binding, loading, plan_loading
-from proxy.drivers.llama.fit import measurements
+from proxy.drivers.llama import binding, loading
+from proxy.drivers.llama.fit import fitting, measurements
 from proxy.drivers.llama.fit.shape import GIB, MIB
 from tests.tiny import write_model
 
@@ -22,8 +22,8 @@ def start(tmp_path, monkeypatch):
         measure = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, **k: measured.append(name) or measure(*a, **k))
 
-    watch(binding, "measured")
-    watch(plan_loading, "slowdown")
+    watch(binding, "measure_model")
+    watch(fitting, "time_snapshots")
     watch(loading, "time_passes")
 
     def started(**changes):
@@ -35,14 +35,14 @@ def start(tmp_path, monkeypatch):
     return started
 
 
-ALL = ["measured", "slowdown", "time_passes"]
+ALL = ["measure_model", "time_snapshots", "time_passes"]
 
 
 def test_a_second_start_has_the_same_plan_and_measures_only_what_has_changed(start, tmp_path):
     measured, *plan = start()
     assert (measured, start()) == (ALL, ([], *plan))
-    assert start(threads=2)[0] == ["slowdown", "time_passes"]
-    assert start(ctx_size=512)[0] == ["measured"]
+    assert start(threads=2)[0] == ["time_snapshots", "time_passes"]
+    assert start(ctx_size=512)[0] == ["measure_model"]
     os.utime(tmp_path / "m.gguf", (1, 1))
     assert start()[0] == ALL
 

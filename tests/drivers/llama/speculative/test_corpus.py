@@ -2,14 +2,14 @@ from random import Random
 
 import pytest
 
-from proxy.drivers.llama.speculative import corpus
-from proxy.drivers.llama.speculative.corpus import Corpus
+from proxy.drivers.llama.speculative import lookup
+from proxy.drivers.llama.speculative.lookup import Corpus
 
 
-@pytest.mark.parametrize("multiplier", [corpus._MULTIPLIER, 1], ids=["hashed", "colliding"])
+@pytest.mark.parametrize("multiplier", [lookup._MULTIPLIER, 1], ids=["hashed", "colliding"])
 @pytest.mark.parametrize("size", [3, 6, 8, 12, 32])
 def test_a_growing_text_is_searched_as_rfind_does(monkeypatch, size, multiplier):
-    monkeypatch.setattr(corpus, "_MULTIPLIER", multiplier)
+    monkeypatch.setattr(lookup, "_MULTIPLIER", multiplier)
     random = Random(size)
     words = [random.randbytes(random.randint(1, 40)) for _ in range(400)]
     searched = Corpus(text := bytearray().join(random.choices(words, k=300)))

@@ -11,8 +11,8 @@ from proxy.core.settings import ModelSettings
 from proxy.drivers import Job, Piece
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.loading import load_engine
-from proxy.drivers.llama.speculative.draft_context import LEAD_IN, DraftContext
-from proxy.drivers.llama.speculative.draft_model import DraftModel
+from proxy.drivers.llama.speculative import draft_model
+from proxy.drivers.llama.speculative.draft_model import LEAD_IN, DraftContext, DraftModel
 from tests.drivers.llama.fake import WORDS, FakeBackend
 from tests.drivers.llama.headed import write_headed
 from tests.drivers.llama.rig import FAKES, on, text
@@ -141,10 +141,7 @@ class Machine:
 
     def __init__(self, rig, monkeypatch, token, share):
         self.rig, self.now, self.draft_tokens, self.right = rig, 0.0, 0, True
-        for module in ("draft_context", "draft_model"):
-            monkeypatch.setattr(
-                f"proxy.drivers.llama.speculative.{module}.perf_counter", lambda: self.now
-            )
+        monkeypatch.setattr(draft_model, "perf_counter", lambda: self.now)
         clock = SimpleNamespace(perf_counter=lambda: self.now)
         monkeypatch.setattr("proxy.drivers.llama.scheduler.time", clock)
         rig.costs.set_ratios({1: 1, 16: 1 + 15 * token})

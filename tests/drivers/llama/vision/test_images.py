@@ -12,9 +12,8 @@ from proxy.core.errors import ImageError, ModelError
 from proxy.core.settings import ModelSettings
 from proxy.drivers import Prefetch
 from proxy.drivers.llama import binding
-from proxy.drivers.llama.cache.prefetch import Reader
-from proxy.drivers.llama.speculative.draft_context import DraftContext
-from proxy.drivers.llama.speculative.draft_model import DraftModel
+from proxy.drivers.llama.cache.prefetch import Prefetcher
+from proxy.drivers.llama.speculative.draft_model import DraftContext, DraftModel
 from proxy.drivers.llama.vision.image_tokens import chunks_in
 from proxy.runtime.opening import load_model
 from proxy.runtime.spec import fetch_spec
@@ -226,15 +225,17 @@ def test_going_back_into_an_answer_leaves_the_image_as_it_is(new_rig):
 
 
 @on(*SEEING)
-def test_a_prompt_with_an_image_is_read_ahead(new_rig):
+def test_a_prompt_with_an_image_is_prefetched(new_rig):
     rig = new_rig(encoded=1 << 24)
     image = rig.image(0)
     first = [OPENING, "Some reasoning that will be dropped.", image, QUESTION]
     following = [OPENING, image, QUESTION, "An answer."]
     prompt, answer = rig.tokens(first), rig.ask(first).tokens
-    reader = Reader(rig.backend, rig.cache, rig.costs, rig.words.stops, AtOnce(), rig.vision)
-    reader.add(Prefetch(prompt + answer, len(prompt), True, lambda: rig.job(following, 0)))
-    while reader.step():
+    prefetcher = Prefetcher(
+        rig.backend, rig.cache, rig.costs, rig.words.stops, AtOnce(), rig.vision
+    )
+    prefetcher.add(Prefetch(prompt + answer, len(prompt), True, lambda: rig.job(following, 0)))
+    while prefetcher.step():
         pass
     assert rig.ask([*following, AGAIN]).cached == len(rig.tokens(following))
     assert rig.projector.encodings == chunks(image)
