@@ -14,7 +14,7 @@ from proxy.drivers.llama.backend import Feed
 from proxy.drivers.llama.binding.library import listen_to_log
 from proxy.drivers.llama.fit import fitting
 from proxy.drivers.llama.fit.trials import Trial
-from tests.gpu.test_device import TOLERANCE, assert_greedy_as_on_cpu, message, on_gpu
+from tests.gpu.engines import TOLERANCE, assert_greedy_as_on_cpu, message, on_gpu
 from tests.tiny import LAYERS, write_model
 
 pytestmark = pytest.mark.gpu

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from proxy.drivers.llama.backend import Backend, Feed, State
 from proxy.drivers.llama.costs import MIN_CHUNK, Costs
 from proxy.drivers.llama.generation import Generation
-from proxy.drivers.llama.speculative.draft_model import DraftModel
-from proxy.drivers.llama.speculative.proposer import Pricing
+from proxy.drivers.llama.speculative.proposer import Pricing, Proposal, ProposalError, Proposer
 
 _PADDING = 0
 
@@ -47,22 +46,22 @@ class Batcher:
     """
 
     def __init__(
-        self, backend: Backend, costs: Costs, fail: Callable[[Generation, Exception], None]
+        self,
+        backend: Backend,
+        costs: Costs,
+        proposers: Sequence[Proposer],
+        fail: Callable[[Generation, Exception], None],
     ) -> None:
         self._backend = backend
         self._costs = costs
+        self._proposers = proposers
         self._fail = fail
         self._clock = 0
         self._was_plain = False
         """Whether the last pass had neither prefill nor a draft."""
 
     def build(
-        self,
-        running: Sequence[Generation],
-        *,
-        full_drafts: bool,
-        draft_model: DraftModel | None = None,
-        others_wait: bool = False,
+        self, running: Sequence[Generation], *, full_drafts: bool, others_wait: bool
     ) -> list[BatchItem]:
         """The pass of the requests whose next tokens are text.
 
@@ -79,7 +78,7 @@ class Batcher:
             alone = not (decoding or others_wait)
             return batch + self._schedule_prefill(prefilling, room, alone=alone)
         batch = _schedule_decode(decoding, batch_size)
-        self._add_drafts(batch, None if full_drafts else self._costs, draft_model)
+        self._add_drafts(batch, None if full_drafts else self._costs)
         self._was_plain = not any(item.draft for item in batch)
         return [item for item in batch if item.generation.slot]  # without any that failed just now
 
@@ -126,20 +125,16 @@ class Batcher:
                 self._mark_served(generation)
         return batch
 
-    def _add_drafts(
-        self, batch: list[BatchItem], costs: Costs | None, draft_model: DraftModel | None
-    ) -> None:
+    def _add_drafts(self, batch: list[BatchItem], costs: Costs | None) -> None:
         """Fill the rest of a decode batch with drafts. Each draft token takes a row of logits."""
-        backend = self._backend
-        pricing = Pricing(costs, _token_count(batch), float(len(batch)), interrupts=self._was_plain)
-        room = min(backend.max_outputs - len(batch), backend.batch_size - pricing.size)
-        if len(batch) > 1:
-            if not backend.can_roll_back:
-                return self._add_equal_drafts(batch, pricing, room)
-            draft_model = None
+        backend, count = self._backend, len(batch)
+        pricing = Pricing(costs, _token_count(batch), count, count == 1, interrupts=self._was_plain)
+        room = min(backend.max_outputs - count, backend.batch_size - pricing.size)
+        if count > 1 and not backend.can_roll_back:
+            return self._add_equal_drafts(batch, pricing, room)
         for item in batch:
             generation = item.generation
-            if not (generation.drafter and room and item.count == generation.unevaluated):
+            if not (generation.may_draft and room and item.count == generation.unevaluated):
                 continue
             # A pass yields one token more than it accepts of the draft.
             limit = min(room, generation.tokens_left - 1)
@@ -147,19 +142,18 @@ class Batcher:
                 pricing.free = max(backend.snapshots + 1 - item.count, 0)
                 # What is evaluated again after a checkpoint must still count as decoding.
                 limit = min(limit, max(pricing.free, backend.max_outputs - item.count))
-            try:
-                draft, gain = _best_draft(generation, pricing, limit, draft_model)
-                item.draft = _before_checkpoint_token(draft, generation.job.checkpoint_tokens)
-                if len(item.draft) > pricing.free and generation.slot:
-                    item.checkpoint = backend.save_checkpoint(
-                        generation.slot.sequence, for_undo=True
-                    )
-            except Exception as error:
-                self._fail(generation, error)
+            if not (proposal := self._propose([generation], pricing, limit)):
                 continue
+            item.draft = generation.cut_at_checkpoint_token(proposal.drafts[0])
+            if len(item.draft) > pricing.free and (slot := generation.slot):
+                try:
+                    item.checkpoint = backend.save_checkpoint(slot.sequence, for_undo=True)
+                except Exception as error:
+                    self._fail(generation, error)
+                    continue
             if item.draft:
                 pricing.size, room = pricing.size + len(item.draft), room - len(item.draft)
-                pricing.expected, pricing.interrupts = pricing.expected + gain, False
+                pricing.expected, pricing.interrupts = pricing.expected + proposal.gain, False
                 self._mark_served(generation)
 
     def _add_equal_drafts(self, batch: list[BatchItem], pricing: Pricing, room: int) -> None:
@@ -170,29 +164,27 @@ class Batcher:
         """
         generations = [item.generation for item in batch]
         limit = min(self._backend.snapshots, room // len(batch))
-        if not limit or not all(each.drafter and each.unevaluated == 1 for each in generations):
-            return
-        if any(each.sampler.reproducible for each in generations):
+        if not limit or not all(each.may_draft and each.unevaluated == 1 for each in generations):
             return
         limit = min(limit, min(each.tokens_left for each in generations) - 1)
         pricing.streams = len(batch)
-        drafters = [(each, each.drafter) for each in generations if each.drafter]
-        gains, drafts = [], []
+        if proposal := self._propose(generations, pricing, limit):
+            length = max(map(len, proposal.drafts))
+            for item, draft in zip(batch, proposal.drafts, strict=True):
+                item.draft = draft + [_PADDING] * (length - len(draft))
+
+    def _propose(
+        self, generations: list[Generation], pricing: Pricing, limit: int
+    ) -> Proposal | None:
+        """The proposal that makes the pass fastest."""
+        best = None
         try:
-            for generation, drafter in drafters:  # noqa: B007 (the handler names it)
-                gains.append(drafter.guess(limit, stop_early=pricing.costs is not None))
-            if not pricing.best(_summed(gains))[0]:
-                return
-            for (generation, drafter), each in zip(drafters, gains, strict=True):
-                tokens = drafter.tokens(len(each) - 1)
-                drafts.append(_before_checkpoint_token(tokens, generation.job.checkpoint_tokens))
-                del each[len(drafts[-1]) + 1 :]
-        except Exception as error:
-            self._fail(generation, error)
-            return
-        length = pricing.best(_summed(gains))[0]
-        for item, draft in zip(batch, drafts, strict=True):
-            item.draft = (draft + [_PADDING] * length)[:length]
+            for proposer in self._proposers:
+                best = proposer.propose(generations, pricing, limit, best) or best
+        except ProposalError as failure:
+            self._fail(failure.generation, failure.error)
+            return None
+        return best
 
     def _is_decoding(self, generation: Generation) -> bool:
         """Whether it has sampled, and has only that token and a few forced ones to evaluate.
@@ -248,35 +240,3 @@ def _max_chunk(generation: Generation) -> int:
     text = generation.images.text_ahead(generation.evaluated)
     ahead = (position - generation.evaluated for position in generation.checkpoint_positions)
     return min([text, *(distance for distance in ahead if distance > 0)])
-
-
-def _before_checkpoint_token(draft: list[int], checkpoint_tokens: frozenset[int]) -> list[int]:
-    """A draft stops short of such a token, so that a checkpoint can be taken just before it."""
-    ends = (at for at, token in enumerate(draft) if token in checkpoint_tokens)
-    return draft[: next(ends, None)]
-
-
-def _best_draft(
-    generation: Generation, pricing: Pricing, limit: int, draft_model: DraftModel | None
-) -> tuple[list[int], float]:
-    """The draft that makes the pass fastest, and the expected number of accepted tokens."""
-    drafter, draft = generation.drafter, []
-    assert drafter
-    if generation.sampler.reproducible:
-        # Drafts vary the shape of a batch, which changes logits in their last digits. So a seeded
-        # request gets none whose length depends on timings or on earlier requests.
-        return drafter.framing(limit), 0.0
-    gains = drafter.guess(limit, stop_early=pricing.costs is not None)
-    length, speed = pricing.best(gains)
-    if length:
-        draft = drafter.tokens(len(gains) - 1)
-        length, speed = pricing.best(gains[: len(draft) + 1])
-    if draft_model and (better := draft_model.draft(generation, pricing, limit, speed)):
-        return better, 0.0  # the request is alone in its pass, so no other draft needs the gain
-    return draft[:length], gains[length]
-
-
-def _summed(gains: list[list[float]]) -> list[float]:
-    """The gains of drafts that all have one length. Padding gains nothing."""
-    lengths = range(max(map(len, gains)))
-    return [sum(each[min(length, len(each) - 1)] for each in gains) for length in lengths]

@@ -23,7 +23,10 @@ from proxy.drivers.llama.cache.slots import Step, Task
 from proxy.drivers.llama.cache.store import READERS, BlockStore, Workers
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.generation import Generation
+from proxy.drivers.llama.sampling.device import DeviceSampling
 from proxy.drivers.llama.scheduler import Drafting, Scheduler
+from proxy.drivers.llama.speculative.proposer import Proposer
+from proxy.drivers.llama.speculative.text import TextProposer
 from proxy.drivers.llama.vision.encoding import Vision
 
 _log = logging.getLogger(__name__)
@@ -52,6 +55,9 @@ class EngineOptions:
     banned: Sequence[int] = ()
     """Tokens that are never sampled."""
     vision: Vision | None = None
+    proposers: Sequence[Proposer] = ()
+    """The sources of drafts beside a request's own text."""
+    device_sampling: DeviceSampling | None = None
 
 
 class Engine:
@@ -90,13 +96,14 @@ class Engine:
         self.cache = PromptCache(backend, sizes, self._store, lambda: costs.prefill.per_token)
         self.scheduler = Scheduler(
             backend,
-            info.vocabulary,
             self.cache,
             costs,
             options.parallel,
             options.drafting,
+            [TextProposer(info.vocabulary), *options.proposers],
             vision,
             self._has_request,
+            options.device_sampling,
         )
         self._renderer = ThreadPoolExecutor(1, "prefetch")
         self._prefetcher = Prefetcher(

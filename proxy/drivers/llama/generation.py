@@ -11,7 +11,6 @@ from proxy.drivers import Ended, Job, Output, Piece
 from proxy.drivers.llama.backend import Row
 from proxy.drivers.llama.cache.slots import Slot, salted
 from proxy.drivers.llama.sampling.sampler import Sampler, logprobs
-from proxy.drivers.llama.speculative.text import Drafter
 from proxy.drivers.llama.vision.encoding import PromptImages
 
 Deliver = Callable[[list[Output] | Exception], None]
@@ -47,7 +46,9 @@ class Generation:
         self.outputs: list[Output] = []
         self.delivered_at = 0.0
         self.slot: Slot | None = None
-        self.drafter: Drafter | None = None
+        self.may_draft = False
+        self.on_token: Callable[[int, bool], None] | None = None
+        """A proposer's way to learn of each new token, and whether the model sampled it."""
         self.checkpoint_positions: set[int] = set()
         """The lengths at which a checkpoint is wanted."""
         self.diverged_at = 0
@@ -96,6 +97,11 @@ class Generation:
     @property
     def checkpoint_token_is_next(self) -> bool:
         return self.unevaluated > 0 and self.tokens[self.evaluated] in self.job.checkpoint_tokens
+
+    def cut_at_checkpoint_token(self, draft: list[int]) -> list[int]:
+        """A draft stops short of such a token, so that a checkpoint can be taken just before it."""
+        ends = (at for at, token in enumerate(draft) if token in self.job.checkpoint_tokens)
+        return draft[: next(ends, None)]
 
     def flush(self) -> None:
         outputs, self.outputs, self.delivered_at = self.outputs, [], perf_counter()
@@ -149,8 +155,8 @@ class Generation:
         self.sampler.accept(token)
         if self.job.guide:
             self.job.guide.accept(token)
-        if self.drafter:
-            self.drafter.accept(token, sampled=not piece.inserted)
+        if self.on_token:
+            self.on_token(token, not piece.inserted)
         if not self.tokens_left:
             self._end("length")
 

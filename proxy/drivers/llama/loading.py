@@ -20,7 +20,6 @@ from proxy.drivers.llama.fit.measurements import Measurements, fingerprint
 from proxy.drivers.llama.fit.planner import Plan, Planner
 from proxy.drivers.llama.fit.shape import GIB, MIB, Machine, ProjectorShape, format_bytes
 from proxy.drivers.llama.sampling.device import DeviceSampling, SamplingTimes, time_sampling
-from proxy.drivers.llama.scheduler import Drafting
 from proxy.drivers.llama.speculative.draft_model import DraftModel
 from proxy.drivers.llama.vision.encoding import Vision
 
@@ -100,10 +99,8 @@ def _start(fitted: FittedModel, path: Path, cache_bytes: int, measurements: Meas
     timings = measurements.recall(f"passes {fitted.setup}", Timings, measure)
     costs.calibrate(timings, context.batch_size, on_cpu=not gpu_names)
     device_sampling = _device_sampling(fitted, token, measurements)
-    draft_model = None
     if fitted.draft:
         fitted.draft.calibrate(token)
-        draft_model = DraftModel(fitted.draft, costs)
     disk = None
     if settings.cache_disk:
         # The number of layers on the GPU is left out of the key. It changes with the free memory,
@@ -116,13 +113,17 @@ def _start(fitted: FittedModel, path: Path, cache_bytes: int, measurements: Meas
         vision = Vision(projector, key, cache_bytes // _ENCODED_IMAGES_SHARE)
     else:  # an optional one may have failed to load
         info = replace(info, projector="")
-    drafting: Drafting = "measured" if settings.draft else "off"
     options = EngineOptions(
-        settings.parallel, drafting, cache_bytes, disk, model.suppressed(), vision
+        settings.parallel,
+        "measured" if settings.draft else "off",
+        cache_bytes,
+        disk,
+        model.suppressed(),
+        vision,
+        [DraftModel(fitted.draft, costs)] if fitted.draft else [],
+        device_sampling,
     )
-    engine = Engine(context, info, costs, options, fitted.close)
-    engine.scheduler.draft_model, engine.scheduler.device_sampling = draft_model, device_sampling
-    return engine
+    return Engine(context, info, costs, options, fitted.close)
 
 
 def _device_sampling(

@@ -2,11 +2,10 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from proxy.core.errors import ModelError, ProxyError
-from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import JobProgress, Started
 from proxy.drivers.llama.backend import Backend, Feed, PassAbortedError, Row, decode_unless
 from proxy.drivers.llama.batching import Batcher, BatchItem
@@ -22,8 +21,7 @@ from proxy.drivers.llama.cache.slots import (
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.sampling.device import DeviceSampling
-from proxy.drivers.llama.speculative.draft_model import DraftModel
-from proxy.drivers.llama.speculative.text import AcceptanceRates, Drafter
+from proxy.drivers.llama.speculative.proposer import Proposer
 from proxy.drivers.llama.vision.encoding import Vision
 from proxy.drivers.llama.vision.image_tokens import before_chunk
 
@@ -52,30 +50,28 @@ class Scheduler:
     def __init__(
         self,
         backend: Backend,
-        vocabulary: Vocabulary,
         cache: PromptCache,
         costs: Costs,
         parallel: int,
         drafting: Drafting,
+        proposers: Sequence[Proposer],
         vision: Vision | None = None,
         has_request: Callable[[], bool] = lambda: False,
+        device_sampling: DeviceSampling | None = None,
     ) -> None:
         """`has_request` says whether one has arrived that is not yet in `waiting`."""
         self.waiting: list[Generation] = []
         self.running: list[Generation] = []
         self.drafting = drafting
-        self.draft_model: DraftModel | None = None
-        """It may be set until the first request arrives, and so may `device_sampling`."""
-        self.device_sampling: DeviceSampling | None = None
+        self.proposers = list(proposers)
+        self.device_sampling = device_sampling
         self._backend = backend
-        self._vocabulary = vocabulary
         self._cache = cache
         self._vision = vision
         self._has_request = has_request
         self._costs = costs
         self._parallel = min(parallel, backend.sequences, backend.max_outputs)
-        self._batcher = Batcher(backend, costs, self.fail)
-        self._acceptance_rates = AcceptanceRates()
+        self._batcher = Batcher(backend, costs, self.proposers, self.fail)
         self._last_pass_seconds = 0.0
         self._stalls = 0
         self._saving_seconds = 0.0
@@ -134,12 +130,8 @@ class Scheduler:
             self.fail(stuck[0], error)
 
     def _build(self, ready: list[Generation], *, others_wait: bool) -> list[BatchItem]:
-        batch = self._batcher.build(
-            ready,
-            full_drafts=self.drafting == "full",
-            draft_model=self.draft_model,
-            others_wait=others_wait,
-        )
+        full_drafts = self.drafting == "full"
+        batch = self._batcher.build(ready, full_drafts=full_drafts, others_wait=others_wait)
         is_alone = batch and len(self.running) == 1 and not self.waiting
         if is_alone and self._backend.can_abort:
             if batch[0].prefill and not batch[0].generation.was_aborted:
@@ -298,7 +290,7 @@ class Scheduler:
         return None
 
     def _set_up(self, generation: Generation) -> None:
-        """Plan a new request's checkpoints, and give it a drafter if it may have one."""
+        """Plan a new request's checkpoints, and tell the proposers of it if it may have drafts."""
         backend = self._backend
         if not backend.can_truncate:
             wanted = checkpoint_positions(
@@ -308,10 +300,9 @@ class Scheduler:
                 wanted, generation.evaluated, self._costs.min_checkpoint_gain()
             )
         if self.drafting != "off" and (generation.job.guide or not generation.sampler.reproducible):
-            job = generation.job
-            generation.drafter = Drafter(
-                self._vocabulary, self._acceptance_rates, job.tokens, job.guide
-            )
+            generation.may_draft = True
+            for proposer in self.proposers:
+                proposer.start(generation)
 
     def _run(self, batch: list[BatchItem]) -> None:
         """Run one pass. While the KV cache has no room, evict idle sequences, and then preempt."""
@@ -366,8 +357,9 @@ class Scheduler:
             slot.logits = (len(slot.tokens), rows[0].copy())  # the next pass overwrites the row
         accepted = generation.advance(rows, item.draft)
         slot.tokens.extend(item.draft[:accepted])
-        if self.draft_model and alone and generation.drafter and not feed.image:
-            self.draft_model.record(generation, feed, accepted, self._last_pass_seconds)
+        if alone and generation.may_draft and not feed.image:
+            for proposer in self.proposers:
+                proposer.record(generation, feed, accepted, self._last_pass_seconds)
         if accepted < len(item.draft):
             self._roll_back(item, feed.position)
         if generation.checkpoint_token_is_next:

@@ -27,6 +27,13 @@ def model_of(tmp_path_factory):
         yield load
 
 
+@pytest.fixture(autouse=True)
+def the_cache_waits_for_a_busy_machine(monkeypatch):
+    """A server gives up on a slow disk within seconds, and a test's result must not hang on that."""
+    monkeypatch.setattr("proxy.drivers.llama.cache.restoring._PATIENCE_SECONDS", 300)
+    monkeypatch.setattr("proxy.drivers.llama.cache.store._STUCK_SECONDS", 300)
+
+
 @pytest.fixture
 def kind():
     return "fake"

@@ -18,6 +18,7 @@ from proxy.drivers.llama.cache.store import BlockStore, Workers
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.scheduler import Scheduler
+from proxy.drivers.llama.speculative.text import TextProposer
 from tests.drivers.llama.fake import WORDS, FakeBackend, cold
 
 STATES = ["attention", "sliding-window", "hybrid"]
@@ -39,8 +40,12 @@ class TinyContext(binding.Context):
 
 
 def make_caching_pay(engine):
-    """A tiny model prefills faster than its state is loaded, so have it count as a slow one."""
+    """A tiny model prefills faster than its state is loaded, so have it count as a slow one.
+
+    No timing then decides which checkpoints are taken, either.
+    """
     engine.cache.restorer.seconds_per_token = lambda: 1.0
+    engine.scheduler._costs.min_checkpoint_gain = lambda: 0
 
 
 class AtOnce(Executor):
@@ -149,7 +154,7 @@ class Rig:
         )
         self.cache = PromptCache(self.backend, self.sizes, self.store, lambda: 1.0)
         self.scheduler = Scheduler(
-            self.backend, words, self.cache, self.costs, parallel, drafting, vision
+            self.backend, self.cache, self.costs, parallel, drafting, [TextProposer(words)], vision
         )
 
     def _watched(self, feeds):

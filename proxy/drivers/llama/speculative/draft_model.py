@@ -20,7 +20,7 @@ from proxy.drivers.llama.backend import Backend, Feed, HiddenState
 from proxy.drivers.llama.costs import Costs, blend
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.sampling.sampler import whole
-from proxy.drivers.llama.speculative.proposer import Pricing, undo_time
+from proxy.drivers.llama.speculative.proposer import Pricing, Proposal, undo_time
 
 _log = logging.getLogger(__name__)
 _ALLOWANCE = 0.01
@@ -180,10 +180,9 @@ class DraftContext:
 
 
 class DraftModel:
-    """Owns a `DraftContext`, with its balance and its acceptance rate, on the engine thread.
+    """The `Proposer` that runs a `DraftContext`, and keeps its balance and its acceptance rate.
 
     It serves a request only while that is alone in its passes, and never before its first token.
-    `draft` comes before such a pass, and `record` after it.
     """
 
     def __init__(self, context: DraftContext, costs: Costs) -> None:
@@ -197,25 +196,33 @@ class DraftModel:
         """The pass that has a draft of this model, until it is recorded."""
         self._failed = False
 
-    def draft(
-        self, generation: Generation, pricing: Pricing, limit: int, rival: float
-    ) -> list[int]:
-        """A draft that makes the pass faster than the speed `rival`, or else none."""
-        self._drafted = None
-        if self._failed or limit < 1 or not self._context.is_following(generation):
-            return []
+    def start(self, generation: Generation) -> None:
+        """The context joins a request only in `record`, once that has had a pass to itself."""
+
+    def propose(
+        self,
+        generations: Sequence[Generation],
+        pricing: Pricing,
+        limit: int,
+        rival: Proposal | None,
+    ) -> Proposal | None:
+        generation, self._drafted = generations[0], None
+        if self._failed or limit < 1 or not pricing.alone or generation.sampler.reproducible:
+            return None
+        if not self._context.is_following(generation):
+            return None
         start = perf_counter()
+        to_beat = rival.speed if rival else pricing.best([0.0])[1]
         try:
-            draft = self._draft(generation, pricing, min(limit, _MAX_DRAFT), rival)
+            proposal = self._draft(generation, pricing, min(limit, _MAX_DRAFT), to_beat)
         except Exception as error:
             self._give_up(error)
-            return []
+            return None
         self._balance -= perf_counter() - start
-        self._drafted = pricing if draft else None
-        return draft
+        self._drafted = pricing if proposal else None
+        return proposal
 
     def record(self, generation: Generation, feed: Feed, accepted: int, seconds: float) -> None:
-        """Take note of a pass over `feed` alone, which took `seconds` and has been sampled from."""
         if self._failed:
             return
         try:
@@ -244,23 +251,25 @@ class DraftModel:
 
     def _draft(
         self, generation: Generation, pricing: Pricing, limit: int, rival: float
-    ) -> list[int]:
-        context, length = self._context, limit
+    ) -> Proposal | None:
+        context, length, speed = self._context, limit, rival
         if pricing.costs:
             if not self._pass_seconds:
-                return []
+                return None
             backlog, cost = context.unread > _PROBE_SIZE, context.seconds_to_read(context.unread)
             credit = (_CREDIT if backlog else _OVERDRAFT) * self._pass_seconds
             if self._balance + credit < (cost if backlog else 0):
-                return []
+                return None
             length, speed = self._best(pricing, limit, self._hits / self._tries)
             saved = (1 / rival - 1 / speed) * self._pass_seconds  # on each token
             if saved * min(generation.tokens_left, _HORIZON) <= cost - context.pass_seconds:
                 if backlog:
                     self._probe(generation, pricing, limit, rival)
-                return []
+                return None
         predicted = self._read(1, timed=pricing.costs is not None)
-        return context.extend(predicted[0], length, generation.stops) if predicted else []
+        draft = context.extend(predicted[0], length, generation.stops) if predicted else []
+        # The request is alone in its pass, so no other draft needs to know the gain.
+        return Proposal([draft], 0.0, speed) if draft else None
 
     def _probe(self, generation: Generation, pricing: Pricing, limit: int, rival: float) -> None:
         generated = len(generation.tokens) - len(generation.job.tokens)

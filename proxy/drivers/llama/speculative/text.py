@@ -1,20 +1,24 @@
-"""Speculative decoding without a draft model, so that one pass can yield several tokens.
+"""Drafts that need no model, since they come from a request's own text.
 
-Draft tokens come from two sources: the guide's prediction of a call's framing, and prompt lookup,
-which copies what followed the same text earlier. Each position is still sampled from the model's
-own distribution; a draft only decides which positions get logits. Guesses are scored against what
-is generated even when they are not put in a batch, so acceptance rates are learned for free.
+They have two sources: the guide's prediction of a call's framing, and prompt lookup, which copies what
+followed the same text earlier. Guesses are scored against what is generated even when they are not put
+in a batch, so acceptance rates are learned for free.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from weakref import WeakKeyDictionary
 
 from proxy.core.images import without_embeddings
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import GRAMMAR, Guide
+from proxy.drivers.llama.backend import Feed
+from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.speculative.lookup import Lookup
+from proxy.drivers.llama.speculative.proposer import Pricing, Proposal, ProposalError
 
 _MAX_FRAMING = 7
 """How many tokens `framing` drafts. It has no costs to go by, and so short a pass is cheap."""
@@ -60,10 +64,9 @@ def _band(depth: int) -> range:
 class AcceptanceRates:
     """How often a guess's next token is the one that is sampled, by the guess's kind and depth.
 
-    It owns a decaying count of hits and tries for each. The scheduler has one for all requests. Each
+    It keeps a decaying count of hits and tries for each. The proposer has one for all requests. Each
     request has one too, which starts from the `shared` one and passes its counts on to it. That
-    keeps a text which is hard to guess from paying for long for the success of those before it. Only
-    the engine thread uses them.
+    keeps a text which is hard to guess from paying for long for the success of those before it.
     """
 
     def __init__(self, shared: "AcceptanceRates | None" = None) -> None:
@@ -96,9 +99,9 @@ class AcceptanceRates:
 
 
 class Drafter:
-    """Proposes the draft tokens of one generation, on the engine thread.
+    """Guesses how one request's text goes on.
 
-    It owns the text so far, as bytes and as tokens, and at most one guess from each source. Both
+    It keeps the text so far, as bytes and as tokens, and at most one guess from each source. Both
     guesses start where the text ends: `accept` shortens one that matches the new token, and drops one
     that does not.
     """
@@ -124,7 +127,7 @@ class Drafter:
         self._chosen: Guess | None = None
         self._vain_lookups = self._skip = 0
 
-    def accept(self, token: int, *, sampled: bool) -> None:
+    def accept(self, token: int, sampled: bool) -> None:
         self._text += self._vocabulary.pieces[token]
         self._tokens.append(token)
         self._starts.append(len(self._text))
@@ -215,3 +218,58 @@ class Drafter:
             tokens = self._tokens[first : first + _COPIED_TOKENS]
             tokens *= _COPIED_TOKENS // len(tokens)
         return Guess(kind, match.following, match.length // _TOKEN_BYTES, tokens)
+
+
+class TextProposer:
+    """The `Proposer` that gives each request a `Drafter`."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._rates = AcceptanceRates()
+        self._drafters: WeakKeyDictionary[Generation, Drafter] = WeakKeyDictionary()
+
+    def start(self, generation: Generation) -> None:
+        job = generation.job
+        drafter = Drafter(self._vocabulary, self._rates, job.tokens, job.guide)
+        self._drafters[generation], generation.on_token = drafter, drafter.accept
+
+    def propose(
+        self,
+        generations: Sequence[Generation],
+        pricing: Pricing,
+        limit: int,
+        rival: Proposal | None,
+    ) -> Proposal | None:
+        gains, drafts = [], []
+        if len(generations) > 1 and any(each.sampler.reproducible for each in generations):
+            return None
+        try:
+            for generation in generations:
+                drafter = self._drafters[generation]
+                if generation.sampler.reproducible:
+                    framing = drafter.framing(limit)
+                    return Proposal([framing], 0.0, math.inf) if framing else None
+                gains.append(drafter.guess(limit, stop_early=pricing.costs is not None))
+            if not pricing.best(_sum_gains(gains))[0]:
+                return None
+            for generation, own in zip(generations, gains, strict=True):
+                tokens = self._drafters[generation].tokens(len(own) - 1)
+                drafts.append(generation.cut_at_checkpoint_token(tokens))
+                del own[len(drafts[-1]) + 1 :]
+        except Exception as error:
+            raise ProposalError(generation, error) from error
+        length, speed = pricing.best(total := _sum_gains(gains))
+        if not length or (rival and rival.speed >= speed):
+            return None
+        return Proposal([draft[:length] for draft in drafts], total[length], speed)
+
+    def record(self, generation: Generation, feed: Feed, accepted: int, seconds: float) -> None:
+        """A drafter has already scored its guesses, token by token."""
+
+
+def _sum_gains(gains: list[list[float]]) -> list[float]:
+    """The gains of drafts that all have one length. Padding gains nothing."""
+    if len(gains) == 1:
+        return gains[0]
+    lengths = range(max(map(len, gains)))
+    return [sum(each[min(length, len(each) - 1)] for each in gains) for length in lengths]

@@ -35,7 +35,7 @@ def attach(rig, backend, *, head=False, tokens=TOKENS):
     context = DraftContext(backend, tokens, rig.backend if head else None)
     context.calibrate(0)
     rig.batches.clear()
-    rig.scheduler.draft_model = DraftModel(context, rig.costs)
+    rig.scheduler.proposers.append(DraftModel(context, rig.costs))
 
 
 @on(*KINDS, "delta-net")

@@ -6,10 +6,11 @@ from itertools import product
 import numpy as np
 import pytest
 
+from proxy.core.request import Sampling
+from proxy.drivers import Job
 from proxy.drivers.llama.costs import Costs
 from proxy.drivers.llama.speculative.proposer import Pricing
-from scripts.measure.drafts import workloads
-from tests.drivers.llama.fake import WORDS
+from proxy.drivers.llama.speculative.text import TextProposer
 from tests.drivers.llama.rig import FAKES, on, text
 from tests.tiny import KINDS
 
@@ -23,7 +24,7 @@ class Guesser:
         self._rest, self._right, self._longest = list(answer), right, longest
         self._random = random.Random(answer[0])
 
-    def accept(self, token, *, sampled):
+    def accept(self, token, sampled):
         del self._rest[:1]
 
     def guess(self, limit, *, stop_early):
@@ -37,10 +38,14 @@ class Guesser:
 def guessed(monkeypatch):
     """Starts a request whose drafts come from a `Guesser`."""
     guessers = {}
-    monkeypatch.setattr(
-        "proxy.drivers.llama.scheduler.Drafter",
-        lambda _vocabulary, _rates, prompt, _guide: guessers.pop(tuple(prompt), None),
-    )
+
+    def attach(proposer, generation):
+        if guesser := guessers.pop(tuple(generation.job.tokens), None):
+            proposer._drafters[generation], generation.on_token = guesser, guesser.accept
+        else:
+            generation.may_draft = False
+
+    monkeypatch.setattr(TextProposer, "start", attach)
 
     def start(rig, prompt, count, right=0.75, longest=6, **options):
         guessers[tuple(prompt)] = Guesser(rig.alone(prompt, count).tokens, right, longest)
@@ -94,6 +99,17 @@ def test_streams_that_come_and_go_do_not_mix(new_rig, guessed):
     for batch in rig.batches if rig.backend.snapshots else ():
         if any(feed.outputs > 1 for feed in batch):
             assert len({len(feed.tokens) for feed in batch}) == 1
+
+
+@on("attention", "sliding-window", "hybrid")
+def test_a_request_whose_guess_fails_is_the_only_one_to_fail(new_rig, guessed):
+    rig = new_rig(drafting="full")
+    sound, faulty = (guessed(rig, text(seed, 20), 30) for seed in range(2))
+    rig.scheduler.step()
+    rig.scheduler.proposers[0]._drafters[faulty.generation].tokens = lambda limit: 1 / 0
+    rig.finish()
+    assert isinstance(faulty.error, ZeroDivisionError)
+    rig.check(sound)
 
 
 @on("recurrent", "hybrid")
@@ -195,6 +211,19 @@ def test_a_draft_outgrows_the_snapshots_only_where_a_checkpoint_pays(
     assert Pricing(costs, 1, 1.0, free=free).best(gains)[0] == length
 
 
+def from_easy_to_hard(count):
+    """Jobs whose logit bias makes texts in which ever fewer guesses succeed."""
+    letters, dice = list(range(97, 123)), {"temperature": 5, "top_k": 0, "top_p": 1, "min_p": 0}
+    for allowed, step, sampling in [
+        (26, 100, {"temperature": 0, "frequency_penalty": 26 * 100}),
+        (3, 0, {"temperature": 0, "frequency_penalty": 0.1}),
+        (2, 0, dice),
+        (6, 0, dice),
+    ]:
+        bias = {token: 1000.0 + step * (count - n) for n, token in enumerate(letters[:allowed])}
+        yield Job(letters, Sampling(logit_bias=bias, **sampling), count)
+
+
 @on(*FAKES)
 @pytest.mark.parametrize(("token", "save"), [(0.3, 0.02), (0.03, 1.5)], ids=["cpu", "gpu"])
 def test_drafts_cost_under_3_percent_even_right_after_a_text_that_was_easy(new_rig, token, save):
@@ -205,7 +234,7 @@ def test_drafts_cost_under_3_percent_even_right_after_a_text_that_was_easy(new_r
         method = getattr(rig.backend, name)
         setattr(rig.backend, name, lambda *a, _m=method, **k: copies.append(1) or _m(*a, **k))
     rig.cache.checkpoint = lambda slot: None
-    for _, (job,) in workloads(WORDS, 250, [], [1]):
+    for job in from_easy_to_hard(250):
         running = rig.submit(job)
         running.generation.sampler._random = np.random.default_rng(0)
         while not running.pieces:

@@ -208,7 +208,7 @@ def test_drafts_that_are_rejected_after_an_image_change_nothing(new_rig, snapsho
             rig.backend.keep_hidden_states()
         context = DraftContext(backend, 123, rig.backend if head else None)
         context.calibrate(0)
-        rig.scheduler.draft_model = DraftModel(context, rig.costs)
+        rig.scheduler.proposers.append(DraftModel(context, rig.costs))
         rig.ask([OPENING, rig.image(0), QUESTION], 20)
     assert any(feed.outputs > 1 for batch in rig.batches for feed in batch)
     rig.check_nothing_leaks()
