@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from proxy.core.settings import ModelSettings
-from proxy.drivers.llama.binding import measured
+from proxy.drivers.llama.binding import measure_model
 from proxy.drivers.llama.fit.planner import plan_for
 from proxy.drivers.llama.fit.shape import GIB, Gpu, Machine
 
@@ -234,7 +234,7 @@ def table(folder):
     rows = [["Model", "File", *(f"{size} GiB" for size in cards)], ["---"] * (len(cards) + 2)]
     for name, design in DESIGNS.items():
         path = write_sparse(folder / "model.gguf", design)
-        with measured(path, name) as shape:
+        with measure_model(path, name) as shape:
             plans = [
                 plan_for(shape, machine(32, size, cuda=True), ModelSettings()) for size in cards
             ]

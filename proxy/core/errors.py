@@ -92,8 +92,3 @@ class ContextOverflowError(RequestError):
         count = tokens if exact else f"at least {tokens}"
         message = f"prompt is too long: {count} tokens > {limit} maximum"
         super().__init__(message, "messages", "context_length_exceeded")
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """llama.cpp has no status for it, so only the cause that it gave tells."""
-    return "alloc" in str(error)

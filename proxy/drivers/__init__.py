@@ -143,7 +143,7 @@ class Job:
     branch_points: frozenset[int] = frozenset()
     """The lengths of the prompt at which a much later prompt is likely to diverge from it."""
     images: Sequence[Image] = ()
-    """Those whose tokens are among `tokens`, in that order."""
+    """The images whose tokens are among `tokens`, in that order."""
     cache_salt: str = ""
     """It may share cached state only with jobs that have the same."""
 

@@ -28,7 +28,7 @@ class EmbeddingInfo:
     pooling: str
     vocabulary_size: int
     special_tokens: tuple[Sequence[int], Sequence[int]] = ((), ())
-    """Those before each text, and those after it."""
+    """The tokens that go before each text, and those that go after it."""
 
 
 class Embedder(Protocol):

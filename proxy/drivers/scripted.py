@@ -31,12 +31,11 @@ _VOCABULARY = Vocabulary(
 
 
 class Script:
-    """Owns the model's place in what it wants to write, for one turn.
+    """The model's place in what it wants to write, for one turn.
 
     It writes `output` and then stops. After a token is refused or the turn is rewound, it switches
     to `second_choice` if the turn's text so far is a prefix of that. The position always lies within
-    the script being followed, since it never moves past the stop token. It is used on the event loop
-    that runs the turn.
+    the script being followed, since it never moves past the stop token.
     """
 
     def __init__(self, output: str, second_choice: str | None, finish: FinishReason) -> None:

@@ -113,7 +113,7 @@ def test_what_stops_the_server_from_starting_is_one_line(command, tiny, tmp_path
             ([tiny, "--api-key", "k", "--no-auth"], "contradict"),
             (["--upstream", "nowhere"], "must be a URL"),
         ]:
-            monkeypatch.setattr("proxy.drivers.llama.fitting.available_memory", lambda: 1 << 30)
+            monkeypatch.setattr("proxy.drivers.llama.fit.fitting.available_memory", lambda: 1 << 30)
             monkeypatch.setenv("TOOLCALL_PROXY_PORT", "0")
             status, said = command("serve", *arguments)
             assert (status, cause in said, said.count("\n")) == (1, True, 0), said

@@ -14,7 +14,7 @@ from proxy.core.settings import ModelSettings
 from proxy.drivers.llama.binding import Model
 from proxy.models.resolve import resolve
 from proxy.prompt.template.sandbox import CHATML
-from proxy.runtime import budget as room
+from proxy.runtime import budget
 from proxy.runtime.opening import load_model
 from proxy.runtime.spec import fetch_spec
 from tests.models.ollama_store import LIBRARY, add, add_blob, layer, manifest
@@ -179,7 +179,7 @@ def test_parameters_yield_to_flags_and_requests(tmp_path, store, tiny):
         assert prepared.request.sampling == Sampling(0.1, 0.9, 7, 0, repeat_last_n=64)
         prepared = model.prepare(replace(HI, stop=("x",), max_tokens=20))
         assert (prepared.request.stop, prepared.max_tokens) == (("x",), 20)
-    surveyed = room.survey(spec, room.free_memory([spec]), []).card
+    surveyed = budget.plan_budget(spec, budget.free_memory([spec]), []).card
     assert (surveyed.context_size, surveyed.sampling) == (512, model.card.sampling)
     flags = {"ctx_size": 256, "max_tokens": 3, "sampling": Sampling(temperature=1)}
     with load_model(spec_of("tiny", tmp_path, **flags)) as model:
@@ -269,7 +269,7 @@ def test_a_file_that_ollama_patches_is_refused_with_its_replacement(
     for attempt in (
         lambda: served_prompt(name, tmp_path),
         lambda: served_prompt(name, tmp_path, tmp_path / "own.jinja"),
-        lambda: room.survey(spec, room.free_memory([spec]), []),
+        lambda: budget.plan_budget(spec, budget.free_memory([spec]), []),
     ):
         with pytest.raises(ModelError, match=re.escape(f"instead{instead}") + "$") as refusal:
             attempt()

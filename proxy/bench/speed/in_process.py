@@ -19,7 +19,7 @@ from proxy.core.settings import ModelSettings
 from proxy.drivers import Job, Output
 from proxy.drivers.llama.backend import Feed
 from proxy.drivers.llama.engine import Engine
-from proxy.drivers.llama.fitting import load_fitted
+from proxy.drivers.llama.fit.fitting import load_fitted
 from proxy.drivers.llama.loading import load_engine, on_temporary_thread
 from proxy.runtime.model import LoadedModel
 from proxy.support.client import Json

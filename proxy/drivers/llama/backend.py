@@ -20,14 +20,14 @@ State = NDArray[np.uint8]
 CANDIDATES = 128
 """How many tokens the device picks. That covers the usual `top_k`, which for Gemma is 64."""
 TOKEN_BITS = 22
-"""A backend reads only this many low bits of a token. The others may hold a salt; see `cache.salt`."""
+"""A backend reads only this many low bits of a token. The others may hold a salt; see `salted`."""
 CANDIDATE_ROWS = 16
 """The most rows that a feed can have picked. Each adds nodes to every graph, whether used or not."""
 _LARGE_BUFFER = 1 << 20
 
 
 class Candidates(NamedTuple):
-    """The best tokens of a row of logits, in any order, with their scores; see `device_sampling`."""
+    """The best tokens of a row of logits, in any order, with their scores; see `sampling.device`."""
 
     tokens: NDArray[np.int32]
     scores: Logits
@@ -100,7 +100,7 @@ class Feed:
 
 
 class ImageEncoder(Protocol):
-    """A vision projector. Any thread may call `layout`, and only the engine thread the rest."""
+    """A vision projector. Any thread may call `layout`."""
 
     numbers_images: bool
     """Whether it matters how many images precede one in the prompt, which is that one's `number`."""
@@ -121,12 +121,10 @@ class Backend(Protocol):
     A sequence's state has two parts. Its *cells* hold full attention's keys and values, and can be
     shared, cut and saved at any token. The rest is a sliding window or a recurrent state, which is
     valid only at the sequence's end. A copy of that is a *checkpoint*.
-
-    It is not thread-safe. Once an engine has it, only the engine thread calls it.
     """
 
     size: int
-    """The cells of the KV cache. A cell that sequences share through `copy` counts once."""
+    """The cells of the KV cache. A cell that sequences share through `share_cells` counts once."""
     sequences: int
     batch_size: int
     """The most tokens in one pass."""

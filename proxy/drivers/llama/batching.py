@@ -38,9 +38,9 @@ class BatchItem:
 
 
 class Batcher:
-    """Shares out the tokens and the rows of logits that one pass can have, on the engine thread.
+    """Shares out the tokens and the rows of logits that one pass can have.
 
-    Prefill and drafts go round robin: the batcher owns a clock, stamps each request that gets
+    Prefill and drafts go round robin: the batcher has a clock, stamps each request that gets
     either, and starts with the oldest stamp. The scheduler must run no more requests than
     `Backend.max_outputs`, so that each can have a row of logits.
     """
@@ -219,7 +219,7 @@ def _schedule_decode(decoding: list[Generation], budget: int) -> list[BatchItem]
 
 
 def _token_count(batch: list[BatchItem]) -> int:
-    """Without drafts."""
+    """Drafts are not counted."""
     return sum(item.count for item in batch)
 
 

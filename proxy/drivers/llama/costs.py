@@ -23,9 +23,9 @@ _FREE_CHECKPOINT_SECONDS = 0.002
 """Nobody notices a checkpoint that takes less than this."""
 _CHECKPOINTS_PER_USE = 4
 """About one checkpoint in this many is ever loaded."""
+
 MIN_CHUNK = 16
 """The smallest chunk that is worth scheduling, unless it ends a prompt or reaches a checkpoint."""
-
 _TILE = 64
 """On a CPU, llama.cpp's attention over a long context is half as fast in a smaller batch."""
 _MIN_OFFLOADED_BATCH = 32
@@ -33,7 +33,7 @@ _MIN_OFFLOADED_BATCH = 32
 _DEFAULT_BATCH = 512
 _ABORTABLE_SECONDS = 6.0
 """Nobody waits for such a pass, but its work is lost if it is aborted."""
-_HISTORY = 32
+_PREFILL_HISTORY = 32
 """The passes from which the fixed time is estimated."""
 _MIN_SIZE_RATIO = 1.5
 """The least ratio between two sizes that says anything about the fixed time."""
@@ -63,7 +63,7 @@ class PrefillCost:
         """Seconds for each token of a prompt, without the fixed cost of a pass."""
         self.fixed = 0.0
         """Seconds for each pass. It counts as 0 unless it is more than a tile of tokens takes."""
-        self._passes: deque[_Pass] = deque(maxlen=_HISTORY)
+        self._passes: deque[_Pass] = deque(maxlen=_PREFILL_HISTORY)
         # These delay nobody unusually, since the last chunk of a prompt may be as long anyway.
         self._small_probe, self._large_probe = _MIN_OFFLOADED_BATCH, _TILE
         self._probe = 0

@@ -61,12 +61,12 @@ class EngineOptions:
 
 
 class Engine:
-    """Owns the engine thread, which alone calls the backend, the scheduler and the cache.
+    """Runs the engine thread, which alone calls the backend, the scheduler and the cache.
 
     `generate` runs on the event loop. It puts a `Generation` in the inbox, gets its outputs back
     through an asyncio queue, and sets its `cancelled` flag when the caller stops listening. Work
-    for idle times goes into the reader's queue. The store's threads, and the one that renders what
-    is read ahead, hand back their results as futures.
+    for idle times goes to the prefetcher. The store's threads, and the one that renders the prompts
+    to prefetch, hand back their results as futures.
     """
 
     def __init__(

@@ -18,7 +18,7 @@ Deliver = Callable[[list[Output] | Exception], None]
 
 
 class Generation:
-    """Owns one job's tokens, its sampler, and the outputs that have not been delivered yet.
+    """One job's tokens, its sampler, and the outputs that have not been delivered yet.
 
     `tokens` is the `salted` prompt and all that was generated, except a final stop token. While the
     request runs, its slot holds the first `evaluated` of them. The rest is what remains of the prompt

@@ -40,11 +40,11 @@ _OUTPUT_RESERVE = 256
 
 
 class Scheduler:
-    """Owns the requests in the engine, and moves them between `waiting` and `running`.
+    """Moves the engine's requests between `waiting` and `running`.
 
     A running request holds a slot of the cache, and a waiting one holds none. `waiting` is in order
     of arrival, except that a request that loses its slot goes back to the front. `running` is in
-    order of admission, so its last is the one to preempt. Only the engine thread calls a scheduler.
+    order of admission, so its last is the one to preempt.
     """
 
     def __init__(

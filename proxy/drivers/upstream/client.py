@@ -40,13 +40,11 @@ _MAX_QUOTED = 400
 
 
 class UpstreamClient:
-    """Owns the connections to one upstream, in two pools.
+    """The connections to one upstream, in two pools.
 
-    `stream` runs on the event loop, and uses the aiohttp session. `get`, `get_optional` and `post`
-    block, and use the connections in `_idle`. The main thread calls them at start, and after that any
-    number of worker threads do, to tokenize. A connection is out of `_idle` while a thread uses it.
-    `_sockets` holds the sockets of them all, so that `hang_up` can wake those threads from the event
-    loop.
+    `stream` uses the aiohttp session. `get`, `get_optional` and `post` block, and use the connections
+    in `_idle`. A connection is out of `_idle` while a thread uses it. `_sockets` holds the sockets of
+    them all, so that `hang_up` can wake those threads from the event loop.
 
     Neither pool follows a redirect, or takes a proxy from the environment.
     """

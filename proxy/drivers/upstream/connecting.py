@@ -1,4 +1,4 @@
-"""From a URL to a driver: the kind of server, its model, template and context size."""
+"""From a URL to a driver, by asking the upstream for its kind, model, template and context size."""
 
 import json
 import logging

@@ -10,14 +10,13 @@ from proxy.drivers.upstream.client import UpstreamClient
 from proxy.drivers.upstream.kinds import Delta, Json, ServerKind
 
 _NO_TOKEN = -1
-"""The id in each `Piece`. An upstream sends text, and a chunk of it may be several tokens."""
+"""The id in each `Piece`. An upstream sends text, and one event may be several tokens."""
 
 
 class UpstreamDriver:
-    """Owns the link to the upstream, and keeps nothing from one job to the next.
+    """Keeps nothing from one job to the next, and runs any number of them at once.
 
-    Any number of `generate` calls run at once on the event loop. Queueing, batching and the KV
-    cache are the upstream's business.
+    Queueing, batching and the KV cache are the upstream's business.
     """
 
     def __init__(self, client: UpstreamClient, kind: ServerKind, info: ModelInfo) -> None:
@@ -28,7 +27,7 @@ class UpstreamDriver:
     async def generate(self, job: Job) -> AsyncGenerator[list[Output]]:
         client, stops = self._client, job.stops | self.info.vocabulary.stops
         body = self._request_body(job, stops)
-        ending = Delta()  # the finish reason and the token counts, which may come in two chunks
+        ending = Delta()  # the finish reason and the token counts, which may come in two events
         partial_line = b""
         outputs: list[Output] = [Started(0, 0)]
         with client.translating_errors():
@@ -60,7 +59,7 @@ class UpstreamDriver:
         return body | self._kind.completion_fields(job, markers)
 
     def _parse_line(self, line: bytes, stops: frozenset[int]) -> Delta | None:
-        """One line of server-sent events. None if it carries no chunk."""
+        """One line of server-sent events. None if it carries no delta."""
         field, _, value = line.partition(b":")
         if field not in (b"data", b"error") or value.strip() == b"[DONE]":
             return None

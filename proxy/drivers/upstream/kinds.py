@@ -1,4 +1,4 @@
-"""How each kind of server names the fields of a request and of a streamed chunk."""
+"""How each kind of server names the fields of a request and of a streamed event."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -7,7 +7,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from proxy.core.errors import ModelError, TemplateError, is_out_of_memory
+from proxy.core.errors import ModelError, TemplateError
+from proxy.drivers import OutOfMemoryError
 from proxy.models.resolve import LocalModel
 from proxy.prompt.template.sandbox import Template
 
@@ -55,9 +56,9 @@ def _load_error(path: Path) -> str | None:
 
     try:
         Model(path, 0, Devices(), layout_only=True, embedding=is_embedding_model(path)).close()
+    except OutOfMemoryError:
+        raise
     except ModelError as error:
-        if is_out_of_memory(error):
-            raise
         return str(error).removeprefix(f"cannot load {path}: ")
     return None
 

@@ -1,4 +1,8 @@
-"""llama.cpp's C API. This is the one package that touches ctypes."""
+"""llama.cpp's C API. This is the one package that touches ctypes.
+
+No context is thread-safe, and each must be closed before its model. A call that fails raises
+`ModelError`, or `OutOfMemoryError` if an allocation failed.
+"""
 
 from proxy.drivers.llama.binding.context import Context, ExpertCache
 from proxy.drivers.llama.binding.embedding import EmbeddingContext

@@ -16,7 +16,7 @@ _ALIGNMENT = 4096
 
 
 class BufferPool:
-    """Owns one region of memory, and lends parts of it until the borrower drops them.
+    """Lends parts of one region of memory, until the borrower drops them.
 
     One thread calls `take`, and any may drop a buffer. With `gpu`, the index of a device, the region
     is pinned if that device offers it.

@@ -67,12 +67,11 @@ def process(handle: Any, kind: int, batch: Any, threads: int) -> int:
 
 
 class Context:
-    """The `Backend` of a real model. It owns a llama.cpp context and one reusable batch.
+    """The `Backend` of a real model: a llama.cpp context and one reusable batch.
 
     All sequences share one KV cache of `size` tokens. The logits that `decode` returns are views of
-    llama.cpp's own buffer, so they hold only until the next `decode`. A context is not thread-safe:
-    the thread that loads the model uses it first, and from then on only the engine thread does.
-    It must be closed before its model. With `head`, it runs the model's MTP head and nothing else.
+    llama.cpp's own buffer, so they hold only until the next `decode`. With `head`, it runs the model's
+    MTP head and nothing else.
 
     llama.cpp saves and loads only whole sequences, so a range of cells goes through a scratch
     sequence. That costs no memory, except on a recurrent model, where it needs a state of its own.
@@ -326,7 +325,7 @@ class Context:
 
 
 class Outputs:
-    """Owns the back-end samplers of one context's sequences. It must be closed before the context."""
+    """Reads a pass's rows of logits: whole, or cut to their best tokens by back-end samplers."""
 
     def __init__(self, handle: Any, sequences: int, tokens: int) -> None:
         self._handle = handle

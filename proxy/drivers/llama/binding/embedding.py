@@ -14,12 +14,11 @@ from proxy.drivers.llama.fit.shape import ContextLayout
 
 
 class EmbeddingContext:
-    """Owns a llama.cpp context and one reusable batch, and keeps nothing from one pass to the next.
+    """A llama.cpp context that keeps nothing from one pass to the next.
 
     A pass holds up to `layout.size` tokens in up to `layout.sequences` texts. llama.cpp pools each
     micro-batch by itself, so `layout.batch_size` may be less than the size only for a causal model
-    that takes the last token's state. A context is not thread-safe, and must be closed before its
-    model.
+    that takes the last token's state.
     """
 
     def __init__(self, model: Model, layout: ContextLayout, threads: int) -> None:

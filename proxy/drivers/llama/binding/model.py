@@ -29,11 +29,13 @@ EXPERTS = r"\.ffn_\w+_(ch)?exps"
 """What the names of the experts' tensors have after their layer's number."""
 _STRIP_ACCENTS = "tokenizer.ggml.normalizer.strip_accents"
 _LONGEST_RUN = 4096
-_MARGIN = 256
+_RUN_MARGIN = 256
 """No cut is made this close to a run's end, where a control token such as `<|im_end|>` may begin."""
-_KINDS = (r"[\p{L}\p{M}]", r"\p{N}", r"[^\p{L}\p{N}]")
-_RUNS = [regex.compile(rf"(?<!{kind}){kind}{{{_LONGEST_RUN + _MARGIN},}}") for kind in _KINDS]
-_PROBE = regex.compile("|".join(f"{kind}{{{_MARGIN}}}" for kind in _KINDS))
+_RUN_KINDS = (r"[\p{L}\p{M}]", r"\p{N}", r"[^\p{L}\p{N}]")
+_RUNS = [
+    regex.compile(rf"(?<!{kind}){kind}{{{_LONGEST_RUN + _RUN_MARGIN},}}") for kind in _RUN_KINDS
+]
+_RUN_PROBE = regex.compile("|".join(f"{kind}{{{_RUN_MARGIN}}}" for kind in _RUN_KINDS))
 """It matches at some multiple of `_LONGEST_RUN` in any run to be cut, which saves a full search."""
 
 
@@ -90,7 +92,7 @@ def _override(parameters: Any, values: Mapping[str, bool | str]) -> object:
 
 
 class Model:
-    """Owns a model in llama.cpp, and the arrays that its load parameters point to.
+    """A model in llama.cpp, and the arrays that its load parameters point to.
 
     With `layout_only`, no weight is read and no memory is taken. The file's MTP head is left out
     unless `with_head`. The file must hold a model that generates text, unless `embedding`. Nothing
@@ -280,9 +282,9 @@ def safe_parts(text: str) -> list[str]:
     For some vocabularies llama.cpp splits words with C++'s regular expressions. Those recurse for each
     character of a match, so a word of about 30,000 letters would overflow the stack and end the process.
     """
-    if not any(_PROBE.match(text, at) for at in range(0, len(text), _LONGEST_RUN)):
+    if not any(_RUN_PROBE.match(text, at) for at in range(0, len(text), _LONGEST_RUN)):
         return [text]
     runs = (run.span() for pattern in _RUNS for run in pattern.finditer(text))
     step = _LONGEST_RUN
-    cuts = {cut for start, end in runs for cut in range(start + step, end - _MARGIN, step)}
+    cuts = {cut for start, end in runs for cut in range(start + step, end - _RUN_MARGIN, step)}
     return [text[start:end] for start, end in pairwise([0, *sorted(cuts), len(text)])]

@@ -52,7 +52,7 @@ def mtmd() -> Any:
 
 
 class _Chunks:
-    """Owns libmtmd's chunks for some images, with the pixels of each resized for the encoder.
+    """libmtmd's chunks for some images, with the pixels of each resized for the encoder.
 
     `all` has those of text too, in the order of the prompt. `tokens` are those of the text, with None in
     the place of each chunk of `of_image`. An image without pixels gives only its sizes.
@@ -87,10 +87,10 @@ class _Chunks:
 
 
 class Projector:
-    """The `ImageEncoder` of a real model. It owns a context of libmtmd, to be closed before the model.
+    """The `ImageEncoder` of a real model: a context of libmtmd.
 
     It runs on the GPU with the index `gpu`, or else on the CPU. `batch_size` is that of the model's
-    context. Any thread may call `layout`, and only the engine thread calls `prepare` and `encode`.
+    context.
     """
 
     def __init__(

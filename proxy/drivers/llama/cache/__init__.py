@@ -8,13 +8,13 @@ slot usually copies nothing.
     prompt_cache  gives a request a slot with the longest prefix of its prompt that can be had
     slots         a sequence of the context
     blocks        how a state is cut into blocks, and which blocks a prompt can use
-    store         keeps the blocks in RAM and on `disk`, beside the `journal`
+    store         keeps the blocks in RAM and on `disk`
     saving        from a slot to the store
     restoring     from the store to a slot
     checkpoints   where a model that cannot truncate its state gets checkpoints
-    read_ahead    prefills a conversation's next prompt while there is nothing else to do
+    prefetch      prefills a conversation's next prompt while there is nothing else to do
 
-Unless a class says otherwise, only the engine thread uses it. That thread only copies between the
-device and reserved buffers, one block at a time, so that a request can overtake any longer task.
-The store's own threads do the rest: allocating, checksums and files.
+The engine thread only copies between the device and reserved buffers, one block at a time, so that a
+request can overtake any longer task. The store's own threads do the rest: allocating, checksums and
+files.
 """

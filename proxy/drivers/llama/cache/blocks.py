@@ -36,11 +36,11 @@ class Block:
     parent: bytes
     """The hash of the tokens before its span."""
     tokens: "array[int]"
-    """Those of its span, up to `end`."""
+    """The tokens of its span, up to `end`."""
     start: int
     end: int
     size: int = 0
-    """In bytes."""
+    """The bytes of its data."""
     data: State | None = None
     """Its copy in RAM."""
     priority: float = 0
@@ -102,7 +102,7 @@ class _Span(NamedTuple):
 
 
 class BlockIndex:
-    """Owns the list of each span's blocks. It forgets a block once `exists` says no of it."""
+    """Lists each span's blocks. It forgets a block once `exists` says no of it."""
 
     def __init__(self, key: str, span_size: int, exists: Callable[[Block], bool]) -> None:
         """`key` stands for the model, so that no other model's block is ever found."""

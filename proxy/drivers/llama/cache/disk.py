@@ -52,7 +52,7 @@ class _File(NamedTuple):
 
 
 class DiskStore:
-    """Owns this model's files in the cache folder: its `journal`, and its blocks.
+    """This model's files in the cache folder: its `journal`, and its blocks.
 
     Other servers may share the folder, so a listed file may be gone by the time that it is wanted. A
     file gets its final name only when it is complete. Any thread may call `has` and `read`. After

@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.001
 
 
 class PromptCache:
-    """Owns one slot for each sequence of the backend, and the store behind them.
+    """Has one slot for each sequence of the backend, and the store behind them.
 
     A slot's priority is the number of the request that last used it, so eviction is least recently
     used first, apart from `_CONTINUED_BONUS` and the spares. A prefetch gives a conversation a
@@ -57,7 +57,7 @@ class PromptCache:
         return max(shared_length(slot.tokens, prompt) for slot in self._sources())
 
     def longest_match(self, prompt: "array[int]") -> int:
-        """The same, with the store's blocks."""
+        """How far `prompt` agrees with a slot and then the store, even if no checkpoint is there."""
         length = self.length_in_context(prompt)
         parts = self.store.index.match(prompt).parts_from(length)
         return parts[-1].end if parts else length

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, ParamSpec
 
 from proxy.drivers.llama.backend import Backend, State
 from proxy.drivers.llama.cache.blocks import Block, Match, Part
@@ -23,6 +23,7 @@ _COPY_BYTES_PER_SECOND = 8e9
 _PATIENCE_SECONDS = 1.0
 """A load may wait this long for the disk, and twice the time of the prefill that it has saved."""
 
+_P = ParamSpec("_P")
 Evict = Callable[[], Step | None]
 """Does a slice of the work of freeing cells. None if nothing may be evicted."""
 
@@ -100,11 +101,7 @@ class Restorer:
         """Load the rest after `fork`. If a block is lost or has no room, settle for a shorter prefix."""
         backend, patience = self._backend, _Patience(self.seconds_per_token)
         if checkpoint is not None:
-            if (
-                yield from _with_room(
-                    lambda: backend.load_checkpoint(slot.sequence, checkpoint), evict
-                )
-            ):
+            if (yield from _with_room(evict, backend.load_checkpoint, slot.sequence, checkpoint)):
                 return
             self._cut(slot, 0)
         yield from self._load_cells(slot, prompt, reuse.parts, evict, patience)
@@ -133,19 +130,17 @@ class Restorer:
         evict: Evict,
         patience: "_Patience",
     ) -> Task:
-        backend = self._backend
+        backend, load = self._backend, partial(self._backend.load_cells, slot.sequence)
         fetches = (self._store.fetch(part.block, backend.buffer) for part in parts)
         ahead = deque(islice(fetches, READERS - 1))
         for part in parts:
             ahead.extend(islice(fetches, 1))
-            if (data := (yield from self._fetched(part.block, ahead.popleft(), patience))) is None:
+            if (
+                data := (yield from self._await_block(part.block, ahead.popleft(), patience))
+            ) is None:
                 return
             positions = range(position_at(prompt, part.start), position_at(prompt, part.end))
-            if not (
-                yield from _with_room(
-                    partial(backend.load_cells, slot.sequence, data, positions), evict
-                )
-            ):
+            if not (yield from _with_room(evict, load, data, positions)):
                 return
             del data  # which frees its buffer for the next file
             slot.set_tokens(prompt[: part.end])
@@ -157,17 +152,15 @@ class Restorer:
         backend = self._backend
         for at, block in reversed(self._store.index.match(slot.tokens).checkpoints.items()):
             fetch = self._store.fetch(block, backend.buffer)
-            if (data := (yield from self._fetched(block, fetch, patience))) is None:
+            if (data := (yield from self._await_block(block, fetch, patience))) is None:
                 continue
             self._cut(slot, at)
-            if (
-                yield from _with_room(partial(backend.load_checkpoint, slot.sequence, data), evict)
-            ):
+            if (yield from _with_room(evict, backend.load_checkpoint, slot.sequence, data)):
                 return
             break
         self._cut(slot, 0)
 
-    def _fetched(
+    def _await_block(
         self, block: Block, fetch: "Future[State | None]", patience: "_Patience"
     ) -> Generator[Step, None, State | None]:
         while not fetch.done():
@@ -201,9 +194,11 @@ class _Patience:
         self.seconds += 2 * tokens * self._seconds_per_token()
 
 
-def _with_room(load: Callable[[], bool], evict: Evict) -> Generator[Step, None, bool]:
+def _with_room(
+    evict: Evict, load: Callable[_P, bool], *args: _P.args, **kwargs: _P.kwargs
+) -> Generator[Step, None, bool]:
     """Evict until `load` succeeds. False if it never does."""
-    while not load():
+    while not load(*args, **kwargs):
         if not (step := evict()):
             return False
         yield step

@@ -19,7 +19,7 @@ from proxy.drivers.llama.vision.image_tokens import before_chunk, position_at, p
 _MIN_LASTING = 256
 """A shorter conversation is not written to disk."""
 _MAX_CHECKPOINTS = 16
-"""For each conversation."""
+"""A conversation keeps at most this many."""
 _LATEST = 3
 """A conversation needs this many of its last checkpoints, since a client may change how it ends."""
 _CHECKPOINT_SHARE = 0.5
@@ -31,7 +31,7 @@ _NOTHING = -math.inf
 
 
 class Saver:
-    """Owns the allowance for writing checkpoints. A slot keeps the task that saves it."""
+    """Makes each slot's task of saving, and keeps the allowance for writing checkpoints."""
 
     def __init__(
         self, backend: Backend, sizes: StateSizes, store: BlockStore, slots: Sequence[Slot]
@@ -42,7 +42,7 @@ class Saver:
         self._store = store
         self._slots = slots
         self._allowance: float = _FIRST_CHECKPOINTS * sizes.checkpoint
-        """In bytes."""
+        """The bytes of checkpoints that may still be written."""
 
     def checkpoint(self, slot: Slot) -> None:
         """Take one at the slot's present length, if RAM has room for it."""

@@ -66,7 +66,7 @@ class Slot:
     used: int = 0
     """The same time in nanoseconds, which other servers on the cache folder can compare."""
     branch_points: frozenset[int] = frozenset()
-    """Those of that prompt. The checkpoints there are kept in preference to others."""
+    """That prompt's branch points. The checkpoints there are kept in preference to others."""
     restoring: Task | None = None
     """What is left to do before it can run. Until then it has only the cells of `tokens`."""
     saving: Task | None = None

@@ -45,7 +45,7 @@ class Workers(NamedTuple):
 
 
 class BlockStore:
-    """Owns the blocks, and keeps those in RAM within `limit` bytes.
+    """Keeps the blocks, with those in RAM within `limit` bytes.
 
     A block that waits to be written stays in RAM until it is. Where RAM has no room, one such block at
     a time may exceed the limit. `wake` is called on a worker's thread whenever one has finished.

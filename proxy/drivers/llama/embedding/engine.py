@@ -48,7 +48,7 @@ class _Request:
 
 
 class EmbeddingEngine:
-    """Owns the thread that alone calls the backend, and the queue of requests that it works through.
+    """Works through a queue of requests, on a thread that alone calls the backend.
 
     A pass takes one text from each waiting request in turn until it is full. So a small request
     shares the next passes with a large one, and does not wait for its end. Requests arrive through

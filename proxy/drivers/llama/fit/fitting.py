@@ -3,9 +3,10 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache, partial
+from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
 
@@ -39,6 +40,8 @@ _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 _RETRY_SHARES = (0.85, 0.7, 0.55, 0.4, 0.25)
 """After a failed allocation, the plan is made again for these shares of the memory."""
+_CHOICES = attrgetter("layout", "offload", "draft", "projector_place")
+"""Two plans that agree in these would be loaded alike."""
 
 
 class FittedModel:
@@ -213,7 +216,23 @@ def load_fitted(
         _log_plan(planner, plan)
         return FittedModel(path, draft, planner, plan, measurements)
 
-    with _recall_shape(path, name, settings, draft, projector, measurements) as shape:
+    with ExitStack() as stack:
+
+        @cache
+        def measure() -> ModelShape:
+            """The model is laid out only if something is wanted that is not on record."""
+            measuring = binding.measure_model(path, name, draft, head=settings.draft)
+            return stack.enter_context(measuring)
+
+        @cache
+        def cost(layout: ContextLayout) -> ContextCost:
+            return measurements.recall(
+                repr(layout), ContextCost, lambda: measure().context_cost(layout)
+            )
+
+        key = f"shape {settings.draft} {draft and fingerprint(draft, draft.name)}"
+        shape = measurements.recall(key, ModelShape, measure, context_cost=cost)
+        shape = replace(shape, name=name, context_cost=cost, projector=projector)
         planner = make_planner(shape, machine or this_machine(settings), settings)
         try:
             return load_what_fits(planner, load)
@@ -246,34 +265,6 @@ def warn_if_projector_is_left_out(planner: Planner, plan: Plan) -> None:
         )
 
 
-@contextmanager
-def _recall_shape(
-    path: Path,
-    name: str,
-    settings: ModelSettings,
-    draft: Path | None,
-    projector: ProjectorShape | None,
-    measurements: Measurements,
-) -> Iterator[ModelShape]:
-    """Like `binding.measure_model`, but it lays the model out only for what is not on record."""
-    with ExitStack() as stack:
-
-        @cache
-        def measure() -> ModelShape:
-            measuring = binding.measure_model(path, name, draft, head=settings.draft)
-            return stack.enter_context(measuring)
-
-        @cache
-        def cost(layout: ContextLayout) -> ContextCost:
-            return measurements.recall(
-                repr(layout), ContextCost, lambda: measure().context_cost(layout)
-            )
-
-        key = f"shape {settings.draft} {draft and fingerprint(draft, draft.name)}"
-        shape = measurements.recall(key, ModelShape, measure, context_cost=cost)
-        yield replace(shape, name=name, context_cost=cost, projector=projector)
-
-
 def load_what_fits(first: Planner, load: Callable[[Planner, Plan], _T]) -> _T:
     """Call `load` with the best plan, and with a smaller one each time that memory runs out."""
     failure = None
@@ -299,13 +290,9 @@ def _attempts(planner: Planner) -> Iterator[tuple[Planner, Plan]]:
             smaller = replace(machine, gpus=tuple(gpus))
         planner = Planner(planner.shape, smaller, settings)
         other = planner.best()
-        if other and _choices(other) != _choices(plan):
+        if other and _CHOICES(other) != _CHOICES(plan):
             plan = other
             yield planner, plan
-
-
-def _choices(plan: Plan) -> object:
-    return plan.layout, plan.offload, plan.draft, plan.projector_place
 
 
 def _log_plan(planner: Planner, plan: Plan) -> None:

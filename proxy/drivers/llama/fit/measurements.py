@@ -21,10 +21,7 @@ _WORTH_KEEPING_SECONDS = 0.25
 
 
 class Measurements:
-    """Owns one model's file of measurements. It is a cache, so a damaged one is ignored.
-
-    Without a `folder`, nothing is kept. Only the thread that loads the model uses it.
-    """
+    """One model's file of measurements in `folder`, if any. It is a cache, so damage is ignored."""
 
     def __init__(self, model: Path, folder: Path | None) -> None:
         self._path = None

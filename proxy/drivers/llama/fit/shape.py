@@ -57,7 +57,7 @@ class DraftShape:
     cost: ContextCost
     embeddings: int
     weights: int
-    """Without the embeddings, which stay in RAM."""
+    """It leaves out the embeddings, which stay in RAM."""
     weights_in_ram: int
     """Less than `weights` where the output layer is tied to the embeddings."""
 
@@ -72,7 +72,7 @@ class ProjectorShape:
     """The compute buffer as it is first allocated, for a chunk of `warm_up_tokens`."""
     warm_up_tokens: int
     most_tokens: int
-    """Those of the largest chunk. They are more where a chunk's size follows the image's."""
+    """The tokens of the largest chunk. They are more where a chunk's size follows the image's."""
     causal: bool = True
     """If not, images are scaled down until a chunk fits into one of the model's batches."""
     optional: bool = False
@@ -117,7 +117,7 @@ class ModelShape:
 
     @property
     def weights(self) -> int:
-        """Without the embeddings."""
+        """The bytes of all weights but the embeddings."""
         return self.output + sum(layer.shared + layer.experts for layer in self.layers)
 
     @property

@@ -31,8 +31,8 @@ _SURPRISE_TOLERANCE = 0.2
 MAX_SLOWDOWN = 1.02
 """Drafts may cost 3% where no guess is right, and some of that goes to guessing."""
 
-_ROUNDS, _MIN_ROUNDS, _WARM_UP_ROUNDS = 60, 5, 2
-_SECONDS = 1.5
+_SNAPSHOT_ROUNDS, _MIN_ROUNDS, _WARM_UP_ROUNDS = 60, 5, 2
+_SNAPSHOT_SECONDS = 1.5
 _SMALL_CONTEXT = 64
 
 
@@ -116,7 +116,7 @@ def _slowdown(with_snapshots: Backend, without: Backend) -> float:
     It is 1 for a model so slow that there is no time to tell. Its weights then dwarf its state.
     """
     ratios, deadline = [], float("inf")
-    for position in range(_ROUNDS):
+    for position in range(_SNAPSHOT_ROUNDS):
         seconds = {}
         for backend in (with_snapshots, without)[:: 1 if position % 2 else -1]:
             start = perf_counter()
@@ -124,6 +124,6 @@ def _slowdown(with_snapshots: Backend, without: Backend) -> float:
             seconds[backend] = perf_counter() - start
         if position >= _WARM_UP_ROUNDS:
             ratios.append(seconds[with_snapshots] / seconds[without])
-        if perf_counter() > (deadline := min(deadline, perf_counter() + _SECONDS)):
+        if perf_counter() > (deadline := min(deadline, perf_counter() + _SNAPSHOT_SECONDS)):
             break
     return median(ratios) if len(ratios) >= _MIN_ROUNDS else 1.0

@@ -1,6 +1,6 @@
 """When the GPU picks each row's best tokens, so that the host need not fetch and scan whole rows.
 
-llama.cpp's back-end samplers do the picking, and `sampling` finishes on the host, with the same
+llama.cpp's back-end samplers do the picking, and `sampler` finishes on the host, with the same
 result as from a whole row. They are attached to all sequences or to none: one sequence without them
 has every row of its pass copied. Attaching or removing them reserves the graph again, which takes as
 long as hundreds of rows save. So they go as soon as a pass needs whole rows, and come back only after
@@ -51,7 +51,7 @@ def time_sampling(backend: Backend, switch: Switch, token: int, streams: int) ->
 
 
 class DeviceSampling:
-    """Owns the choice between candidates and whole rows. After loading, the engine thread uses it."""
+    """Chooses between candidates and whole rows for each pass."""
 
     def __init__(self, switch: Switch, times: SamplingTimes) -> None:
         self._switch = switch

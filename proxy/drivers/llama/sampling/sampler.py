@@ -30,12 +30,11 @@ _SAMPLE_STRIDE = 257
 
 
 class Sampler:
-    """Owns one generation's random generator, and the token history that its penalties need.
+    """Samples for one generation, with its random generator, and the history that penalties need.
 
     The repeat penalty looks at the last `repeat_last_n` tokens, the prompt's included. The presence
     and frequency penalties count only what the turn has generated. `sample` changes neither, so a
-    token can be sampled again under a mask; `accept` records the one that is kept. It is made with
-    its `Generation`, and then only the engine thread uses it.
+    token can be sampled again under a mask; `accept` records the one that is kept.
     """
 
     def __init__(

@@ -41,7 +41,6 @@ _CHUNK_SIZES = (16, 96)
 """The least and the most tokens in a chunk of prefill, which should take no longer than a pass."""
 LEAD_IN = 512
 """The most tokens that are read on joining a request, or on starting again in a full context."""
-
 _MAX_DRAFT = 15
 """Each token of a draft takes a pass of the draft model, so a longer one never pays."""
 
@@ -75,7 +74,7 @@ class DraftContext:
         self._tokens: deque[int] = deque(maxlen=LEAD_IN)
         self._states: deque[HiddenState] = deque(maxlen=LEAD_IN)
         self._last_index = 0
-        """That of the last token in the last pass."""
+        """The index of the last token in the last pass."""
 
     def calibrate(self, token: int) -> None:
         """Time small passes, which also brings the weights into memory."""

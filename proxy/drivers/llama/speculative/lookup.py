@@ -41,7 +41,7 @@ class _Index:
 
 
 class Corpus:
-    """Owns an index of `text` for each size of needle. The caller may append to `text`.
+    """Searches `text` by an index for each size of needle. The caller may append to `text`.
 
     Scanning an agent's prompt takes longer than all the other work for a token. But a short answer
     would not repay an index, so one is made, or renewed, once scanning has cost as much as that does.
@@ -100,7 +100,7 @@ class Continuation(NamedTuple):
 
 
 class Lookup:
-    """Owns the indexes of `text`, which is the prompt. The caller appends what is generated.
+    """Finds continuations in `text`, which is the prompt. The caller appends what is generated.
 
     The prompt has the conversation's earlier calls as the model wrote them, so a call finds those
     of its own tool, and the paths and commands that were used most.

@@ -24,11 +24,11 @@ class _Place(NamedTuple):
 
 
 class Vision:
-    """Owns a model's image encoder, and the chunks that it has encoded lately, up to `limit` bytes.
+    """A model's image encoder, and the chunks that it has encoded lately, up to `limit` bytes.
 
-    Those spare the encoder when an image has to be evaluated again, as after an edit of the text before
-    it. `key` stands for the projector, so that a state on disk is never taken for another's. Any thread
-    may call `tokens`, and only the engine thread the rest.
+    Those spare the encoder when an image has to be evaluated again, as after an edit of the text
+    before it. `key` stands for the projector, so that a state on disk is never taken for another's.
+    Any thread may call `tokens`.
     """
 
     def __init__(self, encoder: ImageEncoder, key: str, limit: int) -> None:
@@ -64,10 +64,10 @@ class Vision:
 
 
 class PromptImages:
-    """Knows where one prompt's chunks are, and owns what is held of the one that is being evaluated.
+    """Knows where one prompt's chunks are, and holds the embeddings of the one that is being evaluated.
 
     Each method takes how many of the prompt's tokens are evaluated. A chunk has passes of its own, since
-    not every architecture can mix embeddings and tokens. Only the engine thread calls the methods.
+    not every architecture can mix embeddings and tokens.
     """
 
     def __init__(self, tokens: "array[int]", images: Sequence[Image]) -> None:
