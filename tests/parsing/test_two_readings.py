@@ -219,3 +219,16 @@ def test_arguments_in_a_string_are_no_repair_where_that_is_the_models_spelling()
     granite = "<|start_of_role|>assistant<|end_of_role|>"
     assert (sent("hermes", text, granite), kinds("hermes", text, granite)) == ([{"body": "a"}], [])
     assert kinds("hermes", text) == ["argument-envelope"]
+
+
+@pytest.mark.parametrize("format", ESCAPED)
+@pytest.mark.parametrize("body", ["\\1", "\\d", "\\.txt", "\\hline\n", "/help\nthen"])
+def test_an_escaped_backslash_at_the_start_is_no_network_path(format, body):
+    assert sent(format, written(format, body=body)) == [{"body": body}]
+    assert "doubtful-value" not in kinds(format, written(format, body=body))
+
+
+def test_a_network_path_with_single_backslashes_is_kept_or_doubted():
+    call = written("hermes", body="PATH")
+    assert sent("hermes", call.replace("PATH", r"\\nas\share")) == [{"body": r"\\nas\share"}]
+    assert "doubtful-value" in kinds("hermes", call.replace("PATH", r"\\office\temp"))

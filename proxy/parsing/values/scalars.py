@@ -33,8 +33,9 @@ _TEX_COMMAND = (
     r"(?![A-Za-z])|\\text[a-z]*\{|[ $({=^_]\\(?:tan|tanh|tau|to|top|ne|neg|not|nu)(?![A-Za-z])"
 )
 r"""The short names count only in mid-line, since `\nu = 1` is also a new line of code."""
-_DOUBTFUL = re.compile(rf"\\[bf][A-Za-z{{]|(?:^[a-z]|(?<!\w)[A-Z]):\\[nrt][a-z]|{_TEX_COMMAND}")
-r"""Valid escapes that were probably not meant as such, as in `\bword`, `\times` and `C:\temp`."""
+_PATH_ROOT = r"(?:^[a-z]:|(?<!\w)[A-Z]:|^\x00[\w.-]+)"
+_DOUBTFUL = re.compile(rf"\\[bf][A-Za-z{{]|{_PATH_ROOT}\\[nrt][a-z]|{_TEX_COMMAND}")
+r"""Valid escapes that were probably not meant as such: `\bword`, `\times`, `C:\temp`, `\\nas\temp`."""
 _TWO_READINGS = "a string has a single backslash that is no escape, beside escapes"
 _HEX = re.compile(r"[0-9a-fA-F]*")
 _DIGITS = {"u": 4, "x": 2, "U": 8}
@@ -129,7 +130,7 @@ def read_escaped(
     source.skip(closer)
     if has_invalid and _CHANGES_TEXT.search(written):
         raise Unreadable(_TWO_READINGS)
-    return _DOUBTFUL.search(written.replace("\\\\", "/")) is not None
+    return _DOUBTFUL.search(_without_pairs(written)) is not None
 
 
 def read_raw(source: Source) -> Reading[str]:
@@ -227,6 +228,11 @@ def _is_unclosed(source: Source, quote: str) -> Reading[bool]:
     return opens and (yield from source.run(SPACE)) not in ("", ",", "}", "]")
 
 
+def _without_pairs(written: str) -> str:
+    r"""Each escaped backslash becomes a NUL, so that the `\d` in `\\d` is not taken for an escape."""
+    return written.replace("\\\\", "\x00")
+
+
 def _read_path(source: Source, begins: int, quote: str) -> Reading[str]:
     r"""At the first backslash of the string that `begins` there: pass the rest, if all is a path.
 
@@ -243,6 +249,6 @@ def _read_path(source: Source, begins: int, quote: str) -> Reading[str]:
     if is_path and rest.endswith("\\"):  # That backslash may instead escape the quote.
         source.skip(quote)
         is_path = (yield from source.run(SPACE)) in (",", "}", "]", ")")
-    path = rest if is_path and _INVALID_ESCAPE.search(rest) else ""
+    path = rest if is_path and _INVALID_ESCAPE.search(_without_pairs(rest)) else ""
     source.seek(start + len(path))
     return path
