@@ -12,7 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from proxy.core.errors import ModelError, QueueFullError
 from proxy.drivers import MemoryUse
-from proxy.runtime.budget import Shortage, Survey
+from proxy.runtime.budget import Budget, MemoryKind
 from proxy.runtime.catalog import Catalog, ModelCard
 from proxy.runtime.spec import ModelSpec
 
@@ -35,12 +35,14 @@ class Process(Protocol):
     def ended(self) -> "asyncio.Future[str]":
         """Done, with a phrase on how it ended, once the process is gone and its memory is free."""
 
-    async def survey(self) -> Survey: ...
+    async def plan_budget(self) -> Budget: ...
 
-    async def shortage(self, surveyed: Survey, loaded: list[MemoryUse]) -> Shortage | None: ...
+    async def missing_memory(
+        self, budget: Budget, loaded: list[MemoryUse]
+    ) -> MemoryKind | None: ...
 
     async def load(
-        self, surveyed: Survey, loaded: list[MemoryUse], unloaded: list[MemoryUse]
+        self, budget: Budget, loaded: list[MemoryUse], unloaded: list[MemoryUse]
     ) -> ModelCard: ...
 
     async def stop(self) -> None:
@@ -67,8 +69,8 @@ class _Model(Generic[_P]):
     """
 
     spec: ModelSpec
-    surveyed: Survey
-    surveyed_file: object
+    budget: Budget
+    planned_file: object
     idle_seconds: float
     process: _P | None = None
     is_closed: bool = False
@@ -92,17 +94,17 @@ class Pool(Generic[_P]):
     def __init__(
         self,
         catalog: Catalog,
-        surveys: dict[ModelSpec, Survey],
+        budgets: dict[ModelSpec, Budget],
         start: Callable[[ModelSpec], Coroutine[Any, Any, _P]],
         max_queue: int,
     ) -> None:
-        """A model is surveyed again before its load if its survey failed, or its file has changed."""
+        """A model is planned again before its load if its planning failed, or its file has changed."""
         self.catalog = catalog
         self.loads: Counter[str] = Counter()
         self.crashes: Counter[str] = Counter()
         self._models: dict[str, _Model[_P]] = {
-            spec.name: _Model(spec, surveyed, _file_state(spec), _idle_limit(spec))
-            for spec, surveyed in surveys.items()
+            spec.name: _Model(spec, budget, _file_state(spec), _idle_limit(spec))
+            for spec, budget in budgets.items()
         }
         self._start = start
         self._max_queue = max_queue
@@ -198,29 +200,29 @@ class Pool(Generic[_P]):
         """It is given up if all the requests that wanted it have left before there is room."""
         process, card = await self._start(model.spec), None
         try:
-            if model.surveyed.has_failed or model.surveyed_file != _file_state(model.spec):
-                model.surveyed, model.surveyed_file = (
-                    await process.survey(),
+            if model.budget.has_failed or model.planned_file != _file_state(model.spec):
+                model.budget, model.planned_file = (
+                    await process.plan_budget(),
                     _file_state(model.spec),
                 )
-            surveyed = model.surveyed
+            budget = model.budget
             while self._others(model) and model.waiting:
                 loaded = self._memory(self._others(model))
-                short = await process.shortage(surveyed, loaded)
+                short = await process.missing_memory(budget, loaded)
                 is_stale = loaded != self._memory(self._others(model))
-                if not short or not (is_stale or await self._make_room(model, short)):
+                if not short or not (is_stale or await self._free_memory(model, short)):
                     break
             if model.waiting:
                 unloaded = [m for m in self._models.values() if m is not model and not m.process]
                 given = (self._memory(self._others(model)), self._memory(unloaded))
-                card = await process.load(surveyed, *given)
+                card = await process.load(budget, *given)
         finally:
             if not card:
                 await process.stop()
         if card:
             self._install(model, process, card)
 
-    async def _make_room(self, wanted: _Model[_P], short: Shortage) -> bool:
+    async def _free_memory(self, wanted: _Model[_P], short: MemoryKind) -> bool:
         """Wait until one more model has left the memory that is `short`. False if none is in it."""
         holders = [m for m in self._others(wanted) if self._holds(m, short)]
         closed = None
@@ -244,7 +246,7 @@ class Pool(Generic[_P]):
         """How many requests it has beyond those that it runs at once."""
         return len(model.users) + len(model.waiting) - self.catalog.cards[model.spec.name].parallel
 
-    def _holds(self, model: _Model[_P], short: Shortage) -> bool:
+    def _holds(self, model: _Model[_P], short: MemoryKind) -> bool:
         memory = self.catalog.cards[model.spec.name].memory
         return bool(memory.gpu if short == "gpu" else memory.ram)
 

@@ -11,7 +11,7 @@ from proxy.core.settings import ModelSettings, Upstream
 from proxy.drivers import MemoryUse
 from proxy.models.resolve import LocalModel
 from proxy.runtime import pool as pooling
-from proxy.runtime.budget import Survey
+from proxy.runtime.budget import Budget
 from proxy.runtime.catalog import Catalog, ModelCard
 from proxy.runtime.pool import Pool, ProcessEndedError
 from proxy.runtime.spec import ModelSpec
@@ -24,17 +24,17 @@ class Pretended:
         self.world, self.name, self.ended = world, name, asyncio.Future()
         self.card = world.cards[name]
 
-    async def survey(self):
-        return Survey(self.card)
+    async def plan_budget(self):
+        return Budget(self.card)
 
-    async def shortage(self, surveyed, loaded):
+    async def missing_memory(self, budget, loaded):
         await asyncio.sleep(0)
         for kind in ("gpu", "ram"):
             if sum(getattr(memory, kind) for memory in (*loaded, self.card.memory)) > ROOM:
                 return kind
         return None
 
-    async def load(self, surveyed, loaded, unloaded):
+    async def load(self, budget, loaded, unloaded):
         await asyncio.sleep(0)
         self.world.log.append(f"load {self.name}")
         if self.name == "upstream":
@@ -64,11 +64,11 @@ class World:
         self.log, self.errors, self.resident, self.started = [], {}, set(), []
         settings, local = ModelSettings(idle_unload=idle), path and LocalModel("", path)
         special = {"upstream": ModelSettings(upstream=Upstream("http://localhost:1"))}
-        surveys = {
-            ModelSpec(name, special.get(name, settings), local): Survey(card)
+        budgets = {
+            ModelSpec(name, special.get(name, settings), local): Budget(card)
             for name, card in self.cards.items()
         }
-        self.pool = Pool(Catalog(self.cards.values()), surveys, self.start, queue)
+        self.pool = Pool(Catalog(self.cards.values()), budgets, self.start, queue)
 
     async def start(self, spec):
         self.started.append(Pretended(self, spec.name))

@@ -10,7 +10,15 @@ from typing import Any, Protocol
 
 from proxy.drivers import MemoryUse
 from proxy.drivers.llama.fit.shape import Machine
-from proxy.runtime import budget
+from proxy.runtime.budget import (
+    Budget,
+    MemoryKind,
+    apply_budget,
+    free_memory,
+    kind_of,
+    missing_memory,
+    plan_budget,
+)
 from proxy.runtime.catalog import Kind, ModelCard
 from proxy.runtime.in_process import InProcessModel
 from proxy.runtime.opening import load_model
@@ -43,32 +51,32 @@ class Host:
         pass
 
     async def free_memory(self, specs: list[ModelSpec]) -> Machine | None:
-        return await asyncio.to_thread(budget.free_memory, specs)
+        return await asyncio.to_thread(free_memory, specs)
 
     async def kind_of(self, spec: ModelSpec) -> Kind:
-        return await asyncio.to_thread(budget.kind_of, spec)
+        return await asyncio.to_thread(kind_of, spec)
 
-    async def survey(
+    async def plan_budget(
         self, spec: ModelSpec, machine: Machine | None, others: list[MemoryUse] | None
-    ) -> budget.Survey:
-        return await asyncio.to_thread(budget.survey, spec, machine, others)
+    ) -> Budget:
+        return await asyncio.to_thread(plan_budget, spec, machine, others)
 
-    async def shortage(
-        self, spec: ModelSpec, surveyed: budget.Survey, loaded: list[MemoryUse]
-    ) -> budget.Shortage | None:
-        return await asyncio.to_thread(budget.shortage, spec, surveyed, loaded)
+    async def missing_memory(
+        self, spec: ModelSpec, budget: Budget, loaded: list[MemoryUse]
+    ) -> MemoryKind | None:
+        return await asyncio.to_thread(missing_memory, spec, budget, loaded)
 
     async def open(
         self,
         spec: ModelSpec,
-        surveyed: budget.Survey,
+        budget: Budget,
         loaded: list[MemoryUse],
         unloaded: list[MemoryUse],
     ) -> ModelCard:
-        if surveyed.on_cpu:
+        if budget.on_cpu:
             self._share_cores()
-        allotted = await asyncio.to_thread(budget.allotted, spec, surveyed, loaded, unloaded)
-        model = await asyncio.to_thread(self._resources.enter_context, load_model(*allotted))
+        limited = await asyncio.to_thread(apply_budget, spec, budget, loaded, unloaded)
+        model = await asyncio.to_thread(self._resources.enter_context, load_model(*limited))
         self._model = InProcessModel(model, lambda each: self.link.notify(Front.on_snapshot, each))
         gc.freeze()  # all that is loaded by now stays, so the collector need not scan it again
         return model.card

@@ -12,7 +12,7 @@ from proxy.core.errors import InputError, ModelError, ModelLostError, ProxyError
 from proxy.core.request import Request
 from proxy.drivers import MemoryUse
 from proxy.drivers.llama.fit.shape import format_bytes
-from proxy.runtime.budget import Survey, as_surveyed
+from proxy.runtime.budget import Budget, with_planned_projector
 from proxy.runtime.catalog import Aliases, Catalog, Kind, ModelCard
 from proxy.runtime.in_process import InProcessModel
 from proxy.runtime.interface import (
@@ -142,14 +142,14 @@ class RemoteModels(Models):
     can_unload = True
 
     def __init__(
-        self, surveys: dict[ModelSpec, Survey], aliases: Aliases, launcher: Launcher, max_queue: int
+        self, budgets: dict[ModelSpec, Budget], aliases: Aliases, launcher: Launcher, max_queue: int
     ) -> None:
-        self.catalog = Catalog((each.card for each in surveys.values()), aliases)
-        self.pool = Pool(self.catalog, surveys, self._start, max_queue)
+        self.catalog = Catalog((each.card for each in budgets.values()), aliases)
+        self.pool = Pool(self.catalog, budgets, self._start, max_queue)
         self.loads, self.crashes = self.pool.loads, self.pool.crashes
         self.on_snapshot = lambda _: None
         self._launcher = launcher
-        self._slots = list(surveys)
+        self._slots = list(budgets)
         self._started: set[ModelProcess] = set()
         self._prefetched_before = 0
 
@@ -191,7 +191,7 @@ async def start_models(
 ) -> AsyncIterator[RemoteModels]:
     """The models, with the default one loaded. Every process has ended when the block has."""
     with closing(Launcher(len(specs))) as launcher:
-        models = RemoteModels(await _survey_all(specs, launcher), aliases, launcher, max_queue)
+        models = RemoteModels(await _plan_budgets(specs, launcher), aliases, launcher, max_queue)
         try:
             await models.model(models.catalog.choose(None).name).load()
             _log_models(models.catalog)
@@ -200,14 +200,14 @@ async def start_models(
             await models.pool.close()
 
 
-async def _survey_all(specs: list[ModelSpec], launcher: Launcher) -> dict[ModelSpec, Survey]:
+async def _plan_budgets(specs: list[ModelSpec], launcher: Launcher) -> dict[ModelSpec, Budget]:
     """Learn what each model is and how much memory it takes. A failure is fatal only for the default.
 
     This runs in a process that then ends. The front must never open a model's file or touch a GPU: a bad
     file could crash it, and a GPU's driver would keep memory for it for as long as it runs.
     """
-    surveys: dict[ModelSpec, Survey] = {}
-    process, default = await ModelProcess(specs[0], launcher, 0).start("survey"), None
+    budgets: dict[ModelSpec, Budget] = {}
+    process, default = await ModelProcess(specs[0], launcher, 0).start("planning"), None
     try:
         launcher.machine = await process.ask(Host.free_memory, specs)
         for spec in specs:
@@ -216,27 +216,29 @@ async def _survey_all(specs: list[ModelSpec], launcher: Launcher) -> dict[ModelS
                 process.spec = spec
                 kind = await process.ask(Host.kind_of, spec)
                 others: list[MemoryUse] | None = None if specs[1:] else []
-                surveyed = await process.ask(Host.survey, spec, launcher.machine, others)
+                budget = await process.ask(Host.plan_budget, spec, launcher.machine, others)
             except ModelError as error:
                 if kind == "chat" and not default:
                     raise ModelError(f"{spec.name} could not be loaded: {error}") from None
                 _log.warning("%s cannot be loaded as it is: %s", spec.name, error)
                 card = ModelCard(spec.name, kind, thinks_by_default=bool(spec.settings.thinking))
-                surveyed = Survey(card, has_failed=True)
+                budget = Budget(card, has_failed=True)
                 if process.ended.done():
-                    process = await ModelProcess(spec, launcher, 0).start("survey")
-            spec = replace(spec, name=surveyed.card.name)  # an upstream may have named it
-            surveys[spec] = surveyed
+                    process = await ModelProcess(spec, launcher, 0).start("planning")
+            spec = replace(spec, name=budget.card.name)  # an upstream may have named it
+            budgets[spec] = budget
             default = default or (spec if kind == "chat" else None)
         if default and default.local and specs[1:] and not default.settings.ctx_size:
-            others = [each.card.memory for spec, each in surveys.items() if spec is not default]
-            process.spec = settled = as_surveyed(default, surveys[default])
-            surveys[default] = await process.ask(Host.survey, settled, launcher.machine, others)
+            others = [each.card.memory for spec, each in budgets.items() if spec is not default]
+            process.spec = settled = with_planned_projector(default, budgets[default])
+            budgets[default] = await process.ask(
+                Host.plan_budget, settled, launcher.machine, others
+            )
     finally:
         await process.stop()
-    if len({spec.name for spec in surveys}) < len(specs):
+    if len({spec.name for spec in budgets}) < len(specs):
         raise InputError("an upstream's model has the name of another; name them apart in --config")
-    return surveys
+    return budgets
 
 
 async def _if_answered(call: Awaitable[_T]) -> _T | None:

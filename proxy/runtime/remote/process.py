@@ -18,7 +18,7 @@ import psutil
 from proxy.core.errors import ModelError, ProxyError
 from proxy.drivers import MemoryUse
 from proxy.drivers.llama.fit.shape import Machine
-from proxy.runtime.budget import Shortage, Survey
+from proxy.runtime.budget import Budget, MemoryKind
 from proxy.runtime.catalog import ModelCard
 from proxy.runtime.pool import ProcessEndedError
 from proxy.runtime.remote.host import Front, Host
@@ -143,16 +143,16 @@ class ModelProcess:
         except ProxyError as error:
             raise ModelError(str(error)) from None
 
-    async def survey(self) -> Survey:
-        return await self._busy(self.ask(Host.survey, self.spec, self._launcher.machine, None))
+    async def plan_budget(self) -> Budget:
+        return await self._busy(self.ask(Host.plan_budget, self.spec, self._launcher.machine, None))
 
-    async def shortage(self, surveyed: Survey, loaded: list[MemoryUse]) -> Shortage | None:
-        return await self._busy(self.ask(Host.shortage, self.spec, surveyed, loaded))
+    async def missing_memory(self, budget: Budget, loaded: list[MemoryUse]) -> MemoryKind | None:
+        return await self._busy(self.ask(Host.missing_memory, self.spec, budget, loaded))
 
     async def load(
-        self, surveyed: Survey, loaded: list[MemoryUse], unloaded: list[MemoryUse]
+        self, budget: Budget, loaded: list[MemoryUse], unloaded: list[MemoryUse]
     ) -> ModelCard:
-        card = await self._busy(self.ask(Host.open, self.spec, surveyed, loaded, unloaded))
+        card = await self._busy(self.ask(Host.open, self.spec, budget, loaded, unloaded))
         self._is_loaded = True
         return card
 
