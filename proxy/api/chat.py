@@ -196,7 +196,7 @@ class _Answer:
 
 
 class ChatWriter(ChoicesWriter):
-    """Owns an `_Answer` for each choice. Once it is made, only the event loop uses it."""
+    """It has an `_Answer` for each choice."""
 
     def __init__(
         self,

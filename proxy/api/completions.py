@@ -47,11 +47,11 @@ class CompletionBody(ChoicesBody):
 
 
 class CompletionsWriter(ChoicesWriter):
-    """Owns the text and the logprobs of each choice, in lists that are indexed by choice.
+    """The text and the logprobs of each choice, in lists that are indexed by choice.
 
     A choice's `_texts` begin with its prompt if the request set `echo`. `_lengths` counts only the
     generated characters, and each of `_scores` is paired with that count as it stood when the token
-    came, which is its `text_offset`. Once the writer is made, only the event loop uses it.
+    came, which is its `text_offset`.
     """
 
     def __init__(self, model: str, body: CompletionBody, prompts: list[str | list[int]]) -> None:

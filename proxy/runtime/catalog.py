@@ -83,7 +83,7 @@ def is_pattern(alias: str) -> bool:
 
 
 class Catalog:
-    """Owns the card of each model by its name, and the aliases that lead to those names.
+    """The card of each model by its name, and the aliases that lead to those names.
 
     `cards` has the default chat model first. `loaded` has the models that are in memory, each with
     the time at which it will be unloaded, or None if none is set. Only the event loop changes

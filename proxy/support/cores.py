@@ -16,7 +16,7 @@ _BUSY_SECONDS = 0.02
 
 
 class BusyTable:
-    """Owns a mapping of a file that the server's processes share, with one slot for each model.
+    """A mapping of a file that the server's processes share, with one slot for each model.
 
     A slot holds the time until which that model counts as busy. The model's own process writes it,
     and so does the server while that process starts, and when it has ended. A stale value costs one

@@ -26,7 +26,7 @@ from proxy.core.settings import ModelSettings
 from proxy.core.vocabulary import Vocabulary
 from proxy.drivers import Job, Output, Piece
 from proxy.drivers.llama.engine import Engine
-from proxy.drivers.llama.fit import trials
+from proxy.drivers.llama.fit import fitting
 from proxy.drivers.llama.generation import Generation
 from proxy.drivers.llama.loading import load_engine
 
@@ -139,7 +139,7 @@ def main() -> int:
                 if getattr(module, "perf_counter", None) is clock:
                     patch.object(module, "perf_counter", time.thread_time).start()
     if flags.keep_snapshots:
-        patch.object(trials, "MAX_SLOWDOWN", float("inf")).start()
+        patch.object(fitting, "MAX_SLOWDOWN", float("inf")).start()
     with ExitStack() as stack:
         engines = []
         for draft in (True, False):

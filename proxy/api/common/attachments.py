@@ -104,7 +104,7 @@ _HOW_TO_SEE = (
 
 
 class Attachments:
-    """Owns the attachments of one request while a worker thread translates it.
+    """The attachments of one request while a worker thread translates it.
 
     What becomes of one depends on the messages after it. So until `resolve`, a tag stands for it in
     its message's text. The tags are random, and no text of the client's can be taken for one. `_gap`

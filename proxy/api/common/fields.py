@@ -21,7 +21,7 @@ from proxy.turn.events import TokenLogprob
 
 
 class Skips:
-    """Owns the reports of what was skipped in one request. They are sent with its answer.
+    """The reports of what was skipped in one request. They are sent with its answer.
 
     We skip a part, and do not refuse it, where the answer is still useful without it. That matters
     most in the history, which a client sends again and again, so that one refusal would end the

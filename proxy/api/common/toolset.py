@@ -113,7 +113,7 @@ class Origin:
 
 
 class Toolset:
-    """Owns one request's tools as plain functions, and what is needed to translate calls back.
+    """One request's tools as plain functions, and what is needed to translate calls back.
 
     `tools` and `origins` have the same keys: the names that the model sees. The prompt lists tools
     at its top, so to change that list would invalidate the whole cached prefix. A tool that arrives

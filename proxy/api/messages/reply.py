@@ -39,7 +39,7 @@ def _event(kind: str, **fields: object) -> str:
 
 
 class MessagesWriter(Writer):
-    """Owns the content blocks of one message. Once it is made, only the event loop uses it.
+    """The content blocks of one message.
 
     `_open` is the block that deltas go to, and is either the last of `_blocks` or None. A call that
     was never completed stays in `_blocks`, so that indexes hold, but it is not `closed` and the whole

@@ -40,7 +40,7 @@ def durations(began: float, load_seconds: float) -> Json:
 
 
 class OllamaWriter(Writer):
-    """Owns what one answer has produced so far. Once it is made, only the event loop uses it.
+    """What one answer has produced so far.
 
     The first `_logprobs_sent` of `_logprobs` have been streamed, and the rest go with the next line.
     `total_duration` counts from the moment at which the writer is made.

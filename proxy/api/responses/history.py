@@ -145,7 +145,7 @@ class _TimeReminder(LenientModel):
 
 
 class HistoryReader:
-    """Owns the messages of one request, and the settings that its items have changed so far.
+    """The messages of one request, and the settings that its items have changed so far.
 
     A worker thread gives it the items in order. Those that add or remove a tool change `toolset`, and
     those that the model cannot be given are reported to `skips`. Images and files go to `attachments`.

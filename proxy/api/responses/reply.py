@@ -24,7 +24,7 @@ _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
 
 
 class ResponsesWriter(Writer):
-    """Owns the output items of one response. Once it is made, only the event loop uses it.
+    """The output items of one response.
 
     `_open` is the item that deltas go to, and is either the last of `_output` or None. `_texts` and
     `_logprobs` hold the last item's deltas so far, and `_unsent_logprobs` wait for the next text

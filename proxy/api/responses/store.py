@@ -68,7 +68,7 @@ class Stored(NamedTuple):
 
 
 class _Pieces:
-    """Owns byte strings that entries share. Each is kept once, until no entry has it."""
+    """Byte strings that entries share. Each is kept once, until no entry has it."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -122,7 +122,7 @@ class NotStoredError(RequestError):
 
 
 class ResponseStore:
-    """Owns recent responses, by their ids.
+    """Recent responses, by their ids.
 
     An entry is the JSON of a response's output, of the response, and of all its input, so it stays
     usable when earlier responses are evicted or deleted. Each item and field has a line of its own, and
