@@ -119,6 +119,8 @@ class Catalog:
         An unknown name is an error. Only a chat model with no other beside it answers to that, unless
         the name must be `exact`. A name is only ever compared, so no request can make the server open
         or fetch anything.
+
+        A typo must not send a prompt to an upstream, or put another model's vectors into an index.
         """
         able = {key: card for key, card in self.cards.items() if kind in (None, card.kind)}
         if kind and not able:

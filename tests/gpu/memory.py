@@ -1,6 +1,8 @@
 """Compares a model's memory plan with what the first NVIDIA card holds, as nvidia-smi reports it.
 
 Run it as `python -m tests.gpu.memory FILE`, while nothing else uses the card.
+
+llama.cpp's own log leaves out what the driver and cuBLAS allocate while a model runs.
 """
 
 import argparse

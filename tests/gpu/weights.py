@@ -1,6 +1,8 @@
 """GGUF files with real models' shapes and random weights. They cost what those models cost to run.
 
 `python -m tests.gpu.weights NAME FILE` writes one, for a machine that cannot download a model.
+
+Such a model writes nonsense, so it says nothing about benchmarks that need calls or copied text.
 """
 
 import argparse

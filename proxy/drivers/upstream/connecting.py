@@ -45,6 +45,8 @@ def connect(upstream: Upstream, settings: ModelSettings, from_hub: FromHub) -> U
     sampling = Sampling()
     if kind.name == "sglang":
         sampling = _sglang_sampling(flags, lambda path: from_hub(path, "generation"))
+    # No grammar is sent either. An upstream does not say which tokens its grammar refused, so
+    # `25 * 100` could become `25` unseen.
     capabilities = Capabilities(
         guides_tokens=False,
         returns_tokens=False,

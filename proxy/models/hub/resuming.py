@@ -4,6 +4,8 @@ The hub's client does the transfer, with its ranges, retries and progress bar. B
 a file of its own, `ETAG.RANDOM.incomplete`, and never takes one up again. So we give it ours,
 `ETAG+NAME.incomplete`, which the next attempt finds, and so does `models rm` without the network.
 Both of us hold the lock of the ETAG while we write.
+
+The hub's faster Xet transfer cannot resume, so only a file that is too large for HTTP goes through it.
 """
 
 import hashlib

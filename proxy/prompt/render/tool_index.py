@@ -7,6 +7,9 @@ reasoning, at the end of the message before the turn.
 Later requests must have the definition in the same place. The second place can be worked out from
 the calls in the history, which this module does. Reasoning is restored by `TurnTokenCache`,
 together with the definitions in it.
+
+A definition never goes at the start of the model's own turn, since a model could then copy it from
+its history into an answer.
 """
 
 import json

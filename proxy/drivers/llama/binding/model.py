@@ -281,6 +281,8 @@ def safe_parts(text: str) -> list[str]:
 
     For some vocabularies llama.cpp splits words with C++'s regular expressions. Those recurse for each
     character of a match, so a word of about 30,000 letters would overflow the stack and end the process.
+
+    The tokens at a cut may differ from those of the whole word, but no text is lost.
     """
     if not any(_RUN_PROBE.match(text, at) for at in range(0, len(text), _LONGEST_RUN)):
         return [text]

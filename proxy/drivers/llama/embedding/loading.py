@@ -117,6 +117,9 @@ class EmbeddingTokenizer:
         Its own way to strip accents keeps only the first letter of a Korean syllable, and drops the
         vowel signs of Indic scripts. It also takes a form feed for a space, and spells out a word
         of over 100 characters, which BERT takes as one unknown token.
+
+        About 500 of Unicode's characters still get other tokens: `▁` inside a word, and rare marks that
+        the two sides' tables class differently.
         """
         text = _INVISIBLE.sub("", text)
         if self._strips_accents:

@@ -143,7 +143,7 @@ def allocate(
     # With nothing in RAM the GPU may sample, which it does on a copy of the logits.
     on_gpu.append(combined([output, Footprint(buffers=0 if in_ram else cost.output)]))
     # In prefill the first GPU also does the work of what is in RAM, on a copy of one tensor at a time.
-    buffers = [cost.compute] * len(gpus)
+    buffers = [cost.compute] * len(gpus)  # an estimate: each is taken to be as large as the CPU's
     buffers[0] += staging
     if split_mode == "tensor":
         split = _split_tensors(combined(on_gpu), list(gpus.values()))

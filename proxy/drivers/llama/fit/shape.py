@@ -79,7 +79,11 @@ class ProjectorShape:
     """The user did not name it, so the model is served without it rather than with less context."""
 
     def compute(self, batch_size: int) -> int:
-        """The compute buffer once the largest chunk has made it grow."""
+        """The compute buffer once the largest chunk has made it grow.
+
+        That is too little for a buffer that grows faster than the tokens, as Qwen2.5-VL's attention
+        mask does, or on a GPU without flash attention. An image's pixels are not counted.
+        """
         tokens = self.most_tokens if self.causal else min(self.most_tokens, batch_size)
         return self.warm_up_compute * max(tokens, self.warm_up_tokens) // self.warm_up_tokens
 

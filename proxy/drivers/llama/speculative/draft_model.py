@@ -6,6 +6,8 @@ allowance for each pass of the main model. Where it never helps, the allowance i
 
 It drafts only once it has proved itself in a probe, which is one pass in which it predicts tokens that
 have been generated already. That measures its acceptance rate with no work for the main model.
+
+Heads of several layers, and those that share the model's KV cache, are not supported.
 """
 
 import logging
