@@ -85,6 +85,10 @@ class Trace:
         }
         self._measure()
 
+    @property
+    def is_waiting(self) -> bool:
+        return self.status == "running" and self._load_seconds is None
+
     def accept(self, accepted: Accepted) -> None:
         self._load_seconds = accepted.load_seconds
         self.turn = replace(self.turn, usage=Usage(accepted.prompt_tokens))

@@ -1,5 +1,6 @@
 """Recent and running turns, and recent refusals, in bounded memory."""
 
+from collections import deque
 from collections.abc import Iterator
 from itertools import count
 
@@ -40,14 +41,13 @@ class Traces:
             previous = parent.as_previous() if parent and parent.card.name == card.name else None
             traces.append(Trace(task, card, sent, choice, lineage, previous))
         self.kept |= {trace.id: trace for trace in traces}
-        self._evict()
         return traces
 
     def update(self, turn: TurnSnapshot) -> None:
         for trace in reversed(self.kept.values()):
             if (trace.turn.request_id, trace.turn.choice) == (turn.request_id, turn.choice):
                 trace.update(turn)
-                return self._evict()
+                return self.evict()
 
     def forget(self, stored_as: str) -> None:
         """Drop the trace of a response that its client has deleted."""
@@ -59,10 +59,12 @@ class Traces:
         own = trace.lineage.conversation
         return [t.sent for t in self.kept.values() if t.sent and t.lineage.conversation == own]
 
-    def _evict(self) -> None:
-        size = sum(trace.size for trace in self.kept.values())
-        while len(self.kept) > self.limit or size > MAX_CHARACTERS:
-            size -= self.kept.pop(next(iter(self.kept))).size
+    def evict(self) -> None:
+        """A request that waits for a load may yet be refused, so it takes no other's place."""
+        counted = deque(trace for trace in self.kept.values() if not trace.is_waiting)
+        size = sum(trace.size for trace in counted)
+        while len(counted) > self.limit or size > MAX_CHARACTERS:
+            size -= self.kept.pop(counted.popleft().id).size
 
 
 class Tracing:
@@ -86,10 +88,12 @@ class Tracing:
             self._sent.image_sizes.update(update.image_sizes)
             for trace in self._own:
                 trace.accept(update)
+            self._traces.evict()
 
     def end(self, error: str | None) -> None:
         for trace in self._own:
             trace.close(error, streams=self._streams)
+        self._traces.evict()
 
     def discard(self) -> None:
         for trace in self._own:

@@ -30,7 +30,8 @@ from proxy.runtime.interface import (
     Update,
 )
 
-_SCOPE_KEY = "toolcall_proxy.responder"
+_BODY, _MODEL = "toolcall_proxy.body", "toolcall_proxy.model"
+"""The keys of a request's scope under which a refusal finds the body, and the name of its model."""
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,9 @@ class Server:
     def on_refusal(self, failure: Failure, scope: Scope) -> None:
         """Only a POST gets a row. Browsers and clients ask for much else that they can do without."""
         if scope["method"] == "POST" and scope["path"] != "/inspector/parse":
-            responder: Responder | None = scope.get(_SCOPE_KEY)
             error = (failure.status, failure.message, failure.param, failure.code)
-            model, body = (responder.model_name, responder.body) if responder else ("", None)
-            self.traces.refusals.add(Refused(scope["path"], *error, model), body)
+            refused = Refused(scope["path"], *error, scope.get(_MODEL, ""))
+            self.traces.refusals.add(refused, scope.get(_BODY))
 
 
 class Responder:
@@ -85,22 +85,19 @@ class Responder:
 
     def __init__(self, server: Server, scope: Scope, body: bytes) -> None:
         self.models = server.models
-        self.body = body
-        self.model_name = ""
-        """The name that the body gives, and later that of the model which was chosen by it."""
         self._server = server
         self._scope = scope
-        scope[_SCOPE_KEY] = self
+        self._body = scope[_BODY] = body
 
     def handle(self, route: PostRoute) -> Response:
-        data = load_body(self.body)
-        self.model_name = name if isinstance(name := data.get("model"), str) else ""
+        data = load_body(self._body)
+        self._scope[_MODEL] = name if isinstance(name := data.get("model"), str) else ""
         return route.handler(self, validated(data, route.body))
 
     def choose(self, kind: Kind = "chat", keep_alive: float | None = None) -> Model:
         """The model that the body names."""
-        self.model_name = self.models.catalog.choose(self.model_name, kind).name
-        return self.models.model(self.model_name, keep_alive)
+        self._scope[_MODEL] = name = self.models.catalog.choose(self._scope[_MODEL], kind).name
+        return self.models.model(name, keep_alive)
 
     def generate(
         self,
@@ -119,7 +116,7 @@ class Responder:
         task = GenerationTask(request, choices, raw_prompts or (), is_traced, writer.request_id)
         if is_traced:
             path, fields = self._scope["path"], json.dumps(resolved or {}).encode()
-            sent = Sent.of(path, self.body, fields, writer.stored_as, request)
+            sent = Sent.of(path, self._body, fields, writer.stored_as, request)
             tracing = Tracing(traces, task, model.card, sent, streams=bool(stream))
         counter = AnswerCounter(self._server.metrics, task.answers)
         observers = (counter, _Inspection(self._server, self._scope, tracing))

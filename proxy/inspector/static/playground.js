@@ -11,12 +11,12 @@ let tracing = true;
 /** The id by which the server has named the request that the pane is to show. */
 let requestId = null;
 let underWay = null;
-/** The format of each model, by its name. */
-let formats = {};
+/** What the server last said of each model, by its name. */
+let known = new Map();
 
 export async function showPlayground(server) {
   tracing = server.tracing;
-  formats = Object.fromEntries(server.models.map((each) => [each.name, each.format]));
+  known = new Map(server.models.map((each) => [each.name, each]));
   const models = server.models.filter((each) => each.kind === "chat").map((each) => each.name);
   offer(byId("format"), server.formats, server.format);
   offer(byId("model"), models, server.model);
@@ -43,6 +43,7 @@ function tools() {
 async function ask(signal, refresh) {
   const messages = [{ role: "user", content: byId("prompt").value }];
   const body = { model: byId("model").value, messages, tools: tools(), tool_choice: byId("choice").value, max_tokens: MAX_TOKENS, stream: tracing };
+  if (known.get(body.model)?.loaded === false) pane.showInstead(paragraph("quiet", `Waiting for ${body.model} to load…`));
   const response = await send("v1/chat/completions", body, signal);
   if (!body.stream) {
     const { choices } = await response.json();
@@ -88,6 +89,6 @@ export function startPlayground(refresh) {
       refresh();
     });
   }
-  byId("model").addEventListener("change", ({ target }) => (byId("format").value = formats[target.value] || byId("format").value));
+  byId("model").addEventListener("change", ({ target }) => (byId("format").value = known.get(target.value)?.format || byId("format").value));
   byId("stop").addEventListener("click", () => underWay.abort());
 }

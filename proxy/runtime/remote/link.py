@@ -119,6 +119,7 @@ class Link(asyncio.Protocol):
             raise LinkClosedError(arrived=arrived)
         finally:
             del self._replies[id]
+            reply = value = None  # an error would hold this frame, and so the arguments, in a cycle
             if not is_over:
                 self._send("cancel", id)
 

@@ -61,15 +61,16 @@ class RemoteModel(Model):
             if not self._pool.is_open(self._name):
                 yield Loading()
             async with (
-                self._lease(tokens=True) as process,
+                self._lease() as process,
                 aclosing(process.link.stream(Model.generate, task)) as updates,
             ):
-                async for update in updates:
-                    if isinstance(update, Accepted):
-                        update = replace(update, load_seconds=self._load_seconds)
-                    else:
-                        process.progress()
-                    yield update
+                accepted = await anext(updates)
+                assert isinstance(accepted, Accepted)
+                yield replace(accepted, load_seconds=self._load_seconds)
+                with process.owing("token"):
+                    async for update in updates:
+                        process.gave("token")
+                        yield update
                 return
 
     async def embed(self, task: EmbeddingTask) -> Embedded:
@@ -117,7 +118,7 @@ class RemoteModel(Model):
                 return await process.link.call(method, *args, **kwargs)
 
     @asynccontextmanager
-    async def _lease(self, *, tokens: bool = False) -> AsyncIterator[ModelProcess]:
+    async def _lease(self) -> AsyncIterator[ModelProcess]:
         """If the block's call never reached a dying process, the block ends quietly, to be run again."""
         with self._pool.lease(self._name, self._keep_alive) as lease:
             if not lease.done():
@@ -127,7 +128,7 @@ class RemoteModel(Model):
             process = lease.result()
             self._sendings += 1
             try:
-                with process.owing(tokens=tokens):
+                with process.owing("answer"):
                     yield process
             except LinkClosedError as error:
                 how = await asyncio.shield(process.ended)

@@ -9,9 +9,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 import psutil
 
@@ -29,6 +30,8 @@ from proxy.support.files import printable
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+Owed = Literal["answer", "token"]
+"""An answer may take as long as the process computes, as a load does. A token may not."""
 TICK_SECONDS = 1.0
 """Silence is counted in ticks and not by the clock, so that a pause of the front itself is none."""
 IDLE_TICKS = 30
@@ -94,8 +97,8 @@ class ModelProcess:
         self._slot = slot
         self._is_loaded = self._is_stopping = False
         self._hang = ""
-        self._owed = self._owed_tokens = 0
-        self._silent_ticks = 0
+        self._owed: Counter[Owed] = Counter()
+        self._silent_ticks: Counter[Owed] = Counter()
 
     async def start(self, title: str) -> "ModelProcess":
         try:
@@ -107,25 +110,25 @@ class ModelProcess:
         return self
 
     @contextmanager
-    def owing(self, *, tokens: bool = False) -> Iterator[None]:
-        """In this block the process has work, so that its silence counts towards a hang.
+    def owing(self, what: Owed) -> Iterator[None]:
+        """In this block the process's silence counts towards a hang.
 
-        With `tokens` it must also show `progress`, whereas a load may compute for as long as it takes.
-        An upstream's silence does not count, since `--upstream-timeout` limits that.
+        A call that is cancelled leaves the count as it is, since a hung model's clients may each give up
+        early. An upstream's silence does not count, since `--upstream-timeout` limits that.
         """
         counts = not self.spec.settings.upstream
-        self._owed += counts
-        self._owed_tokens += counts and tokens
+        self._owed[what] += counts
         try:
             yield
+        except ProxyError:
+            self.gave("answer")
+            raise
         finally:
-            self._owed -= counts
-            self._owed_tokens -= counts and tokens
-            if counts and not self._owed:
-                self.progress()
+            self._owed[what] -= counts
+        self.gave("answer")
 
-    def progress(self) -> None:
-        self._silent_ticks = 0
+    def gave(self, what: Owed) -> None:
+        self._silent_ticks["answer"] = self._silent_ticks[what] = 0
 
     async def ask(
         self,
@@ -135,7 +138,7 @@ class ModelProcess:
     ) -> _T:
         """Call a method of the `Host`. Any failure is a `ModelError`."""
         try:
-            with self.owing():
+            with self.owing("answer"):
                 return await self.link.call(method, *args, **kwargs)
         except LinkClosedError:
             how = await asyncio.shield(self.ended)
@@ -193,22 +196,30 @@ class ModelProcess:
     async def _wait_for_hang(self) -> str:
         """How the process hangs, or nothing once its link has closed."""
         watched, ping = psutil.Process(self._process.pid), asyncio.create_task(self._ping())
-        unanswered = idle = 0
-        cpu = 0.0
+        silent, unanswered, idle, cpu = self._silent_ticks, 0, 0, 0.0
         while not (await asyncio.wait([self.link.closed], timeout=TICK_SECONDS))[0]:
             unanswered = 0 if ping.done() else unanswered + 1
             ping = asyncio.create_task(self._ping()) if ping.done() else ping
-            self._silent_ticks += bool(self._owed)
+            silent.update(what for what, calls in self._owed.items() if calls)
+            now, idle = sum(watched.cpu_times()[:4]), idle + 1
+            is_in_doubt = unanswered or silent["answer"]
             # A helper process may be at work in its place, such as the trial of a projector.
-            now = sum(watched.cpu_times()[:4])
-            if max(unanswered, self._silent_ticks) <= 1 or now - cpu > _IDLE_CPU_SECONDS:
-                idle, cpu = 0, now
-            elif not watched.children():
-                idle += 1
-            is_mute = self._is_stopping and min(unanswered, idle) >= _IDLE_TICKS_WHEN_STOPPING
-            silence = max(unanswered, self._silent_ticks if self._owed_tokens else 0)
-            if is_mute or idle >= IDLE_TICKS or silence >= BUSY_TICKS:
-                return f"hung for {max(idle, silence) * TICK_SECONDS:.0f} seconds, and was killed"
+            if (
+                not is_in_doubt
+                or now - cpu > _IDLE_CPU_SECONDS
+                or (idle > 1 and watched.children())
+            ):
+                silent["answer"], idle, cpu = 0, 0, now
+            for ticks, limit in (
+                (silent["answer"], IDLE_TICKS),
+                (
+                    min(unanswered, idle),
+                    _IDLE_TICKS_WHEN_STOPPING if self._is_stopping else IDLE_TICKS,
+                ),
+                (max(unanswered, silent["token"]), BUSY_TICKS),
+            ):
+                if ticks >= limit:
+                    return f"hung for {ticks * TICK_SECONDS:.0f} seconds, and was killed"
         return ""
 
     async def _ping(self) -> None:

@@ -1,6 +1,8 @@
 """A fault of our own must reach the client, and a large body must not hold up the event loop."""
 
+import gc
 import threading
+import weakref
 from itertools import pairwise
 
 import pytest
@@ -53,3 +55,20 @@ def test_a_body_is_parsed_beside_the_event_loop(monkeypatch):
         monkeypatch.setattr(owner, name, recorded)
     Served("Hi").chat()
     assert [a is b for a, b in pairwise(threads)] == [True, False]
+
+
+def test_a_finished_request_is_freed_without_the_garbage_collector(monkeypatch):
+    responders, handle = weakref.WeakSet(), responder.Responder.handle
+
+    def recorded(self, route):
+        responders.add(self)
+        return handle(self, route)
+
+    monkeypatch.setattr(responder.Responder, "handle", recorded)
+    served = Served("Hi")
+    gc.disable()
+    try:
+        served.chat()
+        assert not responders
+    finally:
+        gc.enable()

@@ -4,7 +4,9 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import httpx2
 import pytest
 
 from tests.runtime.remote.site import started
@@ -28,12 +30,12 @@ async def load_and_hurry(self, *given):
     return card
 process.ModelProcess.load = load_and_hurry
 """
-_SPIN = """
-import os
+_STUCK = """
+import os, time
 if os.path.exists({flag!r}):
     from proxy.drivers.llama.scheduler import Scheduler
     def spin(self):
-        while True: pass
+        while True: {body}
     Scheduler.step = spin
 """
 
@@ -98,7 +100,9 @@ def test_a_stopped_process_is_killed_and_started_again(serve):
 
 
 def test_a_process_that_computes_and_gives_no_token_is_killed(serve, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(_SPIN.format(flag=str(flag := tmp_path / "spin")))
+    (tmp_path / "sitecustomize.py").write_text(
+        _STUCK.format(flag=str(flag := tmp_path / "spin"), body="pass")
+    )
     more = _IMPATIENT_WITH_B.format(folder=str(tmp_path))
     with serve(idle=10**6, more=more) as site:
         flag.touch()
@@ -124,3 +128,25 @@ def test_a_hung_models_requests_leave_room_for_the_others_and_do_not_delay_the_e
         assert (
             site.process.wait(100) == 0
         )  # a process that works at its cache would get 120 seconds
+
+
+def test_a_blocked_engine_is_noticed_although_each_client_gives_up_early(serve, tmp_path):
+    stuck = _STUCK.format(flag=str(flag := tmp_path / "block"), body="time.sleep(1000)")
+    (tmp_path / "sitecustomize.py").write_text(stuck)
+    with serve(more=f"import sys; sys.path.insert(0, {str(tmp_path)!r})") as site:
+        flag.touch()
+        site.ollama.generate("b")
+        for _ in range(60):
+            with suppress(httpx2.TimeoutException):
+                site.http.post(CHAT, json=asking("b"), timeout=1)
+            if site.metric('model_crashes_total{model="b"}'):
+                break
+        assert "the process of b hung" in site.log.read_text()
+
+
+def test_a_large_request_that_is_refused_after_a_load_evicts_no_trace(serve):
+    with serve(idle=10**6) as site:
+        said(site, "a")
+        huge = [{"role": "user", "content": "word " * 4_000_000}]
+        assert site.http.post(CHAT, json=asking("b", messages=huge)).status_code == 400
+        assert [row["model"] for row in site.rows()] == ["a"]
