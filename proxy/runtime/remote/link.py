@@ -125,7 +125,8 @@ class Link(asyncio.Protocol):
 
     def _dispatch(self, kind: _Kind, id: int, value: Any) -> None:
         if kind == "notify":
-            self._run(*value)
+            # An item that came before it has already scheduled its reader, which thus runs first.
+            self._loop.call_soon(self._run, *value)
         elif kind == "call":
             self._send("arrived", id)
             self._answering[id] = task = self._loop.create_task(self._answer(id, value))
