@@ -141,6 +141,12 @@ class Repair(_Located):
     detail: str
 
 
+def skipped_input(where: str, kind: object, why: str = "") -> Repair:
+    """The report for a part of a request that the model does not see. The client chose its `kind`."""
+    detail = f"{where}: the model was not given {str(kind)[:60]!r}"
+    return Repair(RepairKind.SKIPPED_INPUT, f"{detail}: {why}" if why else detail)
+
+
 def dropping(event: ToolCall | Repair, repair: Repair) -> Repair:
     """`repair`, located as one that drops the text of `event`."""
     return locate(repair, *(site._replace(result="") for site in sites_of(event)))

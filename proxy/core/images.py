@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from proxy.core.errors import RequestError
-from proxy.core.events import Repair, RepairKind
+from proxy.core.events import Repair, skipped_input
 
 _REFUSAL_ENDINGS = {"image": " (could not process image)", "document": " (could not process PDF)"}
 """Do not reword these: Claude Code looks for them, and then drops the attachment. Otherwise it adds the
@@ -30,8 +30,7 @@ class Origin:
 
     def leave_out(self, why: str) -> tuple[str, Repair]:
         """The note that the model reads in its place, and the report for the client."""
-        detail = f"{self.where}: the model was not given {self.kind!r}: {why}"
-        return f"[{self.name} left out: {why}]", Repair(RepairKind.SKIPPED_INPUT, detail)
+        return f"[{self.name} left out: {why}]", skipped_input(self.where, self.kind, why)
 
     def check_optional(self, fault: str) -> None:
         """`fault` has no subject, as in "is not valid base64"."""

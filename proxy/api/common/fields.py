@@ -14,7 +14,7 @@ from pydantic import (
 
 from proxy.api.http.bodies import LenientModel, load_json, refuse, validated
 from proxy.api.http.failures import Json
-from proxy.core.events import Repair, RepairKind
+from proxy.core.events import Repair, RepairKind, skipped_input
 from proxy.core.request import AnswerSchema, Message, Request, Sampling, leading_system
 from proxy.core.schema.defects import cached_defects
 from proxy.turn.events import TokenLogprob
@@ -37,9 +37,8 @@ class Skips:
     def edit(self, where: str, kind: object) -> None:
         self._add(RepairKind.SKIPPED_EDIT, f"{where}: {_quoted(kind)} was not run")
 
-    def input(self, where: str, kind: object, why: str = "") -> None:
-        detail = f"{where}: the model was not given {_quoted(kind)}"
-        self._add(RepairKind.SKIPPED_INPUT, f"{detail}: {why}" if why else detail)
+    def input(self, where: str, kind: object) -> None:
+        self.repairs.append(skipped_input(where, kind))
 
     def field(self, where: str, why: str) -> None:
         self._add(RepairKind.SKIPPED_FIELD, f"{where} has no effect: {why}")
