@@ -210,7 +210,7 @@ class Pool(Generic[_P]):
                 loaded = self._memory(self._others(model))
                 short = await process.missing_memory(budget, loaded)
                 is_stale = loaded != self._memory(self._others(model))
-                if not short or not (is_stale or await self._free_memory(model, short)):
+                if not short or not (is_stale or await self._evict_for(model, short)):
                     break
             if model.waiting:
                 unloaded = [m for m in self._models.values() if m is not model and not m.process]
@@ -222,7 +222,7 @@ class Pool(Generic[_P]):
         if card:
             self._install(model, process, card)
 
-    async def _free_memory(self, wanted: _Model[_P], short: MemoryKind) -> bool:
+    async def _evict_for(self, wanted: _Model[_P], short: MemoryKind) -> bool:
         """Wait until one more model has left the memory that is `short`. False if none is in it."""
         holders = [m for m in self._others(wanted) if self._holds(m, short)]
         closed = None
