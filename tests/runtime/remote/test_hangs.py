@@ -9,8 +9,9 @@ from contextlib import suppress
 import httpx2
 import pytest
 
+from tests.drivers.upstream.mock_upstream import MockUpstream
 from tests.runtime.remote.site import started
-from tests.serving import HELLO, eventually
+from tests.serving import HELLO, eventually, listening
 from tests.tiny import write_model
 
 CHAT = "/v1/chat/completions"
@@ -150,3 +151,15 @@ def test_a_large_request_that_is_refused_after_a_load_evicts_no_trace(serve):
         huge = [{"role": "user", "content": "word " * 4_000_000}]
         assert site.http.post(CHAT, json=asking("b", messages=huge)).status_code == 400
         assert [row["model"] for row in site.rows()] == ["a"]
+
+
+def test_a_silent_upstream_holds_up_no_other_load(serve, tmp_path):
+    mock, config = MockUpstream("vllm", ["Hi"]), tmp_path / "models.toml"
+    with listening(mock.app) as url:
+        config.write_text(f'[models.m]\nupstream = "{url}"\nformat = "hermes"\n')
+        with serve("--config", config, idle=10**6) as site:
+            mock.tokenizes = False
+            with site.http.stream("POST", CHAT, json=asking("m", stream=True)):
+                eventually(lambda: mock.stalled)
+                assert said(site, "b") == "bb"
+                assert [row["stage"] for row in site.rows() if row["model"] == "m"] == ["loading"]
