@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from proxy.core.errors import InputError
 from proxy.core.schema import Schema
@@ -47,6 +47,14 @@ _BFCL_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 
 _ToolsByName = dict[str, Json]
 _Entry = TypeVar("_Entry")
+
+
+class _Categorised(Protocol):
+    @property
+    def category(self) -> str: ...
+
+
+_AnyTask = TypeVar("_AnyTask", bound=_Categorised)
 
 
 @dataclass(frozen=True)
@@ -127,20 +135,21 @@ def _match_in_any_order(calls: list[Call], expected: list[Json]) -> bool:
     name, arguments = calls[0]
     return any(
         name in candidate
-        and _fits(arguments, candidate[name])
+        and fits(arguments, candidate[name])
         and _match_in_any_order(calls[1:], expected[:i] + expected[i + 1 :])
         for i, candidate in enumerate(expected)
     )
 
 
-def _fits(value: Any, accepted: Any) -> bool:
+def fits(value: Any, accepted: Any) -> bool:
+    """In an accepted object, each member is a value or a list of values to choose from."""
     if isinstance(accepted, dict):
         return isinstance(value, dict) and _object_fits(value, accepted)
     if isinstance(accepted, list):
         return (
             isinstance(value, list)
             and len(value) == len(accepted)
-            and all(map(_fits, value, accepted))
+            and all(map(fits, value, accepted))
         )
     if isinstance(accepted, str) and isinstance(value, str):
         return _normalised(value) == _normalised(accepted)
@@ -153,7 +162,7 @@ def _object_fits(value: Json, accepted: Json) -> bool:
     choices = {key: each if isinstance(each, list) else [each] for key, each in accepted.items()}
     complete = all(key in value or "" in choices[key] for key in choices)
     return complete and all(
-        any(_fits(member, choice) for choice in choices.get(key, ()))
+        any(fits(member, choice) for choice in choices.get(key, ()))
         for key, member in value.items()
     )
 
@@ -178,14 +187,14 @@ def _read_set(path: Path, category: str) -> list[Task]:
     """The expected calls are in a file of the same name, in the folder `possible_answer`."""
     needs_calls = category != "no call"
     answers = path.parent / "possible_answer" / path.name
-    expected = dict(_read_entries(answers, _expected_calls)) if needs_calls else {}
+    expected = dict(read_bfcl_entries(answers, _expected_calls)) if needs_calls else {}
 
     def task(entry: Json) -> Task:
-        tools = [_tool(function) for function in entry["function"]]
+        tools = [bfcl_tool(function) for function in entry["function"]]
         calls = expected[str(entry["id"])] if needs_calls else []
         return Task(entry["id"], category, entry["question"][0], tools, calls)
 
-    return list(_read_entries(path, task))
+    return list(read_bfcl_entries(path, task))
 
 
 def _expected_calls(entry: Json) -> tuple[str, list[Json]]:
@@ -193,7 +202,7 @@ def _expected_calls(entry: Json) -> tuple[str, list[Json]]:
     return str(entry["id"]), [{_tool_name(name): v for name, v in call.items()} for call in calls]
 
 
-def _read_entries(path: Path, read: Callable[[Json], _Entry]) -> Iterator[_Entry]:
+def read_bfcl_entries(path: Path, read: Callable[[Json], _Entry]) -> Iterator[_Entry]:
     for line, entry in read_json_values(path):
         try:
             yield read(entry)
@@ -206,7 +215,7 @@ def _tool_name(name: str) -> str:
     return name.replace(".", "_")
 
 
-def _tool(function: Json) -> Json:
+def bfcl_tool(function: Json) -> Json:
     changed = {"name": _tool_name(function["name"]), "parameters": _schema(function["parameters"])}
     return {"type": "function", "function": function | changed}
 
@@ -226,25 +235,25 @@ def _schema(node: Json) -> Json:
 
 
 def select(
-    suite: list[Task], categories: list[str], count: int | None, seed: int, tool_count: int | None
-) -> list[Task]:
-    """`count` tasks of these categories, each with `tool_count` tools if that is given."""
+    suite: list[_AnyTask], categories: list[str], count: int | None, seed: int
+) -> list[_AnyTask]:
+    """`count` tasks of these categories."""
     known = sorted({task.category for task in suite})
     for name in set(categories) - set(known):
         raise InputError(f"no task has the category {name!r}; choose from {', '.join(known)}")
-    tasks = _sample([task for task in suite if task.category in (categories or known)], count, seed)
-    if tool_count:
-        # A task that expects no call is dropped, since one of the added tools might suit it.
-        with_calls = [task for task in tasks if task.calls]
-        tasks = _pad_tools(with_calls, tool_count, _sample(suite, None, seed))
-    if not tasks:
+    return _sample([task for task in suite if task.category in (categories or known)], count, seed)
+
+
+def with_more_tools(tasks: list[Task], count: int, suite: list[Task], seed: int) -> list[Task]:
+    """A task that expects no call is dropped, since one of the added tools might suit it."""
+    if not (with_calls := [task for task in tasks if task.calls]):
         raise InputError("--tools needs tasks that have a call")
-    return tasks
+    return _pad_tools(with_calls, count, _sample(suite, None, seed))
 
 
-def _sample(tasks: list[Task], count: int | None, seed: int) -> list[Task]:
+def _sample(tasks: list[_AnyTask], count: int | None, seed: int) -> list[_AnyTask]:
     """A stratified sample: the tasks are shuffled, and then taken from each category in turn."""
-    groups: dict[str, list[Task]] = {}
+    groups: dict[str, list[_AnyTask]] = {}
     for task in random.Random(seed).sample(tasks, len(tasks)):
         groups.setdefault(task.category, []).append(task)
     interleaved = chain.from_iterable(zip_longest(*(groups[name] for name in sorted(groups))))

@@ -135,11 +135,20 @@ def models(
             help="Models as serve takes them, or the URLs of OpenAI-compatible servers.",
         ),
     ],
+    whole_tasks: Annotated[
+        bool,
+        typer.Option(
+            "--whole-tasks",
+            help="Run an agent on simulated tools, and count the tasks that it finishes, in place "
+            "of scoring single answers.",
+        ),
+    ] = False,
     bfcl: Annotated[
         Path | None,
         typer.Option(
             help="Take the tasks from the Berkeley Function Calling Leaderboard's files in this "
-            "folder, in place of the bundled suite."
+            "folder, in place of the bundled suite. With --whole-tasks, this runs the Python code "
+            "of its simulated tools."
         ),
     ] = None,
     category: Annotated[
@@ -198,12 +207,18 @@ def models(
     After an interruption, the same command resumes where it stopped.
     """
     from proxy.bench import tasks
-    from proxy.bench.models import report, run
+    from proxy.bench.models import calls
+    from proxy.bench.models.running import Options
+    from proxy.bench.models.whole import run as whole
+    from proxy.bench.models.whole.bfcl import bfcl_whole_tasks
+    from proxy.bench.models.whole.suite import own_whole_tasks
 
     logging.getLogger("proxy").setLevel(logging.WARNING)
-    suite = tasks.bfcl_suite(bfcl) if bfcl else tasks.own_suite(instructed=stable_prefix)
-    suite = [tasks.with_system_text(task) for task in suite] if stable_prefix else suite
-    chosen = tasks.select(suite, category or [], sample, seed, tools)
+    if whole_tasks and (tools or tool_budget or stable_prefix):
+        raise InputError(
+            "--whole-tasks takes no --tools, --tool-budget or --stable-prefix; to measure a flag of "
+            "serve, give the URLs of two servers"
+        )
     settings = ModelSettings(
         threads=threads,
         gpu_layers=gpu_layers,
@@ -213,18 +228,20 @@ def models(
         stable_prefix=stable_prefix,
         thinking=thinking,
     )
-    journal = json_file.with_suffix(".partial")
-    results = run(
-        list(dict.fromkeys(targets)),
-        chosen,
-        settings,
-        journal,
-        max_tokens=max_tokens,
-        served_model=served_model,
-        api_key=api_key,
-    )
-    source = f"{len(chosen)} tasks, seed {seed}. {tasks.BFCL_CREDIT if bfcl else tasks.OWN_CREDIT}"
-    report(results, source).publish(json_file, html_file)
+    targets, journal = list(dict.fromkeys(targets)), json_file.with_suffix(".partial")
+    options = Options(settings, journal, max_tokens, served_model, api_key)
+    source = f"tasks, seed {seed}. {tasks.BFCL_CREDIT if bfcl else tasks.OWN_CREDIT}"
+    if whole_tasks:
+        every = bfcl_whole_tasks(bfcl) if bfcl else own_whole_tasks()
+        some = tasks.select(every, category or [], sample, seed)
+        found = whole.report(whole.run(targets, some, options), f"{len(some)} {source}")
+    else:
+        suite = tasks.bfcl_suite(bfcl) if bfcl else tasks.own_suite(instructed=stable_prefix)
+        suite = [tasks.with_system_text(task) for task in suite] if stable_prefix else suite
+        chosen = tasks.select(suite, category or [], sample, seed)
+        chosen = tasks.with_more_tools(chosen, tools, suite, seed) if tools else chosen
+        found = calls.report(calls.run(targets, chosen, options), f"{len(chosen)} {source}")
+    found.publish(json_file, html_file)
     journal.unlink()
 
 

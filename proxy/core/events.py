@@ -130,6 +130,10 @@ class RepairKind(StrEnum):
     SKIPPED_FIELD = "skipped-field"
 
 
+RECOVERIES = frozenset({RepairKind.LOOP})
+"""The kinds that report a stalled turn's second try, which `--no-recover` turns off."""
+
+
 @dataclass(slots=True)
 class Repair(_Located):
     """Something that was mended, dropped or overruled on the way to the client.

@@ -59,6 +59,10 @@ class Answer:
         """How many tokens of the prompt the server had cached."""
         return int((self.usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
 
+    @property
+    def repair_kinds(self) -> list[str]:
+        return sorted({repair["kind"] for repair in self.extension.get("repairs", ())})
+
     def add(self, chunk: Json) -> None:
         self.usage = chunk.get("usage") or self.usage
         self.extension = chunk.get("toolcall_proxy") or self.extension
