@@ -4,8 +4,9 @@ import pytest
 
 from proxy.api.chat import ChatBody
 from proxy.api.http.bodies import validated
-from proxy.bench import models
-from proxy.bench.models import wilson
+from proxy.bench import local
+from proxy.bench.models import calls
+from proxy.bench.models.rates import wilson
 from tests.bench.saved import results
 from tests.serving import Served, hermes, listening
 
@@ -32,7 +33,7 @@ def test_a_run_on_bfcls_files_goes_on_after_an_interruption(command, tmp_path, m
     (tmp_path / "possible_answer" / "BFCL_v4_simple_python.json").write_text(
         "\n".join(map(json.dumps, answers))
     )
-    served, measure = Served(hermes("m_f", x=2)), models._measure
+    served, measure = Served(hermes("m_f", x=2)), calls._measure
 
     def interrupted(*arguments):
         if len(served.driver.jobs) == 3:
@@ -41,7 +42,7 @@ def test_a_run_on_bfcls_files_goes_on_after_an_interruption(command, tmp_path, m
 
     with listening(served.app) as url:
         with monkeypatch.context() as patch:
-            patch.setattr(models, "_measure", interrupted)
+            patch.setattr(calls, "_measure", interrupted)
             assert command("bench", "models", url, "--bfcl", tmp_path)[0] != 0
         status, shown = command("bench", "models", url, "--bfcl", tmp_path)
     assert (status, len(served.driver.jobs), "1/4 25%" in shown, "Berkeley" in shown) == (
@@ -61,14 +62,14 @@ def test_a_local_model_is_compared_in_three_modes(command, tiny):
 
 
 def test_stable_prefix_is_compared_on_tasks_with_a_system_text(command, tiny, monkeypatch):
-    prompts, ask = [], models.local.ask
+    prompts, ask = [], local.ask
 
     def recorded(model, body):
         request = validated(body, ChatBody).translated()[0]
         prompts.append(model.prompt_encoder.render(request).text)
         return ask(model, body)
 
-    monkeypatch.setattr(models.local, "ask", recorded)
+    monkeypatch.setattr(local, "ask", recorded)
     flags = ("--category", "system", "--category", "single", "--sample", 2, "--max-tokens", 1)
     status, shown = command("bench", "models", tiny, "--stable-prefix", *flags, "--threads", 1)
     assert (status, "stable prefix against constraint" in " ".join(shown.split())) == (0, True)
