@@ -22,7 +22,7 @@ INNER_LAYERS = {
     "bench": ["parsers models speed replay", "report local peer tasks"],
     "constraint": ["guide", "grammar"],
     "drivers": ["llama upstream scripted", "embedding"],
-    "parsing": ["parser answer", "text", "find", "block", "values", "source"],
+    "parsing": ["parser answer calls_in_text", "text", "find", "block", "values", "source"],
 }
 
 

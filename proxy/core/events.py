@@ -124,13 +124,28 @@ class RepairKind(StrEnum):
     LOOP = "loop"
     REASONING_CUT = "reasoning-cut"
     ROLE_TOKEN = "role-token"
+    CALL_AS_TEXT = "call-as-text"
+    EMPTY_TURN = "empty-turn"
+    ANNOUNCED_ACTION = "announced-action"
+    REPEATED_CALL = "repeated-call"
+    LOOP_INTERRUPTED = "loop-interrupted"
+    UNLISTED_TOOL = "unlisted-tool"
     SKIPPED_TOOL = "skipped-tool"
     SKIPPED_EDIT = "skipped-edit"
     SKIPPED_INPUT = "skipped-input"
     SKIPPED_FIELD = "skipped-field"
 
 
-RECOVERIES = frozenset({RepairKind.LOOP})
+RECOVERIES = frozenset(
+    {
+        RepairKind.EMPTY_TURN,
+        RepairKind.ANNOUNCED_ACTION,
+        RepairKind.REPEATED_CALL,
+        RepairKind.LOOP_INTERRUPTED,
+        RepairKind.REASONING_CUT,
+        RepairKind.UNLISTED_TOOL,
+    }
+)
 """The kinds that report a stalled turn's second try, which `--no-recover` turns off."""
 
 

@@ -91,6 +91,8 @@ class Request:
     tool_choice: ToolChoice = "auto"
     allowed_tools: tuple[str, ...] | None = None
     """The tools that may be called, if not all. The prompt shows all either way."""
+    has_unlisted_tools: bool = False
+    """Whether the client still runs tools, although it lists none. A marked call then counts."""
     parallel_calls: bool = True
     answer_schema: AnswerSchema | None = None
     thinking: bool | None = None

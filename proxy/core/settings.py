@@ -204,8 +204,8 @@ class ModelSettings:
     """Have a faulty call written again only where a request demands a valid one, as with strict tools,
     tool_choice or response_format."""
     recover: Annotated[bool, Flag(Group.CALLS)] = True
-    """Send a turn that has stalled as it is. By default, one that is empty, stops before an action or
-    repeats itself gets one more try."""
+    """Send a turn that has stalled as it is. By default, one that is empty, stops before an action,
+    repeats itself or reasons up to its token limit gets one more try."""
     strict_tools: Annotated[bool, Flag(Group.CALLS)] = False
     """Treat every tool as strict, so that no call that breaks its schema is sent."""
     loop_limit: Annotated[int, Flag(Group.CALLS, min=0)] = 3072

@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from proxy.cases.case import Case
-from proxy.core.events import Reasoning, Repair, RepairKind, Text, ToolCall
+from proxy.core.events import RECOVERIES, Reasoning, Repair, RepairKind, Text, ToolCall
 from proxy.core.request import Request
 from proxy.parsing import Span, SpanScanner
 from proxy.turn.events import Usage
@@ -22,6 +22,7 @@ Json = dict[str, Any]
 
 SERIOUS = frozenset(
     {
+        *RECOVERIES,
         RepairKind.DOUBTFUL_VALUE,
         RepairKind.EXTRA_CALL,
         RepairKind.INVALID_ANSWER,
@@ -30,7 +31,6 @@ SERIOUS = frozenset(
         RepairKind.MISSING_CALL,
         RepairKind.NOT_A_LITERAL,
         RepairKind.OVERRULED,
-        RepairKind.REASONING_CUT,
         RepairKind.REGENERATED,
         RepairKind.TRUNCATED_CALL,
         RepairKind.UNPARSEABLE_CALL,

@@ -1,6 +1,5 @@
 """What went wrong with a turn, in the order in which the page leads with it."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,7 +12,6 @@ from proxy.turn.trace import Repaired
 
 _MISSED_TOKENS = 256
 """A request that prefills this many of its predecessor's tokens again has missed the cache."""
-_CALL_OBJECT = re.compile(r'"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arguments|parameters)"\s*:')
 
 
 @dataclass(frozen=True)
@@ -57,18 +55,6 @@ def ending(
         yield Problem("empty", "The model ended its turn with neither text nor a call.")
 
 
-def call_as_text(callable_tools: set[str], content: str) -> Iterator[Problem]:
-    """For a turn that ended in text. It may be only an example, but an agent stops on it."""
-    if name := next(
-        (name for name in _CALL_OBJECT.findall(content) if name in callable_tools), None
-    ):
-        text = (
-            f"The answer holds what looks like a call to {one_line(name)}, and the client got it as "
-            "text. The server takes JSON amid prose for an example."
-        )
-        yield Problem("call as text", text)
-
-
 def serious_repairs(turn: TurnSnapshot) -> Iterator[Problem]:
     """One for each kind, with the detail of its first repair."""
     details = {}
@@ -76,7 +62,9 @@ def serious_repairs(turn: TurnSnapshot) -> Iterator[Problem]:
         if isinstance(entry, Repaired):
             details[entry.kind] = entry.detail
     for kind, count in turn.counts.items():
-        if kind in SERIOUS:
+        if kind == RepairKind.CALL_AS_TEXT:
+            yield Problem("call as text", one_line(details[kind]))
+        elif kind in SERIOUS:
             more = f" (and {count - 1:,} more)" if count > 1 else ""
             yield Problem(kind, one_line(details[kind]) + more)
 

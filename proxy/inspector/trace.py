@@ -12,7 +12,6 @@ from proxy.inspector.problems import (
     Previous,
     Problem,
     against,
-    call_as_text,
     ending,
     serious_repairs,
 )
@@ -58,7 +57,6 @@ class Trace:
         """It is filled in when it is asked for, and stays after the model is unloaded."""
         self.size = 0
         """In characters. It is kept, since each request adds up the sizes of all traces."""
-        self._callable_tools = {tool.name for tool in request.callable_tools}
         self._previous = previous
         self._delivered = Delivered()
         self._finished: Finished | None = None
@@ -156,8 +154,6 @@ class Trace:
 
     def _problems(self) -> Iterator[Problem]:
         yield from ending(self.turn, self.status, self._finished, self._error)
-        if self.status == "stop" and not self._delivered.calls:
-            yield from call_as_text(self._callable_tools, "".join(self._delivered.text))
         yield from serious_repairs(self.turn)
         if self._previous:
             yield from against(self._previous, self.turn, self._digest())

@@ -10,7 +10,8 @@ Each folder calls the next:
 - values/ rewrites each literal as JSON.
 
 All of them are generators that share one cursor. source.py explains that, and is the place to start.
-parser.py is the library's face, and answer.py checks an answer that must be JSON.
+parser.py is the library's face, and answer.py checks an answer that must be JSON. calls_in_text.py
+looks in a finished answer for calls that were taken for text.
 
 Nothing here has a lock, so one thread at a time feeds a scanner and reads its state. The turn's is
 fed on the event loop. The guide has a second one, which is made on a worker thread and fed on the
@@ -20,6 +21,7 @@ engine thread. What is cached (`markers`, `entries_of`, `headers_of`) never chan
 from proxy.parsing.answer import AnswerReader
 from proxy.parsing.block.calls import OpenCall
 from proxy.parsing.block.record import Attempt, is_attempt
+from proxy.parsing.calls_in_text import call_in_text
 from proxy.parsing.parser import Parser
 from proxy.parsing.source import Part
 from proxy.parsing.text.prose import Span
@@ -35,5 +37,6 @@ __all__ = [
     "Scanner",
     "Span",
     "SpanScanner",
+    "call_in_text",
     "is_attempt",
 ]

@@ -87,6 +87,8 @@ class LoadedModel:
         request = self._completed(self._images.read(request))
         if self.settings.strict_tools:
             request = replace(request, tools=tuple(replace(t, strict=True) for t in request.tools))
+        if not self.settings.recover:
+            request = replace(request, has_unlisted_tools=False)
         self._overflow.check(Prompt((Markup(request.prefill_reasoning + request.prefill),)))
         prompt = self.prompt_encoder.render(request, overflow=self._overflow)
         prefill = self._prefill_pieces(request, prompt)

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
-from proxy.core.events import Repair, RepairKind
+from proxy.core.events import Repair
 from proxy.drivers import Ended, Job, Output, Piece
 from proxy.parsing import SpanScanner
 from proxy.prompt.encoder import EncodedPrompt
@@ -128,7 +128,7 @@ class Chat:
         transcript, usage = self.transcript, self.usage
         self._rewind_count += 1
         with self.record.rewinding(rewind.position):
-            self._emitter.report(Repair(RepairKind.REGENERATED, rewind.detail))
+            self._emitter.report(Repair(rewind.kind, rewind.detail))
         if rewind.hides_until is None:
             self._removed[rewind] = await self._truncate(rewind.position)
         else:
@@ -150,6 +150,7 @@ class Chat:
         if step.kind == "lead-in":
             self._emitter.skip_first_space()
         if injected := await self.transcript.inject(step, self.scanner.reasoning_closer):
+            self._emitter.report(step.repair)
             self.record.add_note(step.kind, *injected)
         self.usage.prompt_tokens = self.transcript.prompt_tokens
 

@@ -157,9 +157,7 @@ async def prefetch_next_prompt(
 
     def next_job() -> Job | None:
         """The driver calls this on a thread of its own, after the turn has ended."""
-        content, _, reasoning = encoder.token_cache.parse(
-            prompt.ending, transcript.text, request.tools
-        )
+        content, _, reasoning = encoder.token_cache.parse(prompt.ending, transcript.text, request)
         if stop_string:
             content = content.partition(stop_string)[0]
         following = encoder.render_next(request, Message("assistant", content, reasoning))

@@ -16,13 +16,13 @@ from proxy.core.events import (
     locate,
 )
 from proxy.drivers import Piece
-from proxy.parsing import AnswerReader, Attempt, SpanScanner, is_attempt
+from proxy.parsing import AnswerReader, Attempt, SpanScanner, call_in_text, is_attempt
 from proxy.prompt.template.delimiters import RoleTokenFilter
 from proxy.turn.authorship import judge_answer, judge_call
 from proxy.turn.context import TurnModel
 from proxy.turn.emitter import EventEmitter, ReasoningCut
 from proxy.turn.events import Usage
-from proxy.turn.policy import steering
+from proxy.turn.policy import stalls, steering
 from proxy.turn.policy.faults import Fault, FaultFinder, FaultKind
 from proxy.turn.policy.loops import LoopDetector
 from proxy.turn.policy.retries import FaultyAnswer
@@ -34,6 +34,7 @@ _MAX_REWINDS = 64
 so it only ends a turn in which two remedies keep triggering each other."""
 _MAX_PROSE = 1500
 """How many characters of prose a model may write where a call may still follow it."""
+_MIN_CALL_TOKENS = 16
 
 _Verdicts = dict[int, list[Repair]]
 """What to report with each event that is the outcome of a new attempt. The key is the event's `id`,
@@ -58,7 +59,10 @@ class Reviewer:
         self, model: TurnModel, transcript: Transcript, emitter: EventEmitter, usage: Usage
     ) -> None:
         self._request = request = transcript.request
-        self.rules = steering.first_rules(request, model.format)
+        self._recovers = model.settings.recover
+        self.rules = steering.first_rules(
+            transcript.prepared, model.format, recovers=self._recovers
+        )
         """The rules for the guide of the present job, or of the next."""
         self._model = model
         self._transcript = transcript
@@ -101,6 +105,7 @@ class Reviewer:
             prompt_end=self._transcript.prepared.prompt.ending,
             guided=self._guided,
             retries_calls=steering.retries_calls(self._request, self._model.settings),
+            recovers=self._recovers,
             rules=self.rules,
             rewinds=self._rewinds,
             has_text=self.scanner.spoken,
@@ -121,12 +126,14 @@ class Reviewer:
 
     def at_start(self) -> Steps:
         """Parse the request's prefill, which the client has."""
-        return self._review(self._replay(len(self._transcript.text)))
+        steps = self._review(self._replay(len(self._transcript.text)))
+        return steps or (stalls.on_history(self._request) if self._recovers else ())
 
     def after_rewind(self, rewind: Rewind) -> Steps:
         """Parse the truncated transcript from its start."""
         # A second try has to be compared with the first before any of it is sent.
-        self._streams_arguments &= not (rewind.fault or rewind.rules.no_calls)
+        may_be_dropped = rewind.cause is RewindCause.GO_ON or rewind.rules.no_calls
+        self._streams_arguments &= not (rewind.fault or may_be_dropped)
         self._start_reading()
         self.rules = rewind.rules
         self._cut.close()
@@ -151,6 +158,8 @@ class Reviewer:
             piece.text, lambda text: events.extend(self.scanner.feed(text)), self._may_quote_role
         )
         self._advance_answer()
+        if self._rewinds and (steps := self._check_going_on(events)):
+            return steps
         if steps := self._review_unless_cut(events):
             return steps
         if self._emitter.stops.found:
@@ -165,11 +174,37 @@ class Reviewer:
         )
 
     def at_end(self, reason: FinishReason, *, cacheable: bool = False) -> Steps:
-        """Tell the parser that the text has ended. The turn ends too, unless that leads to a retry."""
+        """Tell the parser that the text has ended. The turn ends too, unless that leads to a retry.
+
+        It is `cacheable` if the driver ended it, and not the server.
+        """
         steps = self._review_end(reason)
         if self._emitter.stops.found:
             return (Finish("stop"),)
+        if not steps and reason == "stop" and self.scanner.spoken and not self._emitter.calls:
+            steps = self._on_text_only(may_go_on=cacheable and self._recovers)
         return steps or (Finish(reason, cacheable=cacheable),)
+
+    def _on_text_only(self, *, may_go_on: bool) -> Steps:
+        scanner, request = self.scanner, self._request
+        if self._answer or not request.callable_tools:
+            return ()
+        if passed := call_in_text(scanner, self._model.format, request.callable_tools):
+            self._emitter.report(passed)
+        elif may_go_on and self._transcript.tokens_left >= _MIN_CALL_TOKENS:
+            text = "" if scanner.open_fence else scanner.text(scanner.answer_start)
+            return stalls.on_text_only(self.situation, text, scanner.size)
+        return ()
+
+    def _check_going_on(self, events: list[Event]) -> Steps:
+        """End a turn where it had stopped, if it was let go on and what comes is no call."""
+        first = self._rewinds[0] if self._rewinds else None
+        if not first or first.cause is not RewindCause.GO_ON:
+            return ()
+        said = next((event for event in events if isinstance(event, Text | ToolCall)), None)
+        if isinstance(said, ToolCall) or not (said or self.scanner.finish_reason):
+            return ()
+        return (Finish("stop", position=first.position),)
 
     def _replay(self, sent: int) -> list[Event]:
         """Parse the text that the turn holds. The client may have it, up to the position `sent`."""
@@ -199,6 +234,8 @@ class Reviewer:
         if self._cut.is_open and scanner.late_closer:
             return *self._on_late_closer(), Finish(reason, flush=True)
         events = self._cut.close() + events
+        if steps := self._check_going_on(events):
+            return steps
         if in_reasoning and reason == "stop" and not self._has_answered(events):
             if steps := steering.on_stop_in_reasoning(self.situation, place_for_closer):
                 return steps
@@ -350,10 +387,18 @@ class Reviewer:
         in_answer = answer is not None and answer.in_value
         in_value = in_answer or (scanner.in_value and not scanner.thinking)
         is_told = in_value and any(each.cause is RewindCause.LOOP for each in self._rewinds)
-        loop = self._loops.in_text(self._transcript.pieces, scanner.size, patient=is_told)
+        may_tell = in_value and not (is_told or self.rules.masked or self._cut.is_open)
+        may_close = self._recovers and scanner.thinking and self.rules.reasoning_budget != 0
+        pieces, prompt = self._transcript.pieces, self._transcript.prompt.text
+        loop = self._loops.in_text(pieces, scanner.size, patient=is_told)
+        if not loop and (may_close or (may_tell and self._recovers)):
+            loop = self._loops.with_short_period(pieces, scanner.size, prompt)
         if not loop:
             return ()
-        if is_told or not in_value or self.rules.masked or self._cut.is_open:
+        if may_close:
+            position, closing = scanner.place_for_closer, scanner.cut_reasoning(BUDGET_SENTENCE)
+            return stalls.on_loop_in_reasoning(self.situation, position, closing, loop)
+        if not may_tell:
             return (Finish("length", loop, flush=True),)
         # What the client has already cannot be taken back, and the model goes on from there.
         situation, opening, position = self.situation, scanner.opening, scanner.size
@@ -414,6 +459,9 @@ class Reviewer:
         steps = steering.on_attempt(situation, attempt, fault)
         if fault and (invalid := fault.as_repair):
             found.repairs.append(invalid)
+        if self._request.has_unlisted_tools and isinstance(outcome, ToolCall):
+            detail = f"the request lists no tools, so the call to {outcome.name!r} is unchecked"
+            found.repairs.append(Repair(RepairKind.UNLISTED_TOOL, detail))
         return found.repairs, steps
 
     def _check_answer(self, answer: AnswerReader) -> Steps:

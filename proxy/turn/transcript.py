@@ -91,6 +91,7 @@ class Transcript:
             self.prompt.ending,
             stream_arguments=stream_arguments,
             answer_is_data=self.request.demanded_answer is not None,
+            has_unlisted_tools=self.request.has_unlisted_tools,
         )
 
     def parse_prefill(self) -> list[Event]:

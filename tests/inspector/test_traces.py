@@ -115,7 +115,7 @@ def test_the_start_of_an_answer_that_the_client_wrote_is_told_apart():
     ("script", "context", "fields", "expected"),
     [
         ("Fine.", 9000, {}, []),
-        ("", 9000, {}, ["empty"]),
+        ("", 9000, {}, ["empty", "empty-turn"]),
         ("Fine.", 9000, {"max_tokens": 2}, ["token limit"]),
         ("Fine." * 99, 100, {"tools": []}, ["context full"]),
         ("Fine. " * 99, 9000, {}, ["loop"]),

@@ -33,13 +33,12 @@ def test_by_default_a_loop_ends_within_4096_tokens():
     ("script", "calls"),
     [
         ("So. " + "Wait, I should check that. " * 99, []),
-        ("<think>" + "Hm, é. " * 999, []),
         (hermes(q="ab" * 9999), []),
         (CALL * 99, [TERN]),
         (("Again. " + CALL) * 99, [TERN]),
         ((CALL + hermes("now")) * 99, [TERN, ("now", {})]),
     ],
-    ids=["text", "reasoning", "value", "calls", "calls-and-text", "two-calls"],
+    ids=["text", "value", "calls", "calls-and-text", "two-calls"],
 )
 def test_a_loop_is_ended_and_none_of_its_repeats_is_sent(script, calls):
     result, written = long_turn(script)
@@ -50,6 +49,11 @@ def test_a_loop_is_ended_and_none_of_its_repeats_is_sent(script, calls):
     )
     assert written < LIMIT * (9 if "<tool_call>" in script else 1) + 200
     assert "<tool_call>" not in (result["content"] or "")
+
+
+def test_without_recovery_a_loop_in_reasoning_ends_the_turn():
+    result, _ = long_turn("<think>" + "Hm, é. " * 999, recover=False)
+    assert (result["finish"], result["repairs"]) == ("length", ["loop"])
 
 
 def test_calls_that_differ_only_in_their_number_are_a_loop():
@@ -95,7 +99,10 @@ def test_a_model_that_repeats_itself_in_a_value_is_told_once_and_may_go_on(forma
         stream_arguments=streams,
     )
     result = served.chat(max_tokens=20_000)
-    assert (result["calls"], result["repairs"]) == ([("find_bird", {"q": GRID})], ["regenerated"])
+    assert (result["calls"], result["repairs"]) == (
+        [("find_bird", {"q": GRID})],
+        ["loop-interrupted"],
+    )
     assert notes.LOOP in served.driver.prompt()
 
 
@@ -122,7 +129,7 @@ def test_a_stop_inside_reasoning_closes_it_once(tools):
     assert (result["reasoning"], result["content"]) == ("Noon.", "Leave at eleven.")
     assert served.driver.prompt().endswith("<think>Noon.</think>")
     silent = Served("<think>Noon.", "")
-    assert (silent.chat(**tools)["content"], len(silent.driver.jobs)) == ("", 2)
+    assert (silent.chat(**tools)["content"], len(silent.driver.jobs)) == ("", 3)
 
 
 OPEN_DRAFT = '<think>Noon.<tool_call>{"name": "sight'

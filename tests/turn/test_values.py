@@ -54,7 +54,9 @@ def is_right(case):
     )
 
 
-@pytest.mark.parametrize("case", cases("constrained") + cases("invented"), ids=lambda case: case.id)
+@pytest.mark.parametrize(
+    "case", [*cases("constrained"), *cases("invented"), *cases("stalls")], ids=lambda case: case.id
+)
 def test_turn_cases(case):
     assert is_right(case)
 

@@ -68,7 +68,10 @@ class OllamaChatBody(AnswerBody):
     tools: ToolList | None = None
 
     def translated(self, context_size: int | None = None, *, takes_images: bool = False) -> Request:
-        """As in Ollama, a last message that is the assistant's and has no call is continued."""
+        """As in Ollama, a last message that is the assistant's and has no call is continued.
+
+        The client Continue sends no `tools` with a tool's result, and still expects the next call.
+        """
         skips = self.skips(context_size)
         request, toolset = self._base_request(skips), Toolset(skips)
         toolset.add(self.tools)
@@ -81,6 +84,8 @@ class OllamaChatBody(AnswerBody):
         request = toolset.apply(request, None)
         if messages and messages[-1].role == "assistant" and not messages[-1].calls:
             return with_prefill(request, "messages")
+        if messages and messages[-1].role == "tool" and self.tools is None and not self.format:
+            return replace(request, has_unlisted_tools=True)
         return request
 
 

@@ -20,6 +20,7 @@ from proxy.bench.models.rates import (
 from proxy.bench.models.running import SERVER, Ask, Benchmark, Options, RefusedError, Trial
 from proxy.bench.report import Report, Table
 from proxy.bench.tasks import Call, Task, decoded_calls, is_valid
+from proxy.core.events import RECOVERIES
 from proxy.core.settings import ModelSettings
 from proxy.support.client import Answer
 
@@ -31,7 +32,8 @@ _NOT_PARSER_REPAIRS = {
     "regenerated",
     "empty-call-list",
     "doubtful-value",
-    "reasoning-cut",
+    "call-as-text",
+    *RECOVERIES,
 }
 """These kinds do not mean that the parser mended a call, so the mode "strict" ignores them."""
 _BASELINES = {"constraint": "repair", "budget": "constraint", "stable prefix": "constraint"}

@@ -80,8 +80,12 @@ class Scanner:
         *,
         stream_arguments: bool = False,
         answer_is_data: bool = False,
+        has_unlisted_tools: bool = False,
     ) -> None:
-        """With `answer_is_data`, an answer that has begun as JSON is never searched for calls."""
+        """With `answer_is_data`, an answer that has begun as JSON is never searched for calls.
+
+        With `has_unlisted_tools`, a marked call counts even if there are no `tools`.
+        """
         self._source = Source()
         self.at_boundary = False
         """Whether a message may begin here."""
@@ -120,7 +124,8 @@ class Scanner:
         self._headers = headers_of(format)
         self._strays = Strays(self._source, format, toolbox)
         self._has_tools = bool(toolbox.by_name)
-        self._triggers = self._finder.triggers.texts if self._has_tools else frozenset()
+        may_call = self._has_tools or has_unlisted_tools
+        self._triggers = self._finder.triggers.texts if may_call else frozenset()
         self._expects_data = answer_is_data
         self._frames = _lstripped(format.frames)
         prompt_end = prompt_end.rstrip()
@@ -199,6 +204,11 @@ class Scanner:
     def spoken(self) -> bool:
         """Whether the answer has any text but whitespace."""
         return self._answer.spoken
+
+    @property
+    def open_fence(self) -> str:
+        """The run of backticks or tildes that has opened a block in the answer, until it closes."""
+        return self._answer.fence
 
     @property
     def opening(self) -> Opening | None:

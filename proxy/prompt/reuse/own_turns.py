@@ -59,9 +59,9 @@ class TurnTokenCache:
         `rendered` is its prompt as the template wrote it. `generated` is the turn with the server's
         asides, and `parsed` is its text without them. `request` allows the calls that the turn did.
         """
-        sent = seen = self.parse(rendered, parsed, request.tools)
+        sent = seen = self.parse(rendered, parsed, request)
         if generated.text != parsed:
-            seen = self.parse(rendered, generated.text, request.tools)
+            seen = self.parse(rendered, generated.text, request)
         start, messages = self._turn_start(rendered), self._split_reasoning(request.messages)
         was_told = notes or seen.reasoning != sent.reasoning
         self._store.add_turn(
@@ -135,16 +135,21 @@ class TurnTokenCache:
             hashed = turn.start
             if digest.hexdigest() != turn.prompt_digest:
                 continue
-            if end := self._end_of(turn, prompt, request.tools):
+            if end := self._end_of(turn, prompt, request):
                 segments += prompt.slice(copied, turn.start)
                 segments += [Markup(turn.prompt_tail), Generated(turn.text, tuple(turn.tokens))]
                 copied = end
                 self._store.mark_used(turn)
         return Prompt((*segments, *prompt.slice(copied, len(text)))) if copied else prompt
 
-    def parse(self, before: str, text: str, tools: tuple[Tool, ...]) -> Parsed:
+    def parse(self, before: str, text: str, request: Request) -> Parsed:
         """The parts of a turn's `text`, which follows the prompt `before`."""
-        scanner = Scanner(self._format, tools, before[-PROMPT_END:])
+        scanner = Scanner(
+            self._format,
+            request.tools,
+            before[-PROMPT_END:],
+            has_unlisted_tools=request.has_unlisted_tools,
+        )
         events = scanner.feed(text) + scanner.finish("stop")
         return Parsed(
             "".join(event.text for event in events if isinstance(event, Text)),
@@ -155,7 +160,7 @@ class TurnTokenCache:
     def _split_reasoning(self, messages: tuple[Message, ...]) -> list[Message]:
         return [split_reasoning(message, self._format) for message in messages]
 
-    def _end_of(self, turn: OwnTurn, prompt: Prompt, tools: tuple[Tool, ...]) -> int | None:
+    def _end_of(self, turn: OwnTurn, prompt: Prompt, request: Request) -> int | None:
         """Where the template's rendering of `turn` ends, or None if something else is in its place.
 
         The rendering runs up to the next stop token that the template wrote. It matches if it has
@@ -170,7 +175,7 @@ class TurnTokenCache:
         # Each request repeats every earlier turn, and to parse them all would be most of its work.
         rendering = hashlib.sha256(utf8(text[turn.start : end])).digest()
         if rendering not in turn.renderings:
-            found = self.parse(text[: turn.start], text[turn.start : end], tools)
+            found = self.parse(text[: turn.start], text[turn.start : end], request)
             canonical = (canonical_form(found.content, found.calls), found.reasoning)
             turn.renderings[rendering] = canonical == (turn.canonical, turn.reasoning)
         return end if turn.renderings[rendering] else None

@@ -58,6 +58,8 @@ class Fault:
     violations: tuple[Violation, ...] = ()
     has_expression: bool = False
     """The parser keeps an expression such as `2 * math.pi` as a string, but it is bad syntax."""
+    first_word: str = ""
+    """Of marked text, the word that follows the tags."""
     is_begun_by_server: bool = False
     is_unknown_to_client: bool = False
     """Whether the client would answer the name with an error, and neither run it nor fail on it."""
@@ -137,11 +139,14 @@ class FaultFinder:
                 return replace(fault, kind=FaultKind.TRUNCATED, detail=outcome.detail)
             if outcome.kind != RepairKind.UNPARSEABLE_CALL:
                 return None
-            if not fault.tool and self._is_marked_text(text):
-                return Fault(FaultKind.MARKED_TEXT, "a call's opener was followed by text", text)
+            if not fault.tool and (word := self._first_marked_word(text)):
+                detail = "a call's opener was followed by text"
+                return Fault(FaultKind.MARKED_TEXT, detail, text, first_word=word)
             return fault
         assert call
         fault = replace(fault, call=outcome)
+        if self._request.has_unlisted_tools:
+            return None
         if call.name not in self._tools:
             detail = f"{call.name!r} is not a tool that may be called"
             is_unknown = not call.tool and not self._expects_known_names
@@ -183,14 +188,15 @@ class FaultFinder:
         calls = (call for message in self._request.messages for call in message.calls)
         return {_canonical(ToolCall(call.name, json.dumps(call.arguments))) for call in calls}
 
-    def _is_marked_text(self, block: str) -> bool:
-        """Whether the block is one or more of the format's tags, and then prose that names no tool."""
+    def _first_marked_word(self, block: str) -> str:
+        """Nothing, unless the block is some of the format's tags and then prose that names no tool."""
         body = block.lstrip()
         while opener := max(filter(body.startswith, self._format.tags), key=len, default=""):
             body = body.removeprefix(opener).lstrip()
         words = {word.strip(".") for word in re.findall(r"[\w.-]+", body.casefold())}
         names_a_tool = any(name.casefold() in words for name in self._tools)
-        return body != block.lstrip() and bool(_PROSE.match(body)) and not names_a_tool
+        is_text = body != block.lstrip() and _PROSE.match(body) and not names_a_tool
+        return re.split(r"\W", body, maxsplit=1)[0] if is_text else ""
 
 
 def _canonical(call: ToolCall) -> str:

@@ -6,6 +6,7 @@ may repeat for longer than prose may.
 """
 
 import json
+import re
 from collections.abc import Sequence
 
 from proxy.core.events import Repair, RepairKind, Site, ToolCall, locate
@@ -15,6 +16,10 @@ _CHECK_EVERY = 32
 """The text is searched for a loop only once in this many tokens, which keeps the cost low."""
 _PATIENCE = 8
 """How many times the limit for prose applies to calls, and to a value that the model insists on."""
+_SHORT_LIMIT, _SHORT_REPEATS = 256, 8
+"""A loop with a short period fills this many tokens with at least this many repeats."""
+_LAYOUT = re.compile(r"\\[nrt]|[\s\\]")
+"""What may differ between a text and its copy in a quoted string."""
 
 
 class LoopDetector:
@@ -53,14 +58,27 @@ class LoopDetector:
 
         The `pieces` have `size` characters in all. Repeated calls are left to `in_calls`.
         """
-        limit = self._limit * (_PATIENCE if patient else 1)
+        return self._periodic(pieces, size, self._limit * (_PATIENCE if patient else 1), 2)
+
+    def with_short_period(self, pieces: Sequence[Piece], size: int, prompt: str) -> Repair | None:
+        """Find such a loop early. A copy from the prompt is none, such as a table of zeros."""
+        loop = self._periodic(pieces, size, _SHORT_LIMIT, _SHORT_REPEATS) if self._limit else None
+        if not loop:
+            return None
+        half = _LAYOUT.sub("", "".join(piece.text for piece in pieces[-_SHORT_LIMIT // 2 :]))
+        # Either end may lie within an escape.
+        return None if half[1:-1] and half[1:-1] in _LAYOUT.sub("", prompt) else loop
+
+    def _periodic(
+        self, pieces: Sequence[Piece], size: int, limit: int, repeats: int
+    ) -> Repair | None:
         beyond = len(pieces) - limit
         if not limit or beyond < self._last_repeat or beyond % _CHECK_EVERY:
             return None
         text = "".join(piece.text for piece in pieces[beyond:])
         # If the text is periodic, its first half occurs again one period later.
         period = text.find(text[: len(text) // 2], 1)
-        if not 0 < period <= len(text) // 2 or not text.startswith(text[period:]):
+        if not 0 < period <= len(text) // repeats or not text.startswith(text[period:]):
             return None
         detail = f"the model repeated {text[:period][:80]!r} for {limit} tokens"
         return locate(Repair(RepairKind.LOOP, detail), Site(max(size - len(text), 0), size))

@@ -14,9 +14,10 @@ NO_CALL = (
     "and say so if you lack the information."
 )
 MARKED_TEXT = (
-    "The tags of a tool call may hold only a call. "
-    "If you have the answer, write it as plain text with no tags."
+    "(If a tool can help, call it: the tags of a call may hold no other words. "
+    "If none is needed, answer in plain text with no tags.)"
 )
+EMPTY = "(Your reply was empty. Call a tool if you need one, and otherwise answer in plain text.)"
 DOUBTFUL = (
     "A value in your tool call has two readings. Write the call again. In a quoted string, "
     r"write a backslash as \\. Close each value once, and with the right tag."
@@ -146,6 +147,14 @@ def call_needed(said: str, only_tool: str | None) -> str:
 
 def answered(name: str) -> str:
     return f"(That call to {name} is done, and must not be made again. Call another tool.)"
+
+
+def repeated(names: str, count: int) -> str:
+    return (
+        f"(You have got this result from {names} {count} times. If it says that something is still "
+        "running, you may keep checking. Otherwise the same call will bring nothing new: "
+        "make another, or answer in plain words.)"
+    )
 
 
 def answer_needed(said: str) -> str:

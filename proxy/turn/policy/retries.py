@@ -17,7 +17,6 @@ from proxy.core.errors import FormatError, SchemaNotMetError
 from proxy.core.request import AnswerSchema
 from proxy.core.schema import Schema, Violation
 from proxy.core.tools import Tool
-from proxy.formats import Format
 from proxy.formats.writing import write_call_start, write_call_up_to
 from proxy.turn.policy import notes
 from proxy.turn.policy.faults import Fault, FaultKind
@@ -117,9 +116,9 @@ class FaultyCall:
         if not self._must_call:
             is_text = all(each.kind is FaultKind.MARKED_TEXT for each in tries)
             if is_text and not situation.tried(RewindCause.LEAD_IN):
-                return with_lead_in(
-                    self._rewind(RewindCause.LEAD_IN, self.closer), situation.format
-                )
+                # The model goes on with its own sentence. After "Answer:", it would invent one.
+                start = self.closer + situation.format.text.opener + self.fault.first_word
+                return (self._rewind(RewindCause.LEAD_IN, start),)
             return ()
         if any(map(_is_usable, tries)):
             return ()
@@ -359,13 +358,6 @@ class FaultyAnswer:
 
 def _detail(rule: Violation) -> str:
     return f"the answer does not fit its schema at {rule}"
-
-
-def with_lead_in(rewind: Rewind, format: Format) -> Steps:
-    """Rewind, and then begin a text reply for the model, which leaves it little room to call."""
-    inserted = rewind.inserted + format.text.opener
-    rewind = replace(rewind, cause=RewindCause.LEAD_IN, inserted=inserted)
-    return rewind, Inject(notes.LEAD_IN, "lead-in")
 
 
 def _restoring(earlier: Rewind, position: int, situation: Situation, inserted: str = "") -> Steps:

@@ -17,18 +17,24 @@ from proxy.core.request import Request
 from proxy.core.settings import ModelSettings
 from proxy.formats import Format
 from proxy.parsing import Attempt
-from proxy.turn.policy import notes
+from proxy.turn.context import Prepared
+from proxy.turn.policy import notes, stalls
 from proxy.turn.policy.faults import Fault, FaultKind
-from proxy.turn.policy.retries import FaultyAnswer, FaultyCall, with_lead_in
+from proxy.turn.policy.retries import FaultyAnswer, FaultyCall
 from proxy.turn.policy.steps import Finish, Inject, Rewind, RewindCause, Situation, Steps
 
 _WORD = re.compile(r"[^\W_]{3,}|\d+")
 
 
-def first_rules(request: Request, format: Format) -> GuideRules:
+def first_rules(prepared: Prepared, format: Format, *, recovers: bool) -> GuideRules:
+    """With recovery, the reasoning's budget is at most what leaves room for an answer."""
+    request = prepared.request
+    budgets = [] if request.reasoning_budget is None else [request.reasoning_budget]
+    if recovers and (limit := stalls.reasoning_limit(prepared.max_tokens)):
+        budgets.append(limit + len(prepared.prefill))
     return GuideRules(
         no_calls=request.tool_choice == "none" and bool(request.tools),
-        reasoning_budget=request.reasoning_budget if format.reasoning.openers else None,
+        reasoning_budget=min(budgets, default=None) if format.reasoning.openers else None,
     )
 
 
@@ -77,16 +83,17 @@ def on_prose(situation: Situation, position: int, said: str) -> Steps:
 def on_empty_answer(situation: Situation, position: int, *, empty_list: bool) -> Steps:
     """The turn has ended with neither text nor a call. `position` is where an answer belongs.
 
-    A model may choose to say nothing. It is asked again only if it wrote an empty list of
-    calls, or if it fell silent after the server took a call away from it.
+    A model may choose to say nothing. The server insists on text only if it wrote an empty list
+    of calls, or if it fell silent after the server took a call away from it.
     """
     detail = "an empty list was all that the model wrote" if empty_list else "the answer was empty"
     if situation.faults and not situation.rules.no_calls:
         silence = Fault(FaultKind.NO_CALL, detail)
         if steps := FaultyCall(situation, silence, position).steps():
             return steps
-    if not empty_list and not (situation.rules.no_calls and situation.rewinds):
-        return ()
+    was_stopped = any(each.kind is RepairKind.REGENERATED for each in situation.rewinds)
+    if not empty_list and not (situation.rules.no_calls and was_stopped):
+        return stalls.on_empty_turn(situation, position) if situation.recovers else ()
     rewind = Rewind(position, situation.rules_without_calls, detail, RewindCause.EMPTY_ANSWER)
     return _insist_on_text(situation, rewind)
 
@@ -134,8 +141,8 @@ def on_late_closer(situation: Situation, start: int, end: int) -> Steps:
 
 def on_loop_in_value(situation: Situation, position: int, loop: Repair) -> Steps:
     """A file may well repeat itself. So the model is told once, and may then write the same."""
-    rewind = Rewind(position, situation.rules_without_mask, loop.detail, RewindCause.LOOP)
-    return rewind, Inject(notes.LOOP)
+    rules, kind = situation.rules_without_mask, RepairKind.LOOP_INTERRUPTED
+    return Rewind(position, rules, loop.detail, RewindCause.LOOP, kind=kind), Inject(notes.LOOP)
 
 
 def on_finish(situation: Situation, finish: Finish, said: str) -> Finish:
@@ -171,7 +178,9 @@ def _insist_on_text(situation: Situation, rewind: Rewind) -> Steps:
         return rewind, Finish("stop", flush=True)
     if situation.tried(RewindCause.LEAD_IN):
         return rewind, Finish("stop", text=notes.NO_ANSWER)
-    return with_lead_in(rewind, situation.format)
+    inserted = rewind.inserted + situation.format.text.opener
+    rewind = replace(rewind, cause=RewindCause.LEAD_IN, inserted=inserted)
+    return rewind, Inject(notes.LEAD_IN, "lead-in")
 
 
 def _mentions(said: str, fault: Fault) -> bool:

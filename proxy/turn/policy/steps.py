@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import Literal
 
 from proxy.constraint.guide import GuideRules
-from proxy.core.events import FinishReason, Repair
+from proxy.core.events import FinishReason, Repair, RepairKind
 from proxy.core.request import Request
 from proxy.core.schema import Violation
 from proxy.formats import Format
@@ -55,7 +55,9 @@ class RewindCause(Enum):
     EMPTY_ANSWER = auto()
     """The turn ended with neither text nor a call."""
     LEAD_IN = auto()
-    """The reply is generated again after `notes.LEAD_IN`, to get text out of the model."""
+    """The reply is generated again after a first word, to get text out of the model."""
+    GO_ON = auto()
+    """The model stopped where a call seemed to be due. It may add one, and nothing else."""
     LOOP = auto()
     """The model seemed to loop inside a value, and was told so."""
     STOPPED_IN_REASONING = auto()
@@ -70,7 +72,7 @@ class Rewind:
     position: int
     rules: GuideRules
     detail: str
-    """The reason in words, which the client gets as the detail of a `regenerated` repair."""
+    """The reason in words, which the client gets as the detail of a repair of this `kind`."""
     cause: RewindCause
     inserted: str = ""
     fault: Fault | None = None
@@ -85,6 +87,7 @@ class Rewind:
     """An earlier rewind, whose removed text is appended."""
     hides_until: int | None = None
     """With this, nothing is removed. The text from `position` up to here becomes an aside."""
+    kind: RepairKind = RepairKind.REGENERATED
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,8 @@ class Inject:
 
     text: str
     kind: Literal["note", "definition", "lead-in"] = "note"
+    repair: Repair | None = None
+    """Tells the client of a note that follows no rewind."""
 
 
 Step = Finish | Rewind | Inject
@@ -114,6 +119,7 @@ class Situation:
     guided: bool
     """Whether the driver can mask tokens, and says which it refused. An upstream does not."""
     retries_calls: bool
+    recovers: bool
     rules: GuideRules
     rewinds: tuple[Rewind, ...]
     """The rewinds since the last call was sent, so that each call gets its own retries."""
