@@ -72,6 +72,7 @@ def test_nothing_but_a_call_is_added_to_an_announcement(more, streams):
         ("I'll delete it once you confirm.", {}),
         ("I will try again later.", {}),
         ("I'll be here.", {}),
+        ("Please paste the error here:", {}),
         ("Shall I check the log?", {}),
         ("Let me check. It has 17 lines.", {}),
         ("```python\ndef add(a, b):", {}),

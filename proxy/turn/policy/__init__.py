@@ -2,5 +2,6 @@
 
 `steps` has the steps, and the `Situation` in which they are chosen. `faults` and `loops` say what has
 gone wrong. `steering` chooses the steps for it, and leaves faulty calls and JSON answers to `retries`.
-`notes` has the words that the model is told. docs/tool-calls.md describes the policy for users.
+`stalls` has the recoveries of a turn in which nothing is invalid. `notes` has the words that the model
+is told. docs/tool-calls.md describes the policy for users.
 """

@@ -37,14 +37,14 @@ _NOT_YET = re.compile(
     r"next time|from now on|in (the )?future|going forward)\b",
     re.IGNORECASE,
 )
+_ASKS_USER = re.compile(r"\b(please|paste|enter|provide|tell me|let me know)\b", re.IGNORECASE)
 
 
 def announces(text: str) -> bool:
     """Whether a reply ends on a colon, or on an English sentence like "Now I'll run the tests."."""
-    text = text.rstrip()[-_LAST_CHARACTERS:]
-    if text.endswith((":", "\N{FULLWIDTH COLON}")):
-        return True
-    last = _SENTENCE_END.split(text)[-1]
+    last = _SENTENCE_END.split(text.rstrip()[-_LAST_CHARACTERS:])[-1]
+    if last.endswith((":", "\N{FULLWIDTH COLON}")):
+        return not _ASKS_USER.search(last)
     return bool(_INTENT.fullmatch(last)) and not _NOT_YET.search(last)
 
 
