@@ -397,7 +397,7 @@ class Reviewer:
             return ()
         if may_close:
             position, closing = scanner.place_for_closer, scanner.cut_reasoning(BUDGET_SENTENCE)
-            return stalls.on_loop_in_reasoning(self.situation, position, closing, loop)
+            return steering.on_loop_in_reasoning(self.situation, position, closing, loop)
         if not may_tell:
             return (Finish("length", loop, flush=True),)
         # What the client has already cannot be taken back, and the model goes on from there.

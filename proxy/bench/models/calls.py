@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, replace
 from proxy.bench.models.rates import (
     Z_95,
     Setup,
+    by_setup,
     category_table,
     paired_score,
     rate_bars,
@@ -140,11 +141,9 @@ def report(results: list[Result], source: str) -> Report:
 
 def _group(results: list[Result]) -> _Groups:
     """The mode "strict" is never run. It is derived here from the results of "repair"."""
-    groups: _Groups = {}
-    for result in results:
-        for each in (_without_repair(result), result) if result.mode == "repair" else (result,):
-            groups.setdefault((each.target, each.mode), []).append(each)
-    return groups
+    strict = [_without_repair(result) for result in results if result.mode == "repair"]
+    targets = list(dict.fromkeys(result.target for result in results))
+    return by_setup(sorted(strict + results, key=lambda result: targets.index(result.target)))
 
 
 def _without_repair(result: Result) -> Result:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Protocol, TypeVar
 
 from proxy.bench.report import Bars, Cell, Table
 
@@ -10,6 +11,24 @@ Z_95 = 1.96
 
 Setup = tuple[str, str]
 """A target and one of its modes."""
+
+
+class _Measured(Protocol):
+    @property
+    def target(self) -> str: ...
+
+    @property
+    def mode(self) -> str: ...
+
+
+_Result = TypeVar("_Result", bound=_Measured)
+
+
+def by_setup(results: list[_Result]) -> dict[Setup, list[_Result]]:
+    groups: dict[Setup, list[_Result]] = {}
+    for result in results:
+        groups.setdefault((result.target, result.mode), []).append(result)
+    return groups
 
 
 def wilson(hits: int, count: int) -> tuple[float, float]:

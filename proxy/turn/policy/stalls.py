@@ -8,7 +8,6 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
 
 from proxy.core.events import Repair, RepairKind
@@ -77,12 +76,6 @@ def on_text_only(situation: Situation, text: str, end: int) -> Steps:
     detail = "the model announced an action and stopped, so it was let go on"
     kind, gap = RepairKind.ANNOUNCED_ACTION, "\n" if text.endswith("\n") else "\n\n"
     return (Rewind(end, situation.rules, detail, RewindCause.GO_ON, gap, kind=kind),)
-
-
-def on_loop_in_reasoning(situation: Situation, position: int, closing: str, loop: Repair) -> Steps:
-    """The reasoning is closed as if its budget were spent."""
-    rules, kind = replace(situation.rules, reasoning_budget=0), RepairKind.LOOP_INTERRUPTED
-    return (Rewind(position, rules, loop.detail, RewindCause.REASONING_BUDGET, closing, kind=kind),)
 
 
 def on_history(request: Request) -> Steps:

@@ -127,9 +127,19 @@ def on_role_token(situation: Situation, token: Site, *, answered: bool) -> Steps
 
 def on_spent_budget(situation: Situation, position: int, closing: str) -> Steps:
     """Close the reasoning of an upstream's model. In process, the guide does that itself."""
-    rules = replace(situation.rules, reasoning_budget=0)
     detail = "the reasoning was closed at its budget"
-    return (Rewind(position, rules, detail, RewindCause.REASONING_BUDGET, closing),)
+    return (_closing_reasoning(situation, position, closing, detail),)
+
+
+def on_loop_in_reasoning(situation: Situation, position: int, closing: str, loop: Repair) -> Steps:
+    """The reasoning is closed as if its budget were spent."""
+    rewind = _closing_reasoning(situation, position, closing, loop.detail)
+    return (replace(rewind, kind=RepairKind.LOOP_INTERRUPTED),)
+
+
+def _closing_reasoning(situation: Situation, position: int, closing: str, detail: str) -> Rewind:
+    rules = replace(situation.rules, reasoning_budget=0)
+    return Rewind(position, rules, detail, RewindCause.REASONING_BUDGET, closing)
 
 
 def on_late_closer(situation: Situation, start: int, end: int) -> Steps:

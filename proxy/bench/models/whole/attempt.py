@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from proxy.api.common.toolset import parameters
 from proxy.bench.models.running import Ask, RefusedError
 from proxy.bench.models.whole.task import State, Turn, WholeTask, solve
 from proxy.bench.tasks import Call, decoded_calls, fits, is_valid
@@ -133,12 +134,7 @@ def _differences(wanted: State, found: State) -> set[str]:
 
 def _result_schema(turn: Turn) -> Json:
     types = {key: {"type": _JSON_TYPES[type(value)]} for key, value in (turn.result or {}).items()}
-    return {
-        "type": "object",
-        "properties": types,
-        "required": list(types),
-        "additionalProperties": False,
-    }
+    return parameters(types, *types)
 
 
 def _result_tool(turn: Turn) -> Json:

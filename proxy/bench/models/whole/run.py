@@ -5,7 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from proxy.bench.models.rates import Setup, category_table, paired_score, rate_bars, rate_cell
+from proxy.bench.models.rates import (
+    Setup,
+    by_setup,
+    category_table,
+    paired_score,
+    rate_bars,
+    rate_cell,
+)
 from proxy.bench.models.running import SERVER, Ask, Benchmark, Options, Trial
 from proxy.bench.models.whole.attempt import Attempt
 from proxy.bench.models.whole.failures import Failure, failure_of
@@ -86,9 +93,7 @@ _Groups = dict[Setup, list[Result]]
 
 def report(results: list[Result], source: str) -> Report:
     """`source` is a note on where the tasks came from."""
-    groups: _Groups = {}
-    for result in results:
-        groups.setdefault((result.target, result.mode), []).append(result)
+    groups = by_setup(results)
     finished = {setup: _finished(group) for setup, group in groups.items()}
     by_category = {key: [(r.category, r.finished) for r in group] for key, group in groups.items()}
     tables = [
