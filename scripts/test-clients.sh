@@ -1,7 +1,7 @@
 #!/bin/bash
 # Installs third-party agent clients under .clients, and runs each in a network that has only
-# loopback. Needs Node.js 22, npm, unshare and ip, and for ellmer micromamba. The arguments go to
-# pytest.
+# loopback. Needs Node.js 22, npm, unshare and ip, and micromamba for ellmer and ollama. The
+# arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 if [ ! -e .clients/installed ]; then
@@ -20,6 +20,9 @@ if [ ! -e .clients/hermes/bin/hermes ]; then # it pins its dependencies, so it g
 fi
 if [ ! -e .clients/r/lib/R/library/ellmer ] && command -v micromamba >/dev/null; then
     micromamba create -y -q -p "$PWD/.clients/r" --override-channels -c conda-forge r-ellmer
+fi
+if [ ! -e .clients/ollama/bin/ollama ] && command -v micromamba >/dev/null; then
+    micromamba create -y -q -p "$PWD/.clients/ollama" --override-channels -c conda-forge 'ollama=*=cpu*'
 fi
 .venv/bin/toolcall-proxy pull HuggingFaceTB/SmolLM2-1.7B-Instruct
 exec unshare --net --map-root-user sh -c 'ip link set lo up && exec .venv/bin/pytest -m clients "$@"' sh "$@"

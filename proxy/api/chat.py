@@ -210,7 +210,12 @@ class ChatWriter(ChoicesWriter):
     ) -> None:
         """`echoed` is the text with which each answer begins."""
         super().__init__(
-            "chatcmpl-", "chat.completion.chunk", model, choices, include_usage=include_usage
+            "chatcmpl-",
+            "chat.completion.chunk",
+            model,
+            choices,
+            include_usage=include_usage,
+            empty={"delta": {}},
         )
         self._answers = [_Answer([echoed]) for _ in range(choices)]
         self._toolset = toolset
@@ -264,18 +269,20 @@ class ChatWriter(ChoicesWriter):
             message: Json = {
                 "role": "assistant",
                 "content": content or (None if answer.calls else ""),
+                "refusal": None,
+                "annotations": [],
             }
             if answer.reasoning:
                 message["reasoning_content"] = "".join(answer.reasoning)
             if answer.calls:
                 message["tool_calls"] = answer.calls
-            logprobs = {"content": answer.logprobs} if self._logprobs else None
+            logprobs = _logprobs(answer.logprobs) if self._logprobs else None
             reason = self.finished[index].reason
             choices.append(
                 {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reason}
             )
-        body = {"object": "chat.completion", "choices": choices, "usage": self.usage()}
-        return self.head | body | self.extension()
+        body = {"object": "chat.completion", "choices": choices}
+        return self.head | body | self.totals() | self.extension()
 
     def _call(self, call: ToolCall) -> Json:
         if self._toolset.origin(call.name).kind == "custom":
@@ -292,8 +299,12 @@ class ChatWriter(ChoicesWriter):
     def _delta(self, choice: int, delta: Json, finished: Finished | None = None) -> str:
         answer, fields = self._answers[choice], {"delta": delta}
         if logprobs := answer.logprobs[answer.logprobs_sent :]:
-            fields["logprobs"], answer.logprobs_sent = {"content": logprobs}, len(answer.logprobs)
+            fields["logprobs"], answer.logprobs_sent = _logprobs(logprobs), len(answer.logprobs)
         return self.chunk(choice, fields, finished)
+
+
+def _logprobs(entries: list[Json]) -> Json:
+    return {"content": entries, "refusal": None}
 
 
 def chat_completions(responder: Responder, body: ChatBody) -> Response:

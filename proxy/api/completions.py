@@ -28,12 +28,11 @@ class CompletionBody(ChoicesBody):
     prompt: str | _FailFastList[str] | _FailFastList[StrictInt] | _FailFastList[list[StrictInt]]
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool | None = None
+    suffix: str | None = None
 
     def translated(self) -> tuple[Request, list[str | list[int]]]:
         """The request and its prompts. `prompt` is a text, a list of token ids, or a list of either."""
-        self.refuse_fields(
-            dict.fromkeys(("tools", "response_format"), "use /v1/chat/completions") | {"suffix": ""}
-        )
+        self.refuse_fields(dict.fromkeys(("tools", "response_format"), "use /v1/chat/completions"))
         given: list[object] = [self.prompt] if isinstance(self.prompt, str) else [*self.prompt]
         tokens = [token for token in given if isinstance(token, int)]
         prompts = [prompt for prompt in given if isinstance(prompt, str | list)] or [tokens]
@@ -43,7 +42,10 @@ class CompletionBody(ChoicesBody):
             )
         if self.echo and (self.logprobs is not None or not isinstance(prompts[0], str)):
             refuse("echo", "is supported only for text prompts, and without logprobs")
-        return replace(self.base_request(), logprobs=self.logprobs), prompts
+        if self.suffix and not isinstance(prompts[0], str):
+            refuse("suffix", "is supported only for text prompts")
+        request = replace(self.base_request(), logprobs=self.logprobs, suffix=self.suffix or "")
+        return request, prompts
 
 
 class CompletionsWriter(ChoicesWriter):
@@ -62,6 +64,7 @@ class CompletionsWriter(ChoicesWriter):
             model,
             len(prompts) * each,
             include_usage=body.include_usage,
+            empty={"text": ""},
             prompts=len(prompts),
         )
         self._texts = [
@@ -102,7 +105,7 @@ class CompletionsWriter(ChoicesWriter):
             }
             for index, texts in enumerate(self._texts)
         ]
-        return self.head | {"choices": choices, "usage": self.usage()} | self.extension()
+        return self.head | {"choices": choices} | self.totals() | self.extension()
 
 
 def _logprobs(scores: list[tuple[int, TokenLogprob]]) -> Json:

@@ -157,8 +157,12 @@ def _add_static_routes(router: APIRouter) -> None:
     }
 
     async def static(http: HttpRequest) -> Response:
-        file = by_path[http.scope["route"].path]
-        return Response(file.read_bytes(), 200, _HEADERS, _MEDIA_TYPES[PurePath(file.name).suffix])
+        path, headers = http.scope["route"].path, _HEADERS | {"vary": "accept"}
+        if path == "/" and "text/html" not in http.headers.get("accept", ""):
+            # Ollama's clients ask here whether it is up, and some compare the very words.
+            return Response("Ollama is running", 200, headers, "text/plain")
+        file = by_path[path]
+        return Response(file.read_bytes(), 200, headers, _MEDIA_TYPES[PurePath(file.name).suffix])
 
     for path in by_path:
         router.add_api_route(path, static, methods=["GET", "HEAD"])

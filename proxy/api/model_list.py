@@ -47,6 +47,7 @@ def _listed(card: ModelCard, now: datetime) -> Json:
         "lifecycle": "active",
         "max_input_tokens": card.context_size,
         "max_tokens": card.context_size,
+        "allowed_fallback_models": None,
         "capabilities": _capabilities(card),
     }
 
@@ -56,8 +57,9 @@ def _capabilities(card: ModelCard) -> Json:
     effort = _YES if EFFORT_VARIABLE.search(card.template) else _NO
     types = ("enabled", "adaptive", "disabled", "between_tools")
     efforts = ("low", "medium", "high", "xhigh", "max")
-    lacking = ("batch", "citations", "code_execution", "context_management")
-    return dict.fromkeys((*lacking, "pdf_input"), _NO) | {
+    edits = ("clear_thinking_20251015", "clear_tool_uses_20250919", "compact_20260112")
+    return dict.fromkeys(("batch", "citations", "code_execution", "pdf_input"), _NO) | {
+        "context_management": _NO | dict.fromkeys(edits, _NO),
         "image_input": {"supported": card.takes_images},
         "async_tools": _YES,
         "structured_outputs": _YES,

@@ -111,7 +111,9 @@ class _Reader:
             kind = str
         is_path, is_secret = names_file or name in _MAY_BE_PATHS, name.endswith("key")
         try:
-            filled = self._fill_in_value(value, is_path=is_path, is_secret=is_secret)
+            filled = value
+            if name != "system":  # a prompt may well quote code that has `${name}` in it
+                filled = self._fill_in_value(value, is_path=is_path, is_secret=is_secret)
             if name == "split_mode" and filled == "row":
                 # Stored files may have this mode, which llama.cpp has dropped. It acted as "layer".
                 _log.warning('%s: %s: "row" is read as "layer"; write that', self._path, where)

@@ -134,6 +134,7 @@ class RepairKind(StrEnum):
     SKIPPED_EDIT = "skipped-edit"
     SKIPPED_INPUT = "skipped-input"
     SKIPPED_FIELD = "skipped-field"
+    TRUNCATED_INPUT = "truncated-input"
 
 
 RECOVERIES = frozenset(

@@ -109,6 +109,21 @@ class Request:
     """What was left out of the request, to be reported with the answer."""
     cache_salt: str = ""
     """Requests with different salts share nothing of the prompt cache and the remembered turns."""
+    truncate: bool = False
+    """Whether the oldest messages are left out of a prompt that would be too long."""
+    style: str = ""
+    """How to answer, in the server's words. It follows the system text, and does not count as that."""
+    suffix: str = ""
+    """The text that follows a raw prompt's answer, which is then to fill in the middle."""
+    is_digression: bool = False
+    """Whether the server itself asks something about a conversation, which will not go on from there.
+
+    Its `prefill` then leaves the template's thinking switch alone, so that the prompt stays cached.
+    """
+    reports_prefill: bool = False
+    """Whether the turn has `PrefillProgress` events."""
+    reports_timings: bool = False
+    """Whether it has `Timed` events."""
 
     @property
     def one_call(self) -> bool:

@@ -62,10 +62,11 @@ class Access:
     no_auth: Annotated[bool, Flag(Group.NETWORK)] = field(default=False, kw_only=True)
     """Ask for no API key, even on an address that others can reach."""
     origins: Annotated[tuple[str, ...], Flag(Group.NETWORK, name="allow-origin")] = ()
-    """Accept requests from web pages of this origin (CORS). Repeat it, or separate several by commas."""
-    hosts: Annotated[tuple[str, ...], Flag(Group.NETWORK, name="allow-host")] = ()
-    """A name to accept in the Host header when there is no API key, beside localhost and IP addresses.
+    """Accept requests from web pages of this origin (CORS), beside those of localhost and desktop apps.
     Repeat it, or separate several by commas."""
+    hosts: Annotated[tuple[str, ...], Flag(Group.NETWORK, name="allow-host")] = ()
+    """A name to accept in the Host header when there is no API key, beside local names and IP
+    addresses. Repeat it, or separate several by commas."""
     token: str = field(default_factory=secrets.token_urlsafe, repr=False, compare=False)
     """The owner's token. Like the key, it opens the inspector's data, which is never open to all."""
 
@@ -226,8 +227,8 @@ class ModelSettings:
     """What the `SamplingFlags` set."""
     stored_sampling: Sampling = field(default_factory=Sampling)
     """Ollama's parameters for the model, which `sampling` overrides."""
-    system: str | None = None
-    """The system prompt of a request that has none."""
+    system: Annotated[str | None, Flag(Group.DEFAULTS, metavar="TEXT")] = None
+    """The system prompt of a request that has none. By default, that of Ollama's Modelfile, if any."""
     examples: tuple[Message, ...] = ()
     """The messages that begin every conversation, after its system prompt."""
     stop: tuple[str, ...] = ()

@@ -109,6 +109,8 @@ class Vocabulary:
     """Finds the control tokens in a text. Only an upstream needs it, since none lists its own."""
     detokenize: Callable[[list[int]], str] | None = None
     """Gives the text of tokens. Only an upstream needs it, since `pieces` lacks its bytes."""
+    infill: tuple[int, ...] = ()
+    """For filling in the middle, if the model can: the tokens before the prefix, suffix and middle."""
 
     def with_controls_in(self, text: str) -> "Vocabulary":
         """This vocabulary, with every control token that occurs in `text` among its `controls`."""

@@ -35,11 +35,8 @@ class Embedder(Protocol):
     @property
     def info(self) -> EmbeddingInfo: ...
 
-    def tokenize(self, text: str, limit: int | None = None) -> Tokens:
-        """The text between the model's own special tokens. Any thread may call this, and it blocks.
-
-        With `limit`, the end of the text is dropped so that all together have at most that many.
-        """
+    def tokenize(self, text: str) -> Tokens:
+        """The text between the model's own special tokens. Any thread may call this, and it blocks."""
 
     async def embed(self, texts: Sequence[Tokens]) -> Vectors:
         """The pooled vectors, not yet normalised. Cancelling the call stops the work."""

@@ -42,6 +42,8 @@ class EncodedPrompt:
     """The notes that this turn has added to the last message."""
     images: tuple[Image, ...] = ()
     """See `Job.images`. In `text`, each is its label."""
+    is_raw: bool = False
+    """Whether the client wrote all of it, so that it has no messages to add a note or an answer to."""
 
     @property
     def ending(self) -> str:
@@ -156,7 +158,7 @@ class PromptEncoder:
     ) -> tuple[Request, list[Tool]]:
         """The request that the template is to get, and the tools that it has only in an index."""
         thinking = self._thinking if request.thinking is None else request.thinking
-        if request.prefill or request.prefill_reasoning:
+        if (request.prefill or request.prefill_reasoning) and not request.is_digression:
             thinking = _prefill_thinks(request, self._format)
         request = replace(request, thinking=thinking)
         if overflow:

@@ -30,9 +30,12 @@ class ModelCard:
     """The text of the format's grammar file, unless the format is built in."""
     template: str = ""
     thinks: bool = False
-    thinks_by_default: bool = False
-    """Whether `--thinking` turns it on for a request that does not say."""
+    thinks_by_default: bool | None = None
+    """What `--thinking` or `--no-thinking` has set for a request that does not say."""
     takes_images: bool = False
+    takes_suffix: bool = False
+    system: str = ""
+    """The system prompt of a request that has none."""
     bos: str = ""
     eos: str = ""
     sampling: Sampling = field(default_factory=Sampling)
@@ -45,6 +48,10 @@ class ModelCard:
     def may_take_images(self) -> bool:
         """Nothing is known of a model that could not be read at the start, until it has loaded."""
         return self.takes_images or not self.context_size
+
+    @property
+    def may_think(self) -> bool:
+        return self.thinks or not self.context_size
 
 
 Aliases = Iterable[tuple[str, str]]
@@ -95,9 +102,10 @@ class Catalog:
         self.loaded: dict[str, float | None] = {}
         aliases = sorted(aliases, key=lambda pair: -len(pair[0].replace("*", "")))
         self._patterns = [(alias.lower(), name) for alias, name in aliases if is_pattern(alias)]
-        self._names = {alias: name for alias, name in aliases if not is_pattern(alias)}
-        self._names |= {name: name for name in self.cards}
-        self._lowered = {alias.lower(): name for alias, name in self._names.items()}
+        self.names = {name: name for name in self.cards}
+        """Each name, and then each alias that is no pattern, with the name that it means."""
+        self.names |= {a: name for a, name in aliases if not is_pattern(a) and a not in self.cards}
+        self._lowered = {alias.lower(): name for alias, name in reversed(self.names.items())}
         catching = [self.cards[name] for alias, name in aliases if alias == ANY]
         if len({card.kind for card in catching}) < len(catching):
             names = ", ".join(card.name for card in catching)
@@ -111,7 +119,7 @@ class Catalog:
             return None
         bare = _bare(name)
         spellings = map(self._lowered.get, (name.lower(), bare, f"{bare}:latest"))
-        return self.cards.get(self._names.get(name) or next(filter(None, spellings), ""))
+        return self.cards.get(self.names.get(name) or next(filter(None, spellings), ""))
 
     def choose(self, name: object, kind: Kind | None = None, *, exact: bool = False) -> ModelCard:
         """The model that is `named` so, or that of the longest pattern, or the default of its `kind`.

@@ -1,15 +1,18 @@
 """A loaded embedding model: from a request's inputs to checked tokens, and from those to vectors."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 
 from proxy.core.errors import ModelError, RequestError
+from proxy.core.events import Repair, RepairKind
 from proxy.drivers.embedding import Embedder, EmbeddingInfo, Tokens, Vectors
 from proxy.runtime.catalog import ModelCard
 from proxy.runtime.interface import Embedded, EmbeddingTask, Inputs
 
+_log = logging.getLogger("proxy")
 MAX_INPUTS = 2048
 """As in OpenAI's API. It bounds the size of an answer."""
 SEND_TEXT = "send text (in LangChain, set check_embedding_ctx_length=False)"
@@ -42,28 +45,29 @@ class EmbeddingModel:
 
     async def embed(self, task: EmbeddingTask) -> Embedded:
         self._check_dimensions(task.dimensions)
-        texts = await asyncio.to_thread(
-            self.prepare, task.inputs, task.param, truncate=task.truncate
-        )
+        cuts: list[Repair] | None = [] if task.truncate else None
+        texts = await asyncio.to_thread(self.prepare, task.inputs, task.param, cuts)
+        if cuts:
+            _log.info("%s: %d of %d texts were cut", cuts[0].kind, len(cuts), len(texts))
         vectors = await self.embedder.embed(texts)
         vectors = await asyncio.to_thread(self._normalised, vectors, task.dimensions)
-        return Embedded(vectors, sum(map(len, texts)))
+        return Embedded(vectors, sum(map(len, texts)), tuple(cuts or ()))
 
-    def prepare(self, inputs: Inputs, param: str, *, truncate: bool = False) -> list[Tokens]:
+    def prepare(self, inputs: Inputs, param: str, cuts: list[Repair] | None = None) -> list[Tokens]:
         """The tokens of each text. This blocks, so it is for a worker thread.
 
-        `param` is the field that held the inputs. With `truncate`, a string that is too long loses
-        its end and keeps the closing special token. Token ids are never cut.
+        `param` is the field that held the inputs. Given `cuts`, a string that is too long loses its
+        end, keeps the closing special token, and is reported there. Token ids are never cut.
         """
         if isinstance(inputs, str):
-            return [self._from_text(inputs, param, truncate)]
+            return [self._from_text(inputs, param, cuts)]
         if not (texts := [each for each in inputs if not isinstance(each, int)]):
             return [self._from_ids([each for each in inputs if isinstance(each, int)], param)]
         if len(texts) > MAX_INPUTS:
             message = f"{param} has {len(texts)} texts, and one request may have {MAX_INPUTS}"
             raise RequestError(f"{message}; send them in several requests", param)
         return [
-            self._from_text(text, f"{param}[{index}]", truncate)
+            self._from_text(text, f"{param}[{index}]", cuts)
             if isinstance(text, str)
             else self._from_ids(text, f"{param}[{index}]")
             for index, text in enumerate(texts)
@@ -85,17 +89,22 @@ class EmbeddingModel:
         lengths = np.linalg.norm(cut, axis=1, keepdims=True)
         return (cut / np.where(lengths, lengths, 1)).astype(np.float32)
 
-    def _from_text(self, text: str, param: str, truncate: bool) -> Tokens:
+    def _from_text(self, text: str, param: str, cuts: list[Repair] | None) -> Tokens:
         limit = self.info.context_size
         longest = limit * _CHARACTERS_PER_TOKEN
-        if len(text) > longest and not truncate:
+        if len(text) > longest and cuts is None:
             raise RequestError(
                 f"{param} is too long: it has {len(text)} characters, and {self.info.name} takes "
                 f"at most {limit} tokens in at most {longest} characters; split the text",
                 param,
                 _TOO_LONG,
             )
-        tokens = self.embedder.tokenize(text[:longest], limit if truncate else None)
+        tokens = self.embedder.tokenize(text[:longest])
+        if cuts is not None and (len(tokens) > limit or len(text) > longest):
+            end = len(tokens) - len(self.info.special_tokens[1])
+            tokens = np.delete(tokens, slice(end - max(len(tokens) - limit, 0), end))
+            detail = f"{param}: only its first {len(tokens)} tokens were embedded"
+            cuts.append(Repair(RepairKind.TRUNCATED_INPUT, detail))
         self._check_length(len(tokens) if text else 0, param)
         return tokens
 

@@ -121,7 +121,8 @@ class InProcessModel(Model):
                 observed = [ObservedChat(chats[i], i, self._on_snapshot) for i in choices]
             turns = [chat.run() for chat in observed or chats]
         sizes = {image.digest: (image.width, image.height) for image in prepared.prompt.images}
-        return Accepted(prepared.size, model.info.capabilities.may_refuse, sizes), turns, observed
+        may_refuse, sampling = model.info.capabilities.may_refuse, prepared.request.sampling
+        return Accepted(prepared.size, may_refuse, sizes, sampling), turns, observed
 
 
 class OneModel(Models):

@@ -9,7 +9,8 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from proxy.core.request import Request, new_request_id
+from proxy.core.events import Repair
+from proxy.core.request import Request, Sampling, new_request_id
 from proxy.drivers.embedding import Vectors
 from proxy.runtime.catalog import Catalog, ModelCard
 from proxy.turn.events import TurnEvent
@@ -50,6 +51,8 @@ class Accepted:
     """Whether an upstream server can still reject the task, until its first events."""
     image_sizes: dict[str, tuple[int, int]]
     """The width and height of each image that the model sees, by its digest."""
+    sampling: Sampling
+    """The request's own values, with the defaults that apply to it."""
     load_seconds: float = 0
 
 
@@ -71,6 +74,8 @@ class EmbeddingTask:
 class Embedded:
     vectors: Vectors
     tokens: int
+    notes: tuple[Repair, ...] = ()
+    """A report for each text that was cut."""
     load_seconds: float = 0
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,13 +15,14 @@ from proxy.core.events import Repair, RepairKind
 from proxy.core.request import Message, Request, Sampling, leading_system
 from proxy.core.schema.defects import cached_defects
 from proxy.core.settings import ModelSettings
-from proxy.core.vocabulary import Markup, Prompt, Vocabulary
+from proxy.core.vocabulary import Generated, Markup, Plain, Prompt, Vocabulary
 from proxy.drivers import Caching, Driver, Piece
 from proxy.formats import Format
 from proxy.formats.rules import is_tag
 from proxy.prompt.encoder import EncodedPrompt, PromptEncoder, prefill_text
 from proxy.prompt.limits import OverflowCheck
 from proxy.prompt.reuse.tokenizing import CachingTokenizer
+from proxy.prompt.truncation import truncated
 from proxy.runtime.describing import describe, sampling_defaults
 from proxy.runtime.images import ImageReader
 from proxy.turn.chat import Chat
@@ -31,6 +33,8 @@ from proxy.turn.jobs import complete
 _log = logging.getLogger(__name__)
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 """The distance between the seeds of two choices. It is large, because each rewind adds 1 to a seed."""
+_ANSWER_SHARE = 8
+"""A truncated prompt leaves an eighth of the context to its answer, unless that is limited to less."""
 
 
 class LoadedModel:
@@ -84,46 +88,52 @@ class LoadedModel:
 
     def prepare(self, request: Request) -> Prepared:
         """Everything that can refuse a request happens here, before any answer begins."""
-        request = self._completed(self._images.read(request))
         if self.settings.strict_tools:
             request = replace(request, tools=tuple(replace(t, strict=True) for t in request.tools))
         if not self.settings.recover:
             request = replace(request, has_unlisted_tools=False)
         self._overflow.check(Prompt((Markup(request.prefill_reasoning + request.prefill),)))
-        prompt = self.prompt_encoder.render(request, overflow=self._overflow)
-        prefill = self._prefill_pieces(request, prompt)
-        prepared = self._check_and_apply_defaults(request, prompt, len(prefill))
+        prepared = self._fitted(request) if request.truncate else self._encoded(request)
         check_grammars(request.callable_tools)
-        return replace(prepared, unchecked=_unchecked_rules(request), prefill=prefill)
+        return prepared
 
     def preview(self, request: Request) -> tuple[str, int]:
         """All that the model would be given, and its size in tokens, even if that is too long."""
+        if request.truncate:
+            with suppress(ContextOverflowError):
+                prepared = self._fitted(request)
+                return _shown(prepared.prompt, prepared.prefill)
         request = self._images.read(request, only_counting=True)
         prompt = self.prompt_encoder.render(self._completed(request))
-        prefill = self._prefill_pieces(request, prompt)
-        text = prompt.text + "".join(piece.text for piece in prefill)
-        return text, len(prompt.tokens) + len(prefill)
+        return _shown(prompt, self._prefill_pieces(request, prompt))
 
     def prepare_raw(self, prompt: str | list[int], request: Request) -> Prepared:
         """Prepare a raw completion. The client did the templating, so its control tokens count."""
-        vocabulary = self.vocabulary
+        vocabulary, text = self.vocabulary, ""
         if isinstance(prompt, str):
-            text = Prompt((Markup(prompt),))
-            self._overflow.check(text)
-            tokens = vocabulary.encode(text)
+            whole = (
+                self._infill(prompt, request.suffix)
+                if request.suffix
+                else Prompt((Markup(prompt),))
+            )
+            self._overflow.check(whole)
+            text, tokens = whole.text, vocabulary.encode(whole)
         else:
             tokens = prompt
         self.check_tokens(tokens, "prompt")
         if not tokens and vocabulary.bos is None:
             raise RequestError("prompt must not be empty", "prompt")
         return self._check_and_apply_defaults(
-            request, EncodedPrompt("", "", tokens or [vocabulary.bos or 0]), 0
+            request, EncodedPrompt("", text, tokens or [vocabulary.bos or 0], is_raw=True)
         )
 
     def chat(self, prepared: Prepared, choice: int = 0) -> Chat:
         return Chat(self, _for_choice(prepared, choice))
 
     def complete(self, prepared: Prepared, choice: int = 0) -> AsyncGenerator[list[TurnEvent]]:
+        """A raw completion. One that must be JSON needs all the checks and retries of a chat."""
+        if prepared.request.answer_schema:
+            return self.chat(prepared, choice).run()
         return complete(self, _for_choice(prepared, choice))
 
     async def clear_cache(self) -> None:
@@ -131,12 +141,47 @@ class LoadedModel:
         if self.cache:
             await asyncio.wrap_future(self.cache.clear())
 
+    def _encoded(self, request: Request) -> Prepared:
+        request = self._completed(self._images.read(request))
+        prompt = self.prompt_encoder.render(request, overflow=self._overflow)
+        return self._check_and_apply_defaults(
+            request, prompt, self._prefill_pieces(request, prompt)
+        )
+
+    def _fitted(self, request: Request) -> Prepared:
+        """The request without as many of its oldest messages as it takes to leave room for an answer."""
+        limit = self.info.context_size
+        room = min(request.max_tokens or self.settings.max_tokens or limit, limit // _ANSWER_SHARE)
+
+        def fitting(shortened: Request) -> Prepared | None:
+            with suppress(ContextOverflowError):
+                prepared = self._encoded(shortened)
+                return prepared if prepared.size + room <= limit else None
+            return None
+
+        return fitting(request) or self._encoded(truncated(request, lambda r: bool(fitting(r))))
+
+    def _infill(self, prefix: str, suffix: str) -> Prompt:
+        """Both are a file's text, so no control token counts in them."""
+        vocabulary = self.vocabulary
+        if not vocabulary.infill:
+            why = (
+                f"{self.card.name} has no tokens for filling in the middle, or an upstream runs it"
+            )
+            raise RequestError(f"suffix is not supported: {why}", "suffix")
+        before, after, middle = (
+            Generated(vocabulary.token_text(t), (t,)) for t in vocabulary.infill
+        )
+        return Prompt((before, Plain(prefix), after, Plain(suffix), middle))
+
     def _completed(self, request: Request) -> Request:
         """The request with what the model adds: its system prompt and its examples."""
         messages, settings = request.messages, self.settings
         system = messages[: (count := leading_system(messages))]
         if settings.system and not any(message.content.strip() for message in system):
             system = (Message("system", settings.system),)
+        if request.style:
+            system += (Message("system", request.style),)
         return replace(request, messages=(*system, *settings.examples, *messages[count:]))
 
     def _default_sampling(self, rendered: Request) -> Sampling:
@@ -149,10 +194,10 @@ class LoadedModel:
         return tuple(pieces_of(text, self.prompt_encoder.continuation(text))) if text else ()
 
     def _check_and_apply_defaults(
-        self, request: Request, prompt: EncodedPrompt, prefilled: int
+        self, request: Request, prompt: EncodedPrompt, prefill: tuple[Piece, ...] = ()
     ) -> Prepared:
         settings, limit = self.settings, self.info.context_size
-        size = len(prompt.tokens) + prefilled
+        size = len(prompt.tokens) + len(prefill)
         if size >= limit:
             # A prompt that fills the context exactly leaves no room for an answer.
             raise ContextOverflowError(size, limit - (size == limit))
@@ -170,13 +215,19 @@ class LoadedModel:
             reasoning_budget=None if budget == -1 else budget,
         )
         wanted = settings.max_tokens or limit if request.max_tokens is None else request.max_tokens
-        return Prepared(request, prompt, min(wanted, limit - size))
+        return Prepared(
+            request, prompt, min(wanted, limit - size), _unchecked_rules(request), prefill
+        )
 
     def check_tokens(self, tokens: list[int], param: str) -> None:
         size = len(self.info.vocabulary.pieces)
         for token in tokens:
             if not 0 <= token < size:
                 raise RequestError(f"{param}: {token} is not among this model's tokens", param)
+
+
+def _shown(prompt: EncodedPrompt, prefill: tuple[Piece, ...]) -> tuple[str, int]:
+    return prompt.text + "".join(piece.text for piece in prefill), len(prompt.tokens) + len(prefill)
 
 
 def _unchecked_rules(request: Request) -> tuple[Repair, ...]:

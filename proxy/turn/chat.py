@@ -32,7 +32,7 @@ class Chat:
         self.info = model.driver.info
         self.transcript = transcript = Transcript(model, prepared)
         self.record = TurnRecord(lambda: transcript.text)
-        self._meter = Meter(self.info.capabilities, prepared.size)
+        self._meter = Meter(self.info.capabilities, prepared)
         self.usage = self._meter.usage
         self._model = model
         self._emitter = EventEmitter(
@@ -57,7 +57,9 @@ class Chat:
         for note in (*self.request.notes, *self.prepared.unchecked):
             self._emitter.report(note)
         if self.request.max_tokens == 0:
-            yield await self._warm_cache()
+            async with aclosing(self._warm_cache()) as batches:
+                async for events in batches:
+                    yield events
             return
         steps = self._reviewer.at_start()
         while not (finish := _final_step(steps)):
@@ -72,20 +74,23 @@ class Chat:
                     async for outputs in stream:
                         if steps := self._on_outputs(outputs):
                             break
-                        yield self._emitter.take()
+                        yield self._meter.take_progress() + self._emitter.take()
         yield await self._finish(finish)
 
-    async def _warm_cache(self) -> list[TurnEvent]:
+    async def _warm_cache(self) -> AsyncGenerator[list[TurnEvent]]:
         """Evaluate the prompt. Not every driver can stop there, so one token is sampled and dropped."""
         job = replace(await self._next_job(), max_tokens=1, guide=None)
         async with aclosing(self._model.driver.generate(job)) as stream:
             async for outputs in stream:
+                self._meter.clock(outputs)
                 for output in outputs:
                     if not isinstance(output, Piece):
                         self._meter.count(output)
                         self.record.note_progress(output)
+                yield self._meter.take_progress()
         self.usage.completion_tokens = 0
-        return [*self._emitter.take(last=True), self._meter.finish("length", Durations())]
+        durations = Durations(self._meter.read_durations().prefill)
+        yield [*self._emitter.take(last=True), self._meter.finish("length", durations)]
 
     async def _next_job(self) -> Job:
         self._meter.begin_job()
@@ -179,7 +184,8 @@ class Chat:
         reason = "tool_calls" if emitter.calls and finish.reason == "stop" else finish.reason
         used = self.usage.prompt_tokens + self.usage.completion_tokens
         is_full = reason == "length" and used >= self.info.context_size
-        return [*events, self._meter.finish(reason, durations, stop, is_full=is_full)]
+        finished = self._meter.finish(reason, durations, stop, is_full=is_full)
+        return [*self._meter.take_progress(), *events, finished]
 
 
 def _final_step(steps: Steps) -> Finish | None:

@@ -174,7 +174,7 @@ class EventEmitter:
         """Record, log and queue a repair, without asking whether it is a replay."""
         if repair and self._record.add_repair(repair):
             # The other details quote what the model wrote, which may hold a secret.
-            is_about_request = repair.kind.startswith("skipped-")
+            is_about_request = repair.kind.startswith(("skipped-", RepairKind.TRUNCATED_INPUT))
             detail = (
                 repair.detail if is_about_request else "the response and the inspector say more"
             )

@@ -42,6 +42,24 @@ class Durations:
 
 
 @dataclass(frozen=True)
+class PrefillProgress:
+    """How many of the prompt's `total` tokens are `processed`, with the `cached` ones."""
+
+    total: int
+    cached: int
+    processed: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Timed:
+    """The counts and times so far, with the tokens behind the events that follow."""
+
+    usage: Usage
+    durations: Durations
+
+
+@dataclass(frozen=True)
 class Finished:
     """The last event of a turn."""
 
@@ -53,4 +71,4 @@ class Finished:
     durations: Durations = field(default=Durations(), compare=False)
 
 
-TurnEvent = Event | TokenLogprob | Finished
+TurnEvent = Event | TokenLogprob | PrefillProgress | Timed | Finished

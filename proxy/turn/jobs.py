@@ -16,11 +16,11 @@ from proxy.constraint.guide import Guide, GuideRules
 from proxy.core.events import FinishReason, Text
 from proxy.core.request import Message
 from proxy.core.vocabulary import Generated
-from proxy.drivers import Capabilities, Ended, Job, Output, Piece, Prefetch, Started
+from proxy.drivers import Capabilities, Ended, Job, JobProgress, Output, Piece, Prefetch, Started
 from proxy.parsing import Scanner
 from proxy.turn.context import Prepared, TurnModel
 from proxy.turn.emitter import StopFilter, logprob_events
-from proxy.turn.events import Durations, Finished, TurnEvent, Usage
+from proxy.turn.events import Durations, Finished, PrefillProgress, Timed, TurnEvent, Usage
 from proxy.turn.policy.steering import retries_calls
 from proxy.turn.transcript import Transcript
 
@@ -34,8 +34,10 @@ class Meter:
     generated. A driver that does not say when a job leaves its queue has that wait counted as prefill.
     """
 
-    def __init__(self, capabilities: Capabilities, prompt_tokens: int) -> None:
-        self.usage = Usage(prompt_tokens)
+    def __init__(self, capabilities: Capabilities, prepared: Prepared) -> None:
+        self.usage = Usage(prepared.size)
+        self._request = prepared.request
+        self._progress: list[TurnEvent] = []
         self._knows_queue = capabilities.reports_progress
         self._job_count = self._passes_of_earlier_jobs = 0
         self._began = time.perf_counter()
@@ -50,10 +52,31 @@ class Meter:
     def clock(self, outputs: list[Output]) -> None:
         if self._first_token is not None:
             return
+        now = time.perf_counter()
         if any(isinstance(output, Piece) for output in outputs):
-            self._first_token = time.perf_counter()
+            self._first_token = now
         elif self._knows_queue and any(isinstance(output, Started) for output in outputs):
-            self._began = time.perf_counter()
+            self._began = now
+        if self._request.reports_prefill and self._knows_queue:
+            self._note_prefill(outputs, now - self._began)
+
+    def _note_prefill(self, outputs: list[Output], seconds: float) -> None:
+        total, cached = self.usage.prompt_tokens, self.usage.cached_tokens
+        for output in outputs:
+            if isinstance(output, Started):
+                cached = output.cached
+                self._progress.append(PrefillProgress(total, cached, cached, 0))
+            elif isinstance(output, JobProgress) and output.evaluated is not None:
+                self._progress.append(PrefillProgress(total, cached, output.evaluated, seconds))
+        if self._first_token is not None:
+            self._progress.append(PrefillProgress(total, cached, total, seconds))
+
+    def take_progress(self) -> list[TurnEvent]:
+        """The events that the request has asked for. They go before those of the same outputs."""
+        events, self._progress = self._progress, []
+        if self._request.reports_timings and self._first_token is not None:
+            events.append(Timed(replace(self.usage), self.read_durations()))
+        return events
 
     def count(self, output: Output) -> None:
         """Only the first job's cache hit is reported, since later jobs hit the turn's own tokens."""
@@ -152,7 +175,7 @@ async def prefetch_next_prompt(
 ) -> None:
     """Have the driver prefill the conversation's next prompt, while it is the user's turn."""
     request, prompt, encoder = transcript.request, transcript.prompt, model.prompt_encoder
-    if not (model.settings.read_ahead and model.cache):
+    if prompt.is_raw or request.is_digression or not (model.settings.read_ahead and model.cache):
         return
 
     def next_job() -> Job | None:
@@ -180,7 +203,7 @@ async def prefetch_next_prompt(
 
 async def complete(model: TurnModel, prepared: Prepared) -> AsyncGenerator[list[TurnEvent]]:
     """Run a raw completion, which gives the model's text as it is, with no template and no parser."""
-    request, meter = prepared.request, Meter(model.driver.info.capabilities, prepared.size)
+    request, meter = prepared.request, Meter(model.driver.info.capabilities, prepared)
     stops = StopFilter(request.stop)
     reason: FinishReason = "stop"
     job = Job(
@@ -205,7 +228,7 @@ async def complete(model: TurnModel, prepared: Prepared) -> AsyncGenerator[list[
                 elif isinstance(output, Ended) and not stops.found:
                     reason = output.reason
                 meter.count(output)
-            yield events
+            yield meter.take_progress() + events
             if stops.found:
                 break
     finished = meter.finish(reason, meter.read_durations(), stops.found)

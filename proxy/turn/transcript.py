@@ -118,7 +118,7 @@ class Transcript:
 
         They would not match that if the request had a prefill, or if they are not UTF-8.
         """
-        if self.prepared.prefill:
+        if self.prepared.prefill or self.prompt.is_raw:
             return
         turn = await self.with_asides()
         if turn.tokens and "\ufffd" not in turn.text:
@@ -176,7 +176,9 @@ class Transcript:
         self.pieces += later
 
     async def inject(self, step: Inject, reasoning_closer: int) -> tuple[str, Place] | None:
-        """Return the step's words and where they went, unless they would leave no room to go on."""
+        """Return the step's words and where they went, unless the prompt has no place or no room."""
+        if self.prompt.is_raw:
+            return None
         before = (self.prompt, self._defined_tools, self._notes, self.asides)
         injected = await self._place(step, reasoning_closer)
         if self.tokens_left > 0:

@@ -185,3 +185,25 @@ def test_junk_anywhere_in_a_real_request_is_never_a_500(name):
         body = {"max_tokens": 8, "max_output_tokens": 8} | body | {"stream": False}
         response = served.post(request["path"], content=json.dumps(body))
         assert response.status_code in (200, 400), (key, holder[key])
+
+
+@pytest.mark.parametrize(
+    ("path", "own"),
+    [
+        ("/v1/chat/completions", {"messages": [{"role": "developer", "content": "Mine."}, *HELLO]}),
+        ("/v1/responses", {"instructions": "Mine."}),
+        ("/v1/messages", {"system": "Mine."}),
+        ("/api/generate", {"system": "Mine."}),
+    ],
+)
+def test_the_servers_system_prompt_is_for_a_request_that_has_none(path, own):
+    served = Served("Hi", system="Be a birder.")
+    body = {"messages": HELLO, "input": HELLO, "verbosity": "low"}
+    body = {"prompt": "Hello"} if path == "/api/generate" else body
+    for fields, is_used in (({}, True), (own, False)):
+        assert served.post(path, json=body | fields).status_code == 200
+        prompt = served.driver.prompt()
+        assert ("system\nBe a birder." in prompt, "system\nMine." in prompt) == (
+            is_used,
+            not is_used,
+        )

@@ -137,7 +137,7 @@ def test_a_bad_request_is_refused_by_its_field(create, fields, param, words):
 
 @pytest.mark.parametrize("text", ["a b c " * 100, "a b c " * 10_000], ids=["long", "huge"])
 def test_truncating_keeps_the_closing_token(model, text):
-    (tokens,) = model.prepare([text], "input", truncate=True)
+    (tokens,) = model.prepare([text], "input", [])
     assert tokens.tolist() == model.prepare("a b c " * 42, "input")[0].tolist()
     assert (len(tokens), tokens[-1]) == (LIMIT, SEP)
 

@@ -2,6 +2,7 @@
 
 import json
 
+import ollama
 import pytest
 
 from proxy.support.child import serving
@@ -43,3 +44,10 @@ def test_a_withheld_call_is_explained(client):
     pay = tool("pay", ["to", "amount"], to="string", amount=AMOUNT)["function"] | {"strict": True}
     answer = client.ask(asking("Pay Ann 2500.", tools=[pay]))
     assert (answer.calls, "400" in answer.text) == ([], True)
+
+
+def test_it_fills_in_the_middle(client):
+    asked = {"prompt": "def add(a, b):\n    result = ", "suffix": "\n    return result\n"}
+    with ollama.Client(client.url, trust_env=False) as own:
+        answer = own.generate("local", options={"temperature": 0, "num_predict": 30}, **asked)
+    assert (answer.response.splitlines()[0], answer.done_reason) == ("a + b", "stop")

@@ -220,3 +220,10 @@ def test_a_variable_without_a_fitting_value_is_named_and_no_value_is(
     said = serve(f"{text}\n{TABLE}")
     assert f"error: etc/models.toml: {message}" in said
     assert "HUNTER2" not in said
+
+
+def test_a_system_prompt_is_taken_as_it_is_written(serve):
+    text = 'system = "Write `${name}` in $HOME."\n[models."weights/c.gguf"]\n[models."weights/d.gguf"]\nsystem = "Mine."'
+    specs, _, _ = serve(text)
+    assert [spec.settings.system for spec in specs] == ["Write `${name}` in $HOME.", "Mine."]
+    assert serve(text, "--system", "A flag.")[0][0].settings.system == "A flag."

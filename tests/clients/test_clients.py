@@ -130,7 +130,6 @@ CLIENTS = {
 
 def run(name, url, home, task, flags=""):
     """Configure a client in an empty home folder, give it the task, and return what it printed."""
-    assert [interface for _, interface in socket.if_nameindex()] == ["lo"], "use make test-clients"
     printed = subprocess.check_output(
         [sys.executable, "-m", "proxy", "connect", name, "--url", url, "--api-key", KEY], text=True
     )
@@ -140,13 +139,19 @@ def run(name, url, home, task, flags=""):
     (home / file).write_text(re.sub(r"\A//.*", "", printed) + program)
     (home / "node_modules").symlink_to(INSTALLED / "node_modules")
     (home / "note.txt").write_text("The password is marmalade.\n")
-    variables = OFFLINE_VARIABLES | {
+    return in_shell(home, f'{command} "$0" {flags}', task)
+
+
+def in_shell(home, command, argument="", **variables):
+    """What a command prints, in a network that has only loopback."""
+    assert [interface for _, interface in socket.if_nameindex()] == ["lo"], "use make test-clients"
+    variables |= OFFLINE_VARIABLES | {
         "TOOLCALL_PROXY_API_KEY": KEY,
         "HOME": str(home),
-        "PATH": f"{INSTALLED}/node_modules/.bin:{os.environ['PATH']}",
+        "PATH": f"{INSTALLED}/node_modules/.bin:{INSTALLED}/ollama/bin:{os.environ['PATH']}",
     }
     done = subprocess.run(
-        ["bash", "-c", f'{command} "$0" {flags}', task],
+        ["bash", "-c", command, argument],
         cwd=home,
         env=variables,
         stdin=subprocess.DEVNULL,
@@ -296,6 +301,51 @@ def test_codex_declares_its_tools_in_an_input_item(tmp_path):
     code = 'text(await tools.exec_command({cmd: "cat note.txt"}))'
     with listening(scripted(hermes("exec", input=code)).app) as url:
         assert "It is marmalade" in run("codex", url, tmp_path, "Read the note.", "-m gpt-6-sol")
+
+
+@pytest.mark.parametrize("name", ["scripted", "gpt-oss:20b"])
+def test_codex_oss_runs_a_served_model_and_is_told_of_another(name, tmp_path):
+    with listening(Served("Hello there.").app) as url:
+        command = f"mkdir .codex; {CODEX} --oss --local-provider ollama -m {name} Hi 2>&1 || true"
+        printed = in_shell(tmp_path, command, CODEX_OSS_BASE_URL=f"{url}/v1")
+    assert ("Hello there." if name == "scripted" else "toolcall-proxy pull") in printed
+
+
+def test_the_agents_sdk_compacts_its_session_from_the_cache(tmp_path):
+    program = """
+from agents import Agent, OpenAIResponsesCompactionSession, Runner, SQLiteSession
+always = {"should_trigger_compaction": lambda _: True}
+session = OpenAIResponsesCompactionSession("s", SQLiteSession("s"), model="gpt-4.1", **always)
+agent = Agent("a", instructions="Be a birder.", model="local")
+for question in ("One?", "Two?"):
+    Runner.run_sync(agent, question, session=session)
+"""
+    served = Served("An answer.", " for a tern.")
+    with listening(served.app) as url:
+        variables = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": "any"}
+        in_shell(tmp_path, f'{PYTHON[1]} -c "$0"', program, **variables)
+    first, summing_up, second, _ = map(served.driver.prompt, range(4))
+    assert summing_up.startswith(first + "An answer.")
+    assert "The user asked for a tern." in second and "An answer." not in second
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("flags", [(), ("--idle-unload", 600)])
+def test_the_ollama_command_pulls_runs_and_stops(flags, tmp_path):
+    if not (INSTALLED / "ollama").exists():
+        pytest.skip("ollama is installed only if micromamba is on the PATH")
+    name = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    with serving(name, "--temperature", 0, "--cache-disk", 0, "--ctx-size", 2048, *flags) as server:
+
+        def ollama(arguments):
+            return in_shell(tmp_path, f"ollama {arguments} 2>&1", OLLAMA_HOST=server.url)
+
+        assert "success" in ollama(f"pull {name}")
+        assert name in ollama("list") and "tools" in ollama(f"show {name}")
+        assert "Paris" in ollama(f"run {name} 'What is the capital of France?'")
+        assert "toolcall-proxy pull" in ollama("run llama3 Hi 2>&1 || true")
+        ollama(f"stop {name}")
+        assert (name in ollama("ps")) == (not flags)
 
 
 @pytest.mark.real_model

@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from pydantic import Field
 
 from proxy.api.common.fields import SamplingBody, Stop, Stops
+from proxy.api.common.timings import TimingFields, prompt_progress, timings
 from proxy.api.http.bodies import LenientModel, refuse
 from proxy.api.http.failures import Failure, Json
 from proxy.api.http.replies import Writer, new_id, sse
 from proxy.core.request import Request
-from proxy.turn.events import Finished
+from proxy.turn.events import Finished, PrefillProgress, Timed, TurnEvent
 
 MAX_CHOICES = 32
 
@@ -19,7 +21,7 @@ class _StreamOptions(LenientModel):
     include_usage: bool | None = None
 
 
-class ChoicesBody(SamplingBody):
+class ChoicesBody(SamplingBody, TimingFields):
     """The fields that the bodies of Chat Completions and Completions share."""
 
     max_tokens: int | None = Field(None, ge=-1)
@@ -40,6 +42,8 @@ class ChoicesBody(SamplingBody):
             cache_salt=self.cache_salt or "",
             stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
             max_tokens=None if self.max_tokens == -1 else self.max_tokens,
+            reports_prefill=bool(self.return_progress),
+            reports_timings=bool(self.timings_per_token),
         )
 
 
@@ -59,8 +63,10 @@ class ChoicesWriter(Writer):
         choices: int,
         *,
         include_usage: bool,
+        empty: Json,
         prompts: int = 1,
     ) -> None:
+        """`empty` holds the fields of a choice that adds nothing to its answer."""
         super().__init__()
         self.head: Json = {
             "id": new_id(prefix),
@@ -71,18 +77,35 @@ class ChoicesWriter(Writer):
         self.count = choices
         self._prompts = prompts
         self._include_usage = include_usage
+        self._empty = empty
+        self._timings: dict[int, Json] = {}
+        """The field that each choice's chunks carry, once it has been timed."""
 
-    def chunk(self, choice: int, fields: Json, finished: Finished | None = None) -> str:
+    def take(self, choice: int, event: TurnEvent) -> Iterable[str]:
+        if isinstance(event, PrefillProgress):
+            return (self.chunk(choice, self._empty, **prompt_progress(event)),)
+        if isinstance(event, Timed | Finished):
+            self._timings[choice] = timings(event)
+        return super().take(choice, event)
+
+    def chunk(
+        self, choice: int, fields: Json, finished: Finished | None = None, **more: Any
+    ) -> str:
         """The chunk that finishes the last choice also carries our extension field."""
         body = {
             "index": choice,
             "logprobs": None,
             "finish_reason": finished and finished.reason,
         } | fields
-        last = finished and len(self.finished) == self.count
-        return sse(self.head | {"choices": [body]} | (self.extension() if last else {}))
+        if finished and len(self.finished) == self.count:
+            more |= self.extension()
+        return sse({**self.head, "choices": [body], **self._timings.get(choice, {}), **more})
 
-    def usage(self) -> Json:
+    def totals(self) -> Json:
+        """The usage, and the timings of the first choice."""
+        return {"usage": self._usage()} | self._timings[0]
+
+    def _usage(self) -> Json:
         """A prompt counts once, however many choices it has.
 
         Later choices find the prompt in the cache because the first one prefilled it. So we report
@@ -93,17 +116,19 @@ class ChoicesWriter(Writer):
         groups = [usages[start : start + each] for start in range(0, self.count, each)]
         prompt = sum(group[0].prompt_tokens for group in groups)
         completion = sum(usage.completion_tokens for usage in usages)
+        reasoning = sum(usage.reasoning_tokens for usage in usages)
         cached = sum(min(usage.cached_tokens for usage in group) for group in groups)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
 
     def end(self) -> Iterator[str]:
         if self._include_usage:
-            yield sse(self.head | {"choices": [], "usage": self.usage()})
+            yield sse(self.head | {"choices": []} | self.totals())
         yield "data: [DONE]\n\n"
 
     def fail(self, failure: Failure) -> Iterable[str]:

@@ -15,7 +15,7 @@ from pydantic import (
 from proxy.api.http.bodies import LenientModel, load_json, refuse, validated
 from proxy.api.http.failures import Json
 from proxy.core.events import Repair, RepairKind, skipped_input
-from proxy.core.request import AnswerSchema, Message, Request, Sampling, leading_system
+from proxy.core.request import AnswerSchema, Request, Sampling
 from proxy.core.schema.defects import cached_defects
 from proxy.turn.events import TokenLogprob
 
@@ -172,16 +172,8 @@ def first_given(*values: _T | None) -> _T | None:
 
 def with_verbosity(request: Request, verbosity: Verbosity | None) -> Request:
     """Local models have no such control, so we ask for it in an added system message."""
-    instruction = {"low": "Keep your answers short.", "high": "Answer in detail."}.get(
-        verbosity or ""
-    )
-    if not instruction:
-        return request
-    messages = request.messages
-    at = leading_system(messages)
-    return replace(
-        request, messages=(*messages[:at], Message("system", instruction), *messages[at:])
-    )
+    styles = {"low": "Keep your answers short.", "high": "Answer in detail."}
+    return replace(request, style=styles.get(verbosity or "", ""))
 
 
 def with_prefill(request: Request, param: str) -> Request:

@@ -87,6 +87,7 @@ class Responder:
         self.models = server.models
         self._server = server
         self._scope = scope
+        self._loop = asyncio.get_running_loop()
         self._body = scope[_BODY] = body
 
     def handle(self, route: PostRoute) -> Response:
@@ -99,6 +100,11 @@ class Responder:
         self._scope[_MODEL] = name = self.models.catalog.choose(self._scope[_MODEL], kind).name
         return self.models.model(name, keep_alive)
 
+    def report(self, failure: Failure) -> None:
+        """Tell the log and the inspector of a refusal that the handler sends in a way of its own."""
+        failure.log(self._scope)
+        self._loop.call_soon_threadsafe(self._server.on_refusal, failure, self._scope)
+
     def generate(
         self,
         model: Model,
@@ -109,13 +115,17 @@ class Responder:
         choices: int = 1,
         raw_prompts: list[str | list[int]] | None = None,
         resolved: Json | None = None,
+        path: str = "",
     ) -> Response:
-        """With the fields of `resolved` in its body, the request needs nothing that is stored here."""
+        """With the fields of `resolved` in its body, the request needs nothing that is stored here.
+
+        That is how a run file has it, under `path` if it cannot be replayed under its own.
+        """
         traces, tracing = self._server.traces, None
         is_traced = bool(traces.limit and not raw_prompts)
         task = GenerationTask(request, choices, raw_prompts or (), is_traced, writer.request_id)
         if is_traced:
-            path, fields = self._scope["path"], json.dumps(resolved or {}).encode()
+            path, fields = path or self._scope["path"], json.dumps(resolved or {}).encode()
             sent = Sent.of(path, self._body, fields, writer.stored_as, request)
             tracing = Tracing(traces, task, model.card, sent, streams=bool(stream))
         counter = AnswerCounter(self._server.metrics, task.answers)

@@ -36,6 +36,8 @@ class Failure:
     message: str
     param: str | None = None
     code: str | None = None
+    request_id: str | None = None
+    """Only a request that was given to a model has one."""
 
     @staticmethod
     def of(error: BaseException) -> "Failure":
@@ -56,7 +58,7 @@ class Failure:
     @property
     def kind(self) -> str:
         kinds = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
-        kinds |= {413: "request_too_large", 429: "rate_limit_error"}
+        kinds |= {429: "rate_limit_error"}
         return kinds.get(
             self.status, "api_error" if self.status >= 500 else "invalid_request_error"
         )
@@ -71,7 +73,7 @@ class Failure:
         }
         if self.code:
             error["details"] = {"error_code": self.code}
-        return {"type": "error", "error": error}
+        return {"type": "error", "error": error, "request_id": self.request_id}
 
     def response(self, scope: Scope) -> Response:
         body = {"error": self.message} if _PLAIN_ERRORS.fullmatch(scope["path"]) else self.body()

@@ -5,6 +5,7 @@ import contextlib
 import ipaddress
 import re
 import secrets
+import socket
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers, QueryParams
@@ -16,6 +17,13 @@ from proxy.core.settings import Access
 
 _OWNERS = re.compile(r"/inspector/(?!\w+\.(js|css)$)")
 """All of the inspector but the files of its page."""
+LOCAL_ORIGINS = re.compile(
+    r"https?://(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(:[0-9]+)?"
+    r"|(app|file|tauri|vscode-webview|vscode-file)://.*"
+)
+"""The pages and desktop apps of the user's own machine. No site on the web can have such an origin."""
+_LOCAL_DOMAINS = (".localhost", ".local", ".internal")
+"""Nobody can register a name in these. Docker calls its host `host.docker.internal`."""
 
 
 class AdmissionMiddleware:
@@ -30,7 +38,7 @@ class AdmissionMiddleware:
         self._app = app
         self._on_refusal = on_refusal
         self._access = access
-        self._hosts = {"localhost", *(name.lower() for name in access.hosts)}
+        self._hosts = {name.lower() for name in ("localhost", socket.gethostname(), *access.hosts)}
         self._free_slots = capacity
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -62,9 +70,13 @@ class AdmissionMiddleware:
             return Failure(403, f"the Host header {host[:100]!r} is not this server's; {advice}")
         # A browser sends a simple POST with no preflight request. CORS alone would only hide the
         # response from the page, after the model had done the work.
+        is_owners = _OWNERS.match(path)
         if origin and origin.partition("://")[2] != host and not {origin, "*"} & {*access.origins}:
-            return Failure(403, f"the origin {origin[:100]!r} is not allowed; see --allow-origin")
-        if is_owners := _OWNERS.match(path):
+            if is_owners or not LOCAL_ORIGINS.fullmatch(origin):
+                return Failure(
+                    403, f"the origin {origin[:100]!r} is not allowed; see --allow-origin"
+                )
+        if is_owners:
             in_link = QueryParams(scope["query_string"]).get("token", "").encode()
             if _is_among(access.token, [in_link, *_offered_keys(headers)]):
                 return None
@@ -83,7 +95,8 @@ class AdmissionMiddleware:
         """
         try:
             name = urlsplit(f"//{host}").hostname or ""
-            return name in self._hosts or "*" in self._hosts or bool(ipaddress.ip_address(name))
+            is_allowed = {name, "*"} & self._hosts or name.endswith(_LOCAL_DOMAINS)
+            return bool(is_allowed or ipaddress.ip_address(name))
         except ValueError:
             return False
 

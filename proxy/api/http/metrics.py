@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from proxy.api.http.failures import Failure
 from proxy.core.events import Repair, ToolCall
 from proxy.runtime.interface import Accepted, Models, Update
-from proxy.turn.events import Finished
+from proxy.turn.events import Finished, PrefillProgress, Timed
 
 _BUCKET_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
@@ -125,7 +125,7 @@ class AnswerCounter:
         metrics = self._metrics
         if isinstance(event, Repair):
             return metrics.repairs.labels(event.kind).inc()
-        if choice in self._silent:
+        if choice in self._silent and not isinstance(event, PrefillProgress | Timed):
             self._silent.remove(choice)
             metrics.first_output_seconds.observe(time.perf_counter() - self._began)
         if isinstance(event, ToolCall):

@@ -13,7 +13,7 @@ from starlette.routing import Route as AnyRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from proxy.api.http.failures import Failure, OnRefusal, log_request, refusing, url_advice
-from proxy.api.http.guards import AdmissionMiddleware
+from proxy.api.http.guards import LOCAL_ORIGINS, AdmissionMiddleware
 from proxy.api.http.metrics import Metrics
 from proxy.api.http.shutdown import answering_when_cancelled
 from proxy.core.errors import ProxyError, RequestError
@@ -76,6 +76,7 @@ def add_middleware(
     app.add_middleware(answering_when_cancelled)
     app.add_middleware(_logging_hang_ups)
     app.add_middleware(AdmissionMiddleware, access, capacity, on_refusal)
-    if access.origins:
-        app.add_middleware(CORSMiddleware, access.origins, ["*"], ["*"])
+    app.add_middleware(
+        CORSMiddleware, access.origins, ["*"], ["*"], allow_origin_regex=LOCAL_ORIGINS.pattern
+    )
     app.add_middleware(metrics.counting)

@@ -7,6 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Literal, Protocol
 
 from starlette.responses import Response
@@ -212,6 +213,7 @@ class Reply(Response):
             failure = None if self._has_left else SHUTTING_DOWN
         for observer in self._observers:
             observer.end(failure)
+        failure = failure and replace(failure, request_id=writer.request_id)
         if failure and self._stream:
             self._enqueue(writer.fail(failure))
         return failure

@@ -9,7 +9,7 @@ from proxy.api.http.replies import Writer, new_id, sse
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
 from proxy.core.request import Request, new_call_id
 from proxy.runtime.interface import Accepted
-from proxy.turn.events import Finished, TurnEvent
+from proxy.turn.events import Finished, TurnEvent, Usage
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -20,6 +20,18 @@ _DELTAS = {
 """For each type of block, the type of its deltas and the field that holds their text."""
 _SIGNATURE = "bG9jYWw="
 """A placeholder: clients send a thinking block back only if it is signed. We never check it."""
+_EMPTY_BLOCKS: dict[str, Json] = {
+    "text": {"text": "", "citations": None},
+    "thinking": {"thinking": "", "signature": ""},
+}
+_LACKING = dict.fromkeys(("container", "stop_details", "context_management", "diagnostics"))
+_LACKING_IN_USAGE = dict.fromkeys(
+    (
+        *("cache_creation", "server_tool_use", "service_tier", "inference_geo"),
+        *("speed", "iterations", "fallback_credit"),
+    )
+)
+"""The API or its beta requires these keys, and has null where a request used no such feature."""
 _MAX_PINGS_IN_TEXT = 24
 """After this many pings in a row, which is two minutes, `keep_alive` interrupts a text block."""
 
@@ -38,6 +50,16 @@ def _event(kind: str, **fields: object) -> str:
     return sse({"type": kind} | fields, named=True)
 
 
+def _usage(usage: Usage) -> Json:
+    return _LACKING_IN_USAGE | {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+    }
+
+
 class MessagesWriter(Writer):
     """The content blocks of one message.
 
@@ -48,7 +70,8 @@ class MessagesWriter(Writer):
 
     def __init__(self, model: str, request: Request) -> None:
         super().__init__()
-        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
+        head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
+        self._head = head | _LACKING
         self._has_started = False
         self._answers = request.max_tokens != 0
         """False if the request only warms the cache, and so gets no block at all."""
@@ -63,7 +86,8 @@ class MessagesWriter(Writer):
 
     def accept(self, accepted: Accepted) -> Iterable[str]:
         self._has_started = True
-        usage = {"input_tokens": accepted.prompt_tokens, "output_tokens": 0}
+        # How much of the prompt is cached is known only once the request has left the queue.
+        usage = _usage(Usage(accepted.prompt_tokens)) | {"cache_read_input_tokens": None}
         fields: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return (_event("message_start", message=self._head | fields),)
 
@@ -106,15 +130,17 @@ class MessagesWriter(Writer):
                 yield from self._close()
 
     def end(self) -> Iterable[str]:
-        fields = {"delta": self._stop_fields(), "usage": self._usage()} | self.extension()
-        return _event("message_delta", **fields), _event("message_stop")
+        delta = self._stop_fields() | {"container": None, "stop_details": None}
+        fields = {"delta": delta, "usage": _usage(self.finished[0].usage)} | self.extension()
+        return _event("message_delta", context_management=None, **fields), _event("message_stop")
 
     def fail(self, failure: Failure) -> Iterable[str]:
         return (sse(failure.body(), named=True),)
 
     def whole(self) -> Json:
         """All but `content`, which `body` adds."""
-        return self._head | self._stop_fields() | {"usage": self._usage()} | self.extension()
+        usage = _usage(self.finished[0].usage)
+        return self._head | self._stop_fields() | {"usage": usage} | self.extension()
 
     def body(self) -> str:
         """In this API a call's input is an object, and not a string of JSON.
@@ -140,15 +166,6 @@ class MessagesWriter(Writer):
             reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": stopped}
 
-    def _usage(self) -> Json:
-        usage = self.finished[0].usage
-        return {
-            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
-            "cache_read_input_tokens": usage.cached_tokens,
-            "cache_creation_input_tokens": 0,
-            "output_tokens": usage.completion_tokens,
-        }
-
     def _begin(self, kind: str, fields: Json) -> Iterator[str]:
         yield from self._close()
         self._open = _Block(kind, {"type": kind} | fields)
@@ -157,16 +174,17 @@ class MessagesWriter(Writer):
 
     def _begin_call(self, name: str) -> Iterator[str]:
         id = new_call_id("toolu_", self.request_id)
-        return self._begin("tool_use", {"id": id, "name": name, "input": {}})
+        return self._begin(
+            "tool_use", {"id": id, "name": name, "input": {}, "caller": {"type": "direct"}}
+        )
 
     def _append(self, kind: str, text: str) -> Iterator[str]:
         if not self._open or self._open.kind != kind:
-            yield from self._begin(
-                kind, {kind: ""} | ({"signature": ""} if kind == "thinking" else {})
-            )
+            yield from self._begin(kind, _EMPTY_BLOCKS[kind])
         self._blocks[-1].texts.append(text)
         delta, key = _DELTAS[kind]
-        yield self._block_event("delta", delta={"type": delta, key: text})
+        more = {"estimated_tokens": None} if kind == "thinking" else {}  # the beta requires it
+        yield self._block_event("delta", delta={"type": delta, key: text} | more)
 
     def _close(self, *, call_is_complete: bool = False) -> Iterator[str]:
         """A truncated call gets no `content_block_stop`, since that would make a client run it."""

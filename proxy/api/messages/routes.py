@@ -19,12 +19,14 @@ def messages(responder: Responder, body: MessagesBody) -> Response:
 def count_tokens(responder: Responder, body: MessagesBody) -> Response:
     model = responder.choose()
     request = _translated(body, model.card)
-    return responder.preview(model, request, lambda _, size: {"input_tokens": size})
+    return responder.preview(
+        model, request, lambda _, size: {"input_tokens": size, "context_management": None}
+    )
 
 
 def _translated(body: MessagesBody, card: ModelCard) -> Request:
     return body.translated(
-        takes_images=card.may_take_images, thinks_by_default=card.thinks_by_default
+        takes_images=card.may_take_images, thinks_by_default=bool(card.thinks_by_default)
     )
 
 

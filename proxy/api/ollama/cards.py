@@ -12,8 +12,11 @@ from proxy.runtime.catalog import ModelCard
 _SCALES = ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "K"))
 
 
-def listed(card: ModelCard) -> Json:
+def listed(card: ModelCard, name: str) -> Json:
+    """Under an alias it has the same digest, as a model's copy has in Ollama."""
     return _identity(card) | {
+        "name": name,
+        "model": name,
         "modified_at": timestamp(card.file.modified),
         "size": card.file.size,
         "capabilities": _capabilities(card),
@@ -42,6 +45,7 @@ def shown(card: ModelCard) -> Json:
         "modelfile": "",
         "parameters": "\n".join(f"{name:<30} {round(v, 6)}" for name, v in numbers.items()),
         "template": card.template,
+        **({"system": card.system} if card.system else {}),
         "details": _details(card),
         "model_info": {
             "general.architecture": family,
@@ -78,7 +82,7 @@ def _capabilities(card: ModelCard) -> list[str]:
     """Every chat model can call tools here, whether or not its template knows of them."""
     if card.kind == "embedding":
         return ["embedding"]
-    optional = {"vision": card.takes_images, "thinking": card.thinks}
+    optional = {"insert": card.takes_suffix, "vision": card.takes_images, "thinking": card.thinks}
     return ["completion", "tools", *(name for name, has in optional.items() if has)]
 
 

@@ -16,6 +16,9 @@ from proxy.api.ollama.history import KeptImages, OllamaMessage, attach, read_con
 from proxy.core.events import Repair
 from proxy.core.request import AnswerSchema, Message, Request, leading_system
 
+_EXCLUDED = {"raw": ("system", "context", "images", "suffix"), "suffix": ("context", "images")}
+"""The fields of `/api/generate` that leave no place for others."""
+
 
 class AnswerBody(OllamaBody, ReasoningFields):
     """The fields of the two requests that generate text."""
@@ -25,9 +28,8 @@ class AnswerBody(OllamaBody, ReasoningFields):
     cache_salt: str | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
-    # These two let Ollama cut a prompt that is too long. We refuse such a prompt either way.
     truncate: bool | None = None
-    shift: bool | None = None
+    shift: bool | None = None  # an answer ends when the context is full, whatever this says
 
     @property
     def streams(self) -> bool:
@@ -48,6 +50,7 @@ class AnswerBody(OllamaBody, ReasoningFields):
             answer_schema=self._answer_schema(),
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             cache_salt=self.cache_salt or "",
+            truncate=bool(self.truncate),
         )
         return self.with_reasoning(request)
 
@@ -94,13 +97,19 @@ class OllamaGenerateBody(AnswerBody):
 
     prompt: str | None = None
     system: str | None = None
+    suffix: str | None = None
     raw: bool | None = None
     context: Annotated[list[StrictInt], Field(fail_fast=True)] | None = None
     images: list[Any] | None = None
 
     @property
     def only_loads(self) -> bool:
-        return not (self.prompt or self.images)
+        return not (self.prompt or self.images or self.suffix)
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether the prompt goes to the model without the chat template."""
+        return bool(self.raw or self.suffix)
 
     def translated(
         self,
@@ -109,13 +118,15 @@ class OllamaGenerateBody(AnswerBody):
         takes_images: bool = False,
         kept: KeptImages | None = None,
     ) -> Request:
-        """With `raw` it has no messages, and the prompt goes to the model as it is."""
+        """If it `is_raw`, it has no messages."""
         self._refuse_unsupported()
         skips = self.skips(context_size)
-        if self.raw and self.think is not None:
+        if self.is_raw and self.think is not None:
             skips.field("think", "a raw prompt has no template that could switch it")
-        request = self._base_request(skips)
-        messages = () if self.raw else self._messages(Attachments(skips, takes_images), kept)
+        if self.suffix and self.system:
+            skips.field("system", "a prompt with a suffix has no place for it")
+        request = replace(self._base_request(skips), suffix=self.suffix or "")
+        messages = () if self.is_raw else self._messages(Attachments(skips, takes_images), kept)
         return replace(request, messages=messages, notes=tuple(skips.repairs))
 
     def _messages(self, attachments: Attachments, kept: KeptImages | None) -> tuple[Message, ...]:
@@ -129,15 +140,13 @@ class OllamaGenerateBody(AnswerBody):
 
     def _refuse_unsupported(self) -> None:
         self.refuse_fields(
-            {
-                "suffix": "write the model's fill-in-the-middle prompt yourself, and set raw",
-                "template": "set raw, or start the server with --chat-template",
-            }
+            {"template": "set raw, or start the server with --chat-template"}
             | dict.fromkeys(("width", "height", "steps"), "this server writes only text")
         )
-        for name in ("system", "context", "format", "images"):
-            if self.raw and getattr(self, name):
-                refuse(name, "is not supported together with raw")
+        for field, others in _EXCLUDED.items():
+            for other in others if getattr(self, field) else ():
+                if getattr(self, other):
+                    refuse(other, f"is not supported together with {field}")
 
 
 class OllamaEmbedBody(OllamaBody):

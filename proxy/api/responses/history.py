@@ -11,6 +11,7 @@ from proxy.api.common.fields import Effort, Objects, Skips, past_arguments
 from proxy.api.common.toolset import MAX_TOOLS, ToolList, Toolset, qualified
 from proxy.api.http.bodies import LenientModel, refuse, validated
 from proxy.api.responses.client_tools import CLIENT_TOOLS, call_arguments, shell_output
+from proxy.api.responses.compacted import Compacted
 from proxy.core.request import Message, PastCall
 
 
@@ -74,6 +75,7 @@ _CIPHERTEXT_START = "gAAAA"
 
 class ReasoningOptions(LenientModel):
     effort: Effort | None = None
+    summary: Any = None
     context: str | None = None
     mode: str | None = None
     experimental: Any = None
@@ -176,6 +178,11 @@ class HistoryReader:
             self._append(Message("assistant", calls=(self._call(item, where),)))
         elif kind in _OUTPUT_TYPES:
             self._append(self._result(kind, validated(item, _Output, where), where))
+        elif kind == "compaction":
+            compacted = Compacted.of(item, where)
+            for kept in compacted.items:
+                self.read(kept, where)
+            self._append(Message("user", compacted.message))
         elif kind == "additional_tools":
             self._add_tools(validated(item, _AdditionalTools, where).tools, f"{where}.tools")
         elif kind == "configuration_update":

@@ -6,15 +6,19 @@ from dataclasses import replace
 from itertools import count
 
 from proxy.api.common.fields import Objects, logprob_entry
+from proxy.api.common.timings import prompt_progress, timings
 from proxy.api.common.toolset import Toolset, custom_tool_input
 from proxy.api.http.failures import Failure, Json
-from proxy.api.http.replies import Writer, new_id, sse
+from proxy.api.http.replies import Writer, sse
 from proxy.api.responses.client_tools import CLIENT_TOOLS, call_fields
 from proxy.api.responses.request import ResponsesBody
+from proxy.api.responses.resource import sampling_of, settings_of, usage_of
 from proxy.core.errors import ContextOverflowError
 from proxy.core.events import ArgumentsDelta, CallStart, Reasoning, Text, ToolCall
-from proxy.core.request import new_call_id
-from proxy.turn.events import Finished, TokenLogprob, TurnEvent
+from proxy.core.request import Request, new_call_id
+from proxy.runtime.catalog import ModelCard
+from proxy.runtime.interface import Accepted
+from proxy.turn.events import Finished, PrefillProgress, Timed, TokenLogprob, TurnEvent
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
 _ID_PREFIXES |= {"custom_tool_call": "ctc", "tool_search_call": "ts"}
@@ -29,13 +33,14 @@ class ResponsesWriter(Writer):
     `_open` is the item that deltas go to, and is either the last of `_output` or None. `_texts` and
     `_logprobs` hold the last item's deltas so far, and `_unsent_logprobs` wait for the next text
     delta. A call that was never completed stays `in_progress`, and the whole response leaves it out.
-    `_key` is part of the response's id and of every item's, which is how the store finds an item.
+    `request_id` is part of the response's id and of every item's, which is how the store finds an item.
     """
 
     def __init__(
         self,
-        model: str,
+        card: ModelCard,
         body: ResponsesBody,
+        request: Request,
         toolset: Toolset,
         save: Callable[[Json], None],
     ) -> None:
@@ -44,37 +49,27 @@ class ResponsesWriter(Writer):
         A client can therefore use the id as soon as it has seen the response end.
         """
         super().__init__()
-        self._key = new_id("")
         self._toolset = toolset
         self._save = save
         self._only_warms_cache = body.only_warms_cache
         self._sequence_numbers = count()
         self._wants_truncation = body.truncation == "auto"
+        self._is_created = False
+        self._timings: Json = {}
+        """The field that each event carries, once the answer has been timed."""
         self._output: Objects = []
         self._open: Json | None = None
         self._texts: list[str] = []
         self._logprobs: Objects = []
         self._unsent_logprobs: Objects = []
-        echoed = {
-            "instructions",
-            "max_output_tokens",
-            "previous_response_id",
-            "temperature",
-            "top_p",
-        }
-        self._head: Json = body.model_dump(include=echoed | {"reasoning", "text"}) | {
-            "id": f"resp_{self._key}",
+        self._head: Json = settings_of(card, body, request, toolset) | {
+            "id": f"resp_{self.request_id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": model,
+            "completed_at": None,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
-            "metadata": body.metadata or {},
-            "parallel_tool_calls": body.parallel_tool_calls is not False,
-            "store": body.store is not False,
-            "tool_choice": body.tool_choice or "auto",
-            "tools": body.tools or [],
             "output": [],
             "usage": None,
         }
@@ -91,11 +86,17 @@ class ResponsesWriter(Writer):
         return failure
 
     def begin(self) -> Iterable[str]:
-        return self._event("created", response=self._head), *self.keep_alive()
+        """The first event waits for `accept`, since the sampling can depend on the prompt."""
+        return ()
 
-    def keep_alive(self) -> Iterable[str]:
-        """Codex ignores comment lines, so this is a real event. It omits the bulky tool list."""
-        return (self._event("in_progress", response=self._head | {"tools": []}),)
+    def accept(self, accepted: Accepted) -> Iterable[str]:
+        self._head |= sampling_of(accepted.sampling)
+        return self.keep_alive()
+
+    def keep_alive(self) -> Iterator[str]:
+        """Codex ignores comment lines, so this is a real event."""
+        yield from self._create()
+        yield self._in_progress()
 
     def write(self, choice: int, event: TurnEvent) -> Iterator[str]:
         match event:
@@ -103,6 +104,10 @@ class ResponsesWriter(Writer):
                 yield from self._append("message", text)
             case Reasoning(text):
                 yield from self._append("reasoning", text)
+            case PrefillProgress():
+                yield self._in_progress(**prompt_progress(event))
+            case Timed():
+                self._timings = timings(event)
             case TokenLogprob():
                 self._unsent_logprobs.append(logprob_entry(event))
             case CallStart(name) if self._toolset.origin(name).kind == "function":
@@ -118,41 +123,44 @@ class ResponsesWriter(Writer):
                 yield from self._close("incomplete" if event.reason == "length" else "completed")
 
     def end(self) -> Iterable[str]:
-        response = self.whole()
-        if response["store"]:
-            self._save(response)
-        return (self._event(response["status"], response=response),)
-
-    def fail(self, failure: Failure) -> Iterable[str]:
-        error = {"code": failure.code or "server_error", "message": failure.message}
-        return (self._event("failed", response=self._head | {"status": "failed", "error": error}),)
-
-    def whole(self) -> Json:
-        usage = self.finished[0].usage
-        truncated = self.finished[0].reason == "length" and not self._only_warms_cache
-        return (
-            self._head
-            | self.extension()
+        finished = self.finished[0]
+        is_cut = finished.reason == "length" and not self._only_warms_cache
+        self._timings = timings(finished)
+        self._head |= (
+            self.extension()
+            | self._timings
             | {
-                "status": "incomplete" if truncated else "completed",
-                "incomplete_details": {"reason": "max_output_tokens"} if truncated else None,
+                "status": "incomplete" if is_cut else "completed",
+                "completed_at": None if is_cut else int(time.time()),
+                "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
                 "output": [item for item in self._output if item["status"] != "in_progress"],
-                "usage": {
-                    "input_tokens": usage.prompt_tokens,
-                    "input_tokens_details": {
-                        "cached_tokens": usage.cached_tokens,
-                        "cache_write_tokens": 0,
-                    },
-                    "output_tokens": usage.completion_tokens,
-                    "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-                    "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-                },
+                "usage": usage_of(finished.usage),
             }
         )
+        if self._head["store"]:
+            self._save(self._head)
+        return (self._event(self._head["status"], response=self._head),)
+
+    def fail(self, failure: Failure) -> Iterator[str]:
+        yield from self._create()
+        error = {"code": failure.code or "server_error", "message": failure.message}
+        yield self._event("failed", response=self._head | {"status": "failed", "error": error})
+
+    def whole(self) -> Json:
+        return self._head
+
+    def _create(self) -> Iterator[str]:
+        if not self._is_created:
+            self._is_created = True
+            yield self._event("created", response=self._head)
+
+    def _in_progress(self, **fields: object) -> str:
+        """It omits the bulky tool list."""
+        return self._event("in_progress", response=self._head | {"tools": []}, **fields)
 
     def _event(self, kind: str, **fields: object) -> str:
         head = {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers)}
-        return sse(head | fields, named=True)
+        return sse(head | fields | self._timings, named=True)
 
     def _item_event(self, kind: str, **fields: object) -> str:
         index = len(self._output) - 1
@@ -160,7 +168,7 @@ class ResponsesWriter(Writer):
 
     def _begin(self, kind: str, fields: Json) -> Iterator[str]:
         yield from self._close("completed")
-        id = f"{_ID_PREFIXES[kind]}_{self._key}_{len(self._output)}"
+        id = f"{_ID_PREFIXES[kind]}_{self.request_id}_{len(self._output)}"
         self._open = {"id": id, "type": kind, "status": "in_progress"} | fields
         self._output.append(self._open)
         self._texts, self._logprobs = [], []

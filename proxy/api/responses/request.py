@@ -14,6 +14,7 @@ from proxy.api.common.fields import (
     answer_schema,
     with_verbosity,
 )
+from proxy.api.common.timings import TimingFields
 from proxy.api.common.toolset import ToolList, Toolset
 from proxy.api.http.bodies import LenientModel, refuse
 from proxy.api.responses.client_tools import define
@@ -31,7 +32,7 @@ class _CacheOptions(LenientModel):
     prewarm: bool | None = None
 
 
-class ResponsesBody(SamplingBody, ReasoningFields):
+class ResponsesBody(SamplingBody, ReasoningFields, TimingFields):
     input: str | Objects = []  # noqa: RUF012 - pydantic copies it
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -47,6 +48,10 @@ class ResponsesBody(SamplingBody, ReasoningFields):
     metadata: dict[str, Any] | None = None
     prompt_cache_options: _CacheOptions | None = None
     truncation: str | None = None
+    # These three are only reported back.
+    max_tool_calls: int | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
 
     @property
     def only_warms_cache(self) -> bool:
@@ -70,7 +75,7 @@ class ResponsesBody(SamplingBody, ReasoningFields):
                 "background": "use stream",
                 "conversation": "use previous_response_id",
                 "prompt": "use instructions",
-                "context_management": "compact the history in the client",
+                "context_management": "use /v1/responses/compact",
                 "moderation": "",
             }
         )
@@ -99,6 +104,8 @@ class ResponsesBody(SamplingBody, ReasoningFields):
             sampling=self.sampling(),
             max_tokens=0 if self.only_warms_cache else self.max_output_tokens,
             logprobs=(self.top_logprobs or 0) if wants_logprobs else None,
+            reports_prefill=bool(self.return_progress),
+            reports_timings=bool(self.timings_per_token),
             notes=tuple(skips.repairs),
         )
         request = self.with_reasoning(request)

@@ -1,18 +1,24 @@
 """The Responses API: its routes and their handlers."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated
 
 from fastapi import Query
 from starlette.responses import Response
 
 from proxy.api.common.responder import PostRoute, QueryRoute, Responder, Route
-from proxy.api.http.bodies import LenientModel, refuse
+from proxy.api.http.bodies import refuse, validated
 from proxy.api.http.failures import Json, json_response
+from proxy.api.responses.compaction import (
+    LEAD_IN,
+    CompactBody,
+    CompactionWriter,
+    kept_items,
+)
 from proxy.api.responses.reply import ResponsesWriter
 from proxy.api.responses.request import ResponsesBody
 from proxy.api.responses.store import Order, ResponseStore, Stored, listed_items, page
-from proxy.core.errors import RequestError
 
 
 def responses_routes(on_delete: Callable[[str], None]) -> list[Route]:
@@ -27,7 +33,7 @@ def responses_routes(on_delete: Callable[[str], None]) -> list[Route]:
             store.save(Stored(response, [*earlier, *added]))
 
         request, toolset = body.translated(earlier, added, takes_images=model.card.may_take_images)
-        writer = ResponsesWriter(model.card.name, body, toolset, save)
+        writer = ResponsesWriter(model.card, body, request, toolset, save)
         uses_store = earlier or (isinstance(body.input, list) and added != body.input)
         whole = {"input": [*earlier, *added], "previous_response_id": None} if uses_store else None
         return responder.generate(model, request, writer, stream=body.stream, resolved=whole)
@@ -41,8 +47,21 @@ def responses_routes(on_delete: Callable[[str], None]) -> list[Route]:
             lambda _, size: {"object": "response.input_tokens", "input_tokens": size},
         )
 
-    def compact(responder: Responder, body: LenientModel) -> Response:
-        raise RequestError("/v1/responses/compact is not supported; compact in the client")
+    def compact(responder: Responder, body: CompactBody) -> Response:
+        model = responder.choose()
+        earlier, added = body.items(store)
+        items, card = [*earlier, *added], model.card
+        inherited = body.inherited(store.latest(body.previous_response_id, added))
+        fields = inherited | body.asking_for_summary(items)
+        asked = validated(body.model_dump(exclude_unset=True) | fields, ResponsesBody)
+        request, _ = asked.translated(
+            earlier, [*added, fields["input"][-1]], takes_images=card.may_take_images
+        )
+        request = replace(request, prefill=LEAD_IN, is_digression=True)
+        writer = CompactionWriter(kept_items(items, card.context_size), card.context_size)
+        return responder.generate(
+            model, request, writer, stream=False, resolved=fields, path="/v1/responses"
+        )
 
     def retrieve(response_id: str, stream: bool = False) -> Response:
         if stream:
@@ -66,7 +85,7 @@ def responses_routes(on_delete: Callable[[str], None]) -> list[Route]:
     return [
         PostRoute("/v1/responses", ResponsesBody, responses),
         PostRoute("/v1/responses/input_tokens", ResponsesBody, input_tokens),
-        PostRoute("/v1/responses/compact", LenientModel, compact),
+        PostRoute("/v1/responses/compact", CompactBody, compact),
         QueryRoute("GET", "/v1/responses/{response_id}", retrieve),
         QueryRoute("DELETE", "/v1/responses/{response_id}", delete),
         QueryRoute("GET", "/v1/responses/{response_id}/input_items", input_items),

@@ -4,11 +4,13 @@ import json
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from proxy.api.common.fields import Objects
 from proxy.api.http.bodies import refuse
 from proxy.core.errors import RequestError
+from proxy.core.request import request_id_of
 from proxy.support.base64_files import split_at_files
 
 Order = Literal["asc", "desc"]
@@ -52,7 +54,12 @@ def _parts(role: str, content: Any) -> Objects:
     if role == "assistant":
         text = {"type": "output_text", "annotations": []}
     parts = [{"text": content}] if isinstance(content, str) else content
-    return [text | part | {"type": text["type"]} if "text" in part else part for part in parts]
+    return [text | p | {"type": text["type"]} if "text" in p else _with_detail(p) for p in parts]
+
+
+def _with_detail(part: dict[str, Any]) -> dict[str, Any]:
+    is_image = part.get("type") == "input_image"
+    return {"image_url": None, "detail": "auto"} | part if is_image else part
 
 
 MAX_RESPONSES = 10_000
@@ -110,6 +117,11 @@ class _Entry(NamedTuple):
             elif (ended := ended + 1) == count:
                 break
         return b"".join(pieces)
+
+
+def _key_of(item_id: object) -> str:
+    """An item's id leads to its response: `msg_KEY_0` is an item of `resp_KEY`."""
+    return f"{item_id}_".split("_")[1]
 
 
 class NotStoredError(RequestError):
@@ -181,10 +193,18 @@ class ResponseStore:
             raise NotStoredError(id, "previous_response_id", "previous_response_not_found")
         return [*stored.input, *stored.response["output"]]
 
+    def latest(self, previous_id: str | None, items: Objects) -> dict[str, Any]:
+        """The last response of a conversation, by the ids in its `items`. Empty if none is kept."""
+        keys = (
+            key
+            for item in reversed(items)
+            for key in (_key_of(item.get("id")), request_id_of(str(item.get("call_id"))))
+        )
+        found = map(self._find, chain((f"resp_{key}" for key in keys), [previous_id or ""]))
+        return next((stored.response for stored in found if stored), {})
+
     def item(self, id: Any, where: str) -> dict[str, Any]:
-        """An item's id leads to its response: `msg_KEY_0` is an item of `resp_KEY`."""
-        _, key, *_ = f"{id}_".split("_")
-        for item in self._items_of(key):
+        for item in self._items_of(_key_of(id)):
             if item["id"] == id:
                 return item
         raise NotStoredError(id, where)

@@ -222,7 +222,7 @@ async def _plan_budgets(specs: list[ModelSpec], launcher: Launcher) -> dict[Mode
                 if kind == "chat" and not default:
                     raise ModelError(f"{spec.name} could not be loaded: {error}") from None
                 _log.warning("%s cannot be loaded as it is: %s", spec.name, error)
-                card = ModelCard(spec.name, kind, thinks_by_default=bool(spec.settings.thinking))
+                card = ModelCard(spec.name, kind, thinks_by_default=spec.settings.thinking)
                 budget = Budget(card, has_failed=True)
                 if process.ended.done():
                     process = await ModelProcess(spec, launcher, 0).start("planning")

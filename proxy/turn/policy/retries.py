@@ -352,8 +352,12 @@ class FaultyAnswer:
 
     @property
     def _opener(self) -> str:
-        """The bracket with which every valid answer begins, if there is one."""
-        return _OPENERS.get(self._wanted.parsed.types, "")
+        """The bracket with which every valid answer begins, if there is one.
+
+        A raw prompt takes no note, so there the quote of a first key shows the model that JSON is due.
+        """
+        bracket = _OPENERS.get(self._wanted.parsed.types, "")
+        return '{"' if bracket == "{" and not self.situation.request.messages else bracket
 
 
 def _detail(rule: Violation) -> str:

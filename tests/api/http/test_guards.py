@@ -38,7 +38,12 @@ def test_the_key_guards_all_but_health(path):
         ("[::1]:1", 200),
         ("10.0.0.7", 200),
         ("box:1", 200),
+        ("host.docker.internal:8080", 200),
+        ("App.localhost", 200),
+        ("laptop.local", 200),
+        (socket.gethostname(), 200),
         ("far.example", 403),
+        ("docker.internal.far.example", 403),
         ("localhost.far.example", 403),
         ("[", 403),
     ],
@@ -50,6 +55,25 @@ def test_without_a_key_a_foreign_host_is_refused(host, status):
         .status_code
         == status
     )
+
+
+LOCAL_ORIGINS = ["http://localhost:3000", "https://127.0.0.1", "http://[::1]:5173", "app://obsidian.md", "file://", "tauri://localhost", "vscode-webview://1a2b", "vscode-file://vscode-app"]  # fmt: skip
+FOREIGN_ORIGINS = ["null", "http://localhost.far.example", "http://localhost:1.far.example", "http://127a0.0.1", "http://10.0.0.7", "http://laptop.local", "chrome-extension://abc"]  # fmt: skip
+
+
+@pytest.mark.parametrize("origin", LOCAL_ORIGINS + FOREIGN_ORIGINS)
+def test_local_pages_and_apps_may_call_but_not_inspect(origin):
+    served, page, is_local = Served("Hi"), {"origin": origin}, origin in LOCAL_ORIGINS
+    asking = {
+        "access-control-request-method": "POST",
+        "access-control-request-headers": "authorization",
+    }
+    answer = served.post("/api/chat", json={"messages": HELLO}, headers=page)
+    assert answer.status_code == (200 if is_local else 403)
+    for response in (answer, served.options("/api/chat", headers=page | asking)):
+        assert response.headers.get("access-control-allow-origin") == (origin if is_local else None)
+        assert "access-control-allow-credentials" not in response.headers
+    assert served.get("http://localhost:8080/inspector/requests", headers=page).status_code == 403
 
 
 def test_only_named_origins_may_call():

@@ -73,7 +73,7 @@ def test_the_tool_runner_falls_back_from_threads():
 def test_a_prefill_is_continued_and_not_repeated(format, start):
     served = Served(" a tern.", format=format)
     body = send(served, messages=[*HELLO, {"role": "assistant", "content": start}], tools=[TOOL])
-    assert body["content"] == [{"type": "text", "text": " a tern."}]
+    assert body["content"] == [{"type": "text", "text": " a tern.", "citations": None}]
     assert served.driver.prompt().endswith(start)
     assert served.driver.jobs[0].tokens.count(served.driver.info.vocabulary.eos) == 2
 

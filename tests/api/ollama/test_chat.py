@@ -5,6 +5,7 @@ import pytest
 
 from proxy.core.errors import ModelError
 from proxy.core.request import Sampling
+from proxy.prompt.template.sandbox import CHATML
 from tests.api.ollama.asking import chat, error, lines, ollama_client, reports
 from tests.common import FIND, NOW, tool
 from tests.serving import HELLO, Served, hermes, listening
@@ -121,13 +122,27 @@ def test_results_are_paired_by_id_then_by_name_then_by_order(calls, results, pai
 
 @pytest.mark.parametrize(
     ("think", "shown"),
-    [(None, "/"), ("", "/"), (True, "True/"), (False, "False/"), ("high", "True/high")],
+    [(None, "True/"), ("", "True/"), (True, "True/"), (False, "False/"), ("high", "True/high")],
 )
 def test_think_sets_the_templates_switch_and_effort(think, shown):
     template = "<{{ enable_thinking }}/{{ reasoning_effort }}>" + WITH_IDS
     served = Served("Hi", driver={"template": template})
     lines(chat(served, think=think))
     assert served.driver.prompt().startswith(f"<{shown}>")
+
+
+@pytest.mark.parametrize(
+    ("source", "thinking", "shown"),
+    [("{# </think> #}", None, "True"), ("{# </think> #}", False, "False"), ("", None, "")],
+)
+def test_without_think_a_model_that_can_does_unless_a_flag_says_no(source, thinking, shown):
+    served = Served(
+        "Hi", thinking=thinking, driver={"template": "<{{ enable_thinking }}>" + source + CHATML}
+    )
+    client = ollama_client(served)
+    client.chat("any", HELLO)
+    client.generate("any", "Hello")
+    assert {served.driver.prompt(at).partition(">")[0] for at in (0, 1)} == {f"<{shown}"}
 
 
 @pytest.mark.parametrize("format", ["json", {"properties": {"n": {"const": 4}}, "type": "object"}])

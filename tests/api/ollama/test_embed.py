@@ -37,12 +37,14 @@ def test_both_routes_give_the_vectors_of_the_openai_route(served):
     assert widths == [8, WIDTH]
 
 
-def test_a_long_text_is_cut_only_on_request(served):
+def test_a_long_text_is_cut_and_reported_unless_truncate_is_false(served):
     client, texts = ollama_client(served), ["one", "a" * 40]
-    for truncate in (None, False):
-        with pytest.raises(ollama.ResponseError, match=r"input\[1\] is too long"):
-            client.embed("tiny", texts, truncate=truncate)
-    assert client.embed("tiny", texts[1], truncate=True).prompt_eval_count == 16
+    with pytest.raises(ollama.ResponseError, match=r"input\[1\] is too long"):
+        client.embed("tiny", texts, truncate=False)
+    for truncate in (None, True):
+        assert client.embed("tiny", texts[1], truncate=truncate).prompt_eval_count == 16
+    cuts = reports(served.post("/api/embed", json={"input": texts}))
+    assert cuts == ["input[1]: only its first 16 tokens were embedded"]
     assert error(served.post("/api/embeddings", json={"prompt": texts[1]})).startswith("prompt is")
 
 

@@ -11,7 +11,7 @@ from proxy.core.request import Sampling
 from proxy.core.settings import Access, ModelSettings, ServerSettings, Upstream
 from proxy.drivers import MemoryUse, ModelFile
 from proxy.drivers.upstream.connecting import connect
-from proxy.runtime.catalog import ModelCard
+from proxy.runtime.catalog import Catalog, ModelCard
 from tests.api.ollama.asking import Unloadable, ollama_client
 from tests.serving import Served, listening
 
@@ -72,12 +72,44 @@ def test_the_version_is_three_numbers_that_clients_accept(several):
     assert tuple(map(int, version.split("."))) >= (0, 6, 4)
 
 
+@pytest.fixture(scope="module")
+def aliased():
+    models = Unloadable()
+    models.catalog = Catalog(CARDS[:2], [("gpt-oss:20b", "org/big"), ("claude-*", "org/big")])
+    return ollama_client(TestClient(assemble(models, ServerSettings()), "http://localhost"))
+
+
+def test_tags_lists_an_alias_as_a_copy_of_its_model(aliased):
+    big, _, alias = aliased.list().models
+    assert (alias.model, alias.digest) == ("gpt-oss:20b", big.digest)
+
+
+@pytest.mark.parametrize("name", ["org/big:latest", "search", "gpt-oss:20b", "claude-x", "local"])
+def test_a_served_model_can_be_shown_and_pulled(aliased, name):
+    assert aliased.show(name).capabilities
+    assert aliased.pull(name).status == "success"
+    assert [each.status for each in aliased.pull(name, stream=True)] == ["success"]
+
+
+def test_an_unknown_model_can_be_neither(aliased):
+    for ask in (aliased.show, aliased.pull):
+        with pytest.raises(ollama.ResponseError, match="'llama3' not found") as refusal:
+            ask("llama3")
+        assert refusal.value.status_code == 404
+    with pytest.raises(ollama.ResponseError, match="toolcall-proxy pull"):
+        list(aliased.pull("llama3", stream=True))
+
+
+def test_the_root_is_the_inspector_only_for_a_browser(several):
+    assert (several.get("/").text, several.head("/").status_code) == ("Ollama is running", 200)
+    assert "<html" in several.get("/", headers={"accept": "text/html,*/*;q=0.8"}).text
+
+
 def test_managing_models_is_refused_with_what_to_do(tmp_path):
     served, blob = Served("Hi"), tmp_path / "model.gguf"
     blob.write_bytes(b"GGUF")
     client = ollama_client(served)
     for manage, advice in [
-        (lambda: list(client.pull("x", stream=True)), "toolcall-proxy pull"),
         (lambda: client.push("x"), "publish"),
         (lambda: client.create("x", from_="y"), "GGUF file"),
         (lambda: client.create_blob(blob), "GGUF file"),

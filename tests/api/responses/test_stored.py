@@ -73,5 +73,3 @@ def test_input_tokens_are_those_of_the_request():
     asked = {"model": "any", "input": "More", "tools": [TOOL], "previous_response_id": first.id}
     counted = responses.input_tokens.count(**asked)
     assert counted.input_tokens == responses.create(**asked).usage.input_tokens
-    with pytest.raises(openai.BadRequestError, match="compact in the client"):
-        responses.compact(model="any", input="Hello")

@@ -221,6 +221,8 @@ class Model:
         if b"".join(pieces[token] for token in self._tokenize("a", False)) != b"a":
             self._newline = self._tokenize("\n", False)
         bos, eos = api.llama_vocab_bos(vocab), api.llama_vocab_eos(vocab)
+        getters = (api.llama_vocab_fim_pre, api.llama_vocab_fim_suf, api.llama_vocab_fim_mid)
+        infill = tuple(get(vocab) for get in getters)
         return Vocabulary(
             pieces,
             controls,
@@ -230,6 +232,7 @@ class Model:
             bos if bos >= 0 else None,
             eos if eos >= 0 else None,
             api.llama_vocab_get_add_bos(vocab),
+            infill=infill if all(0 <= token < self.tokens for token in infill) else (),
         )
 
     def _tokenize(self, text: str, continues: bool) -> list[int]:

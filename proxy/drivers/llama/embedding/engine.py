@@ -61,7 +61,7 @@ class EmbeddingEngine:
     def __init__(
         self,
         backend: EmbeddingBackend,
-        tokenize: Callable[[str, int | None], Tokens],
+        tokenize: Callable[[str], Tokens],
         info: EmbeddingInfo,
         limits: PassLimits,
         on_close: Callable[[], None] = lambda: None,
@@ -79,13 +79,13 @@ class EmbeddingEngine:
         self._thread = threading.Thread(target=self._serve, name="embedder", daemon=True)
         self._thread.start()
 
-    def tokenize(self, text: str, limit: int | None = None) -> Tokens:
+    def tokenize(self, text: str) -> Tokens:
         with self._state:
             if self._closed:
                 raise ModelError(_CLOSED)
             self._tokenizing += 1
         try:
-            return self._tokenize(text, limit)
+            return self._tokenize(text)
         finally:
             with self._state:
                 self._tokenizing -= 1

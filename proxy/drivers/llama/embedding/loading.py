@@ -102,13 +102,11 @@ class EmbeddingTokenizer:
         self._unknown = model.unknown_token() if model.has_word_pieces else None
         self._strips_accents = model.strips_accents()
 
-    def tokenize(self, text: str, limit: int | None = None) -> Tokens:
+    def tokenize(self, text: str) -> Tokens:
         if self._unknown is None:
             tokens = self._model.raw_tokens(text)
         else:
             tokens = self._word_pieces(text, self._unknown)
-        if limit is not None:
-            del tokens[limit - self.special_count :]
         return np.array([*self._opening, *tokens, *self._closing], np.int32)
 
     def _word_pieces(self, text: str, unknown: int) -> list[int]:

@@ -126,7 +126,6 @@ def test_the_context_itself_refuses_what_would_end_the_process(embedder, text):
 def test_a_decoder_ends_each_text_with_its_eos(tmp_path):
     with loaded(write_embedding_model(tmp_path / "m.gguf", "decoder", pooling="last")) as model:
         assert model.tokenize("xyz").tolist() == [*b"xyz", 258]
-        assert model.tokenize("xyz", 3).tolist() == [*b"xy", 258]
 
 
 @pytest.mark.parametrize("run", ["x", " ", "/\n"])
