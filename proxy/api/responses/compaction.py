@@ -59,6 +59,8 @@ class CompactBody(ResponsesBody):
         """
         if not items:
             refuse("input", "must hold the conversation to compact")
+        if self.stream:
+            refuse("stream", "is not supported for a compaction")
         task = takewhile(lambda item: item.get("role") != "user", reversed(items))
         has_reasoning = any(item.get("type") == "reasoning" for item in task)
         is_mid_task = str(items[-1].get("type")).endswith("_output")

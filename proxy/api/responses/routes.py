@@ -57,7 +57,7 @@ def responses_routes(on_delete: Callable[[str], None]) -> list[Route]:
         request, _ = asked.translated(
             earlier, [*added, fields["input"][-1]], takes_images=card.may_take_images
         )
-        request = replace(request, prefill=LEAD_IN, is_digression=True)
+        request = replace(request, prefill=LEAD_IN, answer_schema=None, is_digression=True)
         writer = CompactionWriter(kept_items(items, card.context_size), card.context_size)
         return responder.generate(
             model, request, writer, stream=False, resolved=fields, path="/v1/responses"

@@ -137,7 +137,12 @@ def test_the_servers_token_limit_does_not_cut_the_summary():
 
 
 @pytest.mark.parametrize(
-    ("body", "param"), [({"input": "Hi"}, "model"), ({"model": "any"}, "input")]
+    ("body", "param"),
+    [
+        ({"input": "Hi"}, "model"),
+        ({"model": "any"}, "input"),
+        ({"model": "any", "input": "Hi", "stream": True}, "stream"),
+    ],
 )
 def test_a_bad_request_is_refused_by_name(body, param):
     assert Served("Hi").post("/v1/responses/compact", json=body).json()["error"]["param"] == param
