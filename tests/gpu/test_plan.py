@@ -24,8 +24,10 @@ pytestmark = pytest.mark.gpu
     ],
 )
 def test_the_plan_is_what_the_card_holds(tmp_path, monkeypatch, name, cards, whole):
+    # On CUDA the plan would have an expert cache, whose trial needs real weights and a tokenizer.
     gpus = [
-        replace(g, free=size * MIB) for g, size in zip(binding.find_gpus(), cards, strict=False)
+        replace(g, free=size * MIB, cuda=False)
+        for g, size in zip(binding.find_gpus(), cards, strict=False)
     ]
     if len(gpus) < len(cards):
         pytest.skip("it needs two devices")

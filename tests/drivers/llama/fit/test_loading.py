@@ -11,8 +11,10 @@ from proxy.drivers import OutOfMemoryError
 from proxy.drivers.llama import binding
 from proxy.drivers.llama.fit import fitting
 from proxy.drivers.llama.fit.shape import MIB
+from proxy.drivers.llama.loading import load_engine
 from tests.drivers.llama.fit.allocated import planned_and_allocated
 from tests.drivers.llama.headed import write_headed
+from tests.shapes import qwen3, write_sparse
 from tests.tiny import KINDS, write_model
 
 FLAGS = [{}, {"ctx_size": 300, "parallel": 32}, {"ctx_size": 65536, "cache_type": "q8_0"}]
@@ -101,3 +103,9 @@ def test_a_split_mode_that_cannot_apply_warns_and_loads(tiny, monkeypatch, caplo
     ) as fitted:
         assert fitted.device.startswith("CPU")
     assert "finds no GPU" in caplog.text
+
+
+def test_a_model_without_a_tokenizer_is_an_error_and_no_crash(tmp_path):
+    path = write_sparse(tmp_path / "m.gguf", qwen3(1, 259, 256, 256, 2, 1))
+    with pytest.raises(ModelError, match="has no tokenizer"):
+        load_engine(path, "m", ModelSettings(ctx_size=256, cache_dir=tmp_path))
