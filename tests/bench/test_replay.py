@@ -53,7 +53,8 @@ def test_a_run_in_three_apis_with_a_restart_beside_a_restarted_server(command, t
     )
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    flags = ["--threads", "1", "--ctx-size=2048"]
+    # A sampled turn can be empty, and its recovery would then add a note to one side's prompt.
+    flags = ["--threads", "1", "--ctx-size=2048", "--temperature=0"]
     other = [sys.executable, "-m", "proxy", "serve", str(tiny), "--cache-disk", "0", *flags]
     against = ["--against", f"127.0.0.1:{port}"]
     against += ["--against-command", shlex.join([*other, "--port", str(port)])]
@@ -88,7 +89,7 @@ def test_an_export_is_replayed_and_the_next_day_has_another_date(command, tiny, 
     lines = map(json.loads, served.get("/inspector/requests/1/run.jsonl").text.splitlines())
     run = written(tmp_path, *lines, chat(USER, phase="next-day"))
     Path("dated.jinja").write_text("{{ strftime_now('%A') }}" + CHATML)
-    flags = ("--threads", 1, "--chat-template", "dated.jinja", "--no-read-ahead")
+    flags = ("--threads", 1, "--chat-template", "dated.jinja", "--no-read-ahead", "--temperature=0")
     status, shown = command("bench", "replay", run, tiny, *flags)
     assert status == 0, shown
     saved = results("replay")
