@@ -99,13 +99,11 @@ class LoadedModel:
 
     def preview(self, request: Request) -> tuple[str, int]:
         """All that the model would be given, and its size in tokens, even if that is too long."""
-        if request.truncate:
-            with suppress(ContextOverflowError):
-                prepared = self._fitted(request)
-                return _shown(prepared.prompt, prepared.prefill)
         request = self._images.read(request, only_counting=True)
         prompt = self.prompt_encoder.render(self._completed(request))
-        return _shown(prompt, self._prefill_pieces(request, prompt))
+        prefill = self._prefill_pieces(request, prompt)
+        text = prompt.text + "".join(piece.text for piece in prefill)
+        return text, len(prompt.tokens) + len(prefill)
 
     def prepare_raw(self, prompt: str | list[int], request: Request) -> Prepared:
         """Prepare a raw completion. The client did the templating, so its control tokens count."""
@@ -224,10 +222,6 @@ class LoadedModel:
         for token in tokens:
             if not 0 <= token < size:
                 raise RequestError(f"{param}: {token} is not among this model's tokens", param)
-
-
-def _shown(prompt: EncodedPrompt, prefill: tuple[Piece, ...]) -> tuple[str, int]:
-    return prompt.text + "".join(piece.text for piece in prefill), len(prompt.tokens) + len(prefill)
 
 
 def _unchecked_rules(request: Request) -> tuple[Repair, ...]:

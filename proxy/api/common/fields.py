@@ -218,12 +218,16 @@ def guaranteed(schema: dict[str, Any]) -> AnswerSchema:
     return AnswerSchema(schema, strict=not cached_defects(json.dumps(schema)))
 
 
-def answer_schema(wanted: dict[str, Any] | None, where: str) -> AnswerSchema | None:
+def flat_format(wanted: Json) -> Json:
     """A response format. Chat Completions nests its fields in `json_schema`; the others do not."""
+    inner = wanted.get("json_schema")
+    return (inner if isinstance(inner, dict) else {}) | wanted
+
+
+def answer_schema(wanted: dict[str, Any] | None, where: str) -> AnswerSchema | None:
     if not wanted:
         return None
-    inner = wanted.get("json_schema")
-    format = validated((inner if isinstance(inner, dict) else {}) | wanted, _Format, where)
+    format = validated(flat_format(wanted), _Format, where)
     if format.type == "json_schema" and format.schema_ is None:
         refuse(where, "is of type json_schema and has no schema")
     schema = {"type": "object"} if format.schema_ is None else format.schema_

@@ -57,8 +57,12 @@ class Failure:
 
     @property
     def kind(self) -> str:
-        kinds = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
-        kinds |= {429: "rate_limit_error"}
+        kinds = {
+            401: "authentication_error",
+            403: "permission_error",
+            404: "not_found_error",
+            429: "rate_limit_error",
+        }
         return kinds.get(
             self.status, "api_error" if self.status >= 500 else "invalid_request_error"
         )

@@ -5,6 +5,7 @@ A request may leave out or shorten what a response must have in full. Each value
 
 from typing import Any
 
+from proxy.api.common.fields import flat_format
 from proxy.api.common.toolset import Toolset
 from proxy.api.http.failures import Json
 from proxy.api.responses.request import ResponsesBody
@@ -81,10 +82,9 @@ def _tool_choice(choice: Any) -> Any:
 
 
 def _format(wanted: Json) -> Json:
-    if wanted["type"] != "json_schema":
-        return {"type": wanted["type"]}
-    nested = wanted.get("json_schema")
-    given = (nested if isinstance(nested, dict) else {}) | wanted
+    given = flat_format(wanted)
+    if given["type"] != "json_schema":
+        return {"type": given["type"]}
     return {
         "type": "json_schema",
         "name": given.get("name") or "",

@@ -10,12 +10,7 @@ from starlette.responses import Response
 from proxy.api.common.responder import PostRoute, QueryRoute, Responder, Route
 from proxy.api.http.bodies import refuse, validated
 from proxy.api.http.failures import Json, json_response
-from proxy.api.responses.compaction import (
-    LEAD_IN,
-    CompactBody,
-    CompactionWriter,
-    kept_items,
-)
+from proxy.api.responses.compaction import LEAD_IN, CompactBody, CompactionWriter, kept_items
 from proxy.api.responses.reply import ResponsesWriter
 from proxy.api.responses.request import ResponsesBody
 from proxy.api.responses.store import Order, ResponseStore, Stored, listed_items, page

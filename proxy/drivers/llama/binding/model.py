@@ -205,7 +205,7 @@ class Model:
         return [view[: max(size, 0)].tobytes() for size in sizes]
 
     def vocabulary(self) -> Vocabulary:
-        self._tokenizer_type()
+        self._check_tokenizer()
         vocab, pieces = self._vocab, self.pieces()
         controls, added, stops = {}, {}, set()
         kind_of, is_stop = map(holding_gil, (api.llama_vocab_get_attr, api.llama_vocab_is_eog))
@@ -265,15 +265,15 @@ class Model:
 
     def raw_tokens(self, text: str) -> list[int]:
         """No special token is added, but text that spells one becomes that token."""
-        if self._tokenizer_type() != api.LLAMA_VOCAB_TYPE_BPE:
+        self._check_tokenizer()
+        if api.llama_vocab_type(self._vocab) != api.LLAMA_VOCAB_TYPE_BPE:
             return self._tokens_of_part(text)
         return [token for part in safe_parts(text) for token in self._tokens_of_part(part)]
 
-    def _tokenizer_type(self) -> int:
+    def _check_tokenizer(self) -> None:
         """Without a tokenizer, llama.cpp would end the process at the first question about a token."""
-        if (kind := api.llama_vocab_type(self._vocab)) == api.LLAMA_VOCAB_TYPE_NONE:
+        if api.llama_vocab_type(self._vocab) == api.LLAMA_VOCAB_TYPE_NONE:
             raise ModelError(f"{self._path} has no tokenizer, so it cannot read a prompt")
-        return int(kind)
 
     def _tokens_of_part(self, text: str) -> list[int]:
         data = text.encode(errors="replace")
